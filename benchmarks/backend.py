@@ -1,0 +1,150 @@
+"""Measure the backend beside eager and stock `mode="reduce-overhead"`, in one run on one card.
+
+    python -m benchmarks.backend [--only steps llama memory splitting cold] [--json FILE]
+
+Exits with status 1 if a target is missed.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import cases
+
+TOKENS = (1, 16, 256, 2048)
+SIZES = (2048, 1536, 1024, 512, 256, 128, 64, 32, 16, 8)
+ORDERS = {"largest alone": SIZES[:1], "largest first": SIZES, "smallest first": SIZES[::-1]}
+DEPTHS = (32, 100, 320)
+
+Job = tuple[Any, ...]
+SECTIONS: dict[str, dict[str, Job]] = {
+    "steps": {f"decoder, {tokens} tokens": (cases.decoder_steps, tokens) for tokens in TOKENS},
+    "llama": {"Llama 1B, 1 token": (cases.llama_steps,)},
+    "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
+    "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
+    "cold": {name: (cases.cold_start, name) for name in ("graphsplit", "stock")},
+}
+
+
+def _run_job(job: Job, ready: Any, done: Any, lock: Any, side_by_side: bool) -> Any:
+    @contextmanager
+    def alone() -> Iterator[None]:
+        ready.wait()
+        with lock:
+            yield
+        done.wait()  # Even a process that is exiting would disturb the others.
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, torch.no_grad():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
+        if side_by_side:
+            os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        try:
+            return job[0](alone, *job[1:])
+        except BaseException:
+            ready.abort()
+            done.abort()
+            raise
+
+
+def run_jobs(jobs: dict[Any, Job]) -> dict[Any, Any]:
+    """Compiling takes most of the time, so jobs prepare side by side and measure one by one."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
+        shared = manager.Barrier(len(jobs)), manager.Barrier(len(jobs)), manager.Lock()
+        futures = {n: pool.submit(_run_job, job, *shared, len(jobs) > 1) for n, job in jobs.items()}
+        failures = [error for future in futures.values() if (error := future.exception())]
+    if failures:
+        raise ExceptionGroup("a benchmark failed", failures)  # type: ignore[type-var]
+    return {name: future.result() for name, future in futures.items()}
+
+
+def measure(sections: list[str]) -> dict[str, dict[str, Any]]:
+    jobs = {(s, name): job for s in sections for name, job in SECTIONS[s].items()}
+    # A cold start is all compiling, so it gets the machine to itself.
+    batches = [{key: job for key, job in jobs.items() if key[0] != "cold"}]
+    batches += [{key: job} for key, job in jobs.items() if key[0] == "cold"]
+    results: dict[str, dict[str, Any]] = {section: {} for section in sections}
+    for batch in filter(None, batches):
+        for (section, name), result in run_jobs(batch).items():
+            results[section][name] = result
+    return results
+
+
+def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, str, float]]:
+    if steps := results.get("steps", {}).get("decoder, 1 tokens"):
+        ours = steps["graphsplit"]["ms"]
+        yield "one token, speed over eager", steps["eager"]["ms"] / ours, "at least", 5
+        yield "one token, speed over stock", steps["stock"]["ms"] / ours, "at least", 1.4
+    if cold := results.get("cold"):
+        yield "cold start, time over stock's", cold["graphsplit"] / cold["stock"], "at most", 1
+    if memory := results.get("memory"):
+        for kind in ("allocator", "device"):
+            ratio = memory["largest first"][kind] / memory["largest alone"][kind]
+            yield f"ten sizes over the largest alone, {kind} memory", ratio, "at most", 1.3
+    if splitting := results.get("splitting"):
+        ratio = splitting["320 layers"] / splitting["32 layers"] / 10
+        yield "splitting time per layer, 320 layers over 32", ratio, "at most", 1.3
+
+
+def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
+    if steps := results.get("steps", {}) | results.get("llama", {}):
+        table = Table("case", "path", "ms", "spread", "over eager", "graphs", "error")
+        for case, paths in steps.items():
+            for path, row in paths.items():
+                speed = paths["eager"]["ms"] / row["ms"]
+                figures = f"{row['ms']:.2f} {row['spread']:.2f} {speed:.2f}x {row['graphs']}"
+                table.add_row(case, path, *figures.split(), f"{row['error']:.3f}")
+            table.add_section()
+        yield table
+    if "memory" in results:
+        table = Table("sizes recorded", "allocator, MiB", "device, MiB")
+        for order, row in results["memory"].items():
+            table.add_row(order, f"{row['allocator']:.0f}", f"{row['device']:.0f}")
+        yield table
+    for section, title in (("cold", "cold start"), ("splitting", "splitting")):
+        if section in results:
+            table = Table(title, "seconds")
+            for name, seconds in results[section].items():
+                table.add_row(name, f"{seconds:.2f}")
+            yield table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    arguments = parser.parse_args()
+    has_gpu = torch.cuda.is_available()
+    if not has_gpu and set(arguments.only) != {"splitting"}:
+        parser.error("there is no GPU here. Only `--only splitting` runs without one.")
+
+    results = measure(arguments.only)
+    setup = f"{torch.cuda.get_device_name() if has_gpu else 'CPU'}, torch {torch.__version__}"
+    if "llama" in results:
+        setup += f", transformers {version('transformers')}"
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"setup": setup, **results}, indent=2))
+    verdicts, all_met = Table("target", "measured", "bound", "met"), True
+    for name, value, direction, bound in targets(results):
+        met = value >= bound if direction == "at least" else value <= bound
+        verdicts.add_row(name, f"{value:.2f}x", f"{direction} {bound}x", "yes" if met else "NO")
+        all_met &= met
+    Console(width=110).print(setup, *tables(results), verdicts)
+    sys.exit(0 if all_met else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,218 @@
+"""The backend's measurements. Each runs in a process of its own.
+
+A case prepares what it needs, and then measures inside `with alone():`, when every other
+process is idle.
+"""
+
+import contextlib
+import functools
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import graphsplit
+from benchmarks.decoder import Decoder, attention
+from graphsplit.splitting.split import split_graph
+from graphsplit.targets import resolve
+
+Alone = Callable[[], AbstractContextManager[Any]]
+Step = Callable[[], Tensor]
+
+DECODE_CONTEXT = 512
+ROUNDS, STEPS_PER_ROUND = 5, 30
+# Fused bfloat16 kernels differ from eager by about 0.01 here; a stale buffer gives about 1.
+MAX_RELATIVE_ERROR = 0.05
+
+COMPILERS: dict[str, Callable[..., Any]] = {
+    "eager": lambda model, **_: model,
+    "stock": functools.partial(torch.compile, mode="reduce-overhead"),
+    "graphsplit": functools.partial(torch.compile, backend="graphsplit"),
+}
+
+
+def _decoder() -> Decoder:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return Decoder().bfloat16()
+
+
+def _decoder_step(model: Callable[..., Tensor], ids: Tensor) -> Step:
+    start = DECODE_CONTEXT if len(ids) == 1 else 0
+    positions = torch.arange(start, start + len(ids), device="cuda")
+
+    def step() -> Tensor:
+        with graphsplit.metadata(start=start):
+            return model(ids, positions)
+
+    return step
+
+
+def _ids(*shape: int) -> Tensor:
+    return torch.randint(32000, shape, device="cuda")
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _graph_launches(step: Step) -> int:
+    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profile:
+        _seconds(step)
+    return sum(event.name.startswith("cudaGraphLaunch") for event in profile.events())
+
+
+def _compare(
+    steps: dict[str, Step], ids: Tensor, reset: Callable[[], Any], alone: Alone
+) -> dict[str, Any]:
+    """Median time of a step that ends in a synchronize. Contenders take turns."""
+    for step in steps.values():
+        reset()
+        for _ in range(4):
+            step()
+    ids.copy_(_ids(*ids.shape))  # New values, so that a frozen input would show.
+    outputs = {}
+    for name, step in steps.items():
+        reset()
+        outputs[name] = step().float()
+    errors = {n: ((o - outputs["eager"]).norm() / o.norm()).item() for n, o in outputs.items()}
+    if not all(error < MAX_RELATIVE_ERROR for error in errors.values()):
+        raise RuntimeError(f"results differ from eager: {errors}")
+
+    rounds: dict[str, list[float]] = {name: [] for name in steps}
+    with alone():
+        for _ in range(ROUNDS):
+            for name, step in steps.items():
+                reset()
+                times = [_seconds(step) for _ in range(STEPS_PER_ROUND)]
+                rounds[name].append(1000 * statistics.median(times))
+        # Last, because the profiler slows every launch after it.
+        graphs = {name: _graph_launches(step) for name, step in steps.items()}
+    return {
+        name: {
+            "ms": statistics.median(times),
+            "spread": max(times) - min(times),
+            "graphs": graphs[name],
+            "error": errors[name],
+        }
+        for name, times in rounds.items()
+    }
+
+
+def decoder_steps(alone: Alone, tokens: int) -> dict[str, Any]:
+    model, ids = _decoder(), _ids(tokens)
+    steps = {name: _decoder_step(wrap(model), ids) for name, wrap in COMPILERS.items()}
+    return _compare(steps, ids, lambda: None, alone)
+
+
+def llama_steps(alone: Alone) -> dict[str, Any]:
+    """One decode step of transformers' Llama at the sizes of Llama 3.2 1B."""
+    from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+
+    config = LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = LlamaForCausalLM(config).bfloat16().eval()
+    cache = StaticCache(config, max_cache_len=2 * DECODE_CONTEXT)
+    cache.early_initialization(1, 8, config.head_dim, torch.bfloat16, torch.device("cuda"))
+    prompt, ids = _ids(1, DECODE_CONTEXT), _ids(1, 1)
+
+    def prefill() -> None:
+        cache.reset()
+        model(prompt, past_key_values=cache)
+
+    def step(forward: Callable[..., Any]) -> Tensor:
+        return forward(ids, past_key_values=cache).logits
+
+    split = {"split_ops": [F.scaled_dot_product_attention]}
+    forwards = {
+        "eager": model.forward,
+        "stock": COMPILERS["stock"](model.forward),
+        "graphsplit": COMPILERS["graphsplit"](model.forward, options=split),
+        "graphsplit, no split point": COMPILERS["graphsplit"](model.forward),
+    }
+    steps: dict[str, Step] = {n: functools.partial(step, f) for n, f in forwards.items()}
+    return _compare(steps, ids, prefill, alone)
+
+
+def cold_start(alone: Alone, name: str) -> float:
+    """Seconds from `torch.compile` to the end of the first replay, with empty caches."""
+    model, ids = _decoder(), _ids(1)
+    _decoder_step(model, ids)()
+
+    def start() -> None:
+        step = _decoder_step(COMPILERS[name](model), ids)
+        for _ in range(3):
+            step()
+
+    with alone():
+        return _seconds(start)
+
+
+def memory(alone: Alone, sizes: Sequence[int]) -> dict[str, float]:
+    """MiB that recording `sizes` in this order adds to the weights and the cache."""
+    model = COMPILERS["graphsplit"](_decoder(), dynamic=True)
+    steps = [_decoder_step(model, _ids(size)) for size in sizes]
+    for step in steps:  # The plain runs, which also load each size's kernels.
+        step()
+
+    def used() -> tuple[int, int]:
+        torch.cuda.synchronize()
+        gc.collect()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return torch.cuda.memory_reserved(), total - free
+
+    with alone():
+        before = used()
+        for step in steps * 2:
+            step()
+        after = used()
+    if graphsplit.stats().replays != len(sizes):
+        raise RuntimeError(f"not every size was recorded: {graphsplit.stats()}")
+    return {"allocator": (after[0] - before[0]) / 2**20, "device": (after[1] - before[1]) / 2**20}
+
+
+class _TracedError(Exception):
+    pass
+
+
+def splitting(alone: Alone, layers: int) -> float:
+    """Seconds to split Dynamo's graph, best of three. Needs no GPU."""
+    graphs = []
+
+    def keep_graph(graph: torch.fx.GraphModule, inputs: Any) -> Any:
+        graphs.append(graph)
+        raise _TracedError  # Building the guards would take a while, and is not needed.
+
+    model, ids = Decoder(layers, hidden=128, vocabulary=8, context=8), torch.tensor([1])
+    with contextlib.suppress(torch._dynamo.exc.BackendCompilerFailed):
+        torch.compile(model, backend=keep_graph, fullgraph=True)(ids, ids)
+    target, times = resolve(attention), []
+    with alone():
+        for _ in range(3):
+            start = time.perf_counter()
+            program = split_graph(graphs[0], {target.key: target})
+            times.append(time.perf_counter() - start)
+    if len(program.pieces) != layers + 1:
+        raise RuntimeError(f"{layers} layers gave {len(program.pieces)} pieces")
+    return min(times)

@@ -1,0 +1,367 @@
+"""Every use of torch's private API, so that a new torch release can break only this file.
+
+Dynamo and Inductor are imported on first use: they take seconds to load.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, tracing
+from torch._library.custom_ops import OPDEFS
+from torch._library.custom_ops import CustomOpDef as CustomOpDef
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+# Operators
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def packet_name(packet: OpOverloadPacket) -> str:
+    return packet._qualified_op_name
+
+
+def overload_of(definition: CustomOpDef) -> OpOverload:
+    return definition._opoverload
+
+
+def registered_op_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def python_kernel(op: OpOverload, device: torch.device) -> Callable[..., Any] | None:
+    """The function that a `torch.library.custom_op` runs on `device`.
+
+    None for any other op, and wherever the dispatcher would do more than call that function.
+    """
+    definition = OPDEFS.get(op.name())
+    if definition is None or definition._disabled_kernel:
+        return None
+    kernels = definition._backend_fns
+    key = torch._C._dispatch_key_for_device(device.type)
+    other_keys = [f"Autocast{key}"] if device.type in kernels else [f"Autocast{key}", key]
+    if any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in other_keys):
+        return None
+    kernel = kernels.get(device.type) or kernels.get(None)
+    if kernel is None:
+        return None
+    return inspect.getclosurevars(inspect.unwrap(kernel)).nonlocals["fn"]
+
+
+def call_past_function_modes(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Call `op` without consulting function modes, yet leave them active for its body."""
+    return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
+
+
+def triton_writes(launch: dict[str, Any]) -> list[str]:
+    """The names of the arguments that a traced Triton launch writes to."""
+    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
+
+    names = ("kernel_idx", "constant_args_idx", "kwargs", "tma_descriptor_metadata")
+    return get_mutated_tensors(*(launch[name] for name in names))
+
+
+def triton_constants(index: int) -> dict[str, Any]:
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    return kernel_side_table.get_constant_args(index)
+
+
+# Tensors and memory
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for a tensor and its views, fake ones included."""
+    return tensor.untyped_storage()._cdata
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def unowned_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The same bytes, without keeping them allocated."""
+    return torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), storage.device, storage.nbytes()
+    )
+
+
+@contextmanager
+def allocating_in_pool(device: int, pool: Any, *, release: bool = True) -> Iterator[None]:
+    """Route this thread's CUDA allocations to a graph pool. Unreleased, it lasts for good."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device, pool)
+        if release:
+            torch._C._cuda_releasePool(device, pool)
+
+
+def stop_allocating_in_pool(device: int, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device, pool)
+
+
+# Fake tensors
+
+
+@contextmanager
+def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
+    """Run code on fake tensors again, leaving no trace in Dynamo's bookkeeping."""
+    assert mode.shape_env is not None
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        with mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        mode.allow_non_fake_inputs = allowed
+
+
+def copy_with_fake_tensors(value: Any, mode: FakeTensorMode) -> Any:
+    from torch._dynamo.utils import deepcopy_to_fake_tensor
+
+    return deepcopy_to_fake_tensor(value, mode)
+
+
+# Dynamo's graphs
+
+
+def state_change(node: fx.Node) -> str | None:
+    """The kind of global state that `node` sets, for the kinds that can be set again."""
+    changes: dict[Any, str] = {
+        torch._C._set_grad_enabled: "grad",
+        torch.amp._enter_autocast: "enter autocast",
+        torch.amp._exit_autocast: "exit autocast",
+        torch.autograd.grad_mode._enter_inference_mode: "enter inference",
+        torch.autograd.grad_mode._exit_inference_mode: "exit inference",
+        torch.nn.attention._sdpa_kernel: "attention",
+        torch.nn.attention._backend_from_string: "attention backend",
+        torch.cuda._exchange_device: "enter device",
+        torch.cuda._maybe_exchange_device: "exit device",
+        torch._C._log_api_usage_once: "nothing",
+    }
+    return changes.get(node.target)
+
+
+def enabled_attention_backends() -> list[str]:
+    backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
+    return [backend.name for backend in backends]
+
+
+def is_module_state(placeholder: fx.Node) -> bool:
+    """A parameter, a buffer, a module's tensor attribute, or marked as having a fixed address."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_wrapped_float(placeholder: fx.Node) -> bool:
+    """Dynamo passes a Python float that may change as a one-element CPU tensor."""
+    argument = placeholder.meta.get("grapharg")
+    return argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor
+
+
+def ends_in_graph_break(graph: fx.GraphModule) -> bool:
+    return graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr,return-value]
+
+
+# The compilation in progress
+
+
+def _translator() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+def _innermost_backend(backend: Any) -> Any:
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
+
+
+def code_being_compiled() -> CodeType:
+    return _translator().f_code
+
+
+def backend_being_used() -> tuple[Any, Any]:
+    """The `backend` and `options` of the `torch.compile` call that is tracing."""
+    backend = _innermost_backend(_translator().output.compiler_fn)
+    if isinstance(backend, torch._TorchCompileWrapper):
+        return backend.compiler_fn, backend.kwargs.get("options")
+    return backend, None
+
+
+def enclosing_call() -> tuple[FrameType | None, bool]:
+    """The frame of the user's call into `torch.compile`, and whether it led straight here."""
+    frame: FrameType | None = sys._getframe()
+    direct = True
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py"):
+            return frame, direct
+        if code.co_filename.endswith("convert_frame.py"):
+            direct = True  # All frames so far were the compiler's own.
+        elif code.co_name not in ("_call_impl", "_wrapped_call_impl"):
+            direct = False
+        frame = frame.f_back
+    return None, False
+
+
+def trace_again() -> NoReturn:
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    # The one kind of restart that a backend may ask for. The new trace takes another path.
+    _translator().speculation_log.clear()
+    raise TensorifyScalarRestartAnalysis(restart_reason="graphsplit has a new split point")
+
+
+def backend_fake_mode() -> FakeTensorMode:
+    """Shares Dynamo's symbols, so that what Inductor assumes of them becomes a guard."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
+def compile_with_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    # The outer context describes the whole graph's inputs, not this piece's.
+    with tracing(None):
+        compiled = compile_fx(module, inputs, config_patches={"triton.cudagraphs": False})
+    return compiled  # type: ignore[return-value]
+
+
+# Dynamo's cache
+
+
+def uncompiled(model: Any) -> tuple[Any, Any]:
+    """What was given to `torch.compile` to make `model`, and graphsplit's options if it has any."""
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    if isinstance(model, OptimizedModule):
+        original, context = model._orig_mod, model.dynamo_ctx
+    elif inspect.isfunction(model) and model.__code__.co_name == "compile_wrapper":
+        original = model._torchdynamo_orig_callable  # type: ignore[attr-defined]
+        context = inspect.getclosurevars(model).nonlocals["self"]
+    else:
+        return model, None
+    backend = _innermost_backend(context.callback)
+    ours = getattr(backend, "compiler_name", None) == "graphsplit"
+    return original, backend.kwargs.get("options") if ours else None
+
+
+def compiled_version_count(code: CodeType) -> int:
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+
+    return len(_debug_get_cache_entry_list(code))
+
+
+def forget_compiled(code: CodeType) -> None:
+    from torch._dynamo.eval_frame import remove_from_cache
+
+    remove_from_cache(code)
+
+
+def no_recompile_limit() -> Any:
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+
+
+# Plain functions
+
+
+def dynamo_would_inline(function: Any) -> bool:
+    from torch._dynamo import trace_rules
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+    return trace_rules.lookup(function) is not TorchInGraphFunctionVariable
+
+
+class TracedCall:
+    """A call that Dynamo has reached. Its arguments are proxies, constants and modules."""
+
+    def __init__(self, translator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._translator = translator
+        self.fake_mode: FakeTensorMode = translator.fake_mode
+        self.stack = TracingContext.extract_stack()
+        self._variables = (args, kwargs)
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self._variables
+        return [self._lower(v) for v in args], {k: self._lower(v) for k, v in kwargs.items()}
+
+    def _lower(self, variable: Any) -> Any:
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.variables import UnspecializedNNModuleVariable
+
+        variable = variable.realize()
+        if isinstance(variable, UnspecializedNNModuleVariable) and variable.source:
+            # Dynamo applies attribute writes after the graph has run, too late for this call.
+            if self._translator.output.side_effects.has_pending_mutation(variable):
+                raise ValueError("the model sets an attribute of its module argument before it")
+            install_guard(variable.make_guard(GuardBuilder.ID_MATCH))
+            return variable.value
+        try:
+            return variable.as_proxy()
+        except NotImplementedError:
+            raise ValueError(f"it takes a {variable.python_type_name()} argument") from None
+
+    def emit(self, target: Any, args: Any, kwargs: Any, result: Any, **meta: Any) -> Any:
+        """Add a node whose fake value is `result`, and give Dynamo its variable."""
+        from torch._dynamo.variables import ConstantVariable, TensorVariable
+        from torch._dynamo.variables.builder import handle_traced_output
+
+        proxy = self._translator.output.create_proxy("call_function", target, tuple(args), kwargs)
+        proxy.node.meta.update(meta)
+        if result is None:
+            return ConstantVariable.create(None)
+        return handle_traced_output(result, self._translator, proxy, {}, None, TensorVariable)
+
+    def break_graph(self, why: str) -> NoReturn:
+        from torch._dynamo.exc import unimplemented
+
+        unimplemented(gb_type="graphsplit split point", context="", explanation=why, hints=[])
+
+
+def intercept_calls(
+    function: Any, wanted: Callable[[], bool], trace: Callable[[TracedCall], Any]
+) -> None:
+    """Have Dynamo hand calls of `function` to `trace`, in each compilation that wants it.
+
+    Dynamo looks the object up by identity, so this sees it under every name it is imported as.
+    """
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.variables.builder import VariableBuilder
+    from torch._dynamo.variables.misc import LambdaVariable
+
+    table = VariableBuilder._id_dispatch()
+
+    def build(builder: Any, value: Any) -> Any:
+        if wanted():
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            return LambdaVariable(
+                lambda *args, **kwargs: trace(TracedCall(builder.tx, args, kwargs)),
+                source=builder.source,
+            )
+        del table[id(function)]
+        try:
+            return builder._wrap(value)
+        finally:
+            table[id(function)] = build
+
+    table[id(function)] = build

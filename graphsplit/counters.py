@@ -1,0 +1,25 @@
+"""What this process has compiled, recorded and replayed."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass
+class Stats:
+    compiles: int = 0
+    """Pieces that Inductor compiled."""
+    cache_hits: int = 0
+    """Pieces that reused the code of an equal piece."""
+    recordings: int = 0
+    """Tapes recorded."""
+    replays: int = 0
+    """Calls that replayed a tape."""
+    fallbacks: int = 0
+    """Calls that could not use graphs. The first call of a shape is not one."""
+
+
+totals = Stats()
+
+
+def stats() -> Stats:
+    """A snapshot of this process's counters."""
+    return replace(totals)

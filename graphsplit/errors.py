@@ -1,0 +1,59 @@
+"""Errors and warnings. Each gives the user's line, the cause, then the fix."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from graphsplit.source import code_at
+
+
+class GraphsplitError(Exception):
+    """Base of every error that graphsplit raises."""
+
+
+class GraphsplitWarning(UserWarning):
+    """Results are right, but something did not run the way it was asked to."""
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why some code cannot be handled, and what its author can do."""
+
+    cause: str
+    fix: str
+    source: str | None = None
+
+    def message(self, headline: str) -> str:
+        lines = [f"{headline} {self.source}" if self.source else f"{headline} this call"]
+        if code := code_at(self.source):
+            lines.append(f"    {code}")
+        return "\n".join([*lines, f"Cause: {self.cause}", f"Fix: {self.fix}"])
+
+
+class CaptureError(GraphsplitError):
+    """A capture failed part-way through a call."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            f"{self.reason.message('cannot capture')}\n"
+            "The call stopped part-way and was not retried, so state may be partly updated."
+        )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, GraphsplitWarning, stacklevel=2)
+
+
+def warn_uncaptured(reason: Reason) -> None:
+    warn(reason.message("not capturing"))
+
+
+def suggest(wrong: object, valid: Iterable[str]) -> str:
+    """A sentence naming the nearest valid name, or nothing when none is near."""
+    nearest = difflib.get_close_matches(str(wrong), list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

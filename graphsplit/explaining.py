@@ -1,0 +1,82 @@
+"""`explain`: trace and split a model as the backend would, without compiling or capturing."""
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphsplit import _torch, opaque
+from graphsplit.errors import GraphsplitError
+from graphsplit.options import Options
+from graphsplit.planning import Plan, plan_graph
+from graphsplit.report import Report
+from graphsplit.unmatched import warn_unmatched
+
+
+@dataclass
+class _Findings:
+    plans: list[Plan] = field(default_factory=list)
+    first_compiled: list[types.CodeType] = field(default_factory=list)
+
+
+_findings: ContextVar[_Findings] = ContextVar("findings")
+
+
+def explain(
+    model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Report:
+    """Call `model` once, and report where it is cut.
+
+    The call is real: caches and other state change as in any other call.
+    """
+    parsed = Options.parse(options)
+    if not callable(model):
+        raise GraphsplitError(f"explain needs a module or function, not {type(model).__name__}.")
+    model, compiled_options = _torch.uncompiled(model)
+    if options is None and compiled_options is not None:
+        options, parsed = compiled_options, Options.parse(compiled_options)
+    for target in filter(opaque.is_plain_function, parsed.split_ops):
+        opaque.intercept(target)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    # Dynamo caches by code object. A new one leaves the model's own entries alone.
+    call.__code__ = call.__code__.replace()
+    findings = _Findings()
+    token = _findings.set(findings)
+    try:
+        with _torch.no_recompile_limit():
+            traced = torch.compile(call, backend=_describe, options=dict(options or {}), dynamic=False)
+            traced(*args, **kwargs)
+    finally:
+        _findings.reset(token)
+        # After a graph break, the model's own frames were compiled. Give their allowance back.
+        for code in findings.first_compiled:
+            _torch.forget_compiled(code)
+    programs = [plan.program for plan in findings.plans]
+    if None not in programs:
+        warn_unmatched(parsed, [t for program in programs if program for t in program.matched])
+    return Report(findings.plans)
+
+
+def _describe(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], options: object = None
+) -> Callable[..., Any]:
+    plan = plan_graph(graph, Options.parse(options))
+    code = _torch.code_being_compiled()
+    if not _torch.compiled_version_count(code):
+        _findings.get().first_compiled.append(code)
+
+    def run(*inputs: Any) -> Any:
+        _findings.get().plans.append(plan)
+        return graph(*inputs)
+
+    return run
+
+
+opaque.backends.append(_describe)

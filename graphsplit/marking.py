@@ -1,0 +1,112 @@
+"""Mark the ops and functions that a model is split at."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from graphsplit import _torch, hazards, opaque, registry
+from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.targets import resolve
+
+
+def split_op(
+    name: str,
+    *,
+    mutates_args: Iterable[str] = (),
+    per_token: Iterable[str] | Mapping[str, int] = (),
+    device_types: str | Sequence[str] | None = None,
+) -> Callable[[Callable[..., Any]], _torch.CustomOpDef]:
+    """Turn a function into a `torch.library` custom op that runs between graphs.
+
+    `name` is "namespace::op". `mutates_args` names the arguments that the body writes to, and
+    `per_token` those with one row per token. Describe the result with `@op.register_fake`.
+    """
+    if not isinstance(name, str) or not all(map(str.isidentifier, name.partition("::")[::2])):
+        raise GraphsplitError(
+            f'split_op needs a name, as in `@split_op("namespace::op")`, but got {name!r}.'
+        )
+
+    def define(function: Callable[..., Any]) -> _torch.CustomOpDef:
+        mutated = _argument_names(function, "mutates_args", mutates_args)
+        _argument_names(function, "per_token", per_token)
+        nested = f"it reaches the split op {name} from inside an op that is not one."
+
+        @functools.wraps(function)
+        def body(*args: Any, **kwargs: Any) -> Any:
+            hazards.report(nested)
+            return function(*args, **kwargs)
+
+        try:
+            op = torch.library.custom_op(
+                name,
+                body,
+                mutates_args=mutated,
+                device_types=device_types,
+                schema=torch.library.infer_schema(function, mutates_args=mutated),
+                # Stock CUDA graphs must leave the op out too.
+                tags=(torch.Tag.cudagraph_unsafe,),
+            )
+        except (ValueError, RuntimeError) as error:
+            raise GraphsplitError(f"cannot define the split op {name}: {error}") from error
+        target = resolve(op)
+        registry.targets[target.key] = target
+        return op
+
+    return define
+
+
+def split_at(
+    target: object, name: str | None = None, *, fake: Callable[..., Any] | None = None
+) -> None:
+    """Split every model at an existing op or function.
+
+    `target` is an op, an overload, "namespace::op" or a function; or a Python module, and
+    `name` a function in it. For a plain Python function, `fake` can stand in while tracing: it
+    takes the same arguments and returns empty tensors shaped like the results.
+    """
+    resolved = resolve(target if name is None else _function_in(target, name))
+    if opaque.is_plain_function(resolved):
+        opaque.intercept(resolved, fake)
+    elif fake is not None:
+        raise GraphsplitError(
+            f"{resolved.name} is not a plain Python function, so it takes no `fake`. "
+            "An op gets one through torch.library.register_fake."
+        )
+    if resolved.key not in registry.targets:
+        registry.targets[resolved.key] = resolved
+        registry.unproven.add(resolved)
+    elif fake is None:
+        return
+    registry.forget_compiled()
+
+
+def _function_in(owner: object, name: str) -> object:
+    owner_name = getattr(owner, "__name__", type(owner).__name__)
+    if not isinstance(name, str) or isinstance(owner, str):
+        raise GraphsplitError(
+            "split_at takes one op or function, or a Python module and a name in it. "
+            "Call it once for each split point."
+        )
+    if not hasattr(owner, name):
+        raise GraphsplitError(f"{owner_name} has no {name!r}.{suggest(name, dir(owner))}")
+    if isinstance(owner, type) and inspect.isfunction(inspect.getattr_static(owner, name, None)):
+        raise GraphsplitError(
+            f"cannot split at {owner_name}.{name}, which is a method. "
+            "Name a function or an op that it calls."
+        )
+    return getattr(owner, name)
+
+
+def _argument_names(function: Callable[..., Any], option: str, given: Iterable[str]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    parameters = inspect.signature(function).parameters
+    for name in names:
+        if name not in parameters:
+            raise GraphsplitError(
+                f"{option} names {name!r}, but {function.__name__} has no such argument."
+                f"{suggest(name, parameters)}"
+            )
+    return names

@@ -1,0 +1,183 @@
+"""Run a function once, for real, and write down a tape that repeats it.
+
+A value is either frozen or live. A frozen tensor has one address for good: it is in the pool, or
+is a view of a bound input. A live value is looked up on every replay, and is copied into the
+pool only if, and when, a graph reads it.
+"""
+
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from graphsplit.devices import Pool
+from graphsplit.runtime.executor import Body, Executor
+from graphsplit.runtime.tape import (
+    Arguments,
+    Entry,
+    Slot,
+    Tape,
+    call_entry,
+    copy_entry,
+    graph_entry,
+)
+from graphsplit.tensors import (
+    clone_strided,
+    copy_into,
+    empty_strided_like,
+    leaves,
+    map_leaves,
+    storage_address,
+    tensors_in,
+    unowned_view,
+)
+
+
+@dataclass(eq=False)
+class _Live:
+    slot: int
+    value: Any
+    is_input: bool = False
+    is_bound: bool = False
+    copy: Tensor | None = None
+    """Where graphs find it."""
+    made_from: Sequence[Any] = ()
+    """For a view: what it was taken of."""
+
+
+class Recorder(Executor):
+    records = True
+
+    def __init__(self, pool: Pool, bound: Collection[int], fixed: Collection[int]) -> None:
+        """`bound` inputs keep their address from call to call, and `fixed` ones their value."""
+        self._pool, self._bound, self._fixed = pool, set(bound), fixed
+        self._entries: list[Entry] = []
+        self._input_count = self._slot_count = 0
+        self._free_slots: list[int] = []
+        self._bound_storages: set[int] = set()
+        self._frozen_storages: set[int] = set()
+
+    def inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        self._input_count = self._slot_count = len(inputs)
+        self._bound_storages = {storage_address(inputs[index]) for index in self._bound}
+        return [
+            value if index in self._fixed else _Live(index, value, True, index in self._bound)
+            for index, value in enumerate(inputs)
+        ]
+
+    def values(self, nested: Any) -> Any:
+        return map_leaves(lambda leaf: _value(_for_bodies(leaf)), nested)
+
+    def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
+        frozen = [self._keep(self._for_graphs(arg)) for arg in args]
+        replay, results = self._pool.capture(body, frozen, source)
+        if replay is not None:
+            self._entries.append(graph_entry(replay))
+        return results
+
+    def eager(self, body: Body, args: Any, kwargs: Any, *, undeclared_writes: bool) -> Sequence[Any]:
+        results = self._call(body, args, kwargs, self._frozen_storages)
+        if undeclared_writes:
+            _forget_input_copies((args, kwargs))
+        return results
+
+    def derive(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
+        given = [_for_bodies(leaf) for leaf in leaves((args, kwargs))]
+        if all(leaf.is_bound for leaf in given if isinstance(leaf, _Live)):
+            real_args, real_kwargs = self.values((args, kwargs))
+            results = body(*real_args, **real_kwargs)
+            # A reshape that was traced as a view must really be one, or it would go stale.
+            bases = set(map(storage_address, tensors_in((real_args, real_kwargs))))
+            if bases.issuperset(map(storage_address, tensors_in(results))):
+                return results
+        views = self._call(body, args, kwargs, set())
+        for view in views:
+            view.made_from = given
+        return views
+
+    def setup(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
+        args, kwargs = self.values((args, kwargs))
+        with self._pool.allocating():
+            return body(*args, **kwargs)
+
+    def finish(self, results: Sequence[Any], borrow_outputs: bool) -> tuple[Tape, list[Any]]:
+        """Returns the tape, and this call's own outputs."""
+        results = [_for_bodies(result) for result in results]
+        spare_slots = [None] * (self._slot_count - self._input_count)
+        tape = Tape(self._entries, spare_slots, self._template(results), borrow_outputs)
+        return tape, [
+            result.value if isinstance(result, _Live) else tape.hand_over(frozen)
+            for result, frozen in zip(results, tape.outputs, strict=True)
+        ]
+
+    def _call(self, body: Body, args: Any, kwargs: Any, not_theirs: set[int]) -> list[_Live]:
+        arguments = Arguments(*self._template((args, kwargs)))
+        real_args, real_kwargs = self.values((args, kwargs))
+        results = [
+            self._new_live(
+                clone_strided(result)
+                if isinstance(result, Tensor) and storage_address(result) in not_theirs
+                else result
+            )
+            for result in body(*real_args, **real_kwargs)
+        ]
+        self._entries.append(call_entry(body, arguments, [r.slot for r in results], not_theirs))
+        return results
+
+    def _new_live(self, value: Any) -> _Live:
+        if not self._free_slots:
+            self._free_slots.append(self._slot_count)
+            self._slot_count += 1
+        live = _Live(self._free_slots.pop(), value)
+        # Reusing the slot is what frees its value during a replay.
+        weakref.finalize(live, self._free_slots.append, live.slot)
+        return live
+
+    def _for_graphs(self, value: Any) -> Any:
+        if not isinstance(value, _Live):
+            return value
+        if value.is_bound or not isinstance(value.value, Tensor):
+            return value.value
+        if value.copy is None:
+            with self._pool.allocating():
+                value.copy = empty_strided_like(value.value)
+            buffer = self._keep(value.copy)
+            copy_into(buffer, value.value)
+            self._entries.append(copy_entry(buffer, value.slot))
+        return value.copy
+
+    def _template(self, nested: Any) -> Any:
+        def on_tape(leaf: Any) -> Any:
+            leaf = _for_bodies(leaf)
+            return Slot(leaf.slot) if isinstance(leaf, _Live) else self._keep(leaf)
+
+        return map_leaves(on_tape, nested)
+
+    def _keep(self, frozen: Any) -> Any:
+        """A form of a frozen value that leaves the caller's and the pool's memory free to go."""
+        if not isinstance(frozen, Tensor):
+            return frozen
+        address = storage_address(frozen)
+        self._frozen_storages.add(address)
+        return unowned_view(frozen) if address in self._bound_storages else self._pool.keep(frozen)
+
+
+def _for_bodies(value: Any) -> Any:
+    """Bodies get the caller's own inputs. For the rest they get the copy that graphs write to."""
+    if isinstance(value, _Live) and value.copy is not None and not value.is_input:
+        return value.copy
+    return value
+
+
+def _value(value: Any) -> Any:
+    return value.value if isinstance(value, _Live) else value
+
+
+def _forget_input_copies(arguments: Any) -> None:
+    for live in leaves(arguments):
+        if isinstance(live, _Live):
+            if live.is_input:
+                live.copy = None
+            _forget_input_copies(live.made_from)

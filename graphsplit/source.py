@@ -1,0 +1,42 @@
+"""Find the user's own line, as "path:line", in a stack that is mostly library frames."""
+
+import contextlib
+import linecache
+import os
+import re
+import traceback
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+_LIBRARIES = (
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+    os.path.join(os.path.dirname(contextlib.__file__), "warnings.py"),
+    "<eval_with_key>",
+)
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+
+
+def _innermost_user_line(frames: Iterable[tuple[str, object]]) -> str | None:
+    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_LIBRARIES)]
+    return lines[-1] if lines else None
+
+
+def source_of_stack(stack: Iterable[traceback.FrameSummary]) -> str | None:
+    return _innermost_user_line((frame.filename, frame.lineno) for frame in stack)
+
+
+def source_of_node(node: fx.Node) -> str | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    # A model made of torch's own modules has no other line to offer.
+    return _innermost_user_line(frames) or (":".join(frames[-1]) if frames else None)
+
+
+def code_at(source: str | None) -> str:
+    if source is None:
+        return ""
+    path, _, line = source.rpartition(":")
+    return linecache.getline(path, int(line)).strip()

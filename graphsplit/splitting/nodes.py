@@ -1,0 +1,102 @@
+"""What the stages of splitting ask of a node."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.errors import GraphsplitError, Reason
+from graphsplit.source import source_of_node
+from graphsplit.tensors import leaves, map_leaves, tensors_in
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class UnsplittableError(GraphsplitError):
+    """The graph holds something that cutting could break, so it must run as it is."""
+
+    def __init__(self, node: fx.Node, cause: str, fix: str) -> None:
+        super().__init__(cause)
+        self.reason = Reason(cause, fix, source_of_node(node))
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def argument_values(node: fx.Node) -> Any:
+    return map_leaves(
+        lambda leaf: value_of(leaf) if isinstance(leaf, fx.Node) else leaf, (node.args, node.kwargs)
+    )
+
+
+def input_values(node: fx.Node) -> list[Any]:
+    return [value_of(argument) for argument in node.all_input_nodes]
+
+
+def calls(graph: fx.Graph) -> Iterator[fx.Node]:
+    return (node for node in graph.nodes if node.op in ("call_function", "call_method"))
+
+
+def name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def function_of(node: fx.Node) -> Callable[..., Any]:
+    if callable(node.target):
+        return node.target
+    return functools.partial(_call_method, node.target)
+
+
+def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def unpacked_from(node: fx.Node) -> fx.Node | None:
+    """The node whose tuple or list `node` takes an item from. Indexing a tensor is not that."""
+    if node.target is operator.getitem and isinstance(node.args[1], int):
+        container = node.args[0]
+        if isinstance(container, fx.Node) and isinstance(value_of(container), tuple | list):
+            return container
+    return None
+
+
+def symbols_in(value: Any) -> set[sympy.Symbol]:
+    found: set[sympy.Symbol] = set()
+    for leaf in leaves(value):
+        if isinstance(leaf, Tensor):
+            found |= symbols_in((*leaf.shape, *leaf.stride()))
+        elif isinstance(leaf, SYMBOLIC):
+            found |= leaf.node.expr.free_symbols
+    return found
+
+
+def run_on_fakes(node: fx.Node, watcher: _torch.TorchDispatchMode | None = None) -> Any:
+    """Run `node` again on the fake values of its arguments."""
+    args, kwargs = argument_values(node)
+    fakes = tensors_in((args, kwargs, value_of(node)))
+    mode = next((t.fake_mode for t in fakes if isinstance(t, _torch.FakeTensor)), None)
+    if mode is None:
+        return value_of(node)
+    # Inference mode would show the watcher composite ops in place of the ones that they run.
+    modes = replace(node.meta["modes"], grad=False, inference=False)
+    with modes.entered(), _torch.fake_execution(mode), watcher or nullcontext():
+        return function_of(node)(*args, **kwargs)
+
+
+def copy_graph(module: fx.GraphModule) -> fx.Graph:
+    """A copy in which each attribute's node has the attribute as its value."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.find_nodes(op="get_attr"):
+        node.meta["attribute"] = functools.reduce(getattr, str(node.target).split("."), module)
+        if not isinstance(node.meta["attribute"], Tensor):
+            node.meta["example_value"] = node.meta["attribute"]
+    return graph

@@ -1,0 +1,94 @@
+"""Decide for each node whether it is captured, run eagerly, or just a way of naming memory."""
+
+import enum
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import fx
+
+from graphsplit.errors import Reason
+from graphsplit.hazards import HOST_SYNC
+from graphsplit.source import source_of_node
+from graphsplit.splitting.effects import Effects
+from graphsplit.splitting.nodes import input_values, symbols_in, unpacked_from, value_of
+from graphsplit.targets import Target
+from graphsplit.tensors import storage_ids, tensors_in
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    DERIVED = enum.auto()
+    """A view, or arithmetic on sizes. Each step that needs it works it out for itself, so no two
+    values that cross a cut share memory, and no compiler has to preserve that they do."""
+    SETUP = enum.auto()
+    """An allocation, size query or assertion: it has a place in the order, but no kernel."""
+    KERNEL = enum.auto()
+    EAGER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    role: Role
+    split_at: Target | None = None
+    reason: Reason | None = None
+    """Why a node runs eagerly although nobody asked for that."""
+
+
+def assign_roles(
+    graph: fx.Graph,
+    effects: Mapping[fx.Node, Effects],
+    targets: Mapping[Hashable, Target],
+    device: torch.device,
+    known_symbols: set[sympy.Symbol],
+    *,
+    folds_constants: bool,
+) -> dict[fx.Node, Verdict]:
+    verdicts: dict[fx.Node, Verdict] = {}
+    data_dependent: set[fx.Node] = set()
+
+    def judge(node: fx.Node) -> Verdict:
+        if node.op == "placeholder":
+            return Verdict(Role.INPUT)
+        if node.op == "get_attr":
+            return Verdict(Role.DERIVED)
+        if container := unpacked_from(node):
+            return Verdict(verdicts[container].role)
+        effect = effects[node]
+        if target := next((targets[key] for key in effect.keys if key in targets), None):
+            return Verdict(Role.EAGER, split_at=target)
+        if _is_derived(node, effect):
+            return Verdict(Role.DERIVED)
+        if problem := obstacle(node, effect):
+            return Verdict(Role.EAGER, reason=Reason(*problem, source_of_node(node)))
+        return Verdict(Role.KERNEL if effect.launches else Role.SETUP)
+
+    def obstacle(node: fx.Node, effect: Effects) -> tuple[str, str] | None:
+        if effect.syncs:
+            return HOST_SYNC, "keep the value in a tensor."
+        if node in data_dependent or not data_dependent.isdisjoint(node.all_input_nodes):
+            return "a size here depends on the values in a tensor.", "use a mask and fixed sizes."
+        for tensor in tensors_in([value_of(node), input_values(node)]):
+            if tensor.device != device:
+                return f"it uses a tensor on {tensor.device}.", f"keep that tensor on {device}."
+        if effect.uploads and not folds_constants:
+            return "it copies Python data to the device.", "use torch.full, or a buffer."
+        return None
+
+    for node in graph.nodes:
+        if node.op == "output":
+            continue
+        if not symbols_in(value_of(node)) <= known_symbols:
+            data_dependent.add(node)
+        verdicts[node] = judge(node)
+        if verdicts[node].role is Role.DERIVED and data_dependent & set(node.all_input_nodes):
+            data_dependent.add(node)
+    return verdicts
+
+
+def _is_derived(node: fx.Node, effect: Effects) -> bool:
+    if effect.launches or effect.syncs or value_of(node) is None:
+        return False
+    results, arguments = storage_ids(value_of(node)), storage_ids(input_values(node))
+    return results <= arguments if results else not arguments

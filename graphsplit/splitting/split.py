@@ -1,0 +1,151 @@
+"""Cut an FX graph at its split points. The graph that is passed in is left as it was.
+
+Steps keep program order, so in-place writes land as they do in eager mode.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.program import Program
+from graphsplit.splitting import rewrites
+from graphsplit.splitting.effects import Effects, effects_of
+from graphsplit.splitting.nodes import (
+    UnsplittableError,
+    calls,
+    copy_graph,
+    input_values,
+    name_of,
+    symbols_in,
+    value_of,
+)
+from graphsplit.splitting.regions import annotate_modes
+from graphsplit.splitting.roles import assign_roles
+from graphsplit.splitting.steps import StepBuilder
+from graphsplit.targets import Target
+from graphsplit.tensors import storage_ids, tensors_in
+
+
+def split_graph(
+    module: fx.GraphModule, targets: Mapping[Hashable, Target], *, folds_constants: bool = True
+) -> Program:
+    """Raises UnsplittableError for a graph that is only safe to run as it is."""
+    graph = copy_graph(module)
+    constants = _lift_tensor_attributes(graph)
+    needs_grad, grad_at_exit = annotate_modes(graph)
+    _reject_unusual_values(graph)
+
+    rewrites.fix_floats(graph)
+    rewrites.reshape_out_of_place(graph)
+    rewrites.unpack_sizes(graph)
+    rewrites.unpack_results(graph)
+    effects = {node: effects_of(node) for node in calls(graph)}
+    written = set().union(*(effect.writes for effect in effects.values()))
+    rewrites.use_written_tensors(graph, written)
+    _drop_unused(graph, effects, targets)
+
+    inputs = graph.find_nodes(op="placeholder")
+    sizes = [value_of(node) for node in inputs if isinstance(value_of(node), torch.SymInt)]
+    known_symbols = symbols_in([size for size in sizes if size.node.expr.is_Symbol])
+    device = _main_device(graph)
+    verdicts = assign_roles(
+        graph, effects, targets, device, known_symbols, folds_constants=folds_constants
+    )
+    builder = StepBuilder(graph, verdicts, effects, written, known_symbols, needs_grad)
+    steps, results, epilogue, outputs = builder.build()
+
+    def inputs_where(test: Any) -> tuple[int, ...]:
+        return tuple(index for index, node in enumerate(inputs) if test(node, value_of(node)))
+
+    written_inputs = inputs_where(lambda _, value: storage_ids(value) & written)
+    parameters = inputs_where(lambda _, value: isinstance(value, torch.nn.Parameter))
+    state = inputs_where(lambda node, _: _torch.is_module_state(node) or "attribute" in node.meta)
+    keyed = inputs_where(
+        lambda _, value: isinstance(value, torch.SymInt) and symbols_in(value) & builder.symbols
+    )
+    return Program(
+        steps=steps,
+        results=results,
+        epilogue=epilogue,
+        outputs=outputs,
+        slot_count=builder.slot_count,
+        constants=constants,
+        sizes={index: value_of(inputs[index]).node.expr for index in keyed},
+        bound=tuple(sorted({*written_inputs, *parameters, *state})),
+        written=written_inputs,
+        parameters=parameters,
+        device=device,
+        needs_grad=needs_grad,
+        grad_at_exit=grad_at_exit,
+        matched=frozenset(
+            targets[key] for effect in effects.values() for key in effect.keys if key in targets
+        ),
+    )
+
+
+def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:
+    """Make the tensors that the graph holds its last inputs, so that they are checked too."""
+    tensors = []
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(node.meta["attribute"], Tensor):
+            with graph.inserting_before(graph.output_node()):
+                lifted = graph.placeholder(node.name)
+            lifted.meta = node.meta
+            tensors.append(node.meta["attribute"])
+            node.replace_all_uses_with(lifted)
+            graph.erase_node(node)
+    first = next(iter(graph.nodes))
+    for placeholder in graph.find_nodes(op="placeholder"):
+        if placeholder is not first:
+            first.prepend(placeholder)
+        else:
+            first = first.next
+    return tuple(tensors)
+
+
+def _reject_unusual_values(graph: fx.Graph) -> None:
+    inputs = storage_ids([v for n in graph.find_nodes(op="placeholder") if _is_dense(v := value_of(n))])
+    for node in graph.nodes:
+        value = value_of(node)
+        where = next(iter(node.users), node) if node.op == "placeholder" else node
+        is_object = node.op == "placeholder" and not isinstance(value, Tensor | torch.SymInt)
+        if is_object or node.op == "call_module" or not all(map(_is_dense, tensors_in(value))):
+            raise UnsplittableError(
+                where,
+                "it uses an object, or a sparse, nested, conjugated or subclassed tensor.",
+                "use ordinary dense tensors here.",
+            )
+        if name_of(node).startswith("as_strided") and storage_ids(input_values(node)) & inputs:
+            raise UnsplittableError(
+                node,
+                "as_strided can reach outside an input, where a copy of it has nothing.",
+                "use view, unfold or slicing.",
+            )
+
+
+def _is_dense(value: Any) -> bool:
+    return (
+        type(value) is _torch.FakeTensor
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_conj() or value.is_neg())
+    )
+
+
+def _drop_unused(
+    graph: fx.Graph, effects: Mapping[fx.Node, Effects], targets: Mapping[Hashable, Target]
+) -> None:
+    for node in reversed(list(calls(graph))):
+        effect = effects[node]
+        # A call with no result is an assertion.
+        if node.users or not effect.pure or value_of(node) is None:
+            continue
+        if "returns_argument" not in node.meta and targets.keys().isdisjoint(effect.keys):
+            graph.erase_node(node)
+
+
+def _main_device(graph: fx.Graph) -> torch.device:
+    devices = [tensor.device for node in graph.nodes for tensor in tensors_in(value_of(node))]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

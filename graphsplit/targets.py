@@ -1,0 +1,115 @@
+"""What counts as the same op. Names are compared whole, and functions by identity."""
+
+import functools
+import inspect
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.errors import GraphsplitError, suggest
+
+
+@dataclass(frozen=True)
+class Target:
+    """Something to split at: an op with all its overloads, one overload, or a function."""
+
+    key: Hashable
+    name: str = field(compare=False)
+    function: Any = field(default=None, compare=False)
+
+
+def resolve(wanted: object) -> Target:
+    if isinstance(wanted, str):
+        wanted = _op_named(wanted)
+    if isinstance(wanted, _torch.CustomOpDef):
+        wanted = _torch.overload_of(wanted).overloadpacket
+    if isinstance(wanted, _torch.OpOverloadPacket):
+        name = _torch.packet_name(wanted)
+        return Target(name, name)
+    if isinstance(wanted, _torch.OpOverload):
+        schema = _torch.schema_of(wanted)
+        return Target((schema.name, schema.overload_name), schema.name)
+    if isinstance(wanted, torch.nn.Module | type) or inspect.ismethod(wanted):
+        raise GraphsplitError(
+            f"cannot split at {_function_name(wanted)}, which is a module, class or method. "
+            "Name a function or an op that it calls."
+        )
+    if not callable(wanted):
+        raise GraphsplitError(
+            f"cannot split at {wanted!r}. Give an op (torch.ops.ns.op), one of its overloads, "
+            'its name ("ns::op") or a function.'
+        )
+    return Target(id(wanted), _aten_name(wanted) or _function_name(wanted), wanted)
+
+
+def keys_of(node: fx.Node, ops: Iterable[_torch.OpOverload]) -> Iterator[Hashable]:
+    """The key of every target that `node` is a call of, given the ops that it runs."""
+    called: Any = node.target
+    if node.op == "call_method":
+        called = getattr(Tensor, called, None)
+    if not isinstance(called, _torch.OpOverload | _torch.OpOverloadPacket):
+        yield id(called)
+        # A composite op is gone before the dispatcher shows what runs, so go by its binding.
+        called = _find_op(_aten_name(called) or "")
+    if isinstance(called, _torch.OpOverloadPacket):
+        yield _torch.packet_name(called)
+        called = sole_overload(called)
+    for op in [called, *ops] if called is not None else ops:
+        schema = _torch.schema_of(op)
+        yield schema.name
+        yield schema.name, schema.overload_name
+
+
+def sole_overload(op: Any) -> _torch.OpOverload | None:
+    """The overload that calling `op` reaches, where that does not depend on the arguments."""
+    if isinstance(op, _torch.OpOverloadPacket) and len(overloads := op.overloads()) == 1:
+        return getattr(op, overloads[0])
+    return op if isinstance(op, _torch.OpOverload) else None
+
+
+def is_custom_op(op: _torch.OpOverload) -> bool:
+    return op.namespace not in ("aten", "prim", "prims")
+
+
+def _find_op(name: str) -> Any:
+    namespace, separator, rest = name.partition("::")
+    if not separator:
+        return None
+    try:
+        op = functools.reduce(getattr, [namespace, *rest.split(".")], torch.ops)
+    except (AttributeError, RuntimeError):
+        return None
+    return op if isinstance(op, _torch.OpOverload | _torch.OpOverloadPacket) else None
+
+
+def _op_named(name: str) -> Any:
+    op = _find_op(name)
+    if op is None:
+        known = _torch.registered_op_names()
+        in_a_namespace = [full for full in known if full.endswith(f"::{name}")]
+        hint = f" Did you mean {in_a_namespace[0]!r}?" if in_a_namespace else suggest(name, known)
+        raise GraphsplitError(
+            f"no op is named {name!r}.{hint} "
+            'Names have the form "namespace::op", and the op must be registered first.'
+        )
+    return op
+
+
+def _aten_name(function: Any) -> str | None:
+    """The op that one of torch's C bindings stands for."""
+    is_method = inspect.ismethoddescriptor(function) and issubclass(
+        Tensor, getattr(function, "__objclass__", type)
+    )
+    is_function = inspect.isbuiltin(function) and (function.__module__ or "").startswith("torch")
+    if (is_method or is_function) and _find_op(name := f"aten::{function.__name__}") is not None:
+        return name
+    return None
+
+
+def _function_name(function: Any) -> str:
+    named = function if hasattr(function, "__name__") else type(function)
+    return f"{getattr(named, '__module__', None) or 'torch'}.{named.__name__}"

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from graphsplit import opaque, registry, unmatched
+from tests.support import Machine
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """Each test starts with no compiled code, no `split_at`, one seed and no gradients."""
+    targets = dict(registry.targets)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+    registry.targets.clear()
+    registry.targets.update(targets)
+    registry.unproven.clear()
+    opaque.declined.clear()
+    unmatched._seen_in_parts.clear()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def machine(device):
+    """Simulated graphs on the CPU, and real ones on a GPU. Pieces are not compiled."""
+    return Machine(device, "eager")
+
+
+@pytest.fixture(params=["eager", "inductor"])
+def either(request, device):
+    """The same, with each compiler."""
+    return Machine(device, request.param)
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
+def gpu(request):
+    return Machine(request.param, "eager")
