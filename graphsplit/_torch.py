@@ -3,11 +3,12 @@
 Dynamo and Inductor are imported on first use: they take seconds to load.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -94,7 +95,7 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
-def unowned_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+def unowned_storage(storage: torch.UntypedStorage) -> Any:
     """The same bytes, without keeping them allocated."""
     return torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), storage.device, storage.nbytes()
@@ -181,28 +182,19 @@ def ends_in_graph_break(graph: fx.GraphModule) -> bool:
 # The compilation in progress
 
 
-def _translator() -> Any:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx()
-
-
-def _innermost_backend(backend: Any) -> Any:
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    return backend
+def _backend_and_options(wrapped: Any) -> tuple[Any, Any]:
+    """What was given to `torch.compile`, from inside Dynamo's layers of wrappers."""
+    while hasattr(wrapped, "_torchdynamo_orig_backend"):
+        wrapped = wrapped._torchdynamo_orig_backend
+    if isinstance(wrapped, torch._TorchCompileWrapper):
+        return wrapped.compiler_fn, wrapped.kwargs.get("options")
+    return wrapped, None
 
 
 def code_being_compiled() -> CodeType:
-    return _translator().f_code
+    from torch._dynamo.symbolic_convert import InstructionTranslator
 
-
-def backend_being_used() -> tuple[Any, Any]:
-    """The `backend` and `options` of the `torch.compile` call that is tracing."""
-    backend = _innermost_backend(_translator().output.compiler_fn)
-    if isinstance(backend, torch._TorchCompileWrapper):
-        return backend.compiler_fn, backend.kwargs.get("options")
-    return backend, None
+    return InstructionTranslator.current_tx().f_code
 
 
 def enclosing_call() -> tuple[FrameType | None, bool]:
@@ -219,14 +211,6 @@ def enclosing_call() -> tuple[FrameType | None, bool]:
             direct = False
         frame = frame.f_back
     return None, False
-
-
-def trace_again() -> NoReturn:
-    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-
-    # The one kind of restart that a backend may ask for. The new trace takes another path.
-    _translator().speculation_log.clear()
-    raise TensorifyScalarRestartAnalysis(restart_reason="graphsplit has a new split point")
 
 
 def backend_fake_mode() -> FakeTensorMode:
@@ -248,8 +232,8 @@ def compile_with_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Call
 # Dynamo's cache
 
 
-def uncompiled(model: Any) -> tuple[Any, Any]:
-    """What was given to `torch.compile` to make `model`, and graphsplit's options if it has any."""
+def uncompiled(model: Any) -> tuple[Any, Any, Any]:
+    """The model, backend and options that were given to `torch.compile` to make `model`."""
     from torch._dynamo.eval_frame import OptimizedModule
 
     if isinstance(model, OptimizedModule):
@@ -258,10 +242,8 @@ def uncompiled(model: Any) -> tuple[Any, Any]:
         original = model._torchdynamo_orig_callable  # type: ignore[attr-defined]
         context = inspect.getclosurevars(model).nonlocals["self"]
     else:
-        return model, None
-    backend = _innermost_backend(context.callback)
-    ours = getattr(backend, "compiler_name", None) == "graphsplit"
-    return original, backend.kwargs.get("options") if ours else None
+        return model, None, None
+    return original, *_backend_and_options(context.callback)
 
 
 def compiled_version_count(code: CodeType) -> int:
@@ -338,30 +320,33 @@ class TracedCall:
         unimplemented(gb_type="graphsplit split point", context="", explanation=why, hints=[])
 
 
-def intercept_calls(
-    function: Any, wanted: Callable[[], bool], trace: Callable[[TracedCall], Any]
-) -> None:
-    """Have Dynamo hand calls of `function` to `trace`, in each compilation that wants it.
+Tracer = Callable[[TracedCall], Any]
 
-    Dynamo looks the object up by identity, so this sees it under every name it is imported as.
+
+def intercept_calls(choose: Callable[[Any, Any, Any], Tracer | None]) -> None:
+    """Ask `choose(function, backend, options)` about each function that Dynamo meets from now on.
+
+    Its answer, if any, traces the calls of that function. A backend has no other way to act
+    before tracing, and this one sees a function under every name that it is imported as.
     """
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.variables.builder import VariableBuilder
     from torch._dynamo.variables.misc import LambdaVariable
 
-    table = VariableBuilder._id_dispatch()
-
-    def build(builder: Any, value: Any) -> Any:
-        if wanted():
+    def build(builder: Any, function: Any) -> Any:
+        if trace := choose(function, *_backend_and_options(builder.tx.output.compiler_fn)):
             builder.install_guards(GuardBuilder.ID_MATCH)
             return LambdaVariable(
                 lambda *args, **kwargs: trace(TracedCall(builder.tx, args, kwargs)),
                 source=builder.source,
             )
-        del table[id(function)]
+        table = VariableBuilder._type_dispatch()
+        del table[type(function)]
         try:
-            return builder._wrap(value)
+            return builder._wrap(function)
         finally:
-            table[id(function)] = build
+            table[type(function)] = build
 
-    table[id(function)] = build
+    for trace_numpy in (False, True):
+        kinds = (FunctionType, BuiltinFunctionType, functools.partial)
+        VariableBuilder._type_dispatch_impl(trace_numpy).update(dict.fromkeys(kinds, build))

@@ -65,7 +65,8 @@ def compile_graph(
     return run
 
 
-opaque.backends.append(compile_graph)
+# torch.compile imports this module when it looks the backend up, which is before it traces.
+opaque.serve(compile_graph)
 
 
 def _raise(message: str, *inputs: Any) -> NoReturn:

@@ -1,6 +1,7 @@
 """Compile a program's pieces with Inductor, once for each distinct piece."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ def _compile(piece: Piece) -> Callable[..., Any]:
     # Inductor edits the module that it is given, and the piece still needs its own.
     graph = fx.Graph()
     graph.output(graph.graph_copy(piece.module.graph, {}))
+    for node in graph.nodes:
+        # Inductor cannot trace through inference mode. Compiled code is past its checks anyway.
+        if "function" in node.meta:
+            node.target = replace(node.meta["modes"], inference=None).around(node.meta["function"])
     with _torch.backend_fake_mode():
         inputs = [_example(n.meta["example_value"]) for n in graph.find_nodes(op="placeholder")]
     return _torch.compile_with_inductor(fx.GraphModule(piece.module, graph), inputs)

@@ -27,20 +27,23 @@ _findings: ContextVar[_Findings] = ContextVar("findings")
 
 
 def explain(
-    model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
 ) -> Report:
     """Call `model` once, and report where it is cut.
 
     The call is real: caches and other state change as in any other call.
     """
-    parsed = Options.parse(options)
     if not callable(model):
         raise GraphsplitError(f"explain needs a module or function, not {type(model).__name__}.")
-    model, compiled_options = _torch.uncompiled(model)
-    if options is None and compiled_options is not None:
-        options, parsed = compiled_options, Options.parse(compiled_options)
-    for target in filter(opaque.is_plain_function, parsed.split_ops):
-        opaque.intercept(target)
+    model, backend, its_options = _torch.uncompiled(model)
+    if options is None and opaque.serves(backend):
+        options = its_options
+    parsed = Options.parse(options)
+    opaque.serve(_describe)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
@@ -51,7 +54,9 @@ def explain(
     token = _findings.set(findings)
     try:
         with _torch.no_recompile_limit():
-            traced = torch.compile(call, backend=_describe, options=dict(options or {}), dynamic=False)
+            traced = torch.compile(
+                call, backend=_describe, options=dict(options or {}), dynamic=False
+            )
             traced(*args, **kwargs)
     finally:
         _findings.reset(token)
@@ -77,6 +82,3 @@ def _describe(
         return graph(*inputs)
 
     return run
-
-
-opaque.backends.append(_describe)

@@ -4,7 +4,7 @@ The traced graph does not show what the body of an ordinary custom op does. So w
 unsafe to capture reports itself here, and whoever is running the piece decides what follows.
 """
 
-import sys
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", def
 
 @contextmanager
 def listening(listener: Callable[[Reason], None], piece_source: str | None) -> Iterator[None]:
-    depth = len(list(traceback.walk_stack(sys._getframe()))) - 2  # This frame and contextlib's.
+    depth = len(list(traceback.walk_stack(inspect.currentframe()))) - 2  # This frame and contextlib's.
 
     def locate(cause: str) -> None:
         inside_piece = traceback.extract_stack()[depth:]

@@ -68,13 +68,13 @@ def split_at(
     takes the same arguments and returns empty tensors shaped like the results.
     """
     resolved = resolve(target if name is None else _function_in(target, name))
-    if opaque.is_plain_function(resolved):
-        opaque.intercept(resolved, fake)
-    elif fake is not None:
-        raise GraphsplitError(
-            f"{resolved.name} is not a plain Python function, so it takes no `fake`. "
-            "An op gets one through torch.library.register_fake."
-        )
+    if fake is not None:
+        if not opaque.is_plain_function(resolved):
+            raise GraphsplitError(
+                f"{resolved.name} is not a plain Python function, so it takes no `fake`. "
+                "An op gets one through torch.library.register_fake."
+            )
+        opaque.fakes[resolved] = fake
     if resolved.key not in registry.targets:
         registry.targets[resolved.key] = resolved
         registry.unproven.add(resolved)

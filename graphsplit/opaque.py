@@ -4,8 +4,9 @@ Only graphsplit compilations that split at the function are affected. The functi
 is never changed.
 """
 
+import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,46 +30,48 @@ class OpaqueCall:
     written_storages: frozenset[int]
 
 
-# The backends that want split points kept whole.
-backends: list[Callable[..., Any]] = []
+# What stands in for a function while it is traced.
+fakes: dict[Target, Callable[..., Any]] = {}
 
 # Functions that could only be run as a graph break. They have been warned about.
 declined: set[Target] = set()
 
-_fakes: dict[Hashable, Callable[..., Any] | None] = {}
+_backends: list[Callable[..., Any]] = []
+
+
+def serve(backend: Callable[..., Any]) -> None:
+    """Keep split points whole in the graphs that are traced for `backend`."""
+    if not _backends:
+        _torch.intercept_calls(_choose_tracer)
+    if not serves(backend):
+        _backends.append(backend)
+
+
+def serves(backend: Any) -> bool:
+    return any(backend is ours for ours in _backends)
 
 
 def is_plain_function(target: Target) -> bool:
     return target.function is not None and _torch.dynamo_would_inline(target.function)
 
 
-def intercept(target: Target, fake: Callable[..., Any] | None = None) -> bool:
-    """Returns whether Dynamo was inlining the function until now."""
-    is_new = target.key not in _fakes
-    _fakes[target.key] = fake or _fakes.get(target.key)
-    if is_new:
-        _torch.intercept_calls(
-            target.function, lambda: _is_wanted(target), lambda call: _trace(target, call)
-        )
-    return is_new
-
-
-def _is_wanted(target: Target) -> bool:
-    backend, options = _torch.backend_being_used()
-    if backend not in backends:
-        return False
+def _choose_tracer(function: Any, backend: Any, options: Any) -> _torch.Tracer | None:
+    if not serves(backend):
+        return None
     try:
-        return target.key in registry.split_points(Options.parse(options))
+        target = registry.split_points(Options.parse(options)).get(id(function))
     except GraphsplitError:
-        return False  # The backend reports it.
+        return None  # The backend reports it.
+    return functools.partial(_trace, target) if target and is_plain_function(target) else None
 
 
 def _trace(target: Target, call: _torch.TracedCall) -> Any:
     try:
         args, kwargs = call.arguments()
-        fakes = map_leaves(_fake_value, (args, kwargs))
-        counts = [(tensor, _torch.write_count(tensor)) for tensor in tensors_in(fakes)]
-        result = rehearse(_fakes[target.key] or target.function, *fakes, call.fake_mode)
+        fake_args, fake_kwargs = map_leaves(_fake_value, (args, kwargs))
+        counts = [(t, _torch.write_count(t)) for t in tensors_in((fake_args, fake_kwargs))]
+        function = fakes.get(target, target.function)
+        result = rehearse(function, fake_args, fake_kwargs, call.fake_mode)
     except ValueError as error:
         reason = Reason(
             f"{target.name} cannot be one step of a graph: {error}. "

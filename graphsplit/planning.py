@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from graphsplit import _torch, opaque, registry
+from graphsplit import _torch, registry
 from graphsplit.devices import has_graphs
 from graphsplit.errors import Reason
 from graphsplit.options import Options
@@ -28,10 +28,6 @@ class Plan:
 
 
 def plan_graph(graph: fx.GraphModule, options: Options) -> Plan:
-    # Dynamo traced before anyone read the options, and has inlined their plain functions.
-    plain = filter(opaque.is_plain_function, options.split_ops)
-    if [target for target in plain if opaque.intercept(target)]:
-        _torch.trace_again()
     registry.note_compiled(_torch.code_being_compiled())
     try:
         program = split_graph(

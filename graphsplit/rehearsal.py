@@ -53,7 +53,9 @@ def rehearse(
                 return stand_in(*copied_args, **copied_kwargs)
         except Exception as error:
             summary = str(error).strip().partition("\n")[0].rstrip(".")
-            raise ValueError(f"on fake tensors it raised {type(error).__name__}: {summary}") from error
+            raise ValueError(
+                f"on fake tensors it raised {type(error).__name__}: {summary}"
+            ) from error
 
     guesses = _Guesses(True, 1, 1.0)
     result = run(guesses)

@@ -19,6 +19,7 @@ def _isolated():
     registry.targets.update(targets)
     registry.unproven.clear()
     opaque.declined.clear()
+    opaque.fakes.clear()
     unmatched._seen_in_parts.clear()
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -76,6 +77,15 @@ def counting():
     vars(grown).update({k: v - before[k] for k, v in asdict(graphsplit.stats()).items()})
 
 
+@contextmanager
+def warned(match):
+    """Yields a list that afterwards holds graphsplit's warnings, of which one must match."""
+    messages = []
+    with pytest.warns(graphsplit.GraphsplitWarning, match=match) as caught:
+        yield messages
+    messages += [str(w.message) for w in caught if w.category is graphsplit.GraphsplitWarning]
+
+
 def line_of(function, text):
     """The "path:line" of the line of `function` that contains `text`."""
     lines, first = inspect.getsourcelines(function)
@@ -87,7 +97,9 @@ def same_layout_copy(value):
     if not isinstance(value, Tensor):
         return value
     copy = value.new_empty(0)
-    return copy.set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
+    return copy.set_(
+        value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride()
+    )
 
 
 class Machine:
@@ -110,7 +122,9 @@ class Machine:
     def explain(self, function, *args, **options):
         return graphsplit.explain(function, *args, options=self.options | options)
 
-    def check(self, function, make_args=None, *, state=(), calls=4, replays=True, fast=None, **options):
+    def check(
+        self, function, make_args=None, *, state=(), calls=4, replays=True, fast=None, **options
+    ):
         """Compare outputs and state with eager over several calls, each with new values.
 
         `state` follows the other arguments and lasts from call to call. Every tensor is kept

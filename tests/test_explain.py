@@ -66,7 +66,9 @@ def test_explain_counts_each_run_of_a_graph_and_leaves_dynamo_as_it_was():
 
     for size in range(2, 14):
         assert_splits(stack, torch.ones(size), ["test::wave"] * 3)
-    fast = torch.compile(stack, backend="graphsplit", options={"simulate": True, "compiler": "eager"})
+    fast = torch.compile(
+        stack, backend="graphsplit", options={"simulate": True, "compiler": "eager"}
+    )
     with counting() as grown:
         fast(torch.ones(2))
     assert grown.replays == 2
@@ -99,7 +101,9 @@ def test_assert_splits_passes_and_fails():
 
 def test_stats_is_a_snapshot():
     before = graphsplit.stats()
-    fast = torch.compile(model, backend="graphsplit", options={"simulate": True, "compiler": "eager"})
+    fast = torch.compile(
+        model, backend="graphsplit", options={"simulate": True, "compiler": "eager"}
+    )
     for _ in range(5):
         fast(torch.ones(3))
     assert graphsplit.stats().replays - before.replays == 3

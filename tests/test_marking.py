@@ -12,7 +12,7 @@ from torch import Tensor
 
 import graphsplit
 from graphsplit.testing import assert_splits
-from tests.support import like_input, line_of, wave
+from tests.support import like_input, line_of, warned, wave
 
 library = torch.library.Library("marking", "FRAGMENT")
 for definition, body in {
@@ -115,15 +115,15 @@ def test_split_point_that_matches_nothing_warns_once(model, through_option):
         graphsplit.split_at(target)
     options = {"compiler": "eager", "split_ops": wanted if through_option else []}
     fast = torch.compile(model, backend="graphsplit", options=options)
-    with pytest.warns(graphsplit.GraphsplitWarning) as caught:
+    with warned("") as caught:
         fast(torch.ones(3))
     fast(torch.ones(3))
-    (message,) = [str(w.message) for w in caught if w.category is graphsplit.GraphsplitWarning]
+    (message,) = caught
     assert "marking::attn_out matches nothing" in message
 
 
 def test_explain_warns_too():
-    with pytest.warns(graphsplit.GraphsplitWarning, match="attn_out matches nothing"):
+    with warned("attn_out matches nothing"):
         graphsplit.explain(broken, torch.ones(3), options={"split_ops": ["marking::attn_out"]})
 
 
@@ -226,10 +226,7 @@ def through_numpy(x):
 
 @pytest.mark.parametrize("through_option", [True, False])
 def test_plain_function_runs_on_every_call_and_only_then(either, monkeypatch, through_option):
-    # A new function object each time, so that Dynamo has not been told of it yet.
-    alias = types.FunctionType(mix.__code__, globals())
-    alias.__kwdefaults__ = mix.__kwdefaults__
-    monkeypatch.setattr(this_module, "mix", alias)
+    alias = mix
 
     def model(x):
         return mix(x + 1, x)[0] * alias(other=x.cos(), x=x, shift=2)[0]
@@ -320,5 +317,5 @@ def test_plain_function_that_cannot_be_a_step_is_a_graph_break(machine, function
         return (function(x * 2) + x[0]).sum()
 
     graphsplit.split_at(function)
-    with pytest.warns(graphsplit.GraphsplitWarning, match=why):
+    with warned(why):
         machine.check(model, lambda: [machine.randn(5)], replays=False)

@@ -19,9 +19,11 @@ from graphsplit.devices.interface import Device, Pool, Replay
 from graphsplit.targets import is_custom_op, sole_overload
 from graphsplit.tensors import copy_into
 
-_SYNCING_METHODS = "item tolist cpu numpy nonzero __bool__ __int__ __float__ __index__".split()
-_SYNCS = {getattr(Tensor, name) for name in _SYNCING_METHODS}
-_SYNCS |= {torch.nonzero, torch.equal, torch.allclose, torch.unique, torch.masked_select}
+_SYNCS = {
+    *(Tensor.item, Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.nonzero, Tensor.unique),
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
+    *(torch.nonzero, torch.unique, torch.equal, torch.allclose, torch.masked_select),
+}
 
 
 class _SyncDetector(TorchFunctionMode):

@@ -77,7 +77,9 @@ class Recorder(Executor):
             self._entries.append(graph_entry(replay))
         return results
 
-    def eager(self, body: Body, args: Any, kwargs: Any, *, undeclared_writes: bool) -> Sequence[Any]:
+    def eager(
+        self, body: Body, args: Any, kwargs: Any, *, undeclared_writes: bool
+    ) -> Sequence[Any]:
         results = self._call(body, args, kwargs, self._frozen_storages)
         if undeclared_writes:
             _forget_input_copies((args, kwargs))

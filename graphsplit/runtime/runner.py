@@ -153,7 +153,9 @@ class Runner:
         try:
             pool = recording.pool or self._pool_for(inputs)
             if self._borrower is not None:
-                if recording.tape is None and any(pool.holds(inputs[i]) for i in self._function.bound):
+                if recording.tape is None and any(
+                    pool.holds(inputs[i]) for i in self._function.bound
+                ):
                     return self._fall_back(_SHARED_MEMORY, inputs)
                 # An output of the last call is about to be overwritten.
                 inputs = list(inputs)

@@ -87,7 +87,9 @@ class Tape:
         slots = [*inputs, *self.spare_slots]
         for entry in self.entries:
             entry(slots)
-        return [slots[out.index] if type(out) is Slot else self.hand_over(out) for out in self.outputs]
+        return [
+            slots[out.index] if type(out) is Slot else self.hand_over(out) for out in self.outputs
+        ]
 
     def hand_over(self, frozen: Any) -> Any:
         if not isinstance(frozen, Tensor):

@@ -17,7 +17,7 @@ def fingerprint(graph: fx.Graph) -> Hashable:
     position = {node: index for index, node in enumerate(graph.nodes)}
     storages: dict[int, int] = {}
 
-    def describe(value: Any) -> Hashable:
+    def describe(value: Any) -> Any:
         if isinstance(value, fx.Node):
             return "node", position[value]
         if isinstance(value, Tensor):

@@ -52,11 +52,12 @@ def name_of(node: fx.Node) -> str:
 def function_of(node: fx.Node) -> Callable[..., Any]:
     if callable(node.target):
         return node.target
-    return functools.partial(_call_method, node.target)
+    name = node.target
 
+    def call_method(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(receiver, name)(*args, **kwargs)
 
-def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(receiver, name)(*args, **kwargs)
+    return call_method
 
 
 def unpacked_from(node: fx.Node) -> fx.Node | None:

@@ -1,4 +1,4 @@
-"""Rewrites that keep the graph's meaning and leave only tensors and single numbers to cross a cut."""
+"""Rewrites that keep a graph's meaning, and leave only tensors and numbers to cross a cut."""
 
 import operator
 from typing import Any
@@ -55,7 +55,8 @@ def reshape_out_of_place(graph: fx.Graph) -> None:
     tensor_of: dict[fx.Node, int] = {}
     for node in graph.nodes if reshaped else ():
         node.args, node.kwargs = fx.map_arg(
-            (node.args, node.kwargs), lambda arg: newest[tensor_of[arg]] if arg in tensor_of else arg
+            (node.args, node.kwargs),
+            lambda arg: newest[tensor_of[arg]] if arg in tensor_of else arg,
         )
         shared = value_of(node)
         if id(shared) not in reshaped:

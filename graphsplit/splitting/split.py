@@ -107,7 +107,9 @@ def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:
 
 
 def _reject_unusual_values(graph: fx.Graph) -> None:
-    inputs = storage_ids([v for n in graph.find_nodes(op="placeholder") if _is_dense(v := value_of(n))])
+    inputs = storage_ids(
+        [v for n in graph.find_nodes(op="placeholder") if _is_dense(v := value_of(n))]
+    )
     for node in graph.nodes:
         value = value_of(node)
         where = next(iter(node.users), node) if node.op == "placeholder" else node

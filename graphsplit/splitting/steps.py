@@ -141,7 +141,8 @@ class StepBuilder:
         symbols = symbols_in([value_of(node) for node in used])
         self.symbols |= symbols
         # Inductor needs each symbol as an input: a size such as 2 * n does not tell it n.
-        inputs = list(dict.fromkeys([*map(self._size_inputs.get, sorted(symbols, key=str)), *used]))
+        sizes = [self._size_inputs[symbol] for symbol in sorted(symbols, key=str)]
+        inputs = list(dict.fromkeys([*sizes, *used]))
         copies = {}
         for index, node in enumerate(inputs):
             copies[node] = graph.placeholder(f"input_{index}")
@@ -159,7 +160,7 @@ class StepBuilder:
             if (wrapped := node.meta["modes"].around(function)) is not function:
                 with graph.inserting_before(node):
                     replacement = graph.call_function(wrapped, node.args, node.kwargs)
-                replacement.meta = node.meta
+                replacement.meta = node.meta | {"function": function}
                 node.replace_all_uses_with(replacement)
                 graph.erase_node(node)
 
@@ -185,7 +186,7 @@ class StepBuilder:
         for node in self._in_order(nodes):
             if node.op == "get_attr":
                 self._slots[node] = node.meta["attribute"]
-            elif unpacked_from(node) and not isinstance(value_of(node.args[0]), torch.Size):
+            elif (whole := unpacked_from(node)) and not isinstance(value_of(whole), torch.Size):
                 self._slots[node] = operator.getitem(*self._with_slots(node.args))
             else:
                 steps.append(self._call(node))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from tests.support import counting, like_input, line_of, wave
+from tests.support import counting, like_input, line_of, warned, wave
 
 behaviour = SimpleNamespace()
 
@@ -69,10 +69,10 @@ def test_first_call_finds_what_cannot_be_captured(either, body, cause):
             with graphsplit.metadata(scale=scale):
                 either.check(model, fast=fast, calls=1, replays=False)
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match=cause) as caught, counting() as grown:
+    with warned(cause) as caught, counting() as grown:
         call()
     assert (len(caught), grown.recordings, grown.fallbacks) == (1, 0, 3)
-    assert line_of(body, "return") in str(caught[0].message)
+    assert line_of(body, "return") in caught[0]
 
 
 def test_constant_made_on_the_first_call_is_fine(either):
@@ -126,7 +126,7 @@ def test_capture_that_keeps_failing_is_given_up(machine):
         fast(machine.randn(4, 6))
         with pytest.raises(graphsplit.CaptureError):
             fast(machine.randn(4, 6))
-    with pytest.warns(graphsplit.GraphsplitWarning, match="not now"):
+    with warned("not now"):
         assert machine.check(model, fast=fast, replays=False).fallbacks == 4
 
 

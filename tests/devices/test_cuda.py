@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from tests.support import Machine, counting, like_input, line_of, wave
+from tests.support import Machine, counting, like_input, line_of, warned, wave
 
 
 @torch.library.custom_op("gpu_tests::synchronizing", mutates_args=())
@@ -76,7 +76,7 @@ def test_side_stream_in_the_model(gpu):
         torch.cuda.current_stream().wait_stream(side)
         return w + z
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match="stream"):
+    with warned("stream"):
         gpu.check(model, replays=False)
 
 
@@ -100,9 +100,11 @@ def test_process_survives_a_capture_that_cuda_gives_up_on(gpu):
 def test_cpu_tensors_are_not_frozen(gpu, compiler):
     def model(x, scale, offsets):
         y = wave(x * 2) * scale
-        return (y + offsets.cos().to(x.device)).exp() + torch.tensor([2.0], device=x.device), y.cpu()
+        return (y + offsets.cos().to(x.device)).exp() + torch.tensor(
+            [2.0], device=x.device
+        ), y.cpu()
 
-    with pytest.warns(graphsplit.GraphsplitWarning):
+    with warned(""):
         Machine("cuda", compiler).check(
             model, lambda: [gpu.randn(4, 6), torch.randn(()), torch.randn(6)]
         )
@@ -114,7 +116,7 @@ def test_call_inside_the_users_own_capture(gpu):
 
     fast, x, graph = gpu.compile(model), gpu.randn(4, 6), torch.cuda.CUDAGraph()
     gpu.check(model, fast=fast)
-    with pytest.warns(graphsplit.GraphsplitWarning, match="another graph"), torch.cuda.graph(graph):
+    with warned("another graph"), torch.cuda.graph(graph):
         result = fast(x)
     x.add_(1)
     graph.replay()

@@ -14,7 +14,7 @@ from torch import Tensor
 import graphsplit
 from graphsplit.devices import graph_device
 from graphsplit.runtime.recordings import CALLS_BEFORE_EVICTING
-from tests.support import accumulate, counting, like_input, scaled, wave
+from tests.support import accumulate, counting, like_input, scaled, warned, wave
 
 seen = []
 
@@ -136,9 +136,8 @@ def test_changing_addresses_run_uncaptured_with_one_warning(machine, keep_alive)
             kept.extend(state * keep_alive)
             del state
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match="new address") as caught:  # noqa: SIM117
-        with counting() as grown:
-            call_with_new_caches()
+    with warned("new address") as caught, counting() as grown:
+        call_with_new_caches()
     assert (len(caught), grown.recordings, grown.fallbacks) == (1, 3, 8)
     with counting() as grown:
         machine.check(stateful, state=[machine.randn(4, 6)], fast=fast, replays=False)
@@ -174,7 +173,7 @@ def test_input_that_shares_memory_with_a_written_one(either, aliased_first):
 
     call(aliased_first)
     # Traced with the alias, the row is bound by address like the state. Otherwise it is copied.
-    warns = pytest.warns(graphsplit.GraphsplitWarning, match="shares memory")
+    warns = warned("shares memory")
     with nullcontext() if aliased_first else warns:
         call(not aliased_first)
     torch.testing.assert_close(state, expected_state)
@@ -203,7 +202,7 @@ def test_recordings_are_bounded(machine):
         args = lambda: [machine.randn(rows, 16)]  # noqa: E731
         return machine.check(simple, args, fast=fast, calls=calls, replays=False)
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match="max_recordings") as caught:
+    with warned("max_recordings") as caught:
         recorded = [call(rows, 3).recordings for rows in range(2, 8)]
     assert (recorded, len(caught)) == ([1, 1, 1, 0, 0, 0], 1)
     call(2, 1)
@@ -225,7 +224,9 @@ def test_metadata_reaches_bodies_on_every_call(either):
 
 def test_request_boundaries_are_not_frozen(machine):
     def per_request_cumsum(x):
-        return torch.cat([part.cumsum(0) for part in x.split(graphsplit.current_metadata().lengths)])
+        return torch.cat(
+            [part.cumsum(0) for part in x.split(graphsplit.current_metadata().lengths)]
+        )
 
     def model(x):
         return callback(x * 2) + 1
@@ -329,7 +330,7 @@ def test_model_called_from_an_op_body(machine):
             with graphsplit.metadata(callback=simple):
                 torch.testing.assert_close(got, model(x))
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match="another graph"):
+    with warned("another graph"):
         compare()
 
 
@@ -354,7 +355,7 @@ def test_second_thread_does_not_disturb_a_replay(machine):
     with graphsplit.metadata(callback=torch.sin):
         machine.check(model, fast=fast)
         wanted = {"first": model(first), "second": model(second)}
-    with pytest.warns(graphsplit.GraphsplitWarning), graphsplit.metadata(callback=meanwhile):
+    with warned(""), graphsplit.metadata(callback=meanwhile):
         results["first"] = fast(first)
     torch.testing.assert_close(results, wanted)
 

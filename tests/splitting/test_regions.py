@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsplit
-from tests.support import accumulate, counting, like_input, line_of, wave
+from tests.support import accumulate, counting, like_input, line_of, warned, wave
 
 seen = []
 
@@ -150,9 +150,8 @@ def test_gradients_are_right_without_graphs(either, dynamic):
             )
             torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match="gradients") as caught:  # noqa: SIM117
-        with torch.enable_grad(), counting() as grown:
-            train()
+    with warned("gradients") as caught, torch.enable_grad(), counting() as grown:
+        train()
     assert (len(caught), grown.recordings, grown.fallbacks) == (1, 0, 3)
     either.check(model, fast=fast)
 
@@ -190,7 +189,7 @@ def test_autograd_notices_a_replayed_write(machine):
     ids=["vmap", "as_strided", "conjugate"],
 )
 def test_graph_that_cannot_be_cut_runs_as_it_is(machine, model, cause):
-    with pytest.warns(graphsplit.GraphsplitWarning, match=cause) as caught:
+    with warned(cause) as caught:
         grown = machine.check(model, replays=False)
     assert (len(caught), grown.fallbacks) == (1, 4)
-    assert line_of(model, "lambda") in str(caught[0].message)
+    assert line_of(model, "lambda") in caught[0]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from tests.support import counting, like_input, line_of, wave
+from tests.support import counting, like_input, line_of, warned, wave
 
 
 @graphsplit.split_op("shapes::reshaped")
@@ -136,10 +136,10 @@ def test_data_dependent_size(either):
         kept = positives(x * 2)
         return wave(kept.exp().sum() + x) * 2, kept[:1] + 1, kept
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match="depends on the values") as caught:
+    with warned("depends on the values") as caught:
         grown = either.check(model, fullgraph=True, calls=6)
     assert len(caught) == 1
-    assert line_of(model, "kept = ") in str(caught[0].message)
+    assert line_of(model, "kept = ") in caught[0]
     assert grown.replays == 4
 
 
@@ -155,7 +155,7 @@ def test_data_dependent_integer(either):
         y, count = with_count(x * 2)
         return wave(y * count) + 1, count
 
-    with pytest.warns(graphsplit.GraphsplitWarning, match="depends on the values"):
+    with warned("depends on the values"):
         either.check(model, fullgraph=True, calls=6)
 
 
@@ -164,9 +164,9 @@ def test_sync_in_the_graph_runs_between_graphs(either):
         peak = (x * 2).max().item()
         return wave(x + peak) * 2
 
-    with pytest.warns(graphsplit.GraphsplitWarning) as caught:
+    with warned("") as caught:
         either.check(model, fullgraph=True)
-    (message,) = [str(w.message) for w in caught if "waits for the device" in str(w.message)]
+    (message,) = [text for text in caught if "waits for the device" in text]
     assert line_of(model, ".item()") in message
 
 
@@ -176,7 +176,7 @@ def test_branch_on_a_tensor(either):
         return torch.cond(y.sum() > 0, lambda t: t.cos(), lambda t: t + 1, (y,)) * 3
 
     signs = iter([1, -1, 1, -1, -1, 1])
-    with pytest.warns(graphsplit.GraphsplitWarning, match="waits for the device"):
+    with warned("waits for the device"):
         either.check(model, lambda: [either.randn(4, 6).abs() * next(signs)], calls=6)
 
 

@@ -1,0 +1,275 @@
+"""Each use of torch's private API, tested alone, so that a new torch names what it broke."""
+
+import ast
+import functools
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import graphsplit
+from graphsplit import _torch
+
+CPU = torch.device("cpu")
+PACKAGE = Path(graphsplit.__file__).parent
+
+
+def test_no_other_module_touches_private_names():
+    def is_private(name):
+        return name.startswith("_") and not name.endswith("__")
+
+    found = []
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_torch.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
+                parts = [
+                    part for name in names if ".torch." in f".{name}" for part in name.split(".")
+                ]
+            elif isinstance(node, ast.Attribute):
+                is_ours = ast.unparse(node.value) in ("self", "recordings")
+                parts = [] if is_ours else [node.attr]
+            else:
+                continue
+            found += [f"{path.name}:{node.lineno}" for part in parts if is_private(part)]
+    assert found == []
+
+
+def test_each_export_is_tested_here():
+    exported = set()
+    for path in set(PACKAGE.rglob("*.py")):
+        exported |= set(re.findall(r"\b_torch\.(\w+)", path.read_text()))
+    assert exported - set(re.findall(r"\b_torch\.(\w+)", Path(__file__).read_text())) == set()
+
+
+def body(x: Tensor) -> Tensor:
+    return x.cos()
+
+
+op = torch.library.custom_op("private::op", body, mutates_args=())
+op.register_fake(torch.empty_like)
+
+
+def traced(function, *args, look=lambda graph: graph, **settings):
+    """What `look` makes of each graph, from inside the backend call."""
+    seen = []
+
+    def backend(graph, inputs, options=None):
+        seen.append(look(graph))
+        return graph
+
+    torch.compile(function, backend=backend, **settings)(*args)
+    return seen
+
+
+def test_operators():
+    overload = _torch.overload_of(op)
+    assert isinstance(op, _torch.CustomOpDef)
+    assert isinstance(overload, _torch.OpOverload)
+    assert isinstance(overload.overloadpacket, _torch.OpOverloadPacket)
+    assert isinstance(torch.ops.higher_order.cond, _torch.HigherOrderOperator)
+    assert _torch.schema_of(overload).name == "private::op"
+    assert _torch.packet_name(overload.overloadpacket) == "private::op"
+    assert "private::op" in _torch.registered_op_names()
+
+
+def test_python_kernel():
+    assert _torch.python_kernel(_torch.overload_of(op), CPU) is body
+    assert _torch.python_kernel(torch.ops.aten.cos.default, CPU) is None
+
+
+def test_call_past_function_modes():
+    seen = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Spy():
+        _torch.call_past_function_modes(_torch.overload_of(op), (x,), {})
+    assert Tensor.cos in seen
+
+
+def test_dispatch_mode_sees_scalar_reads():
+    class Answer(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return 42 if func is _torch.READ_SCALAR else func(*args, **(kwargs or {}))
+
+    with Answer():
+        assert torch.zeros((), dtype=torch.int64).item() == 42
+
+
+def test_storages_and_write_counts():
+    x = torch.zeros(4)
+    assert _torch.storage_id(x[1:]) == _torch.storage_id(x) != _torch.storage_id(x + 1)
+    assert [_torch.write_count(x), _torch.write_count(x.add_(1))] == [0, 1]
+    unowned, owner = _torch.unowned_storage(x.untyped_storage()), weakref.ref(x.untyped_storage())
+    assert (unowned.data_ptr(), unowned.nbytes()) == (x.data_ptr(), 16)
+    del x
+    assert owner() is None
+
+
+def test_allocating_in_a_pool(gpu):
+    def pool_of(tensor):
+        segments = torch.cuda.memory_snapshot()
+        return next(
+            tuple(segment["segment_pool_id"])
+            for segment in segments
+            if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]
+        )
+
+    pool = torch.cuda.graph_pool_handle()
+    with _torch.allocating_in_pool(0, pool, release=False):
+        inside = gpu.randn(4)
+    assert (pool_of(inside), pool_of(gpu.randn(4))) == (tuple(pool), (0, 0))
+    with pytest.raises(RuntimeError, match="not currently recording"):
+        _torch.stop_allocating_in_pool(0, pool)
+
+
+def test_triton_launches(gpu):
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def copy(source, target, NAME: tl.constexpr):
+        tl.store(target, tl.load(source))
+
+    def look(graph):
+        (node,) = [n for n in graph.graph.nodes if "constant_args_idx" in n.kwargs]
+        launch = torch.fx.map_arg(node.kwargs, lambda n: n.meta["example_value"])
+        constants = _torch.triton_constants(launch["constant_args_idx"])
+        return _torch.triton_writes(launch), isinstance(constants, dict)
+
+    def launch(x, y):
+        copy[(1,)](x, y, NAME=1)
+
+    assert traced(launch, gpu.randn(1), gpu.randn(1), look=look) == [(["target"], True)]
+
+
+def test_fake_execution_and_fake_copies():
+    real = torch.ones(3)
+
+    def look(graph):
+        mode = _torch.backend_fake_mode()
+        assert isinstance(mode, _torch.FakeTensorMode)
+        with _torch.fake_execution(mode):
+            result = (real + 1).nonzero()
+        assert not mode.allow_non_fake_inputs
+        assert not mode.shape_env.pending_fresh_unbacked_symbols
+        return result, _torch.copy_with_fake_tensors([real], mode)[0]
+
+    (fakes,) = traced(torch.cos, real, look=look, fullgraph=True)
+    assert [type(fake) for fake in fakes] == [_torch.FakeTensor] * 2
+
+
+def test_state_changes():
+    def model(x):
+        with torch.enable_grad(), torch.autocast("cpu"), torch.inference_mode():
+            y = x + 1
+        with sdpa_kernel(SDPBackend.MATH):
+            return y + 1
+
+    (graph,) = traced(model, torch.ones(1))
+    assert {_torch.state_change(node) for node in graph.graph.nodes} == {
+        *(None, "grad", "enter autocast", "exit autocast", "enter inference", "exit inference"),
+        *("attention", "attention backend"),
+    }
+    with sdpa_kernel(SDPBackend.MATH):
+        assert _torch.enabled_attention_backends() == ["MATH"]
+
+
+def test_kinds_of_input():
+    norm = torch.nn.BatchNorm1d(3, affine=False).eval()
+
+    def look(graph):
+        inputs = graph.graph.find_nodes(op="placeholder")
+        return sum(map(_torch.is_module_state, inputs)), sum(map(_torch.is_wrapped_float, inputs))
+
+    def model(x, factor):
+        return (x + norm.running_mean) * factor
+
+    assert traced(model, torch.ones(3), 0.5, look=look, dynamic=True) == [(1, 1)]
+
+
+def test_place_of_a_graph_in_the_call():
+    def broken(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y * 2
+
+    def look(graph):
+        frame, outermost = _torch.enclosing_call()
+        assert frame.f_back.f_code is traced.__code__
+        return outermost, _torch.ends_in_graph_break(graph)
+
+    assert traced(lambda x: x + 1, torch.ones(1), look=look) == [(True, False)]
+    assert traced(broken, torch.ones(1), look=look) == [(True, True), (False, False)]
+    assert _torch.enclosing_call() == (None, False)
+
+
+def test_compile_with_inductor():
+    def look(graph):
+        with _torch.backend_fake_mode():
+            example = torch.empty(2)
+        return _torch.compile_with_inductor(torch.fx.symbolic_trace(lambda x: (x * 3,)), [example])
+
+    (compiled,) = traced(torch.cos, torch.ones(1), look=look)
+    assert compiled(torch.ones(2))[0].tolist() == [3, 3]
+
+
+def test_dynamos_cache():
+    def model(x):
+        return x + 1
+
+    with _torch.no_recompile_limit():
+        for size in range(12):
+            codes = traced(model, torch.ones(size), look=lambda _: _torch.code_being_compiled())
+    assert codes == [model.__code__]
+    assert _torch.compiled_version_count(model.__code__) == 12
+    _torch.forget_compiled(model.__code__)
+    assert _torch.compiled_version_count(model.__code__) == 0
+
+
+@pytest.mark.parametrize("model", [body, torch.nn.Linear(1, 1)])
+def test_uncompiled(model):
+    compiled = torch.compile(model, backend=print, options={"a": 1})
+    assert _torch.uncompiled(compiled) == (model, print, {"a": 1})
+    assert _torch.uncompiled(model) == (model, None, None)
+
+
+def test_dynamo_would_inline():
+    assert _torch.dynamo_would_inline(body)
+    assert not _torch.dynamo_would_inline(torch.nn.functional.softmax)
+
+
+def test_intercept_calls(monkeypatch):
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    # Undo the test's hook afterwards, whether or not graphsplit's own is in place.
+    tables = functools.cache(lambda trace_numpy: dict(original(trace_numpy)))
+    original = VariableBuilder._type_dispatch_impl
+    monkeypatch.setattr(VariableBuilder, "_type_dispatch_impl", staticmethod(tables))
+
+    def trace(call: _torch.TracedCall):
+        (x,), _ = call.arguments()
+        assert call.stack[-1].filename == __file__
+        if x.node.meta["example_value"].ndim:
+            call.break_graph("only scalars")
+        return call.emit(torch.sin, [x], {}, x.node.meta["example_value"].sin())
+
+    def choose(function, backend, options) -> _torch.Tracer | None:
+        return trace if function is body and options == {"mine": True} else None
+
+    def model(x):
+        return body(x + 1)
+
+    _torch.intercept_calls(choose)
+    assert "sin" in traced(model, torch.ones(()), options={"mine": True})[0].code
+    assert "cos" in traced(model, torch.ones(()))[0].code
+    assert len(traced(model, torch.ones(1), options={"mine": True})) == 2
