@@ -27,7 +27,7 @@ Step = Callable[[], Tensor]
 
 DECODE_CONTEXT = 512
 ROUNDS, STEPS_PER_ROUND = 5, 30
-# Fused bfloat16 kernels differ from eager by about 0.01 here; a stale buffer gives about 1.
+# Fused bfloat16 kernels differ from eager by 0.01 to 0.03 here; a stale buffer gives about 1.
 MAX_RELATIVE_ERROR = 0.05
 
 COMPILERS: dict[str, Callable[..., Any]] = {

@@ -21,7 +21,8 @@ _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", def
 
 @contextmanager
 def listening(listener: Callable[[Reason], None], piece_source: str | None) -> Iterator[None]:
-    depth = len(list(traceback.walk_stack(inspect.currentframe()))) - 2  # This frame and contextlib's.
+    # Less this frame and contextlib's. The caller's own lines are not to blame.
+    depth = len(list(traceback.walk_stack(inspect.currentframe()))) - 2
 
     def locate(cause: str) -> None:
         inside_piece = traceback.extract_stack()[depth:]

@@ -36,6 +36,14 @@ def in_autocast(a, b):
         return a.round() @ b.round()
 
 
+def in_region(function):
+    def piece(a, b):
+        with torch.autocast(a.device.type, torch.bfloat16):
+            return function(a)
+
+    return piece
+
+
 def add(a, b):
     return a + b
 
@@ -52,7 +60,11 @@ DIFFERENCES = {
     "nothing": (add, add, unchanged),
     "constant": (lambda a, b: a + 2, lambda a, b: a + 3, unchanged),
     "integer or float": (lambda a, b: a.int() * 1, lambda a, b: a.int() * 1.0, unchanged),
-    "sign of zero": (lambda a, b: a.copysign(0.0), lambda a, b: a.copysign(-0.0), unchanged),
+    "sign of zero": (
+        lambda a, b: a.masked_fill(b > 0, 0.0),
+        lambda a, b: a.masked_fill(b > 0, -0.0),
+        unchanged,
+    ),
     "keyword": (lambda a, b: a.add(b, alpha=2), lambda a, b: a.add(b, alpha=3), unchanged),
     "slice": (lambda a, b: a[:2] + 1, lambda a, b: a[1:3] + 1, unchanged),
     "operand order": (lambda a, b: (a + b) - a, lambda a, b: (a + b) - b, unchanged),
@@ -62,6 +74,7 @@ DIFFERENCES = {
         unchanged,
     ),
     "autocast": (lambda a, b: a.round() @ b.round(), in_autocast, unchanged),
+    "op inside a region": (in_region(torch.sin), in_region(torch.cos), unchanged),
     "dtype": (add, add, lambda a, b: (a.double(), b)),
     "stride": (add, add, lambda a, b: (a.t(), b)),
     "size": (add, add, lambda a, b: (a, b[:1])),
@@ -91,6 +104,20 @@ def test_pieces_that_differ_are_not_merged(inductor, difference):
             torch.testing.assert_close(fast(*arguments(originals)), model(*arguments(copies)))
     assert grown.compiles == (1 if difference == "nothing" else 2)
     assert grown.replays == 1
+
+
+def test_other_options_or_edited_code_miss_the_cache(inductor):
+    def model(x):
+        return (x + 1).cos() * 2
+
+    def edited(x):
+        return (x + 1).cos() * 3
+
+    assert inductor.check(model).compiles == 1
+    assert inductor.check(model).compiles == 0
+    assert inductor.check(model, split_ops=["aten::cos"]).compiles == 2
+    model.__code__ = edited.__code__
+    assert inductor.check(model).compiles == 1
 
 
 def test_layer_views_of_one_cache_do_not_defeat_sharing():

@@ -23,6 +23,7 @@ class Recording:
     calls: int = 0
     tape: Tape | None = None
     pool: Pool | None = None
+    written_storages: set[int] | None = None
     speculative: bool = False
     """Recorded the first time that its addresses were seen, and not replayed yet."""
 

@@ -17,7 +17,7 @@ from graphsplit.errors import CaptureError, Reason, warn_uncaptured
 from graphsplit.runtime.executor import Body, Executor
 from graphsplit.runtime.recorder import Recorder
 from graphsplit.runtime.recordings import Recording, Recordings
-from graphsplit.tensors import clone_strided, may_overlap
+from graphsplit.tensors import clone_strided, may_overlap, storage_address
 
 # One failure may be a one-off, such as a constant that an op uploads on its first call.
 _MAX_FAILURES = 2
@@ -146,7 +146,7 @@ class Runner:
         shape.warm_threads.clear()
 
     def _with_graphs(self, recording: Recording, inputs: Sequence[Any]) -> list[Any]:
-        if self._shares_memory(inputs):
+        if self._shares_memory(recording, inputs):
             return self._fall_back(_SHARED_MEMORY, inputs)
         if not self._device.acquire():
             return self._fall_back(_BUSY, inputs)
@@ -203,15 +203,16 @@ class Runner:
             self._unbound = sorted(tensors.difference(self._function.bound))
         return self._unbound
 
-    def _shares_memory(self, inputs: Sequence[Any]) -> bool:
+    def _shares_memory(self, recording: Recording, inputs: Sequence[Any]) -> bool:
         """A copy of such an input would miss the write."""
-        if not self._function.written:
+        written = self._function.written
+        if not written:
             return False
-        written = [inputs[index] for index in self._function.written]
-        storages = {tensor.untyped_storage().data_ptr() for tensor in written}
+        if recording.written_storages is None:
+            recording.written_storages = {storage_address(inputs[index]) for index in written}
         return any(
-            inputs[index].untyped_storage().data_ptr() in storages
-            and any(may_overlap(inputs[index], tensor) for tensor in written)
+            storage_address(inputs[index]) in recording.written_storages
+            and any(may_overlap(inputs[index], inputs[other]) for other in written)
             for index in self._unbound_tensors(inputs)
         )
 

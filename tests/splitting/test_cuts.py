@@ -163,6 +163,16 @@ def test_copies_are_not_optimised_into_aliases(either):
     either.check(model)
 
 
+@pytest.mark.filterwarnings("ignore:(?s)not capturing.*copies Python data")
+def test_constant_that_an_op_writes_to_starts_afresh(either):
+    def model(x):
+        counts = torch.tensor([float(n) for n in range(24)], device=x.device)
+        accumulate(x.flatten(), counts)
+        return counts + 1
+
+    either.check(model)
+
+
 def test_outputs_share_memory_as_in_eager(machine):
     def model(x):
         y = wave(x) + 1

@@ -84,6 +84,20 @@ def test_small_sizes_and_a_piece_with_no_symbolic_input(either):
     check_sizes(either, model, [1, 0, 2, 33])
 
 
+def test_input_marked_unbacked(machine):
+    def make_args(rows):
+        x = machine.randn(rows, 6)
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        return [x]
+
+    def model(x):
+        return wave(x * 2) + 1
+
+    fast = machine.compile(model)
+    for rows in (3, 1, 5):
+        machine.check(model, lambda rows=rows: make_args(rows), fast=fast)
+
+
 def test_guards_are_kept(either):
     def model(x):
         y = wave(x + 1)
