@@ -16,6 +16,7 @@ from graphsplit.options import Options
 from graphsplit.planning import Plan, plan_graph
 from graphsplit.program import Program
 from graphsplit.runtime.executor import Executor
+from graphsplit.runtime.recordings import Recordings
 from graphsplit.runtime.runner import Runner
 from graphsplit.unmatched import warn_unmatched, warn_unmatched_later
 
@@ -67,6 +68,8 @@ def compile_graph(
 
 # torch.compile imports this module when it looks the backend up, which is before it traces.
 opaque.serve(compile_graph)
+# torch.compiler.reset() calls this. Dynamo itself can keep a compiled function for good.
+compile_graph.reset = Recordings.drop_all  # type: ignore[attr-defined]
 
 
 def _raise(message: str, *inputs: Any) -> NoReturn:

@@ -31,7 +31,7 @@ def test_no_other_module_touches_private_names():
                     part for name in names if ".torch." in f".{name}" for part in name.split(".")
                 ]
             elif isinstance(node, ast.Attribute):
-                is_ours = ast.unparse(node.value) in ("self", "recordings")
+                is_ours = ast.unparse(node.value) in ("self", "cls", "recordings")
                 parts = [] if is_ours else [node.attr]
             else:
                 continue

@@ -4,6 +4,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -29,7 +30,16 @@ class Recording:
 
 
 class Recordings:
+    _everyone: ClassVar["weakref.WeakSet[Recordings]"] = weakref.WeakSet()
+
+    @classmethod
+    def drop_all(cls) -> None:
+        for recordings in list(cls._everyone):
+            recordings._recorded.clear()
+            recordings._unrecorded.clear()
+
     def __init__(self, limit: int) -> None:
+        self._everyone.add(self)
         self._limit = limit
         self._recorded: OrderedDict[Hashable, Recording] = OrderedDict()
         self._unrecorded: OrderedDict[Hashable, Recording] = OrderedDict()

@@ -156,6 +156,15 @@ def test_recordings_die_with_their_tensors(machine):
     assert pool() is None
 
 
+def test_reset_drops_recordings(machine):
+    fast = machine.compile(simple)
+    machine.check(simple, fast=fast)
+    pool = weakref.ref(graph_device(machine.randn().device, machine.options["simulate"]).pool(None))
+    assert pool() is not None
+    torch.compiler.reset()
+    assert pool() is None
+
+
 @pytest.mark.parametrize("aliased_first", [True, False])
 def test_input_that_shares_memory_with_a_written_one(either, aliased_first):
     def model(row, state):
