@@ -31,8 +31,8 @@ DEPTHS = (32, 100, 320)
 
 Job = tuple[Any, ...]
 SECTIONS: dict[str, dict[str, Job]] = {
-    "steps": {f"decoder, {tokens} tokens": (cases.decoder_steps, tokens) for tokens in TOKENS},
-    "llama": {"Llama 1B, 1 token": (cases.llama_steps,)},
+    "steps": {f"decoder, tokens={tokens}": (cases.decoder_steps, tokens) for tokens in TOKENS},
+    "llama": {"Llama 1B, tokens=1": (cases.llama_steps,)},
     "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
     "cold": {name: (cases.cold_start, name) for name in ("graphsplit", "stock")},
@@ -84,7 +84,7 @@ def measure(sections: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, str, float]]:
-    if steps := results.get("steps", {}).get("decoder, 1 tokens"):
+    if steps := results.get("steps", {}).get("decoder, tokens=1"):
         ours = steps["graphsplit"]["ms"]
         yield "one token, speed over eager", steps["eager"]["ms"] / ours, "at least", 5
         yield "one token, speed over stock", steps["stock"]["ms"] / ours, "at least", 1.4
@@ -101,11 +101,12 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
 
 def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
     if steps := results.get("steps", {}) | results.get("llama", {}):
-        table = Table("case", "path", "ms", "spread", "over eager", "graphs", "error")
+        table = Table("case", "path", "ms", "quartiles", "over eager", "graphs", "error")
         for case, paths in steps.items():
             for path, row in paths.items():
                 speed = paths["eager"]["ms"] / row["ms"]
-                figures = f"{row['ms']:.2f} {row['spread']:.2f} {speed:.2f}x {row['graphs']}"
+                quartiles = "{:.2f}-{:.2f}".format(*row["quartiles"])
+                figures = f"{row['ms']:.2f} {quartiles} {speed:.2f}x {row['graphs']}"
                 table.add_row(case, path, *figures.split(), f"{row['error']:.3f}")
             table.add_section()
         yield table
@@ -142,7 +143,7 @@ def main() -> None:
         met = value >= bound if direction == "at least" else value <= bound
         verdicts.add_row(name, f"{value:.2f}x", f"{direction} {bound}x", "yes" if met else "NO")
         all_met &= met
-    Console(width=110).print(setup, *tables(results), verdicts)
+    Console(width=120).print(setup, *tables(results), verdicts)
     sys.exit(0 if all_met else 1)
 
 

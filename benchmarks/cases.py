@@ -26,7 +26,8 @@ Alone = Callable[[], AbstractContextManager[Any]]
 Step = Callable[[], Tensor]
 
 DECODE_CONTEXT = 512
-ROUNDS, STEPS_PER_ROUND = 5, 30
+# Short rounds, so that a busy spell on the host slows every contender alike.
+ROUNDS, STEPS_PER_ROUND = 30, 8
 # Fused bfloat16 kernels differ from eager by 0.01 to 0.03 here; a stale buffer gives about 1.
 MAX_RELATIVE_ERROR = 0.05
 
@@ -73,6 +74,7 @@ def _graph_launches(step: Step) -> int:
     return sum(event.name.startswith("cudaGraphLaunch") for event in profile.events())
 
 
+@torch.inference_mode()  # Faster than `no_grad` for all three, and for stock most of all.
 def _compare(
     steps: dict[str, Step], ids: Tensor, reset: Callable[[], Any], alone: Alone
 ) -> dict[str, Any]:
@@ -102,7 +104,7 @@ def _compare(
     return {
         name: {
             "ms": statistics.median(times),
-            "spread": max(times) - min(times),
+            "quartiles": statistics.quantiles(times)[::2],
             "graphs": graphs[name],
             "error": errors[name],
         }
