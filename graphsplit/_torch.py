@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that a new torch release can break only this file.
+"""Every private name of torch's that graphsplit uses, to be checked against each new release.
 
 Dynamo and Inductor are imported on first use: they take seconds to load.
 """

@@ -9,7 +9,8 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.counters import totals
-from graphsplit.program import Piece, Program
+from graphsplit.program import Program
+from graphsplit.steps import Piece
 
 
 def compile_pieces(program: Program) -> None:

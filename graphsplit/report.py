@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphsplit.planning import Plan
-from graphsplit.program import CallKind, Piece
+from graphsplit.steps import Piece, Role
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class SplitPoint:
 
 @dataclass(frozen=True)
 class PieceInfo:
-    code: int
+    code_id: int
     """Pieces with the same number share their compiled code."""
     op_count: int
     source: str | None
@@ -55,7 +55,7 @@ class Report:
                     self._rows.append(PieceInfo(code, step.op_count, step.source))
                 elif step.reason is not None:
                     self._rows.append(Uncaptured(step.reason.cause, step.source))
-                elif step.kind is CallKind.EAGER:
+                elif step.role is Role.EAGER:
                     self._rows.append(SplitPoint(step.name, step.source))
         self.split_points = [row for row in self._rows if isinstance(row, SplitPoint)]
         self.pieces = [row for row in self._rows if isinstance(row, PieceInfo)]
@@ -71,7 +71,7 @@ class Report:
         # Repeated layers fold into one row each, in the order of their first appearance.
         for row, times in Counter(self._rows).items():
             if isinstance(row, PieceInfo):
-                cells, style = (f"piece {row.code}", _count(row.op_count, "op")), "green"
+                cells, style = (f"piece {row.code_id}", _count(row.op_count, "op")), "green"
             elif isinstance(row, SplitPoint):
                 cells, style = ("split", row.op), "cyan"
             else:

@@ -23,7 +23,7 @@ def test_report_of_a_decoder():
         report = graphsplit.explain(Decoder(6, hidden=64, vocabulary=8, context=4), ids, ids)
     source = line_of(Layer.forward, "= attention(")
     assert report.split_points == [SplitPoint("bench::attention", source)] * 6
-    assert [piece.code for piece in report.pieces] == [0, 1, 1, 1, 1, 1, 2]
+    assert [piece.code_id for piece in report.pieces] == [0, 1, 1, 1, 1, 1, 2]
     assert (report.distinct_pieces, report.uncaptured, report.graph_breaks) == (3, [], 0)
     assert not any(vars(grown).values())
 

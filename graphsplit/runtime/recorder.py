@@ -12,17 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
+from graphsplit.arguments import Arguments, Slot
 from graphsplit.devices import Pool
 from graphsplit.runtime.executor import Body, Executor
-from graphsplit.runtime.tape import (
-    Arguments,
-    Entry,
-    Slot,
-    Tape,
-    call_entry,
-    copy_entry,
-    graph_entry,
-)
+from graphsplit.runtime.tape import Entry, Tape, call_entry, copy_entry, graph_entry
 from graphsplit.tensors import (
     clone_strided,
     copy_into,
@@ -50,9 +43,9 @@ class _Live:
 class Recorder(Executor):
     records = True
 
-    def __init__(self, pool: Pool, bound: Collection[int], fixed: Collection[int]) -> None:
-        """`bound` inputs keep their address from call to call, and `fixed` ones their value."""
-        self._pool, self._bound, self._fixed = pool, set(bound), fixed
+    def __init__(self, pool: Pool, bound: Collection[int], sizes: Collection[int]) -> None:
+        """`bound` inputs keep their address from call to call, and `sizes` their value."""
+        self._pool, self._bound, self._sizes = pool, set(bound), sizes
         self._entries: list[Entry] = []
         self._input_count = self._slot_count = 0
         self._free_slots: list[int] = []
@@ -63,7 +56,7 @@ class Recorder(Executor):
         self._input_count = self._slot_count = len(inputs)
         self._bound_storages = {storage_address(inputs[index]) for index in self._bound}
         return [
-            value if index in self._fixed else _Live(index, value, True, index in self._bound)
+            value if index in self._sizes else _Live(index, value, True, index in self._bound)
             for index, value in enumerate(inputs)
         ]
 

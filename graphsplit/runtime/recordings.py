@@ -60,7 +60,7 @@ class Recordings:
             self._unrecorded.popitem(last=False)
         return recording
 
-    def is_waiting(self, key: Hashable) -> bool:
+    def knows(self, key: Hashable) -> bool:
         return key in self._unrecorded or key in self._recorded
 
     def has_room_for(self, recording: Recording) -> bool:

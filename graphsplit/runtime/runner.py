@@ -91,7 +91,8 @@ class Runner:
         self._shapes: dict[Hashable, _Shape] = {}
         self._unbound: list[int] | None = None
         self._wasted_recordings = 0
-        self._last_miss: tuple[Hashable, Hashable] | None = None
+        self._last_missed_key: Hashable = None
+        self._last_missed_parameters: tuple[int, ...] = ()
         self._said: set[Reason] = set()
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
@@ -110,7 +111,7 @@ class Runner:
         if shape.failures >= _MAX_FAILURES:
             return self._fall_back(shape.reason, inputs)
         recording = self._recordings.note_call(key, (inputs[i] for i in self._function.bound))
-        previous, self._last_miss = self._last_miss, (key, self._parameter_addresses(inputs))
+        is_another_layer = self._follows_another_layer(key, inputs)
 
         if threading.get_ident() not in shape.warm_threads:
             return self._try_out(shape, inputs)
@@ -118,9 +119,7 @@ class Runner:
             return self._fall_back(_FULL, inputs)
         recording.speculative = recording.calls == 1
         if recording.speculative and self._wasted_recordings >= _MAX_WASTED_RECORDINGS:
-            # Layers that share one graph each come with their own parameters, and come again.
-            assert previous is not None
-            if previous[1] != self._last_miss[1] and self._recordings.is_waiting(previous[0]):
+            if is_another_layer:
                 return self._function.execute(Executor(), inputs)
             return self._fall_back(_CHANGING_ADDRESSES, inputs)
         try:
@@ -128,6 +127,13 @@ class Runner:
         except CaptureError as error:
             self._note_failure(shape, error.reason)
             raise
+
+    def _follows_another_layer(self, key: Hashable, inputs: Sequence[Any]) -> bool:
+        """Layers that share one graph each come with their own parameters, and come again."""
+        last_key, last_parameters = self._last_missed_key, self._last_missed_parameters
+        parameters = self._parameter_addresses(inputs)
+        self._last_missed_key, self._last_missed_parameters = key, parameters
+        return parameters != last_parameters and self._recordings.knows(last_key)
 
     def _try_out(self, shape: _Shape, inputs: Sequence[Any]) -> list[Any]:
         if not self._device.is_free():

@@ -1,6 +1,5 @@
 """Decide for each node whether it is captured, run eagerly, or just a way of naming memory."""
 
-import enum
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
@@ -13,19 +12,9 @@ from graphsplit.hazards import HOST_SYNC
 from graphsplit.source import source_of_node
 from graphsplit.splitting.effects import Effects
 from graphsplit.splitting.nodes import input_values, symbols_in, unpacked_from, value_of
+from graphsplit.steps import Role
 from graphsplit.targets import Target
 from graphsplit.tensors import storage_ids, tensors_in
-
-
-class Role(enum.Enum):
-    INPUT = enum.auto()
-    DERIVED = enum.auto()
-    """A view, or arithmetic on sizes. Each step that needs it works it out for itself, so no two
-    values that cross a cut share memory, and no compiler has to preserve that they do."""
-    SETUP = enum.auto()
-    """An allocation, size query or assertion: it has a place in the order, but no kernel."""
-    KERNEL = enum.auto()
-    EAGER = enum.auto()
 
 
 @dataclass(frozen=True)

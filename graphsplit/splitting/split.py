@@ -13,6 +13,7 @@ from graphsplit import _torch
 from graphsplit.program import Program
 from graphsplit.splitting import rewrites
 from graphsplit.splitting.effects import Effects, effects_of
+from graphsplit.splitting.grouping import StepBuilder
 from graphsplit.splitting.nodes import (
     UnsplittableError,
     calls,
@@ -24,7 +25,6 @@ from graphsplit.splitting.nodes import (
 )
 from graphsplit.splitting.regions import annotate_modes
 from graphsplit.splitting.roles import assign_roles
-from graphsplit.splitting.steps import StepBuilder
 from graphsplit.targets import Target
 from graphsplit.tensors import storage_ids, tensors_in
 
@@ -55,7 +55,7 @@ def split_graph(
         graph, effects, targets, device, known_symbols, folds_constants=folds_constants
     )
     builder = StepBuilder(graph, verdicts, effects, written, known_symbols, needs_grad)
-    steps, results, epilogue, outputs = builder.build()
+    steps, results, output_views, outputs = builder.build()
 
     def inputs_where(test: Any) -> tuple[int, ...]:
         return tuple(index for index, node in enumerate(inputs) if test(node, value_of(node)))
@@ -69,7 +69,7 @@ def split_graph(
     return Program(
         steps=steps,
         results=results,
-        epilogue=epilogue,
+        output_views=output_views,
         outputs=outputs,
         slot_count=builder.slot_count,
         constants=constants,

@@ -10,9 +10,8 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from graphsplit.arguments import Arguments, Slot
 from graphsplit.expectations import Expectation, expect
-from graphsplit.program import Call, CallKind, Piece, Step
-from graphsplit.runtime.tape import Arguments, Slot
 from graphsplit.source import source_of_node
 from graphsplit.splitting.effects import Effects
 from graphsplit.splitting.fingerprint import fingerprint
@@ -25,7 +24,8 @@ from graphsplit.splitting.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.splitting.roles import Role, Verdict
+from graphsplit.splitting.roles import Verdict
+from graphsplit.steps import Call, Piece, Role, Step
 from graphsplit.tensors import leaves, map_leaves, storage_ids
 
 
@@ -70,8 +70,8 @@ class StepBuilder:
             else:
                 steps += self._calls([*derived, *group])
         results = [self._slots[n].index for n in output_bases if self._role(n) is not Role.INPUT]
-        epilogue = self._calls(output_views)
-        return steps, tuple(results), epilogue, self._with_slots(output.args[0])
+        views = self._calls(output_views)
+        return steps, tuple(results), views, self._with_slots(output.args[0])
 
     def _role(self, node: fx.Node) -> Role:
         return self._verdicts[node].role
@@ -202,11 +202,10 @@ class StepBuilder:
         if verdict.role is not Role.DERIVED:
             handed_back = _handed_back(node)
             expected = tuple(self._expect(result, id(result) in handed_back) for result in results)
-        kinds = {Role.DERIVED: CallKind.DERIVE, Role.SETUP: CallKind.SETUP}
         if verdict.role is Role.SETUP:
             self.symbols |= symbols_in([value_of(argument) for argument in node.all_input_nodes])
         return Call(
-            kind=kinds.get(verdict.role, CallKind.EAGER),
+            role=verdict.role,
             function=function_of(node),
             modes=node.meta["modes"],
             arguments=arguments,

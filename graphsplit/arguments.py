@@ -1,0 +1,41 @@
+"""A call's arguments, with numbered slots in place of the values that change."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphsplit.tensors import leaves, map_leaves
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    index: int
+
+
+class Arguments:
+    """A call's arguments, some of which are slots."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._args, self._kwargs = list(args), dict(kwargs)
+        self._positional = [(i, arg) for i, arg in enumerate(args) if _is_variable(arg)]
+        self._named = [(name, arg) for name, arg in kwargs.items() if _is_variable(arg)]
+        self.slots = tuple(a.index for a in leaves((args, kwargs)) if isinstance(a, Slot))
+
+    def filled(self, slots: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self._args, self._kwargs
+        if self._positional:
+            args = args.copy()
+            for position, arg in self._positional:
+                args[position] = slots[arg.index] if type(arg) is Slot else _fill(arg, slots)
+        if self._named:
+            kwargs = kwargs | {name: _fill(arg, slots) for name, arg in self._named}
+        return args, kwargs
+
+
+def _is_variable(argument: Any) -> bool:
+    # Lists and dicts are rebuilt even without a slot, since a body may change them.
+    return isinstance(argument, list | dict) or any(type(a) is Slot for a in leaves(argument))
+
+
+def _fill(argument: Any, slots: list[Any]) -> Any:
+    return map_leaves(lambda leaf: slots[leaf.index] if type(leaf) is Slot else leaf, argument)
