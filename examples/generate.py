@@ -120,6 +120,8 @@ def main() -> None:
     graphs = "CUDA graphs" if device.type == "cuda" else "simulated graphs"
     console.print(f"\nSame {len(tokens)} tokens as eager.")
     console.print(f"eager: {eager_speed:.1f} tokens/s; graphsplit ({graphs}): {speed:.1f} tokens/s")
+    if device.type != "cuda":
+        console.print("Simulated graphs save no time: the gain needs a GPU.")
     console.print(
         f"{stats.compiles} compiles, {stats.recordings} recordings, {stats.replays} replays, "
         f"{stats.fallbacks} fallbacks"

@@ -6,8 +6,8 @@ Dynamo and Inductor are imported on first use: they take seconds to load.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
@@ -241,6 +241,9 @@ def uncompiled(model: Any) -> tuple[Any, Any, Any]:
     elif inspect.isfunction(model) and model.__code__.co_name == "compile_wrapper":
         original = model._torchdynamo_orig_callable  # type: ignore[attr-defined]
         context = inspect.getclosurevars(model).nonlocals["self"]
+    elif isinstance(model, torch.nn.Module):
+        # Compiled in place. An outer compile traces through that, but not with its options.
+        return model, *uncompiled(model._compiled_call_impl or model.forward)[1:]
     else:
         return model, None, None
     return original, *_backend_and_options(context.callback)
@@ -298,17 +301,30 @@ class TracedCall:
                 raise ValueError("the model sets an attribute of its module argument before it")
             install_guard(variable.make_guard(GuardBuilder.ID_MATCH))
             return variable.value
-        try:
-            return variable.as_proxy()
-        except NotImplementedError:
-            raise ValueError(f"it takes a {variable.python_type_name()} argument") from None
+        with suppress(NotImplementedError):
+            kind = variable.python_type()
+            if kind is dict:
+                # Dynamo guards only the keys that it has seen read.
+                variable.install_dict_keys_match_guard()
+                if variable.source:
+                    self._translator.output.guard_on_key_order.add(variable.source)
+                items = variable.items.items()
+                return {key.vt.as_python_constant(): self._lower(item) for key, item in items}
+            if kind is list or (issubclass(kind, tuple) and kind is not torch.Size):
+                parts = [*map(self._lower, variable.unpack_var_sequence(self._translator))]
+                return kind(*parts) if hasattr(kind, "_make") else kind(parts)
+            value = variable.as_proxy()
+            is_constant = variable.is_python_constant() and isinstance(value, Hashable)
+            if is_constant or isinstance(value, fx.Proxy | slice):
+                return value
+        raise ValueError(f"it takes a {variable.python_type_name()} argument")
 
-    def emit(self, target: Any, args: Any, kwargs: Any, result: Any, **meta: Any) -> Any:
+    def emit(self, target: Any, args: Sequence[Any], result: Any, **meta: Any) -> Any:
         """Add a node whose fake value is `result`, and give Dynamo its variable."""
         from torch._dynamo.variables import ConstantVariable, TensorVariable
         from torch._dynamo.variables.builder import handle_traced_output
 
-        proxy = self._translator.output.create_proxy("call_function", target, tuple(args), kwargs)
+        proxy = self._translator.output.create_proxy("call_function", target, tuple(args), {})
         proxy.node.meta.update(meta)
         if result is None:
             return ConstantVariable.create(None)

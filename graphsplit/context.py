@@ -21,6 +21,12 @@ class Metadata(SimpleNamespace):
             f"Call the model inside `with graphsplit.metadata({name}=...):`."
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise GraphsplitError(
+            f"cannot set {name!r}: metadata is read-only. Use `with graphsplit.metadata(...):`, "
+            "or pass the value to the op as an argument."
+        )
+
 
 _NONE = Metadata()
 _current: ContextVar[Metadata] = ContextVar("metadata", default=_NONE)

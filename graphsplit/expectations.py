@@ -12,11 +12,26 @@ import sympy
 import torch
 from torch import Tensor
 
-from graphsplit.tensors import copy_into, empty_strided_like, storage_address, tensors_in
+from graphsplit.tensors import (
+    copy_into,
+    empty_strided_like,
+    may_overlap,
+    storage_address,
+    tensors_in,
+)
+
+_LAYOUT_FIX = (
+    "make its fake function describe what it returns. "
+    "A size that varies from call to call must follow from the arguments' sizes."
+)
+_ALIASING_FIX = "return a clone, so that the result is a new tensor on every call."
 
 
 class MismatchError(Exception):
-    """Says what was returned, and what was expected."""
+    def __init__(self, returned: str, fix: str = _LAYOUT_FIX) -> None:
+        """`returned` says what was returned, and what was traced."""
+        super().__init__(returned)
+        self.fix = fix
 
 
 @dataclass(frozen=True)
@@ -48,8 +63,34 @@ class OwnArgument(Expectation):
     def accept(self, result: Any, arguments: Any) -> Any:
         addresses = map(storage_address, tensors_in(arguments))
         if not isinstance(result, Tensor) or storage_address(result) not in addresses:
-            raise MismatchError("a new value where one of its own arguments was traced")
+            raise MismatchError(
+                "a new value where one of its own arguments was traced", _ALIASING_FIX
+            )
         return result
+
+
+@dataclass(frozen=True)
+class NotAView(Expectation):
+    """A tensor that was traced as new, where a later write would show if it were not."""
+
+    layout: Expectation
+    apart_from: tuple[int, ...]
+    """Positions among the tensor arguments."""
+
+    def at(self, sizes: Mapping[sympy.Symbol, sympy.Integer]) -> Expectation:
+        return replace(self, layout=self.layout.at(sizes))
+
+    def accept(self, result: Any, arguments: Any) -> Any:
+        tensors = tensors_in(arguments)
+        if isinstance(result, Tensor) and any(
+            may_overlap(result, tensors[position]) for position in self.apart_from
+        ):
+            raise MismatchError(
+                "its own argument where a new tensor was traced, and the model writes to one of "
+                "the two",
+                _ALIASING_FIX,
+            )
+        return self.layout.accept(result, arguments)
 
 
 @dataclass(frozen=True)

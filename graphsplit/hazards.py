@@ -13,7 +13,10 @@ from contextvars import ContextVar
 from graphsplit.errors import Reason
 from graphsplit.source import source_of_stack
 
-MAKE_SPLIT_OP = "move this code into a function marked with `@graphsplit.split_op`."
+MAKE_SPLIT_OP = (
+    "move this code into a function marked with `@graphsplit.split_op`, or name the op that it "
+    'belongs to in the "split_ops" option.'
+)
 HOST_SYNC = "it waits for the device, which a CUDA graph cannot do."
 
 _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)

@@ -32,6 +32,8 @@ def split_op(
     def define(function: Callable[..., Any]) -> _torch.CustomOpDef:
         mutated = _argument_names(function, "mutates_args", mutates_args)
         _argument_names(function, "per_token", per_token)
+        if isinstance(per_token, Mapping) and not all(type(d) is int for d in per_token.values()):
+            raise GraphsplitError(f"per_token must map names to integer dims, not {per_token!r}.")
         nested = f"it reaches the split op {name} from inside an op that is not one."
 
         @functools.wraps(function)
@@ -92,11 +94,6 @@ def _function_in(owner: object, name: str) -> object:
         )
     if not hasattr(owner, name):
         raise GraphsplitError(f"{owner_name} has no {name!r}.{suggest(name, dir(owner))}")
-    if isinstance(owner, type) and inspect.isfunction(inspect.getattr_static(owner, name, None)):
-        raise GraphsplitError(
-            f"cannot split at {owner_name}.{name}, which is a method. "
-            "Name a function or an op that it calls."
-        )
     return getattr(owner, name)
 
 

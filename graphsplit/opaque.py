@@ -14,12 +14,13 @@ import torch
 from torch import fx
 
 from graphsplit import _torch, registry
+from graphsplit.arguments import Arguments, Slot
 from graphsplit.errors import GraphsplitError, Reason, warn
 from graphsplit.options import Options
 from graphsplit.rehearsal import rehearse
 from graphsplit.source import source_of_stack
 from graphsplit.targets import Target
-from graphsplit.tensors import map_leaves, tensors_in
+from graphsplit.tensors import leaves, map_leaves, outline, tensors_in
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ def _trace(target: Target, call: _torch.TracedCall) -> Any:
         reason = Reason(
             f"{target.name} cannot be one step of a graph: {error}. "
             "It runs as a graph break instead.",
-            "pass it only tensors, constants and modules, and return only tensors. If it cannot "
-            "run on fake tensors, give `graphsplit.split_at` a `fake` that can.",
+            "pass it only tensors, constants and modules, and return only new tensors. If it "
+            "cannot run on fake tensors, give `graphsplit.split_at` a `fake` that can.",
             source_of_stack(call.stack),
         )
         if target not in declined:
@@ -86,7 +87,7 @@ def _trace(target: Target, call: _torch.TracedCall) -> Any:
         call.break_graph(reason.cause)
     written = [tensor for tensor, count in counts if _torch.write_count(tensor) != count]
     return call.emit(
-        *_without_modules(target.function, args, kwargs),
+        *_with_flat_arguments(target, args, kwargs),
         result,
         opaque_call=OpaqueCall(target, frozenset(map(_torch.storage_id, written))),
     )
@@ -96,27 +97,32 @@ def _fake_value(argument: Any) -> Any:
     return argument.node.meta["example_value"] if isinstance(argument, fx.Proxy) else argument
 
 
-def _without_modules(
-    function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
-) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-    """A graph cannot hold modules, so move them into the function that it calls.
+def _with_flat_arguments(
+    target: Target, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], list[fx.Proxy]]:
+    """A function of the traced values alone, and those values. It holds the rest of the call.
 
-    They are held weakly: Dynamo's cache would otherwise keep the model alive. Its guards see to
-    it that the graph runs only while they live.
+    Modules are held weakly: Dynamo's cache would otherwise keep the model alive. Its guards see
+    to it that the graph runs only while they live.
     """
-    positional = {i: weakref.ref(a) for i, a in enumerate(args) if isinstance(a, torch.nn.Module)}
-    named = {k: weakref.ref(a) for k, a in kwargs.items() if isinstance(a, torch.nn.Module)}
+    given = leaves((args, kwargs))
+    proxies = [leaf for leaf in given if isinstance(leaf, fx.Proxy)]
+    modules = [leaf for leaf in given if isinstance(leaf, torch.nn.Module)]
+    slots = {id(leaf): Slot(index) for index, leaf in enumerate([*proxies, *modules])}
+    arguments = Arguments(*map_leaves(lambda leaf: slots.get(id(leaf), leaf), (args, kwargs)))
+    weak_modules = [weakref.ref(module) for module in modules]
+    has_containers = any(isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values()))
 
-    def plain_function(*rest: Any, **keywords: Any) -> Any:
-        arguments = list(rest)
-        for position, module in positional.items():
-            arguments.insert(position, module())
-        for name, module in named.items():
-            keywords[name] = module()
-        return function(*arguments, **keywords)
+    def plain_function(*values: Any) -> Any:
+        args, kwargs = arguments.filled([*values, *[module() for module in weak_modules]])
+        before = has_containers and outline((args, kwargs))
+        result = target.function(*args, **kwargs)
+        if has_containers and outline((args, kwargs)) != before:
+            raise GraphsplitError(
+                f"the split point {target.name} changed a list or dict argument, which it did not "
+                "do while it was traced. It gets a copy, so the change is lost. Keep such state "
+                "in `graphsplit.metadata`, or on a module that it takes."
+            )
+        return result
 
-    return (
-        plain_function,
-        [arg for position, arg in enumerate(args) if position not in positional],
-        {name: arg for name, arg in kwargs.items() if name not in named},
-    )
+    return plain_function, proxies

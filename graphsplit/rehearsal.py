@@ -4,17 +4,21 @@ The function was not written for this, so it runs on copies of the state that it
 given made-up answers when it reads a value from a tensor.
 """
 
+import copy
 import inspect
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
 
 from graphsplit import _torch
-from graphsplit.tensors import leaves, map_leaves
+from graphsplit.context import current_metadata, metadata
+from graphsplit.tensors import leaves, map_leaves, outline, storage_ids, tensors_in
 
 # A loop that waits for a tensor's value to change would otherwise never end.
 _MAX_GUESSES = 10_000
@@ -25,16 +29,27 @@ class _Guesses(_torch.TorchDispatchMode):
         super().__init__()
         self._truth, self._integer, self._real = truth, integer, real
         self.count = 0
+        self.computed: list[Tensor] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is not _torch.READ_SCALAR:
-            return op(*args, **(kwargs or {}))
+            result = op(*args, **(kwargs or {}))
+            self._note_new_tensors(op, tensors_in((args, kwargs)), result)
+            return result
         self.count += 1
         if self.count > _MAX_GUESSES:
             raise RuntimeError("it keeps reading values from tensors")
         if args[0].dtype == torch.bool:
             return self._truth
         return self._real if args[0].is_floating_point() else self._integer
+
+    def _note_new_tensors(self, op: Any, given: list[Tensor], result: Any) -> None:
+        if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...)
+            given = []
+        elif op.is_view and not isinstance(given[0], _torch.FakeTensor):
+            return
+        taken = storage_ids(given)
+        self.computed += [t for t in tensors_in(result) if _torch.storage_id(t) not in taken]
 
 
 def rehearse(
@@ -46,20 +61,29 @@ def rehearse(
         def copy_module(value: Any) -> Any:
             return _copy(value, mode) if isinstance(value, torch.nn.Module) else value
 
-        copied_args, copied_kwargs = map_leaves(copy_module, (args, kwargs))
+        copied_args, copied_kwargs = copied = map_leaves(copy_module, (args, kwargs))
+        before = outline(copied)
         stand_in = _with_copied_state(function, mode)
         try:
-            with _torch.fake_execution(mode), guesses:
-                return stand_in(*copied_args, **copied_kwargs)
+            with metadata(**_copied_metadata()), _torch.fake_execution(mode), guesses:
+                result = stand_in(*copied_args, **copied_kwargs)
         except Exception as error:
             summary = str(error).strip().partition("\n")[0].rstrip(".")
             raise ValueError(
                 f"on fake tensors it raised {type(error).__name__}: {summary}"
             ) from error
+        if outline(copied) != before:
+            raise ValueError("it changes a list or dict argument")
+        _check_holds_only_tensors(result)
+        not_new = storage_ids(result) - storage_ids(guesses.computed)
+        if not_new - storage_ids((args, kwargs)):
+            raise ValueError("it returns a tensor that it neither computed nor was given")
+        if not_new and guesses.count:
+            raise ValueError("whether it returns its own argument may depend on a tensor's values")
+        return result
 
     guesses = _Guesses(True, 1, 1.0)
     result = run(guesses)
-    _check_holds_only_tensors(result)
     if free_unbacked_symbols(leaves(result)) or (
         guesses.count and _shapes(run(_Guesses(False, 2, 0.5))) != _shapes(result)
     ):
@@ -71,14 +95,29 @@ def _check_holds_only_tensors(result: Any) -> None:
     if isinstance(result, tuple | list):
         for item in result:
             _check_holds_only_tensors(item)
-    elif isinstance(result, Tensor) and not isinstance(result, _torch.FakeTensor):
-        raise ValueError("it returns a tensor that it did not compute")
     elif not isinstance(result, Tensor | None):
         raise ValueError(f"it returns a value of type {type(result).__name__}")
 
 
 def _shapes(result: Any) -> list[object]:
     return [(str(t.shape), t.dtype) if isinstance(t, Tensor) else t for t in leaves(result)]
+
+
+class _SharingTensors(TorchFunctionMode):
+    """Under this mode, a deep copy copies no tensor's memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = func in (Tensor.__deepcopy__, Tensor.clone)
+        return args[0] if is_copy else func(*args, **(kwargs or {}))
+
+
+def _copied_metadata() -> dict[str, Any]:
+    """Its tensors stay real, since they often hold the lengths that the function slices by."""
+    fields = {}
+    for name, value in vars(current_metadata()).items():
+        with suppress(Exception), _SharingTensors():
+            fields[name] = copy.deepcopy(value)
+    return fields
 
 
 def _copy(value: Any, mode: _torch.FakeTensorMode) -> Any:

@@ -38,6 +38,11 @@ class Uncaptured:
 
 Row = SplitPoint | PieceInfo | Uncaptured
 
+_NO_GRAPH = (
+    "Dynamo traced no graph. It gives up on a function with a graph break inside a loop or a "
+    "`with` block; `torch.compile(..., fullgraph=True)` names the line."
+)
+
 
 class Report:
     """What `graphsplit.explain` found. `print(report)` shows it as a table."""
@@ -46,6 +51,8 @@ class Report:
         """`plans` has one entry for each time that a graph ran."""
         codes: dict[Hashable, int] = {}
         self._rows: list[Row] = []
+        if not plans:
+            self._rows.append(Uncaptured(_NO_GRAPH, None))
         for plan in plans:
             if plan.obstacle is not None:
                 self._rows.append(Uncaptured(plan.obstacle.cause, plan.obstacle.source))

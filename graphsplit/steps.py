@@ -38,12 +38,7 @@ def _accept(results: Sequence[Any], expected: Sequence[Expectation], arguments: 
 
 
 def _mismatch(name: str, error: MismatchError, source: str | None) -> GraphsplitError:
-    reason = Reason(
-        f"{name} returned {error}. State may be partly updated.",
-        "make the op's fake function describe what its body returns. "
-        "A size that varies from call to call must follow from the arguments' sizes.",
-        source,
-    )
+    reason = Reason(f"{name} returned {error}. State may be partly updated.", error.fix, source)
     return GraphsplitError(reason.message("cannot go on after"))
 
 
@@ -107,7 +102,6 @@ class Call:
     source: str | None
     reason: Reason | None
     """Set for an eager call that is not a split point."""
-    undeclared_writes: bool
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -123,7 +117,7 @@ class Call:
             return executor.derive(body, args, kwargs)
         if self.role is Role.SETUP:
             return executor.setup(body, args, kwargs)
-        return executor.eager(body, args, kwargs, undeclared_writes=self.undeclared_writes)
+        return executor.eager(body, args, kwargs)
 
     def _flattening(self, function: Callable[..., Any], expected: Expected) -> Callable[..., Any]:
         only = expected[0].accept if expected and len(expected) == 1 else None

@@ -21,6 +21,10 @@ class Target:
     name: str = field(compare=False)
     function: Any = field(default=None, compare=False)
 
+    @property
+    def is_aten_op(self) -> bool:
+        return self.function is None and self.name.startswith("aten::")
+
 
 def resolve(wanted: object) -> Target:
     if isinstance(wanted, str):
@@ -33,7 +37,7 @@ def resolve(wanted: object) -> Target:
     if isinstance(wanted, _torch.OpOverload):
         schema = _torch.schema_of(wanted)
         return Target((schema.name, schema.overload_name), schema.name)
-    if isinstance(wanted, torch.nn.Module | type) or inspect.ismethod(wanted):
+    if isinstance(wanted, torch.nn.Module | type) or _is_method(wanted):
         raise GraphsplitError(
             f"cannot split at {_function_name(wanted)}, which is a module, class or method. "
             "Name a function or an op that it calls."
@@ -53,8 +57,7 @@ def keys_of(node: fx.Node, ops: Iterable[_torch.OpOverload]) -> Iterator[Hashabl
         called = getattr(Tensor, called, None)
     if not isinstance(called, _torch.OpOverload | _torch.OpOverloadPacket):
         yield id(called)
-        # A composite op is gone before the dispatcher shows what runs, so go by its binding.
-        called = _find_op(_aten_name(called) or "")
+        called = None
     if isinstance(called, _torch.OpOverloadPacket):
         yield _torch.packet_name(called)
         called = sole_overload(called)
@@ -75,6 +78,15 @@ def is_custom_op(op: _torch.OpOverload) -> bool:
     return op.namespace not in ("aten", "prim", "prims")
 
 
+def _is_method(function: Any) -> bool:
+    """Bound or not. Tensor's own methods are nodes of the graph, so they can be matched."""
+    if not inspect.isfunction(function) or getattr(Tensor, function.__name__, None) is function:
+        return inspect.ismethod(function)
+    owner = function.__qualname__.rpartition(".")[0]
+    takes_self = [*inspect.signature(function).parameters][:1] == ["self"]
+    return takes_self and bool(owner) and not owner.endswith("<locals>")
+
+
 def _find_op(name: str) -> Any:
     namespace, separator, rest = name.partition("::")
     if not separator:
@@ -90,8 +102,9 @@ def _op_named(name: str) -> Any:
     op = _find_op(name)
     if op is None:
         known = _torch.registered_op_names()
-        in_a_namespace = [full for full in known if full.endswith(f"::{name}")]
-        hint = f" Did you mean {in_a_namespace[0]!r}?" if in_a_namespace else suggest(name, known)
+        dotted = name.removeprefix("torch.ops.").replace(".", "::", 1)
+        meant = [full for full in known if full == dotted or full.endswith(f"::{name}")]
+        hint = f" Did you mean {meant[0]!r}?" if meant else suggest(name, known)
         raise GraphsplitError(
             f"no op is named {name!r}.{hint} "
             'Names have the form "namespace::op", and the op must be registered first.'

@@ -26,6 +26,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         return value
     if isinstance(value, tuple):
         items = [map_leaves(function, item) for item in value]
+        if hasattr(value, "n_fields"):  # What `topk` and its like return.
+            return type(value)(items)
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, list):
         return [map_leaves(function, item) for item in value]
@@ -34,6 +36,13 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, slice):
         return slice(*map_leaves(function, (value.start, value.stop, value.step)))
     return function(value)
+
+
+def outline(value: Any) -> Any:
+    """Equal before and after a call only if the call changed no list or dict in `value`."""
+    if isinstance(value, dict):
+        return [(key, outline(item)) for key, item in value.items()]
+    return [*map(outline, value)] if isinstance(value, list | tuple) else id(value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

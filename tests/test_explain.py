@@ -160,3 +160,32 @@ def test_metadata_used_by_the_model_itself_is_not_frozen(machine):
         with graphsplit.metadata(scale=scale):
             machine.check(reads, fast=fast, calls=1, replays=False)
     machine.check(sets, replays=False)
+
+
+@pytest.mark.parametrize("how", ["forward", "in place"])
+def test_explain_takes_the_options_of_a_module_that_was_compiled(how):
+    class Gated(torch.nn.Module):
+        def forward(self, x):
+            return (x * 2).tanh() + 1
+
+    module, settings = Gated(), {"backend": "graphsplit", "options": {"split_ops": ["aten::tanh"]}}
+    if how == "forward":
+        module.forward = torch.compile(module.forward, **settings)
+    else:
+        module.compile(**settings)
+    assert_splits(module, torch.ones(3), ["aten::tanh"])
+
+
+def test_explain_says_when_dynamo_gave_up():
+    def looping(x):
+        for _ in range(2):
+            x = x + 1 if x.sum() > 0 else x - 1
+        return x
+
+    (row,) = graphsplit.explain(looping, torch.ones(3)).uncaptured
+    assert "traced no graph" in row.cause
+
+
+def test_metadata_is_read_only():
+    with pytest.raises(graphsplit.GraphsplitError, match="read-only"):
+        graphsplit.current_metadata().layer = 1

@@ -1,9 +1,6 @@
 """Which calls are split points."""
 
-import gc
-import sys
 import types
-import weakref
 
 import pytest
 import torch
@@ -12,7 +9,7 @@ from torch import Tensor
 
 import graphsplit
 from graphsplit.testing import assert_splits
-from tests.support import like_input, line_of, warned, wave
+from tests.support import like_input, warned, wave
 
 library = torch.library.Library("marking", "FRAGMENT")
 for definition, body in {
@@ -66,12 +63,28 @@ def attends(x):
         (Tensor.cumsum, ["aten::cumsum"]),
         (torch.ops.aten.cumsum, ["aten::cumsum"] * 2),
         (torch.ops.aten.mul.Tensor, ["aten::mul"]),
+        ("aten::softmax", ["aten::softmax"]),
+        (torch.ops.aten.softmax.int, ["aten::softmax"]),
     ],
-    ids=["function", "its op", "python function", "binding", "method", "both", "operator"],
+    ids=[
+        *("function", "its op", "python function", "binding", "method", "both", "operator"),
+        *("composite", "composite overload"),
+    ],
 )
 def test_torch_functions(machine, target, expected):
     assert_splits(attends, machine.randn(4, 8), expected, options={"split_ops": [target]})
     machine.check(attends, lambda: [machine.randn(4, 8)], split_ops=[target])
+
+
+def test_composite_ops_behind_modules_and_operators(either):
+    norm = torch.nn.LayerNorm(6, device=either.device)
+
+    def model(x):
+        return (norm(x * 2) @ x.T).relu_()
+
+    names = ["aten::layer_norm", "aten::matmul"]
+    assert_splits(model, either.randn(4, 6), names, options={"split_ops": names})
+    either.check(model, split_ops=names)
 
 
 def test_in_place_and_view_ops_as_split_points(machine):
@@ -175,7 +188,10 @@ def annotated(x: Tensor, cache: Tensor) -> Tensor:
         (lambda: graphsplit.split_at(F, "sofmax"), "Did you mean 'softmax'"),
         (lambda: graphsplit.split_at(3), "cannot split at 3"),
         (lambda: graphsplit.split_at(torch.nn.Linear), "module, class or method"),
-        (lambda: graphsplit.split_at(torch.nn.Linear, "forward"), "is a method"),
+        (lambda: graphsplit.split_at(torch.nn.Linear, "forward"), "or method"),
+        (lambda: graphsplit.split_at(torch.nn.Linear.forward), "or method"),
+        (lambda: graphsplit.split_at("torch.ops.marking.attn"), "Did you mean 'marking::attn'"),
+        (lambda: graphsplit.split_op("m::a", per_token={"x": "0"})(annotated), "integer dims"),
         (lambda: graphsplit.split_at(ops.attn, ops.attn_out), "once for each"),
         (lambda: graphsplit.split_at(ops.attn, fake=like_input), "takes no `fake`"),
         (lambda: graphsplit.split_op("no_namespace"), "namespace::op"),
@@ -188,134 +204,3 @@ def annotated(x: Tensor, cache: Tensor) -> Tensor:
 def test_bad_requests(attempt, message):
     with pytest.raises(graphsplit.GraphsplitError, match=message):
         attempt()
-
-
-# Plain Python functions. This module plays the part of someone else's.
-
-this_module = sys.modules[__name__]
-log = []
-settings = {"scale": 1.0}
-
-
-def mix(x, other, *, shift=0):
-    log.append(type(x))
-    return x * settings["scale"] + other + shift, None
-
-
-def with_module(module, x, extra=None):
-    module.calls += 1
-    return [F.linear(x, module.weight), x * (2 if extra is None else extra.in_features)]
-
-
-def syncs(x):
-    return x / float(x.abs().max()) if x.sum() > 0 else x[: len(x)] * int(x.argmax())
-
-
-def writes(state, x):
-    return state.add_(x)
-
-
-def sometimes_writes(x):
-    if graphsplit.current_metadata().write:
-        x.mul_(2)
-
-
-def through_numpy(x):
-    return torch.from_numpy(x.cpu().numpy() * 2).to(x.device)
-
-
-@pytest.mark.parametrize("through_option", [True, False])
-def test_plain_function_runs_on_every_call_and_only_then(either, monkeypatch, through_option):
-    alias = mix
-
-    def model(x):
-        return mix(x + 1, x)[0] * alias(other=x.cos(), x=x, shift=2)[0]
-
-    if not through_option:
-        graphsplit.split_at(this_module, "mix")
-    fast = either.compile(model, fullgraph=True, split_ops=[alias] * through_option)
-    log.clear()
-    for scale in range(4):
-        monkeypatch.setitem(settings, "scale", scale)
-        grown = either.check(model, fast=fast, calls=1, replays=False)
-    assert (grown.replays, grown.compiles) == (1, 0)
-    assert log == [Tensor] * 16
-    assert mix is alias
-
-
-def test_plain_function_is_still_inlined_for_others():
-    def model(x):
-        return writes(x * 2, x)
-
-    report = graphsplit.explain(model, torch.ones(3), options={"split_ops": [writes]})
-    assert report.split_points[0].op == f"{__name__}.writes"
-    assert report.split_points[0].source == line_of(model, "writes(")
-    assert_splits(model, torch.ones(3), [])
-    graphsplit.split_at(writes)
-    graphs = []
-    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(3))
-    assert "add_" in graphs[0].code
-
-
-def test_plain_function_that_takes_modules(either):
-    layers = [torch.nn.Linear(6, 6, device=either.device) for _ in range(2)]
-    for layer in layers:
-        layer.calls = 0
-
-    def model(x, layers=layers):
-        a, b = with_module(layers[0], x * 2)
-        return with_module(layers[1], a + b, extra=layers[0])[1] + 1
-
-    either.check(model, fullgraph=True, split_ops=[with_module])
-    assert [layer.calls for layer in layers] == [8, 8]
-    weight = weakref.ref(layers[0].weight)
-    layers.clear()
-    gc.collect()
-    assert weight() is None
-
-
-def test_plain_function_may_sync(either):
-    either.check(lambda x: syncs(x * 2) + 1, fullgraph=True, split_ops=[syncs], calls=8)
-
-
-def test_plain_function_that_writes_and_returns_its_argument(either):
-    def model(x, state):
-        y = writes(x * 2, x).mul_(2)
-        return writes(state, y) + 1, y
-
-    either.check(model, state=[either.randn(4, 6)], fullgraph=True, split_ops=[writes])
-
-
-def test_write_that_tracing_did_not_see(either):
-    def model(x):
-        before = x + 1
-        sometimes_writes(x[0])
-        return before * x
-
-    fast = either.compile(model, fullgraph=True, split_ops=[sometimes_writes])
-    for write in (False, True):
-        with graphsplit.metadata(write=write):
-            either.check(model, fast=fast)
-
-
-def test_plain_function_with_a_fake(machine):
-    graphsplit.split_at(this_module, "through_numpy", fake=like_input)
-    machine.check(lambda x: through_numpy(x + 1) * 2, fullgraph=True)
-
-
-@pytest.mark.parametrize(
-    ("function", "why"),
-    [
-        (lambda x: x[: int(x.argmax()) + 1] * 2, "depends on the values"),
-        (lambda x: x[x > 0], "depends on the values|raised"),
-        (lambda x: x.sum().item(), "type float"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:not capturing")
-def test_plain_function_that_cannot_be_a_step_is_a_graph_break(machine, function, why):
-    def model(x):
-        return (function(x * 2) + x[0]).sum()
-
-    graphsplit.split_at(function)
-    with warned(why):
-        machine.check(model, lambda: [machine.randn(5)], replays=False)

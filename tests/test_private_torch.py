@@ -243,6 +243,12 @@ def test_uncompiled(model):
     assert _torch.uncompiled(model) == (model, None, None)
 
 
+def test_module_compiled_in_place():
+    module = torch.nn.Linear(1, 1)
+    module.compile(backend=print, options={"a": 1})
+    assert _torch.uncompiled(module) == (module, print, {"a": 1})
+
+
 def test_dynamo_would_inline():
     assert _torch.dynamo_would_inline(body)
     assert not _torch.dynamo_would_inline(torch.nn.functional.softmax)
@@ -261,7 +267,7 @@ def test_intercept_calls(monkeypatch):
         assert call.stack[-1].filename == __file__
         if x.node.meta["example_value"].ndim:
             call.break_graph("only scalars")
-        return call.emit(torch.sin, [x], {}, x.node.meta["example_value"].sin())
+        return call.emit(torch.sin, [x], x.node.meta["example_value"].sin())
 
     def choose(function, backend, options) -> _torch.Tracer | None:
         return trace if function is body and options == {"mine": True} else None

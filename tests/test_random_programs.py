@@ -55,6 +55,11 @@ def plain(x):
     return x, [x * 2]
 
 
+def nested(pair, named):
+    named["target"][1] -= pair[0][0].clone()
+    return pair[0] - pair[1]
+
+
 one.register_fake(torch.empty_like)
 two.register_fake(lambda x, y: (torch.empty_like(x), torch.empty_like(y)))
 many.register_fake(lambda xs: [torch.empty_like(x) for x in xs])
@@ -72,6 +77,7 @@ STATEMENTS = [
     "bump({a}[{k}], {b}[:, 0])",
     "{c} = swap({a})",
     "{c}, ({d},) = plain({a})",
+    "{c} = nested(({a}, {b}), {{'target': {b}}})",
     "{c} = {a} + {b}",
     "{c} = {a} * {k}",
     "{c} = {a} + 0",
@@ -135,6 +141,7 @@ def check(source, machine, dynamic):
     exec(source, namespace)
     program = namespace["program"]
     graphsplit.split_at(plain)
+    graphsplit.split_at(nested)
     sizes = [3, 3, 3, 5, 5, 3, 5] if dynamic else [3] * 4
     wanted = run(program, machine.device, sizes)
     with counting() as grown:
@@ -145,7 +152,7 @@ def check(source, machine, dynamic):
 
 # After a graph break an intermediate is an input: its address changes, and it may be a view.
 @pytest.mark.filterwarnings("ignore:(?s)not capturing.*(new address|shares memory)")
-@pytest.mark.filterwarnings("ignore:the split point .*plain matches nothing")
+@pytest.mark.filterwarnings("ignore:the split point .*(plain|nested) matches nothing")
 @pytest.mark.parametrize(("compiler", "examples"), [("eager", 120), ("inductor", 15)])
 def test_random_programs(device, compiler, examples):
     replayed = []

@@ -21,9 +21,7 @@ class Executor:
         """Device work that a graph can hold."""
         return body(*args)
 
-    def eager(
-        self, body: Body, args: Any, kwargs: Any, *, undeclared_writes: bool
-    ) -> Sequence[Any]:
+    def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
         """Code that must run on every call."""
         return body(*args, **kwargs)
 

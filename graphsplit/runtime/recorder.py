@@ -15,7 +15,7 @@ from torch import Tensor
 from graphsplit.arguments import Arguments, Slot
 from graphsplit.devices import Pool
 from graphsplit.runtime.executor import Body, Executor
-from graphsplit.runtime.tape import Entry, Tape, call_entry, copy_entry, graph_entry
+from graphsplit.runtime.tape import Entry, InputCopy, Tape, call_entry, copy_entry, graph_entry
 from graphsplit.tensors import (
     clone_strided,
     copy_into,
@@ -36,6 +36,8 @@ class _Live:
     is_bound: bool = False
     copy: Tensor | None = None
     """Where graphs find it."""
+    input_copy: InputCopy | None = None
+    copied_after_call: int = 0
     made_from: Sequence[Any] = ()
     """For a view: what it was taken of."""
 
@@ -47,7 +49,7 @@ class Recorder(Executor):
         """`bound` inputs keep their address from call to call, and `sizes` their value."""
         self._pool, self._bound, self._sizes = pool, set(bound), sizes
         self._entries: list[Entry] = []
-        self._input_count = self._slot_count = 0
+        self._input_count = self._slot_count = self._calls_made = 0
         self._free_slots: list[int] = []
         self._bound_storages: set[int] = set()
         self._frozen_storages: set[int] = set()
@@ -70,12 +72,11 @@ class Recorder(Executor):
             self._entries.append(graph_entry(replay))
         return results
 
-    def eager(
-        self, body: Body, args: Any, kwargs: Any, *, undeclared_writes: bool
-    ) -> Sequence[Any]:
+    def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
         results = self._call(body, args, kwargs, self._frozen_storages)
-        if undeclared_writes:
-            _forget_input_copies((args, kwargs))
+        # The body may write to an input without declaring it, and leave the copy stale.
+        self._calls_made += 1
+        _forget_input_copies((args, kwargs))
         return results
 
     def derive(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
@@ -138,9 +139,16 @@ class Recorder(Executor):
         if value.copy is None:
             with self._pool.allocating():
                 value.copy = empty_strided_like(value.value)
-            buffer = self._keep(value.copy)
-            copy_into(buffer, value.value)
-            self._entries.append(copy_entry(buffer, value.slot))
+            entry = copy_entry(self._keep(value.copy), value.slot)
+            if value.is_input:
+                entry = value.input_copy = InputCopy(entry, value.slot)
+        elif value.input_copy and value.copied_after_call != self._calls_made:
+            entry = value.input_copy.refresh
+        else:
+            return value.copy
+        copy_into(value.copy, value.value)
+        value.copied_after_call = self._calls_made
+        self._entries.append(entry)
         return value.copy
 
     def _template(self, nested: Any) -> Any:
@@ -171,6 +179,7 @@ def _value(value: Any) -> Any:
 
 
 def _forget_input_copies(arguments: Any) -> None:
+    """A raw kernel can write to what its op was given, and leave no trace for `InputCopy`."""
     for live in leaves(arguments):
         if isinstance(live, _Live):
             if live.is_input:

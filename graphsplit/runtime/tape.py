@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graphsplit import _torch
 from graphsplit.arguments import Arguments, Slot
 from graphsplit.runtime.executor import Body
 from graphsplit.tensors import clone_strided, copy_into
@@ -27,6 +28,24 @@ def copy_entry(buffer: Tensor, slot: int) -> Entry:
         return lambda slots: copy_into(buffer, slots[slot])
     copy = buffer.copy_
     return lambda slots: copy(slots[slot])
+
+
+class InputCopy:
+    """A copy entry for one of the caller's tensors, which a body might reach by other ways."""
+
+    def __init__(self, copy: Entry, slot: int) -> None:
+        self._copy, self._slot = copy, slot
+        self._writes: int | None = None
+
+    def __call__(self, slots: list[Any]) -> None:
+        self._copy(slots)
+        source = slots[self._slot]
+        # An inference tensor does not count its writes.
+        self._writes = None if source.is_inference() else _torch.write_count(source)
+
+    def refresh(self, slots: list[Any]) -> None:
+        if self._writes is None or self._writes != _torch.write_count(slots[self._slot]):
+            self(slots)
 
 
 def call_entry(body: Body, arguments: Arguments, outputs: Sequence[int], frozen: set[int]) -> Entry:

@@ -9,7 +9,6 @@ from torch import fx
 
 from graphsplit import _torch
 from graphsplit.splitting.nodes import (
-    UnsplittableError,
     argument_values,
     calls,
     copy_graph,
@@ -90,31 +89,27 @@ def _written_arguments(op: _torch.OpOverload) -> list[str]:
     return [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
-def effects_of(node: fx.Node) -> Effects:
+def effects_of(node: fx.Node, composites: bool) -> Effects:
+    """Finding the keys of `composites`, such as `aten::linear`, takes a second run."""
     if unpacked_from(node):
         return Effects()
     if opaque := node.meta.get("opaque_call"):
         return Effects([opaque.target.key], set(opaque.written_storages), True, pure=False)
     if isinstance(node.target, _torch.HigherOrderOperator):
-        return _effects_of_subgraphs(node)
+        return _effects_of_subgraphs(node, composites)
     if not tensors_in([value_of(node), input_values(node)]):
         op = sole_overload(node.target)
         custom = op is not None and is_custom_op(op)
         return Effects([*keys_of(node, [])], launches=custom, pure=not custom)
-    try:
-        watcher = _Watcher()
-        run_on_fakes(node, watcher)
-    except Exception as error:
-        raise UnsplittableError(
-            node,
-            f"`{name_of(node)}` could not be examined ({type(error).__name__}: {error}).",
-            "move it into a function marked with `@graphsplit.split_op`.",
-        ) from error
-    watcher.effects.keys = [*keys_of(node, watcher.ops)]
+    watcher, outermost = _Watcher(), _Watcher()
+    run_on_fakes(node, watcher)
+    if composites:
+        run_on_fakes(node, outermost, composites=True)
+    watcher.effects.keys = [*keys_of(node, outermost.ops + watcher.ops)]
     return watcher.effects
 
 
-def _effects_of_subgraphs(node: fx.Node) -> Effects:
+def _effects_of_subgraphs(node: fx.Node, composites: bool) -> Effects:
     """A higher-order op (checkpoint, cond, an autograd function) does what its subgraphs do."""
     total = Effects([id(node.target)], launches=True, syncs=name_of(node) in _BRANCHES, pure=False)
     if name_of(node) == "triton_kernel_wrapper_mutation":
@@ -127,7 +122,7 @@ def _effects_of_subgraphs(node: fx.Node) -> Effects:
         parameters = storage_ids([value_of(n) for n in graph.find_nodes(op="placeholder")])
         for inner in calls(graph):
             inner.meta["modes"] = node.meta["modes"]
-            effects = effects_of(inner)
+            effects = effects_of(inner, composites)
             total.keys += effects.keys
             total.syncs |= effects.syncs
             total.uploads |= effects.uploads

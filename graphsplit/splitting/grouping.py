@@ -10,13 +10,15 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from graphsplit import _torch
 from graphsplit.arguments import Arguments, Slot
-from graphsplit.expectations import Expectation, expect
+from graphsplit.expectations import Expectation, NotAView, expect
 from graphsplit.source import source_of_node
 from graphsplit.splitting.effects import Effects
 from graphsplit.splitting.fingerprint import fingerprint
 from graphsplit.splitting.nodes import (
     UnsplittableError,
+    argument_values,
     calls,
     function_of,
     name_of,
@@ -26,7 +28,7 @@ from graphsplit.splitting.nodes import (
 )
 from graphsplit.splitting.roles import Verdict
 from graphsplit.steps import Call, Piece, Role, Step
-from graphsplit.tensors import leaves, map_leaves, storage_ids
+from graphsplit.tensors import leaves, map_leaves, storage_ids, tensors_in
 
 
 class StepBuilder:
@@ -42,6 +44,7 @@ class StepBuilder:
         self._graph, self._verdicts, self._effects = graph, verdicts, effects
         self._written, self._known_symbols, self._needs_grad = written, known_symbols, needs_grad
         self._position = {node: index for index, node in enumerate(graph.nodes)}
+        self._last_write = {s: self._position[n] for n in calls(graph) for s in effects[n].writes}
         self._inputs = graph.find_nodes(op="placeholder")
         # A node's slot, or for a tuple of results the same nesting of slots.
         self._slots: dict[fx.Node, Any] = {n: Slot(i) for i, n in enumerate(self._inputs)}
@@ -201,7 +204,10 @@ class StepBuilder:
         expected = None
         if verdict.role is not Role.DERIVED:
             handed_back = _handed_back(node)
-            expected = tuple(self._expect(result, id(result) in handed_back) for result in results)
+            expected = tuple(
+                self._kept_apart(node, result, self._expect(result, id(result) in handed_back))
+                for result in results
+            )
         if verdict.role is Role.SETUP:
             self.symbols |= symbols_in([value_of(argument) for argument in node.all_input_nodes])
         return Call(
@@ -214,8 +220,26 @@ class StepBuilder:
             name=verdict.split_at.name if verdict.split_at else name_of(node),
             source=source_of_node(node),
             reason=verdict.reason,
-            undeclared_writes="opaque_call" in node.meta,
         )
+
+    def _kept_apart(self, node: fx.Node, result: Any, layout: Expectation) -> Expectation:
+        """An op never returns its argument, but a plain function may on some calls only."""
+        arguments = tensors_in(argument_values(node))
+        is_new = isinstance(result, Tensor) and storage_ids(result).isdisjoint(
+            storage_ids(arguments)
+        )
+        if "opaque_call" not in node.meta or not is_new:
+            return layout
+
+        def is_written_later(tensor: Tensor) -> bool:
+            return self._last_write.get(_torch.storage_id(tensor), 0) > self._position[node]
+
+        positions = tuple(
+            position
+            for position, argument in enumerate(arguments)
+            if is_written_later(result) or is_written_later(argument)
+        )
+        return NotAView(layout, positions) if positions else layout
 
 
 def _handed_back(node: fx.Node) -> set[int]:

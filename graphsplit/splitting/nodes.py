@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -69,6 +69,14 @@ def unpacked_from(node: fx.Node) -> fx.Node | None:
     return None
 
 
+def replace_uses(node: fx.Node, replacement: Any, users: Iterable[fx.Node] | None = None) -> None:
+    """The replacement may be a constant, or a container of nodes."""
+    for user in list(node.users if users is None else users):
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda arg: replacement if arg is node else arg
+        )
+
+
 def symbols_in(value: Any) -> set[sympy.Symbol]:
     found: set[sympy.Symbol] = set()
     for leaf in leaves(value):
@@ -79,17 +87,28 @@ def symbols_in(value: Any) -> set[sympy.Symbol]:
     return found
 
 
-def run_on_fakes(node: fx.Node, watcher: _torch.TorchDispatchMode | None = None) -> Any:
-    """Run `node` again on the fake values of its arguments."""
+def run_on_fakes(
+    node: fx.Node, watcher: _torch.TorchDispatchMode | None = None, *, composites: bool = False
+) -> Any:
+    """Run `node` again on the fake values of its arguments.
+
+    With `composites`, the watcher sees ops such as `aten::linear` in place of those that they run.
+    """
     args, kwargs = argument_values(node)
     fakes = tensors_in((args, kwargs, value_of(node)))
     mode = next((t.fake_mode for t in fakes if isinstance(t, _torch.FakeTensor)), None)
     if mode is None:
         return value_of(node)
-    # Inference mode would show the watcher composite ops in place of the ones that they run.
-    modes = replace(node.meta["modes"], grad=False, inference=False)
-    with modes.entered(), _torch.fake_execution(mode), watcher or nullcontext():
-        return function_of(node)(*args, **kwargs)
+    modes = replace(node.meta["modes"], grad=False, inference=composites)
+    try:
+        with modes.entered(), _torch.fake_execution(mode), watcher or nullcontext():
+            return function_of(node)(*args, **kwargs)
+    except Exception as error:
+        raise UnsplittableError(
+            node,
+            f"`{name_of(node)}` could not be examined ({type(error).__name__}: {error}).",
+            "move it into a function marked with `@graphsplit.split_op`.",
+        ) from error
 
 
 def copy_graph(module: fx.GraphModule) -> fx.Graph:

@@ -12,15 +12,8 @@ from torch import fx
 
 from graphsplit import _torch
 from graphsplit.modes import Modes
-from graphsplit.splitting.nodes import (
-    SYMBOLIC,
-    UnsplittableError,
-    calls,
-    input_values,
-    name_of,
-    value_of,
-)
-from graphsplit.tensors import leaves, tensors_in
+from graphsplit.splitting.nodes import UnsplittableError, calls, value_of
+from graphsplit.tensors import tensors_in
 
 
 def annotate_modes(graph: fx.Graph) -> tuple[bool, bool | None]:
@@ -35,7 +28,6 @@ def annotate_modes(graph: fx.Graph) -> tuple[bool, bool | None]:
             modes = _after(change, node, modes, before)
             switches.append(node)
         else:
-            _reject_other_state(node)
             node.meta["modes"] = modes
     if modes != Modes(grad=modes.grad):
         raise UnsplittableError(
@@ -79,21 +71,3 @@ def _after(change: str, node: fx.Node, modes: Modes, before: dict[Any, Modes]) -
                 node, "it switches to another device.", "switch devices outside the model."
             )
     return modes
-
-
-def _reject_other_state(node: fx.Node) -> None:
-    """A call that neither takes nor gives a tensor or number is there for its effect."""
-    values = leaves([value_of(node), input_values(node)])
-    is_op = isinstance(node.target, _torch.OpOverload | _torch.OpOverloadPacket)
-    on_a_stream = "stream" in (node.meta.get("custom") or {})
-    if is_op:
-        unknown = str(node.target).startswith(("streams.", "profiler."))
-    else:
-        computes = any(isinstance(value, (torch.Tensor, int, float, *SYMBOLIC)) for value in values)
-        unknown = not computes and "opaque_call" not in node.meta
-    if unknown or on_a_stream:
-        raise UnsplittableError(
-            node,
-            f"`{name_of(node)}` involves state that a cut would lose (such as a stream or vmap).",
-            "move the whole block into a function marked with `@graphsplit.split_op`.",
-        )

@@ -12,6 +12,7 @@ from graphsplit.splitting.nodes import (
     calls,
     input_values,
     name_of,
+    replace_uses,
     run_on_fakes,
     unpacked_from,
     value_of,
@@ -31,13 +32,6 @@ def _add_before(
     node.meta = {key: like.meta.get(key) for key in ("modes", "stack_trace")}
     node.meta["example_value"] = value
     return node
-
-
-def _replace(node: fx.Node, replacement: Any) -> None:
-    for user in list(node.users):
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda arg: replacement if arg is node else arg
-        )
 
 
 def reshape_out_of_place(graph: fx.Graph) -> None:
@@ -91,7 +85,7 @@ def fix_floats(graph: fx.Graph) -> None:
     """Guard on each float argument and make it a constant: a graph would freeze it anyway."""
     for placeholder in filter(_torch.is_wrapped_float, graph.find_nodes(op="placeholder")):
         for read in [user for user in placeholder.users if user.target == "item"]:
-            _replace(read, float(value_of(read)))
+            replace_uses(read, float(value_of(read)))
             graph.erase_node(read)
 
 
@@ -123,9 +117,9 @@ def unpack_sizes(graph: fx.Graph) -> None:
                 else known(size)
                 for dim, size in enumerate(value)
             ]
-            _replace(node, _add_before(node, node, type(value), (sizes,), value))
+            replace_uses(node, _add_before(node, node, type(value), (sizes,), value))
         elif known(value) is not None:
-            _replace(node, known(value))
+            replace_uses(node, known(value))
         else:
             continue
         graph.erase_node(node)
@@ -150,13 +144,10 @@ def unpack_results(graph: fx.Graph) -> None:
                 item = items[user.args[1]]  # type: ignore[index]
                 if item is not None and isinstance(value_of(user), Tensor):
                     item.meta["example_value"] = value_of(user)
-                _replace(user, item)
+                replace_uses(user, item)
                 graph.erase_node(user)
             else:
-                user.args, user.kwargs = fx.map_arg(
-                    (user.args, user.kwargs),
-                    lambda arg, node=node, whole=whole: whole if arg is node else arg,  # type: ignore[misc]
-                )
+                replace_uses(node, whole, [user])
 
 
 def use_written_tensors(graph: fx.Graph, written: set[int]) -> None:

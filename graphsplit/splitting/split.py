@@ -14,17 +14,10 @@ from graphsplit.program import Program
 from graphsplit.splitting import rewrites
 from graphsplit.splitting.effects import Effects, effects_of
 from graphsplit.splitting.grouping import StepBuilder
-from graphsplit.splitting.nodes import (
-    UnsplittableError,
-    calls,
-    copy_graph,
-    input_values,
-    name_of,
-    symbols_in,
-    value_of,
-)
+from graphsplit.splitting.nodes import calls, copy_graph, symbols_in, value_of
 from graphsplit.splitting.regions import annotate_modes
 from graphsplit.splitting.roles import assign_roles
+from graphsplit.splitting.vetting import vet
 from graphsplit.targets import Target
 from graphsplit.tensors import storage_ids, tensors_in
 
@@ -36,13 +29,14 @@ def split_graph(
     graph = copy_graph(module)
     constants = _lift_tensor_attributes(graph)
     needs_grad, grad_at_exit = annotate_modes(graph)
-    _reject_unusual_values(graph)
+    vet(graph)
 
     rewrites.fix_floats(graph)
     rewrites.reshape_out_of_place(graph)
     rewrites.unpack_sizes(graph)
     rewrites.unpack_results(graph)
-    effects = {node: effects_of(node) for node in calls(graph)}
+    composites = any(target.is_aten_op for target in targets.values())
+    effects = {node: effects_of(node, composites) for node in calls(graph)}
     written = set().union(*(effect.writes for effect in effects.values()))
     rewrites.use_written_tensors(graph, written)
     _drop_unused(graph, effects, targets)
@@ -104,36 +98,6 @@ def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:
         else:
             first = first.next
     return tuple(tensors)
-
-
-def _reject_unusual_values(graph: fx.Graph) -> None:
-    inputs = storage_ids(
-        [v for n in graph.find_nodes(op="placeholder") if _is_dense(v := value_of(n))]
-    )
-    for node in graph.nodes:
-        value = value_of(node)
-        where = next(iter(node.users), node) if node.op == "placeholder" else node
-        is_object = node.op == "placeholder" and not isinstance(value, Tensor | torch.SymInt)
-        if is_object or node.op == "call_module" or not all(map(_is_dense, tensors_in(value))):
-            raise UnsplittableError(
-                where,
-                "it uses an object, or a sparse, nested, conjugated or subclassed tensor.",
-                "use ordinary dense tensors here.",
-            )
-        if name_of(node).startswith("as_strided") and storage_ids(input_values(node)) & inputs:
-            raise UnsplittableError(
-                node,
-                "as_strided can reach outside an input, where a copy of it has nothing.",
-                "use view, unfold or slicing.",
-            )
-
-
-def _is_dense(value: Any) -> bool:
-    return (
-        type(value) is _torch.FakeTensor
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_conj() or value.is_neg())
-    )
 
 
 def _drop_unused(

@@ -14,7 +14,7 @@ from torch import Tensor
 import graphsplit
 from graphsplit.devices import graph_device
 from graphsplit.runtime.recordings import CALLS_BEFORE_EVICTING
-from tests.support import accumulate, counting, like_input, scaled, warned, wave
+from tests.support import accumulate, counting, like_input, no_result, scaled, warned, wave
 
 seen = []
 
@@ -383,3 +383,46 @@ def test_replay_skips_the_dispatcher_and_fx(machine):
     plain, _, replayed = ("\n".join(stack) for stack in stacks)
     assert "custom_ops.py" in plain
     assert not any(name in replayed for name in ("custom_ops.py", "_ops.py", "eval_with_key"))
+
+
+@graphsplit.split_op("runner::forgetful")
+def forgetful(x: Tensor, state: Tensor) -> None:
+    state.data.add_(x)  # As with a raw kernel, the tensor does not count this write.
+
+
+@graphsplit.split_op("runner::indirect")
+def indirect(x: Tensor) -> None:
+    graphsplit.current_metadata().state.add_(x)
+
+
+forgetful.register_fake(no_result)
+indirect.register_fake(no_result)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", [forgetful, lambda x, state: indirect(x)], ids=["given", "found"])
+def test_undeclared_write_to_an_input(machine, write, mode):
+    def model(x, state):
+        write(x + state, state)
+        return state * 2
+
+    def run(model):
+        state = x * 0
+        with graphsplit.metadata(state=state):
+            return [model(x * step, state) for step in range(5)], state
+
+    with mode(), counting() as grown:
+        x = machine.randn(3)
+        torch.testing.assert_close(run(machine.compile(model)), run(model))
+    assert grown.replays == 3
+
+
+def test_input_that_every_piece_reads_is_copied_once(machine):
+    fast = machine.compile(lambda x, shared: wave(wave(x + shared) + shared) + shared)
+    x, shared = machine.randn(4, 3), machine.randn(3)
+    for _ in range(2):
+        fast(x, shared)
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+        fast(x, shared)
+    copies = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert copies.count([3]) == 1

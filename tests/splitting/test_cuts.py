@@ -1,5 +1,7 @@
 """Whatever a split op returns and wherever it stands, results and state equal eager's."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -306,3 +308,14 @@ def test_the_given_graph_is_left_alone():
             return pair(x.add(1).unsqueeze_(0))[0].view(x.shape) * 2
 
     assert torch.compile(model, backend=backend, dynamic=True)(torch.ones(2, 3)).shape == (2, 3)
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+def test_namedtuple_passed_to_ops(either):
+    def model(x):
+        both = Pair(x * 2, wave(x))
+        return torch.cat(both) + torch.cat(several(Pair(both.second, x + 1)))
+
+    either.check(model, fullgraph=True)

@@ -204,3 +204,20 @@ def test_one_compile_serves_every_size(either):
         for rows in (4, 5, 90):
             either.check(model, lambda rows=rows: [either.randn(rows, 6)], fast=fast)
     assert (grown.compiles, grown.recordings) == (0, 3)
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_lengths_read_with_tolist(either, ndim):
+    def model(x, lengths):
+        sizes = lengths.tolist() if ndim == 1 else lengths[None].tolist()[0]
+        first, second = (x * 2).split(sizes)
+        return (first.sum() - second.sum()) * x
+
+    lengths = iter([[n, 8 - n] for n in range(2, 7)])
+    with warned("waits for the device|depends on the values"):
+        either.check(
+            model,
+            lambda: [either.randn(8), torch.tensor(next(lengths), device=either.device)],
+            calls=5,
+            fullgraph=True,
+        )
