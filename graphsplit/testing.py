@@ -28,7 +28,7 @@ def assert_splits(
     Each expected item is a name as `explain` gives it, or the op or function itself.
     """
     __tracebackhide__ = True
-    if isinstance(expected, str):
+    if isinstance(expected, str) or not isinstance(expected, Iterable):
         raise GraphsplitError(f"expected must be a list of split points, such as [{expected!r}].")
     wanted = [item if isinstance(item, str) else resolve(item).name for item in expected]
     args = args if isinstance(args, tuple | list) else (args,)
