@@ -57,11 +57,10 @@ def keys_of(node: fx.Node, ops: Iterable[_torch.OpOverload]) -> Iterator[Hashabl
         called = getattr(Tensor, called, None)
     if not isinstance(called, _torch.OpOverload | _torch.OpOverloadPacket):
         yield id(called)
-        called = None
     if isinstance(called, _torch.OpOverloadPacket):
         yield _torch.packet_name(called)
-        called = sole_overload(called)
-    for op in [called, *ops] if called is not None else ops:
+    overload = sole_overload(called)
+    for op in ops if overload is None else [overload, *ops]:
         schema = _torch.schema_of(op)
         yield schema.name
         yield schema.name, schema.overload_name

@@ -224,11 +224,10 @@ class StepBuilder:
 
     def _kept_apart(self, node: fx.Node, result: Any, layout: Expectation) -> Expectation:
         """An op never returns its argument, but a plain function may on some calls only."""
+        if "opaque_call" not in node.meta or not isinstance(result, Tensor):
+            return layout
         arguments = tensors_in(argument_values(node))
-        is_new = isinstance(result, Tensor) and storage_ids(result).isdisjoint(
-            storage_ids(arguments)
-        )
-        if "opaque_call" not in node.meta or not is_new:
+        if _torch.storage_id(result) in storage_ids(arguments):
             return layout
 
         def is_written_later(tensor: Tensor) -> bool:
