@@ -31,15 +31,14 @@ def test_eager_compiler_compiles_nothing(machine):
     assert machine.check(lambda x: wave(x + 1) * 2).compiles == 0
 
 
-def in_autocast(a, b):
-    with torch.autocast(a.device.type, torch.bfloat16):
-        return a.round() @ b.round()
+def product(a, b):
+    return a.round() @ b.round()
 
 
-def in_region(function):
+def in_autocast(function):
     def piece(a, b):
         with torch.autocast(a.device.type, torch.bfloat16):
-            return function(a)
+            return function(a, b)
 
     return piece
 
@@ -73,8 +72,12 @@ DIFFERENCES = {
         lambda a, b: a + a.new_tensor([1.0, 2, 3, 5]),
         unchanged,
     ),
-    "autocast": (lambda a, b: a.round() @ b.round(), in_autocast, unchanged),
-    "op inside a region": (in_region(torch.sin), in_region(torch.cos), unchanged),
+    "autocast": (product, in_autocast(product), unchanged),
+    "op inside a region": (
+        in_autocast(lambda a, b: torch.sin(a)),
+        in_autocast(lambda a, b: torch.cos(a)),
+        unchanged,
+    ),
     "dtype": (add, add, lambda a, b: (a.double(), b)),
     "stride": (add, add, lambda a, b: (a.t(), b)),
     "size": (add, add, lambda a, b: (a, b[:1])),

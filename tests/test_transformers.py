@@ -19,9 +19,10 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "generate.py"
 ATTENTION = [F.scaled_dot_product_attention]
 
 
-def check_logits(machine, model, make_inputs, splits, **options):
+def check_logits(machine, model, make_inputs, splits, *, may_break=False, **options):
     report = graphsplit.explain(model, **make_inputs(), options=machine.options | options)
     assert len(report.split_points) == splits
+    assert may_break or report.graph_breaks == 0
     fast = machine.compile(model, **options)
     with counting() as grown:
         for _ in range(4):
@@ -54,7 +55,8 @@ def test_t5(device):
     def make_inputs():
         return {"input_ids": ids(machine, 9), "decoder_input_ids": ids(machine, 4)}
 
-    check_logits(machine, model, make_inputs, 18, split_ops=ATTENTION)
+    # Dynamo cannot trace the deep copy that T5 makes.
+    check_logits(machine, model, make_inputs, 18, may_break=True, split_ops=ATTENTION)
 
 
 @pytest.mark.parametrize(
