@@ -5,6 +5,7 @@ Dynamo and Inductor are imported on first use: they take seconds to load.
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -69,6 +70,26 @@ def call_past_function_modes(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
 
 
+def is_composite(op: OpOverload) -> bool:
+    """Whether `op` has no kernel but calls of other ops."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    own_kernels = ("CPU", "CUDA", "CompositeExplicitAutograd")
+    known = torch._C._dispatch_has_kernel(op.name())
+    return known and has("CompositeImplicitAutograd") and not any(map(has, own_kernels))
+
+
+def call_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run the composite's C++ kernel, as eager does. `op.decompose` prefers a Python one."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """A function that computes `op` from simpler ops, for symbolic tensors."""
+    from torch._decomp import decomposition_table
+
+    return op.decompose if op._can_decompose() else decomposition_table.get(op)
+
+
 def triton_writes(launch: dict[str, Any]) -> list[str]:
     """The names of the arguments that a traced Triton launch writes to."""
     from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
@@ -83,7 +104,62 @@ def triton_constants(index: int) -> dict[str, Any]:
     return kernel_side_table.get_constant_args(index)
 
 
+# Modes and modules
+
+
+@contextmanager
+def without_modes(unwanted: Callable[[Any], bool]) -> Iterator[None]:
+    """Take some function and dispatch modes off their stacks, wherever on them they are."""
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    def install(functions: Sequence[Any], dispatches: Sequence[Any]) -> None:
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        while torch._C._len_torch_dispatch_stack():
+            torch._C._pop_torch_dispatch_stack(None)
+        for mode in functions:
+            torch._C._push_on_torch_function_stack(mode)
+        for mode in dispatches:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    stacks = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
+    install(*([mode for mode in stack if not unwanted(mode)] for stack in stacks))
+    try:
+        yield
+    finally:
+        install(*stacks)
+
+
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
+
+
+def module_tables(module: torch.nn.Module) -> list[Any]:
+    """Its parameters, buffers, children and forward hooks, each by name."""
+    names = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+    return [table for name in names if isinstance(table := getattr(module, name), dict)]
+
+
+def is_child_or_hook_table(module: torch.nn.Module, table: Any) -> bool:
+    """Of the tables that are empty, only that of a module which is a container counts."""
+    if table is module._modules:
+        return bool(table) or hasattr(module, "__len__")
+    return bool(table) and (table is module._forward_hooks or table is module._forward_pre_hooks)
+
+
 # Tensors and memory
+
+
+def is_marked_static(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or "_dynamo_static_input_type" in vars(tensor)
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells if its arguments are laid out as `tensors`. A change of inference mode fails it too."""
+    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    count = len(tensors)
+    return lambda *given: len(given) == count and check(*given)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -118,7 +194,65 @@ def stop_allocating_in_pool(device: int, pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(device, pool)
 
 
+def is_stream_capturing() -> bool:
+    """The true answer, which `hazards` does not divert."""
+    return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def current_stream_id(device: int) -> int:
+    return torch._C._cuda_getCurrentStream(device)[0]
+
+
 # Fake tensors
+
+
+def symbolic_mode() -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+
+
+def new_size(mode: FakeTensorMode, hint: int) -> torch.SymInt:
+    """A symbol of at least 2. Python takes the branches that it would take for `hint`."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    assert mode.shape_env is not None
+    symbol = mode.shape_env.create_symbol(hint, ConstantSource("tokens"), DimDynamic.DYNAMIC)
+    return mode.shape_env.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
+
+
+def fake_has_dynamic_size(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    """Whether the op's fake function says that a result's size depends on data."""
+    from torch._subclasses.fake_tensor import DynamicOutputShapeException
+    from torch.utils._pytree import tree_map_only
+
+    mode = FakeTensorMode(allow_fallback_kernels=False)
+    try:
+        args, kwargs = tree_map_only(Tensor, mode.from_tensor, (args, kwargs))
+        with mode:
+            op(*args, **kwargs)
+    except Exception as error:
+        return isinstance(error, DynamicOutputShapeException)
+    return False
+
+
+def guard_count(mode: FakeTensorMode) -> int:
+    assert mode.shape_env is not None
+    return len(mode.shape_env.guards)
+
+
+def size_guards(mode: FakeTensorMode) -> list[tuple[Any, str | None]]:
+    """What tracing has assumed of the sizes, each with the "path:line" that made it assume so."""
+
+    def source(place: Any) -> str | None:
+        frame = place.framework_loc
+        if found := re.search(r"(\S+:\d+) in \S+$", place.maybe_user_loc or ""):
+            return found[1]
+        return f"{frame.filename}:{frame.lineno}" if hasattr(frame, "lineno") else None
+
+    assert mode.shape_env is not None
+    return [(guard.expr, source(guard.sloc)) for guard in mode.shape_env.guards]
 
 
 @contextmanager
@@ -175,6 +309,14 @@ def is_wrapped_float(placeholder: fx.Node) -> bool:
     return argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor
 
 
+def origin_of(placeholder: fx.Node) -> tuple[str, Any]:
+    """How the traced function names this input, such as "L['x']", and its real value."""
+    argument = placeholder.meta.get("grapharg")
+    if argument is None or argument.source is None:
+        return "", None
+    return argument.source.name, argument.example
+
+
 def ends_in_graph_break(graph: fx.GraphModule) -> bool:
     return graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr,return-value]
 
@@ -227,6 +369,44 @@ def compile_with_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Call
     with tracing(None):
         compiled = compile_fx(module, inputs, config_patches={"triton.cudagraphs": False})
     return compiled  # type: ignore[return-value]
+
+
+# Nested compilations
+
+
+@torch._disable_dynamo
+def call_outside_dynamo(function: Callable[..., Any], /, *args: Any) -> Any:
+    return function(*args)
+
+
+def never_compile(code: CodeType) -> None:
+    """Dynamo may still inline it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(code)
+
+
+def frame_compiler() -> Callable[..., Any]:
+    """The function that every compilation of a frame goes through."""
+    from torch._dynamo.convert_frame import _compile
+
+    return _compile
+
+
+def inductor_entry() -> Callable[..., Any] | None:
+    """Runs Inductor's code, given that and a list of inputs. None if there is none to run yet."""
+    module = sys.modules.get("torch._inductor.output_code")
+    return module and module.CompiledFxGraph.__call__
+
+
+def inductor_writes(compiled: Any) -> Sequence[int]:
+    return list(compiled.mutated_input_idxs)
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, dim)
 
 
 # Dynamo's cache

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphsplit.tensors import leaves, map_leaves
+from graphsplit.tensors import is_container, leaves, map_leaves
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Arguments:
         self._named = [(name, arg) for name, arg in kwargs.items() if _is_variable(arg)]
         self.slots = tuple(a.index for a in leaves((args, kwargs)) if isinstance(a, Slot))
 
-    def filled(self, slots: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def filled(self, slots: list[Any] | dict[int, Any]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self._args, self._kwargs
         if self._positional:
             args = args.copy()
@@ -34,8 +34,9 @@ class Arguments:
 
 def _is_variable(argument: Any) -> bool:
     # Lists and dicts are rebuilt even without a slot, since a body may change them.
-    return isinstance(argument, list | dict) or any(type(a) is Slot for a in leaves(argument))
+    is_mutable = is_container(argument) and not isinstance(argument, tuple)
+    return is_mutable or any(type(a) is Slot for a in leaves(argument))
 
 
-def _fill(argument: Any, slots: list[Any]) -> Any:
+def _fill(argument: Any, slots: list[Any] | dict[int, Any]) -> Any:
     return map_leaves(lambda leaf: slots[leaf.index] if type(leaf) is Slot else leaf, argument)

@@ -1,4 +1,4 @@
-"""Per-call metadata, which reaches op bodies without passing through the traced graph."""
+"""What a call carries besides its arguments: metadata for op bodies, and its kind of graphs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,11 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
+
 from graphsplit import hazards
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.options import Options
 
 
 class MissingMetadataError(GraphsplitError, AttributeError):
@@ -30,6 +33,7 @@ class Metadata(SimpleNamespace):
 
 _NONE = Metadata()
 _current: ContextVar[Metadata] = ContextVar("metadata", default=_NONE)
+_graphs: ContextVar[str | None] = ContextVar("graphs", default=None)
 
 
 @contextmanager
@@ -38,14 +42,52 @@ def metadata(**fields: Any) -> Iterator[None]:
 
     An inner block adds to the fields of the outer one.
     """
+    hazards.report("it sets metadata, which a replay would not do.", "set it around the call.")
+    scope = hazards.current_scope()
     token = _current.set(Metadata(**(vars(_current.get()) | fields)))
+    frozen = scope and scope.metadata
+    if scope and frozen:  # A trial run goes on, and must be right.
+        scope.metadata = Metadata(**(vars(frozen) | fields))
     try:
         yield
     finally:
         _current.reset(token)
+        if scope:
+            scope.metadata = frozen
 
 
 def current_metadata() -> Metadata:
     """The fields of the enclosing `graphsplit.metadata(...)` block, as attributes."""
-    hazards.report("it reads per-call metadata, which a CUDA graph would freeze.")
+    scope = hazards.current_scope()
+    if scope is not None:
+        if scope.metadata is not None:
+            return scope.metadata
+        hazards.report("it reads per-call metadata, which a CUDA graph would freeze.")
     return _current.get()
+
+
+def metadata_fields() -> dict[str, Any]:
+    return vars(_current.get())
+
+
+def token_count() -> Tensor | None:
+    """For an op that is given padding rows: how many tokens are real, as a 0-d int32 tensor.
+
+    None wherever every row is real. See `graphsplit.allow_padding`.
+    """
+    scope = hazards.current_scope()
+    return scope and scope.token_count
+
+
+@contextmanager
+def use_graphs(graphs: str) -> Iterator[None]:
+    """Override the "graphs" option for the calls in this block, on this thread."""
+    token = _graphs.set(Options.parse({"graphs": graphs}).graphs)
+    try:
+        yield
+    finally:
+        _graphs.reset(token)
+
+
+def graphs_for_call(options: Options) -> str:
+    return _graphs.get() or options.graphs

@@ -1,5 +1,6 @@
 """What this process has compiled, recorded and replayed."""
 
+import threading
 from dataclasses import dataclass, replace
 
 
@@ -17,7 +18,15 @@ class Stats:
     """Calls that could not use graphs. The first call of a shape is not one."""
 
 
+class _Progress(threading.local):
+    """How a warm-up on this thread and the runners that it calls know of each other."""
+
+    trials = 0
+    warming_up = False
+
+
 totals = Stats()
+progress = _Progress()
 
 
 def stats() -> Stats:

@@ -31,6 +31,10 @@ class Reason:
         return "\n".join([*lines, f"Cause: {self.cause}", f"Fix: {self.fix}"])
 
 
+class StateChange(Reason):
+    """A call changes Python state. Its next one has a new key, yet is likely to do the same."""
+
+
 class CaptureError(GraphsplitError):
     """A capture failed part-way through a call."""
 
@@ -51,6 +55,11 @@ def warn(message: str) -> None:
 
 def warn_uncaptured(reason: Reason) -> None:
     warn(reason.message("not capturing"))
+
+
+def summary_of(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def suggest(wrong: object, valid: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ Later pieces were compiled for the traced strides, and later graphs for the trac
 strides are mended by a copy, and anything else is an error.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from graphsplit.tensors import (
     storage_address,
     tensors_in,
 )
+
+ShapeAt = Callable[[Sequence[int], int], tuple[int, ...]]
 
 _LAYOUT_FIX = (
     "make its fake function describe what it returns. "
@@ -39,6 +41,10 @@ class Expectation:
     """Accepts anything: all that can be said of a value that depends on data."""
 
     def at(self, sizes: Mapping[sympy.Symbol, sympy.Integer]) -> "Expectation":
+        return self
+
+    def reshaped(self, shape_at: ShapeAt, count: int) -> "Expectation":
+        """For the real rows of a result. They are copied next, so any strides will do."""
         return self
 
     def accept(self, result: Any, arguments: Any) -> Any:
@@ -80,6 +86,9 @@ class NotAView(Expectation):
     def at(self, sizes: Mapping[sympy.Symbol, sympy.Integer]) -> Expectation:
         return replace(self, layout=self.layout.at(sizes))
 
+    def reshaped(self, shape_at: ShapeAt, count: int) -> Expectation:
+        return NotAView(self.layout.reshaped(shape_at, count), self.apart_from)
+
     def accept(self, result: Any, arguments: Any) -> Any:
         tensors = tensors_in(arguments)
         if isinstance(result, Tensor) and any(
@@ -97,6 +106,7 @@ class NotAView(Expectation):
 class Layout(Expectation):
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
+    """Empty if any will do."""
     dtype: torch.dtype
     device: torch.device
 
@@ -107,6 +117,9 @@ class Layout(Expectation):
             strides=tuple(_evaluate(stride, sizes) for stride in self.strides),
         )
 
+    def reshaped(self, shape_at: ShapeAt, count: int) -> Expectation:
+        return Layout(shape_at(self.shape, count), (), self.dtype, self.device)
+
     def accept(self, result: Any, arguments: Any) -> Any:
         if not (
             isinstance(result, Tensor)
@@ -116,7 +129,7 @@ class Layout(Expectation):
         ):
             traced = f"{self.dtype}{list(self.shape)} on {self.device}"
             raise MismatchError(f"{_describe(result)} where {traced} was traced")
-        if result.stride() == self.strides:
+        if not self.strides or result.stride() == self.strides:
             return result
         dims = list(zip(self.shape, result.stride(), self.strides, strict=True))
         if all(size == 1 or real == traced for size, real, traced in dims) or not result.numel():

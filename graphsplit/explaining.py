@@ -15,6 +15,7 @@ from graphsplit.options import Options
 from graphsplit.planning import Plan, plan_graph
 from graphsplit.report import Report
 from graphsplit.unmatched import warn_unmatched
+from graphsplit.wrapping import engine_of
 
 
 @dataclass
@@ -39,6 +40,8 @@ def explain(
     """
     if not callable(model):
         raise GraphsplitError(f"explain needs a module or function, not {type(model).__name__}.")
+    if engine := engine_of(model):
+        model, options = engine.model, engine.given if options is None else options
     model, backend, its_options = _torch.uncompiled(model)
     if options is None and opaque.serves(backend):
         options = its_options

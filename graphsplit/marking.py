@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,18 +11,22 @@ from graphsplit import _torch, hazards, opaque, registry
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.targets import resolve
 
+_Marked = TypeVar("_Marked")
+
 
 def split_op(
     name: str,
     *,
     mutates_args: Iterable[str] = (),
     per_token: Iterable[str] | Mapping[str, int] = (),
+    capturable: bool = True,
     device_types: str | Sequence[str] | None = None,
 ) -> Callable[[Callable[..., Any]], _torch.CustomOpDef]:
     """Turn a function into a `torch.library` custom op that runs between graphs.
 
     `name` is "namespace::op". `mutates_args` names the arguments that the body writes to, and
     `per_token` those with one row per token. Describe the result with `@op.register_fake`.
+    An op that is not `capturable` stays out of full graphs too.
     """
     if not isinstance(name, str) or not all(map(str.isidentifier, name.partition("::")[::2])):
         raise GraphsplitError(
@@ -34,11 +38,13 @@ def split_op(
         _argument_names(function, "per_token", per_token)
         if isinstance(per_token, Mapping) and not all(type(d) is int for d in per_token.values()):
             raise GraphsplitError(f"per_token must map names to integer dims, not {per_token!r}.")
-        nested = f"it reaches the split op {name} from inside an op that is not one."
+        nested = hazards.nested_split_point(name)
 
         @functools.wraps(function)
         def body(*args: Any, **kwargs: Any) -> Any:
-            hazards.report(nested)
+            scope = hazards.current_scope()
+            if scope is not None and (scope.metadata is None or not capturable):
+                hazards.report(nested)
             return function(*args, **kwargs)
 
         try:
@@ -55,19 +61,26 @@ def split_op(
             raise GraphsplitError(f"cannot define the split op {name}: {error}") from error
         target = resolve(op)
         registry.targets[target.key] = target
+        registry.padding_safe.discard(name)
+        (registry.uncapturable.discard if capturable else registry.uncapturable.add)(name)
         return op
 
     return define
 
 
 def split_at(
-    target: object, name: str | None = None, *, fake: Callable[..., Any] | None = None
+    target: object,
+    name: str | None = None,
+    *,
+    fake: Callable[..., Any] | None = None,
+    capturable: bool = True,
 ) -> None:
     """Split every model at an existing op or function.
 
     `target` is an op, an overload, "namespace::op" or a function; or a Python module, and
     `name` a function in it. For a plain Python function, `fake` can stand in while tracing: it
-    takes the same arguments and returns empty tensors shaped like the results.
+    takes the same arguments and returns empty tensors shaped like the results. A split point that
+    is not `capturable` stays out of full graphs too.
     """
     resolved = resolve(target if name is None else _function_in(target, name))
     if fake is not None:
@@ -77,12 +90,25 @@ def split_at(
                 "An op gets one through torch.library.register_fake."
             )
         opaque.fakes[resolved] = fake
+    if not capturable:
+        registry.uncapturable.add(registry.family(resolved))
     if resolved.key not in registry.targets:
         registry.targets[resolved.key] = resolved
         registry.unproven.add(resolved)
-    elif fake is None:
+    elif fake is None and capturable:
         return
     registry.forget_compiled()
+
+
+def allow_padding(target: _Marked) -> _Marked:
+    """Vouch that padding rows cannot reach the real rows of this op's results, or any state.
+
+    A custom op may then be given them inside a graph, and a split point inside a full graph.
+    `graphsplit.token_count()` tells its body how many rows are real. Works as a decorator too.
+    """
+    registry.padding_safe.add(registry.family(resolve(target)))
+    registry.forget_compiled()
+    return target
 
 
 def _function_in(owner: object, name: str) -> object:

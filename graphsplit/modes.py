@@ -1,12 +1,16 @@
-"""The global state that a traced op runs under: grad, inference, autocast, attention backends."""
+"""The global state that an op runs under: grad, inference, autocast, attention backends."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from graphsplit import _torch
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,26 @@ class Modes:
     inference: bool | None = None
     autocasts: tuple[tuple[Any, ...], ...] = ()
     attention: tuple[tuple[str, ...], bool] | None = None
+
+    @classmethod
+    def current(cls) -> "Modes":
+        """All of the state, not only a difference."""
+        autocasts = tuple(
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in _AUTOCAST_DEVICES
+        )
+        attention = tuple(_torch.enabled_attention_backends()), True
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts, attention)
+
+    def since(self, earlier: "Modes") -> "Modes":
+        """The difference between two results of `current`."""
+        changed = {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if getattr(self, field.name) != getattr(earlier, field.name)
+        }
+        changed["autocasts"] = tuple(a for a in self.autocasts if a not in earlier.autocasts)
+        return Modes(**changed)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -44,3 +68,19 @@ class Modes:
                 return function(*args, **kwargs)
 
         return under_modes
+
+
+def settings_key() -> Hashable:
+    """The global settings that decide which kernels a call launches. Read on every call."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.backends.cuda.flash_sdp_enabled(),
+        torch.backends.cuda.mem_efficient_sdp_enabled(),
+        torch.backends.cuda.cudnn_sdp_enabled(),
+    )

@@ -20,7 +20,7 @@ from graphsplit.options import Options
 from graphsplit.rehearsal import rehearse
 from graphsplit.source import source_of_stack
 from graphsplit.targets import Target
-from graphsplit.tensors import leaves, map_leaves, outline, tensors_in
+from graphsplit.tensors import leaves, map_leaves, outline, storage_ids, tensors_in
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class OpaqueCall:
 
     target: Target
     written_storages: frozenset[int]
+    modules: tuple["weakref.ref[torch.nn.Module]", ...]
 
 
 # What stands in for a function while it is traced.
@@ -86,10 +87,13 @@ def _trace(target: Target, call: _torch.TracedCall) -> Any:
             warn(reason.message("not splitting at"))
         call.break_graph(reason.cause)
     written = [tensor for tensor, count in counts if _torch.write_count(tensor) != count]
+    modules = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.nn.Module)]
     return call.emit(
         *_with_flat_arguments(target, args, kwargs),
         result,
-        opaque_call=OpaqueCall(target, frozenset(map(_torch.storage_id, written))),
+        opaque_call=OpaqueCall(
+            target, frozenset(storage_ids(written)), (*map(weakref.ref, modules),)
+        ),
     )
 
 

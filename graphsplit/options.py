@@ -1,13 +1,15 @@
-"""The backend's options, checked before anything runs."""
+"""The options of the backend and of `wrap`, checked before anything runs."""
 
-from collections.abc import Mapping
+import bisect
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.targets import Target, resolve
 
-_CHOICES = {"compiler": ("inductor", "eager"), "graphs": ("piecewise", "none")}
+_CHOICES = {"compiler": ("inductor", "eager"), "graphs": ("piecewise", "full", "none")}
+METADATA_PREFIX = "metadata."
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,9 @@ class Options:
     split_ops: tuple[Target, ...] = ()
     compiler: str = "inductor"
     graphs: str = "piecewise"
+    capture_sizes: tuple[int, ...] = ()
+    """Ascending."""
+    token_dims: tuple[tuple[str | int, int], ...] = ()
     simulate: bool = False
     borrow_outputs: bool = False
     max_recordings: int = 64
@@ -27,6 +32,22 @@ class Options:
             raise GraphsplitError(f"options must be a dict, not {type(given).__name__}.")
         return cls(**{name: _checked(name, value) for name, value in given.items()})
 
+    def padded_size(self, count: int) -> int | None:
+        """None past the largest size. Traces assume two rows or more, so 0 and 1 stay as they are."""
+        if count < 2:
+            return count
+        index = bisect.bisect_left(self.capture_sizes, count)
+        return self.capture_sizes[index] if index < len(self.capture_sizes) else None
+
+    @property
+    def argument_token_dims(self) -> dict[str | int, int]:
+        return {k: dim for k, dim in self.token_dims if not str(k).startswith(METADATA_PREFIX)}
+
+    @property
+    def recording_limit(self) -> int:
+        """Each capture size, and one token, has room for both kinds of graphs besides."""
+        return self.max_recordings + 2 * len(self.capture_sizes) + 2 * bool(self.capture_sizes)
+
 
 def _checked(name: str, value: Any) -> Any:
     names = [option.name for option in fields(Options)]
@@ -37,13 +58,29 @@ def _checked(name: str, value: Any) -> Any:
     if name == "split_ops":
         several = isinstance(value, list | tuple | set | frozenset)
         return tuple(map(resolve, value if several else [value]))
-    if name in _CHOICES:
+    if name in ("capture_sizes", "token_dims") and value is None:
+        return ()
+    if name == "capture_sizes":
+        if isinstance(value, Collection) and all(map(_is_positive, value)):
+            return tuple(sorted(set(value)))
+        valid, expected = False, "a list of positive integers"
+    elif name == "token_dims":
+        if isinstance(value, Mapping) and all(
+            type(argument) in (str, int) and type(dim) is int for argument, dim in value.items()
+        ):
+            return tuple(value.items())
+        valid, expected = False, 'a dict from argument names to dims, such as {"input_ids": 1}'
+    elif name in _CHOICES:
         valid, expected = value in _CHOICES[name], " or ".join(map(repr, _CHOICES[name]))
     elif name == "max_recordings":
-        valid, expected = type(value) is int and value > 0, "a positive integer"
+        valid, expected = _is_positive(value), "a positive integer"
     else:
         valid, expected = isinstance(value, bool), "True or False"
     if not valid:
         hint = suggest(value, _CHOICES.get(name, ()))
         raise GraphsplitError(f"option {name!r} must be {expected}, not {value!r}.{hint}")
     return value
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) is int and value > 0

@@ -5,8 +5,8 @@ is the executor that its steps are handed to.
 """
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from graphsplit.arguments import Arguments
+from graphsplit.padding.rows import Rows
+from graphsplit.padding.symbols import TokenInputs
 from graphsplit.runtime.executor import Executor
 from graphsplit.steps import Call, Expected, Piece, Role, Step
 from graphsplit.targets import Target
@@ -40,13 +42,14 @@ class Program:
     needs_grad: bool
     grad_at_exit: bool | None
     matched: frozenset[Target]
-    _last_uses: list[list[int]] = field(init=False)
+    integers: dict[int, Any]
+    """All integer inputs, and the symbol of each."""
+    tokens: TokenInputs | None
+    """Set if there are capture sizes, and an input to read the token count from."""
+    result_rows: tuple[Rows | None, ...]
 
     def __post_init__(self) -> None:
-        last = {slot: i for i, s in enumerate(self.steps) for slot in (*s.outputs, *s.inputs)}
-        self._last_uses = [[] for _ in self.steps]
-        for slot in last.keys() - self.results:
-            self._last_uses[last[slot]].append(slot)
+        self._last_uses = last_uses(self.steps, self.results)
         self._expected_at = functools.lru_cache(maxsize=256)(self._evaluate_expectations)
         self._output_arguments = Arguments(self.outputs, {})
 
@@ -58,18 +61,14 @@ class Program:
     def eager_calls(self) -> list[Call]:
         return [s for s in self.steps if isinstance(s, Call) and s.role is Role.EAGER]
 
-    def shape_key(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+    def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Dynamo's guards hold everything else about the inputs fixed."""
-        return tuple([inputs[index] for index in self.sizes])
+        return self, *[inputs[index] for index in self.sizes]
 
     def execute(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]:
-        expectations = self._expected_at(self.shape_key(inputs))
-        slots = self._slots(executor.inputs(inputs))
-        for step, expected, done in zip(self.steps, expectations, self._last_uses, strict=True):
-            _store(slots, step.outputs, step.execute(executor, slots, expected))
-            # A recording reuses pool memory only as early as it is let go here.
-            for slot in done:
-                slots[slot] = None
+        expectations = self._expected_at(self.key(inputs)[1:])
+        slots = self._slots(inputs)
+        run_steps(executor, self.steps, expectations, self._last_uses, slots)
         return [slots[slot] for slot in self.results]
 
     def finish(self, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
@@ -89,6 +88,29 @@ class Program:
             None if step.expected is None else [*map(evaluate, step.expected)]
             for step in self.steps
         ]
+
+
+def last_uses(steps: Sequence[Step], kept: Iterable[int]) -> list[list[int]]:
+    """For each step, the slots that no later one needs."""
+    last = {slot: i for i, step in enumerate(steps) for slot in (*step.outputs, *step.inputs)}
+    done: list[list[int]] = [[] for _ in steps]
+    for slot in last.keys() - kept:
+        done[last[slot]].append(slot)
+    return done
+
+
+def run_steps(
+    executor: Executor,
+    steps: Sequence[Step],
+    expectations: Sequence[Expected],
+    done_after: Sequence[Sequence[int]],
+    slots: list[Any],
+) -> None:
+    for step, expected, done in zip(steps, expectations, done_after, strict=True):
+        _store(slots, step.outputs, step.execute(executor, slots, expected))
+        # A recording reuses pool memory only as early as it is let go here.
+        for slot in done:
+            slots[slot] = None
 
 
 def _store(slots: list[Any], indices: Sequence[int], values: Sequence[Any]) -> None:

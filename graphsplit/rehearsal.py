@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphsplit import _torch
 from graphsplit.context import current_metadata, metadata
+from graphsplit.errors import summary_of
 from graphsplit.tensors import leaves, map_leaves, outline, storage_ids, tensors_in
 
 # A loop that waits for a tensor's value to change would otherwise never end.
@@ -68,10 +69,8 @@ def rehearse(
             with metadata(**_copied_metadata()), _torch.fake_execution(mode), guesses:
                 result = stand_in(*copied_args, **copied_kwargs)
         except Exception as error:
-            summary = str(error).strip().partition("\n")[0].rstrip(".")
-            raise ValueError(
-                f"on fake tensors it raised {type(error).__name__}: {summary}"
-            ) from error
+            summary = summary_of(error).rstrip(".")
+            raise ValueError(f"on fake tensors it raised {summary}") from error
         if outline(copied) != before:
             raise ValueError("it changes a list or dict argument")
         _check_holds_only_tensors(result)

@@ -1,6 +1,7 @@
 """Find the user's own line, as "path:line", in a stack that is mostly library frames."""
 
 import contextlib
+import inspect
 import linecache
 import os
 import re
@@ -17,16 +18,27 @@ _LIBRARIES = (
     os.path.join(os.path.dirname(contextlib.__file__), "warnings.py"),
     "<eval_with_key>",
 )
+# Triton's own code, and Inductor's generated code.
+_GENERATED = re.compile(r"[/\\]triton[/\\](runtime|testing|backends)|[/\\]c[a-z2-7]{51}\.py$")
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
 def _innermost_user_line(frames: Iterable[tuple[str, object]]) -> str | None:
-    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_LIBRARIES)]
+    lines = [
+        f"{path}:{line}"
+        for path, line in frames
+        if not path.startswith(_LIBRARIES) and not _GENERATED.search(path)
+    ]
     return lines[-1] if lines else None
 
 
 def source_of_stack(stack: Iterable[traceback.FrameSummary]) -> str | None:
     return _innermost_user_line((frame.filename, frame.lineno) for frame in stack)
+
+
+def calling_line() -> str | None:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return _innermost_user_line([(frame.f_code.co_filename, line) for frame, line in frames][::-1])
 
 
 def source_of_node(node: fx.Node) -> str | None:

@@ -2,9 +2,10 @@
 
 import enum
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -14,7 +15,9 @@ from graphsplit.bodies import direct_body
 from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.expectations import Expectation, MismatchError
 from graphsplit.modes import Modes
+from graphsplit.padding.rows import Cut, Rows
 from graphsplit.runtime.executor import Executor
+from graphsplit.targets import Target
 from graphsplit.tensors import clone_strided, leaves, may_overlap, storage_address, tensors_in
 
 Expected = Sequence[Expectation] | None
@@ -29,6 +32,18 @@ class Role(enum.Enum):
     """An allocation, size query or assertion: it has a place in the order, but no kernel."""
     KERNEL = enum.auto()
     EAGER = enum.auto()
+
+
+class Step(Protocol):
+    """Reads some slots and fills others. It is given `expected` at the sizes of the call."""
+
+    @property
+    def inputs(self) -> tuple[int, ...]: ...
+    @property
+    def outputs(self) -> tuple[int, ...]: ...
+    @property
+    def expected(self) -> Expected: ...
+    def execute(self, executor: Any, slots: list[Any], expected: Any) -> Sequence[Any]: ...
 
 
 def _accept(results: Sequence[Any], expected: Sequence[Expectation], arguments: Any) -> list[Any]:
@@ -102,6 +117,13 @@ class Call:
     source: str | None
     reason: Reason | None
     """Set for an eager call that is not a split point."""
+    captures_as: Target | None
+    """The split point, if a full graph can hold this call of it."""
+    modules: Sequence["weakref.ref[torch.nn.Module]"]
+    """Those that a plain function is given."""
+    cuts: Mapping[int, Cut]
+    """By slot, the arguments that depend on the token count, in a program that can be padded."""
+    result_rows: Sequence[Rows | None]
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -109,17 +131,20 @@ class Call:
 
     def execute(self, executor: Executor, slots: list[Any], expected: Expected) -> Sequence[Any]:
         args, kwargs = self.arguments.filled(slots)
-        function = self.function
-        if self.role is Role.EAGER and executor.records:
-            function = direct_body(function, *executor.values((args, kwargs)))
-        body = self._flattening(self.modes.around(function), expected)
+        body = self.flattening(self.function_for(executor, args, kwargs), expected)
         if self.role is Role.DERIVED:
             return executor.derive(body, args, kwargs)
         if self.role is Role.SETUP:
             return executor.setup(body, args, kwargs)
         return executor.eager(body, args, kwargs)
 
-    def _flattening(self, function: Callable[..., Any], expected: Expected) -> Callable[..., Any]:
+    def function_for(self, executor: Executor, args: Any, kwargs: Any) -> Callable[..., Any]:
+        function = self.function
+        if self.role is Role.EAGER and executor.skips_dispatcher:
+            function = direct_body(function, *executor.values((args, kwargs)))
+        return self.modes.around(function)
+
+    def flattening(self, function: Callable[..., Any], expected: Expected) -> Callable[..., Any]:
         only = expected[0].accept if expected and len(expected) == 1 else None
         name, source = self.name, self.source
 
@@ -134,6 +159,3 @@ class Call:
                 raise _mismatch(name, error, source) from None
 
         return body
-
-
-Step = Piece | Call

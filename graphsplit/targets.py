@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.tensors import tensors_in
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def resolve(wanted: object) -> Target:
             f"cannot split at {wanted!r}. Give an op (torch.ops.ns.op), one of its overloads, "
             'its name ("ns::op") or a function.'
         )
-    return Target(id(wanted), _aten_name(wanted) or _function_name(wanted), wanted)
+    return Target(id(wanted), aten_name(wanted) or _function_name(wanted), wanted)
 
 
 def keys_of(node: fx.Node, ops: Iterable[_torch.OpOverload]) -> Iterator[Hashable]:
@@ -75,6 +76,34 @@ def sole_overload(op: Any) -> _torch.OpOverload | None:
 
 def is_custom_op(op: _torch.OpOverload) -> bool:
     return op.namespace not in ("aten", "prim", "prims")
+
+
+@functools.cache
+def _written_arguments(op: _torch.OpOverload) -> list[str]:
+    arguments = _torch.schema_of(op).arguments
+    return [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+@functools.cache
+def _defaults(op: _torch.OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in _torch.schema_of(op).arguments}
+
+
+def named_arguments(op: _torch.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    defaults = _defaults(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def written_by(op: _torch.OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
+    names = _written_arguments(op)
+    # These ops do not declare that they update the running statistics.
+    is_batch_norm = "batch_norm" in op.__name__
+    if not names and not is_batch_norm:
+        return []
+    given = named_arguments(op, args, kwargs)
+    if is_batch_norm and given.get("training"):
+        names = [*names, "running_mean", "running_var"]
+    return tensors_in([given.get(name) for name in names])
 
 
 def _is_method(function: Any) -> bool:
@@ -111,7 +140,7 @@ def _op_named(name: str) -> Any:
     return op
 
 
-def _aten_name(function: Any) -> str | None:
+def aten_name(function: Any) -> str | None:
     """The op that one of torch's C bindings stands for."""
     is_method = inspect.ismethoddescriptor(function) and issubclass(
         Tensor, getattr(function, "__objclass__", type)

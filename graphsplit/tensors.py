@@ -1,19 +1,36 @@
 """Small facts about, and operations on, tensor memory."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from graphsplit import _torch
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Other subclasses have state and behaviour of their own, so they are leaves.
+_LISTS, _DICTS = (list, immutable_list), (dict, immutable_dict)
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, tuple) or type(value) in _LISTS or type(value) in _DICTS
+
+
+def tuple_like(kind: Any, items: list[Any]) -> Any:
+    if hasattr(kind, "n_fields"):  # What `topk` and its like return.
+        return kind(items)
+    return kind(*items) if hasattr(kind, "_fields") else tuple(items)
 
 
 def leaves(value: Any) -> list[Any]:
     """The values inside nested tuples, lists, dicts and slices, in order."""
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, tuple) or type(value) in _LISTS:
         return [leaf for item in value for leaf in leaves(item)]
-    if isinstance(value, dict):
+    if type(value) in _DICTS:
         return leaves(list(value.values()))
     if isinstance(value, slice):
         return leaves((value.start, value.stop, value.step))
@@ -25,13 +42,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, torch.Size):
         return value
     if isinstance(value, tuple):
-        items = [map_leaves(function, item) for item in value]
-        if hasattr(value, "n_fields"):  # What `topk` and its like return.
-            return type(value)(items)
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if isinstance(value, list):
+        return tuple_like(type(value), [map_leaves(function, item) for item in value])
+    if type(value) in _LISTS:
         return [map_leaves(function, item) for item in value]
-    if isinstance(value, dict):
+    if type(value) in _DICTS:
         return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*map_leaves(function, (value.start, value.stop, value.step)))
@@ -49,6 +63,19 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its address, sizes and strides say all there is to say about it."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+
+
 def storage_ids(value: Any) -> set[int]:
     return {_torch.storage_id(tensor) for tensor in tensors_in(value)}
 
@@ -64,9 +91,31 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
     return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
 
 
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may have one address, other than by being expanded."""
+    span = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if stride and size > 1:
+            if stride < span:
+                return True
+            span += stride * (size - 1)
+    return False
+
+
 def _end(tensor: Tensor) -> int:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def strides_like(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Dense strides for `shape`, with the dims in the order that `tensor` has them in memory."""
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim) or -math.inf)
+    strides = contiguous_strides([shape[dim] for dim in order])
+    return tuple(strides[order.index(dim)] for dim in range(tensor.dim()))
 
 
 def empty_strided_like(tensor: Tensor, strides: tuple[int, ...] | None = None) -> Tensor:
@@ -81,6 +130,33 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
         target[first].copy_(source[first])
         return target
     return target.copy_(source)
+
+
+def copy_padded(target: Tensor, source: Tensor) -> Tensor:
+    """Fill a larger `target` with `source`, and then with its last row.
+
+    Stale or zero rows could be out of range as indices. A real row never is.
+    """
+    if target.shape == source.shape:
+        return copy_into(target, source)
+    *others, last = (dim for dim, size in enumerate(source.shape) if size != target.shape[dim])
+    for dim in others:
+        source = source.index_select(
+            dim, _clamped(source.shape[dim], target.shape[dim], source.device)
+        )
+    rows = _clamped(source.shape[last], target.shape[last], source.device)
+    if 0 in target.stride():
+        return copy_into(target, source.index_select(last, rows))
+    return torch.index_select(source, last, rows, out=target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _clamped(count: int, size: int, device: torch.device) -> Tensor:
+    return torch.arange(size, dtype=torch.int32, device=device).clamp_(max=count - 1)
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(*(t.contiguous()[..., None].view(torch.uint8) for t in (first, second)))
 
 
 def clone_strided(tensor: Tensor) -> Tensor:

@@ -18,4 +18,4 @@ def has_graphs(device: torch.device, simulate: bool) -> bool:
 @functools.cache
 def graph_device(device: torch.device, simulate: bool) -> Device:
     """The one `Device` that every model on `device` shares."""
-    return SimulatedDevice() if simulate else CudaDevice(device)
+    return SimulatedDevice(device) if simulate else CudaDevice(device)

@@ -1,20 +1,18 @@
 """CUDA graphs."""
 
-import os
-import traceback
+import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphsplit import _torch, hazards
-from graphsplit.devices.interface import Device, Pool, Replay
-
-# Autotuning waits for the device, but only on a kernel's first call.
-_AUTOTUNERS = (os.path.join("_inductor", "runtime"), os.path.join("triton", "runtime"))
+from graphsplit.devices.interface import Capture, Device, Pool, Replay
+from graphsplit.devices.streams import SideStreams
 
 
 @contextmanager
@@ -47,15 +45,11 @@ def _sync_debug_mode(mode: str) -> Iterator[None]:
 
 class CudaDevice(Device):
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
+        super().__init__(device)
         # torch hands out its streams in turn. High-priority ones are the least likely to be shared.
         self._capture_stream = torch.cuda.Stream(device, priority=-1)
         self._workspace_pool = torch.cuda.graph_pool_handle()
         self._last_stream = torch.cuda.current_stream(device)
-
-    def is_free(self) -> bool:
-        return super().is_free() and not torch.cuda.is_current_stream_capturing()
 
     def acquire(self) -> bool:
         if torch.cuda.is_current_stream_capturing() or not super().acquire():
@@ -68,11 +62,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def reporting_syncs(self) -> Iterator[None]:
-        def report() -> None:
-            files = [frame.filename for frame in traceback.extract_stack()]
-            if not any(folder in file for file in files for folder in _AUTOTUNERS):
-                hazards.report(hazards.HOST_SYNC)
-
+        report = functools.partial(hazards.report, hazards.HOST_SYNC)
         with _on_warning("called a synchronizing CUDA operation", report), _sync_debug_mode("warn"):
             yield
 
@@ -107,59 +97,78 @@ class CudaDevice(Device):
 
 class CudaPool(Pool):
     def __init__(self, device: CudaDevice) -> None:
-        self._device = device
-        self._handle = torch.cuda.graph_pool_handle()
+        self.device = device
+        self.handle = torch.cuda.graph_pool_handle()
         self.spoiled = False
         # torch frees a pool with its last graph. Its RNG state must not be an inference tensor.
         with torch.inference_mode(False):
-            self._keeper, _, _ = self._graph_of(lambda: ())
+            self._keeper = CudaCapture(self)
+            self._keeper.begin()
+            self._keeper.end()
 
-    def prepare(self) -> None:
-        self._device.prepare_blas()
+    def capture(self, keep: Callable[[Any], Any]) -> Capture:
+        self.device.prepare_blas()
+        return CudaCapture(self)
 
     @contextmanager
     def allocating(self) -> Iterator[None]:
         # The allocator reuses a block only on the stream that it was made on.
-        index = self._device.device.index
-        with self._device.on_capture_stream(), _torch.allocating_in_pool(index, self._handle):
+        index = self.device.device.index
+        with self.device.on_capture_stream(), _torch.allocating_in_pool(index, self.handle):
             yield
 
     def _owner_of(self, tensor: Tensor) -> object:
         return None
 
-    def _capture(
-        self, body: Callable[..., Sequence[Any]], args: Sequence[Any]
-    ) -> tuple[Replay | None, Sequence[Any]]:
-        graph, results, is_empty = self._graph_of(lambda: body(*args))
-        if is_empty:
-            return None, results
-        graph.replay()
-        return graph.replay, results
 
-    def _graph_of(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any, bool]:
-        graph, empty = torch.cuda.CUDAGraph(), []
+class CudaCapture(Capture):
+    def __init__(self, pool: CudaPool) -> None:
+        # The pool holds one of these, and must not wait for the garbage collector.
+        self._pool = weakref.proxy(pool)
+        self._streams = SideStreams(pool.device.device)
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        with ExitStack() as stack:
+            stack.enter_context(self._pool.device.on_capture_stream())
+            self._graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+            self._on_capture_stream = stack.pop_all()
+        self._streams.fork()
+
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        self._streams.note_current()
+
+    def end(self) -> Replay | None:
+        if not self._close():
+            return None
+        self._graph.replay()
+        return self._graph.replay
+
+    def abort(self) -> None:
+        with suppress(RuntimeError):
+            self._close()
+
+    def _close(self) -> bool:
+        """Returns whether the graph holds any work."""
+        empty: list[bool] = []
         with (
-            self._device.on_capture_stream(),
+            self._on_capture_stream,
             _on_warning("The CUDA Graph is empty", lambda: empty.append(True)),
         ):
-            graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
-                results = work()
-            except BaseException:
-                with suppress(RuntimeError):
-                    self._end(graph)
-                raise
-            self._end(graph)
-        return graph, results, bool(empty)
+                self._streams.join()
+            finally:
+                self._end_capture()
+        return not empty
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _end_capture(self) -> None:
         try:
-            graph.capture_end()
+            self._graph.capture_end()
         except RuntimeError:
             # CUDA gave up on the capture, and torch then skips its own cleaning up.
-            self.spoiled = True
+            self._pool.spoiled = True
             with suppress(RuntimeError):
-                _torch.stop_allocating_in_pool(self._device.device.index, self._handle)
+                _torch.stop_allocating_in_pool(self._pool.device.device.index, self._pool.handle)
             # Only a capture that ends well takes the random generator out of capture mode.
             blank = torch.cuda.CUDAGraph()
             blank.capture_begin(capture_error_mode="thread_local")

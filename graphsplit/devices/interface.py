@@ -1,40 +1,44 @@
 """What the recorder needs from an accelerator."""
 
 import threading
-import traceback
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from graphsplit import hazards
-from graphsplit.errors import CaptureError, Reason
-from graphsplit.source import source_of_stack
 from graphsplit.tensors import unowned_view
 
 Replay = Callable[[], Any]
 
 
+# Longer than a recording takes. It is a limit at all because the holder may be waiting for us.
+PATIENCE_SECONDS = 2.0
+
+
+class Capture(ABC):
+    """The graphs of one recording. Each holds the work between a `begin` and an `end`."""
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        """Told of each call that made work for the open graph."""
+
+    @abstractmethod
+    def end(self) -> Replay | None:
+        """By now the work has run once. None if there was none."""
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+
 class Pool(ABC):
     """Memory that graphs share. It is freed when the last tape and borrowed output are gone."""
-
-    def capture(
-        self, body: Callable[..., Sequence[Any]], args: Sequence[Any], source: str | None
-    ) -> tuple[Replay | None, Sequence[Any]]:
-        """Capture `body` and run it once. The replay is None if it launched nothing."""
-        try:
-            with hazards.listening(_refuse, source):
-                return self._capture(body, args)
-        except CaptureError:
-            raise
-        except Exception as error:
-            summary = str(error).strip().partition("\n")[0]
-            where = source_of_stack(traceback.extract_tb(error.__traceback__)) or source
-            cause = f"it raised {type(error).__name__} while being captured: {summary}"
-            raise CaptureError(Reason(cause, hazards.MAKE_SPLIT_OP, where)) from error
 
     def keep(self, tensor: Tensor) -> Tensor:
         """A view of pool memory that stays valid, though later captures may reuse the bytes."""
@@ -45,42 +49,38 @@ class Pool(ABC):
     def holds(self, value: Any) -> bool:
         return isinstance(value, Tensor) and getattr(value.untyped_storage(), "pool", None) is self
 
-    def prepare(self) -> None:  # noqa: B027
-        """Called before each recording."""
+    @abstractmethod
+    def capture(self, keep: Callable[[Any], Any]) -> Capture:
+        """Called before each recording. `keep` gives the form in which a graph may hold a value."""
 
     @abstractmethod
     def allocating(self) -> AbstractContextManager[Any]:
         """Tensors made in this block come from the pool."""
 
     @abstractmethod
-    def _capture(
-        self, body: Callable[..., Sequence[Any]], args: Sequence[Any]
-    ) -> tuple[Replay | None, Sequence[Any]]: ...
-
-    @abstractmethod
     def _owner_of(self, tensor: Tensor) -> object:
         """What must stay alive, besides the pool, for the tensor's address to stay valid."""
-
-
-def _refuse(reason: Reason) -> NoReturn:
-    raise CaptureError(reason)
 
 
 class Device(ABC):
     """Runs one tape at a time, because tapes overwrite each other's intermediates."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self._lock = threading.Lock()
+        self._holder: int | None = None
         self._pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 
-    def is_free(self) -> bool:
-        return not self._lock.locked()
-
     def acquire(self) -> bool:
-        """Never waits: the holder may be an op body further up this very call."""
-        return self._lock.acquire(blocking=False)
+        """Waits for another thread, but not for an op body further up this very call."""
+        thread = threading.get_ident()
+        if self._holder == thread or not self._lock.acquire(timeout=PATIENCE_SECONDS):
+            return False
+        self._holder = thread
+        return True
 
     def release(self) -> None:
+        self._holder = None
         self._lock.release()
 
     def pool(self, name: Hashable) -> Pool:

@@ -1,72 +1,73 @@
 """Graphs without a GPU, with the semantics that make CUDA graphs go wrong.
 
-A replay runs one recorded callable on the addresses of its capture, under the metadata of its
-capture, and writes to the addresses that it wrote to then. Allocator reuse and streams are not
+A replay runs the recorded calls on the addresses of their capture, under the metadata of their
+capture, and writes to the addresses that they wrote to then. Allocator reuse and streams are not
 modelled.
 """
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from graphsplit import _torch, hazards
-from graphsplit.devices.interface import Device, Pool, Replay
-from graphsplit.targets import is_custom_op, sole_overload
-from graphsplit.tensors import copy_into
-
-_SYNCS = {
-    *(Tensor.item, Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.nonzero, Tensor.unique),
-    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
-    *(torch.nonzero, torch.unique, torch.equal, torch.allclose, torch.masked_select),
-}
+from graphsplit.devices.interface import Capture, Device, Pool, Replay
+from graphsplit.modes import Modes
+from graphsplit.tensors import copy_into, leaves, map_leaves, storage_address, tensors_in
+from graphsplit.watching import watching_custom_ops
 
 
-class _SyncDetector(TorchFunctionMode):
-    """Watches the bodies of custom ops. A sync in the graph itself was cut out when splitting.
+class SimulatedCapture(Capture):
+    def __init__(self, keep: Callable[[Any], Any]) -> None:
+        self._keep = keep
+        self._callers_modes = Modes.current()
 
-    A dispatch mode would miss `.tolist()` and `.cpu()` on CPU tensors.
-    """
+    def begin(self) -> None:
+        self._calls: list[Replay] = []
 
-    def __init__(self, inside_body: bool = False) -> None:
-        super().__init__()
-        self._inside_body = inside_body
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        given = set(map(storage_address, tensors_in((args, kwargs))))
+        targets = [
+            self._keep(leaf)
+            if isinstance(leaf, Tensor) and storage_address(leaf) not in given
+            else None
+            for leaf in leaves(result)
+        ]
+        args, kwargs = map_leaves(self._keep, (args, kwargs))
+        context = contextvars.copy_context()
+        function = Modes.current().since(self._callers_modes).around(function)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = sole_overload(func)
-        if op is not None and is_custom_op(op) and op.namespace != "inductor":
-            with _SyncDetector(inside_body=True):
-                return _torch.call_past_function_modes(op, args, kwargs or {})
-        if self._inside_body and func in _SYNCS:
-            hazards.report(hazards.HOST_SYNC)
-        return func(*args, **(kwargs or {}))
+        def repeat() -> None:
+            results = leaves(context.run(function, *args, **kwargs))
+            for target, new in zip(targets, results, strict=True):
+                if target is not None:
+                    copy_into(target, new)
+
+        self._calls.append(repeat)
+
+    def end(self) -> Replay | None:
+        calls = self._calls
+
+        def replay() -> None:
+            for call in calls:
+                call()
+
+        return replay if calls else None
+
+    def abort(self) -> None:
+        pass
 
 
 class SimulatedPool(Pool):
+    def capture(self, keep: Callable[[Any], Any]) -> Capture:
+        return SimulatedCapture(keep)
+
     def allocating(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def _owner_of(self, tensor: Tensor) -> object:
         return tensor.untyped_storage()
-
-    def _capture(
-        self, body: Callable[..., Sequence[Any]], args: Sequence[Any]
-    ) -> tuple[Replay | None, Sequence[Any]]:
-        with _SyncDetector():
-            results = body(*args)
-        targets = [self.keep(result) if isinstance(result, Tensor) else None for result in results]
-        context = contextvars.copy_context()
-
-        def replay() -> None:
-            for target, result in zip(targets, context.run(body, *args), strict=True):
-                if target is not None:
-                    copy_into(target, result)
-
-        return replay, results
 
 
 class SimulatedDevice(Device):
@@ -74,4 +75,4 @@ class SimulatedDevice(Device):
         return SimulatedPool()
 
     def reporting_syncs(self) -> AbstractContextManager[Any]:
-        return _SyncDetector()
+        return watching_custom_ops(self.device)

@@ -1,4 +1,4 @@
-"""The four things that a recordable function does. This executor simply does them."""
+"""The things that a recordable function does. This executor simply does them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +10,8 @@ Body = Callable[..., Sequence[Any]]
 class Executor:
     records = False
     """Whether the values handed out may be stand-ins, which only `values` sees through."""
-
-    def inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return inputs
+    skips_dispatcher = False
+    """Whether a custom op is called as its Python body."""
 
     def values(self, nested: Any) -> Any:
         return nested

@@ -5,21 +5,30 @@ is a view of a bound input. A live value is looked up on every replay, and is co
 pool only if, and when, a graph reads it.
 """
 
+import traceback
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from graphsplit import hazards
 from graphsplit.arguments import Arguments, Slot
-from graphsplit.devices import Pool
-from graphsplit.runtime.executor import Body, Executor
-from graphsplit.runtime.tape import Entry, InputCopy, Tape, call_entry, copy_entry, graph_entry
+from graphsplit.devices import Device, Pool
+from graphsplit.errors import CaptureError, Reason, summary_of
+from graphsplit.runtime import tape as entries
+from graphsplit.runtime.executor import Body
+from graphsplit.runtime.tape import Entry, InputCopy, Tape
+from graphsplit.runtime.trial import Padded, Trial
+from graphsplit.source import calling_line, source_of_stack
 from graphsplit.tensors import (
     clone_strided,
     copy_into,
+    copy_padded,
     empty_strided_like,
+    have_same_bits,
     leaves,
     map_leaves,
     storage_address,
@@ -42,19 +51,54 @@ class _Live:
     """For a view: what it was taken of."""
 
 
-class Recorder(Executor):
-    records = True
+class Recorder(Trial):
+    records = skips_dispatcher = True
 
-    def __init__(self, pool: Pool, bound: Collection[int], sizes: Collection[int]) -> None:
+    def __init__(
+        self, device: Device, pool: Pool, bound: Collection[int], sizes: Collection[int]
+    ) -> None:
         """`bound` inputs keep their address from call to call, and `sizes` their value."""
+        super().__init__(device, claims_capturing=True)
         self._pool, self._bound, self._sizes = pool, set(bound), sizes
         self._entries: list[Entry] = []
         self._input_count = self._slot_count = self._calls_made = 0
         self._free_slots: list[int] = []
         self._bound_storages: set[int] = set()
         self._frozen_storages: set[int] = set()
+        self._placed_inputs: list[tuple[_Live, Tensor]] = []
+        self._is_capturing = False
+        self._body_error: Exception | None = None
+
+    def __enter__(self) -> "Recorder":
+        self._capture = self._pool.capture(self._keep)
+        return super().__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Only the errors of op bodies pass as they are."""
+        was_in_graph = self._open_graph is not None
+        try:
+            super().__exit__(kind, error, trace)
+        finally:
+            del self._capture  # It refers back to this, and tapes must not wait for the collector.
+            body_error, self._body_error = self._body_error, None
+        if error is not None and (error is body_error or not isinstance(error, Exception)):
+            return
+        # The model or Dynamo may have caught the first report.
+        if self.scope.found and not isinstance(error, CaptureError):
+            raise CaptureError(self.scope.found[0]) from error
+        if error is None and body_error is not None:
+            cause, error = "the model caught an error of this op body:", body_error
+        elif error is not None and was_in_graph and not isinstance(error, CaptureError):
+            cause = "while being captured, it raised"
+        else:
+            return
+        where = source_of_stack(traceback.extract_tb(error.__traceback__)) or self._source
+        raise CaptureError(
+            Reason(f"{cause} {summary_of(error)}", hazards.MAKE_SPLIT_OP, where)
+        ) from error
 
     def inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        super().inputs(inputs)
         self._input_count = self._slot_count = len(inputs)
         self._bound_storages = {storage_address(inputs[index]) for index in self._bound}
         return [
@@ -66,14 +110,55 @@ class Recorder(Executor):
         return map_leaves(lambda leaf: _value(_for_bodies(leaf)), nested)
 
     def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
-        frozen = [self._keep(self._for_graphs(arg)) for arg in args]
-        replay, results = self._pool.capture(body, frozen, source)
+        return super().piece(body, [self._for_graphs(arg) for arg in args], source)
+
+    def begin(self, source: str | None = None) -> None:
+        self._capture.begin()
+        self._is_capturing = True
+        super().begin(source)
+
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        self._capture.launched(function, args, kwargs, result)
+
+    def end(self) -> None:
+        self._is_capturing = False
+        self._leave_graph()
+        try:
+            replay = self._capture.end()
+        except RuntimeError as error:
+            cause = f"the graph that ends here could not be captured: {summary_of(error)}"
+            where = self._source or calling_line()
+            self.scope.note(Reason(cause, hazards.MAKE_SPLIT_OP, where))
         if replay is not None:
-            self._entries.append(graph_entry(replay))
-        return results
+            self._entries.append(entries.graph_entry(replay))
+
+    def abort(self) -> None:
+        self._leave_graph()
+        if self._is_capturing:
+            self._is_capturing = False
+            self._capture.abort()
+
+    def place(self, value: Any, padded: Padded | None = None) -> Any:
+        if not isinstance(value, _Live):
+            return value
+        source = value.value
+        if value.is_bound or not isinstance(source, Tensor):
+            return source
+        with self._pool.allocating():
+            layout = padded or (source.shape, source.stride())
+            buffer = torch.empty_strided(*layout, dtype=source.dtype, device=source.device)
+        entry = entries.padding_entry if padded else entries.copy_entry
+        self._entries.append(entry(self._keep(buffer), value.slot))
+        if value.is_input:
+            self._placed_inputs.append((value, buffer))
+        return super().place(copy_padded(buffer, source))
 
     def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
-        results = self._call(body, args, kwargs, self._frozen_storages)
+        try:
+            results = self._call(body, args, kwargs, self._frozen_storages)
+        except Exception as error:
+            self._body_error = error
+            raise
         # The body may write to an input without declaring it, and leave the copy stale.
         self._calls_made += 1
         _forget_input_copies((args, kwargs))
@@ -100,6 +185,7 @@ class Recorder(Executor):
 
     def finish(self, results: Sequence[Any], borrow_outputs: bool) -> tuple[Tape, list[Any]]:
         """Returns the tape, and this call's own outputs."""
+        self._write_inputs_back()
         results = [_for_bodies(result) for result in results]
         spare_slots = [None] * (self._slot_count - self._input_count)
         tape = Tape(self._entries, spare_slots, self._template(results), borrow_outputs)
@@ -107,6 +193,17 @@ class Recorder(Executor):
             result.value if isinstance(result, _Live) else tape.hand_over(frozen)
             for result, frozen in zip(results, tape.outputs, strict=True)
         ]
+
+    def _write_inputs_back(self) -> None:
+        """Placed inputs are in the hands of uncompiled code, which a raw kernel may be part of."""
+        touched = self.seen.written | self.seen.exposed
+        for live, buffer in self._placed_inputs:
+            is_exact = buffer.shape == live.value.shape
+            if storage_address(buffer) in touched or (
+                is_exact and not have_same_bits(buffer, live.value)
+            ):
+                self._entries.append(entries.write_back_entry(self._keep(buffer), live.slot))
+                entries.write_back_entry(buffer, 0)([live.value])
 
     def _call(self, body: Body, args: Any, kwargs: Any, not_theirs: set[int]) -> list[_Live]:
         arguments = Arguments(*self._template((args, kwargs)))
@@ -119,7 +216,9 @@ class Recorder(Executor):
             )
             for result in body(*real_args, **real_kwargs)
         ]
-        self._entries.append(call_entry(body, arguments, [r.slot for r in results], not_theirs))
+        self._entries.append(
+            entries.call_entry(body, arguments, [r.slot for r in results], not_theirs)
+        )
         return results
 
     def _new_live(self, value: Any) -> _Live:
@@ -139,7 +238,7 @@ class Recorder(Executor):
         if value.copy is None:
             with self._pool.allocating():
                 value.copy = empty_strided_like(value.value)
-            entry = copy_entry(self._keep(value.copy), value.slot)
+            entry = entries.copy_entry(self._keep(value.copy), value.slot)
             if value.is_input:
                 entry = value.input_copy = InputCopy(entry, value.slot)
         elif value.input_copy and value.copied_after_call != self._calls_made:
@@ -164,7 +263,9 @@ class Recorder(Executor):
             return frozen
         address = storage_address(frozen)
         self._frozen_storages.add(address)
-        return unowned_view(frozen) if address in self._bound_storages else self._pool.keep(frozen)
+        if address in self._bound_storages or address in self.seen.outside:
+            return unowned_view(frozen)
+        return self._pool.keep(frozen)
 
 
 def _for_bodies(value: Any) -> Any:

@@ -2,23 +2,38 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from torch import Tensor
+from torch import UntypedStorage
 
 from graphsplit.devices import Pool
+from graphsplit.errors import Reason
 from graphsplit.runtime.tape import Tape
 
 # Recording costs many calls, so a newcomer must show that it recurs before it evicts a tape.
 CALLS_BEFORE_EVICTING = 8
 _MAX_UNRECORDED = 1024
+_MAX_SHAPES = 4096
+
+
+@dataclass(eq=False)
+class Shape:
+    """What is known of the calls that differ only in the addresses of their tensors."""
+
+    bound: Sequence[int]
+    written: Sequence[int]
+    copied: Sequence[int] = ()
+    # Libraries set up handles and caches for each thread, which a capture must not see.
+    warm_threads: set[int] = field(default_factory=set)
+    failures: int = 0
+    reason: Reason | None = None
 
 
 @dataclass(eq=False)
 class Recording:
-    key: Hashable
+    key: tuple[Shape, tuple[int, ...]]
     watchers: list[object]
     """Weak references that drop this recording when one of its tensors dies."""
     calls: int = 0
@@ -35,14 +50,27 @@ class Recordings:
     @classmethod
     def drop_all(cls) -> None:
         for recordings in list(cls._everyone):
-            recordings._recorded.clear()
-            recordings._unrecorded.clear()
+            recordings.drop()
 
     def __init__(self, limit: int) -> None:
         self._everyone.add(self)
         self._limit = limit
         self._recorded: OrderedDict[Hashable, Recording] = OrderedDict()
         self._unrecorded: OrderedDict[Hashable, Recording] = OrderedDict()
+        self.shapes: dict[Hashable, Shape] = {}
+        self.drops = 0
+
+    def drop(self) -> None:
+        self.drops += 1
+        self._recorded.clear()
+        self._unrecorded.clear()
+        self.shapes.clear()
+
+    def add_shape(self, key: Hashable, shape: Shape) -> Shape:
+        if len(self.shapes) >= _MAX_SHAPES + self._limit:
+            in_use = {recorded.key[0] for recorded in list(self._recorded.values())}
+            self.shapes = {k: s for k, s in list(self.shapes.items()) if s in in_use}
+        return self.shapes.setdefault(key, shape)
 
     def find(self, key: Hashable) -> Recording | None:
         try:
@@ -51,7 +79,9 @@ class Recordings:
         except KeyError:
             return None
 
-    def note_call(self, key: Hashable, bound: Iterable[Tensor]) -> Recording:
+    def note_call(
+        self, key: tuple[Shape, tuple[int, ...]], bound: Iterable[UntypedStorage]
+    ) -> Recording:
         """Count a call with no tape. New tensors at the addresses of dead ones start from zero."""
         recording = self._unrecorded.pop(key, None) or Recording(key, self._watch(key, bound))
         recording.calls += 1
@@ -66,13 +96,17 @@ class Recordings:
     def has_room_for(self, recording: Recording) -> bool:
         return len(self._recorded) < self._limit or recording.calls >= CALLS_BEFORE_EVICTING
 
-    def add(self, recording: Recording) -> None:
+    def remove(self, recording: Recording) -> None:
+        self._recorded.pop(recording.key, None)
+
+    def add(self, recording: Recording, also_used: Iterable[UntypedStorage]) -> None:
+        recording.watchers += self._watch(recording.key, also_used)
         self._unrecorded.pop(recording.key, None)
         self._recorded[recording.key] = recording
         while len(self._recorded) > self._limit:
             self._recorded.popitem(last=False)
 
-    def _watch(self, key: Hashable, bound: Iterable[Tensor]) -> list[object]:
+    def _watch(self, key: Hashable, storages: Iterable[UntypedStorage]) -> list[object]:
         cache = weakref.ref(self)
 
         def drop(_: object) -> None:
@@ -81,4 +115,4 @@ class Recordings:
                 recordings._unrecorded.pop(key, None)
 
         # The storage, not the tensor: a caller may pass a new view of the same memory each time.
-        return [weakref.ref(tensor.untyped_storage(), drop) for tensor in bound]
+        return [weakref.ref(storage, drop) for storage in storages]

@@ -2,27 +2,30 @@
 
 import gc
 import threading
-from collections.abc import Collection, Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from graphsplit import hazards
-from graphsplit.counters import totals
+from graphsplit import _torch
+from graphsplit.counters import progress, totals
 from graphsplit.devices import Device, Pool
-from graphsplit.errors import CaptureError, Reason, warn_uncaptured
-from graphsplit.runtime.executor import Body, Executor
+from graphsplit.errors import CaptureError, Reason, StateChange, warn
 from graphsplit.runtime.recorder import Recorder
-from graphsplit.runtime.recordings import Recording, Recordings
+from graphsplit.runtime.recordings import Recording, Recordings, Shape
+from graphsplit.runtime.trial import Trial
 from graphsplit.tensors import clone_strided, may_overlap, storage_address
 
 # One failure may be a one-off, such as a constant that an op uploads on its first call.
 _MAX_FAILURES = 2
 _MAX_WASTED_RECORDINGS = 3
-_MAX_SHAPES = 4096
+_MAX_NEW_SHAPES_IN_A_ROW = 32
+# Copying a tensor of this size in and out would cost more than a graph saves.
+_LARGE_BYTES = 2**26
 
 _BUSY = Reason(
     "another graph is being replayed or captured on this device, further up this call or on "
@@ -33,15 +36,25 @@ _SHARED_MEMORY = Reason(
     "an input shares memory with a tensor that the model writes to.", "pass a clone of it."
 )
 _CHANGING_ADDRESSES = Reason(
-    "a parameter, buffer or mutated input is at a new address call after call, and a graph is "
-    "bound to its address.",
+    "a parameter, buffer, mutated input or tensor in an object is at a new address call after "
+    "call, and a graph is bound to its address.",
     "allocate it once, and update it in place.",
 )
 _FULL = Reason(
     "more shapes are in use than there is room to record. A shape that keeps coming back will "
     "replace the least recently used one.",
-    'use fewer distinct shapes, or raise the "max_recordings" option.',
+    'use fewer distinct shapes, set "capture_sizes", or raise the "max_recordings" option.',
 )
+_NO_REPEATS = Reason(
+    "call after call has a new shape, or a new Python value that a graph would freeze: an "
+    "argument, an attribute, or metadata in a full graph.",
+    'pass a value that changes as a tensor, and set "capture_sizes" for sizes that do.',
+)
+
+Instead = Callable[[], Sequence[Any]]
+
+in_use: ContextVar["weakref.WeakSet[Recordings] | None"] = ContextVar("in_use", default=None)
+"""Collects the recordings that a call goes through, for its caller to drop."""
 
 
 class Recordable(Protocol):
@@ -52,182 +65,257 @@ class Recordable(Protocol):
         """The positions of the inputs whose values are part of the key."""
 
     @property
-    def bound(self) -> Sequence[int]: ...
+    def bound(self) -> Sequence[int]:
+        """The inputs that are used where they are. A trial may add to these, and to `written`."""
+
     @property
     def written(self) -> Sequence[int]: ...
     @property
     def parameters(self) -> Sequence[int]: ...
-    def shape_key(self, inputs: Sequence[Any]) -> Hashable: ...
-    def execute(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]: ...
-
-
-@dataclass
-class _Shape:
-    # Libraries set up handles and caches for each thread, which a capture must not see.
-    warm_threads: set[int] = field(default_factory=set)
-    failures: int = 0
-    reason: Reason | None = None
-
-
-class _Trial(Executor):
-    """A plain run that notes what a capture would trip over."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self.hazards: list[Reason] = []
-
-    def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
-        with hazards.listening(self.hazards.append, source), self._device.reporting_syncs():
-            return body(*args)
+    def key(self, inputs: Sequence[Any]) -> Hashable: ...
+    def execute(self, executor: Trial, inputs: Sequence[Any]) -> Sequence[Any]: ...
 
 
 class Runner:
-    def __init__(
-        self, function: Recordable, device: Device, max_recordings: int, borrower: Hashable | None
-    ) -> None:
+    def __init__(self, device: Device, max_recordings: int, borrower: Hashable | None) -> None:
         """With a `borrower`, outputs stay in a pool that only calls with that name share."""
-        self._function, self._device, self._borrower = function, device, borrower
+        self._device, self._borrower = device, borrower
         self._recordings = Recordings(max_recordings)
-        self._shapes: dict[Hashable, _Shape] = {}
-        self._unbound: list[int] | None = None
-        self._wasted_recordings = 0
+        self._wasted_recordings = self._new_shapes = 0
         self._last_missed_key: Hashable = None
         self._last_missed_parameters: tuple[int, ...] = ()
+        self._last_hazard: Reason | None = None
+        self._unpromising: Reason | None = None
+        """Why the first call of a shape is not worth a trial at present."""
         self._said: set[Reason] = set()
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        function = self._function
-        shape_key = function.shape_key(inputs)
-        key = shape_key, tuple([inputs[index].data_ptr() for index in function.bound])
+    def __call__(
+        self, function: Recordable, inputs: Sequence[Any], instead: Instead
+    ) -> Sequence[Any]:
+        """`instead` makes the same call some other way."""
+        if (used := in_use.get()) is not None:
+            used.add(self._recordings)
+        shape = self._recordings.shapes.get(function.key(inputs))
+        if shape is None:
+            shape = self._new_shape(function, inputs)
+            self._new_shapes += 1
+            if self._new_shapes > _MAX_NEW_SHAPES_IN_A_ROW and not progress.warming_up:
+                self._unpromising = self._unpromising or _NO_REPEATS
+            if self._unpromising is not None and not progress.warming_up:
+                return self.fall_back(self._unpromising, instead)
+        key = shape, tuple(map(Tensor.data_ptr, map(inputs.__getitem__, shape.bound)))
         recording = self._recordings.find(key)
         if recording is None:
-            return self._miss(shape_key, key, inputs)
-        return self._with_graphs(recording, inputs)
+            return self._miss(function, key, inputs, instead)
+        return self._with_graphs(function, recording, inputs, instead)
 
-    def _miss(self, shape_key: Hashable, key: Hashable, inputs: Sequence[Any]) -> list[Any]:
-        if len(self._shapes) >= _MAX_SHAPES and shape_key not in self._shapes:
-            self._shapes.clear()
-        shape = self._shapes.setdefault(shape_key, _Shape())
+    def fall_back(self, reason: Reason | None, instead: Instead) -> Sequence[Any]:
+        self.say_once(reason)
+        totals.fallbacks += 1
+        return instead()
+
+    def say_once(self, reason: Reason | None, headline: str = "not capturing") -> None:
+        if reason is not None and reason not in self._said:
+            self._said.add(reason)
+            warn(reason.message(headline))
+
+    @property
+    def drops(self) -> int:
+        """How often its recordings were dropped. What a caller has learnt is then stale too."""
+        return self._recordings.drops
+
+    def skip_trial(self, function: Recordable, inputs: Sequence[Any]) -> None:
+        self._new_shape(function, inputs).warm_threads.add(threading.get_ident())
+
+    def _new_shape(self, function: Recordable, inputs: Sequence[Any]) -> Shape:
+        shape = Shape((), ())
+        _bind(shape, inputs, function.bound, function.written)
+        return self._recordings.add_shape(function.key(inputs), shape)
+
+    def _miss(
+        self,
+        function: Recordable,
+        key: tuple[Shape, tuple[int, ...]],
+        inputs: Sequence[Any],
+        instead: Instead,
+    ) -> Sequence[Any]:
+        shape = key[0]
         if shape.failures >= _MAX_FAILURES:
-            return self._fall_back(shape.reason, inputs)
-        recording = self._recordings.note_call(key, (inputs[i] for i in self._function.bound))
-        is_another_layer = self._follows_another_layer(key, inputs)
+            return self.fall_back(shape.reason, instead)
+        storages = (inputs[index].untyped_storage() for index in shape.bound)
+        recording = self._recordings.note_call(key, storages)
+        is_another_layer = self._follows_another_layer(key, _addresses(function, inputs))
 
         if threading.get_ident() not in shape.warm_threads:
-            return self._try_out(shape, inputs)
+            return self._try_out(function, shape, inputs, instead)
         if not self._recordings.has_room_for(recording):
-            return self._fall_back(_FULL, inputs)
+            return self.fall_back(_FULL, instead)
         recording.speculative = recording.calls == 1
         if recording.speculative and self._wasted_recordings >= _MAX_WASTED_RECORDINGS:
-            if is_another_layer:
-                return self._function.execute(Executor(), inputs)
-            return self._fall_back(_CHANGING_ADDRESSES, inputs)
-        try:
-            return self._with_graphs(recording, inputs)
-        except CaptureError as error:
-            self._note_failure(shape, error.reason)
-            raise
+            return instead() if is_another_layer else self.fall_back(_CHANGING_ADDRESSES, instead)
+        return self._with_graphs(function, recording, inputs, instead)
 
-    def _follows_another_layer(self, key: Hashable, inputs: Sequence[Any]) -> bool:
+    def _follows_another_layer(self, key: Hashable, parameters: tuple[int, ...]) -> bool:
         """Layers that share one graph each come with their own parameters, and come again."""
         last_key, last_parameters = self._last_missed_key, self._last_missed_parameters
-        parameters = self._parameter_addresses(inputs)
         self._last_missed_key, self._last_missed_parameters = key, parameters
         return parameters != last_parameters and self._recordings.knows(last_key)
 
-    def _try_out(self, shape: _Shape, inputs: Sequence[Any]) -> list[Any]:
-        if not self._device.is_free():
-            return self._fall_back(_BUSY, inputs)
-        trial = _Trial(self._device)
-        results = self._function.execute(trial, inputs)
-        if trial.hazards:
-            self._note_failure(shape, trial.hazards[0])
-        else:
-            shape.warm_threads.add(threading.get_ident())
-        return results
-
-    def _note_failure(self, shape: _Shape, reason: Reason) -> None:
-        shape.failures += 1
-        shape.reason = reason
-        shape.warm_threads.clear()
-
-    def _with_graphs(self, recording: Recording, inputs: Sequence[Any]) -> list[Any]:
-        if self._shares_memory(recording, inputs):
-            return self._fall_back(_SHARED_MEMORY, inputs)
+    def _try_out(
+        self, function: Recordable, shape: Shape, inputs: Sequence[Any], instead: Instead
+    ) -> Sequence[Any]:
         if not self._device.acquire():
-            return self._fall_back(_BUSY, inputs)
+            return self.fall_back(_BUSY, instead)
         try:
-            pool = recording.pool or self._pool_for(inputs)
-            if self._borrower is not None:
-                if recording.tape is None and any(
-                    pool.holds(inputs[i]) for i in self._function.bound
-                ):
-                    return self._fall_back(_SHARED_MEMORY, inputs)
-                # An output of the last call is about to be overwritten.
-                inputs = list(inputs)
-                for index in self._unbound_tensors(inputs):
-                    if pool.holds(inputs[index]):
-                        inputs[index] = clone_strided(inputs[index])
-            if recording.tape is None:
-                return self._record(recording, pool, inputs)
-            if recording.speculative:
-                recording.speculative = False
-                self._wasted_recordings -= 1
-            totals.replays += 1
-            return recording.tape.replay(inputs)
+            progress.trials += 1
+            counts = [_write_count(inputs[index]) for index in shape.copied]
+            # The first trial lets a library set itself up, and the second lets it skip its syncs.
+            with Trial(self._device, claims_capturing=shape.failures > 0) as trial:
+                results = function.execute(trial, trial.inputs(inputs))
+            self._learn(shape, inputs, trial, counts)
+        except CaptureError as error:
+            _note_failure(shape, error.reason)
+            raise
         finally:
             self._device.release()
-            if self._function.written:
-                # Autograd must learn of writes that went past the dispatcher.
-                written = [inputs[index] for index in self._function.written]
-                torch.autograd.graph.increment_version(written)
 
-    def _record(self, recording: Recording, pool: Pool, inputs: Sequence[Any]) -> list[Any]:
-        recorder = Recorder(pool, self._function.bound, self._function.sizes)
+        last_hazard, self._last_hazard = self._last_hazard, next(iter(trial.scope.found), None)
+        if self._last_hazard is None:
+            shape.warm_threads.add(threading.get_ident())
+            return results
+        _note_failure(shape, self._last_hazard)
+        if isinstance(last_hazard, StateChange) and last_hazard == self._last_hazard:
+            self._unpromising = last_hazard
+            self.say_once(last_hazard)
+        elif shape.failures >= _MAX_FAILURES:
+            self.say_once(shape.reason)
+        return results
+
+    def _learn(
+        self, shape: Shape, inputs: Sequence[Any], trial: Trial, counts: Sequence[int]
+    ) -> None:
+        """Uncompiled code declares no writes, so its trial is the first to show them."""
+        seen = trial.seen
+        if not seen.written and not seen.exposed:
+            return
+        written = [
+            i for i, n in zip(shape.copied, counts, strict=True) if _write_count(inputs[i]) != n
+        ]
+        for index in (*shape.bound, *shape.copied):
+            tensor = inputs[index]
+            if storage_address(tensor) in seen.written or (
+                storage_address(tensor) in seen.exposed
+                and not isinstance(tensor, torch.nn.Parameter)
+                and (
+                    index not in shape.copied
+                    or tensor.nbytes >= _LARGE_BYTES
+                    or tensor.device != self._device.device
+                )
+            ):
+                written.append(index)
+        bound = shape.bound
+        _bind(shape, inputs, bound, [*shape.written, *written])
+        if shape.bound != bound:  # So that the next call does not count as the first.
+            key = shape, tuple(inputs[index].data_ptr() for index in shape.bound)
+            self._recordings.note_call(key, (inputs[i].untyped_storage() for i in shape.bound))
+
+    def _with_graphs(
+        self, function: Recordable, recording: Recording, inputs: Sequence[Any], instead: Instead
+    ) -> Sequence[Any]:
+        shape = recording.key[0]
+        if shape.written and _shares_memory(recording, inputs):
+            return self.fall_back(_SHARED_MEMORY, instead)
+        if not self._device.acquire():
+            return self.fall_back(_BUSY, instead)
+        try:
+            pool = recording.pool or self._pool_for(function, inputs)
+            if self._borrower is None or not (
+                recording.tape is None and any(pool.holds(inputs[i]) for i in shape.bound)
+            ):
+                return self._record_or_replay(function, recording, pool, inputs)
+        except CaptureError as error:
+            self._recordings.remove(recording)
+            _note_failure(shape, error.reason)
+            raise
+        finally:
+            self._device.release()
+            if shape.written:
+                # Autograd must learn of writes that went past the dispatcher.
+                torch.autograd.graph.increment_version([inputs[i] for i in shape.written])
+        return self.fall_back(_SHARED_MEMORY, instead)
+
+    def _record_or_replay(
+        self, function: Recordable, recording: Recording, pool: Pool, inputs: Sequence[Any]
+    ) -> Sequence[Any]:
+        self._new_shapes, self._unpromising = 0, None
+        if self._borrower is not None:
+            # An output of the last call is about to be overwritten.
+            inputs = list(inputs)
+            for index in recording.key[0].copied:
+                if pool.holds(inputs[index]):
+                    inputs[index] = clone_strided(inputs[index])
+        if recording.tape is None:
+            return self._record(function, recording, pool, inputs)
+        if recording.speculative:
+            recording.speculative = False
+            self._wasted_recordings -= 1
+        totals.replays += 1
+        return recording.tape.replay(inputs)
+
+    def _record(
+        self, function: Recordable, recording: Recording, pool: Pool, inputs: Sequence[Any]
+    ) -> Sequence[Any]:
+        recorder = Recorder(self._device, pool, recording.key[0].bound, function.sizes)
         with _no_garbage_collection():
-            pool.prepare()
-            results = self._function.execute(recorder, inputs)
+            with recorder:
+                results = function.execute(recorder, recorder.inputs(inputs))
             recording.tape, outputs = recorder.finish(results, self._borrower is not None)
         recording.pool = pool
-        self._recordings.add(recording)
+        outside = [reference() for reference in recorder.seen.outside.values()]
+        self._recordings.add(recording, [storage for storage in outside if storage is not None])
         self._wasted_recordings += recording.speculative
         totals.recordings += 1
         return outputs
 
-    def _pool_for(self, inputs: Sequence[Any]) -> Pool:
+    def _pool_for(self, function: Recordable, inputs: Sequence[Any]) -> Pool:
         if self._borrower is None:
             return self._device.pool(None)
         # Two instances of a class share their compiled code, but must not share outputs.
-        return self._device.pool((self._borrower, self._parameter_addresses(inputs)))
+        return self._device.pool((self._borrower, _addresses(function, inputs)))
 
-    def _parameter_addresses(self, inputs: Sequence[Any]) -> tuple[int, ...]:
-        return tuple(inputs[index].data_ptr() for index in self._function.parameters)
 
-    def _unbound_tensors(self, inputs: Sequence[Any]) -> list[int]:
-        if self._unbound is None:
-            tensors = {index for index, value in enumerate(inputs) if isinstance(value, Tensor)}
-            self._unbound = sorted(tensors.difference(self._function.bound))
-        return self._unbound
+def _addresses(function: Recordable, inputs: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(inputs[index].data_ptr() for index in function.parameters)
 
-    def _shares_memory(self, recording: Recording, inputs: Sequence[Any]) -> bool:
-        """A copy of such an input would miss the write."""
-        written = self._function.written
-        if not written:
-            return False
-        if recording.written_storages is None:
-            recording.written_storages = {storage_address(inputs[index]) for index in written}
-        return any(
-            storage_address(inputs[index]) in recording.written_storages
-            and any(may_overlap(inputs[index], inputs[other]) for other in written)
-            for index in self._unbound_tensors(inputs)
-        )
 
-    def _fall_back(self, reason: Reason | None, inputs: Sequence[Any]) -> list[Any]:
-        if reason is not None and reason not in self._said:
-            self._said.add(reason)
-            warn_uncaptured(reason)
-        totals.fallbacks += 1
-        return self._function.execute(Executor(), inputs)
+def _bind(
+    shape: Shape, inputs: Sequence[Any], bound: Sequence[int], written: Sequence[int]
+) -> None:
+    fixed = {*bound, *written}
+    shape.bound, shape.written = sorted(fixed), sorted(set(written))
+    shape.copied = [i for i, x in enumerate(inputs) if i not in fixed and isinstance(x, Tensor)]
+
+
+def _write_count(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else _torch.write_count(tensor)
+
+
+def _note_failure(shape: Shape, reason: Reason) -> None:
+    shape.failures += 1
+    shape.reason = reason
+    shape.warm_threads.clear()
+
+
+def _shares_memory(recording: Recording, inputs: Sequence[Any]) -> bool:
+    """A copy of such an input would miss the write."""
+    shape = recording.key[0]
+    if recording.written_storages is None:
+        recording.written_storages = {storage_address(inputs[index]) for index in shape.written}
+    return any(
+        storage_address(inputs[index]) in recording.written_storages
+        and any(may_overlap(inputs[index], inputs[other]) for other in shape.written)
+        for index in shape.copied
+    )
 
 
 @contextmanager

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.arguments import Arguments, Slot
 from graphsplit.runtime.executor import Body
-from graphsplit.tensors import clone_strided, copy_into
+from graphsplit.tensors import clone_strided, copy_into, copy_padded
 
 Entry = Callable[[list[Any]], Any]
 
@@ -28,6 +29,21 @@ def copy_entry(buffer: Tensor, slot: int) -> Entry:
         return lambda slots: copy_into(buffer, slots[slot])
     copy = buffer.copy_
     return lambda slots: copy(slots[slot])
+
+
+def padding_entry(buffer: Tensor, slot: int) -> Entry:
+    return lambda slots: copy_padded(buffer, slots[slot])
+
+
+def write_back_entry(buffer: Tensor, slot: int) -> Entry:
+    """For an input whose copy may have been written to by code that declares no writes."""
+
+    def entry(slots: list[Any]) -> None:
+        original = slots[slot]
+        with torch.inference_mode():
+            copy_into(original.data, buffer[tuple(map(slice, original.shape))])
+
+    return entry
 
 
 class InputCopy:

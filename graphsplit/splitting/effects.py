@@ -1,6 +1,5 @@
 """Find out what each node does, by watching the ops that it runs on fake tensors."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,7 @@ from graphsplit.splitting.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.targets import is_custom_op, keys_of, sole_overload
+from graphsplit.targets import is_custom_op, keys_of, sole_overload, written_by
 from graphsplit.tensors import storage_ids, tensors_in
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided"}
@@ -62,13 +61,8 @@ class _Watcher(_torch.TorchDispatchMode):
     def _note(self, op: _torch.OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         effects, name = self.effects, op.overloadpacket.__name__
         self.ops.append(op)
-        names = [argument.name for argument in _torch.schema_of(op).arguments]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        writes = storage_ids([given.get(argument) for argument in _written_arguments(op)])
-        if "batch_norm" in name and given.get("training"):
-            # These ops do not declare that they update the running statistics.
-            writes |= storage_ids([given.get("running_mean"), given.get("running_var")])
-        only_views = storage_ids(result) <= storage_ids(given)
+        writes = storage_ids(written_by(op, args, kwargs))
+        only_views = storage_ids(result) <= storage_ids((args, kwargs))
         effects.writes |= writes
         effects.syncs |= torch.Tag.data_dependent_output in op.tags
         effects.uploads |= name.startswith("lift_fresh") and result.device.type != "cpu"
@@ -81,12 +75,6 @@ class _Watcher(_torch.TorchDispatchMode):
         effects.pure &= not (
             writes or is_custom_op(op) or torch.Tag.nondeterministic_seeded in op.tags
         )
-
-
-@functools.cache
-def _written_arguments(op: _torch.OpOverload) -> list[str]:
-    arguments = _torch.schema_of(op).arguments
-    return [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
 def effects_of(node: fx.Node, composites: bool) -> Effects:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.splitting.nodes import SYMBOLIC, copy_graph, value_of
+from graphsplit.splitting.nodes import copy_graph, value_of
+from graphsplit.tensors import SYMBOLIC
 
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
 

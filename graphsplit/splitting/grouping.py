@@ -73,6 +73,11 @@ class StepBuilder:
             else:
                 steps += self._calls([*derived, *group])
         results = [self._slots[n].index for n in output_bases if self._role(n) is not Role.INPUT]
+        self.result_rows = tuple(
+            node.meta.get("rows", [None])[0]
+            for node in output_bases
+            if self._role(node) is not Role.INPUT
+        )
         views = self._calls(output_views)
         return steps, tuple(results), views, self._with_slots(output.args[0])
 
@@ -220,6 +225,10 @@ class StepBuilder:
             name=verdict.split_at.name if verdict.split_at else name_of(node),
             source=source_of_node(node),
             reason=verdict.reason,
+            captures_as=verdict.split_at if verdict.capturable else None,
+            modules=node.meta["opaque_call"].modules if "opaque_call" in node.meta else (),
+            cuts={self._slots[a].index: cut for a, cut in node.meta.get("cuts", {}).items()},
+            result_rows=node.meta.get("rows", ()),
         )
 
     def _kept_apart(self, node: fx.Node, result: Any, layout: Expectation) -> Expectation:

@@ -3,20 +3,17 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.source import source_of_node
-from graphsplit.tensors import leaves, map_leaves, tensors_in
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from graphsplit.tensors import SYMBOLIC, leaves, map_leaves, tensors_in
 
 
 class UnsplittableError(GraphsplitError):
@@ -88,7 +85,7 @@ def symbols_in(value: Any) -> set[sympy.Symbol]:
 
 
 def run_on_fakes(
-    node: fx.Node, watcher: _torch.TorchDispatchMode | None = None, *, composites: bool = False
+    node: fx.Node, watcher: AbstractContextManager[Any] | None = None, *, composites: bool = False
 ) -> Any:
     """Run `node` again on the fake values of its arguments.
 

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from graphsplit.errors import Reason
-from graphsplit.hazards import HOST_SYNC
+from graphsplit.hazards import DATA_DEPENDENT, HOST_SYNC, UPLOAD
 from graphsplit.source import source_of_node
 from graphsplit.splitting.effects import Effects
 from graphsplit.splitting.nodes import input_values, symbols_in, unpacked_from, value_of
@@ -23,6 +23,8 @@ class Verdict:
     split_at: Target | None = None
     reason: Reason | None = None
     """Why a node runs eagerly although nobody asked for that."""
+    capturable: bool = False
+    """Nothing around this split point keeps it out of a full graph."""
 
 
 def assign_roles(
@@ -46,7 +48,7 @@ def assign_roles(
             return Verdict(verdicts[container].role)
         effect = effects[node]
         if target := next((targets[key] for key in effect.keys if key in targets), None):
-            return Verdict(Role.EAGER, split_at=target)
+            return Verdict(Role.EAGER, split_at=target, capturable=not obstacle(node, effect))
         if _is_derived(node, effect):
             return Verdict(Role.DERIVED)
         if problem := obstacle(node, effect):
@@ -57,12 +59,12 @@ def assign_roles(
         if effect.syncs:
             return HOST_SYNC, "keep the value in a tensor."
         if node in data_dependent or not data_dependent.isdisjoint(node.all_input_nodes):
-            return "a size here depends on the values in a tensor.", "use a mask and fixed sizes."
+            return DATA_DEPENDENT, "use a mask and fixed sizes."
         for tensor in tensors_in([value_of(node), input_values(node)]):
             if tensor.device != device:
                 return f"it uses a tensor on {tensor.device}.", f"keep that tensor on {device}."
         if effect.uploads and not folds_constants:
-            return "it copies Python data to the device.", "use torch.full, or a buffer."
+            return UPLOAD, "use torch.full, or a buffer."
         return None
 
     for node in graph.nodes:

@@ -17,15 +17,23 @@ from graphsplit.splitting.grouping import StepBuilder
 from graphsplit.splitting.nodes import calls, copy_graph, symbols_in, value_of
 from graphsplit.splitting.regions import annotate_modes
 from graphsplit.splitting.roles import assign_roles
+from graphsplit.splitting.tokens import plan_padding
 from graphsplit.splitting.vetting import vet
 from graphsplit.targets import Target
 from graphsplit.tensors import storage_ids, tensors_in
 
 
 def split_graph(
-    module: fx.GraphModule, targets: Mapping[Hashable, Target], *, folds_constants: bool = True
+    module: fx.GraphModule,
+    targets: Mapping[Hashable, Target],
+    *,
+    folds_constants: bool = True,
+    token_dims: Mapping[str | int, int] | None = None,
 ) -> Program:
-    """Raises UnsplittableError for a graph that is only safe to run as it is."""
+    """Raises UnsplittableError for a graph that is only safe to run as it is.
+
+    With `token_dims`, even empty ones, the program also says whether and how it can be padded.
+    """
     graph = copy_graph(module)
     constants = _lift_tensor_attributes(graph)
     needs_grad, grad_at_exit = annotate_modes(graph)
@@ -48,8 +56,6 @@ def split_graph(
     verdicts = assign_roles(
         graph, effects, targets, device, known_symbols, folds_constants=folds_constants
     )
-    builder = StepBuilder(graph, verdicts, effects, written, known_symbols, needs_grad)
-    steps, results, output_views, outputs = builder.build()
 
     def inputs_where(test: Any) -> tuple[int, ...]:
         return tuple(index for index, node in enumerate(inputs) if test(node, value_of(node)))
@@ -57,6 +63,13 @@ def split_graph(
     written_inputs = inputs_where(lambda _, value: storage_ids(value) & written)
     parameters = inputs_where(lambda _, value: isinstance(value, torch.nn.Parameter))
     state = inputs_where(lambda node, _: _torch.is_module_state(node) or "attribute" in node.meta)
+    bound = tuple(sorted({*written_inputs, *parameters, *state}))
+    tokens = None
+    if token_dims is not None and not needs_grad:
+        tokens = plan_padding(graph, verdicts, effects, bound, token_dims)
+    builder = StepBuilder(graph, verdicts, effects, written, known_symbols, needs_grad)
+    steps, results, output_views, outputs = builder.build()
+    integers = inputs_where(lambda _, value: isinstance(value, torch.SymInt))
     keyed = inputs_where(
         lambda _, value: isinstance(value, torch.SymInt) and symbols_in(value) & builder.symbols
     )
@@ -68,7 +81,7 @@ def split_graph(
         slot_count=builder.slot_count,
         constants=constants,
         sizes={index: value_of(inputs[index]).node.expr for index in keyed},
-        bound=tuple(sorted({*written_inputs, *parameters, *state})),
+        bound=bound,
         written=written_inputs,
         parameters=parameters,
         device=device,
@@ -77,6 +90,9 @@ def split_graph(
         matched=frozenset(
             targets[key] for effect in effects.values() for key in effect.keys if key in targets
         ),
+        integers={index: value_of(inputs[index]).node.expr for index in integers},
+        tokens=tokens,
+        result_rows=builder.result_rows,
     )
 
 

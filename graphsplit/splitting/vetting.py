@@ -7,7 +7,6 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.splitting.nodes import (
-    SYMBOLIC,
     UnsplittableError,
     calls,
     input_values,
@@ -16,7 +15,7 @@ from graphsplit.splitting.nodes import (
     run_on_fakes,
     value_of,
 )
-from graphsplit.tensors import leaves, storage_ids, tensors_in
+from graphsplit.tensors import SYMBOLIC, leaves, storage_ids, tensors_in
 
 
 def vet(graph: fx.Graph) -> None:

@@ -1,0 +1,4 @@
+"""Graphs without a compiler: the forward pass is captured as it runs, and split points break it.
+
+`calls.Breakable` is the entry. It hands the runner a `forward.Forward` for each call.
+"""

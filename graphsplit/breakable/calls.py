@@ -1,0 +1,177 @@
+"""Run an uncompiled model: find each call's key, its padding and its kind of graphs."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from graphsplit import hazards, registry
+from graphsplit.breakable.forward import Call, Forward, Model
+from graphsplit.breakable.points import SplitPoints
+from graphsplit.breakable.tracing import PaddingPlan, plan_padding
+from graphsplit.context import graphs_for_call
+from graphsplit.devices import graph_device, has_graphs
+from graphsplit.errors import Reason
+from graphsplit.modes import settings_key
+from graphsplit.options import Options
+from graphsplit.padding.arguments import TokenArguments
+from graphsplit.padding.symbols import NOT_IN_FULL_GRAPH, NOT_PADDING, WRITES_TOKENS
+from graphsplit.runtime.full import UNUSUAL_TENSOR, FullGraphs
+from graphsplit.runtime.runner import Runner
+from graphsplit.unmatched import warn_unmatched
+
+# A branch on the token count needs a check for each of its sides.
+_MAX_PADDING_CHECKS = 4
+_MAX_REMEMBERED = 16384
+
+
+class Breakable:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, arguments: TokenArguments
+    ) -> None:
+        self._model = Model(function, options, arguments)
+        self._runners: dict[torch.device, Runner] = {}
+        self._has_run = False
+        self._full = FullGraphs(options)
+        self._written: dict[Hashable, Sequence[int]] = {}
+        self._plans: dict[Hashable, list[PaddingPlan]] = {}
+        self._verdicts: dict[Hashable, PaddingPlan | Reason] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        options = self._model.options
+        graphs = graphs_for_call(options)
+        if graphs == "none":
+            return self._model.function(*args, **kwargs)
+        call = Call(self._model, args, kwargs)
+        contents = call.contents
+        loose = (x for index, x in enumerate(contents.tensors) if index not in contents.pinned)
+        device = next((x.device for x in call.inputs if _is_accelerated(x)), torch.device("cpu"))
+        if not has_graphs(device, options.simulate):
+            return call.run()[0][0]
+        if (runner := self._runners.get(device)) is None:
+            borrower = object() if options.borrow_outputs else None
+            runner = Runner(
+                graph_device(device, options.simulate), options.recording_limit, borrower
+            )
+            runner = self._runners.setdefault(device, runner)
+        if not contents.is_ordinary:
+            results = runner.fall_back(UNUSUAL_TENSOR, call.run)
+        elif torch.is_grad_enabled() and any(x.requires_grad for x in loose):
+            results = runner.fall_back(hazards.GRADIENTS, call.run)
+        else:
+            results = self._run(runner, call, graphs)
+        return results[0][0]
+
+    def _run(self, runner: Runner, call: Call, graphs: str) -> Sequence[Any]:
+        structure = call.contents.key, settings_key(), registry.version, runner.drops
+        options, inputs, forward, padding = self._model.options, call.inputs, None, None
+        # Until a real call has shown what the model writes to, nothing is padded.
+        written = self._written.get(structure) if options.capture_sizes else None
+        if written is not None and (found := self._tokens(call, written)):
+            token_dims, count = found
+            if (size := options.padded_size(count)) is None:
+                return runner.fall_back(None, call.run)
+            if forward := self._padded(runner, call, structure, token_dims, count, size):
+                inputs, padding = [*inputs, count], (count, size)
+        forward = forward or Forward(call, structure)
+
+        if graphs == "full":
+            piecewise = functools.partial(self._run, runner, call, "piecewise")
+            results = self._full.call(runner, forward, inputs, piecewise, padding)
+        else:
+            results = runner(forward, inputs, call.run)
+        if forward.matched is not None:
+            self._after_running_python(runner, call, structure, forward, graphs)
+        return results
+
+    def _after_running_python(
+        self, runner: Runner, call: Call, structure: Hashable, forward: Forward, graphs: str
+    ) -> None:
+        options = self._model.options
+        if not self._has_run:
+            self._has_run = True
+            warn_unmatched(options, forward.matched or ())
+        for reason in forward.left_out:
+            runner.say_once(reason, NOT_IN_FULL_GRAPH)
+        written = forward.written_in_trial
+        if not options.capture_sizes or written is None or structure in self._written:
+            return
+        _remember(self._written, structure, written)
+        if (found := self._tokens(call, written)) and (size := options.padded_size(found[1])):
+            padded = self._padded(runner, call, structure, *found, size)
+            trusts_an_op = padded and padded.plan and padded.plan.trusts_an_op
+            # torch's own kernels need no warming up at each size.
+            if padded and graphs != "full" and (size == found[1] or not trusts_an_op):
+                runner.skip_trial(padded, call.inputs)
+
+    def _tokens(self, call: Call, written: Sequence[int]) -> tuple[dict[int, int], int] | None:
+        """The token dims by the position of an input, and the count."""
+        arguments = self._model.arguments
+        positions = {id(tensor): index for index, tensor in enumerate(call.contents.tensors)}
+        found = [
+            (positions[id(tensor)], dim, tensor.size(dim))
+            for tensor, dim in arguments.candidates(call.args, call.kwargs)
+            if arguments.are_named or positions[id(tensor)] not in {*written, *call.contents.pinned}
+        ]
+        if not found:
+            return None
+        count = found[0][2]
+        return {index: dim for index, dim, size in found if size == count}, count
+
+    def _padded(
+        self,
+        runner: Runner,
+        call: Call,
+        structure: Hashable,
+        token_dims: dict[int, int],
+        count: int,
+        size: int,
+    ) -> Forward | None:
+        if count < 2:
+            return None
+        written = self._written.get(structure, ())
+        if token_dims.keys() & {*written, *call.contents.pinned}:
+            runner.say_once(Reason(WRITES_TOKENS, "write to a clone of it."), NOT_PADDING)
+            return None
+        forward = Forward(call, structure, written, token_dims, size)
+        verdict = self._verdicts.get((forward.without_size, count))
+        if verdict is None:
+            verdict = self._check(call, forward.without_size, token_dims, count, size)
+            _remember(self._verdicts, (forward.without_size, count), verdict)
+        if isinstance(verdict, Reason):
+            runner.say_once(verdict, NOT_PADDING)
+            return None
+        forward.plan = verdict
+        return forward
+
+    def _check(
+        self, call: Call, key: Hashable, token_dims: dict[int, int], count: int, size: int
+    ) -> PaddingPlan | Reason:
+        plans, objection = self._plans.get(key, []), None
+        for plan in plans:
+            if (objection := plan.guards.objection(count)) is None:
+                break
+        else:
+            if objection and len(plans) == _MAX_PADDING_CHECKS:
+                return objection
+            plan = plan_padding(
+                self._model.function,
+                (call.args, call.kwargs),
+                {id(call.inputs[index]): dim for index, dim in token_dims.items()},
+                count,
+                SplitPoints(self._model.options),
+                call.tracked(call.args, call.kwargs),
+            )
+            _remember(self._plans, key, [*plans, plan])
+        return plan.refusal or plan.guards.objection(size) or plan
+
+
+def _is_accelerated(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _MAX_REMEMBERED:
+        table.clear()
+    table[key] = value

@@ -1,0 +1,179 @@
+"""One call of an uncompiled model, as a function that the runner can record."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphsplit.breakable.outputs import Outputs
+from graphsplit.breakable.points import SplitPoints
+from graphsplit.breakable.splitter import NO_PADDING, Padding, Splitter
+from graphsplit.breakable.tracing import PaddingPlan
+from graphsplit.contents import MAX_MODEL_CONTAINER, Contents, Tracked
+from graphsplit.errors import CaptureError, Reason, StateChange
+from graphsplit.options import Options
+from graphsplit.padding.arguments import TokenArguments
+from graphsplit.padding.rows import share_token_count
+from graphsplit.runtime.trial import Trial
+from graphsplit.targets import Target
+from graphsplit.tensors import contiguous_strides, layout_of, map_leaves, storage_address
+
+_KEEP_IN_TENSORS = (
+    "keep the state in tensors that are allocated once and updated in place, as a transformers "
+    "`StaticCache` does."
+)
+
+
+@dataclass(eq=False)
+class Model:
+    """What is the same for every call."""
+
+    function: Callable[..., Any]
+    options: Options
+    arguments: TokenArguments
+    snapshots: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+
+    def state(self) -> dict[str, Any]:
+        return _state_of(self.function)
+
+
+class Call:
+    def __init__(self, model: Model, args: Any, kwargs: Any) -> None:
+        self.model, self.args, self.kwargs = model, args, kwargs
+        state = model.state()
+        # In an object, tensors are bound by address.
+        held = state["self"] if model.function is state.get("self") else SimpleNamespace(**state)
+        self.contents = contents = Contents((held, args, kwargs), model.snapshots)
+        self.inputs = [*contents.tensors, *contents.weights, *contents.objects]
+
+    def run(self) -> list[Any]:
+        return [[self.model.function(*self.args, **self.kwargs)]]
+
+    def tracked(self, args: Any, kwargs: Any) -> Tracked:
+        roots = self.model.state() | self.model.arguments.named(args, kwargs)
+        return Tracked(roots, MAX_MODEL_CONTAINER)
+
+
+class Forward:
+    """With a `plan`, the real token count follows the call's inputs."""
+
+    sizes: Collection[int] = ()
+    parameters: Sequence[int] = ()
+
+    def __init__(
+        self,
+        call: Call,
+        structure: Hashable,
+        written: Sequence[int] = (),
+        token_dims: Mapping[int, int] | None = None,
+        size: int = 0,
+    ) -> None:
+        """`token_dims` is by the position of an input."""
+        self._call, self._size, self.written = call, size, written
+        self._token_dims = token_dims or {}
+        layouts: list[Any] = [*map(layout_of, call.contents.tensors)]
+        for index, dim in self._token_dims.items():
+            shape, _, *rest = layouts[index]
+            layouts[index] = shape[:dim], shape[dim + 1 :], *rest
+        self.without_size = structure, *layouts
+        self.plan: PaddingPlan | None = None
+        # Set whenever the model's Python has run.
+        self.matched: Collection[Target] | None = None
+        self.left_out: Sequence[Reason] = ()
+        self.written_in_trial: list[int] | None = None
+        """Set by a trial that finds nothing wrong."""
+
+    @property
+    def bound(self) -> Sequence[int]:
+        return self._call.contents.bound
+
+    def key(self, inputs: Sequence[Any]) -> Hashable:
+        return self.without_size, self.plan, self._size
+
+    def execute(self, executor: Trial, inputs: Sequence[Any]) -> Sequence[Any]:
+        call, plan, options = self._call, self.plan, self._call.model.options
+        given = list(call.inputs)
+        for index, tensor in enumerate(call.contents.tensors):
+            if (dim := self._token_dims.get(index)) is not None:
+                shape = (*tensor.shape[:dim], self._size, *tensor.shape[dim + 1 :])
+                given[index] = executor.place(inputs[index], (shape, contiguous_strides(shape)))
+            elif tensor.device == executor.device.device:
+                given[index] = executor.place(inputs[index])
+        live = {id(x): inputs[index] for index, x in enumerate(call.inputs) if x is given[index]}
+        padding = plan and Padding(plan, self._size, inputs[-1])
+        if plan and (plan.trusts_an_op or executor.scope.metadata is not None):
+            share_token_count(executor, inputs[-1])
+        args, kwargs = call.args, call.kwargs
+        is_as_given = not executor.records and plan is None
+        if not is_as_given:
+            stand_ins = {id(x): y for x, y in zip(call.inputs, given, strict=True)}
+            args, kwargs = map_leaves(lambda leaf: stand_ins.get(id(leaf), leaf), (args, kwargs))
+
+        before, state = call.tracked(args, kwargs), call.model.state()
+        splitter = Splitter(executor, SplitPoints(options), live, padding)
+        with _no_cached_casts():
+            output = splitter.run(call.model.function, args, kwargs)
+        self.matched, self.left_out = splitter.matched, splitter.left_out
+        rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
+        if changed := before.first_change() or next(rebound, None):
+            cause = f"it changes `{changed}`, which a replay would not do."
+            executor.scope.found.insert(0, StateChange(cause, _KEEP_IN_TENSORS))
+            if executor.records:
+                raise CaptureError(executor.scope.found[0])
+        try:
+            rows = plan and plan.outputs
+            outputs = Outputs(
+                output, given, inputs, before.ids, rows, borrows=options.borrow_outputs
+            )
+        except ValueError as error:
+            fix = NO_PADDING if plan else "return tensors, in containers or plain objects."
+            reason = Reason(f"it returns {error}, which a replay could not make again.", fix)
+            if not is_as_given:
+                raise CaptureError(reason) from None
+            executor.scope.note(reason)
+
+        if not is_as_given:
+            return executor.eager(outputs.body(), (padding and padding.count, *outputs.values), {})
+        if not executor.scope.found:
+            tensors = enumerate(call.contents.tensors)
+            self.written_in_trial = [
+                index for index, x in tensors if storage_address(x) in executor.seen.written
+            ]
+        return [[output]]
+
+
+def _state_of(function: Any) -> dict[str, Any]:
+    """The modules and tensors that `function` names, or the object that it is or belongs to."""
+    if isinstance(function, nn.Module):
+        return {"self": function}
+    if inspect.ismethod(function):
+        return {"self": function.__self__}
+    if isinstance(function, functools.partial):
+        return _state_of(function.func) | {"args": function.args} | function.keywords
+    if not inspect.isfunction(function):
+        return dict(getattr(function, "__dict__", {}))
+    code, names = function.__code__, function.__globals__
+    named = {name: names[name] for name in code.co_names if name in names}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            named[name] = cell.cell_contents
+    state = {name: x for name, x in named.items() if isinstance(x, nn.Module | Tensor)}
+    return state | _state_of(function.__wrapped__) if hasattr(function, "__wrapped__") else state
+
+
+@contextmanager
+def _no_cached_casts() -> Iterator[None]:
+    """Autocast would share its casts of the weights between graphs and the code around them."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

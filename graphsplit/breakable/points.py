@@ -1,0 +1,58 @@
+"""Recognise the calls of split points in code that is really running."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from graphsplit import _torch, registry
+from graphsplit.diverting import Diversions, can_divert
+from graphsplit.options import Options
+from graphsplit.targets import Target, aten_name, sole_overload
+from graphsplit.tensors import map_leaves, tensors_in
+
+OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
+
+
+class SplitPoints:
+    def __init__(self, options: Options) -> None:
+        self._targets = registry.split_points(options)
+        self.has_aten_ops = any(target.is_aten_op for target in self._targets.values())
+
+    def divert_functions(self, diversions: Diversions, on_call: OnCall) -> None:
+        """No mode sees the call of a plain Python function."""
+
+        def handle(target: Target, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return on_call(target, proceed, args, kwargs)
+
+        for target in self._targets.values():
+            if can_divert(target.function):
+                diversions.add(target.function, functools.partial(handle, target))
+
+    def called_by(self, function: Any) -> Target | None:
+        """For what a function mode or a dispatch mode is shown."""
+        targets = self._targets
+        if isinstance(function, _torch.OpOverload | _torch.OpOverloadPacket):
+            if (op := sole_overload(function)) is None:
+                return targets.get(_torch.packet_name(function))  # type: ignore[arg-type]
+            schema = _torch.schema_of(op)
+            return targets.get(schema.name) or targets.get((schema.name, schema.overload_name))
+        target = targets.get(id(function))
+        if target is None and self.has_aten_ops:
+            return targets.get(aten_name(function))
+        return None if target is None or can_divert(function) else target
+
+    def run_by(self, op: Any) -> Target | None:
+        return self.called_by(op) if self.has_aten_ops else None
+
+
+def indexes_by_tensor(function: Any, args: Any) -> bool:
+    return function is Tensor.__getitem__ and bool(tensors_in(args[1]))
+
+
+def flat_arguments(args: Any, kwargs: Any) -> list[Any]:
+    """Unlike `leaves`, keeps a `torch.Size` whole."""
+    flat: list[Any] = []
+    map_leaves(flat.append, (args, kwargs))
+    return flat

@@ -1,0 +1,80 @@
+"""Hold what a split point returns on a replay to what it returned when it was recorded."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from graphsplit.contents import Contents, Tracked
+from graphsplit.errors import CaptureError, Reason
+from graphsplit.padding.rows import Rows
+from graphsplit.tensors import storage_address
+
+FIXED_RESULTS = (
+    "return tensors of fixed size, and move the code that depends on the rest into the split op."
+)
+
+
+class Results:
+    """Learns the form of the first result that it is given."""
+
+    def __init__(
+        self,
+        name: str,
+        source: str | None,
+        argument_storages: Collection[int],
+        rows: Sequence[Rows | None] | None,
+    ) -> None:
+        self._name, self._source, self._argument_storages = name, source, argument_storages
+        self.rows = rows
+        self.first: Tracked | None = None
+        """For the recording, which lets go of it."""
+        self._key: Any = None
+        self._forms: list[tuple[Any, ...]] = []
+        self._lone_shape: Any = None
+        self._lone_dtype: Any = None
+
+    def new_tensors(self, count: int, result: Any) -> Sequence[Tensor]:
+        """Those of `result` that are not views of the arguments, which stay where they are."""
+        if type(result) is Tensor and result.shape == self._lone_shape:  # noqa: SIM102
+            if result.dtype is self._lone_dtype:
+                return (result,)
+        if self._key is None:
+            self._learn(result)
+        contents = Contents(result)
+        if contents.key != self._key:
+            raise self._mismatch("something else than when it was recorded")
+        new = []
+        for index, (tensor, (shape, dtype, place)) in enumerate(
+            zip(contents.tensors, self._forms, strict=True)
+        ):
+            if self.rows and (rows := self.rows[index]):
+                shape = rows.shape(shape, count)
+            if tensor.shape != shape or tensor.dtype is not dtype:
+                got, recorded = f"{tensor.dtype}{[*tensor.shape]}", f"{dtype}{[*shape]}"
+                raise self._mismatch(f"{got} where {recorded} was recorded")
+            if place is None:
+                new.append(tensor)
+            elif place != (tensor.data_ptr(), tensor.stride()):
+                raise self._mismatch("a new tensor where its own argument was recorded")
+        return new
+
+    def is_new(self, tensor: Tensor) -> bool:
+        return not tensor.numel() or storage_address(tensor) not in self._argument_storages
+
+    def _learn(self, result: Any) -> None:
+        self.first = Tracked({"result": result})
+        self._key = Contents(result).key
+        self._forms = [
+            (t.shape, t.dtype, None if self.is_new(t) else (t.data_ptr(), t.stride()))
+            for t in self.first.tensors
+        ]
+        if self.rows is not None and len(self.rows) != len(self._forms):
+            raise self._mismatch("other results than the padding check saw")
+        if type(result) is Tensor and self.is_new(result) and not any(self.rows or ()):
+            self._lone_shape, self._lone_dtype = result.shape, result.dtype
+
+    def _mismatch(self, returned: str) -> CaptureError:
+        return CaptureError(
+            Reason(f"{self._name} returned {returned}.", FIXED_RESULTS, self._source)
+        )

@@ -1,0 +1,62 @@
+"""Which of a call's arguments have a row for each token."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphsplit import _torch
+from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.options import Options
+from graphsplit.tensors import tensors_in
+
+
+class TokenArguments:
+    def __init__(self, model: Callable[..., Any], options: Options) -> None:
+        try:
+            signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+            parameters = list(signature.parameters.values())
+        except (TypeError, ValueError):
+            parameters = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
+        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._dims = {
+            self.name_of(key) if isinstance(key, int) else key: dim
+            for key, dim in options.argument_token_dims.items()
+        }
+        self.are_named = bool(self._dims)
+        names = [parameter.name for parameter in parameters]
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            for name in options.argument_token_dims:
+                if isinstance(name, str) and name not in names:
+                    raise GraphsplitError(
+                        f"token_dims names {name!r}, but the model takes no such argument."
+                        f"{suggest(name, names)}"
+                    )
+
+    def name_of(self, position: int) -> str:
+        known = 0 <= position < len(self._positional)
+        return self._positional[position] if known else f"args[{position}]"
+
+    def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        return {self.name_of(position): arg for position, arg in enumerate(args)} | kwargs
+
+    def candidates(self, args: Any, kwargs: Any) -> list[tuple[Tensor, int]]:
+        """Each with its token dim. With none named, those that turn out mutated do not count."""
+        if not self.are_named:
+            tensors = tensors_in((args, kwargs))
+            return [(t, 0) for t in tensors if t.dim() and not _torch.is_marked_static(t)]
+        found, given = [], self.named(args, kwargs)
+        for name, dim in self._dims.items():
+            for tensor in tensors_in(given.get(name)):
+                if not -tensor.dim() <= dim < tensor.dim():
+                    raise GraphsplitError(
+                        f"token_dims gives {name!r} dim {dim}, but its shape is {[*tensor.shape]}."
+                    )
+                found.append((tensor, dim % tensor.dim()))
+        if not found:
+            raise GraphsplitError(
+                f"this call has no tensor in {', '.join(map(repr, self._dims))}, which token_dims "
+                f"names. Its arguments are {', '.join(map(repr, given))}."
+            )
+        return found

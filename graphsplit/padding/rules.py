@@ -1,0 +1,246 @@
+"""Show that an op keeps padding rows out of the real ones.
+
+The claim for every tensor is: without its padding, it is what eager mode computes. Each rule says
+when an op preserves that. An op with no rule is judged by its decomposition, or else refused.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from graphsplit import _torch, registry
+from graphsplit.intercepting import Interceptor
+from graphsplit.padding.symbols import MOVE_IT, Tokens, UnpaddableError
+from graphsplit.source import calling_line
+from graphsplit.targets import is_custom_op, named_arguments, written_by
+from graphsplit.tensors import SYMBOLIC, leaves, tensors_in
+
+_SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "end", "length"}
+_QUERIES = ("sym_", "is_", "size", "stride", "numel", "dim", "storage_offset", "_assert")
+
+
+@dataclass(frozen=True)
+class _Call:
+    tokens: Tokens
+    given: dict[str, Any]
+    result: Any
+
+    @property
+    def first(self) -> Tensor:
+        return tensors_in(self.given)[0]
+
+    def avoids(self, tensor: Tensor | None, *dims: int) -> bool:
+        """Whether none of `dims` is a token dim."""
+        if tensor is None or not tensor.dim():
+            return True
+        return {dim % tensor.dim() for dim in dims}.isdisjoint(self.tokens.dims(tensor))
+
+
+def _always(call: _Call) -> bool:
+    return True
+
+
+def _along_other_dims(call: _Call) -> bool:
+    """No dim, or an empty list, means all of them."""
+    named = next((call.given[n] for n in ("dim", "dims", "dimension") if n in call.given), None)
+    dims = [dim for dim in leaves(named) if dim is not None]
+    return all(call.avoids(t, *(dims or range(t.dim()))) for t in tensors_in(call.given))
+
+
+def _regrouped(call: _Call) -> bool:
+    """Real rows come first after a reshape if as much lies outside each token dim as before."""
+
+    def outer_sizes(tensor: Tensor) -> list[Any]:
+        return [math.prod(tensor.shape[:dim]) for dim in call.tokens.dims(tensor)]
+
+    before, after = outer_sizes(call.first), outer_sizes(call.result)
+    pairs = zip(before, after, strict=False)
+    return len(before) == len(after) and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def _sliced(call: _Call) -> bool:
+    """The whole of a token dim, or a stretch of another dim with a fixed start."""
+    dim = call.given["dim"]
+    is_whole = statically_known_true(call.first.shape[dim] == call.result.shape[dim])
+    start = call.given["start"] or 0
+    return is_whole or (
+        call.avoids(call.first, dim)
+        and (call.avoids(call.result, dim) or statically_known_true(start >= 0))
+    )
+
+
+def _multiplied(call: _Call) -> bool:
+    *_, left, right = tensors_in(call.given)
+    return call.avoids(left, -1) and call.avoids(right, -2 if right.dim() > 1 else -1)
+
+
+def _linear(call: _Call) -> bool:
+    return call.avoids(call.first, -1)
+
+
+def _normalised(call: _Call) -> bool:
+    return call.avoids(call.first, *range(-len(call.given["normalized_shape"]), 0))
+
+
+def _attended(call: _Call) -> bool:
+    return call.avoids(call.given["key"], -2, -1)
+
+
+def _batched(call: _Call) -> bool:
+    others = tensors_in(call.given)[1:]
+    return call.tokens.dims(call.first) == [0] and not call.tokens.are_in(others)
+
+
+def _repeated(call: _Call) -> bool:
+    repeats = call.given["repeats"][::-1]
+    return call.avoids(
+        call.first, *(~i for i, n in enumerate(repeats[: call.first.dim()]) if n != 1)
+    )
+
+
+def _padded(call: _Call) -> bool:
+    return call.avoids(call.first, *(~(i // 2) for i, n in enumerate(call.given["pad"]) if n != 0))
+
+
+def _scattered(call: _Call) -> bool:
+    """Each row writes to its own row."""
+    own, index = (call.tokens.rows(call.given[name]) for name in ("self", "index"))
+    return _along_other_dims(call) and (
+        index is None or (own is not None and own.dims == index.dims)
+    )
+
+
+def _put_at_other_dims(call: _Call) -> bool:
+    return _along_other_dims(call) and not call.tokens.are_in(call.given["index"])
+
+
+def _indexed_dims(call: _Call) -> list[int]:
+    return [dim for dim, index in enumerate(call.given["indices"]) if index is not None]
+
+
+def _has_mask(call: _Call) -> bool:
+    return any(index.dtype == torch.bool for index in tensors_in(call.given["indices"]))
+
+
+def _put(call: _Call) -> bool:
+    if _has_mask(call):
+        return len(tensors_in(call.given["indices"])) == 1 and not call.given["values"].dim()
+    at_tokens = call.tokens.are_in(call.given["indices"])
+    return call.avoids(call.first, *_indexed_dims(call)) and not at_tokens
+
+
+def _is_gather(call: _Call) -> bool:
+    return not _has_mask(call)
+
+
+_NAMES: dict[Callable[[_Call], bool], str] = {
+    _always: """
+        _to_copy alias arange bernoulli clone contiguous copy detach embedding empty empty_like
+        empty_strided expand fill full full_like gather index_select lift_fresh masked_fill
+        native_dropout new_empty new_empty_strided new_full new_ones new_zeros normal one_hot ones
+        ones_like permute rand rand_like randint randint_like randn randn_like squeeze stack t
+        transpose tril triu uniform unsqueeze where zero zeros zeros_like floor_divide
+        exponential gelu silu""",
+    _along_other_dims: """
+        _log_softmax _softmax all amax amin aminmax any argmax argmin argsort cat count_nonzero
+        cummax cummin cumprod cumsum flip glu kthvalue linalg_vector_norm log_softmax logcumsumexp
+        logsumexp max mean median min prod roll select select_scatter slice_scatter softmax sort
+        split split_with_sizes std std_mean sum topk unbind unfold var var_mean""",
+    _regrouped: "_unsafe_view reshape view view_as_complex view_as_real",
+    _sliced: "narrow slice",
+    _multiplied: "addmm baddbmm bmm dot matmul mm mv",
+    _linear: "linear",
+    _normalised: "layer_norm native_layer_norm rms_norm _fused_rms_norm",
+    _attended: "scaled_dot_product_attention",
+    _batched: "convolution",
+    _repeated: "repeat",
+    _padded: "constant_pad_nd",
+    _scattered: "scatter scatter_add scatter_reduce",
+    _put_at_other_dims: "index_add index_copy index_fill",
+    _put: "index_put",
+    _is_gather: "index",
+}
+_RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+
+
+class RowChecker(Interceptor):
+    """Under `seeing_ops`, in inference mode, where `linear` and its like arrive whole."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self.tokens = tokens
+        self.problem: UnpaddableError | None = None
+        self.trusts_an_op = False
+        self.picked_rows = 0
+        """Counts `x[index]` on a token dim, where a negative index would pick a padding row."""
+        self._outermost: str | None = None
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self.problem is not None or not self.tokens.are_in((args, kwargs)):
+            return op(*args, **kwargs)
+        name = op.__name__.partition(".")[0]
+        if isinstance(op, _torch.HigherOrderOperator):
+            self.refuse(UnpaddableError(f"it is not known whether `{name}` keeps rows apart."))
+            return op(*args, **kwargs)
+        if op.namespace == "prim" or (op.namespace == "aten" and name.startswith(_QUERIES)):
+            return op(*args, **kwargs)
+        rule = _always if torch.Tag.pointwise in op.tags else _RULES.get(name.removesuffix("_"))
+        if is_custom_op(op) and op.namespace != "prims":
+            rule = None
+        elif rule is None and (decomposition := _torch.decomposition(op)):
+            outermost, self._outermost = self._outermost, self._outermost or name
+            try:
+                with self.seeing_ops():
+                    result = decomposition(*args, **kwargs)
+            finally:
+                self._outermost = outermost
+            if result is not NotImplemented:
+                return result
+        result = op(*args, **kwargs)
+        try:
+            self._check(op, rule, _Call(self.tokens, named_arguments(op, args, kwargs), result))
+        except UnpaddableError as error:
+            self.refuse(error)
+        return result
+
+    def refuse(self, error: UnpaddableError) -> None:
+        self.problem = self.problem or error.at(self.blamed_line())
+
+    def blamed_line(self) -> str | None:
+        return calling_line()
+
+    def _check(self, op: _torch.OpOverload, rule: Any, call: _Call) -> None:
+        name, schema = self._outermost or op.overloadpacket.__name__, _torch.schema_of(op)
+        if rule is None and schema.name in registry.padding_safe:
+            self.trusts_an_op = True
+        elif rule is None:
+            vouch = "if it does, say so with `graphsplit.allow_padding`. Otherwise, "
+            raise UnpaddableError(
+                f"it is not known whether `{name}` keeps rows apart.",
+                vouch + MOVE_IT if is_custom_op(op) else MOVE_IT,
+            )
+        else:
+            self._check_known_op(op, name, rule, call)
+        for tensor in tensors_in(call.result):
+            self.tokens.rows(tensor)
+
+    def _check_known_op(self, op: _torch.OpOverload, name: str, rule: Any, call: _Call) -> None:
+        for argument, value in call.given.items():
+            numbers = [leaf for leaf in leaves(value) if isinstance(leaf, SYMBOLIC)]
+            is_size = argument in _SIZE_ARGUMENTS and torch.Tag.pointwise not in op.tags
+            if not is_size and self.tokens.are_in(numbers):
+                raise UnpaddableError(f"`{name}` uses the token count as a number.")
+        for target in written_by(op, (), call.given):
+            if not self.tokens.are_in(target.untyped_storage().nbytes()):
+                raise UnpaddableError(f"`{name}` would write padding rows to state or a buffer.")
+        if not rule(call):
+            raise UnpaddableError(f"`{name}` mixes the rows of different tokens.")
+        if rule is _is_gather and not call.avoids(call.first, *_indexed_dims(call)):
+            self.picked_rows += 1
+
+
+PICKS_ROWS = "`index` may count from the end of the tokens."

@@ -1,0 +1,137 @@
+"""A full graph freezes the metadata that op bodies read, so that metadata becomes an input."""
+
+from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphsplit import hazards
+from graphsplit.contents import Contents
+from graphsplit.context import Metadata, metadata_fields
+from graphsplit.errors import Reason
+from graphsplit.options import METADATA_PREFIX, Options
+from graphsplit.runtime.runner import Instead, Recordable, Runner
+from graphsplit.runtime.trial import Padded, Trial
+from graphsplit.tensors import contiguous_strides, layout_of, map_leaves
+
+UNUSUAL_TENSOR = Reason(
+    "the call is given a sparse, nested, conjugated or subclassed tensor.",
+    "use ordinary dense tensors.",
+)
+
+
+class FullGraphs:
+    """Of the metadata, only the fields that captured code reads take part."""
+
+    def __init__(self, options: Options) -> None:
+        self.read: set[str] = set()
+        self.unread: set[str] = set()
+        self._snapshots = WeakIdKeyDictionary()
+        self._token_dims = {
+            name.removeprefix(METADATA_PREFIX): dim
+            for name, dim in options.token_dims
+            if isinstance(name, str) and name.startswith(METADATA_PREFIX)
+        }
+
+    def call(
+        self,
+        runner: Runner,
+        function: Recordable,
+        inputs: Sequence[Any],
+        instead: Instead,
+        padding: tuple[int, int] | None = None,
+        modules: Sequence[Any] = (),
+    ) -> Sequence[Any]:
+        """`padding` is the real count and the size. Captured code also reads the `modules`."""
+        fields = {
+            name: value
+            for name, value in metadata_fields().items()
+            if name not in self.unread or name in self._token_dims
+        }
+        contents = Contents((fields, modules), self._snapshots)
+        if not contents.is_ordinary:
+            return runner.fall_back(UNUSUAL_TENSOR, instead)
+        padded: dict[int, Padded] = {}
+        for name, dim in self._token_dims.items() if padding else ():
+            value = fields.get(name)
+            if padding and isinstance(value, Tensor) and value.size(dim) == padding[0]:
+                shape = list(value.shape)
+                shape[dim] = padding[1]
+                padded[id(value)] = tuple(shape), contiguous_strides(shape)
+        call = _FullCall(self, function, len(inputs), fields, contents, padded)
+        return runner(call, [*inputs, *contents.tensors, *contents.weights], instead)
+
+
+class _FullCall:
+    def __init__(
+        self,
+        graphs: FullGraphs,
+        function: Recordable,
+        input_count: int,
+        fields: dict[str, Any],
+        contents: Contents,
+        padded: dict[int, Padded],
+    ) -> None:
+        self._graphs, self._function, self._input_count = graphs, function, input_count
+        self._fields, self._contents = fields, contents
+        self._padded = [
+            None if index in contents.pinned else padded.get(id(tensor))
+            for index, tensor in enumerate(contents.tensors)
+        ]
+
+    sizes = property(lambda self: self._function.sizes)
+    written = property(lambda self: self._function.written)
+    parameters = property(lambda self: self._function.parameters)
+
+    @property
+    def bound(self) -> Sequence[int]:
+        own = (self._input_count + index for index in self._contents.bound)
+        return [*self._function.bound, *own]
+
+    def key(self, inputs: Sequence[Any]) -> Hashable:
+        layouts = [
+            (padded, tensor.dtype, tensor.device) if padded else layout_of(tensor)
+            for tensor, padded in zip(self._contents.tensors, self._padded, strict=True)
+        ]
+        return self._function.key(inputs), self._contents.key, *layouts
+
+    def execute(self, executor: Trial, inputs: Sequence[Any]) -> Sequence[Any]:
+        placed = {
+            id(tensor): executor.place(value, padded)
+            for tensor, value, padded in zip(
+                self._contents.tensors, inputs[self._input_count :], self._padded, strict=False
+            )
+            if tensor.device == executor.device.device
+        }
+        given = metadata_fields()
+        fields = map_leaves(lambda leaf: placed.get(id(leaf), leaf), self._fields)
+        graphs, left_out = self._graphs, given.keys() - fields.keys()
+        is_recording = executor.records
+
+        def note_read(name: str) -> None:
+            graphs.read.add(name)
+            graphs.unread.discard(name)
+            if name in left_out and is_recording:
+                hazards.report(f"it reads the metadata {name!r}, which its first call did not.")
+
+        executor.scope.metadata = _NotingReads(given | fields, note_read)
+        results = self._function.execute(executor, inputs[: self._input_count])
+        graphs.unread |= given.keys() - graphs.read
+        return results
+
+
+class _NotingReads(Metadata):
+    __slots__ = ("_note",)
+
+    def __init__(self, fields: dict[str, Any], note: Callable[[str], None]) -> None:
+        super().__init__(**fields)
+        SimpleNamespace.__setattr__(self, "_note", note)
+
+    def __getattribute__(self, name: str) -> Any:
+        get = super().__getattribute__
+        fields = get("__dict__")
+        for read in fields if name == "__dict__" else fields.keys() & {name}:
+            get("_note")(read)
+        return get(name)

@@ -1,0 +1,86 @@
+"""A real run that notes what a capture would trip over. A recording is one that also captures."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from graphsplit import hazards
+from graphsplit.devices import Device
+from graphsplit.errors import Reason
+from graphsplit.runtime.executor import Body, Executor
+from graphsplit.tensors import copy_padded, storage_address, tensors_in
+from graphsplit.watching import Sightings
+
+Padded = tuple[Sequence[int], Sequence[int]]
+"""The sizes and strides of a tensor with its padding rows."""
+
+_REPLACED = Reason(
+    "it replaces a tensor that is kept outside the model and its arguments, such as a global.",
+    "update that tensor in place.",
+)
+
+
+class Trial(Executor):
+    """A context manager. Between `begin` and `end`, all that runs is meant for one graph."""
+
+    def __init__(self, device: Device, *, claims_capturing: bool) -> None:
+        self.device = device
+        self.scope = hazards.Scope(self.records, claims_capturing)
+        self.seen = Sightings()
+        self._open_graph: ExitStack | None = None
+        self._source: str | None = None
+
+    def __enter__(self) -> Self:
+        self._guard = hazards.guarding()
+        self._guard.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.abort()
+        self._guard.__exit__(None, None, None)
+        if error is None and any(ref() is None for ref in self.seen.outside.values()):
+            self.scope.note(_REPLACED)
+
+    def inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        self.seen.own.update(storage_address(x) for x in inputs if isinstance(x, Tensor))
+        return inputs
+
+    def begin(self, source: str | None = None) -> None:
+        self._open_graph, self._source = ExitStack(), source
+        self._open_graph.enter_context(hazards.inside(self.scope, source))
+        self._open_graph.enter_context(self.device.reporting_syncs())
+
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        """Tell of a call that has made work for the open graph."""
+
+    def end(self) -> None:
+        self._leave_graph()
+
+    def abort(self) -> None:
+        """Give up the open graph, if there is one."""
+        self._leave_graph()
+
+    def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
+        self.begin(source)
+        results = body(*args)
+        self.seen.own.update(map(storage_address, tensors_in((args, results))))
+        self.launched(body, args, {}, results)
+        self.end()
+        return results
+
+    def place(self, value: Any, padded: Padded | None = None) -> Any:
+        """`value` as graphs will find it: at a fixed address, and with its padding rows."""
+        if padded is not None:
+            buffer = torch.empty_strided(*padded, dtype=value.dtype, device=value.device)
+            value = copy_padded(buffer, value)
+        if isinstance(value, Tensor):
+            self.seen.own.add(storage_address(value))
+        return value
+
+    def _leave_graph(self) -> None:
+        if self._open_graph is not None:
+            graph, self._open_graph = self._open_graph, None
+            graph.close()

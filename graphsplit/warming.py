@@ -1,0 +1,62 @@
+"""Compile and record every capture size ahead of traffic."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from graphsplit.counters import progress
+from graphsplit.errors import GraphsplitError
+from graphsplit.wrapping import options_of
+
+# A size takes two calls, or a few more if its first one sets something up.
+_MAX_CALLS = 8
+
+
+def warm_up(model: object, step: Callable[[int], Any], *, progress_bar: bool = True) -> None:
+    """Record each of `model`'s capture sizes, largest first, and then one token.
+
+    `step(tokens)` must call the model once, as traffic will, but on scratch inputs. The calls are
+    real: of what they change, only the random generators are put back.
+    """
+    found = options_of(model)
+    if found is None or not callable(step):
+        raise GraphsplitError(
+            'warm_up needs a result of `graphsplit.wrap` or `torch.compile(backend="graphsplit")`, '
+            "and a function that calls it with a given number of tokens."
+        )
+    mode, options = found
+    if mode == "eager":
+        return
+    if not options.capture_sizes:
+        raise GraphsplitError('warm_up has no sizes to record. Set the "capture_sizes" option.')
+    sizes = sorted({1, *options.capture_sizes}, reverse=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(
+        *columns,
+        console=Console(stderr=True),
+        disable=not progress_bar,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    progress.warming_up = True
+    try:
+        with bar, torch.random.fork_rng(devices):
+            for size in bar.track(sizes, description="Recording"):
+                _settle(step, size)
+            # Dynamo may have made a graph symbolic only when it met the second size.
+            if mode == "compiled":
+                _settle(step, sizes[0])
+    finally:
+        progress.warming_up = False
+
+
+def _settle(step: Callable[[int], Any], size: int) -> None:
+    for _ in range(_MAX_CALLS):
+        trials = progress.trials
+        step(size)
+        if progress.trials == trials:
+            return

@@ -1,0 +1,283 @@
+"""Watch uncompiled code on its way into a graph: report its hazards, and note what it touches."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphsplit import _torch, hazards
+from graphsplit.bodies import direct_body
+from graphsplit.diverting import Diversions
+from graphsplit.intercepting import Interceptor
+from graphsplit.targets import is_custom_op, named_arguments, sole_overload, written_by
+from graphsplit.tensors import is_ordinary, storage_address, tensors_in
+
+aten = torch.ops.aten
+Launched = Callable[[Callable[..., Any], Any, Any, Any], None]
+
+# On the CPU these run no op.
+_HOST_READS = {Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.__array__, Tensor.__repr__}
+_FROM_PYTHON_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_MAX_FILLED_ELEMENTS = 16
+_watched: ContextVar[bool] = ContextVar("watched", default=False)
+
+
+@dataclass
+class Sightings:
+    """Storages, each by its address."""
+
+    written: set[int] = field(default_factory=set)
+    exposed: set[int] = field(default_factory=set)
+    """Given to code that could write to them unseen."""
+    own: set[int] = field(default_factory=set)
+    """The call's inputs, and what it has made."""
+    outside: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
+    """All others that it has used, such as globals."""
+
+    def note_used(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            address = storage.data_ptr()
+            if address and address not in self.own and address not in self.outside:
+                self.outside[address] = weakref.ref(storage)
+
+
+class Watcher(Interceptor):
+    def __init__(self, device: torch.device, seen: Sightings, launched: Launched | None) -> None:
+        """`launched` is told of the outermost calls that make work for the device."""
+        self._device, self._seen, self._launched = device, seen, launched
+        self._depth = 0
+        self._in_inductor = False
+        self._constants: set[int] = set()
+        """Host memory that holds nothing but Python's own numbers."""
+
+    @contextmanager
+    def watching(self) -> Iterator[Diversions]:
+        token = _watched.set(True)
+        try:
+            with Diversions() as diversions, self.seeing_all():
+                self._follow_inductor(diversions)
+                diversions.add(
+                    _torch.frame_compiler(), functools.partial(self._compile, diversions)
+                )
+                yield diversions
+        finally:
+            _watched.reset(token)
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._in_inductor and not _is_custom(function):
+            return function(*args, **kwargs)
+        if function in _HOST_READS and not self._are_constant(args[:1]):
+            hazards.report(hazards.HOST_SYNC)
+        elif function is Tensor.data_ptr:
+            self._seen.exposed.add(storage_address(args[0]))
+        elif function in _FROM_PYTHON_DATA and hazards.current_scope():
+            if (filled := self._filled(function, args, kwargs)) is not None:
+                return filled
+        elif function is F.one_hot and max(args[1:2] or [kwargs.get("num_classes", 0)]) > 0:
+            # It checks its values on the CPU only.
+            return self.as_one_launch(function, args, kwargs, watched=False)
+        elif _is_custom(function):
+            return self.as_one_launch(function, args, kwargs)
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and result.grad_fn is not None and torch.is_grad_enabled():
+            hazards.report(hazards.GRADIENTS.cause, hazards.GRADIENTS.fix)
+        return result
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self._in_inductor:
+            return op(*args, **kwargs)
+        given = tensors_in((args, kwargs))
+        if isinstance(op, _torch.HigherOrderOperator) or not all(map(is_ordinary, given)):
+            hazards.report("it uses a higher-order op, or a sparse, nested or subclassed tensor.")
+            return op(*args, **kwargs)
+        if _is_composite(op):
+            with self.seeing_ops():
+                return _torch.call_composite(op, args, kwargs)
+        if op is aten.lift_fresh.default:
+            return self._constant(args[0])
+        self._check(op, args, kwargs, given)
+        self._seen.note_used(given)
+        if is_custom_op(op):
+            result = _torch.call_past_function_modes(op, args, kwargs)
+        else:
+            result = op(*args, **kwargs)
+
+        written = set(map(storage_address, written_by(op, args, kwargs)))
+        made = [tensor for tensor in tensors_in(result) if is_ordinary(tensor)]
+        changed = written | set(map(storage_address, made)).difference(map(storage_address, given))
+        self._seen.written |= written
+        self._seen.own |= changed - written
+        on_host = all(tensor.device != self._device for tensor in made)
+        if on_host and self._are_constant(given) and not _is_random(op):
+            self._constants |= changed
+        else:
+            self._constants -= changed
+        if (changed or not made) and torch.Tag.inplace_view not in op.tags:
+            self._tell(op, args, kwargs, result)
+        return result
+
+    def as_one_launch(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
+    ) -> Any:
+        """Call something that a simulated graph repeats as a whole, such as a custom op."""
+        with self.unseen():
+            body = direct_body(function, args, kwargs)
+            given = tensors_in((args, kwargs))
+            if not self._in_inductor:
+                self._seen.note_used(given)
+            else:
+                self._seen.own.update(map(storage_address, given))
+            if op := sole_overload(function):
+                self._seen.written.update(map(storage_address, written_by(op, args, kwargs)))
+            run = body
+            if isinstance(body, _torch.OpOverload | _torch.OpOverloadPacket) and op:
+                run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731
+            with self._deeper(in_inductor=False), self.seeing_all() if watched else nullcontext():
+                result = run(*args, **kwargs)
+            if not watched:
+                self._seen.own.update(map(storage_address, tensors_in(result)))
+            self._tell(body, args, kwargs, result)
+        return result
+
+    @contextmanager
+    def _deeper(self, *, in_inductor: bool) -> Iterator[None]:
+        before, self._in_inductor = self._in_inductor, in_inductor
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._in_inductor = before
+
+    def _tell(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        if self._launched is not None and not self._depth:
+            self._launched(function, args, kwargs, result)
+
+    def _check(self, op: _torch.OpOverload, args: Any, kwargs: Any, given: list[Tensor]) -> None:
+        if self._are_constant(given) and all(tensor.device.type == "cpu" for tensor in given):
+            target = kwargs.get("device")
+            if given and target is not None and torch.device(target).type != "cpu":
+                hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+            if not _is_random(op):
+                return
+        if torch.Tag.data_dependent_output in op.tags:
+            hazards.report(hazards.HOST_SYNC)
+        elif _has_data_dependent_size(op, args, kwargs):
+            hazards.report(
+                hazards.DATA_DEPENDENT, f"use a mask and fixed sizes, or {hazards.MAKE_SPLIT_OP}"
+            )
+        elif kwargs.get("generator") is not None:
+            hazards.report("it has a random generator of its own.", "use the default one.")
+        elif (target := kwargs.get("device")) and torch.device(target).type != self._device.type:
+            hazards.report(hazards.HOST_SYNC if given else f"it makes a tensor on {target}.")
+        for tensor in given:
+            if tensor.device == self._device:
+                continue
+            if not self._are_constant([tensor]):
+                cause = f"it uses a tensor on {tensor.device}."
+                hazards.report(cause, f"keep that tensor on {self._device}.")
+            elif tensor.dim():
+                hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+
+    def _are_constant(self, tensors: Iterable[Tensor]) -> bool:
+        return all(is_ordinary(t) and storage_address(t) in self._constants for t in tensors)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        self._seen.own.add(storage_address(tensor))
+        if tensor.device.type != "cpu":
+            hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+            return tensor
+        self._constants.add(storage_address(tensor))
+        with self.unseen():  # Each call starts from the same values.
+            self._tell(tensor.clone().clone, (), {}, tensor)
+        return tensor
+
+    def _filled(self, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """A small `torch.tensor(numbers, device=...)` as fills, which a graph can hold."""
+        like, data = (args[0], args[1:]) if function is Tensor.new_tensor else (None, args)
+        device = kwargs.get("device") or (like.device if like is not None else None)
+        if device is None or len(data) != 1 or not isinstance(data[0], int | float | list | tuple):
+            return None
+        if tensors_in(data) or kwargs.keys() - {"device", "dtype"}:
+            return None
+        with self.unseen():
+            values = function(*args, **(kwargs | {"device": "cpu"}))
+            numbers = values.flatten().tolist()
+        if len(numbers) > _MAX_FILLED_ELEMENTS:
+            hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+            return None
+        result = torch.empty(values.shape, dtype=values.dtype, device=device)
+        for index, number in enumerate(numbers):
+            result.view(-1)[index].fill_(number)
+        return result
+
+    def _compile(self, diversions: Diversions, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.unseen():
+            result = proceed(*args, **kwargs)
+        self._follow_inductor(diversions)
+        return result
+
+    def _follow_inductor(self, diversions: Diversions) -> None:
+        if entry := _torch.inductor_entry():
+            diversions.add(entry, self._run_inductor_code)
+
+    def _run_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
+        """Its kernels and allocations go past the dispatcher."""
+        if hazards.current_scope() is None:
+            return proceed(compiled, inputs)
+        given = list(inputs)
+        with self.unseen():
+            self._seen.note_used(tensors_in(given))
+            written = [given[index] for index in _torch.inductor_writes(compiled)]
+            self._seen.written.update(map(storage_address, written))
+            with self._deeper(in_inductor=True), self.seeing_functions():
+                result = proceed(compiled, inputs)
+            made = set(map(storage_address, tensors_in(result)))
+            self._seen.own |= made.difference(map(storage_address, tensors_in(given)))
+            self._tell(lambda *given: compiled(list(given)), given, {}, result)
+        return result
+
+
+class _CustomOpsOnly(Interceptor):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if _watched.get() or not _is_custom(function):
+            return function(*args, **kwargs)
+        with Watcher(self._device, Sightings(), None).watching():
+            return function(*args, **kwargs)
+
+
+def watching_custom_ops(device: torch.device) -> AbstractContextManager[Any]:
+    """For a compiled piece. A hazard in its own graph was cut out when splitting."""
+    return nullcontext() if _watched.get() else _CustomOpsOnly(device).seeing_functions()
+
+
+def _is_custom(function: Any) -> bool:
+    op = sole_overload(function)
+    return op is not None and is_custom_op(op) and op.namespace not in ("inductor", "profiler")
+
+
+_is_composite = functools.cache(_torch.is_composite)
+
+
+def _is_random(op: _torch.OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _has_data_dependent_size(op: _torch.OpOverload, args: Any, kwargs: Any) -> bool:
+    if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        has_mask = any(index.dtype == torch.bool for index in tensors_in(args[1]))
+        return has_mask and (op.overloadpacket is aten.index or args[2].numel() > 1)
+    if torch.Tag.dynamic_output_shape not in op.tags:
+        return False
+    return named_arguments(op, args, kwargs).get("output_size") is None
