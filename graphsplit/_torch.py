@@ -247,12 +247,20 @@ def size_guards(mode: FakeTensorMode) -> list[tuple[Any, str | None]]:
 
     def source(place: Any) -> str | None:
         frame = place.framework_loc
-        if found := re.search(r"(\S+:\d+) in \S+$", place.maybe_user_loc or ""):
-            return found[1]
+        if found := re.search(r"# (.+):(\d+) in \S+$", place.maybe_user_loc or ""):
+            # Dynamo leaves out the start of the path.
+            paths = [code.co_filename for code in TracingContext.get_traced_code() or ()]
+            return next((f"{path}:{found[2]}" for path in paths if path.endswith(found[1])), None)
         return f"{frame.filename}:{frame.lineno}" if hasattr(frame, "lineno") else None
 
     assert mode.shape_env is not None
     return [(guard.expr, source(guard.sloc)) for guard in mode.shape_env.guards]
+
+
+def with_known_sizes(mode: FakeTensorMode, expression: Any) -> Any:
+    """Without the symbols that were later found equal to others, or to numbers."""
+    assert mode.shape_env is not None
+    return mode.shape_env.replace(expression)
 
 
 @contextmanager
@@ -391,6 +399,13 @@ def frame_compiler() -> Callable[..., Any]:
     from torch._dynamo.convert_frame import _compile
 
     return _compile
+
+
+def leave_frame_uncompiled(*args: Any, **kwargs: Any) -> Any:
+    """In place of `frame_compiler()`: run the frame as it is, this once."""
+    from torch._dynamo.types import ConvertFrameReturn
+
+    return ConvertFrameReturn(apply_to_code=False)
 
 
 def inductor_entry() -> Callable[..., Any] | None:

@@ -54,6 +54,10 @@ class Contents:
         self.key: Hashable = tuple(self._key)
 
     @property
+    def loose(self) -> list[int]:
+        return [index for index in range(len(self.tensors)) if index not in self.pinned]
+
+    @property
     def bound(self) -> list[int]:
         """The positions in `tensors + weights` of those that are never copied."""
         count = len(self.tensors)

@@ -39,6 +39,11 @@ GRADIENTS = Reason(
     "gradients are enabled, and graphs are for inference only.",
     'call the model under `torch.no_grad()`, or set the "graphs" option to "none".',
 )
+LEAVES_MODE = Reason("it leaves a global mode changed.", "use a `with` block for the mode.")
+REACHES_OUTSIDE = (
+    "as_strided can reach outside an input, where a copy of it has nothing.",
+    "use view, unfold or slicing.",
+)
 _COMPILE = "a nested `torch.compile` first fired during the capture."
 _AUTOTUNE = "a kernel's autotuning first fired during the capture."
 

@@ -13,9 +13,6 @@ from graphsplit import _torch
 class Interceptor:
     """A hook does not see the calls that it makes itself, unless it asks to."""
 
-    lets_dynamo_compile = True
-    """Otherwise, a nested `torch.compile` runs its function as it is."""
-
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
@@ -56,8 +53,10 @@ class _OpMode(_torch.TorchDispatchMode):
         super().__init__()
         self.interceptor = interceptor
 
-    def ignore_compile_internals(self) -> bool:  # type: ignore[override]
-        return self.interceptor.lets_dynamo_compile
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else a nested `torch.compile` would not compile."""
+        return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.interceptor.on_op(op, args, kwargs or {})

@@ -38,9 +38,9 @@ def leaves(value: Any) -> list[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Like `fx.node.map_aggregate`, but lists stay mutable and a `torch.Size` stays one."""
+    """Like `fx.node.map_aggregate`, but lists stay mutable and a `torch.Size` is one leaf."""
     if isinstance(value, torch.Size):
-        return value
+        return function(value)
     if isinstance(value, tuple):
         return tuple_like(type(value), [map_leaves(function, item) for item in value])
     if type(value) in _LISTS:

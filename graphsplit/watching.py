@@ -33,7 +33,8 @@ _watched: ContextVar[bool] = ContextVar("watched", default=False)
 class Sightings:
     """Storages, each by its address."""
 
-    written: set[int] = field(default_factory=set)
+    writes: list[int] = field(default_factory=list)
+    """In order."""
     exposed: set[int] = field(default_factory=set)
     """Given to code that could write to them unseen."""
     own: set[int] = field(default_factory=set)
@@ -113,7 +114,7 @@ class Watcher(Interceptor):
         written = set(map(storage_address, written_by(op, args, kwargs)))
         made = [tensor for tensor in tensors_in(result) if is_ordinary(tensor)]
         changed = written | set(map(storage_address, made)).difference(map(storage_address, given))
-        self._seen.written |= written
+        self._seen.writes += written
         self._seen.own |= changed - written
         on_host = all(tensor.device != self._device for tensor in made)
         if on_host and self._are_constant(given) and not _is_random(op):
@@ -136,7 +137,7 @@ class Watcher(Interceptor):
             else:
                 self._seen.own.update(map(storage_address, given))
             if op := sole_overload(function):
-                self._seen.written.update(map(storage_address, written_by(op, args, kwargs)))
+                self._seen.writes += map(storage_address, written_by(op, args, kwargs))
             run = body
             if isinstance(body, _torch.OpOverload | _torch.OpOverloadPacket) and op:
                 run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731
@@ -220,8 +221,7 @@ class Watcher(Interceptor):
         return result
 
     def _compile(self, diversions: Diversions, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self.unseen():
-            result = proceed(*args, **kwargs)
+        result = proceed(*args, **kwargs)
         self._follow_inductor(diversions)
         return result
 
@@ -237,7 +237,7 @@ class Watcher(Interceptor):
         with self.unseen():
             self._seen.note_used(tensors_in(given))
             written = [given[index] for index in _torch.inductor_writes(compiled)]
-            self._seen.written.update(map(storage_address, written))
+            self._seen.writes += map(storage_address, written)
             with self._deeper(in_inductor=True), self.seeing_functions():
                 result = proceed(compiled, inputs)
             made = set(map(storage_address, tensors_in(result)))

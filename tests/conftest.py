@@ -43,3 +43,20 @@ def either(request, device):
 @pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
 def gpu(request):
     return Machine(request.param, "eager")
+
+
+@pytest.fixture
+def breakable(device):
+    return Machine(device, "eager", "breakable")
+
+
+@pytest.fixture(params=["breakable", "compiled"])
+def wrapped(request, device):
+    """Both modes of `wrap` that have graphs. Pieces are not compiled."""
+    return Machine(device, "eager", request.param)
+
+
+@pytest.fixture(params=["breakable", "inductor"])
+def shipped(request, device):
+    """The same, as users run them."""
+    return Machine(device, "inductor", "compiled" if request.param == "inductor" else "breakable")

@@ -57,6 +57,19 @@ def scaled(x: Tensor) -> Tensor:
     return x * graphsplit.current_metadata().scale
 
 
+@graphsplit.split_op("test::ramp")
+def ramp(x: Tensor) -> Tensor:
+    """Any padding row would show in its result, and a full graph can hold it."""
+    return x.flip(0).cumsum(0) / len(x)
+
+
+@graphsplit.split_op("test::callback")
+def callback(x: Tensor) -> Tensor:
+    return graphsplit.current_metadata().callback(x)
+
+
+ramp.register_fake(contiguous_like_input)
+callback.register_fake(like_input)
 wave.register_fake(like_input)
 wave.register_autograd(
     lambda ctx, grad: grad * ctx.saved_tensors[0].cos(),
@@ -103,14 +116,18 @@ def same_layout_copy(value):
 
 
 class Machine:
-    def __init__(self, device, compiler):
-        self.device = device
+    """With a `mode`, models go through `wrap`, and otherwise through the bare backend."""
+
+    def __init__(self, device, compiler, mode=None):
+        self.device, self.mode = device, mode
         self.options = {"simulate": device == "cpu", "compiler": compiler}
 
     def randn(self, *shape, **kwargs):
         return torch.randn(shape, device=self.device, **kwargs)
 
     def compile(self, function, *, dynamic=None, fullgraph=False, **options):
+        if self.mode:
+            return graphsplit.wrap(function, self.mode, **self.options | options)
         return torch.compile(
             function,
             backend="graphsplit",
@@ -151,3 +168,21 @@ class Machine:
             assert grown.replays > 0
             assert grown.fallbacks == 0
         return grown
+
+    def check_counts(self, function, counts, *, make_args=None, **settings):
+        """`check`, with one call for each of the token counts."""
+        make_args = make_args or (lambda count: [self.randn(count, 6)])
+        remaining = iter(counts)
+        return self.check(
+            function, lambda: make_args(next(remaining)), calls=len(counts), **settings
+        )
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Linear(6, 6), torch.nn.Linear(6, 6)
+        self.register_buffer("offset", torch.randn(6))
+
+    def forward(self, x):
+        return self.last(wave(self.first(x)) * self.first.weight.t().sum(0)) + wave(self.offset)

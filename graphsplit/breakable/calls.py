@@ -45,7 +45,6 @@ class Breakable:
             return self._model.function(*args, **kwargs)
         call = Call(self._model, args, kwargs)
         contents = call.contents
-        loose = (x for index, x in enumerate(contents.tensors) if index not in contents.pinned)
         device = next((x.device for x in call.inputs if _is_accelerated(x)), torch.device("cpu"))
         if not has_graphs(device, options.simulate):
             return call.run()[0][0]
@@ -57,7 +56,7 @@ class Breakable:
             runner = self._runners.setdefault(device, runner)
         if not contents.is_ordinary:
             results = runner.fall_back(UNUSUAL_TENSOR, call.run)
-        elif torch.is_grad_enabled() and any(x.requires_grad for x in loose):
+        elif torch.is_grad_enabled() and any(call.inputs[i].requires_grad for i in contents.loose):
             results = runner.fall_back(hazards.GRADIENTS, call.run)
         else:
             results = self._run(runner, call, graphs)

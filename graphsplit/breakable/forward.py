@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from graphsplit.breakable.breaks import Padding
 from graphsplit.breakable.outputs import Outputs
 from graphsplit.breakable.points import SplitPoints
-from graphsplit.breakable.splitter import NO_PADDING, Padding, Splitter
+from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.breakable.tracing import PaddingPlan
 from graphsplit.contents import MAX_MODEL_CONTAINER, Contents, Tracked
 from graphsplit.errors import CaptureError, Reason, StateChange
@@ -117,7 +118,8 @@ class Forward:
             args, kwargs = map_leaves(lambda leaf: stand_ins.get(id(leaf), leaf), (args, kwargs))
 
         before, state = call.tracked(args, kwargs), call.model.state()
-        splitter = Splitter(executor, SplitPoints(options), live, padding)
+        copied = {storage_address(given[index]) for index in call.contents.loose}
+        splitter = Splitter(executor, SplitPoints(options), live, copied, padding)
         with _no_cached_casts():
             output = splitter.run(call.model.function, args, kwargs)
         self.matched, self.left_out = splitter.matched, splitter.left_out
@@ -144,7 +146,7 @@ class Forward:
         if not executor.scope.found:
             tensors = enumerate(call.contents.tensors)
             self.written_in_trial = [
-                index for index, x in tensors if storage_address(x) in executor.seen.written
+                index for index, x in tensors if storage_address(x) in executor.seen.writes
             ]
         return [[output]]
 

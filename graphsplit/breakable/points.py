@@ -18,7 +18,8 @@ OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
 class SplitPoints:
     def __init__(self, options: Options) -> None:
         self._targets = registry.split_points(options)
-        self.has_aten_ops = any(target.is_aten_op for target in self._targets.values())
+        self._aten_ops = {t.name: t for t in self._targets.values() if t.is_aten_op}
+        self.has_aten_ops = bool(self._aten_ops)
 
     def divert_functions(self, diversions: Diversions, on_call: OnCall) -> None:
         """No mode sees the call of a plain Python function."""
@@ -40,7 +41,10 @@ class SplitPoints:
             return targets.get(schema.name) or targets.get((schema.name, schema.overload_name))
         target = targets.get(id(function))
         if target is None and self.has_aten_ops:
-            return targets.get(aten_name(function))
+            # Below this level, a composite op such as `softmax` is already taken apart.
+            is_functional = getattr(function, "__module__", None) == "torch.nn.functional"
+            name = f"aten::{function.__name__}" if is_functional else aten_name(function)
+            return self._aten_ops.get(name or "")
         return None if target is None or can_divert(function) else target
 
     def run_by(self, op: Any) -> Target | None:

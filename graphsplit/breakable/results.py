@@ -13,6 +13,7 @@ from graphsplit.tensors import storage_address
 FIXED_RESULTS = (
     "return tensors of fixed size, and move the code that depends on the rest into the split op."
 )
+_CLONE = "return a clone, so that the result is a new tensor on every call."
 
 
 class Results:
@@ -25,12 +26,13 @@ class Results:
         argument_storages: Collection[int],
         rows: Sequence[Rows | None] | None,
     ) -> None:
-        self._name, self._source, self._argument_storages = name, source, argument_storages
+        self._name, self.source, self._argument_storages = name, source, argument_storages
         self.rows = rows
         self.first: Tracked | None = None
         """For the recording, which lets go of it."""
         self._key: Any = None
         self._forms: list[tuple[Any, ...]] = []
+        self._must_be_new = False
         self._lone_shape: Any = None
         self._lone_dtype: Any = None
 
@@ -53,11 +55,17 @@ class Results:
             if tensor.shape != shape or tensor.dtype is not dtype:
                 got, recorded = f"{tensor.dtype}{[*tensor.shape]}", f"{dtype}{[*shape]}"
                 raise self._mismatch(f"{got} where {recorded} was recorded")
+            if place is None and self._must_be_new and not self.is_new(tensor):
+                raise self._mismatch("its own argument where a new tensor was recorded", _CLONE)
             if place is None:
                 new.append(tensor)
             elif place != (tensor.data_ptr(), tensor.stride()):
-                raise self._mismatch("a new tensor where its own argument was recorded")
+                raise self._mismatch("a new tensor where its own argument was recorded", _CLONE)
         return new
+
+    def forbid_arguments(self) -> None:
+        """For results that the model goes on to write to, or whose arguments it does."""
+        self._must_be_new, self._lone_shape = True, None
 
     def is_new(self, tensor: Tensor) -> bool:
         return not tensor.numel() or storage_address(tensor) not in self._argument_storages
@@ -74,7 +82,8 @@ class Results:
         if type(result) is Tensor and self.is_new(result) and not any(self.rows or ()):
             self._lone_shape, self._lone_dtype = result.shape, result.dtype
 
-    def _mismatch(self, returned: str) -> CaptureError:
-        return CaptureError(
-            Reason(f"{self._name} returned {returned}.", FIXED_RESULTS, self._source)
-        )
+    def reason(self, problem: str, fix: str = FIXED_RESULTS) -> Reason:
+        return Reason(f"{self._name} {problem}.", fix, self.source)
+
+    def _mismatch(self, returned: str, fix: str = FIXED_RESULTS) -> CaptureError:
+        return CaptureError(self.reason(f"returned {returned}", fix))

@@ -111,8 +111,6 @@ def _rows_of(result: Any, tokens: Tokens, existing: Collection[int]) -> list[Row
 class _Faking(Interceptor):
     """Given real tensors alone, torch's fake mode runs some ops for real."""
 
-    lets_dynamo_compile = False
-
     def __init__(self, mode: _torch.FakeTensorMode) -> None:
         self._mode = mode
         self.written: set[int] = set()
@@ -142,6 +140,7 @@ class _Tracer(RowChecker):
         scope = hazards.Scope(capturing=False, claims_capturing=True)
         with hazards.guarding(), hazards.inside(scope), Diversions() as diversions:
             self._points.divert_functions(diversions, self._on_split_point)
+            diversions.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
             with self.faking.seeing_ops(), self.seeing_all():
                 output = model(*args, **kwargs)
         for reason in scope.found:

@@ -82,7 +82,7 @@ class Tokens:
         return replace(rows, refills=not value.is_floating_point())
 
     def guards(self, mode: _torch.FakeTensorMode) -> "Guards":
-        found = _torch.size_guards(mode)
+        found = [(_torch.with_known_sizes(mode, e), line) for e, line in _torch.size_guards(mode)]
         return Guards(
             self.symbols, [(e, line) for e, line in found if e.free_symbols & self.symbols]
         )

@@ -66,7 +66,7 @@ class Recorder(Trial):
         self._bound_storages: set[int] = set()
         self._frozen_storages: set[int] = set()
         self._placed_inputs: list[tuple[_Live, Tensor]] = []
-        self._is_capturing = False
+        self._was_aborted = False
         self._body_error: Exception | None = None
 
     def __enter__(self) -> "Recorder":
@@ -75,7 +75,6 @@ class Recorder(Trial):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Only the errors of op bodies pass as they are."""
-        was_in_graph = self._open_graph is not None
         try:
             super().__exit__(kind, error, trace)
         finally:
@@ -88,7 +87,7 @@ class Recorder(Trial):
             raise CaptureError(self.scope.found[0]) from error
         if error is None and body_error is not None:
             cause, error = "the model caught an error of this op body:", body_error
-        elif error is not None and was_in_graph and not isinstance(error, CaptureError):
+        elif error is not None and self._was_aborted and not isinstance(error, CaptureError):
             cause = "while being captured, it raised"
         else:
             return
@@ -114,14 +113,12 @@ class Recorder(Trial):
 
     def begin(self, source: str | None = None) -> None:
         self._capture.begin()
-        self._is_capturing = True
         super().begin(source)
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         self._capture.launched(function, args, kwargs, result)
 
     def end(self) -> None:
-        self._is_capturing = False
         self._leave_graph()
         try:
             replay = self._capture.end()
@@ -132,10 +129,10 @@ class Recorder(Trial):
         if replay is not None:
             self._entries.append(entries.graph_entry(replay))
 
-    def abort(self) -> None:
-        self._leave_graph()
-        if self._is_capturing:
-            self._is_capturing = False
+    def abort(self, error: BaseException | None) -> None:
+        if self._open_graph is not None:
+            self._was_aborted = True
+            self._leave_graph()
             self._capture.abort()
 
     def place(self, value: Any, padded: Padded | None = None) -> Any:
@@ -196,7 +193,7 @@ class Recorder(Trial):
 
     def _write_inputs_back(self) -> None:
         """Placed inputs are in the hands of uncompiled code, which a raw kernel may be part of."""
-        touched = self.seen.written | self.seen.exposed
+        touched = self.seen.exposed.union(self.seen.writes)
         for live, buffer in self._placed_inputs:
             is_exact = buffer.shape == live.value.shape
             if storage_address(buffer) in touched or (

@@ -9,9 +9,8 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from graphsplit import _torch
 from graphsplit.counters import progress, totals
 from graphsplit.devices import Device, Pool
 from graphsplit.errors import CaptureError, Reason, StateChange, warn
@@ -19,6 +18,7 @@ from graphsplit.runtime.recorder import Recorder
 from graphsplit.runtime.recordings import Recording, Recordings, Shape
 from graphsplit.runtime.trial import Trial
 from graphsplit.tensors import clone_strided, may_overlap, storage_address
+from graphsplit.watching import Sightings
 
 # One failure may be a one-off, such as a constant that an op uploads on its first call.
 _MAX_FAILURES = 2
@@ -111,8 +111,11 @@ class Runner:
 
     def fall_back(self, reason: Reason | None, instead: Instead) -> Sequence[Any]:
         self.say_once(reason)
-        totals.fallbacks += 1
-        return instead()
+        before = totals.fallbacks
+        try:
+            return instead()
+        finally:  # A full graph falls back to piecewise ones, which may fall back in turn.
+            totals.fallbacks += totals.fallbacks == before
 
     def say_once(self, reason: Reason | None, headline: str = "not capturing") -> None:
         if reason is not None and reason not in self._said:
@@ -168,11 +171,10 @@ class Runner:
             return self.fall_back(_BUSY, instead)
         try:
             progress.trials += 1
-            counts = [_write_count(inputs[index]) for index in shape.copied]
             # The first trial lets a library set itself up, and the second lets it skip its syncs.
             with Trial(self._device, claims_capturing=shape.failures > 0) as trial:
                 results = function.execute(trial, trial.inputs(inputs))
-            self._learn(shape, inputs, trial, counts)
+            self._learn(shape, inputs, trial.seen)
         except CaptureError as error:
             _note_failure(shape, error.reason)
             raise
@@ -191,28 +193,20 @@ class Runner:
             self.say_once(shape.reason)
         return results
 
-    def _learn(
-        self, shape: Shape, inputs: Sequence[Any], trial: Trial, counts: Sequence[int]
-    ) -> None:
+    def _learn(self, shape: Shape, inputs: Sequence[Any], seen: Sightings) -> None:
         """Uncompiled code declares no writes, so its trial is the first to show them."""
-        seen = trial.seen
-        if not seen.written and not seen.exposed:
-            return
-        written = [
-            i for i, n in zip(shape.copied, counts, strict=True) if _write_count(inputs[i]) != n
-        ]
-        for index in (*shape.bound, *shape.copied):
-            tensor = inputs[index]
-            if storage_address(tensor) in seen.written or (
-                storage_address(tensor) in seen.exposed
-                and not isinstance(tensor, torch.nn.Parameter)
-                and (
-                    index not in shape.copied
-                    or tensor.nbytes >= _LARGE_BYTES
-                    or tensor.device != self._device.device
-                )
-            ):
-                written.append(index)
+        writes, copied = set(seen.writes), set(shape.copied)
+
+        def counts_as_written(index: int) -> bool:
+            tensor, address = inputs[index], storage_address(inputs[index])
+            if address in writes or address not in seen.exposed:
+                return address in writes
+            if index not in copied:
+                return not isinstance(tensor, nn.Parameter)
+            # A small one is copied in, and out again.
+            return tensor.nbytes >= _LARGE_BYTES or tensor.device != self._device.device
+
+        written = filter(counts_as_written, (*shape.bound, *shape.copied))
         bound = shape.bound
         _bind(shape, inputs, bound, [*shape.written, *written])
         if shape.bound != bound:  # So that the next call does not count as the first.
@@ -294,10 +288,6 @@ def _bind(
     fixed = {*bound, *written}
     shape.bound, shape.written = sorted(fixed), sorted(set(written))
     shape.copied = [i for i, x in enumerate(inputs) if i not in fixed and isinstance(x, Tensor)]
-
-
-def _write_count(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else _torch.write_count(tensor)
 
 
 def _note_failure(shape: Shape, reason: Reason) -> None:

@@ -39,7 +39,7 @@ class Trial(Executor):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.abort()
+        self.abort(error)
         self._guard.__exit__(None, None, None)
         if error is None and any(ref() is None for ref in self.seen.outside.values()):
             self.scope.note(_REPLACED)
@@ -59,8 +59,8 @@ class Trial(Executor):
     def end(self) -> None:
         self._leave_graph()
 
-    def abort(self) -> None:
-        """Give up the open graph, if there is one."""
+    def abort(self, error: BaseException | None) -> None:
+        """Give up the open graph, if there is one, because of `error`."""
         self._leave_graph()
 
     def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:

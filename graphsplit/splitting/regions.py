@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from graphsplit import _torch
+from graphsplit.hazards import LEAVES_MODE
 from graphsplit.modes import Modes
 from graphsplit.splitting.nodes import UnsplittableError, calls, value_of
 from graphsplit.tensors import tensors_in
@@ -30,9 +31,7 @@ def annotate_modes(graph: fx.Graph) -> tuple[bool, bool | None]:
         else:
             node.meta["modes"] = modes
     if modes != Modes(grad=modes.grad):
-        raise UnsplittableError(
-            switches[-1], "it leaves a global mode changed.", "use a `with` block for the mode."
-        )
+        raise UnsplittableError(switches[-1], LEAVES_MODE.cause, LEAVES_MODE.fix)
     for node in reversed(switches):
         graph.erase_node(node)
 

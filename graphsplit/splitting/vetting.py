@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.hazards import REACHES_OUTSIDE
 from graphsplit.splitting.nodes import (
     UnsplittableError,
     calls,
@@ -67,11 +68,7 @@ def _reject_unusual_values(graph: fx.Graph) -> None:
                 "use ordinary dense tensors here.",
             )
         if name_of(node).startswith("as_strided") and storage_ids(input_values(node)) & inputs:
-            raise UnsplittableError(
-                node,
-                "as_strided can reach outside an input, where a copy of it has nothing.",
-                "use view, unfold or slicing.",
-            )
+            raise UnsplittableError(node, *REACHES_OUTSIDE)
 
 
 def _is_dense(value: Any) -> bool:

@@ -12,19 +12,11 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit.devices import graph_device
+from graphsplit.devices import graph_device, interface
 from graphsplit.runtime.recordings import CALLS_BEFORE_EVICTING
-from tests.support import accumulate, counting, like_input, no_result, scaled, warned, wave
+from tests.support import Net, accumulate, callback, counting, no_result, scaled, warned, wave
 
 seen = []
-
-
-@graphsplit.split_op("runner::callback")
-def callback(x: Tensor) -> Tensor:
-    return graphsplit.current_metadata().callback(x)
-
-
-callback.register_fake(like_input)
 
 
 def simple(x):
@@ -35,16 +27,6 @@ def stateful(x, state):
     state.mul_(0.5)
     accumulate(x + 1, state)
     return wave(state) * 2
-
-
-class Net(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.last = torch.nn.Linear(6, 6), torch.nn.Linear(6, 6)
-        self.register_buffer("offset", torch.randn(6))
-
-    def forward(self, x):
-        return self.last(wave(self.first(x)) * self.first.weight.t().sum(0)) + wave(self.offset)
 
 
 def test_plain_then_recorded_then_replayed(either):
@@ -343,7 +325,9 @@ def test_model_called_from_an_op_body(machine):
         compare()
 
 
-def test_second_thread_does_not_disturb_a_replay(machine):
+def test_thread_that_a_body_waits_for_does_not_disturb_a_replay(machine, monkeypatch):
+    monkeypatch.setattr(interface, "PATIENCE_SECONDS", 0.01)
+
     def model(x):
         y = x.cos()
         return callback(y * 2) + y
