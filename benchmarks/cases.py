@@ -38,13 +38,13 @@ COMPILERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _decoder() -> Decoder:
+def new_decoder() -> Decoder:
     torch.manual_seed(0)
     with torch.device("cuda"):
         return Decoder().bfloat16()
 
 
-def _decoder_step(model: Callable[..., Tensor], ids: Tensor) -> Step:
+def decoder_step(model: Callable[..., Tensor], ids: Tensor) -> Step:
     start = DECODE_CONTEXT if len(ids) == 1 else 0
     positions = torch.arange(start, start + len(ids), device="cuda")
 
@@ -55,11 +55,11 @@ def _decoder_step(model: Callable[..., Tensor], ids: Tensor) -> Step:
     return step
 
 
-def _ids(*shape: int) -> Tensor:
+def random_ids(*shape: int) -> Tensor:
     return torch.randint(32000, shape, device="cuda")
 
 
-def _seconds(work: Callable[[], Any]) -> float:
+def seconds(work: Callable[[], Any]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     work()
@@ -70,12 +70,12 @@ def _seconds(work: Callable[[], Any]) -> float:
 def _graph_launches(step: Step) -> int:
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities) as profile:
-        _seconds(step)
+        seconds(step)
     return sum(event.name.startswith("cudaGraphLaunch") for event in profile.events())
 
 
 @torch.inference_mode()  # Faster than `no_grad` for all three, and for stock most of all.
-def _compare(
+def compare(
     steps: dict[str, Step], ids: Tensor, reset: Callable[[], Any], alone: Alone
 ) -> dict[str, Any]:
     """Median time of a step that ends in a synchronize. Contenders take turns."""
@@ -83,7 +83,7 @@ def _compare(
         reset()
         for _ in range(4):
             step()
-    ids.copy_(_ids(*ids.shape))  # New values, so that a frozen input would show.
+    ids.copy_(random_ids(*ids.shape))  # New values, so that a frozen input would show.
     outputs = {}
     for name, step in steps.items():
         reset()
@@ -97,7 +97,7 @@ def _compare(
         for _ in range(ROUNDS):
             for name, step in steps.items():
                 reset()
-                times = [_seconds(step) for _ in range(STEPS_PER_ROUND)]
+                times = [seconds(step) for _ in range(STEPS_PER_ROUND)]
                 rounds[name].append(1000 * statistics.median(times))
         # Last, because the profiler slows every launch after it.
         graphs = {name: _graph_launches(step) for name, step in steps.items()}
@@ -113,9 +113,9 @@ def _compare(
 
 
 def decoder_steps(alone: Alone, tokens: int) -> dict[str, Any]:
-    model, ids = _decoder(), _ids(tokens)
-    steps = {name: _decoder_step(wrap(model), ids) for name, wrap in COMPILERS.items()}
-    return _compare(steps, ids, lambda: None, alone)
+    model, ids = new_decoder(), random_ids(tokens)
+    steps = {name: decoder_step(wrap(model), ids) for name, wrap in COMPILERS.items()}
+    return compare(steps, ids, lambda: None, alone)
 
 
 def llama_steps(alone: Alone) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def llama_steps(alone: Alone) -> dict[str, Any]:
         model = LlamaForCausalLM(config).bfloat16().eval()
     cache = StaticCache(config, max_cache_len=2 * DECODE_CONTEXT)
     cache.early_initialization(1, 8, config.head_dim, torch.bfloat16, torch.device("cuda"))
-    prompt, ids = _ids(1, DECODE_CONTEXT), _ids(1, 1)
+    prompt, ids = random_ids(1, DECODE_CONTEXT), random_ids(1, 1)
 
     def prefill() -> None:
         cache.reset()
@@ -153,42 +153,44 @@ def llama_steps(alone: Alone) -> dict[str, Any]:
         "graphsplit, no split point": COMPILERS["graphsplit"](model.forward),
     }
     steps: dict[str, Step] = {n: functools.partial(step, f) for n, f in forwards.items()}
-    return _compare(steps, ids, prefill, alone)
+    return compare(steps, ids, prefill, alone)
 
 
 def cold_start(alone: Alone, name: str) -> float:
     """Seconds from `torch.compile` to the end of the first replay, with empty caches."""
-    model, ids = _decoder(), _ids(1)
-    _decoder_step(model, ids)()
+    model, ids = new_decoder(), random_ids(1)
+    decoder_step(model, ids)()
 
     def start() -> None:
-        step = _decoder_step(COMPILERS[name](model), ids)
+        step = decoder_step(COMPILERS[name](model), ids)
         for _ in range(3):
             step()
 
     with alone():
-        return _seconds(start)
+        return seconds(start)
+
+
+def memory_in_use() -> tuple[int, int]:
+    """Bytes that torch has reserved, and that the device has handed out."""
+    torch.cuda.synchronize()
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return torch.cuda.memory_reserved(), total - free
 
 
 def memory(alone: Alone, sizes: Sequence[int]) -> dict[str, float]:
     """MiB that recording `sizes` in this order adds to the weights and the cache."""
-    model = COMPILERS["graphsplit"](_decoder(), dynamic=True)
-    steps = [_decoder_step(model, _ids(size)) for size in sizes]
+    model = COMPILERS["graphsplit"](new_decoder(), dynamic=True)
+    steps = [decoder_step(model, random_ids(size)) for size in sizes]
     for step in steps:  # The plain runs, which also load each size's kernels.
         step()
 
-    def used() -> tuple[int, int]:
-        torch.cuda.synchronize()
-        gc.collect()
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        return torch.cuda.memory_reserved(), total - free
-
     with alone():
-        before = used()
+        before = memory_in_use()
         for step in steps * 2:
             step()
-        after = used()
+        after = memory_in_use()
     if graphsplit.stats().replays != len(sizes):
         raise RuntimeError(f"not every size was recorded: {graphsplit.stats()}")
     return {"allocator": (after[0] - before[0]) / 2**20, "device": (after[1] - before[1]) / 2**20}

@@ -1,5 +1,7 @@
 """A Llama-style decoder on a flat batch of tokens, with one opaque attention op per layer."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,8 +11,7 @@ import graphsplit
 HEAD_WIDTH = 64
 
 
-@graphsplit.split_op("bench::attention", mutates_args=("cache",), per_token=("q", "k", "v"))
-def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, layer: int) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, layer: int) -> Tensor:
     """[tokens, heads, width] thrice -> [tokens, heads, width]. Several tokens start a sequence."""
     start = graphsplit.current_metadata().start
     end = start + q.shape[0]
@@ -23,9 +24,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, layer: int) -> Ten
     return out[0].transpose(0, 1).contiguous()
 
 
-@attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, layer: int) -> Tensor:
-    return q.new_empty(q.shape)
+attention = graphsplit.split_op(
+    "bench::attention", mutates_args=("cache",), per_token=("q", "k", "v")
+)(attend)
+# The same op with no tag to keep it out of stock CUDA graphs.
+untagged_attention = torch.library.custom_op("bench::untagged", attend, mutates_args=("cache",))
+for op in (attention, untagged_attention):
+    op.register_fake(lambda q, k, v, cache, layer: q.new_empty(q.shape))
 
 
 class Norm(nn.Module):
@@ -47,6 +52,7 @@ class Layer(nn.Module):
     def __init__(self, hidden: int, index: int) -> None:
         super().__init__()
         self.index, wide = index, hidden * 11 // 4
+        self.attention: Callable[..., Tensor] = attention
         self.attention_norm, self.mlp_norm = Norm(hidden), Norm(hidden)
         self.q, self.k, self.v, self.out = (nn.Linear(hidden, hidden, bias=False) for _ in range(4))
         self.gate, self.up = (nn.Linear(hidden, wide, bias=False) for _ in range(2))
@@ -55,7 +61,7 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor) -> Tensor:
         normed = self.attention_norm(x)
         q, k, v = (p(normed).unflatten(-1, (-1, HEAD_WIDTH)) for p in (self.q, self.k, self.v))
-        mixed = attention(rotate(q, cos, sin), rotate(k, cos, sin), v, cache, self.index)
+        mixed = self.attention(rotate(q, cos, sin), rotate(k, cos, sin), v, cache, self.index)
         x = x + self.out(mixed.flatten(1))
         normed = self.mlp_norm(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))

@@ -79,7 +79,7 @@ class Engine:
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         # Inside another model, this is part of that model's graphs.
-        if self.mode == "eager" or torch.compiler.is_compiling() or hazards.current_scope():
+        if self.mode == "eager" or torch.compiler.is_dynamo_compiling() or hazards.current_scope():
             return self.model(*args, **kwargs)
         if self.mode == "compiled" and self.options.capture_sizes:
             args, kwargs = self._with_symbolic_tokens(args, kwargs)

@@ -1,8 +1,10 @@
 """Random programs of views, in-place ops and split ops behave as they do in eager mode.
 
+Square ones try aliasing, in every mode and kind of graph. Those on rows of tokens try padding.
 Values are small whole numbers, so that results must be exactly equal.
 """
 
+import itertools
 import os
 
 import pytest
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 import graphsplit
-from tests.support import Machine, counting, no_result
+from tests.support import Machine, contiguous_like_input, counting, no_result
 
 events = []
 
@@ -33,7 +35,7 @@ def many(xs: list[Tensor]) -> list[Tensor]:
     return [x + index for index, x in enumerate(xs)]
 
 
-@graphsplit.split_op("random::observe")
+@graphsplit.split_op("random::observe", capturable=False)
 def observe(x: Tensor) -> None:
     events.append(x.tolist())
 
@@ -48,6 +50,19 @@ def swap(x: Tensor) -> Tensor:
     before = x.clone()
     x.neg_()
     return before
+
+
+@graphsplit.split_op("random::across")
+def across(x: Tensor) -> Tensor:
+    return x.flip(0) + x.sum(0) * len(x)
+
+
+@graphsplit.allow_padding
+@graphsplit.split_op("random::total", mutates_args=("state",))
+def total(x: Tensor, state: Tensor) -> Tensor:
+    if (count := graphsplit.token_count()) is not None:
+        x = x.where((torch.arange(len(x), device=x.device) < count)[:, None], 0)
+    return x + state.add_(x.sum(0))
 
 
 def plain(x):
@@ -66,6 +81,8 @@ many.register_fake(lambda xs: [torch.empty_like(x) for x in xs])
 observe.register_fake(no_result)
 bump.register_fake(no_result)
 swap.register_fake(torch.empty_like)
+across.register_fake(contiguous_like_input)
+total.register_fake(contiguous_like_input)
 
 # Every value is a square matrix. {a} and {b} are earlier values; {c} and {d} are new.
 STATEMENTS = [
@@ -100,12 +117,46 @@ STATEMENTS = [
     "torch._dynamo.graph_break()",
 ]
 
+# Here every value is [tokens, 3], and `state` is [3].
+ROW_STATEMENTS = [
+    "{c} = one({a})",
+    "{c}, {d} = two({a}, y={b})",
+    "{c}, {d} = many([{a}, {b}])",
+    "{c} = across({a})",
+    "{c} = total({a}, state)",
+    "observe({a}[:, {k}:])",
+    "observe({a}.t().contiguous())",
+    "{c} = {a} * 1; bump({c}, {b})",
+    "{c} = {a} + 1; {d} = swap({c})",
+    "{c}, ({d},) = plain({a} + 0)",
+    "{c} = {a} + {b} - state",
+    "state.add_({k}); {c} = {a} * {k}",
+    "{c} = {a}.flip(1)",
+    "{c} = {a}.amax(1, keepdim=True) - {b}",
+    "{c} = {a}.t().contiguous().t()",
+    "{c} = {a}.reshape(-1).neg().view({b}.shape)",
+    "{c} = {a}[:, :1].expand(-1, 3)",
+    "{c} = torch.zeros_like({a}); {c}[:, {k}] = {b}[:, 0]",
+    "{c} = {a} + torch.arange({a}.shape[0], device={a}.device)[:, None]",
+    "{c} = {a} + {b}[({a}[:, 0] > 0).long() - {k}]",
+    "torch._dynamo.graph_break()",
+]
+MIXING_STATEMENTS = [
+    "{c} = {a} - {b}.sum(0)",
+    "{c} = {a}.cumsum(0)",
+    "{c} = {a} + {b}[-1]",
+    "{c} = {a} * {b}.shape[0]",
+    "{c} = {a}.t().reshape(-1, 3)",
+    "{c} = {a} + 1 if {a}.shape[0] > 5 else {a} - 1",
+    "state.add_({a}.amax(0))",
+]
+
 
 @st.composite
-def programs(draw):
-    names, lines = ["x", "y", "state"], []
+def programs(draw, statements, names):
+    names, lines = list(names), []
     for index in range(draw(st.integers(3, 14))):
-        statement = draw(st.sampled_from(STATEMENTS))
+        statement = draw(st.sampled_from(statements))
         # Favouring recent values gives long chains of views and writes.
         pick = st.sampled_from(names[::-1] + names[-2:])
         new = {key: f"{key}{index}" for key in "cd" if f"{{{key}}}" in statement}
@@ -116,25 +167,28 @@ def programs(draw):
     return "def program(x, y, state):\n" + "".join(f"    {line}\n" for line in body)
 
 
-def run(function, device, sizes):
+def run(function, device, sizes, shapes, graphs=("piecewise",)):
     """Everything that a caller could observe over several calls."""
     events.clear()
     generator, seen, tensors = torch.Generator().manual_seed(0), [], {}
 
-    def matrix(size):
-        return torch.randint(-3, 4, (size, size), generator=generator).double().to(device)
+    def values(shape):
+        return torch.randint(-3, 4, shape, generator=generator).double().to(device)
 
-    for step, size in enumerate(sizes):
-        x, y, state = tensors.setdefault(size, [matrix(size) for _ in range(3)])
-        x.copy_(matrix(size))
-        y.copy_(matrix(size))
-        with graphsplit.metadata(step=step):
+    for step, (size, kind) in enumerate(zip(sizes, itertools.cycle(graphs))):
+        *given, state = (
+            tensors.setdefault((index, shape), values(shape))
+            for index, shape in enumerate(shapes(size))
+        )
+        x, y = (tensor.copy_(values(tensor.shape)) for tensor in given)
+        with graphsplit.metadata(step=state.new_full((), step)), graphsplit.use_graphs(kind):
             outputs = function(x, y, state)
         seen.append((outputs, [tensor.clone() for tensor in (*outputs, x, y, state)]))
     return seen, list(events)
 
 
-def check(source, machine, dynamic):
+def check(source, machine, calls, graphs, **options):
+    """Returns how many calls replayed."""
     note(source)
     torch.compiler.reset()
     namespace = dict(globals())
@@ -142,22 +196,15 @@ def check(source, machine, dynamic):
     program = namespace["program"]
     graphsplit.split_at(plain)
     graphsplit.split_at(nested)
-    sizes = [3, 3, 3, 5, 5, 3, 5] if dynamic else [3] * 4
-    wanted = run(program, machine.device, sizes)
+    wanted = run(program, machine.device, *calls)
     with counting() as grown:
-        got = run(machine.compile(program, dynamic=dynamic), machine.device, sizes)
+        got = run(machine.compile(program, **options), machine.device, *calls, graphs)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
-    return grown
+    return grown.replays
 
 
-# After a graph break an intermediate is an input: its address changes, and it may be a view.
-@pytest.mark.filterwarnings("ignore:(?s)not capturing.*(new address|shares memory)")
-@pytest.mark.filterwarnings("ignore:the split point .*(plain|nested) matches nothing")
-@pytest.mark.parametrize(("compiler", "examples"), [("eager", 120), ("inductor", 15)])
-def test_random_programs(device, compiler, examples):
-    replayed = []
-
-    @settings(
+def seeded(examples, compiler):
+    return settings(
         max_examples=examples * int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1")),
         derandomize=True,
         database=None,
@@ -165,9 +212,52 @@ def test_random_programs(device, compiler, examples):
         phases=[Phase.generate] if compiler == "inductor" else [Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
-    @given(programs(), st.booleans())
-    def holds(source, dynamic):
-        replayed.append(check(source, Machine(device, compiler), dynamic).replays > 0)
+
+
+kinds_of_graphs = st.sampled_from([("piecewise",), ("full",), ("piecewise", "full")])
+pytestmark = [
+    # After a graph break an intermediate is an input: its address changes, and it may be a view.
+    pytest.mark.filterwarnings("ignore:(?s)not capturing.*(new address|shares memory)"),
+    pytest.mark.filterwarnings("ignore:the split point .*(plain|nested) matches nothing"),
+]
+
+
+@pytest.mark.parametrize(
+    ("mode", "compiler", "examples"),
+    [(None, "eager", 120), (None, "inductor", 15), ("breakable", "eager", 150)],
+)
+def test_random_programs(device, mode, compiler, examples):
+    replays = []
+
+    @seeded(examples, compiler)
+    @given(programs(STATEMENTS, ["x", "y", "state"]), st.booleans(), kinds_of_graphs)
+    def holds(source, dynamic, graphs):
+        sizes = [3, 3, 3, 3, 5, 5, 3, 5] if dynamic else [3] * 6
+        calls = sizes, lambda size: [(size, size)] * 3
+        replays.append(
+            check(source, Machine(device, compiler, mode), calls, graphs, dynamic=dynamic)
+        )
 
     holds()
-    assert sum(replayed) > 0.8 * len(replayed)
+    assert sum(map(bool, replays)) > 0.8 * len(replays)
+
+
+@pytest.mark.filterwarnings("ignore:(not padding|leaving out of the full graph)")
+@pytest.mark.parametrize(
+    ("mode", "compiler", "examples"),
+    [("compiled", "eager", 50), ("compiled", "inductor", 8), ("breakable", "eager", 80)],
+)
+@pytest.mark.parametrize("mixes", [False, True], ids=["apart", "mixing"])
+def test_random_programs_with_padding(device, mode, compiler, examples, mixes):
+    replays = []
+
+    @seeded(examples // (1 + mixes), compiler)
+    @given(programs(ROW_STATEMENTS + MIXING_STATEMENTS * mixes, ["x", "y"]), kinds_of_graphs)
+    def holds(source, graphs):
+        # No count comes twice, so only a padded recording can replay.
+        calls = [9, 5, 10, 7, 6, 8, 4, 11, 2], lambda size: [(size, 3), (size, 3), (3,)]
+        machine = Machine(device, compiler, mode)
+        replays.append(check(source, machine, calls, graphs, capture_sizes=[3, 10]))
+
+    holds()
+    assert mixes or sum(map(bool, replays)) > 0.8 * len(replays)

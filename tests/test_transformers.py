@@ -13,10 +13,11 @@ from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import graphsplit
-from tests.support import Machine, counting
+from tests.support import Machine, counting, warned
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "generate.py"
 ATTENTION = [F.scaled_dot_product_attention]
+GREEDY = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
 
 
 def check_logits(machine, model, make_inputs, splits, *, may_break=False, **options):
@@ -35,6 +36,20 @@ def check_logits(machine, model, make_inputs, splits, *, may_break=False, **opti
 
 def ids(machine, length):
     return torch.randint(3, 100, (2, length), device=machine.device)
+
+
+def tiny_llama(machine, **settings):
+    config = transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        eos_token_id=None,
+        **settings,
+    )
+    return transformers.LlamaForCausalLM(config).to(machine.device).eval()
 
 
 @pytest.mark.hub
@@ -68,18 +83,57 @@ def test_t5(device):
 )
 @pytest.mark.filterwarnings("ignore:(?s)not capturing.*copies Python data")
 def test_llama_split_at_a_function_of_transformers(machine, implementation, module, name):
-    config = transformers.LlamaConfig(
-        vocab_size=100,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        attn_implementation=implementation,
-    )
-    model = transformers.LlamaForCausalLM(config).to(machine.device).eval()
+    model = tiny_llama(machine, attn_implementation=implementation)
     graphsplit.split_at(module, name)
     check_logits(machine, model, lambda: {"input_ids": ids(machine, 7)}, 3)
+
+
+@pytest.mark.parametrize("graphs", ["piecewise", "full"])
+@pytest.mark.parametrize("target", [ATTENTION[0], sdpa_attention.sdpa_attention_forward])
+def test_generate_replays_over_a_static_cache(wrapped, graphs, target):
+    model, prompt = tiny_llama(wrapped), ids(wrapped, 5)
+    fast = wrapped.compile(model, split_ops=[target], graphs=graphs)
+    cache = transformers.StaticCache(model.config, max_cache_len=24)
+    wanted = model.generate(prompt, **GREEDY)
+    for _ in range(4):
+        cache.reset()
+        with counting() as grown:
+            got = fast.generate(prompt, past_key_values=cache, **GREEDY)
+        torch.testing.assert_close(got.logits, wanted.logits, rtol=1e-4, atol=1e-4)
+    assert grown.replays >= 7
+    assert (grown.fallbacks, list(fast.state_dict())) == (0, list(model.state_dict()))
+
+
+def test_generate_over_a_dynamic_cache_is_right_and_says_why_it_is_slow(breakable):
+    model, prompt = tiny_llama(breakable), ids(breakable, 5)
+    fast, wanted = breakable.compile(model, split_ops=ATTENTION), model.generate(prompt, **GREEDY)
+    with warned(r"`past_key_values\.layers\[0\]\.keys`") as caught, counting() as grown:
+        got = [fast.generate(prompt, **GREEDY).logits for _ in range(4)]
+    torch.testing.assert_close(got, [wanted.logits] * 4)
+    assert (len(caught), grown.recordings) == (1, 0)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_each_call_gets_its_own_output_and_cache(breakable, implementation):
+    model = tiny_llama(breakable, attn_implementation=implementation)
+    fast, prompts = breakable.compile(model), [ids(breakable, 5) for _ in range(5)]
+    with counting() as grown:
+        outputs = [fast(prompt, attention_mask=torch.ones_like(prompt)) for prompt in prompts]
+    assert grown.replays >= 2
+    for prompt, output in zip(prompts, outputs, strict=True):
+        wanted = model(prompt)
+        assert (type(output), list(output)) == (type(wanted), list(wanted))
+        pair = [model(prompt[:, :1], past_key_values=o.past_key_values) for o in (output, wanted)]
+        torch.testing.assert_close([output.logits, pair[0][0]], [wanted.logits, pair[1][0]])
+
+
+def test_example_of_the_three_modes(device):
+    command = [sys.executable, EXAMPLE.with_name("modes.py"), "--device", device]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "GraphsplitWarning" not in result.stderr
+    replays = re.findall(r"(\w+): same tokens as the model, (\d+) replays", result.stdout)
+    assert replays == [("eager", "0"), ("compiled", "27"), ("breakable", "27")]
 
 
 def run_example(*arguments):

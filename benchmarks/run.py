@@ -1,6 +1,6 @@
-"""Measure the backend beside eager and stock `mode="reduce-overhead"`, in one run on one card.
+"""Measure graphsplit beside eager and its peers, in one run on one card.
 
-    python -m benchmarks.backend [--only steps llama memory splitting cold] [--json FILE]
+    python -m benchmarks.run [--only SECTION ...] [--json FILE]
 
 Exits with status 1 if a target is missed.
 """
@@ -22,7 +22,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import cases
+from benchmarks import cases, modes
 
 TOKENS = (1, 16, 256, 2048)
 SIZES = (2048, 1536, 1024, 512, 256, 128, 64, 32, 16, 8)
@@ -32,6 +32,9 @@ DEPTHS = (32, 100, 320)
 Job = tuple[Any, ...]
 SECTIONS: dict[str, dict[str, Job]] = {
     "steps": {f"decoder, tokens={tokens}": (cases.decoder_steps, tokens) for tokens in TOKENS},
+    "modes": {"decoder, every mode": (modes.one_token,)},
+    "ready": {"breakable": (modes.ready,)},
+    "traffic": {name: (modes.traffic, name) for name in ("stock", "compiled", "breakable")},
     "llama": {"Llama 1B, tokens=1": (cases.llama_steps,)},
     "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
@@ -88,6 +91,17 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
         ours = steps["graphsplit"]["ms"]
         yield "one token, speed over eager", steps["eager"]["ms"] / ours, "at least", 5
         yield "one token, speed over stock", steps["stock"]["ms"] / ours, "at least", 1.4
+    if every_mode := results.get("modes", {}).get("decoder, every mode"):
+        for ours, peer, bound in (
+            ("breakable", "breakable-cuda-graphs", 1),
+            ("compiled, full", "stock", 2.5),
+            ("compiled, full", "stock, whole model", 1),
+        ):
+            speed = every_mode[peer]["ms"] / every_mode[ours]["ms"]
+            yield f"{ours}: speed over {peer}", speed, "at least", bound
+    if ready := results.get("ready"):
+        slowest = max(ready["breakable"]["sizes"].values())
+        yield "breakable, slowest size to get ready, over 0.5 s", slowest / 0.5, "at most", 1
     if cold := results.get("cold"):
         yield "cold start, time over stock's", cold["graphsplit"] / cold["stock"], "at most", 1
     if memory := results.get("memory"):
@@ -100,7 +114,7 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
 
 
 def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
-    if steps := results.get("steps", {}) | results.get("llama", {}):
+    if steps := results.get("steps", {}) | results.get("modes", {}) | results.get("llama", {}):
         table = Table("case", "path", "ms", "quartiles", "over eager", "graphs", "error")
         for case, paths in steps.items():
             for path, row in paths.items():
@@ -109,6 +123,17 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
                 figures = f"{row['ms']:.2f} {quartiles} {speed:.2f}x {row['graphs']}"
                 table.add_row(case, path, *figures.split(), f"{row['error']:.3f}")
             table.add_section()
+        yield table
+    if "ready" in results:
+        table, row = Table("breakable, ready for", "seconds"), results["ready"]["breakable"]
+        for size, seconds in row["sizes"].items():
+            table.add_row(f"{size} tokens", f"{seconds:.2f}")
+        table.add_row("the padding check", f"{row['padding check']:.2f}")
+        yield table
+    if "traffic" in results:
+        table = Table("traffic", *next(iter(results["traffic"].values())))
+        for name, row in results["traffic"].items():
+            table.add_row(name, *(f"{figure:.2f}" for figure in row.values()))
         yield table
     if "memory" in results:
         table = Table("sizes recorded", "allocator, MiB", "device, MiB")
