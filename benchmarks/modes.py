@@ -31,7 +31,8 @@ CALLS = 200
 
 def _with_attention(model: Decoder, attention: Callable[..., Tensor]) -> Decoder:
     """Shares the weights and the cache."""
-    other = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+    shared = (*model.parameters(), *model.buffers(), model.layers[0].attention)
+    other = copy.deepcopy(model, {id(value): value for value in shared})
     for layer in other.layers:
         layer.attention = attention  # type: ignore[assignment]
     return other

@@ -21,7 +21,7 @@ def test_report_of_a_decoder():
     ids = torch.tensor([1, 2])
     with graphsplit.metadata(start=0), counting() as grown:
         report = graphsplit.explain(Decoder(6, hidden=64, vocabulary=8, context=4), ids, ids)
-    source = line_of(Layer.forward, "= attention(")
+    source = line_of(Layer.forward, "self.attention(")
     assert report.split_points == [SplitPoint("bench::attention", source)] * 6
     assert [piece.code_id for piece in report.pieces] == [0, 1, 1, 1, 1, 1, 2]
     assert (report.distinct_pieces, report.uncaptured, report.graph_breaks) == (3, [], 0)
@@ -116,7 +116,7 @@ def test_stats_is_a_snapshot():
         ({"split_op": []}, "Did you mean 'split_ops'"),
         ({"compiler": "inducter"}, "Did you mean 'inductor'"),
         ({"graphs": "peicewise"}, "Did you mean 'piecewise'"),
-        ({"graphs": None}, "must be 'piecewise' or 'none'"),
+        ({"graphs": None}, "must be 'piecewise' or 'full' or 'none'"),
         ({"simulate": "yes"}, "must be True or False"),
         ({"max_recordings": 0}, "positive integer"),
         ({"split_ops": ["test::wav"]}, "Did you mean 'test::wave'"),

@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsplit
 from graphsplit import _torch
+from graphsplit.diverting import Diversions
+from tests.support import line_of
 
 CPU = torch.device("cpu")
 PACKAGE = Path(graphsplit.__file__).parent
@@ -279,3 +281,135 @@ def test_intercept_calls(monkeypatch):
     assert "sin" in traced(model, torch.ones(()), options={"mine": True})[0].code
     assert "cos" in traced(model, torch.ones(()))[0].code
     assert len(traced(model, torch.ones(1), options={"mine": True})) == 2
+
+
+def test_composites_and_decompositions():
+    aten, x = torch.ops.aten, torch.randn(2, 2)
+    assert [*map(_torch.is_composite, (aten.linear.default, aten.mm.default))] == [True, False]
+    torch.testing.assert_close(_torch.call_composite(aten.matmul.default, (x, x), {}), x @ x)
+    torch.testing.assert_close(_torch.decomposition(aten.matmul.default)(x, x), x @ x)
+    torch.testing.assert_close(_torch.decomposition(aten.trace.default)(x), x.trace())
+    assert _torch.decomposition(_torch.overload_of(op)) is None
+
+
+def test_without_modes():
+    seen = []
+
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args)
+
+    class Ops(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args)
+
+    x = torch.ones(1)
+    with Functions() as first, Functions() as second, Ops() as third:
+        with _torch.without_modes(lambda mode: mode is not second):
+            x.cos()
+        x.cos()
+    assert seen == [second, second, first, third]
+
+
+def test_tables_of_a_module():
+    module = torch.nn.Linear(1, 1)
+    module.child = torch.nn.ReLU()
+    module.register_forward_hook(print)
+    tables = _torch.module_tables(module)
+    assert [*map(len, tables)] == [2, 0, 1, 0, 1]
+    counted = [_torch.is_child_or_hook_table(module, table) for table in tables]
+    assert counted == [False, False, True, False, True]
+    assert vars(module).keys() - _torch.MODULE_BOOKKEEPING == {
+        "training",
+        "in_features",
+        "out_features",
+    }
+
+
+def test_marks_and_layouts():
+    x, static = torch.ones(2, 2), torch.ones(1)
+    torch._dynamo.mark_static_address(static)
+    assert [*map(_torch.is_marked_static, (x, static))] == [False, True]
+    check = _torch.layout_check([x])
+    assert [*map(check, (x + 1, x.t(), x.int(), None))] == [True, False, False, False]
+
+
+def test_current_stream(gpu):
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert _torch.current_stream_id(0) == side.stream_id
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        is_capturing = _torch.is_stream_capturing()
+        gpu.randn(1)
+    assert (is_capturing, _torch.is_stream_capturing()) == (True, False)
+
+
+def test_symbolic_sizes():
+    mode = _torch.symbolic_mode()
+    size = _torch.new_size(mode, 5)
+    assert _torch.guard_count(mode) == 0
+    assert bool(size == 5)
+    ((guard, line),) = _torch.size_guards(mode)
+    assert line == line_of(test_symbolic_sizes, "assert bool" + "(")
+    assert guard.free_symbols
+    assert not _torch.with_known_sizes(mode, guard).free_symbols
+
+
+def test_guards_and_inputs_of_a_traced_function():
+    def function(x):
+        return x + 1 if x.shape[0] > 2 else x
+
+    def look(graph):
+        lines = [line for _, line in _torch.size_guards(_torch.backend_fake_mode())]
+        return lines, _torch.origin_of(graph.graph.find_nodes(op="placeholder")[-1])
+
+    x = torch.ones(3)
+    _torch.mark_dynamic(x, 0)
+    ((lines, (name, value)),) = traced(function, x, look=look)
+    assert (lines, name, value is x) == ([line_of(function, "return")], "L['x']", True)
+
+
+def test_fake_with_a_dynamic_size():
+    ops = torch.ops.aten.nonzero.default, _torch.overload_of(op)
+    assert [_torch.fake_has_dynamic_size(each, [torch.ones(1)], {}) for each in ops] == [
+        True,
+        False,
+    ]
+
+
+def test_frames_can_be_kept_from_the_compiler():
+    def inner(x):
+        return x + 1
+
+    @torch.compiler.disable(recursive=False)
+    def outside(x):
+        return _torch.call_outside_dynamo(inner, x)
+
+    x = torch.ones(1)
+    assert traced(lambda x: outside(x), x) == []
+    with Diversions() as diversions:
+        diversions.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
+        assert traced(inner, x) == []
+    assert len(traced(inner, x)) == 1
+    skipped = lambda x: x * 2  # noqa: E731
+    _torch.never_compile(skipped.__code__)
+    assert traced(skipped, x) == []
+
+
+def test_inductors_entry():
+    writes = []
+
+    def spy(proceed, compiled, inputs):
+        writes.extend(inputs[index] for index in _torch.inductor_writes(compiled))
+        return proceed(compiled, inputs)
+
+    compiled, x, state = (
+        torch.compile(lambda x, state: state.add_(x) * 2),
+        *torch.ones(2, 3).clone(),
+    )
+    compiled(x.clone(), state.clone())
+    with Diversions() as diversions:
+        diversions.add(_torch.inductor_entry(), spy)
+        compiled(x.clone(), state := state.clone())
+    assert [tensor is state for tensor in writes] == [True]

@@ -2,13 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -120,8 +119,7 @@ class Forward:
         before, state = call.tracked(args, kwargs), call.model.state()
         copied = {storage_address(given[index]) for index in call.contents.loose}
         splitter = Splitter(executor, SplitPoints(options), live, copied, padding)
-        with _no_cached_casts():
-            output = splitter.run(call.model.function, args, kwargs)
+        output = splitter.run(call.model.function, args, kwargs)
         self.matched, self.left_out = splitter.matched, splitter.left_out
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
         if changed := before.first_change() or next(rebound, None):
@@ -168,14 +166,3 @@ def _state_of(function: Any) -> dict[str, Any]:
             named[name] = cell.cell_contents
     state = {name: x for name, x in named.items() if isinstance(x, nn.Module | Tensor)}
     return state | _state_of(function.__wrapped__) if hasattr(function, "__wrapped__") else state
-
-
-@contextmanager
-def _no_cached_casts() -> Iterator[None]:
-    """Autocast would share its casts of the weights between graphs and the code around them."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)

@@ -4,7 +4,6 @@ A graph can end only when all its streams are joined. So they are joined at each
 again after it. That orders more work than the model asked for, and never less.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,8 @@ class SideStreams:
         self._sides: dict[int, torch.cuda.Stream] = {}
         self._in_use: torch.cuda.Stream | None = None
         self._graphs_ended = 0
-        self._events: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The graph that each was last recorded in."""
+        self._events: dict[torch.cuda.Event, int] = {}
+        """The graph that each was last recorded in. A weak reference to an event would crash."""
 
     def fork(self) -> None:
         """Call on the capture stream, once its capture has begun."""

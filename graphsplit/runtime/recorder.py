@@ -109,7 +109,8 @@ class Recorder(Trial):
         return map_leaves(lambda leaf: _value(_for_bodies(leaf)), nested)
 
     def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
-        return super().piece(body, [self._for_graphs(arg) for arg in args], source)
+        given = [self._for_graphs(arg) for arg in args]
+        return super().piece(body, [*map(self._keep, given)], source)
 
     def begin(self, source: str | None = None) -> None:
         self._capture.begin()
@@ -137,7 +138,7 @@ class Recorder(Trial):
 
     def place(self, value: Any, padded: Padded | None = None) -> Any:
         if not isinstance(value, _Live):
-            return value
+            return super().place(value)
         source = value.value
         if value.is_bound or not isinstance(source, Tensor):
             return source

@@ -106,7 +106,7 @@ class Runner:
         key = shape, tuple(map(Tensor.data_ptr, map(inputs.__getitem__, shape.bound)))
         recording = self._recordings.find(key)
         if recording is None:
-            return self._miss(function, key, inputs, instead)
+            return self._miss(function, shape, inputs, instead)
         return self._with_graphs(function, recording, inputs, instead)
 
     def fall_back(self, reason: Reason | None, instead: Instead) -> Sequence[Any]:
@@ -128,7 +128,14 @@ class Runner:
         return self._recordings.drops
 
     def skip_trial(self, function: Recordable, inputs: Sequence[Any]) -> None:
-        self._new_shape(function, inputs).warm_threads.add(threading.get_ident())
+        """Count the call as made, since an equivalent one was."""
+        shape = self._new_shape(function, inputs)
+        shape.warm_threads.add(threading.get_ident())
+        self._note_call(shape, inputs)
+
+    def _note_call(self, shape: Shape, inputs: Sequence[Any]) -> Recording:
+        key = shape, tuple(inputs[index].data_ptr() for index in shape.bound)
+        return self._recordings.note_call(key, (inputs[i].untyped_storage() for i in shape.bound))
 
     def _new_shape(self, function: Recordable, inputs: Sequence[Any]) -> Shape:
         shape = Shape((), ())
@@ -136,18 +143,12 @@ class Runner:
         return self._recordings.add_shape(function.key(inputs), shape)
 
     def _miss(
-        self,
-        function: Recordable,
-        key: tuple[Shape, tuple[int, ...]],
-        inputs: Sequence[Any],
-        instead: Instead,
+        self, function: Recordable, shape: Shape, inputs: Sequence[Any], instead: Instead
     ) -> Sequence[Any]:
-        shape = key[0]
         if shape.failures >= _MAX_FAILURES:
             return self.fall_back(shape.reason, instead)
-        storages = (inputs[index].untyped_storage() for index in shape.bound)
-        recording = self._recordings.note_call(key, storages)
-        is_another_layer = self._follows_another_layer(key, _addresses(function, inputs))
+        recording = self._note_call(shape, inputs)
+        is_another_layer = self._follows_another_layer(recording.key, _addresses(function, inputs))
 
         if threading.get_ident() not in shape.warm_threads:
             return self._try_out(function, shape, inputs, instead)
@@ -210,8 +211,7 @@ class Runner:
         bound = shape.bound
         _bind(shape, inputs, bound, [*shape.written, *written])
         if shape.bound != bound:  # So that the next call does not count as the first.
-            key = shape, tuple(inputs[index].data_ptr() for index in shape.bound)
-            self._recordings.note_call(key, (inputs[i].untyped_storage() for i in shape.bound))
+            self._note_call(shape, inputs)
 
     def _with_graphs(
         self, function: Recordable, recording: Recording, inputs: Sequence[Any], instead: Instead

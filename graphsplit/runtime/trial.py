@@ -1,7 +1,7 @@
 """A real run that notes what a capture would trip over. A recording is one that also captures."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
@@ -34,13 +34,14 @@ class Trial(Executor):
         self._source: str | None = None
 
     def __enter__(self) -> Self:
-        self._guard = hazards.guarding()
-        self._guard.__enter__()
+        self._blocks = ExitStack()
+        self._blocks.enter_context(hazards.guarding())
+        self._blocks.enter_context(_no_cached_casts())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.abort(error)
-        self._guard.__exit__(None, None, None)
+        self._blocks.close()
         if error is None and any(ref() is None for ref in self.seen.outside.values()):
             self.scope.note(_REPLACED)
 
@@ -84,3 +85,16 @@ class Trial(Executor):
         if self._open_graph is not None:
             graph, self._open_graph = self._open_graph, None
             graph.close()
+
+
+@contextmanager
+def _no_cached_casts() -> Iterator[None]:
+    """Autocast would share its casts of the weights between graphs and the code around them."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()  # A block in the model can turn the cache on again.
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(before)

@@ -12,7 +12,7 @@ from tests.support import Machine, counting, like_input, line_of, warned, wave
 
 @torch.library.custom_op("gpu_tests::synchronizing", mutates_args=())
 def synchronizing(x: Tensor) -> Tensor:
-    torch.cuda.synchronize()
+    torch._C._cuda_synchronize()  # Nothing sees this coming.
     return x + 1
 
 
@@ -90,7 +90,7 @@ def test_process_survives_a_capture_that_cuda_gives_up_on(gpu):
     fast(gpu.randn(4, 6))
     with pytest.raises(graphsplit.CaptureError) as error:
         fast(gpu.randn(4, 6))
-    assert line_of(synchronizing._init_fn, "cuda.synchronize") in str(error.value)
+    assert line_of(synchronizing._init_fn, "_cuda_synchronize") in str(error.value)
     torch.cuda.empty_cache()
     gpu.check(deep, fast=good)
     assert gpu.check(deep, lambda: [gpu.randn(9, 6)], fast=good).recordings == 1

@@ -113,6 +113,13 @@ def test_every_count_replays_after_warming_up(shipped, capfd):
     assert (grown.fallbacks, grown.recordings, compilations()) == (4, 0, compiled)
 
 
+def test_warming_up_many_sizes(wrapped):
+    model, sizes = Net().to(wrapped.device), range(2, 80, 2)
+    fast = wrapped.compile(model, capture_sizes=sizes, max_recordings=1)
+    graphsplit.warm_up(fast, lambda count: fast(wrapped.randn(count, 6)), progress_bar=False)
+    assert wrapped.check_counts(model, range(1, 79, 7), fast=fast).replays == 12
+
+
 def test_without_warming_up_the_third_call_of_a_size_replays(wrapped):
     grown = wrapped.check_counts(
         Net().to(wrapped.device), [5, 7, 6, 8, 3, 2, 4], capture_sizes=SIZES
