@@ -39,7 +39,7 @@ def _with_attention(model: Decoder, attention: Callable[..., Tensor]) -> Decoder
 
 
 def _peer(model: Decoder, ids: Tensor) -> Callable[..., Tensor]:
-    """`breakable-cuda-graphs`, with no dispatcher and no checks. It too copies inputs and output."""
+    """`breakable-cuda-graphs`, with no dispatcher and no checks. Inputs and output are copied."""
     from breakable_cuda_graphs import BreakableCUDAGraph, breakable_graph, no_graph
 
     @no_graph  # type: ignore[misc,untyped-decorator]

@@ -411,7 +411,7 @@ def leave_frame_uncompiled(*args: Any, **kwargs: Any) -> Any:
 def inductor_entry() -> Callable[..., Any] | None:
     """Runs Inductor's code, given that and a list of inputs. None if there is none to run yet."""
     module = sys.modules.get("torch._inductor.output_code")
-    return module and module.CompiledFxGraph.__call__
+    return module.CompiledFxGraph.__call__ if module else None
 
 
 def inductor_writes(compiled: Any) -> Sequence[int]:

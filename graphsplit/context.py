@@ -76,7 +76,7 @@ def token_count() -> Tensor | None:
     None wherever every row is real. See `graphsplit.allow_padding`.
     """
     scope = hazards.current_scope()
-    return scope and scope.token_count
+    return scope.token_count if scope else None
 
 
 @contextmanager

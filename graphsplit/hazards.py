@@ -90,7 +90,7 @@ def nested_split_point(name: str) -> str:
 def current_scope() -> Scope | None:
     """None unless the calling code is on its way into a graph."""
     place = _place.get()
-    return place and place.scope
+    return place.scope if place else None
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def inside(
     """`source` is blamed for what has no user's line of its own in this block."""
     # Less this frame and contextlib's.
     depth = sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 2 if source else 0
-    token = _place.set(scope and _Place(scope, source, fix, depth))
+    token = _place.set(_Place(scope, source, fix, depth) if scope else None)
     try:
         yield
     finally:

@@ -33,7 +33,7 @@ class Options:
         return cls(**{name: _checked(name, value) for name, value in given.items()})
 
     def padded_size(self, count: int) -> int | None:
-        """None past the largest size. Traces assume two rows or more, so 0 and 1 stay as they are."""
+        """None past the largest size. Traces assume two rows or more, so 0 and 1 are not padded."""
         if count < 2:
             return count
         index = bisect.bisect_left(self.capture_sizes, count)

@@ -63,10 +63,10 @@ class Program:
 
     def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Dynamo's guards hold everything else about the inputs fixed."""
-        return self, *[inputs[index] for index in self.sizes]
+        return self, torch.is_inference_mode_enabled(), *[inputs[index] for index in self.sizes]
 
     def execute(self, executor: Executor, inputs: Sequence[Any]) -> list[Any]:
-        expectations = self._expected_at(self.key(inputs)[1:])
+        expectations = self._expected_at(tuple([inputs[index] for index in self.sizes]))
         slots = self._slots(inputs)
         run_steps(executor, self.steps, expectations, self._last_uses, slots)
         return [slots[slot] for slot in self.results]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from graphsplit.contents import CONSTANTS, holders_of, items_of
+from graphsplit.holders import CONSTANTS, holders_of, items_of
 from graphsplit.tensors import is_container, tuple_like
 
 Builder = Callable[[Sequence[Any]], Any]

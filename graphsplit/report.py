@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphsplit.planning import Plan
-from graphsplit.steps import Piece, Role
+from graphsplit.steps import Call, Piece, Role
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Report:
                 if isinstance(step, Piece):
                     code = codes.setdefault((id(plan), step.fingerprint), len(codes))
                     self._rows.append(PieceInfo(code, step.op_count, step.source))
-                elif step.reason is not None:
+                elif isinstance(step, Call) and step.reason is not None:
                     self._rows.append(Uncaptured(step.reason.cause, step.source))
-                elif step.role is Role.EAGER:
+                elif isinstance(step, Call) and step.role is Role.EAGER:
                     self._rows.append(SplitPoint(step.name, step.source))
         self.split_points = [row for row in self._rows if isinstance(row, SplitPoint)]
         self.pieces = [row for row in self._rows if isinstance(row, PieceInfo)]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,13 +28,21 @@ def tuple_like(kind: Any, items: list[Any]) -> Any:
 
 def leaves(value: Any) -> list[Any]:
     """The values inside nested tuples, lists, dicts and slices, in order."""
-    if isinstance(value, tuple) or type(value) in _LISTS:
-        return [leaf for item in value for leaf in leaves(item)]
-    if type(value) in _DICTS:
-        return leaves(list(value.values()))
-    if isinstance(value, slice):
-        return leaves((value.start, value.stop, value.step))
-    return [value]
+    found: list[Any] = []
+    _add_leaves((value,), found)
+    return found
+
+
+def _add_leaves(values: Iterable[Any], found: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, tuple) or type(value) in _LISTS:
+            _add_leaves(value, found)
+        elif type(value) in _DICTS:
+            _add_leaves(value.values(), found)
+        elif type(value) is slice:
+            _add_leaves((value.start, value.stop, value.step), found)
+        else:
+            found.append(value)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -113,7 +121,7 @@ def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
 
 def strides_like(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Dense strides for `shape`, with the dims in the order that `tensor` has them in memory."""
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim) or -math.inf)
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim] or -math.inf)
     strides = contiguous_strides([shape[dim] for dim in order])
     return tuple(strides[order.index(dim)] for dim in range(tensor.dim()))
 
@@ -167,9 +175,9 @@ def clone_strided(tensor: Tensor) -> Tensor:
     return copy_into(empty_strided_like(tensor), tensor)
 
 
-def unowned_view(tensor: Tensor) -> Tensor:
+def unowned_view(tensor: Tensor, *, inference: bool) -> Tensor:
     """A tensor at the same address that does not keep the memory allocated."""
-    with torch.inference_mode(False):
+    with torch.inference_mode(inference):
         view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         storage = _torch.unowned_storage(tensor.untyped_storage())
         view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

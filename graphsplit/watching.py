@@ -42,12 +42,14 @@ class Sightings:
     outside: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
     """All others that it has used, such as globals."""
 
-    def note_used(self, tensors: Iterable[Tensor]) -> None:
+    def note_used(self, tensors: Iterable[Tensor]) -> set[int]:
+        used = set()
         for tensor in tensors:
             storage = tensor.untyped_storage()
-            address = storage.data_ptr()
+            used.add(address := storage.data_ptr())
             if address and address not in self.own and address not in self.outside:
                 self.outside[address] = weakref.ref(storage)
+        return used
 
 
 class Watcher(Interceptor):
@@ -95,33 +97,37 @@ class Watcher(Interceptor):
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self._in_inductor:
             return op(*args, **kwargs)
+        if _is_composite(op):
+            with self.seeing_ops():
+                return _torch.call_composite(op, args, kwargs)
         given = tensors_in((args, kwargs))
         if isinstance(op, _torch.HigherOrderOperator) or not all(map(is_ordinary, given)):
             hazards.report("it uses a higher-order op, or a sparse, nested or subclassed tensor.")
             return op(*args, **kwargs)
-        if _is_composite(op):
-            with self.seeing_ops():
-                return _torch.call_composite(op, args, kwargs)
         if op is aten.lift_fresh.default:
             return self._constant(args[0])
-        self._check(op, args, kwargs, given)
-        self._seen.note_used(given)
+        is_on_device = bool(given) and all(tensor.device == self._device for tensor in given)
+        if not is_on_device or not _is_harmless(op):
+            self._check(op, args, kwargs, given)
+        used = self._seen.note_used(given)
+        if op.is_view:
+            return op(*args, **kwargs)
         if is_custom_op(op):
             result = _torch.call_past_function_modes(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
 
-        written = set(map(storage_address, written_by(op, args, kwargs)))
+        written = [*map(storage_address, written_by(op, args, kwargs))]
         made = [tensor for tensor in tensors_in(result) if is_ordinary(tensor)]
-        changed = written | set(map(storage_address, made)).difference(map(storage_address, given))
+        new = set(map(storage_address, made)) - used
         self._seen.writes += written
-        self._seen.own |= changed - written
-        on_host = all(tensor.device != self._device for tensor in made)
+        self._seen.own |= new
+        on_host = not is_on_device and all(tensor.device != self._device for tensor in made)
         if on_host and self._are_constant(given) and not _is_random(op):
-            self._constants |= changed
+            self._constants.update(new, written)
         else:
-            self._constants -= changed
-        if (changed or not made) and torch.Tag.inplace_view not in op.tags:
+            self._constants.difference_update(new, written)
+        if (new or written or not made) and torch.Tag.inplace_view not in op.tags:
             self._tell(op, args, kwargs, result)
         return result
 
@@ -267,7 +273,17 @@ def _is_custom(function: Any) -> bool:
     return op is not None and is_custom_op(op) and op.namespace not in ("inductor", "profiler")
 
 
-_is_composite = functools.cache(_torch.is_composite)
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    return isinstance(op, _torch.OpOverload) and _torch.is_composite(op)
+
+
+@functools.cache
+def _is_harmless(op: _torch.OpOverload) -> bool:
+    """Whatever its arguments, as long as they are on the device."""
+    names = {argument.name for argument in _torch.schema_of(op).arguments}
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return tags.isdisjoint(op.tags) and names.isdisjoint({"device", "generator", "indices"})
 
 
 def _is_random(op: _torch.OpOverload) -> bool:

@@ -110,7 +110,7 @@ def engine_of(model: object) -> Engine | None:
 
 
 def _module_like(model: Any, engine: Engine) -> Any:
-    wrapper = object.__new__(_wrapper_class(type(model)))
+    wrapper: Any = object.__new__(_wrapper_class(model.__class__))
     object.__setattr__(wrapper, "__dict__", vars(model))
     object.__setattr__(wrapper, "graphsplit_engine", engine)
     return wrapper

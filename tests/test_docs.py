@@ -11,11 +11,11 @@ from tests.support import counting
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/modes.md", "docs/padding.md"])
 def test_code_blocks(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks))
     with counting() as grown:
         runpy.run_path(str(script))
-    assert grown.compiles > 0
+    assert grown.compiles + grown.replays > 0

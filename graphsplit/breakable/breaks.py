@@ -75,8 +75,7 @@ class Breaks:
     ) -> Any:
         executor, seen = self._executor, self._executor.seen
         given = tensors_in((args, kwargs))
-        seen.note_used(given)
-        storages = set(map(storage_address, given))
+        storages = seen.note_used(given)
         results = Results(name, calling_line(), storages, planned.results if planned else None)
         if is_plain:
             seen.exposed |= storages

@@ -24,6 +24,7 @@ from graphsplit.unmatched import warn_unmatched
 # A branch on the token count needs a check for each of its sides.
 _MAX_PADDING_CHECKS = 4
 _MAX_REMEMBERED = 16384
+_CPU = torch.device("cpu")
 
 
 class Breakable:
@@ -45,7 +46,7 @@ class Breakable:
             return self._model.function(*args, **kwargs)
         call = Call(self._model, args, kwargs)
         contents = call.contents
-        device = next((x.device for x in call.inputs if _is_accelerated(x)), torch.device("cpu"))
+        device = contents.accelerator or _CPU
         if not has_graphs(device, options.simulate):
             return call.run()[0][0]
         if (runner := self._runners.get(device)) is None:
@@ -164,10 +165,6 @@ class Breakable:
             )
             _remember(self._plans, key, [*plans, plan])
         return plan.refusal or plan.guards.objection(size) or plan
-
-
-def _is_accelerated(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_cpu
 
 
 def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:

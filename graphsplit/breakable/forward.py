@@ -9,19 +9,19 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit.breakable.breaks import Padding
 from graphsplit.breakable.outputs import Outputs
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.breakable.tracing import PaddingPlan
-from graphsplit.contents import MAX_MODEL_CONTAINER, Contents, Tracked
+from graphsplit.contents import Contents, Tracked
 from graphsplit.errors import CaptureError, Reason, StateChange
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.rows import share_token_count
 from graphsplit.runtime.trial import Trial
+from graphsplit.snapshots import MAX_MODEL_CONTAINER, Snapshots
 from graphsplit.targets import Target
 from graphsplit.tensors import contiguous_strides, layout_of, map_leaves, storage_address
 
@@ -38,7 +38,7 @@ class Model:
     function: Callable[..., Any]
     options: Options
     arguments: TokenArguments
-    snapshots: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    snapshots: Snapshots = field(default_factory=Snapshots)
 
     def state(self) -> dict[str, Any]:
         return _state_of(self.function)
@@ -107,7 +107,7 @@ class Forward:
             elif tensor.device == executor.device.device:
                 given[index] = executor.place(inputs[index])
         live = {id(x): inputs[index] for index, x in enumerate(call.inputs) if x is given[index]}
-        padding = plan and Padding(plan, self._size, inputs[-1])
+        padding = Padding(plan, self._size, inputs[-1]) if plan else None
         if plan and (plan.trusts_an_op or executor.scope.metadata is not None):
             share_token_count(executor, inputs[-1])
         args, kwargs = call.args, call.kwargs
@@ -128,7 +128,7 @@ class Forward:
             if executor.records:
                 raise CaptureError(executor.scope.found[0])
         try:
-            rows = plan and plan.outputs
+            rows = plan.outputs if plan else None
             outputs = Outputs(
                 output, given, inputs, before.ids, rows, borrows=options.borrow_outputs
             )

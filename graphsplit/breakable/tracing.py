@@ -92,7 +92,7 @@ def plan_padding(
         before.restore()
 
     guards = tracer.guards()
-    plan.refusal = tracer.problem and tracer.problem.reason
+    plan.refusal = tracer.problem.reason if tracer.problem else None
     plan.trusts_an_op = tracer.trusts_an_op
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)

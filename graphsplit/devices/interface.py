@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit.tensors import unowned_view
-
 Replay = Callable[[], Any]
 
 
@@ -40,9 +38,8 @@ class Capture(ABC):
 class Pool(ABC):
     """Memory that graphs share. It is freed when the last tape and borrowed output are gone."""
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A view of pool memory that stays valid, though later captures may reuse the bytes."""
-        view = unowned_view(tensor)
+    def keep(self, view: Tensor, tensor: Tensor) -> Tensor:
+        """Make an unowned view of pool memory stay valid, though captures may reuse the bytes."""
         vars(view.untyped_storage()).update(pool=self, owner=self._owner_of(tensor))
         return view
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import hazards
 from graphsplit.contents import Contents
@@ -14,6 +13,7 @@ from graphsplit.errors import Reason
 from graphsplit.options import METADATA_PREFIX, Options
 from graphsplit.runtime.runner import Instead, Recordable, Runner
 from graphsplit.runtime.trial import Padded, Trial
+from graphsplit.snapshots import Snapshots
 from graphsplit.tensors import contiguous_strides, layout_of, map_leaves
 
 UNUSUAL_TENSOR = Reason(
@@ -28,7 +28,7 @@ class FullGraphs:
     def __init__(self, options: Options) -> None:
         self.read: set[str] = set()
         self.unread: set[str] = set()
-        self._snapshots = WeakIdKeyDictionary()
+        self._snapshots = Snapshots()
         self._token_dims = {
             name.removeprefix(METADATA_PREFIX): dim
             for name, dim in options.token_dims

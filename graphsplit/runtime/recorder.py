@@ -66,6 +66,8 @@ class Recorder(Trial):
         self._bound_storages: set[int] = set()
         self._frozen_storages: set[int] = set()
         self._placed_inputs: list[tuple[_Live, Tensor]] = []
+        self._placed_results: list[Tensor] = []
+        self._in_inference_mode = torch.is_inference_mode_enabled()
         self._was_aborted = False
         self._body_error: Exception | None = None
 
@@ -127,6 +129,7 @@ class Recorder(Trial):
             cause = f"the graph that ends here could not be captured: {summary_of(error)}"
             where = self._source or calling_line()
             self.scope.note(Reason(cause, hazards.MAKE_SPLIT_OP, where))
+        self._placed_results.clear()
         if replay is not None:
             self._entries.append(entries.graph_entry(replay))
 
@@ -149,6 +152,9 @@ class Recorder(Trial):
         self._entries.append(entry(self._keep(buffer), value.slot))
         if value.is_input:
             self._placed_inputs.append((value, buffer))
+        else:
+            # The next graph may read it on a side stream, of which the allocator knows nothing.
+            self._placed_results.append(buffer)
         return super().place(copy_padded(buffer, source))
 
     def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
@@ -261,9 +267,10 @@ class Recorder(Trial):
             return frozen
         address = storage_address(frozen)
         self._frozen_storages.add(address)
-        if address in self._bound_storages or address in self.seen.outside:
-            return unowned_view(frozen)
-        return self._pool.keep(frozen)
+        # Views of an inference tensor are cheaper to take, and op bodies take many.
+        view = unowned_view(frozen, inference=self._in_inference_mode and frozen.is_inference())
+        is_theirs = address in self._bound_storages or address in self.seen.outside
+        return view if is_theirs else self._pool.keep(view, frozen)
 
 
 def _for_bodies(value: Any) -> Any:

@@ -1,12 +1,13 @@
 """A bounded cache of tapes, each for one shape and one set of bound tensors."""
 
+import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from graphsplit.devices import Pool
 from graphsplit.errors import Reason
@@ -22,13 +23,29 @@ _MAX_SHAPES = 4096
 class Shape:
     """What is known of the calls that differ only in the addresses of their tensors."""
 
-    bound: Sequence[int]
-    written: Sequence[int]
+    bound: Sequence[int] = ()
+    written: Sequence[int] = ()
     copied: Sequence[int] = ()
     # Libraries set up handles and caches for each thread, which a capture must not see.
     warm_threads: set[int] = field(default_factory=set)
     failures: int = 0
     reason: Reason | None = None
+
+    def bind(self, inputs: Sequence[Any], bound: Iterable[int], written: Iterable[int]) -> None:
+        """Adds to the inputs that are bound, and to those of them that are written."""
+        self.written = sorted({*self.written, *written})
+        fixed = {*self.bound, *bound, *self.written}
+        self.copied = [i for i, x in enumerate(inputs) if i not in fixed and isinstance(x, Tensor)]
+        self.bound = sorted(fixed)
+        self._is_bound = [index in fixed for index in range(len(inputs))]
+
+    def addresses(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(Tensor.data_ptr, itertools.compress(inputs, self._is_bound)))
+
+    def note_failure(self, reason: Reason) -> None:
+        self.failures += 1
+        self.reason = reason
+        self.warm_threads.clear()
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from graphsplit.counters import progress, totals
 from graphsplit.devices import Device, Pool
@@ -103,7 +103,7 @@ class Runner:
                 self._unpromising = self._unpromising or _NO_REPEATS
             if self._unpromising is not None and not progress.warming_up:
                 return self.fall_back(self._unpromising, instead)
-        key = shape, tuple(map(Tensor.data_ptr, map(inputs.__getitem__, shape.bound)))
+        key = shape, shape.addresses(inputs)
         recording = self._recordings.find(key)
         if recording is None:
             return self._miss(function, shape, inputs, instead)
@@ -134,12 +134,12 @@ class Runner:
         self._note_call(shape, inputs)
 
     def _note_call(self, shape: Shape, inputs: Sequence[Any]) -> Recording:
-        key = shape, tuple(inputs[index].data_ptr() for index in shape.bound)
+        key = shape, shape.addresses(inputs)
         return self._recordings.note_call(key, (inputs[i].untyped_storage() for i in shape.bound))
 
     def _new_shape(self, function: Recordable, inputs: Sequence[Any]) -> Shape:
-        shape = Shape((), ())
-        _bind(shape, inputs, function.bound, function.written)
+        shape = Shape()
+        shape.bind(inputs, function.bound, function.written)
         return self._recordings.add_shape(function.key(inputs), shape)
 
     def _miss(
@@ -177,7 +177,7 @@ class Runner:
                 results = function.execute(trial, trial.inputs(inputs))
             self._learn(shape, inputs, trial.seen)
         except CaptureError as error:
-            _note_failure(shape, error.reason)
+            shape.note_failure(error.reason)
             raise
         finally:
             self._device.release()
@@ -186,7 +186,7 @@ class Runner:
         if self._last_hazard is None:
             shape.warm_threads.add(threading.get_ident())
             return results
-        _note_failure(shape, self._last_hazard)
+        shape.note_failure(self._last_hazard)
         if isinstance(last_hazard, StateChange) and last_hazard == self._last_hazard:
             self._unpromising = last_hazard
             self.say_once(last_hazard)
@@ -209,7 +209,7 @@ class Runner:
 
         written = filter(counts_as_written, (*shape.bound, *shape.copied))
         bound = shape.bound
-        _bind(shape, inputs, bound, [*shape.written, *written])
+        shape.bind(inputs, (), written)
         if shape.bound != bound:  # So that the next call does not count as the first.
             self._note_call(shape, inputs)
 
@@ -229,7 +229,7 @@ class Runner:
                 return self._record_or_replay(function, recording, pool, inputs)
         except CaptureError as error:
             self._recordings.remove(recording)
-            _note_failure(shape, error.reason)
+            shape.note_failure(error.reason)
             raise
         finally:
             self._device.release()
@@ -280,20 +280,6 @@ class Runner:
 
 def _addresses(function: Recordable, inputs: Sequence[Any]) -> tuple[int, ...]:
     return tuple(inputs[index].data_ptr() for index in function.parameters)
-
-
-def _bind(
-    shape: Shape, inputs: Sequence[Any], bound: Sequence[int], written: Sequence[int]
-) -> None:
-    fixed = {*bound, *written}
-    shape.bound, shape.written = sorted(fixed), sorted(set(written))
-    shape.copied = [i for i, x in enumerate(inputs) if i not in fixed and isinstance(x, Tensor)]
-
-
-def _note_failure(shape: Shape, reason: Reason) -> None:
-    shape.failures += 1
-    shape.reason = reason
-    shape.warm_threads.clear()
 
 
 def _shares_memory(recording: Recording, inputs: Sequence[Any]) -> bool:

@@ -249,7 +249,7 @@ def test_list_argument_that_the_model_changes(breakable):
         return wave(x)
 
     fast, x = breakable.compile(model), breakable.randn(3)
-    with warned("`history`"):  # noqa: PT031
+    with warned("`history`"):
         for _ in range(4):
             fast(x, history := [])
             torch.testing.assert_close(history, [x * 2])
@@ -279,7 +279,7 @@ def test_array_argument_changed_in_place(breakable):
 
     fast, lengths = breakable.compile(model), numpy.ones(2)
     for _ in range(2):
-        lengths += 1
+        lengths[0] += 1
         breakable.check(model, lambda: [breakable.randn(3), lengths], fast=fast)
 
 
@@ -378,7 +378,7 @@ def test_gradients_run_uncaptured(breakable):
     model = Net().to(breakable.device)
     fast, x = breakable.compile(model), breakable.randn(4, 6)
     breakable.check(model, fast=fast)
-    with torch.enable_grad(), warned("gradients"):  # noqa: PT031
+    with torch.enable_grad(), warned("gradients"):
         for _ in range(4):
             got, wanted = (
                 torch.autograd.grad(f(x).sum(), model.first.weight) for f in (fast, model)
