@@ -6,6 +6,7 @@ Exits with status 1 if a target is missed.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -34,7 +35,7 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "steps": {f"decoder, tokens={tokens}": (cases.decoder_steps, tokens) for tokens in TOKENS},
     "modes": {"decoder, every mode": (modes.one_token,)},
     "ready": {"breakable": (modes.ready,)},
-    "traffic": {name: (modes.traffic, name) for name in ("stock", "compiled", "breakable")},
+    "traffic": {name: (modes.traffic, name) for name in ("compiled", "breakable", "stock")},
     "llama": {"Llama 1B, tokens=1": (cases.llama_steps,)},
     "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
@@ -42,32 +43,45 @@ SECTIONS: dict[str, dict[str, Job]] = {
 }
 
 
-def _run_job(job: Job, ready: Any, done: Any, lock: Any, side_by_side: bool) -> Any:
+def _run_job(name: Any, job: Job, ready: Any, turns: list[Any], side_by_side: bool) -> Any:
+    """`turns` are set when it is this job's turn, the next one's, and when all have had theirs."""
+
+    @functools.cache
+    def wait_for_turn() -> None:
+        ready.wait()
+        turns[0].wait()
+
     @contextmanager
     def alone() -> Iterator[None]:
-        ready.wait()
-        with lock:
-            yield
-        done.wait()  # Even a process that is exiting would disturb the others.
+        wait_for_turn()
+        yield
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, torch.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
         if side_by_side:
             os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         try:
-            return job[0](alone, *job[1:])
-        except BaseException:
-            ready.abort()
-            done.abort()
-            raise
+            result = job[0](alone, *job[1:])
+            print(name, json.dumps(result), file=sys.stderr, flush=True)
+            return result
+        finally:
+            wait_for_turn()  # After a failure, the others still get to measure.
+            turns[1].set()
+            turns[2].wait()  # Even a process that is exiting would disturb the others.
 
 
 def run_jobs(jobs: dict[Any, Job]) -> dict[Any, Any]:
     """Compiling takes most of the time, so jobs prepare side by side and measure one by one."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = manager.Barrier(len(jobs)), manager.Barrier(len(jobs)), manager.Lock()
-        futures = {n: pool.submit(_run_job, job, *shared, len(jobs) > 1) for n, job in jobs.items()}
+        ready, turns = manager.Barrier(len(jobs)), [manager.Event() for _ in range(len(jobs) + 1)]
+        turns[0].set()
+        futures = {
+            name: pool.submit(
+                _run_job, name, job, ready, [*turns[i : i + 2], turns[-1]], len(jobs) > 1
+            )
+            for i, (name, job) in enumerate(jobs.items())
+        }
         failures = [error for future in futures.values() if (error := future.exception())]
     if failures:
         raise ExceptionGroup("a benchmark failed", failures)  # type: ignore[type-var]

@@ -5,6 +5,7 @@ Dynamo and Inductor are imported on first use: they take seconds to load.
 
 import functools
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -140,11 +141,8 @@ def module_tables(module: torch.nn.Module) -> list[Any]:
     return [table for name in names if isinstance(table := getattr(module, name), dict)]
 
 
-def is_child_or_hook_table(module: torch.nn.Module, table: Any) -> bool:
-    """Of the tables that are empty, only that of a module which is a container counts."""
-    if table is module._modules:
-        return bool(table) or hasattr(module, "__len__")
-    return bool(table) and (table is module._forward_hooks or table is module._forward_pre_hooks)
+def is_hook_table(module: torch.nn.Module, table: Any) -> bool:
+    return table is module._forward_hooks or table is module._forward_pre_hooks
 
 
 # Tensors and memory
@@ -442,6 +440,19 @@ def uncompiled(model: Any) -> tuple[Any, Any, Any]:
     else:
         return model, None, None
     return original, *_backend_and_options(context.callback)
+
+
+_frame_numbers = itertools.count()
+
+
+def in_own_frame(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps its cache, its recompile limit and what it learns of sizes for each code."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=f"call_{next(_frame_numbers)}")
+    return call
 
 
 def compiled_version_count(code: CodeType) -> int:

@@ -10,7 +10,7 @@ from graphsplit import _torch, opaque
 from graphsplit.compiled import CompiledGraph
 from graphsplit.compiler import compile_pieces
 from graphsplit.context import graphs_for_call
-from graphsplit.counters import totals
+from graphsplit.counters import progress, totals
 from graphsplit.errors import GraphsplitError, warn, warn_uncaptured
 from graphsplit.options import Options
 from graphsplit.planning import Plan, plan_graph
@@ -71,6 +71,7 @@ def _raise(message: str, *inputs: Any) -> NoReturn:
 
 
 def _run_unsplit(forward: Callable[..., Any], options: Options, *inputs: Any) -> Any:
+    progress.calls += 1
     totals.fallbacks += graphs_for_call(options) != "none"
     return forward(*inputs)
 

@@ -9,12 +9,13 @@ import torch
 
 from graphsplit import registry
 from graphsplit.context import graphs_for_call
+from graphsplit.counters import progress
 from graphsplit.devices import graph_device, has_graphs
 from graphsplit.errors import Reason
 from graphsplit.merging import merged_program
 from graphsplit.options import Options
 from graphsplit.padding.program import padded_program
-from graphsplit.padding.symbols import MOVE_IT, NOT_IN_FULL_GRAPH, NOT_PADDING, unvouched
+from graphsplit.padding.symbols import NOT_IN_FULL_GRAPH, NOT_PADDING, UNTIL_THEN, unvouched
 from graphsplit.program import Program
 from graphsplit.runtime.executor import Executor
 from graphsplit.runtime.full import FullGraphs
@@ -24,7 +25,7 @@ from graphsplit.tensors import overlaps_itself
 
 _INTERLEAVED = Reason(
     "an input is a slice of a wider tensor, whose strides leave no room for padding rows.",
-    f"pass a contiguous tensor. {MOVE_IT.rpartition('. ')[2]}",
+    f"pass a contiguous tensor. {UNTIL_THEN}",
 )
 
 
@@ -42,7 +43,7 @@ class CompiledGraph:
         self._padded_integers: dict[tuple[int, ...], dict[int, int] | Reason] = {}
         found = program.tokens
         if found and found.tokens and found.mode:
-            self._guards = found.tokens.guards(found.mode)
+            self._guards = found.tokens.guards(found.mode, found.limits)
             self._counts = [
                 i for i, e in program.integers.items() if e.free_symbols & found.tokens.symbols
             ]
@@ -69,6 +70,7 @@ class CompiledGraph:
 
     def _execute(self, graphs: str, inputs: Sequence[Any]) -> Sequence[Any]:
         program, runner = self._program, self._runner
+        progress.calls += 1
         instead = functools.partial(program.execute, Executor(), inputs)
         if runner is None or graphs == "none":
             return instead()
@@ -77,6 +79,7 @@ class CompiledGraph:
         padding, given = None, inputs
         if program.tokens is not None:
             count, *others = (inputs[index].size(dim) for index, dim in program.tokens.places)
+            progress.token_count = count
             size = self._options.padded_size(count)
             if size is None:
                 return runner.fall_back(None, instead)

@@ -73,7 +73,7 @@ class Contents:
             self.accelerator = self.accelerator or snapshot.accelerator
             key.append(snapshot.key)
         elif (holders := holders_of(value)) is None:
-            key += (kind, _as_key(value))
+            key += (kind, as_key(value))
         else:
             if not isinstance(value, tuple):
                 self._seen[id(value)] = len(self._seen)
@@ -101,6 +101,8 @@ class Tracked(Contents):
         self.entries: list[Entry] = []
         self.holders: list[Entry] = []
         """The `value` of each is a copy of the holder, and the `key` its owner."""
+        self.mutable: list[tuple[Entry, Hashable]] = []
+        """Sets and arrays, which have no parts to compare but can change."""
         self._limit, self._opaque = limit, opaque
         super().__init__(None)
         self._visit_holder(None, roots, False, "")
@@ -117,6 +119,9 @@ class Tracked(Contents):
             item_path = _path(path, owner, holder, name)
             self.entries.append(Entry(holder, name, item, item_path))
             self._key.append(name)
+            is_mutable = not isinstance(item, Hashable) and holders_of(item) is None
+            if is_mutable and (self._limit is None or _size(item) <= self._limit):
+                self.mutable.append((self.entries[-1], as_key(item)))
             if id(item) not in self._opaque:
                 self._visit(item, in_object, item_path)
 
@@ -143,9 +148,11 @@ class Tracked(Contents):
             if len(holder) != len(before):
                 added = [n for n in holder if n not in before] if isinstance(before, dict) else []
                 return _path(path, owner, holder, added[0]) if added else path
-        return None
+        return next((e.path for e, key in self.mutable if as_key(e.value) != key), None)
 
     def restore(self) -> None:
+        if self.first_change() is None:
+            return
         for holder, _, before, _ in self.holders:
             if isinstance(holder, list | deque):
                 holder.clear()
@@ -162,14 +169,20 @@ def accelerator_of(tensors: Sequence[Tensor]) -> torch.device | None:
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
 
 
-def _as_key(value: Any) -> Hashable:
+def _size(value: Any) -> int:
+    return getattr(value, "size", None) or (len(value) if isinstance(value, set) else 0)
+
+
+def as_key(value: Any) -> Hashable:
     if isinstance(value, float | complex):
         return repr(value)  # NaN equals itself here, and -0.0 differs from 0.0.
     if isinstance(value, Hashable):
         return value
     if isinstance(value, set):
         return frozenset(value)
-    return (repr(value), value.tobytes()) if hasattr(value, "tobytes") else repr(value)
+    if hasattr(value, "tobytes"):
+        return getattr(value, "shape", None), getattr(value, "dtype", None), value.tobytes()
+    return repr(value)
 
 
 def _are_equal_constants(first: Any, second: Any) -> bool:

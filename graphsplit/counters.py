@@ -23,6 +23,9 @@ class _Progress(threading.local):
 
     trials = 0
     warming_up = False
+    calls = 0
+    """Of code that could have graphs."""
+    token_count: int | None = None
 
 
 totals = Stats()

@@ -31,10 +31,6 @@ class Reason:
         return "\n".join([*lines, f"Cause: {self.cause}", f"Fix: {self.fix}"])
 
 
-class StateChange(Reason):
-    """A call changes Python state. Its next one has a new key, yet is likely to do the same."""
-
-
 class CaptureError(GraphsplitError):
     """A capture failed part-way through a call."""
 

@@ -47,12 +47,7 @@ def explain(
         options = its_options
     parsed = Options.parse(options)
     opaque.serve(_describe)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return model(*args, **kwargs)
-
-    # Dynamo caches by code object. A new one leaves the model's own entries alone.
-    call.__code__ = call.__code__.replace()
+    call = _torch.in_own_frame(model)
     findings = _Findings()
     token = _findings.set(findings)
     try:

@@ -30,6 +30,10 @@ KEEP_OUT_OF_FULL_GRAPHS = (
     "keep this work on the device, or declare the split op with `capturable=False`. Until then, "
     "such calls get piecewise graphs."
 )
+_KEEP_IN_TENSORS = (
+    "keep the state in tensors that are allocated once and updated in place. A transformers "
+    "`StaticCache` does, after its `early_initialization` and if it has no sliding window."
+)
 _WARM_IT_UP = "have the first call of each shape reach it too, or " + MAKE_SPLIT_OP
 
 HOST_SYNC = "it waits for the device, which a CUDA graph cannot do."
@@ -70,6 +74,11 @@ class Scope:
         self.found.append(reason)
         if self.capturing:
             raise CaptureError(reason)
+
+    def note_change(self, path: str) -> None:
+        """It goes first: such a call has other hazards too, which follow from it."""
+        self.note(Reason(f"it changes `{path}`, which a replay would not do.", _KEEP_IN_TENSORS))
+        self.found.insert(0, self.found.pop())
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from graphsplit.tensors import SYMBOLIC, is_container
 CONSTANTS = frozenset({types.NoneType, bool, int, str, bytes, range, types.EllipsisType}) | {
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
 }
-_BY_IDENTITY = (types.ModuleType, enum.Enum, logging.Logger, *SYMBOLIC)
+_BY_IDENTITY = (type, types.ModuleType, enum.Enum, logging.Logger, *SYMBOLIC)
 
 
 def holders_of(value: Any) -> list[Any] | None:
@@ -30,7 +30,7 @@ def holders_of(value: Any) -> list[Any] | None:
         return [value]
     if isinstance(value, nn.Module):
         return [vars(value), *_torch.module_tables(value)]
-    if callable(value) or isinstance(value, _BY_IDENTITY):
+    if isinstance(value, _BY_IDENTITY) or (callable(value) and _is_library_code(value)):
         return None
     holders: list[Any] = [value] if isinstance(value, dict | list | deque) else []
     if hasattr(value, "__dict__"):
@@ -38,6 +38,11 @@ def holders_of(value: Any) -> list[Any] | None:
     if _slot_names(value.__class__):
         holders.append(_Slots(value))
     return holders or None
+
+
+def _is_library_code(value: Any) -> bool:
+    """A function, an op or a kernel, as opposed to a user's object that can be called."""
+    return type(value).__module__.partition(".")[0] in ("builtins", "functools", "torch", "triton")
 
 
 def items_of(owner: Any, holder: Any) -> Any:

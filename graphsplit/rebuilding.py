@@ -41,7 +41,7 @@ def builder(value: Any, positions: Mapping[int, int], shared: Collection[int] = 
         ancestors.remove(id(value))
         if isinstance(value, tuple):
             return lambda values: tuple_like(kind, [build(values) for _, build in parts[0]])
-        if base not in _BASES or callable(value):
+        if base not in _BASES:
             raise ValueError(f"a {kind.__name__}")
         items = parts.pop(0) if holders[0] is value else []
         return _object_builder(kind, base, items, [part for holder in parts for part in holder])

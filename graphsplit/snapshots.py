@@ -10,11 +10,9 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
-from graphsplit.contents import Tracked, accelerator_of
+from graphsplit.contents import Tracked, accelerator_of, as_key
 from graphsplit.tensors import is_ordinary, layout_of
 
-# These are a third of a typical model's attributes, and change only along with a weight.
-_SIZES_OF_WEIGHTS = ("in_features", "out_features")
 # A model may hold a vocabulary, which is not worth reading on every call.
 MAX_MODEL_CONTAINER = 4096
 
@@ -51,22 +49,18 @@ class Snapshot:
         found = Tracked({"": module}, MAX_MODEL_CONTAINER)
         entries = found.entries[1:]
         tensors = [entry for entry in entries if isinstance(entry.value, Tensor)]
-        others = [
-            entry
-            for entry in entries
-            if not (isinstance(entry.value, Tensor) or entry.value is module)
-            and not (entry.key in _SIZES_OF_WEIGHTS and type(entry.value) is int)
-        ]
+        others = [e for e in entries if not isinstance(e.value, Tensor) and e.value is not module]
         self._tensor_places = [e.holder for e in tensors], [e.key for e in tensors]
         self._other_places = [e.holder for e in others], [e.key for e in others]
         self._values = [entry.value for entry in others]
-        # What a module gains matters only if it is a child, or a hook.
+        # A module's hook tables are mostly empty, and torch counts the hooks that it hands out.
         self._sized = [
             holder
             for holder, owner, _, _ in found.holders[1:]
-            if not isinstance(owner, nn.Module) or _torch.is_child_or_hook_table(owner, holder)
+            if holder or not (isinstance(owner, nn.Module) and _torch.is_hook_table(owner, holder))
         ]
         self._sizes = list(map(len, self._sized))
+        self._mutable = [(entry.value, key) for entry, key in found.mutable]
         self._hooks_made = RemovableHandle.next_id
         self._structure = found.key
         self.is_ordinary = found.is_ordinary
@@ -79,6 +73,7 @@ class Snapshot:
                 self._hooks_made != RemovableHandle.next_id
                 or any(map(is_not, map(getitem, *self._other_places), self._values))
                 or list(map(len, self._sized)) != self._sizes
+                or any(as_key(value) != key for value, key in self._mutable)
             ):
                 return None
             weights: list[Any] = list(map(getitem, *self._tensor_places))

@@ -56,7 +56,18 @@ def warm_up(model: object, step: Callable[[int], Any], *, progress_bar: bool = T
 
 def _settle(step: Callable[[int], Any], size: int) -> None:
     for _ in range(_MAX_CALLS):
-        trials = progress.trials
+        trials, calls, progress.token_count = progress.trials, progress.calls, None
         step(size)
+        if progress.calls == calls:
+            raise GraphsplitError(
+                f"warming up, step({size}) did not reach the model's graphs. Have it call the "
+                "wrapped or compiled model. If it does, Dynamo has skipped the model: "
+                "`graphsplit.explain` shows why."
+            )
         if progress.trials == trials:
-            return
+            break
+    if progress.token_count not in (None, size):
+        raise GraphsplitError(
+            f"warming up, step({size}) made a call whose token count is {progress.token_count}. "
+            'Have it pass that many tokens, and name their dim in the "token_dims" option.'
+        )

@@ -3,7 +3,8 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +18,6 @@ from graphsplit.padding.arguments import TokenArguments
 from graphsplit.runtime import runner
 from graphsplit.runtime.recordings import Recordings
 from graphsplit.splitting.tokens import TOKEN_DIM
-from graphsplit.tensors import map_leaves
 
 _MODES = ("eager", "compiled", "breakable")
 _Model = TypeVar("_Model", bound=Callable[..., Any])
@@ -75,16 +75,18 @@ class Engine:
         elif mode == "compiled":
             from graphsplit.backend import compile_graph
 
-            self._run = torch.compile(model, backend=compile_graph, options=dict(given) or None)
+            function = _torch.in_own_frame(model)
+            self._run = torch.compile(function, backend=compile_graph, options=dict(given) or None)
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         # Inside another model, this is part of that model's graphs.
         if self.mode == "eager" or torch.compiler.is_dynamo_compiling() or hazards.current_scope():
             return self.model(*args, **kwargs)
-        if self.mode == "compiled" and self.options.capture_sizes:
-            args, kwargs = self._with_symbolic_tokens(args, kwargs)
         token = runner.in_use.set(self._recordings)
         try:
+            if self.mode == "compiled" and self.options.capture_sizes:
+                with _symbolic(self._arguments.candidates(args, kwargs)):
+                    return self._run(*args, **kwargs)
             return self._run(*args, **kwargs)
         finally:
             runner.in_use.reset(token)
@@ -93,15 +95,20 @@ class Engine:
         for recordings in list(self._recordings):
             recordings.drop()
 
-    def _with_symbolic_tokens(self, args: Any, kwargs: Any) -> Any:
-        """Marks go on aliases: on the caller's own tensors they would affect other compilations."""
-        aliases: dict[int, Tensor] = {}
-        for tensor, dim in self._arguments.candidates(args, kwargs):
-            if not (tensor.requires_grad and torch.is_grad_enabled()):
-                alias = aliases[id(tensor)] = tensor.detach()
-                vars(alias).update(vars(tensor), **{TOKEN_DIM: dim})
-                _torch.mark_dynamic(alias, dim)
-        return map_leaves(lambda leaf: aliases.get(id(leaf), leaf), (args, kwargs))
+
+@contextmanager
+def _symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+    """The marks come off again, since they would affect the caller's other compilations."""
+    before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
+    for tensor, dim in token_dims:
+        setattr(tensor, TOKEN_DIM, dim)
+        _torch.mark_dynamic(tensor, dim)
+    try:
+        yield
+    finally:
+        for tensor, attributes in before:
+            for name in vars(tensor).keys() - attributes:
+                vars(tensor).pop(name, None)
 
 
 def engine_of(model: object) -> Engine | None:

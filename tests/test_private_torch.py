@@ -319,8 +319,8 @@ def test_tables_of_a_module():
     module.register_forward_hook(print)
     tables = _torch.module_tables(module)
     assert [*map(len, tables)] == [2, 0, 1, 0, 1]
-    counted = [_torch.is_child_or_hook_table(module, table) for table in tables]
-    assert counted == [False, False, True, False, True]
+    counted = [_torch.is_hook_table(module, table) for table in tables]
+    assert counted == [False, False, False, True, True]
     assert vars(module).keys() - _torch.MODULE_BOOKKEEPING == {
         "training",
         "in_features",
@@ -413,3 +413,11 @@ def test_inductors_entry():
         diversions.add(_torch.inductor_entry(), spy)
         compiled(x.clone(), state := state.clone())
     assert [tensor is state for tensor in writes] == [True]
+
+
+def test_own_frames_do_not_share_what_dynamo_learns():
+    def placeholders(graph):
+        return len(graph.graph.find_nodes(op="placeholder"))
+
+    for size in range(2, 12):
+        assert traced(_torch.in_own_frame(body), torch.ones(size), look=placeholders) == [1]

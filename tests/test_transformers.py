@@ -94,7 +94,8 @@ def test_generate_replays_over_a_static_cache(wrapped, graphs, target):
     model, prompt = tiny_llama(wrapped), ids(wrapped, 5)
     fast = wrapped.compile(model, split_ops=[target], graphs=graphs)
     cache = transformers.StaticCache(model.config, max_cache_len=24)
-    cache.early_initialization(2, 2, 8, model.dtype, prompt.device)
+    if wrapped.mode == "compiled":  # Or the first call's graph would move a tensor to the device.
+        cache.early_initialization(2, 2, 8, model.dtype, prompt.device)
     wanted = model.generate(prompt, **GREEDY)
     for _ in range(4):
         cache.reset()

@@ -86,6 +86,12 @@ def test_wrapped_part_of_a_wrapped_model(wrapped):
     assert wrapped.check(nn.Sequential(part, nn.Tanh()), fast=fast).recordings == 1
 
 
+def test_many_models_of_one_class_all_replay(wrapped):
+    for width in range(2, 12):
+        model = nn.Linear(6, width, device=wrapped.device)
+        wrapped.check(model, calls=3)
+
+
 def test_drop_recordings(wrapped):
     model = Net().to(wrapped.device)
     fast = wrapped.compile(model)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from graphsplit import hazards, registry
-from graphsplit.breakable.forward import Call, Forward, Model
+from graphsplit.breakable.forward import Findings, Forward, Model, ModelCall
 from graphsplit.breakable.points import SplitPoints
-from graphsplit.breakable.tracing import PaddingPlan, plan_padding
+from graphsplit.breakable.tracing import PaddingPlan, check_padding
 from graphsplit.context import graphs_for_call
+from graphsplit.counters import progress
 from graphsplit.devices import graph_device, has_graphs
 from graphsplit.errors import Reason
 from graphsplit.modes import settings_key
@@ -42,9 +43,10 @@ class Breakable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         options = self._model.options
         graphs = graphs_for_call(options)
+        progress.calls += 1
         if graphs == "none":
             return self._model.function(*args, **kwargs)
-        call = Call(self._model, args, kwargs)
+        call = ModelCall(self._model, args, kwargs)
         contents = call.contents
         device = contents.accelerator or _CPU
         if not has_graphs(device, options.simulate):
@@ -63,13 +65,14 @@ class Breakable:
             results = self._run(runner, call, graphs)
         return results[0][0]
 
-    def _run(self, runner: Runner, call: Call, graphs: str) -> Sequence[Any]:
+    def _run(self, runner: Runner, call: ModelCall, graphs: str) -> Sequence[Any]:
         structure = call.contents.key, settings_key(), registry.version, runner.drops
         options, inputs, forward, padding = self._model.options, call.inputs, None, None
         # Until a real call has shown what the model writes to, nothing is padded.
         written = self._written.get(structure) if options.capture_sizes else None
         if written is not None and (found := self._tokens(call, written)):
             token_dims, count = found
+            progress.token_count = count
             if (size := options.padded_size(count)) is None:
                 return runner.fall_back(None, call.run)
             if forward := self._padded(runner, call, structure, token_dims, count, size):
@@ -81,20 +84,20 @@ class Breakable:
             results = self._full.call(runner, forward, inputs, piecewise, padding)
         else:
             results = runner(forward, inputs, call.run)
-        if forward.matched is not None:
-            self._after_running_python(runner, call, structure, forward, graphs)
+        if forward.findings is not None:
+            self._act_on(forward.findings, runner, call, structure, graphs)
         return results
 
-    def _after_running_python(
-        self, runner: Runner, call: Call, structure: Hashable, forward: Forward, graphs: str
+    def _act_on(
+        self, findings: Findings, runner: Runner, call: ModelCall, structure: Hashable, graphs: str
     ) -> None:
         options = self._model.options
         if not self._has_run:
             self._has_run = True
-            warn_unmatched(options, forward.matched or ())
-        for reason in forward.left_out:
+            warn_unmatched(options, findings.matched)
+        for reason in findings.left_out:
             runner.say_once(reason, NOT_IN_FULL_GRAPH)
-        written = forward.written_in_trial
+        written = findings.written
         if not options.capture_sizes or written is None or structure in self._written:
             return
         _remember(self._written, structure, written)
@@ -105,7 +108,7 @@ class Breakable:
             if padded and graphs != "full" and (size == found[1] or not trusts_an_op):
                 runner.skip_trial(padded, call.inputs)
 
-    def _tokens(self, call: Call, written: Sequence[int]) -> tuple[dict[int, int], int] | None:
+    def _tokens(self, call: ModelCall, written: Sequence[int]) -> tuple[dict[int, int], int] | None:
         """The token dims by the position of an input, and the count."""
         arguments = self._model.arguments
         positions = {id(tensor): index for index, tensor in enumerate(call.contents.tensors)}
@@ -122,7 +125,7 @@ class Breakable:
     def _padded(
         self,
         runner: Runner,
-        call: Call,
+        call: ModelCall,
         structure: Hashable,
         token_dims: dict[int, int],
         count: int,
@@ -146,7 +149,7 @@ class Breakable:
         return forward
 
     def _check(
-        self, call: Call, key: Hashable, token_dims: dict[int, int], count: int, size: int
+        self, call: ModelCall, key: Hashable, token_dims: dict[int, int], count: int, size: int
     ) -> PaddingPlan | Reason:
         plans, objection = self._plans.get(key, []), None
         for plan in plans:
@@ -155,13 +158,13 @@ class Breakable:
         else:
             if objection and len(plans) == _MAX_PADDING_CHECKS:
                 return objection
-            plan = plan_padding(
+            plan = check_padding(
                 self._model.function,
                 (call.args, call.kwargs),
                 {id(call.inputs[index]): dim for index, dim in token_dims.items()},
                 count,
                 SplitPoints(self._model.options),
-                call.tracked(call.args, call.kwargs),
+                call.tracked,
             )
             _remember(self._plans, key, [*plans, plan])
         return plan.refusal or plan.guards.objection(size) or plan

@@ -16,18 +16,19 @@ from graphsplit.breakable.points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.breakable.tracing import PaddingPlan
 from graphsplit.contents import Contents, Tracked
-from graphsplit.errors import CaptureError, Reason, StateChange
+from graphsplit.errors import CaptureError, Reason
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.rows import share_token_count
 from graphsplit.runtime.trial import Trial
 from graphsplit.snapshots import MAX_MODEL_CONTAINER, Snapshots
 from graphsplit.targets import Target
-from graphsplit.tensors import contiguous_strides, layout_of, map_leaves, storage_address
-
-_KEEP_IN_TENSORS = (
-    "keep the state in tensors that are allocated once and updated in place, as a transformers "
-    "`StaticCache` does."
+from graphsplit.tensors import (
+    contiguous_strides,
+    is_container,
+    layout_of,
+    map_leaves,
+    storage_address,
 )
 
 
@@ -44,12 +45,12 @@ class Model:
         return _state_of(self.function)
 
 
-class Call:
+class ModelCall:
     def __init__(self, model: Model, args: Any, kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
         state = model.state()
         # In an object, tensors are bound by address.
-        held = state["self"] if model.function is state.get("self") else SimpleNamespace(**state)
+        held = model.function if isinstance(model.function, nn.Module) else SimpleNamespace(**state)
         self.contents = contents = Contents((held, args, kwargs), model.snapshots)
         self.inputs = [*contents.tensors, *contents.weights, *contents.objects]
 
@@ -61,6 +62,15 @@ class Call:
         return Tracked(roots, MAX_MODEL_CONTAINER)
 
 
+@dataclass(frozen=True)
+class Findings:
+    matched: Collection[Target]
+    left_out: Sequence[Reason]
+    """Why split points that could be captured are not in the full graph."""
+    written: Sequence[int] | None
+    """The inputs that the model wrote to. None if it could not have been captured."""
+
+
 class Forward:
     """With a `plan`, the real token count follows the call's inputs."""
 
@@ -69,7 +79,7 @@ class Forward:
 
     def __init__(
         self,
-        call: Call,
+        call: ModelCall,
         structure: Hashable,
         written: Sequence[int] = (),
         token_dims: Mapping[int, int] | None = None,
@@ -84,11 +94,8 @@ class Forward:
             layouts[index] = shape[:dim], shape[dim + 1 :], *rest
         self.without_size = structure, *layouts
         self.plan: PaddingPlan | None = None
-        # Set whenever the model's Python has run.
-        self.matched: Collection[Target] | None = None
-        self.left_out: Sequence[Reason] = ()
-        self.written_in_trial: list[int] | None = None
-        """Set by a trial that finds nothing wrong."""
+        self.findings: Findings | None = None
+        """Set if the call is a trial or a recording."""
 
     @property
     def bound(self) -> Sequence[int]:
@@ -120,17 +127,19 @@ class Forward:
         copied = {storage_address(given[index]) for index in call.contents.loose}
         splitter = Splitter(executor, SplitPoints(options), live, copied, padding)
         output = splitter.run(call.model.function, args, kwargs)
-        self.matched, self.left_out = splitter.matched, splitter.left_out
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
         if changed := before.first_change() or next(rebound, None):
-            cause = f"it changes `{changed}`, which a replay would not do."
-            executor.scope.found.insert(0, StateChange(cause, _KEEP_IN_TENSORS))
-            if executor.records:
-                raise CaptureError(executor.scope.found[0])
+            executor.scope.note_change(changed)
         try:
             rows = plan.outputs if plan else None
             outputs = Outputs(
-                output, given, inputs, before.ids, rows, borrows=options.borrow_outputs
+                output,
+                given,
+                inputs,
+                before.ids,
+                rows,
+                self._token_dims,
+                borrows=options.borrow_outputs,
             )
         except ValueError as error:
             fix = NO_PADDING if plan else "return tensors, in containers or plain objects."
@@ -139,30 +148,39 @@ class Forward:
                 raise CaptureError(reason) from None
             executor.scope.note(reason)
 
-        if not is_as_given:
-            return executor.eager(outputs.body(), (padding and padding.count, *outputs.values), {})
-        if not executor.scope.found:
-            tensors = enumerate(call.contents.tensors)
-            self.written_in_trial = [
-                index for index, x in tensors if storage_address(x) in executor.seen.writes
-            ]
-        return [[output]]
+        writes = set(executor.seen.writes)
+        written = [
+            i for i in range(len(call.contents.tensors)) if storage_address(given[i]) in writes
+        ]
+        self.findings = Findings(
+            splitter.matched, splitter.left_out, None if executor.scope.found else written
+        )
+        if is_as_given:
+            return [[output]]
+        return executor.eager(outputs.body(), (padding and padding.count, *outputs.values), {})
 
 
 def _state_of(function: Any) -> dict[str, Any]:
     """The modules and tensors that `function` names, or the object that it is or belongs to."""
-    if isinstance(function, nn.Module):
-        return {"self": function}
     if inspect.ismethod(function):
         return {"self": function.__self__}
     if isinstance(function, functools.partial):
         return _state_of(function.func) | {"args": function.args} | function.keywords
     if not inspect.isfunction(function):
-        return dict(getattr(function, "__dict__", {}))
+        return {"self": function}
     code, names = function.__code__, function.__globals__
     named = {name: names[name] for name in code.co_names if name in names}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             named[name] = cell.cell_contents
-    state = {name: x for name, x in named.items() if isinstance(x, nn.Module | Tensor)}
+    state = {name: x for name, x in named.items() if isinstance(x, Tensor) or _has_modules(x)}
     return state | _state_of(function.__wrapped__) if hasattr(function, "__wrapped__") else state
+
+
+def _has_modules(value: Any) -> bool:
+    first = (
+        next(iter(value.values() if type(value) is dict else value), None)
+        if is_container(value)
+        else value
+    )
+    return isinstance(first, nn.Module)

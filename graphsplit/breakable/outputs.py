@@ -24,6 +24,7 @@ class Outputs:
         live: Sequence[Any],
         existing: Collection[int],
         rows: Sequence[Rows | None] | None,
+        padded: Collection[int],
         *,
         borrows: bool,
     ) -> None:
@@ -46,13 +47,14 @@ class Outputs:
             found.tensors, rows or [None] * len(found.tensors), strict=True
         ):
             address, positions[id(tensor)] = storage_address(tensor), len(self._makers)
-            base = bases.get(address) if tensor.numel() and rows is None else None
+            base = bases.get(address) if tensor.numel() else None
+            is_in_place = its_rows is None or not its_rows.has_gaps
             if id(tensor) in inputs:
                 maker = self._as_it_is(live[inputs[id(tensor)]])
-            elif base is not None and given[base].dtype == tensor.dtype:
-                maker = self._view_of_input(tensor, given[base], live[base])
-            elif its_rows is None and sharing[address] > 1 and tensor.numel() and not borrows:
-                maker = self._view_of_copy(tensor)
+            elif base is not None and given[base].dtype == tensor.dtype and base not in padded:
+                maker = _cut(self._view_of_input(tensor, given[base], live[base]), its_rows)
+            elif sharing[address] > 1 and tensor.numel() and is_in_place and not borrows:
+                maker = _cut(self._view_of_copy(tensor), its_rows)
             else:
                 maker = self._copy(tensor, its_rows)
             self._makers.append(maker)
@@ -106,3 +108,9 @@ class Outputs:
         if rows is not None:
             return lambda values, _: rows.for_caller(values[index], values[0], borrows)
         return lambda values, _: values[index].detach() if borrows else clone_strided(values[index])
+
+
+def _cut(make: Maker, rows: Rows | None) -> Maker:
+    if rows is None:
+        return make
+    return lambda values, copies: rows.view(make(values, copies), values[0])

@@ -40,7 +40,6 @@ class Splitter(Watcher):
         self._in_body = False
         self.matched: set[Target] = set()
         self.left_out: list[Reason] = []
-        """Why split points that could be captured are not in the full graph."""
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         settings = settings_key()

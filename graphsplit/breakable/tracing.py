@@ -48,19 +48,19 @@ class PaddingPlan:
     trusts_an_op: bool = False
 
 
-def plan_padding(
+def check_padding(
     model: Callable[..., Any],
     arguments: tuple[Any, Any],
     token_dims: Mapping[int, int],
     count: int,
     points: SplitPoints,
-    before: Tracked,
+    track: Callable[[Any, Any], Tracked],
 ) -> PaddingPlan:
-    """`token_dims` is by the id of a tensor. Whatever the run changes of `before` is put back."""
+    """`token_dims` is by the id of a tensor. What the run changes of the tracked is put back."""
     mode = _torch.symbolic_mode()
     size = _torch.new_size(mode, count)
     tracer = _Tracer(Tokens([size.node.expr]), mode, points)
-    plan = PaddingPlan(Guards((), ()), calls=tracer.calls)
+    plan = PaddingPlan(Guards(()), calls=tracer.calls)
     inputs: dict[int, Tensor] = {}
 
     def stand_in(leaf: Any) -> Any:
@@ -71,9 +71,11 @@ def plan_padding(
             )
         return inputs.get(id(leaf), leaf)
 
+    with torch.inference_mode(), _torch.fake_execution(mode):
+        args, kwargs = map_leaves(stand_in, arguments)
+    before = track(args, kwargs)
     try:
         with torch.inference_mode(), _torch.fake_execution(mode):
-            args, kwargs = map_leaves(stand_in, arguments)
             output = tracer.run(model, args, kwargs)
         if storage_ids(list(inputs.values())) & tracer.faking.written:
             raise UnpaddableError(WRITES_TOKENS, "write to a clone of it.")
@@ -97,7 +99,7 @@ def plan_padding(
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
     else:
-        plan.guards = Guards(tracer.tokens.symbols, guards)
+        plan.guards = Guards(tracer.tokens.symbols, guards, tracer.limits)
     return plan
 
 

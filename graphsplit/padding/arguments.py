@@ -57,6 +57,7 @@ class TokenArguments:
         if not found:
             raise GraphsplitError(
                 f"this call has no tensor in {', '.join(map(repr, self._dims))}, which token_dims "
-                f"names. Its arguments are {', '.join(map(repr, given))}."
+                f"names. Its arguments are {', '.join(map(repr, given))}. Tensors inside objects "
+                "are never padded: pass them directly, or in tuples, lists and dicts."
             )
         return found

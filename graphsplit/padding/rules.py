@@ -18,7 +18,7 @@ from graphsplit.intercepting import Interceptor
 from graphsplit.padding.symbols import MOVE_IT, Tokens, UnpaddableError
 from graphsplit.source import calling_line
 from graphsplit.targets import is_custom_op, named_arguments, written_by
-from graphsplit.tensors import SYMBOLIC, leaves, tensors_in
+from graphsplit.tensors import SYMBOLIC, leaves, storage_ids, tensors_in
 
 _SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "end", "length"}
 _QUERIES = ("sym_", "is_", "size", "stride", "numel", "dim", "storage_offset", "_assert")
@@ -177,7 +177,12 @@ class RowChecker(Interceptor):
         self.trusts_an_op = False
         self.picked_rows = 0
         """Counts `x[index]` on a token dim, where a negative index would pick a padding row."""
+        self.limits: list[tuple[Any, str | None]] = []
+        """Further guards on the token count, each with its line."""
         self._outermost: str | None = None
+        self._alive: list[Tensor] = []
+        self._positions: dict[int, Tensor] = {}
+        """By storage, the tensors that count up along the tokens."""
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self.problem is not None or not self.tokens.are_in((args, kwargs)):
@@ -206,6 +211,12 @@ class RowChecker(Interceptor):
         except UnpaddableError as error:
             self.refuse(error)
         return result
+
+    def stands_for(self, result: Any, traced: Any) -> None:
+        """Later ops will be given `traced` in place of `result`."""
+        for ours, theirs in zip(tensors_in(result), tensors_in(traced), strict=False):
+            if (positions := self._positions.get(_torch.storage_id(ours))) is not None:
+                self._positions[_torch.storage_id(theirs)] = positions
 
     def refuse(self, error: UnpaddableError) -> None:
         self.problem = self.problem or error.at(self.blamed_line())
@@ -241,6 +252,19 @@ class RowChecker(Interceptor):
             raise UnpaddableError(f"`{name}` mixes the rows of different tokens.")
         if rule is _is_gather and not call.avoids(call.first, *_indexed_dims(call)):
             self.picked_rows += 1
+        self._follow_positions(op.overloadpacket.__name__, call)
+
+    def _follow_positions(self, name: str, call: _Call) -> None:
+        """Those of padding rows would run past the end of a table that the real ones fit."""
+        given = tensors_in(call.given)
+        known = [self._positions[key] for key in storage_ids(given) & self._positions.keys()]
+        if name == "arange" or (known and name in ("add", "_to_copy", "clone")):
+            self._positions[_torch.storage_id(call.result)] = known[0] if known else call.result
+            self._alive.append(call.result)  # Or its storage's id would come again.
+        elif known and name in ("embedding", "index", "index_select"):
+            dim = _indexed_dims(call)[0] if name == "index" else call.given.get("dim", 0)
+            if type(rows := call.first.shape[dim]) is int:
+                self.limits.append((known[0].shape[0].node.expr <= rows, self.blamed_line()))  # type: ignore[attr-defined]
 
 
 PICKS_ROWS = "`index` may count from the end of the tokens."

@@ -1,7 +1,7 @@
 """Which sizes of a symbolic trace are the token count, and where that trace holds."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,13 +16,20 @@ from graphsplit.padding.rows import Cut, Number, Rows, Sizes
 from graphsplit.tensors import SYMBOLIC, leaves
 
 NOT_PADDING, NOT_IN_FULL_GRAPH = "not padding", "leaving out of the full graph"
+UNTIL_THEN = "Until then, each token count is recorded at its exact size."
 MOVE_IT = (
     "move it into a function marked with `@graphsplit.split_op`, which sees real rows only. "
-    "Until then, each token count is recorded at its exact size."
+    + UNTIL_THEN
 )
 WRITES_TOKENS = (
     "a tensor with a row for each token is written to or static, so it cannot be padded."
 )
+_PAST_THE_TABLE = Reason(
+    "the positions of padding rows would run past the end of this table.",
+    f"keep the capture sizes within its length. {UNTIL_THEN}",
+)
+Guard = tuple[Any, str | None]
+"""A condition on sizes, and the line that it comes from."""
 _COUNT = sympy.Symbol("tokens", integer=True, positive=True)
 
 
@@ -81,11 +88,12 @@ class Tokens:
             )
         return replace(rows, refills=not value.is_floating_point())
 
-    def guards(self, mode: _torch.FakeTensorMode) -> "Guards":
-        found = [(_torch.with_known_sizes(mode, e), line) for e, line in _torch.size_guards(mode)]
-        return Guards(
-            self.symbols, [(e, line) for e, line in found if e.free_symbols & self.symbols]
-        )
+    def guards(self, mode: _torch.FakeTensorMode, limits: Iterable[Guard]) -> "Guards":
+        def known(guards: Iterable[Guard]) -> list[Guard]:
+            found = [(_torch.with_known_sizes(mode, guard), line) for guard, line in guards]
+            return [(guard, line) for guard, line in found if guard.free_symbols & self.symbols]
+
+        return Guards(self.symbols, known(_torch.size_guards(mode)), known(limits))
 
     def _are_in_leaf(self, leaf: Any) -> bool:
         if isinstance(leaf, Tensor):
@@ -114,25 +122,30 @@ class TokenInputs:
     """Of the inputs that are padded."""
     mode: _torch.FakeTensorMode | None = None
     trusts_an_op: bool = False
+    limits: Sequence[Guard] = ()
 
 
 class Guards:
-    """What a trace has assumed of the token count."""
+    """What a trace has assumed of the token count, and the limits that its tables set."""
 
     def __init__(
-        self, symbols: Iterable[sympy.Symbol], guards: Iterable[tuple[Any, str | None]]
+        self,
+        symbols: Iterable[sympy.Symbol],
+        guards: Iterable[Guard] = (),
+        limits: Iterable[Guard] = (),
     ) -> None:
-        self._counts, self._guards = list(symbols), list(guards)
-        self.symbols = {symbol for guard, _ in self._guards for symbol in guard.free_symbols}
+        self._counts = list(symbols)
+        self._checks = [(guard, depends_on_count(line)) for guard, line in guards]
+        self._checks += [(limit, replace(_PAST_THE_TABLE, source=line)) for limit, line in limits]
+        self.symbols = {symbol for guard, _ in self._checks for symbol in guard.free_symbols}
 
     def objection(
         self, count: int, others: Mapping[sympy.Symbol, sympy.Integer] | None = None
     ) -> Reason | None:
         sizes = {**(others or {}), **dict.fromkeys(self._counts, sympy.Integer(count))}
-        for guard, source in self._guards:
-            if guard.xreplace(sizes) != sympy.true:
-                return depends_on_count(source)
-        return None
+        return next(
+            (why for guard, why in self._checks if guard.xreplace(sizes) != sympy.true), None
+        )
 
 
 def depends_on_count(source: str | None) -> Reason:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from graphsplit import hazards
-from graphsplit.contents import Contents
+from graphsplit.contents import Contents, Tracked
 from graphsplit.context import Metadata, metadata_fields
-from graphsplit.errors import Reason
+from graphsplit.errors import GraphsplitError, Reason, suggest
 from graphsplit.options import METADATA_PREFIX, Options
 from graphsplit.runtime.runner import Instead, Recordable, Runner
 from graphsplit.runtime.trial import Padded, Trial
@@ -54,14 +54,26 @@ class FullGraphs:
         if not contents.is_ordinary:
             return runner.fall_back(UNUSUAL_TENSOR, instead)
         padded: dict[int, Padded] = {}
-        for name, dim in self._token_dims.items() if padding else ():
-            value = fields.get(name)
-            if padding and isinstance(value, Tensor) and value.size(dim) == padding[0]:
-                shape = list(value.shape)
-                shape[dim] = padding[1]
-                padded[id(value)] = tuple(shape), contiguous_strides(shape)
+        if padding is not None:
+            for name, dim in self._token_dims.items():
+                value = _token_field(fields, name, dim)
+                if value.size(dim) == padding[0]:
+                    shape = list(value.shape)
+                    shape[dim] = padding[1]
+                    padded[id(value)] = tuple(shape), contiguous_strides(shape)
         call = _FullCall(self, function, len(inputs), fields, contents, padded)
         return runner(call, [*inputs, *contents.tensors, *contents.weights], instead)
+
+
+def _token_field(fields: dict[str, Any], name: str, dim: int) -> Tensor:
+    value = fields.get(name)
+    if not isinstance(value, Tensor) or not -value.dim() <= dim < value.dim():
+        hint = "" if name in fields else suggest(name, metadata_fields())
+        raise GraphsplitError(
+            f"token_dims names dim {dim} of the metadata {name!r}, but this call has no such "
+            f"tensor or dim.{hint}"
+        )
+    return value
 
 
 class _FullCall:
@@ -106,7 +118,14 @@ class _FullCall:
             if tensor.device == executor.device.device
         }
         given = metadata_fields()
-        fields = map_leaves(lambda leaf: placed.get(id(leaf), leaf), self._fields)
+        # A trial's bodies get the caller's own lists and dicts, in case they change them.
+        fields = {
+            name: map_leaves(lambda leaf: placed.get(id(leaf), leaf), value)
+            if executor.records
+            else placed.get(id(value), value)
+            for name, value in self._fields.items()
+        }
+        before = {name: Tracked({METADATA_PREFIX + name: value}) for name, value in fields.items()}
         graphs, left_out = self._graphs, given.keys() - fields.keys()
         is_recording = executor.records
 
@@ -118,6 +137,9 @@ class _FullCall:
 
         executor.scope.metadata = _NotingReads(given | fields, note_read)
         results = self._function.execute(executor, inputs[: self._input_count])
+        for name in graphs.read & before.keys():
+            if changed := before[name].first_change():
+                executor.scope.note_change(changed)
         graphs.unread |= given.keys() - graphs.read
         return results
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from graphsplit.counters import progress, totals
 from graphsplit.devices import Device, Pool
-from graphsplit.errors import CaptureError, Reason, StateChange, warn
+from graphsplit.errors import CaptureError, Reason, warn
 from graphsplit.runtime.recorder import Recorder
 from graphsplit.runtime.recordings import Recording, Recordings, Shape
 from graphsplit.runtime.trial import Trial
@@ -173,7 +173,8 @@ class Runner:
         try:
             progress.trials += 1
             # The first trial lets a library set itself up, and the second lets it skip its syncs.
-            with Trial(self._device, claims_capturing=shape.failures > 0) as trial:
+            is_retry = shape.failures > 0 or self._last_hazard is not None
+            with Trial(self._device, claims_capturing=is_retry) as trial:
                 results = function.execute(trial, trial.inputs(inputs))
             self._learn(shape, inputs, trial.seen)
         except CaptureError as error:
@@ -187,11 +188,11 @@ class Runner:
             shape.warm_threads.add(threading.get_ident())
             return results
         shape.note_failure(self._last_hazard)
-        if isinstance(last_hazard, StateChange) and last_hazard == self._last_hazard:
+        if shape.failures >= _MAX_FAILURES:
+            self.say_once(shape.reason)
+        elif last_hazard == self._last_hazard:  # So the calls of other shapes will meet it too.
             self._unpromising = last_hazard
             self.say_once(last_hazard)
-        elif shape.failures >= _MAX_FAILURES:
-            self.say_once(shape.reason)
         return results
 
     def _learn(self, shape: Shape, inputs: Sequence[Any], seen: Sightings) -> None:

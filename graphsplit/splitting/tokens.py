@@ -40,8 +40,10 @@ TOKEN_DIM = "graphsplit_token_dim"
 
 
 class _NodeChecker(RowChecker):
-    def blamed_line(self) -> None:
-        """The stack is that of the backend, so the node's own line is added later."""
+    node: fx.Node
+
+    def blamed_line(self) -> str | None:
+        return source_of_node(self.node)
 
 
 def plan_padding(
@@ -72,7 +74,7 @@ def plan_padding(
     except UnpaddableError as error:
         return TokenInputs(places, None, error.reason)
     verdicts.update(dict.fromkeys(gathers, Verdict(Role.EAGER)))
-    return TokenInputs(places, tokens, None, layouts, mode, checker.trusts_an_op)
+    return TokenInputs(places, tokens, None, layouts, mode, checker.trusts_an_op, checker.limits)
 
 
 def _token_places(
@@ -133,7 +135,7 @@ def _check_nodes(
     graph: fx.Graph,
     verdicts: Mapping[fx.Node, Verdict],
     effects: Mapping[fx.Node, Effects],
-    checker: RowChecker,
+    checker: _NodeChecker,
 ) -> list[fx.Node]:
     """Returns the nodes that must see real rows only, although they are no split points."""
     tokens, gathers = checker.tokens, []
@@ -159,15 +161,16 @@ def _check_nodes(
     return gathers
 
 
-def _picks_rows(node: fx.Node, effect: Effects, checker: RowChecker) -> bool:
+def _picks_rows(node: fx.Node, effect: Effects, checker: _NodeChecker) -> bool:
     """Raises UnpaddableError if the node does anything else that padding would change."""
     if not checker.tokens.are_in([input_values(node), value_of(node)]):
         return False
     if effect.launches and not tensors_in([input_values(node), value_of(node)]):
         raise UnpaddableError("the op uses the token count as a number.")
-    before = checker.picked_rows
+    checker.node, before = node, checker.picked_rows
     try:
-        run_on_fakes(node, checker.seeing_ops(), composites=True)
+        result = run_on_fakes(node, checker.seeing_ops(), composites=True)
+        checker.stands_for(result, value_of(node))
     except UnsplittableError as error:
         raise checker.problem or UnpaddableError(error.reason.cause) from None
     if checker.problem is not None:

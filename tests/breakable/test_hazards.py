@@ -46,6 +46,16 @@ def test_hazard_on_every_call_runs_uncaptured(breakable, hazard, cause, mode):
     assert "Fix: " in caught[0]
 
 
+def test_hazard_is_named_although_no_shape_repeats(breakable):
+    def model(x):
+        return wave(x) + x.sum().item()
+
+    with warned("waits for the device") as caught:
+        grown = breakable.check_counts(model, range(2, 8), replays=False, capture_sizes=[8])
+    assert (len(caught), grown.fallbacks) == (1, 4)
+    assert line_of(model, "item()") in caught[0]
+
+
 def fails_in_capture(machine, hazard):
     """Returns the message. The model, another one and the random generator must all go on."""
     steps = [torch.cos]

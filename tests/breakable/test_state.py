@@ -13,16 +13,28 @@ import graphsplit
 from tests.support import Net, accumulate, counting, warned, wave
 
 
+class Sampler:
+    temperature = 1
+
+    def __call__(self, x):
+        return x / self.temperature
+
+
 class Scaled(Net):
+    factor = 1
+
     def __init__(self):
         super().__init__()
         self.scale, self.table = 2.0, {"shift": [torch.zeros(())]}
         self.settings = SimpleNamespace(power=1)
         self.extras = nn.Sequential(nn.ReLU())
         self.last.bias = None
+        self.sampler, self.flags, self.counts = Sampler(), set(), numpy.zeros(1)
 
     def forward(self, x):
         y = self.extras(super().forward(x)) * self.scale + self.table["shift"][0]
+        y = self.sampler(y) * self.factor + len(self.flags) + int(self.counts[0])
+        y = y + getattr(self.first, "extra", 0)
         return y**self.settings.power + self.training
 
 
@@ -43,6 +55,12 @@ CHANGES = {
     "scalar": lambda net: setattr(net, "scale", 3.0),
     "in an object": lambda net: setattr(net.settings, "power", 2),
     "in a list": lambda net: net.table["shift"].__setitem__(0, net.offset.sum()),
+    "over a class's": lambda net: setattr(net, "factor", 2),
+    "new buffer": lambda net: net.first.register_buffer("extra", net.offset + 1),
+    "patched forward": lambda net: setattr(net.first, "forward", torch.cos),
+    "callable object": lambda net: setattr(net.sampler, "temperature", 2),
+    "set": lambda net: net.flags.add(1),
+    "array": lambda net: net.counts.fill(3),
     "eval": lambda net: net.eval(),
     "hook": lambda net: net.first.register_forward_hook(lambda _, __, out: out * 2),
 }
@@ -71,10 +89,11 @@ def test_weights_loaded_in_place_need_no_new_recording(breakable):
     assert breakable.check(model, fast=fast).recordings == 0
 
 
-@pytest.mark.parametrize("kind", ["closure", "method"])
+@pytest.mark.parametrize("kind", ["closure", "list", "method"])
 def test_module_behind_a_function_is_checked_too(breakable, kind):
     net = Net().to(breakable.device)
-    model = net.forward if kind == "method" else lambda x: net(x) + 1
+    nets = [net]
+    model = {"closure": lambda x: net(x), "list": lambda x: nets[0](x), "method": net.forward}[kind]
     fast = breakable.compile(model)
     breakable.check(model, fast=fast)
     old, net.offset = net.offset, net.offset + 1
@@ -221,26 +240,36 @@ def test_call_that_changes_an_argument_runs_uncaptured_and_names_it(breakable, u
 
 
 class Counting(nn.Module):
-    def __init__(self):
+    def __init__(self, steps):
         super().__init__()
-        self.inner, self.lazy = nn.Module(), None
-        self.inner.steps = 0
+        self.inner = nn.Module()
+        self.inner.steps = steps
 
-    def forward(self, x, count=True):
-        if self.lazy is None:
-            self.lazy = torch.ones_like(x)
-        self.inner.steps += count
-        return wave(x + self.lazy) * self.inner.steps
+    def forward(self, x):
+        self.inner.steps += 1
+        return wave(x) * int(self.inner.steps)
 
 
-def test_call_that_changes_the_model_runs_uncaptured_and_names_it(breakable):
-    fast, eager, x = breakable.compile(Counting()), Counting(), breakable.randn(3)
+@pytest.mark.parametrize("zero", [int, lambda: numpy.zeros(())], ids=["int", "array"])
+def test_call_that_changes_the_model_runs_uncaptured_and_names_it(breakable, zero):
+    fast, eager, x = breakable.compile(Counting(zero())), Counting(zero()), breakable.randn(3)
     with warned("`self.inner.steps`"):
         torch.testing.assert_close([fast(x) for _ in range(6)], [eager(x) for _ in range(6)])
 
 
 def test_first_call_may_set_something_up(breakable):
-    breakable.check(Counting(), lambda: [breakable.randn(3), False])
+    class Lazy(nn.Module):
+        def forward(self, x):
+            if not hasattr(self, "shift"):
+                self.shift = torch.ones_like(x)
+            return wave(x) + self.shift
+
+    model = Lazy()
+    fast = breakable.compile(model)
+    breakable.check(model, fast=fast)
+    old, model.shift = model.shift, model.shift + 1
+    breakable.check(model, fast=fast)
+    del old
 
 
 def test_list_argument_that_the_model_changes(breakable):
@@ -332,6 +361,21 @@ def test_output_containers_are_each_calls_own(breakable):
         assert named.first is output.logits
         torch.testing.assert_close(output.logits, wanted)
         torch.testing.assert_close(output.extras["top"].values, wanted.topk(2).values)
+
+
+@pytest.mark.parametrize("sizes", [None, [8]])
+def test_outputs_share_memory_with_each_other_and_with_state(breakable, sizes):
+    table = breakable.randn(9, 6)
+
+    def model(x):
+        y = wave(x) + 1
+        return y, y[:, 1], table[: x.shape[0]]
+
+    fast = breakable.compile(model, capture_sizes=sizes)
+    for _ in range(4):
+        y, column, rows = outputs = fast(x := breakable.randn(5, 6))
+        torch.testing.assert_close(outputs, model(x))
+        assert (column.data_ptr(), rows.data_ptr()) == (y[:, 1].data_ptr(), table.data_ptr())
 
 
 def test_outputs_share_memory_as_in_eager(breakable):

@@ -1,6 +1,7 @@
 """Any token count up to the largest size replays, and padding reaches no real row and no state."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -250,6 +251,30 @@ def test_inputs_that_are_not_contiguous(wrapped, make):
     wrapped.check_counts(model, [5, 7, 3, 8, 2], make_args=make_args, capture_sizes=[8])
 
 
+def test_caller_keeps_its_own_containers_and_tensors(wrapped):
+    def model(x, state):
+        state[0] = state[0] + 1
+        return wave(x) + state[0], x
+
+    fast, state = wrapped.compile(model, capture_sizes=[8]), [wrapped.randn() * 0]
+    with warned(r"`state\[0\]`") if wrapped.mode == "breakable" else nullcontext():
+        for count in (3, 4, 5, 6):
+            assert fast(x := wrapped.randn(count, 6), state)[1] is x
+    assert (state[0].item(), vars(x)) == (4, {})
+
+
+def test_positions_that_would_run_past_their_table(wrapped):
+    table = nn.Embedding(6, 6, device=wrapped.device)
+
+    def model(x):
+        return ramp(x + table(torch.arange(x.shape[0], device=x.device) + 0))
+
+    with warned("past the end of this table") as caught:
+        grown = wrapped.check_counts(model, [3, 2, 4, 5, 6, 5, 5], capture_sizes=[4, 8])
+    assert line_of(model, "return") in caught[0]
+    assert grown.replays == 2
+
+
 def test_no_tokens(wrapped):
     wrapped.check_counts(lambda x: wave(x * 2) + 1, [0, 3, 0, 3, 0, 4], capture_sizes=[8])
 
@@ -400,6 +425,21 @@ def test_full_graph_leaves_out_an_op_that_would_see_padding(wrapped):
 def test_bad_options(wrapped, options, message):
     with pytest.raises(graphsplit.GraphsplitError, match=message):
         wrapped.compile(lambda x: x + 1, **options)(wrapped.randn(3, 6))
+
+
+def test_warm_up_that_would_achieve_nothing(wrapped):
+    fast = wrapped.compile(lambda x: wave(x) + 1, capture_sizes=[4])
+    with pytest.raises(graphsplit.GraphsplitError, match="did not reach"):
+        graphsplit.warm_up(fast, wrapped.randn, progress_bar=False)
+    with pytest.raises(graphsplit.GraphsplitError, match=r"token count is 1.*token_dims"):
+        graphsplit.warm_up(fast, lambda count: fast(wrapped.randn(1, count)), progress_bar=False)
+
+
+def test_misspelt_metadata_in_token_dims(wrapped):
+    options = {"graphs": "full", "capture_sizes": [4], "token_dims": {"metadata.slot": 0}}
+    fast, x = wrapped.compile(lambda x: x + 1, **options), wrapped.randn(3, 6)
+    with graphsplit.metadata(slots=x), pytest.raises(graphsplit.GraphsplitError, match="'slots'"):
+        fast(x), fast(x)
 
 
 def test_warm_up_needs_sizes_and_a_wrapper():

@@ -151,6 +151,17 @@ def test_metadata_that_a_body_writes_to(wrapped):
     assert grown.replays == 3
 
 
+def test_body_that_changes_its_metadata_is_named_and_runs_every_time(wrapped):
+    def body(x):
+        graphsplit.current_metadata().log.append(len(x))
+        return x + 1
+
+    fast, log = wrapped.compile(lambda x: callback(x * 2) + 1, graphs="full"), []
+    with graphsplit.metadata(callback=body, log=log), warned("`metadata.log`"):
+        [fast(wrapped.randn(3)) for _ in range(6)]
+    assert log == [3] * 6
+
+
 def test_op_that_is_not_capturable_still_splits_and_reads_what_it_likes(wrapped, launches):
     def model(x):
         return ramp(on_host(scaling(x)[1:]) * 2) + 1
