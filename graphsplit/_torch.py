@@ -455,6 +455,22 @@ def in_own_frame(model: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def guarding_hooks(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """By default, Dynamo misses a hook that a module gains after it was compiled."""
+    from torch._dynamo import config
+
+    change = config._make_closure_patcher(skip_nnmodule_hook_guards=False)  # type: ignore[attr-defined]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        revert = change()
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            revert()
+
+    return call
+
+
 def compiled_version_count(code: CodeType) -> int:
     from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 

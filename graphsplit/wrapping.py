@@ -76,7 +76,8 @@ class Engine:
             from graphsplit.backend import compile_graph
 
             function = _torch.in_own_frame(model)
-            self._run = torch.compile(function, backend=compile_graph, options=dict(given) or None)
+            compiled = torch.compile(function, backend=compile_graph, options=dict(given) or None)
+            self._run = _torch.guarding_hooks(compiled)
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         # Inside another model, this is part of that model's graphs.
@@ -100,8 +101,8 @@ class Engine:
 def _symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
     """The marks come off again, since they would affect the caller's other compilations."""
     before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
-    for tensor, dim in token_dims:
-        setattr(tensor, TOKEN_DIM, dim)
+    for rank, (tensor, dim) in enumerate(token_dims):
+        setattr(tensor, TOKEN_DIM, (rank, dim))
         _torch.mark_dynamic(tensor, dim)
     try:
         yield

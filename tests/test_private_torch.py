@@ -421,3 +421,12 @@ def test_own_frames_do_not_share_what_dynamo_learns():
 
     for size in range(2, 12):
         assert traced(_torch.in_own_frame(body), torch.ones(size), look=placeholders) == [1]
+
+
+def test_guarding_hooks():
+    module = torch.nn.ReLU()
+    compiled = _torch.guarding_hooks(torch.compile(lambda x: module(x) + 1, backend="eager"))
+    compiled(torch.ones(()))
+    module.register_forward_hook(lambda module, args, out: out * 2)
+    assert compiled(torch.ones(())) == 3
+    assert torch._dynamo.config.skip_nnmodule_hook_guards

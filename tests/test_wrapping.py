@@ -44,10 +44,13 @@ def test_methods_go_through_the_wrapper(each):
     assert grown.replays == (0 if each.mode == "eager" else 4)
 
 
-def test_hooks_run_once(each):
+def test_hooks_run_once_whenever_they_were_added(each):
     model = Net().to(each.device)
-    model.register_forward_hook(lambda module, args, out: out * 2)
-    each.check(model, replays=each.mode != "eager")
+    fast = each.compile(model)
+    for module in (model, model.first):
+        each.check(model, fast=fast, replays=each.mode != "eager")
+        module.register_forward_hook(lambda module, args, out: out * 2)
+    each.check(model, fast=fast, replays=each.mode != "eager")
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

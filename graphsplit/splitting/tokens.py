@@ -35,7 +35,7 @@ from graphsplit.splitting.roles import Verdict
 from graphsplit.steps import Role
 from graphsplit.tensors import leaves, storage_ids, tensors_in
 
-# `wrap` sets this attribute on its token arguments.
+# `wrap` sets this attribute on its token arguments: the rank of each among them, and its dim.
 TOKEN_DIM = "graphsplit_token_dim"
 
 
@@ -90,17 +90,18 @@ def _token_places(
         names = [n for n in re.findall(r"\['(\w+)'\]", origin) if n in token_dims]
         symbolic = [dim for dim, size in enumerate(value.shape) if symbols_in(size)]
         if hasattr(real, TOKEN_DIM):
-            marked.append((index, getattr(real, TOKEN_DIM)))
+            rank, dim = getattr(real, TOKEN_DIM)
+            marked.append((rank, index, dim))
         elif names:
-            named.append((index, token_dims[names[0]] % value.dim()))
+            named.append(([*token_dims].index(names[0]), index, token_dims[names[0]] % value.dim()))
         elif index not in bound and not origin.startswith("G["):
-            guessed += [(index, dim) for dim in (symbolic[:1] if token_dims else [0])]
-    places = marked or named or guessed
+            dims = symbolic[:1] if token_dims else [0]
+            guessed += [(dim not in symbolic, index, dim) for dim in dims]
+    places = [(index, dim) for _, index, dim in sorted(marked or named or guessed)]
 
     def size_at(place: tuple[int, int]) -> Any:
         return value_of(inputs[place[0]]).shape[place[1]]
 
-    places.sort(key=lambda place: not symbols_in(size_at(place)))
     is_symbolic = bool(places and symbols_in(size_at(places[0])))
     return [
         place

@@ -225,6 +225,18 @@ def test_gathering_by_an_index_tensor(wrapped, pick):
     assert wrapped.check_counts(model, [5, 6, 3, 8, 2], make_args=make, **options).replays == 3
 
 
+def test_first_argument_gives_the_token_count(wrapped):
+    def model(x, last):
+        return last.cos(), ramp(x)
+
+    fast, last = wrapped.compile(model, capture_sizes=[8]), wrapped.randn(3)
+    graphsplit.warm_up(fast, lambda n: fast(wrapped.randn(n, 6), last), progress_bar=False)
+    grown = wrapped.check_counts(
+        model, [1, 2, 7], make_args=lambda count: [wrapped.randn(count, 6), last], fast=fast
+    )
+    assert grown.replays == 3
+
+
 def test_token_dims(shipped):
     def model(x, *, positions, scales):
         return callback(x * positions[..., None]).transpose(0, 1) * scales, x
