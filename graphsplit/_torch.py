@@ -380,16 +380,24 @@ def compile_with_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Call
 # Nested compilations
 
 
-@torch._disable_dynamo
-def call_outside_dynamo(function: Callable[..., Any], /, *args: Any) -> Any:
-    return function(*args)
+class UnguardedDispatchMode(TorchDispatchMode):
+    """Without the costly wrapper that keeps Dynamo out of its hook. Use `never_compile` instead."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def never_compile(code: CodeType) -> None:
-    """Dynamo may still inline it."""
-    from torch._dynamo.eval_frame import skip_code
+    """Neither its frames nor those of what it calls. Dynamo may still inline it."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    skip_code(code)
+    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
 
 
 def frame_compiler() -> Callable[..., Any]:
@@ -452,22 +460,6 @@ def in_own_frame(model: Callable[..., Any]) -> Callable[..., Any]:
         return model(*args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_name=f"call_{next(_frame_numbers)}")
-    return call
-
-
-def guarding_hooks(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """By default, Dynamo misses a hook that a module gains after it was compiled."""
-    from torch._dynamo import config
-
-    change = config._make_closure_patcher(skip_nnmodule_hook_guards=False)  # type: ignore[attr-defined]
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        revert = change()
-        try:
-            return compiled(*args, **kwargs)
-        finally:
-            revert()
-
     return call
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from torch import fx
 
 from graphsplit import _torch, opaque
-from graphsplit.compiled import CompiledGraph
+from graphsplit.compiled_graph import CompiledGraph
 from graphsplit.compiler import compile_pieces
 from graphsplit.context import graphs_for_call
 from graphsplit.counters import progress, totals

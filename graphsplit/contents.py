@@ -111,15 +111,15 @@ class Tracked(Contents):
 
     def _visit_holder(self, owner: Any, holder: Any, in_object: bool, path: str) -> None:
         self._key.append(len(holder))
-        copy = dict(holder) if isinstance(holder, Mapping) else list(holder)
+        copy = dict(holder) if hasattr(holder, "items") else list(holder)
         self.holders.append(Entry(holder, owner, copy, path))
-        if self._limit is not None and len(holder) > self._limit:
+        if not copy or (self._limit is not None and len(holder) > self._limit):
             return
         for name, item in items_of(owner, holder):
             item_path = _path(path, owner, holder, name)
             self.entries.append(Entry(holder, name, item, item_path))
             self._key.append(name)
-            is_mutable = not isinstance(item, Hashable) and holders_of(item) is None
+            is_mutable = type(item).__hash__ is None and holders_of(item) is None
             if is_mutable and (self._limit is None or _size(item) <= self._limit):
                 self.mutable.append((self.entries[-1], as_key(item)))
             if id(item) not in self._opaque:

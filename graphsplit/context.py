@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphsplit import hazards
 from graphsplit.errors import GraphsplitError, suggest
-from graphsplit.options import Options
+from graphsplit.options import GRAPHS, Options
 
 
 class MissingMetadataError(GraphsplitError, AttributeError):
@@ -82,7 +82,7 @@ def token_count() -> Tensor | None:
 @contextmanager
 def use_graphs(graphs: str) -> Iterator[None]:
     """Override the "graphs" option for the calls in this block, on this thread."""
-    token = _graphs.set(Options.parse({"graphs": graphs}).graphs)
+    token = _graphs.set(graphs if graphs in GRAPHS else Options.parse({"graphs": graphs}).graphs)
     try:
         yield
     finally:

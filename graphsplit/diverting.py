@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
+
 from graphsplit import _torch
 
 Handler = Callable[..., Any]
@@ -82,9 +84,8 @@ class _Stub:
             self._function.__code__ = original.__code__
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _torch.call_outside_dynamo(self._handle, args, kwargs)
-
-    def _handle(self, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _torch.break_graph()
         proceed = self._original
         for diversions in _active.get():
             if handler := diversions.handlers.get(id(self._function)):

@@ -6,14 +6,17 @@ classes and the like have no parts.
 
 import enum
 import functools
+import inspect
+import itertools
 import logging
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from graphsplit import _torch
 from graphsplit.tensors import SYMBOLIC, is_container
@@ -48,7 +51,7 @@ def _is_library_code(value: Any) -> bool:
 def items_of(owner: Any, holder: Any) -> Any:
     if isinstance(owner, nn.Module) and holder is vars(owner):
         return [item for item in holder.items() if item[0] not in _torch.MODULE_BOOKKEEPING]
-    return holder.items() if isinstance(holder, Mapping) else enumerate(holder)
+    return holder.items() if hasattr(holder, "items") else enumerate(holder)
 
 
 @functools.cache
@@ -83,3 +86,28 @@ class _Slots(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def state_of(function: Any) -> dict[str, Any]:
+    """The modules and tensors that `function` names, or the object that it is or belongs to."""
+    if inspect.ismethod(function):
+        return {"self": function.__self__}
+    if isinstance(function, functools.partial):
+        return state_of(function.func) | {"args": function.args} | function.keywords
+    if not inspect.isfunction(function):
+        return {"self": function}
+    code, names = function.__code__, function.__globals__
+    named = {name: names[name] for name in code.co_names if name in names}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            named[name] = cell.cell_contents
+    state = {name: x for name, x in named.items() if isinstance(x, Tensor) or modules_in(x)}
+    return state | state_of(function.__wrapped__) if hasattr(function, "__wrapped__") else state
+
+
+def modules_in(value: Any) -> list[nn.Module]:
+    """`value` if it is a module, or its items if it is a container of modules."""
+    if isinstance(value, nn.Module):
+        return [value]
+    items = (value.values() if type(value) is dict else value) if is_container(value) else ()
+    return list(itertools.takewhile(lambda item: isinstance(item, nn.Module), items))

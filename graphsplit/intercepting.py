@@ -20,14 +20,15 @@ class Interceptor:
         return op(*args, **kwargs)
 
     def seeing_functions(self) -> AbstractContextManager[Any]:
+        _torch.never_compile(_FunctionMode.__torch_function__.__code__)
         return _FunctionMode(self)
 
     def seeing_ops(self) -> AbstractContextManager[Any]:
+        _torch.never_compile(_OpMode.__torch_dispatch__.__code__)
         return _OpMode(self)
 
     @contextmanager
     def seeing_all(self) -> Iterator[None]:
-        _torch.never_compile(_FunctionMode.__torch_function__.__code__)
         with self.unseen(), self.seeing_functions(), self.seeing_ops():
             yield
 
@@ -43,10 +44,10 @@ class _FunctionMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        return _torch.call_outside_dynamo(self.interceptor.on_function, func, args, kwargs or {})
+        return self.interceptor.on_function(func, args, kwargs or {})
 
 
-class _OpMode(_torch.TorchDispatchMode):
+class _OpMode(_torch.UnguardedDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, interceptor: Interceptor) -> None:

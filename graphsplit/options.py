@@ -8,7 +8,8 @@ from typing import Any
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.targets import Target, resolve
 
-_CHOICES = {"compiler": ("inductor", "eager"), "graphs": ("piecewise", "full", "none")}
+GRAPHS = ("piecewise", "full", "none")
+_CHOICES = {"compiler": ("inductor", "eager"), "graphs": GRAPHS}
 METADATA_PREFIX = "metadata."
 
 

@@ -13,6 +13,8 @@ from graphsplit import _torch
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.tensors import tensors_in
 
+_STATISTICS = ["running_mean", "running_var"]
+
 
 @dataclass(frozen=True)
 class Target:
@@ -81,7 +83,9 @@ def is_custom_op(op: _torch.OpOverload) -> bool:
 @functools.cache
 def _written_arguments(op: _torch.OpOverload) -> list[str]:
     arguments = _torch.schema_of(op).arguments
-    return [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    names = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    # These ops do not declare that they update the running statistics.
+    return [*names, *_STATISTICS] if "batch_norm" in op.__name__ else names
 
 
 @functools.cache
@@ -95,14 +99,11 @@ def named_arguments(op: _torch.OpOverload, args: Any, kwargs: Any) -> dict[str, 
 
 
 def written_by(op: _torch.OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
-    names = _written_arguments(op)
-    # These ops do not declare that they update the running statistics.
-    is_batch_norm = "batch_norm" in op.__name__
-    if not names and not is_batch_norm:
+    if not (names := _written_arguments(op)):
         return []
     given = named_arguments(op, args, kwargs)
-    if is_batch_norm and given.get("training"):
-        names = [*names, "running_mean", "running_var"]
+    if names[-2:] == _STATISTICS and not given.get("training"):
+        names = names[:-2]
     return tensors_in([given.get(name) for name in names])
 
 

@@ -12,6 +12,8 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from graphsplit import _torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_COMMON_LEAVES = frozenset({*_ORDINARY, int, float, bool, type(None)})
 # Other subclasses have state and behaviour of their own, so they are leaves.
 _LISTS, _DICTS = (list, immutable_list), (dict, immutable_dict)
 
@@ -35,7 +37,9 @@ def leaves(value: Any) -> list[Any]:
 
 def _add_leaves(values: Iterable[Any], found: list[Any]) -> None:
     for value in values:
-        if isinstance(value, tuple) or type(value) in _LISTS:
+        if type(value) in _COMMON_LEAVES:
+            found.append(value)
+        elif isinstance(value, tuple) or type(value) in _LISTS:
             _add_leaves(value, found)
         elif type(value) in _DICTS:
             _add_leaves(value.values(), found)
@@ -68,14 +72,16 @@ def outline(value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if type(value) is Tensor:
+        return [value]
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its address, sizes and strides say all there is to say about it."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
+        type(tensor) in _ORDINARY
+        and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,13 @@ Launched = Callable[[Callable[..., Any], Any, Any, Any], None]
 # On the CPU these run no op.
 _HOST_READS = {Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.__array__, Tensor.__repr__}
 _FROM_PYTHON_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+# These have no hazard inside, and looking into them would double the cost of watching.
+_COMMON_COMPOSITES = {
+    *(aten.linear.default, aten.matmul.default, aten.layer_norm.default, aten.softmax.int),
+    *(aten.to.dtype, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
+    *(aten.flatten.using_ints, aten.unflatten.int, aten.chunk.default, aten.dropout.default),
+}
+_LIFT = aten.lift_fresh.default
 _MAX_FILLED_ELEMENTS = 16
 _watched: ContextVar[bool] = ContextVar("watched", default=False)
 
@@ -52,7 +59,21 @@ class Sightings:
         return used
 
 
+class WriteSpy(Interceptor):
+    """For `seeing_ops`, in code that is not on its way into a graph."""
+
+    def __init__(self, seen: Sightings) -> None:
+        self._writes = seen.writes
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(op, _torch.OpOverload):
+            self._writes += map(storage_address, filter(is_ordinary, written_by(op, args, kwargs)))
+        return op(*args, **kwargs)
+
+
 class Watcher(Interceptor):
+    sees_every_op = False
+
     def __init__(self, device: torch.device, seen: Sightings, launched: Launched | None) -> None:
         """`launched` is told of the outermost calls that make work for the device."""
         self._device, self._seen, self._launched = device, seen, launched
@@ -97,39 +118,41 @@ class Watcher(Interceptor):
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self._in_inductor:
             return op(*args, **kwargs)
-        if _is_composite(op):
+        kind = _kind_of(op)
+        if kind.is_composite and (self.sees_every_op or not kind.is_common):
             with self.seeing_ops():
                 return _torch.call_composite(op, args, kwargs)
-        given = tensors_in((args, kwargs))
-        if isinstance(op, _torch.HigherOrderOperator) or not all(map(is_ordinary, given)):
+        given = tensors_in((*args, *kwargs.values()))
+        if kind.is_higher_order or not all(map(is_ordinary, given)):
             hazards.report("it uses a higher-order op, or a sparse, nested or subclassed tensor.")
             return op(*args, **kwargs)
-        if op is aten.lift_fresh.default:
+        if op is _LIFT:
             return self._constant(args[0])
-        is_on_device = bool(given) and all(tensor.device == self._device for tensor in given)
-        if not is_on_device or not _is_harmless(op):
+        is_on_device = {tensor.device for tensor in given} == {self._device}
+        if not is_on_device or not kind.is_harmless:
             self._check(op, args, kwargs, given)
         used = self._seen.note_used(given)
-        if op.is_view:
-            return op(*args, **kwargs)
-        if is_custom_op(op):
+        if kind.is_custom:
             result = _torch.call_past_function_modes(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
+        if kind.launches:
+            self._note_launch(op, args, kwargs, result, used)
+        return result
 
+    def _note_launch(self, op: Any, args: Any, kwargs: Any, result: Any, used: set[int]) -> None:
         written = [*map(storage_address, written_by(op, args, kwargs))]
-        made = [tensor for tensor in tensors_in(result) if is_ordinary(tensor)]
+        made = [tensor for tensor in tensors_in(result) if tensor.layout is torch.strided]
         new = set(map(storage_address, made)) - used
         self._seen.writes += written
         self._seen.own |= new
-        on_host = not is_on_device and all(tensor.device != self._device for tensor in made)
-        if on_host and self._are_constant(given) and not _is_random(op):
+        on_host = not made or made[0].device != self._device
+        if on_host and used <= self._constants and not _is_random(op):
             self._constants.update(new, written)
-        else:
+        elif self._constants:
             self._constants.difference_update(new, written)
-        if (new or written or not made) and torch.Tag.inplace_view not in op.tags:
+        if new or written or not made:
             self._tell(op, args, kwargs, result)
-        return result
 
     def as_one_launch(
         self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
@@ -273,17 +296,31 @@ def _is_custom(function: Any) -> bool:
     return op is not None and is_custom_op(op) and op.namespace not in ("inductor", "profiler")
 
 
-@functools.cache
-def _is_composite(op: Any) -> bool:
-    return isinstance(op, _torch.OpOverload) and _torch.is_composite(op)
-
-
-@functools.cache
-def _is_harmless(op: _torch.OpOverload) -> bool:
+class _Kind(NamedTuple):
+    is_higher_order: bool = False
+    is_composite: bool = False
+    is_common: bool = False
+    is_harmless: bool = False
     """Whatever its arguments, as long as they are on the device."""
+    is_custom: bool = False
+    launches: bool = True
+
+
+@functools.cache
+def _kind_of(op: Any) -> _Kind:
+    if isinstance(op, _torch.HigherOrderOperator):
+        return _Kind(is_higher_order=True)
     names = {argument.name for argument in _torch.schema_of(op).arguments}
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return tags.isdisjoint(op.tags) and names.isdisjoint({"device", "generator", "indices"})
+    is_composite = _torch.is_composite(op)
+    return _Kind(
+        is_composite=is_composite,
+        is_common=op in _COMMON_COMPOSITES,
+        is_harmless=tags.isdisjoint(op.tags)
+        and names.isdisjoint({"device", "generator", "indices"}),
+        is_custom=is_custom_op(op),
+        launches=is_composite or not (op.is_view or torch.Tag.inplace_view in op.tags),
+    )
 
 
 def _is_random(op: _torch.OpOverload) -> bool:

@@ -3,21 +3,20 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from graphsplit import _torch, hazards, opaque
 from graphsplit.breakable.calls import Breakable
+from graphsplit.compiled_mode import Compiled
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.runtime import runner
 from graphsplit.runtime.recordings import Recordings
-from graphsplit.splitting.tokens import TOKEN_DIM
 
 _MODES = ("eager", "compiled", "breakable")
 _Model = TypeVar("_Model", bound=Callable[..., Any])
@@ -31,20 +30,17 @@ def wrap(model: _Model, mode: str = "compiled", **options: Any) -> _Model:
     """
     if not callable(model) or isinstance(model, type):
         raise GraphsplitError(f"wrap needs a module or function, not {model!r}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise GraphsplitError("wrap cannot take a TorchScript module. Give it the original one.")
     if mode not in _MODES:
         choices = " or ".join(map(repr, _MODES))
         raise GraphsplitError(f"mode must be {choices}, not {mode!r}.{suggest(mode, _MODES)}")
     original = engine.model if (engine := engine_of(model)) else _torch.uncompiled(model)[0]
     engine = Engine(original, mode, options)
-    if isinstance(original, nn.Module):
-        return _module_like(original, engine)
-
-    @functools.wraps(original, updated=())
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return engine(args, kwargs)
-
-    wrapper.graphsplit_engine = engine  # type: ignore[attr-defined]
-    return wrapper  # type: ignore[return-value]
+    like = _module_like if isinstance(original, nn.Module) else _function_like
+    wrapper = like(original, engine)
+    engine.wrapper_id = id(wrapper)
+    return wrapper
 
 
 def drop_recordings(model: object = None) -> None:
@@ -64,20 +60,19 @@ def drop_recordings(model: object = None) -> None:
 
 
 class Engine:
+    """What a wrapper calls."""
+
     def __init__(self, model: Callable[..., Any], mode: str, given: dict[str, Any]) -> None:
         self.model, self.mode, self.given = model, mode, given
         self.options = Options.parse(given)
-        self._arguments = TokenArguments(model, self.options)
+        self.wrapper_id = 0
         self._recordings: weakref.WeakSet[Recordings] = weakref.WeakSet()
+        arguments = TokenArguments(model, self.options)
         self._run = model
         if mode == "breakable":
-            self._run = Breakable(model, self.options, self._arguments)
+            self._run = Breakable(model, self.options, arguments)
         elif mode == "compiled":
-            from graphsplit.backend import compile_graph
-
-            function = _torch.in_own_frame(model)
-            compiled = torch.compile(function, backend=compile_graph, options=dict(given) or None)
-            self._run = _torch.guarding_hooks(compiled)
+            self._run = Compiled(model, given, arguments if self.options.capture_sizes else None)
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         # Inside another model, this is part of that model's graphs.
@@ -85,9 +80,6 @@ class Engine:
             return self.model(*args, **kwargs)
         token = runner.in_use.set(self._recordings)
         try:
-            if self.mode == "compiled" and self.options.capture_sizes:
-                with _symbolic(self._arguments.candidates(args, kwargs)):
-                    return self._run(*args, **kwargs)
             return self._run(*args, **kwargs)
         finally:
             runner.in_use.reset(token)
@@ -97,24 +89,19 @@ class Engine:
             recordings.drop()
 
 
-@contextmanager
-def _symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
-    """The marks come off again, since they would affect the caller's other compilations."""
-    before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
-    for rank, (tensor, dim) in enumerate(token_dims):
-        setattr(tensor, TOKEN_DIM, (rank, dim))
-        _torch.mark_dynamic(tensor, dim)
-    try:
-        yield
-    finally:
-        for tensor, attributes in before:
-            for name in vars(tensor).keys() - attributes:
-                vars(tensor).pop(name, None)
-
-
 def engine_of(model: object) -> Engine | None:
     engine = getattr(model, "graphsplit_engine", None)
-    return engine if isinstance(engine, Engine) else None
+    # `functools.wraps` copies the attribute to a decorator around the wrapper.
+    return engine if isinstance(engine, Engine) and engine.wrapper_id == id(model) else None
+
+
+def _function_like(model: Any, engine: Engine) -> Any:
+    @functools.wraps(model, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return engine(args, kwargs)
+
+    vars(wrapper)["graphsplit_engine"] = engine
+    return wrapper
 
 
 def _module_like(model: Any, engine: Engine) -> Any:

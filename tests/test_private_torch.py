@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import re
 import weakref
 from pathlib import Path
@@ -382,19 +383,25 @@ def test_frames_can_be_kept_from_the_compiler():
     def inner(x):
         return x + 1
 
-    @torch.compiler.disable(recursive=False)
-    def outside(x):
-        return _torch.call_outside_dynamo(inner, x)
-
     x = torch.ones(1)
-    assert traced(lambda x: outside(x), x) == []
     with Diversions() as diversions:
         diversions.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
         assert traced(inner, x) == []
     assert len(traced(inner, x)) == 1
-    skipped = lambda x: x * 2  # noqa: E731
+    skipped = lambda x: (lambda: x * 2)()  # noqa: E731
     _torch.never_compile(skipped.__code__)
     assert traced(skipped, x) == []
+    assert len(traced(lambda x: (x + 1, _torch.break_graph(), x + 2), x)) == 2
+
+
+def test_unguarded_dispatch_mode():
+    class Mode(_torch.UnguardedDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return inspect.currentframe().f_back.f_code.co_name == name and func(*args)
+
+    x, name = torch.ones(1), "test_unguarded_dispatch_mode"
+    with Mode():
+        assert x.cos() is not False
 
 
 def test_inductors_entry():
@@ -421,12 +428,3 @@ def test_own_frames_do_not_share_what_dynamo_learns():
 
     for size in range(2, 12):
         assert traced(_torch.in_own_frame(body), torch.ones(size), look=placeholders) == [1]
-
-
-def test_guarding_hooks():
-    module = torch.nn.ReLU()
-    compiled = _torch.guarding_hooks(torch.compile(lambda x: module(x) + 1, backend="eager"))
-    compiled(torch.ones(()))
-    module.register_forward_hook(lambda module, args, out: out * 2)
-    assert compiled(torch.ones(())) == 3
-    assert torch._dynamo.config.skip_nnmodule_hook_guards

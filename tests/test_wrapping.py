@@ -1,6 +1,7 @@
 """The wrapper stands in for the model, in every mode."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -80,6 +81,19 @@ def test_wrapping_again_replaces_the_mode(wrapped):
     wrapped.check(model, fast=wrapped.compile(graphsplit.wrap(model, "eager")))
     eager = graphsplit.wrap(wrapped.compile(model), "eager")
     assert wrapped.check(model, fast=eager, replays=False).recordings == 0
+
+
+def test_decorator_around_a_wrapper_is_kept(wrapped):
+    inner = graphsplit.wrap(lambda x: wave(x) + 1, "eager")
+    wrapped.check(functools.wraps(inner)(lambda x: inner(x) * 2))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_modules_of_generated_classes(breakable):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh()).to(breakable.device)
+    breakable.check(torch.fx.symbolic_trace(model))
+    with pytest.raises(graphsplit.GraphsplitError, match="TorchScript"):
+        breakable.compile(torch.jit.script(model))
 
 
 def test_wrapped_part_of_a_wrapped_model(wrapped):

@@ -33,7 +33,7 @@ from graphsplit.tensors import (
     strides_like,
     tensors_in,
 )
-from graphsplit.watching import Sightings, Watcher
+from graphsplit.watching import WriteSpy
 
 _data_dependent: dict[_torch.OpOverload, bool] = {}
 
@@ -147,10 +147,9 @@ class Breaks:
 
     def _noting_writes(self) -> AbstractContextManager[Any]:
         """A trial also sees the writes that a body does not declare."""
-        if self._executor.records:
-            return nullcontext()
-        seen = Sightings(writes=self._executor.seen.writes)
-        return Watcher(self._executor.device.device, seen, None).seeing_ops()
+        return (
+            nullcontext() if self._executor.records else WriteSpy(self._executor.seen).seeing_ops()
+        )
 
     def _run(
         self, function: Any, args: Any, kwargs: Any, results: Results, planned: PlannedCall | None

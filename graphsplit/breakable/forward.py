@@ -1,14 +1,11 @@
 """One call of an uncompiled model, as a function that the runner can record."""
 
-import functools
-import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from graphsplit.breakable.breaks import Padding
 from graphsplit.breakable.outputs import Outputs
@@ -17,6 +14,7 @@ from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.breakable.tracing import PaddingPlan
 from graphsplit.contents import Contents, Tracked
 from graphsplit.errors import CaptureError, Reason
+from graphsplit.holders import state_of
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.rows import share_token_count
@@ -25,7 +23,6 @@ from graphsplit.snapshots import MAX_MODEL_CONTAINER, Snapshots
 from graphsplit.targets import Target
 from graphsplit.tensors import (
     contiguous_strides,
-    is_container,
     layout_of,
     map_leaves,
     storage_address,
@@ -42,7 +39,7 @@ class Model:
     snapshots: Snapshots = field(default_factory=Snapshots)
 
     def state(self) -> dict[str, Any]:
-        return _state_of(self.function)
+        return state_of(self.function)
 
 
 class ModelCall:
@@ -158,29 +155,3 @@ class Forward:
         if is_as_given:
             return [[output]]
         return executor.eager(outputs.body(), (padding and padding.count, *outputs.values), {})
-
-
-def _state_of(function: Any) -> dict[str, Any]:
-    """The modules and tensors that `function` names, or the object that it is or belongs to."""
-    if inspect.ismethod(function):
-        return {"self": function.__self__}
-    if isinstance(function, functools.partial):
-        return _state_of(function.func) | {"args": function.args} | function.keywords
-    if not inspect.isfunction(function):
-        return {"self": function}
-    code, names = function.__code__, function.__globals__
-    named = {name: names[name] for name in code.co_names if name in names}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            named[name] = cell.cell_contents
-    state = {name: x for name, x in named.items() if isinstance(x, Tensor) or _has_modules(x)}
-    return state | _state_of(function.__wrapped__) if hasattr(function, "__wrapped__") else state
-
-
-def _has_modules(value: Any) -> bool:
-    first = (
-        next(iter(value.values() if type(value) is dict else value), None)
-        if is_container(value)
-        else value
-    )
-    return isinstance(first, nn.Module)

@@ -20,6 +20,7 @@ from graphsplit.tensors import storage_address
 from graphsplit.watching import Watcher
 
 _DEPARTS = "it takes another path than it did on fake tensors, when it was checked for padding."
+_AS_STRIDED = torch.ops.aten.as_strided.default
 NO_PADDING = 'leave out "capture_sizes".'
 
 
@@ -38,6 +39,7 @@ class Splitter(Watcher):
         self._breaks = Breaks(executor, live, padding)
         self._planned = iter(padding.plan.calls) if padding else None
         self._in_body = False
+        self.sees_every_op = points.has_aten_ops
         self.matched: set[Target] = set()
         self.left_out: list[Reason] = []
 
@@ -74,7 +76,7 @@ class Splitter(Watcher):
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not self._depth and (target := self._points.run_by(op)):
             return self._on_split_point(target, op, args, kwargs)
-        if op is torch.ops.aten.as_strided.default and storage_address(args[0]) in self._copied:
+        if op is _AS_STRIDED and storage_address(args[0]) in self._copied:
             hazards.report(*hazards.REACHES_OUTSIDE)
         return super().on_op(op, args, kwargs)
 

@@ -52,10 +52,10 @@ class CudaDevice(Device):
         self._last_stream = torch.cuda.current_stream(device)
 
     def acquire(self) -> bool:
-        if torch.cuda.is_current_stream_capturing() or not super().acquire():
+        if _torch.is_stream_capturing() or not super().acquire():
             return False
-        stream = torch.cuda.current_stream(self.device)
-        if stream != self._last_stream:
+        if _torch.current_stream_id(self.device.index) != self._last_stream.stream_id:
+            stream = torch.cuda.current_stream(self.device)
             stream.wait_stream(self._last_stream)
             self._last_stream = stream
         return True

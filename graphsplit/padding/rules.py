@@ -75,7 +75,7 @@ def _sliced(call: _Call) -> bool:
 
 
 def _multiplied(call: _Call) -> bool:
-    *_, left, right = tensors_in(call.given)
+    *_, left, right = tensors_in(call.given | {"out": None})
     return call.avoids(left, -1) and call.avoids(right, -2 if right.dim() > 1 else -1)
 
 

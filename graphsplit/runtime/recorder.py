@@ -49,6 +49,7 @@ class _Live:
     copied_after_call: int = 0
     made_from: Sequence[Any] = ()
     """For a view: what it was taken of."""
+    only_result_of: tuple[Entry, Body, Arguments] | None = None
 
 
 class Recorder(Trial):
@@ -149,7 +150,11 @@ class Recorder(Trial):
             layout = padded or (source.shape, source.stride())
             buffer = torch.empty_strided(*layout, dtype=source.dtype, device=source.device)
         entry = entries.padding_entry if padded else entries.copy_entry
-        self._entries.append(entry(self._keep(buffer), value.slot))
+        made_by = value.only_result_of
+        if made_by and made_by[0] is self._entries[-1] and not padded and 0 not in buffer.stride():
+            self._entries[-1] = entries.placing_entry(*made_by[1:], self._keep(buffer))
+        else:
+            self._entries.append(entry(self._keep(buffer), value.slot))
         if value.is_input:
             self._placed_inputs.append((value, buffer))
         else:
@@ -223,6 +228,8 @@ class Recorder(Trial):
         self._entries.append(
             entries.call_entry(body, arguments, [r.slot for r in results], not_theirs)
         )
+        if len(results) == 1:
+            results[0].only_result_of = self._entries[-1], body, arguments
         return results
 
     def _new_live(self, value: Any) -> _Live:

@@ -68,12 +68,29 @@ def call_entry(body: Body, arguments: Arguments, outputs: Sequence[int], frozen:
     """A result at one of the `frozen` storage addresses is copied: that memory is not its own."""
     filled = arguments.filled
 
+    def own(result: Any) -> Any:
+        if isinstance(result, Tensor):
+            # The same as `storage_address`, without making a storage object.
+            address = result.data_ptr() - result.storage_offset() * result.itemsize
+            if address in frozen:
+                return clone_strided(result)
+        return result
+
     def entry(slots: list[Any]) -> None:
         args, kwargs = filled(slots)
         for index, result in zip(outputs, body(*args, **kwargs), strict=True):
-            if isinstance(result, Tensor) and result.untyped_storage().data_ptr() in frozen:
-                result = clone_strided(result)
-            slots[index] = result
+            slots[index] = own(result)
+
+    return entry
+
+
+def placing_entry(body: Body, arguments: Arguments, buffer: Tensor) -> Entry:
+    """A `call_entry` and the `copy_entry` of its one result. Most tapes are mostly these."""
+    filled, copy = arguments.filled, buffer.copy_
+
+    def entry(slots: list[Any]) -> None:
+        args, kwargs = filled(slots)
+        copy(*body(*args, **kwargs))
 
     return entry
 

@@ -73,7 +73,10 @@ class Trial(Executor):
         return results
 
     def place(self, value: Any, padded: Padded | None = None) -> Any:
-        """`value` as graphs will find it: at a fixed address, and with its padding rows."""
+        """`value` as graphs will find it: at a fixed address, and with its padding rows.
+
+        From here on, only what this returns stands for an op's result.
+        """
         if padded is not None:
             buffer = torch.empty_strided(*padded, dtype=value.dtype, device=value.device)
             value = copy_padded(buffer, value)
