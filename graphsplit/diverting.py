@@ -6,6 +6,7 @@ Calls from other threads pass through the stub to the original.
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType, FunctionType
@@ -20,7 +21,8 @@ Handler = Callable[..., Any]
 
 _active: ContextVar[tuple["Diversions", ...]] = ContextVar("diversions", default=())
 _stubs: dict[int, "_Stub"] = {}
-_lock = threading.Lock()
+_functions: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_lock = threading.RLock()
 
 
 def can_divert(function: object) -> bool:
@@ -58,52 +60,56 @@ class Diversions:
 class _Stub:
     def __init__(self, function: Any) -> None:
         self.users, self._function = 0, function
-        self._original: Any
+        self.original: Any
+        _functions[id(function)] = function
         if isinstance(function, functools.partial):
-            self._original = functools.partial(function.func, *function.args, **function.keywords)
-            function.__setstate__((self.call, (), {}, vars(function)))  # type: ignore[attr-defined]
+            self.original = functools.partial(function.func, *function.args, **function.keywords)
+            function.__setstate__((call_diverted, (id(function),), {}, vars(function)))  # type: ignore[attr-defined]
             return
         code = function.__code__
-        self._original = FunctionType(
+        self.original = FunctionType(
             code, function.__globals__, None, function.__defaults__, function.__closure__
         )
-        self._original.__kwdefaults__ = function.__kwdefaults__
-        blank = _stub_code(len(code.co_freevars))
-        constants = tuple(self if value == "stub" else value for value in blank.co_consts)
-        stub = blank.replace(co_consts=constants)
-        for entry in (stub, _Stub.call.__code__):
-            _torch.never_compile(entry)
-        function.__code__ = stub
+        self.original.__kwdefaults__ = function.__kwdefaults__
+        function.__code__ = _stub_code(id(function), len(code.co_freevars))
 
     def restore(self) -> None:
-        original = self._original
+        original = self.original
         if isinstance(original, functools.partial):
             state = original.func, original.args, original.keywords, vars(self._function)
             self._function.__setstate__(state)
         else:
             self._function.__code__ = original.__code__
 
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            _torch.break_graph()
-        proceed = self._original
-        for diversions in _active.get():
-            if handler := diversions.handlers.get(id(self._function)):
-                proceed = functools.partial(handler, proceed)
-        return proceed(*args, **kwargs)
+
+def call_diverted(key: int, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        _torch.break_graph()
+    with _lock:
+        # Another thread may have put the function back since this call began.
+        proceed = _stubs[key].original if key in _stubs else _functions[key]
+    for diversions in _active.get():
+        if handler := diversions.handlers.get(key):
+            proceed = functools.partial(handler, proceed)
+    return proceed(*args, **kwargs)
 
 
-@functools.cache
-def _stub_code(free_variables: int) -> CodeType:
-    """Code can only be swapped for code with as many free variables."""
+@functools.lru_cache(maxsize=1024)
+def _stub_code(key: int, free_variables: int) -> CodeType:
+    """The same code each time, and with plain constants only, since Dynamo may trace it."""
+    # Code can only be swapped for code with as many free variables.
     names = ", ".join(f"v{index}" for index in range(free_variables))
     source = (
         f"def outer({names}):\n"
         "    def diverted(*args, **kwargs):\n"
         f"        {f'nonlocal {names}' if names else 'pass'}\n"
-        "        return 'stub'.call(*args, **kwargs)\n"
+        f"        from {__name__} import call_diverted\n"
+        f"        return call_diverted({key}, *args, **kwargs)\n"
         "    return diverted"
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, __file__, "exec"), namespace)
-    return namespace["outer"](*[None] * free_variables).__code__
+    code = namespace["outer"](*[None] * free_variables).__code__
+    for entry in (code, call_diverted.__code__):
+        _torch.never_compile(entry)
+    return code

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphsplit import _torch, registry
 from graphsplit.diverting import Diversions, can_divert
+from graphsplit.errors import Reason
 from graphsplit.options import Options
 from graphsplit.targets import Target, aten_name, sole_overload
 from graphsplit.tensors import map_leaves, tensors_in
@@ -20,6 +21,18 @@ class SplitPoints:
         self._targets = registry.split_points(options)
         self._aten_ops = {t.name: t for t in self._targets.values() if t.is_aten_op}
         self.has_aten_ops = bool(self._aten_ops)
+
+    def blind_spot(self) -> Reason | None:
+        """A split point that would be captured along with the rest, if the model called it."""
+        for target in self._targets.values():
+            module = getattr(target.function, "__module__", None) or "torch"
+            if not can_divert(target.function) and module.partition(".")[0] != "torch":
+                return Reason(
+                    f"the split point {target.name} is no Python function and no op, so its calls "
+                    "cannot be seen without a compiler.",
+                    "call it from a Python function, and split at that.",
+                )
+        return None
 
     def divert_functions(self, diversions: Diversions, on_call: OnCall) -> None:
         """No mode sees the call of a plain Python function."""

@@ -45,6 +45,8 @@ class Splitter(Watcher):
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         settings = settings_key()
+        if reason := self._points.blind_spot():
+            self._executor.scope.note(reason)
         with self.watching() as diversions:
             self._points.divert_functions(diversions, self._on_split_point)
             with self.unseen():

@@ -165,6 +165,26 @@ def test_unmatched_split_point_is_named(breakable):
         breakable.check(lambda x: x + 1, split_ops=[mingle])
 
 
+@pytest.mark.filterwarnings("ignore:the split point .* matches nothing")
+def test_split_point_that_cannot_be_seen_is_not_captured(breakable):
+    with warned("cannot be seen"):
+        grown = breakable.check(lambda x: abs(x) + 1, split_ops=[abs], replays=False)
+    assert grown.recordings == 0
+
+
+def test_plain_function_inside_a_nested_compile(breakable):
+    def plain(x):
+        return x * graphsplit.current_metadata().scale
+
+    inner = torch.compile(lambda x: plain(x.cos()) + 1, backend="eager")
+    fast, x = breakable.compile(lambda x: inner(x) * 2, split_ops=[plain]), breakable.randn(3)
+    with counting() as grown:
+        for scale in range(5):
+            with graphsplit.metadata(scale=scale):
+                torch.testing.assert_close(fast(x), (x.cos() * scale + 1) * 2)
+    assert grown.replays == 3
+
+
 def test_split_at_after_a_recording_takes_effect(breakable):
     scales = [1]
 
