@@ -109,7 +109,7 @@ def test_generate_replays_over_a_static_cache(wrapped, graphs, target):
 def test_generate_over_a_dynamic_cache_is_right_and_says_why_it_is_slow(breakable):
     model, prompt = tiny_llama(breakable), ids(breakable, 5)
     fast, wanted = breakable.compile(model, split_ops=ATTENTION), model.generate(prompt, **GREEDY)
-    with warned(r"`past_key_values\.layers\[0\]\.keys`") as caught, counting() as grown:
+    with warned(r"`(past_key_values|cache)\.layers\[0\]\.keys`") as caught, counting() as grown:
         got = [fast.generate(prompt, **GREEDY).logits for _ in range(4)]
     torch.testing.assert_close(got, [wanted.logits] * 4)
     assert (len(caught), grown.recordings) == (1, 0)
