@@ -4,7 +4,6 @@ Whatever is unsafe to capture reports itself here. That does nothing unless the 
 into a graph: in a trial run it is noted, and in a capture it raises before CUDA sees it.
 """
 
-import functools
 import inspect
 import os
 import traceback
@@ -38,7 +37,7 @@ _WARM_IT_UP = "have the first call of each shape reach it too, or " + MAKE_SPLIT
 
 HOST_SYNC = "it waits for the device, which a CUDA graph cannot do."
 DATA_DEPENDENT = "a size here depends on the values in a tensor."
-UPLOAD = "it copies Python data to the device."
+UPLOAD = "it copies Python data to the device.", "use torch.full, or a buffer."
 GRADIENTS = Reason(
     "gradients are enabled, and graphs are for inference only.",
     'call the model under `torch.no_grad()`, or set the "graphs" option to "none".',
@@ -92,6 +91,10 @@ class _Place:
 _place: ContextVar[_Place | None] = ContextVar("place", default=None)
 
 
+def on_another_device(found: torch.device, wanted: torch.device) -> tuple[str, str]:
+    return f"it uses a tensor on {found}.", f"keep that tensor on {wanted}."
+
+
 def nested_split_point(name: str) -> str:
     return f"it reaches the split op {name} from inside an op that is not one."
 
@@ -133,14 +136,14 @@ def guarding() -> Iterator[None]:
     """In this block, torch's functions that are hazards report themselves too."""
     with Diversions() as diversions:
         for wait in _WAITS:
-            diversions.add(wait, functools.partial(_reporting, HOST_SYNC))
+            diversions.add(wait, _wait)
         diversions.add(torch.cuda.is_current_stream_capturing, _is_capturing)
         diversions.add(_torch.frame_compiler(), _compile)
         yield
 
 
-def _reporting(cause: str, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    report(cause)
+def _wait(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    report(HOST_SYNC)
     return proceed(*args, **kwargs)
 
 

@@ -22,6 +22,8 @@ from graphsplit.source import source_of_stack
 from graphsplit.targets import Target
 from graphsplit.tensors import leaves, map_leaves, outline, storage_ids, tensors_in
 
+WeakModules = tuple[weakref.ref[torch.nn.Module], ...]
+
 
 @dataclass(frozen=True)
 class OpaqueCall:
@@ -29,7 +31,7 @@ class OpaqueCall:
 
     target: Target
     written_storages: frozenset[int]
-    modules: tuple["weakref.ref[torch.nn.Module]", ...]
+    modules: WeakModules
 
 
 # What stands in for a function while it is traced.
@@ -87,14 +89,9 @@ def _trace(target: Target, call: _torch.TracedCall) -> Any:
             warn(reason.message("not splitting at"))
         call.break_graph(reason.cause)
     written = [tensor for tensor, count in counts if _torch.write_count(tensor) != count]
-    modules = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.nn.Module)]
-    return call.emit(
-        *_with_flat_arguments(target, args, kwargs),
-        result,
-        opaque_call=OpaqueCall(
-            target, frozenset(storage_ids(written)), (*map(weakref.ref, modules),)
-        ),
-    )
+    step, proxies, modules = _with_flat_arguments(target, args, kwargs)
+    known = OpaqueCall(target, frozenset(storage_ids(written)), modules)
+    return call.emit(step, proxies, result, opaque_call=known)
 
 
 def _fake_value(argument: Any) -> Any:
@@ -103,8 +100,8 @@ def _fake_value(argument: Any) -> Any:
 
 def _with_flat_arguments(
     target: Target, args: list[Any], kwargs: dict[str, Any]
-) -> tuple[Callable[..., Any], list[fx.Proxy]]:
-    """A function of the traced values alone, and those values. It holds the rest of the call.
+) -> tuple[Callable[..., Any], list[fx.Proxy], WeakModules]:
+    """A function of the traced values alone, those values, and the modules among the rest.
 
     Modules are held weakly: Dynamo's cache would otherwise keep the model alive. Its guards see
     to it that the graph runs only while they live.
@@ -114,7 +111,7 @@ def _with_flat_arguments(
     modules = [leaf for leaf in given if isinstance(leaf, torch.nn.Module)]
     slots = {id(leaf): Slot(index) for index, leaf in enumerate([*proxies, *modules])}
     arguments = Arguments(*map_leaves(lambda leaf: slots.get(id(leaf), leaf), (args, kwargs)))
-    weak_modules = [weakref.ref(module) for module in modules]
+    weak_modules = tuple(weakref.ref(module) for module in modules)
     has_containers = any(isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values()))
 
     def plain_function(*values: Any) -> Any:
@@ -129,4 +126,4 @@ def _with_flat_arguments(
             )
         return result
 
-    return plain_function, proxies
+    return plain_function, proxies, weak_modules

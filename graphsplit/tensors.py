@@ -121,14 +121,21 @@ def _end(tensor: Tensor) -> int:
     return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
+def _contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def padded_layout(tensor: Tensor, dim: int, size: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The sizes and strides of a contiguous tensor like `tensor`, with `size` rows in `dim`."""
+    shape = list(tensor.shape)
+    shape[dim] = size
+    return tuple(shape), _contiguous_strides(shape)
 
 
 def strides_like(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Dense strides for `shape`, with the dims in the order that `tensor` has them in memory."""
     order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim] or -math.inf)
-    strides = contiguous_strides([shape[dim] for dim in order])
+    strides = _contiguous_strides([shape[dim] for dim in order])
     return tuple(strides[order.index(dim)] for dim in range(tensor.dim()))
 
 

@@ -195,7 +195,7 @@ class Watcher(Interceptor):
         if self._are_constant(given) and all(tensor.device.type == "cpu" for tensor in given):
             target = kwargs.get("device")
             if given and target is not None and torch.device(target).type != "cpu":
-                hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+                hazards.report(*hazards.UPLOAD)
             if not _is_random(op):
                 return
         if torch.Tag.data_dependent_output in op.tags:
@@ -212,10 +212,9 @@ class Watcher(Interceptor):
             if tensor.device == self._device:
                 continue
             if not self._are_constant([tensor]):
-                cause = f"it uses a tensor on {tensor.device}."
-                hazards.report(cause, f"keep that tensor on {self._device}.")
+                hazards.report(*hazards.on_another_device(tensor.device, self._device))
             elif tensor.dim():
-                hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+                hazards.report(*hazards.UPLOAD)
 
     def _are_constant(self, tensors: Iterable[Tensor]) -> bool:
         return all(is_ordinary(t) and storage_address(t) in self._constants for t in tensors)
@@ -223,7 +222,7 @@ class Watcher(Interceptor):
     def _constant(self, tensor: Tensor) -> Tensor:
         self._seen.own.add(storage_address(tensor))
         if tensor.device.type != "cpu":
-            hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+            hazards.report(*hazards.UPLOAD)
             return tensor
         self._constants.add(storage_address(tensor))
         with self.unseen():  # Each call starts from the same values.
@@ -242,7 +241,7 @@ class Watcher(Interceptor):
             values = function(*args, **(kwargs | {"device": "cpu"}))
             numbers = values.flatten().tolist()
         if len(numbers) > _MAX_FILLED_ELEMENTS:
-            hazards.report(hazards.UPLOAD, "use torch.full, or a buffer.")
+            hazards.report(*hazards.UPLOAD)
             return None
         result = torch.empty(values.shape, dtype=values.dtype, device=device)
         for index, number in enumerate(numbers):

@@ -112,10 +112,11 @@ class Breakable:
         """The token dims by the position of an input, and the count."""
         arguments = self._model.arguments
         positions = {id(tensor): index for index, tensor in enumerate(call.contents.tensors)}
+        fixed = () if arguments.are_named else {*written, *call.contents.pinned}
         found = [
             (positions[id(tensor)], dim, tensor.size(dim))
             for tensor, dim in arguments.candidates(call.args, call.kwargs)
-            if arguments.are_named or positions[id(tensor)] not in {*written, *call.contents.pinned}
+            if positions[id(tensor)] not in fixed
         ]
         if not found:
             return None
@@ -135,7 +136,7 @@ class Breakable:
             return None
         written = self._written.get(structure, ())
         if token_dims.keys() & {*written, *call.contents.pinned}:
-            runner.say_once(Reason(WRITES_TOKENS, "write to a clone of it."), NOT_PADDING)
+            runner.say_once(Reason(*WRITES_TOKENS), NOT_PADDING)
             return None
         forward = Forward(call, structure, written, token_dims, size)
         verdict = self._verdicts.get((forward.without_size, count))

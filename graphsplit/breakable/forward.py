@@ -21,12 +21,7 @@ from graphsplit.padding.rows import share_token_count
 from graphsplit.runtime.trial import Trial
 from graphsplit.snapshots import MAX_MODEL_CONTAINER, Snapshots
 from graphsplit.targets import Target
-from graphsplit.tensors import (
-    contiguous_strides,
-    layout_of,
-    map_leaves,
-    storage_address,
-)
+from graphsplit.tensors import layout_of, map_leaves, padded_layout, storage_address
 
 
 @dataclass(eq=False)
@@ -45,9 +40,9 @@ class Model:
 class ModelCall:
     def __init__(self, model: Model, args: Any, kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
-        state = model.state()
-        # In an object, tensors are bound by address.
-        held = model.function if isinstance(model.function, nn.Module) else SimpleNamespace(**state)
+        held: Any = model.function
+        if not isinstance(held, nn.Module):
+            held = SimpleNamespace(**model.state())  # In an object, tensors are bound by address.
         self.contents = contents = Contents((held, args, kwargs), model.snapshots)
         self.inputs = [*contents.tensors, *contents.weights, *contents.objects]
 
@@ -106,8 +101,7 @@ class Forward:
         given = list(call.inputs)
         for index, tensor in enumerate(call.contents.tensors):
             if (dim := self._token_dims.get(index)) is not None:
-                shape = (*tensor.shape[:dim], self._size, *tensor.shape[dim + 1 :])
-                given[index] = executor.place(inputs[index], (shape, contiguous_strides(shape)))
+                given[index] = executor.place(inputs[index], padded_layout(tensor, dim, self._size))
             elif tensor.device == executor.device.device:
                 given[index] = executor.place(inputs[index])
         live = {id(x): inputs[index] for index, x in enumerate(call.inputs) if x is given[index]}

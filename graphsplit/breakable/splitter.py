@@ -53,9 +53,9 @@ class Splitter(Watcher):
                 self._executor.begin()
             try:
                 output = model(*args, **kwargs)
-            except BaseException as error:
+            except BaseException:
                 with self.unseen():
-                    self._executor.abort(error)
+                    self._executor.abort()
                 raise
             with self.unseen():
                 self._executor.end()

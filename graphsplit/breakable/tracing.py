@@ -27,7 +27,7 @@ from graphsplit.padding.symbols import (
 from graphsplit.rehearsal import rehearse
 from graphsplit.source import calling_line, source_of_stack
 from graphsplit.targets import Target, written_by
-from graphsplit.tensors import contiguous_strides, map_leaves, storage_ids, tensors_in
+from graphsplit.tensors import map_leaves, padded_layout, storage_ids, tensors_in
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,8 @@ def check_padding(
 
     def stand_in(leaf: Any) -> Any:
         if id(leaf) in token_dims and id(leaf) not in inputs:
-            shape = [size if dim == token_dims[id(leaf)] else n for dim, n in enumerate(leaf.shape)]
-            inputs[id(leaf)] = torch.empty_strided(
-                shape, contiguous_strides(shape), dtype=leaf.dtype, device=leaf.device
-            )
+            layout = padded_layout(leaf, token_dims[id(leaf)], size)
+            inputs[id(leaf)] = torch.empty_strided(*layout, dtype=leaf.dtype, device=leaf.device)
         return inputs.get(id(leaf), leaf)
 
     with torch.inference_mode(), _torch.fake_execution(mode):
@@ -78,7 +76,7 @@ def check_padding(
         with torch.inference_mode(), _torch.fake_execution(mode):
             output = tracer.run(model, args, kwargs)
         if storage_ids(list(inputs.values())) & tracer.faking.written:
-            raise UnpaddableError(WRITES_TOKENS, "write to a clone of it.")
+            raise UnpaddableError(*WRITES_TOKENS)
         if changed := before.first_change():
             raise UnpaddableError(f"it changes `{changed}`.", "keep state in tensors.")
         plan.outputs = _rows_of(output, tracer.tokens, before.ids)
@@ -165,7 +163,7 @@ class _Tracer(RowChecker):
                 None, args, kwargs, result, set() if self.picked_rows > picked else None
             )
         elif self.picked_rows > picked:
-            self.refuse(UnpaddableError(PICKS_ROWS, "use `index_select`."))
+            self.refuse(UnpaddableError(*PICKS_ROWS))
         return result
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -27,8 +27,9 @@ def padded_program(
     steps: list[Step] = [_Count((count_at[0],), (count,), count_at[1], shares_count)]
     steps += [_PadInput((slot,), (slot,), (layout,)) for slot, layout in layouts.items()]
     for step in program.steps:
-        is_eager = isinstance(step, Call) and step.role is Role.EAGER
-        steps.append(_CallOnRealRows(step, count) if isinstance(step, Call) and is_eager else step)
+        if isinstance(step, Call) and step.role is Role.EAGER:
+            step = _CallOnRealRows(step, count)
+        steps.append(step)
     steps += [
         _CutResult((count, slot), (slot,), rows, borrow_outputs)
         for slot, rows in zip(program.results, program.result_rows, strict=True)

@@ -20,6 +20,7 @@ from graphsplit.source import calling_line
 from graphsplit.targets import is_custom_op, named_arguments, written_by
 from graphsplit.tensors import SYMBOLIC, leaves, storage_ids, tensors_in
 
+PICKS_ROWS = "`index` may count from the end of the tokens.", "use `index_select`."
 _SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "end", "length"}
 _QUERIES = ("sym_", "is_", "size", "stride", "numel", "dim", "storage_offset", "_assert")
 
@@ -34,9 +35,9 @@ class _Call:
     def first(self) -> Tensor:
         return tensors_in(self.given)[0]
 
-    def avoids(self, tensor: Tensor | None, *dims: int) -> bool:
+    def avoids(self, tensor: Tensor, *dims: int) -> bool:
         """Whether none of `dims` is a token dim."""
-        if tensor is None or not tensor.dim():
+        if not tensor.dim():
             return True
         return {dim % tensor.dim() for dim in dims}.isdisjoint(self.tokens.dims(tensor))
 
@@ -265,6 +266,3 @@ class RowChecker(Interceptor):
             dim = _indexed_dims(call)[0] if name == "index" else call.given.get("dim", 0)
             if type(rows := call.first.shape[dim]) is int:
                 self.limits.append((known[0].shape[0].node.expr <= rows, self.blamed_line()))  # type: ignore[attr-defined]
-
-
-PICKS_ROWS = "`index` may count from the end of the tokens."

@@ -22,7 +22,8 @@ MOVE_IT = (
     + UNTIL_THEN
 )
 WRITES_TOKENS = (
-    "a tensor with a row for each token is written to or static, so it cannot be padded."
+    "a tensor with a row for each token is written to or static, so it cannot be padded.",
+    "write to a clone of it.",
 )
 _PAST_THE_TABLE = Reason(
     "the positions of padding rows would run past the end of this table.",

@@ -14,7 +14,7 @@ from graphsplit.options import METADATA_PREFIX, Options
 from graphsplit.runtime.runner import Instead, Recordable, Runner
 from graphsplit.runtime.trial import Padded, Trial
 from graphsplit.snapshots import Snapshots
-from graphsplit.tensors import contiguous_strides, layout_of, map_leaves
+from graphsplit.tensors import layout_of, map_leaves, padded_layout
 
 UNUSUAL_TENSOR = Reason(
     "the call is given a sparse, nested, conjugated or subclassed tensor.",
@@ -58,9 +58,7 @@ class FullGraphs:
             for name, dim in self._token_dims.items():
                 value = _token_field(fields, name, dim)
                 if value.size(dim) == padding[0]:
-                    shape = list(value.shape)
-                    shape[dim] = padding[1]
-                    padded[id(value)] = tuple(shape), contiguous_strides(shape)
+                    padded[id(value)] = padded_layout(value, dim, padding[1])
         call = _FullCall(self, function, len(inputs), fields, contents, padded)
         return runner(call, [*inputs, *contents.tensors, *contents.weights], instead)
 

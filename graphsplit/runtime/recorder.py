@@ -134,7 +134,7 @@ class Recorder(Trial):
         if replay is not None:
             self._entries.append(entries.graph_entry(replay))
 
-    def abort(self, error: BaseException | None) -> None:
+    def abort(self) -> None:
         if self._open_graph is not None:
             self._was_aborted = True
             self._leave_graph()

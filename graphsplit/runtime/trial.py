@@ -40,7 +40,7 @@ class Trial(Executor):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.abort(error)
+        self.abort()
         self._blocks.close()
         if error is None and any(ref() is None for ref in self.seen.outside.values()):
             self.scope.note(_REPLACED)
@@ -60,8 +60,8 @@ class Trial(Executor):
     def end(self) -> None:
         self._leave_graph()
 
-    def abort(self, error: BaseException | None) -> None:
-        """Give up the open graph, if there is one, because of `error`."""
+    def abort(self) -> None:
+        """Give up the open graph, if there is one."""
         self._leave_graph()
 
     def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from graphsplit import _torch
+from graphsplit.intercepting import Interceptor
 from graphsplit.splitting.nodes import (
     argument_values,
     calls,
@@ -40,16 +41,12 @@ class Effects:
     """Skipping it is harmless if nothing uses its result."""
 
 
-class _Watcher(_torch.TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Watcher(Interceptor):
     def __init__(self) -> None:
-        super().__init__()
         self.ops: list[_torch.OpOverload] = []
         self.effects = Effects()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         if isinstance(op, _torch.HigherOrderOperator):
             self.effects.launches, self.effects.pure = True, False
@@ -90,9 +87,9 @@ def effects_of(node: fx.Node, composites: bool) -> Effects:
         custom = op is not None and is_custom_op(op)
         return Effects([*keys_of(node, [])], launches=custom, pure=not custom)
     watcher, outermost = _Watcher(), _Watcher()
-    run_on_fakes(node, watcher)
+    run_on_fakes(node, watcher.seeing_ops())
     if composites:
-        run_on_fakes(node, outermost, composites=True)
+        run_on_fakes(node, outermost.seeing_ops(), composites=True)
     watcher.effects.keys = [*keys_of(node, outermost.ops + watcher.ops)]
     return watcher.effects
 

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from graphsplit.errors import Reason
-from graphsplit.hazards import DATA_DEPENDENT, HOST_SYNC, UPLOAD
+from graphsplit.hazards import DATA_DEPENDENT, HOST_SYNC, UPLOAD, on_another_device
 from graphsplit.source import source_of_node
 from graphsplit.splitting.effects import Effects
 from graphsplit.splitting.nodes import input_values, symbols_in, unpacked_from, value_of
@@ -62,9 +62,9 @@ def assign_roles(
             return DATA_DEPENDENT, "use a mask and fixed sizes."
         for tensor in tensors_in([value_of(node), input_values(node)]):
             if tensor.device != device:
-                return f"it uses a tensor on {tensor.device}.", f"keep that tensor on {device}."
+                return on_another_device(tensor.device, device)
         if effect.uploads and not folds_constants:
-            return UPLOAD, "use torch.full, or a buffer."
+            return UPLOAD
         return None
 
     for node in graph.nodes:

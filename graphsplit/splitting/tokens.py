@@ -126,7 +126,7 @@ def _input_layouts(
         except UnpaddableError as error:
             raise error.at(source) from None
         if rows and index in bound:
-            raise UnpaddableError(WRITES_TOKENS, "write to a clone of it.", source)
+            raise UnpaddableError(*WRITES_TOKENS, source)
         if rows:
             layouts[index] = expect(value, fixed=True, is_argument=False)
     return layouts
@@ -177,7 +177,7 @@ def _picks_rows(node: fx.Node, effect: Effects, checker: _NodeChecker) -> bool:
     if checker.problem is not None:
         raise checker.problem
     if checker.picked_rows != before and node.target is not operator.getitem:
-        raise UnpaddableError(PICKS_ROWS, "use `index_select`.")
+        raise UnpaddableError(*PICKS_ROWS)
     return checker.picked_rows != before
 
 

@@ -279,22 +279,6 @@ def test_result_on_the_host_reaches_the_next_body(breakable):
     )
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_undeclared_write_to_an_input(breakable, mode):
-    def model(x, state):
-        return callback(x + state) + state * 2
-
-    def run(model):
-        state = x * 0
-        with graphsplit.metadata(callback=lambda y: state.add_(y) + 1):
-            return [model(x * step, state) for step in range(5)], state
-
-    with mode(), counting() as grown:
-        x = breakable.randn(3)
-        torch.testing.assert_close(run(breakable.compile(model)), run(model))
-    assert grown.replays == 3
-
-
 def test_write_that_begins_after_the_recording_reaches_the_caller(breakable):
     def sometimes_writes(x):
         if graphsplit.current_metadata().writes:

@@ -14,7 +14,17 @@ from torch import Tensor
 import graphsplit
 from graphsplit.devices import graph_device, interface
 from graphsplit.runtime.recordings import CALLS_BEFORE_EVICTING
-from tests.support import Net, accumulate, callback, counting, no_result, scaled, warned, wave
+from tests.support import (
+    Machine,
+    Net,
+    accumulate,
+    callback,
+    counting,
+    no_result,
+    scaled,
+    warned,
+    wave,
+)
 
 seen = []
 
@@ -385,7 +395,10 @@ indirect.register_fake(no_result)
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", [forgetful, lambda x, state: indirect(x)], ids=["given", "found"])
-def test_undeclared_write_to_an_input(machine, write, mode):
+@pytest.mark.parametrize("wrap_mode", [None, "breakable"])
+def test_undeclared_write_to_an_input(device, wrap_mode, write, mode):
+    machine = Machine(device, "eager", wrap_mode)
+
     def model(x, state):
         write(x + state, state)
         return state * 2
