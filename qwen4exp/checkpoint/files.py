@@ -1,0 +1,108 @@
+"""Find a checkpoint's files, and read what their headers list."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from qwen4exp.config import read_config, read_json, token_ids_in
+from qwen4exp.errors import Qwen4ExpError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+
+
+class Stored(NamedTuple):
+    shard: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def folder_of(checkpoint: Any) -> Path:
+    """The folder itself, or the download of a hub name."""
+    if isinstance(checkpoint, str | os.PathLike):
+        if (folder := Path(checkpoint).expanduser()).is_dir():
+            return folder
+        is_name = isinstance(checkpoint, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", checkpoint)
+        if is_name and not folder.exists():
+            return _download(str(checkpoint))
+    raise Qwen4ExpError(
+        f"{str(checkpoint)!r:.200} is not a folder, nor a hub name of the form owner/name. "
+        "Give the folder that holds config.json and the safetensors files."
+    )
+
+
+def _download(name: str) -> Path:
+    try:
+        import huggingface_hub as hub
+    except ImportError:
+        raise Qwen4ExpError(
+            f"{name} is not a folder, and a download needs `pip install 'graphsplit[qwen4exp]'`."
+        ) from None
+    try:
+        # The wrong kind of model is refused before its weights are fetched.
+        read_config(Path(hub.hf_hub_download(name, "config.json")))
+        return Path(hub.snapshot_download(name, allow_patterns=_DOWNLOADED))
+    except Qwen4ExpError:
+        raise
+    except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
+        raise Qwen4ExpError(
+            f"{name} is not a folder, and downloading it failed: {error}"
+        ) from error
+
+
+def stop_ids_in(folder: Path) -> tuple[int, ...]:
+    """Those of generation_config.json, where config.json lacks the end of a turn."""
+    path = folder / "generation_config.json"
+    return token_ids_in(read_json(path), "eos_token_id") if path.exists() else ()
+
+
+def list_tensors(folder: Path) -> list[Stored]:
+    stored: list[Stored] = []
+    for shard, listed in _shards(folder).items():
+        with opened(shard) as file:
+            headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            stored += [
+                Stored(shard, name, tuple(header.get_shape()), header.get_dtype())
+                for name, header in headers.items()
+            ]
+        if absent := sorted(listed - headers.keys()):
+            raise Qwen4ExpError(
+                f"{shard} lacks the tensor {absent[0]!r}, which {_INDEX} puts there. "
+                "Copy or download the checkpoint again."
+            )
+    return stored
+
+
+def _shards(folder: Path) -> dict[Path, set[str]]:
+    """Each with the tensors that the index lists for it."""
+    if (folder / _SINGLE).exists():
+        return {folder / _SINGLE: set()}
+    if not (folder / _INDEX).exists():
+        if found := sorted(folder.glob("model*.safetensors")):
+            return {shard: set() for shard in found}
+        raise Qwen4ExpError(f"{folder} has no weights: it needs {_SINGLE} or {_INDEX}.")
+    weight_map = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise Qwen4ExpError(f"{folder / _INDEX} has no weight_map. Mend or replace it.")
+    shards: dict[Path, set[str]] = {}
+    for name, file in weight_map.items():
+        if not isinstance(file, str) or Path(file).name != file:
+            raise Qwen4ExpError(f"{folder / _INDEX} names {file!r}, which is no file beside it.")
+        shards.setdefault(folder / file, set()).add(name)
+    return dict(sorted(shards.items()))
+
+
+@contextmanager
+def opened(shard: Path) -> Iterator[Any]:
+    try:
+        with safe_open(shard, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        state = f"is truncated or damaged ({error})" if shard.exists() else "is missing"
+        raise Qwen4ExpError(f"the shard {shard} {state}. Copy or download it again.") from None

@@ -1,0 +1,81 @@
+"""Check a checkpoint against the model from its headers alone, then stream it in shard by shard."""
+
+import itertools
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from qwen4exp.checkpoint.files import Stored, list_tensors, opened
+from qwen4exp.checkpoint.names import destinations
+from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.model import NgramTable, Qwen4Exp
+
+_SKIPPED = {"model.visual.": "vision", "mtp.": "MTP draft"}
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_PROBLEMS_SHOWN = 5
+
+_log = logging.getLogger("qwen4exp")
+
+
+def check(model: Qwen4Exp, folder: Path) -> list[Stored]:
+    """The tensors to load. The model needs no memory yet, so a fault is found at once."""
+    stored = list_tensors(folder)
+    for prefix, kind in _SKIPPED.items():
+        if count := sum(tensor.name.startswith(prefix) for tensor in stored):
+            _log.warning(f"Skipping {count} {kind} tensors ({prefix}*): the text model runs alone.")
+    unused = (*_SKIPPED, *["lm_head."] * model.config.tie_word_embeddings)
+    stored = [tensor for tensor in stored if not tensor.name.startswith(unused)]
+    if problems := [*_problems(stored, _destinations(model, stored))]:
+        if (more := len(problems) - _PROBLEMS_SHOWN) > 0:
+            problems[_PROBLEMS_SHOWN:] = [f"and {more:,} more"]
+        raise Qwen4ExpError(
+            "\n  ".join([f"the weights in {folder} do not fit its config.json:", *problems])
+            + "\nCheck that all files come from one model, or copy or download it again."
+        )
+    return stored
+
+
+def load(model: Qwen4Exp, stored: list[Stored], progress_bar: bool = True) -> None:
+    views = _destinations(model, stored)
+    shards = [(path, [*tensors]) for path, tensors in itertools.groupby(stored, lambda t: t.shard)]
+    console = Console(stderr=True)
+    for path, tensors in track(shards, "Loading", console=console, disable=not progress_bar):
+        with opened(path) as file:
+            for tensor in tensors:
+                views[tensor.name].copy_(file.get_tensor(tensor.name))
+        del file  # Its pages count as ours for as long as it is mapped.
+    for name, module in model.named_modules():
+        if isinstance(module, NgramTable):
+            _check_hash(name, module)
+
+
+def _destinations(model: Qwen4Exp, stored: list[Stored]) -> dict[str, Tensor]:
+    return destinations(model, {tensor.name: tensor.shape for tensor in stored})
+
+
+def _problems(stored: list[Stored], views: dict[str, Tensor]) -> Iterable[str]:
+    found = {tensor.name: tensor for tensor in stored}
+    yield from (f"{name!r} is missing" for name in views if name not in found)
+    for tensor in stored:
+        where, view = f"{tensor.name!r} in {tensor.shard.name}", views.get(tensor.name)
+        if found[tensor.name] is not tensor:
+            yield f"{where} is also in {found[tensor.name].shard.name}"
+        elif view is None:
+            yield f"{where} is no part of this model"
+        elif tensor.shape != view.shape:
+            yield f"{where} has shape {[*tensor.shape]}, not {[*view.shape]}"
+        elif tensor.dtype not in (dtypes := _FLOATS if view.is_floating_point() else ("I64",)):
+            yield f"{where} has dtype {tensor.dtype}, not {' or '.join(dtypes)}"
+
+
+def _check_hash(name: str, module: NgramTable) -> None:
+    table, _, sizes, offsets = module.tensors()
+    if ((sizes < 1) | (offsets < 0) | (offsets + sizes > len(table))).any():
+        raise Qwen4ExpError(
+            f"ngram_heads_offsets and ngram_heads_vocab_sizes of {name} point outside its table of "
+            f"{len(table):,} rows. Copy or download the checkpoint again."
+        )

@@ -1,0 +1,203 @@
+"""The text model's dimensions, under the names that config.json gives them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
+
+_GDN = "linear_attention"
+_QSA = ("full_attention", "qwen_sparse_attention", "indexed_attention")
+# Any other value would need code that the model does not have.
+_SUPPORTED = {"hidden_act": "silu", "attention_bias": False, "indexer_kv_heads": 1}
+_MULTIPLES = {
+    "num_attention_heads": "num_key_value_heads",
+    "linear_num_value_heads": "linear_num_key_heads",
+    "indexer_budget": "indexer_compress_ratio",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The defaults are what an absent key means to transformers. They are not the real model."""
+
+    vocab_size: int = 248_320
+    hidden_size: int = 2048
+    num_hidden_layers: int = 40
+    max_position_embeddings: int = 32_768
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    eos_token_ids: tuple[int, ...]
+
+    hc_count: int = 4
+    hc_lowrank: int = 320
+
+    linear_num_key_heads: int = 16
+    linear_num_value_heads: int = 32
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_conv_kernel_dim: int = 4
+    output_gate_type: str = "silu"
+
+    qsa_layers: tuple[int, ...]
+    """Zero-based. The other layers are GDN."""
+    num_attention_heads: int = 16
+    num_key_value_heads: int = 2
+    head_dim: int = 256
+    rotary_dim: int
+    rope_theta: float
+    mrope_section: tuple[int, ...]
+    indexer_n_heads: int
+    indexer_head_dim: int
+    indexer_budget: int
+    indexer_compress_ratio: int
+
+    num_experts: int = 512
+    num_experts_per_tok: int = 10
+    moe_intermediate_size: int = 512
+    shared_expert_intermediate_size: int = 512
+    norm_topk_prob: bool = True
+
+    ple_layers: tuple[int, ...]
+    """Zero-based, unlike the file's `ple_layer_ids`."""
+    ple_embed_dim: int
+    ple_conv_kernel_size: int = 4
+    ngram_size: int = 3
+    heads_per_ngram: int = 8
+    ngram_vocab_size_base: int = 20_000_000
+    make_ngram_vocab_size_divisible_by: int = 128
+    split_ngram_parts: int = 512
+    seed: int = 1234
+
+    @property
+    def ngram_heads(self) -> int:
+        return (self.ngram_size - 1) * self.heads_per_ngram
+
+    @property
+    def gdn_conv_dim(self) -> int:
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        return 2 * keys + self.linear_num_value_heads * self.linear_value_head_dim
+
+
+def read_config(path: Path) -> Config:
+    given = read_json(path)
+    try:
+        return parse_config(given)
+    except Qwen4ExpError as error:
+        raise Qwen4ExpError(f"{path}: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Qwen4ExpError(f"cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise Qwen4ExpError(f"{path} is not valid JSON: {error}. Mend or replace it.") from None
+    return dict(_mapping(str(path), content))
+
+
+def parse_config(whole: Mapping[str, Any]) -> Config:
+    """From a flat config, or one with a `text_config`. Keys of no use here are ignored."""
+    one_of("model_type", whole.get("model_type", "qwen4_exp"), ("qwen4_exp", "qwen4_exp_text"))
+    text = _mapping("text_config", whole.get("text_config") or whole)
+    if whole.get("quantization_config") or text.get("quantization_config"):
+        raise Qwen4ExpError("quantized checkpoints are not supported. Use the BF16 one.")
+    given: dict[str, Any] = {f.name: f.default for f in fields(Config) if f.default is not MISSING}
+    given |= {name: value for name, value in text.items() if value is not None}
+    for name, supported in _SUPPORTED.items():
+        one_of(name, given.get(name, supported), [supported])
+    given.setdefault("ple_embed_dim", given["hidden_size"])
+    given["tie_word_embeddings"] = whole.get("tie_word_embeddings") or given["tie_word_embeddings"]
+
+    values: dict[str, Any] = {}
+    for field in fields(Config):
+        name, value = field.name, given.get(field.name)
+        if field.type is bool:
+            values[name] = one_of(name, value, (True, False))
+        elif field.type is int and name != "rotary_dim":
+            if value is None:
+                raise Qwen4ExpError(f"{name} is missing, and has no default. Add it.")
+            values[name] = integer(name, value, least=0 if name == "seed" else 1)
+    config = Config(
+        **values,
+        **_rotary(given),
+        rms_norm_eps=number("rms_norm_eps", given["rms_norm_eps"]),
+        output_gate_type=one_of("output_gate_type", given["output_gate_type"], ("sigmoid", "silu")),
+        eos_token_ids=token_ids_in(given, "eos_token_id"),
+        qsa_layers=_qsa_layers(given),
+        ple_layers=tuple(
+            sorted(
+                {n - 1 for n in _integers(given, "ple_layer_ids", 1, given["num_hidden_layers"])}
+            )
+        ),
+    )
+    _check_together(config)
+    return config
+
+
+def token_ids_in(given: Mapping[str, Any], name: str) -> tuple[int, ...]:
+    return _integers(given, name, 0, 2**31)
+
+
+def _integers(given: Mapping[str, Any], name: str, least: int, most: int) -> tuple[int, ...]:
+    value = given.get(name)
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return tuple(integer(f"each of {name}", item, least, most) for item in items)
+
+
+def _mapping(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise Qwen4ExpError(f"{name} must be a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def _qsa_layers(given: Mapping[str, Any]) -> tuple[int, ...]:
+    count, kinds = given["num_hidden_layers"], given.get("layer_types")
+    if kinds is None:
+        interval = integer("full_attention_interval", given.get("full_attention_interval", 4))
+        return tuple(range(interval - 1, count, interval))
+    if not isinstance(kinds, list | tuple) or len(kinds) != count:
+        raise Qwen4ExpError(f"layer_types must list one type for each of the {count} layers.")
+    kinds = [one_of("each of layer_types", kind, (_GDN, *_QSA)) for kind in kinds]
+    return tuple(index for index, kind in enumerate(kinds) if kind != _GDN)
+
+
+def _rotary(given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {"rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [11, 11, 10]}
+    rope = {name: given.get(name, default) for name, default in defaults.items()}
+    for name in ("rope_parameters", "rope_scaling"):
+        rope |= _mapping(name, given.get(name, {}))
+    for name in ("rope_type", "type"):
+        one_of(name, rope.get(name, "default"), ["default"])
+    one_of("mrope_interleaved", rope.get("mrope_interleaved", True), [True])
+    share = number("partial_rotary_factor", rope["partial_rotary_factor"], most=1)
+    sections = _integers(rope, "mrope_section", 0, 2**31)
+    if len(sections) != 3:
+        raise Qwen4ExpError("mrope_section must list three sizes: time, height and width.")
+    return {
+        "rotary_dim": int(given["head_dim"] * share),
+        "rope_theta": number("rope_theta", rope["rope_theta"], least=1),
+        "mrope_section": sections,
+    }
+
+
+def _check_together(config: Config) -> None:
+    for name, divisor in _MULTIPLES.items():
+        if getattr(config, name) % getattr(config, divisor):
+            raise Qwen4ExpError(f"{name} must be a multiple of {divisor}.")
+    integer("num_experts_per_tok", config.num_experts_per_tok, most=config.num_experts)
+    if config.rotary_dim not in range(2, config.indexer_head_dim + 1, 2):
+        raise Qwen4ExpError(
+            f"head_dim times partial_rotary_factor is {config.rotary_dim}, but must be an even "
+            f"number from 2 to indexer_head_dim, which is {config.indexer_head_dim}."
+        )
+    if not config.ple_layers:
+        return
+    integer("ngram_size", config.ngram_size, least=2)
+    if config.ple_embed_dim % config.ngram_heads:
+        raise Qwen4ExpError(f"ple_embed_dim must be a multiple of {config.ngram_heads} heads.")
+    if not config.eos_token_ids:
+        raise Qwen4ExpError("eos_token_id is missing. PLE's n-grams start after that token.")

@@ -1,0 +1,1 @@
+"""Continuous batching: just enough of a serving engine to drive the model."""

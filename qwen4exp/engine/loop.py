@@ -1,0 +1,103 @@
+"""The engine: requests come and go between steps, and each step is one call of the model."""
+
+import itertools
+import math
+
+import torch
+
+from qwen4exp.config import Config
+from qwen4exp.engine.requests import Prompt, Request, Sampling, checked_prompt
+from qwen4exp.engine.runner import Runner
+from qwen4exp.engine.sampling import Choice, choose
+from qwen4exp.engine.scheduler import Scheduler
+from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.memory import free_bytes
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.settings import Settings
+from qwen4exp.state import Layout, Pool
+
+_SHARE_OF_FREE_MEMORY = 0.9
+# A step's intermediates, in and out of graphs, as a count of float32 copies of its streams.
+_WORKSPACE_COPIES = 48
+_LOGIT_ROWS_AT_ONCE = 256
+
+
+class Engine:
+    def __init__(self, model: Qwen4Exp, settings: Settings) -> None:
+        self.model, self.settings = model, settings
+        self.pool, self.max_len = _make_pool(model.config, settings)
+        self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
+        self._runner = Runner(model, self.pool, settings, self.max_len)
+        self._runner.warm_up()
+
+    def add(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
+        """Queue a request. A bad one raises here, before it can meet any other."""
+        prompt = checked_prompt(prompt, self.model.config, self.max_len - bool(sampling.max_tokens))
+        limit = min(len(prompt.token_ids) + sampling.max_tokens, self.max_len)
+        request = Request(prompt, sampling, limit, [] if keeps_logits else None)
+        self.scheduler.waiting.append(request)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        self._finish(request, request.finish_reason or "cancelled")
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        """If this raises, the running requests' state is lost: cancel them."""
+        chunks = sorted(self.scheduler.next_batch(), key=lambda chunk: chunk.length > 1)
+        if not chunks:
+            return
+        hidden = self._runner.run(chunks)
+        last_rows: dict[Request, int] = {}
+        for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
+            request = chunk.request
+            request.computed = chunk.end
+            if request.logits is not None:
+                parts = hidden[end - chunk.length : end].split(_LOGIT_ROWS_AT_ONCE)
+                request.logits += [self.model.logits(part).cpu() for part in parts]
+            if request.computed == request.limit:
+                self._finish(request, "length")
+            elif request.computed == len(request.tokens):
+                last_rows[request] = end - 1
+        if last_rows:
+            choices = choose(self.model.logits(hidden[[*last_rows.values()]]), [*last_rows])
+            for request, choice in zip(last_rows, choices, strict=True):
+                self._extend(request, choice)
+
+    def _extend(self, request: Request, choice: Choice) -> None:
+        if not math.isfinite(choice.logprob):
+            return self._finish(request, "not finite")
+        request.tokens.append(choice.token)
+        request.logprobs.append(choice.logprob)
+        request.top_logprobs.append(choice.top_logprobs)
+        if choice.token in request.sampling.stop_ids:
+            self._finish(request, "stop")
+        elif len(request.tokens) == request.limit:
+            self._finish(request, "length")
+
+    def _finish(self, request: Request, reason: str) -> None:
+        request.finish_reason = reason
+        self.scheduler.remove(request)
+
+
+def _make_pool(config: Config, settings: Settings) -> tuple[Pool, int]:
+    """Also returns the length of the longest request that it serves."""
+    layout = Layout(config, settings.dtype, settings.recurrent_dtype)
+    wanted = settings.max_model_len or config.max_position_embeddings
+    streams = settings.max_num_batched_tokens * config.hc_count * config.hidden_size
+    free = free_bytes(settings.device)
+    size = (
+        settings.pool_bytes or int(free * _SHARE_OF_FREE_MEMORY) - 4 * _WORKSPACE_COPIES * streams
+    )
+    slots, pages = layout.divide(size, settings.max_num_seqs, wanted)
+    if (needed := layout.bytes_for(slots, pages)) > free:
+        raise Qwen4ExpError(
+            f"the state pool would take {needed:,} bytes, but {free:,} are free. Lower pool_bytes."
+        )
+    max_len = min(wanted, pages * layout.page_tokens)
+    if settings.max_model_len and max_len < wanted:
+        raise Qwen4ExpError(
+            f"max_model_len is {wanted:,}, but the state pool holds {max_len:,} tokens. Lower it, "
+            f"or set pool_bytes to {layout.bytes_for(1, layout.pages_for(wanted)):,} or more."
+        )
+    return Pool(layout, slots, pages, settings.device), max_len

@@ -1,0 +1,64 @@
+"""Decide which tokens each step computes. Handles no tensors.
+
+A request is admitted with all the pages that it may come to need. So a running request never waits
+for memory, and none is evicted: its recurrent state could only be rebuilt from the first token.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from qwen4exp.engine.requests import Request
+from qwen4exp.state import Pool
+
+
+class Chunk(NamedTuple):
+    """The tokens of a request from `start` up to `end`."""
+
+    request: Request
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, step_tokens: int) -> None:
+        self._pages_for, self._step_tokens = pool.layout.pages_for, step_tokens
+        # Stacks: on a CPU, memory that is never used is never committed.
+        self.free_slots = list(range(pool.slots, 0, -1))
+        self.free_pages = list(range(pool.pages, 0, -1))
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+
+    def next_batch(self) -> list[Chunk]:
+        """First come, first served, which puts every decode ahead of the one unfinished prefill."""
+        chunks: list[Chunk] = []
+        room = self._step_tokens
+        while room and (len(chunks) < len(self.running) or self._admit()):
+            request = self.running[len(chunks)]
+            end = min(len(request.tokens), request.computed + room)
+            chunks.append(Chunk(request, request.computed, end))
+            room -= chunks[-1].length
+        return chunks
+
+    def remove(self, request: Request) -> None:
+        if request in self.running:
+            self.running.remove(request)
+            self.free_slots.append(request.slot)
+            self.free_pages += reversed(request.pages)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def _admit(self) -> bool:
+        if not self.waiting or not self.free_slots:
+            return False
+        pages = self._pages_for(self.waiting[0].limit)
+        if pages > len(self.free_pages):
+            return False
+        request = self.waiting.popleft()
+        request.slot = self.free_slots.pop()
+        request.pages = [self.free_pages.pop() for _ in range(pages)]
+        self.running.append(request)
+        return True

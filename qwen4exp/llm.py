@@ -1,0 +1,167 @@
+"""`LLM`: load a model, and generate from it."""
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwen4exp import weights
+from qwen4exp.checkpoint import files, loading
+from qwen4exp.config import Config, read_config
+from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.requests import Prompt, Request, Sampling, checked_ids
+from qwen4exp.errors import Qwen4ExpError, integer
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.presets import config_from
+from qwen4exp.settings import Settings
+from qwen4exp.tokenizer import Bytes, Tokenizer, tokenizer_in
+
+PromptLike = str | Sequence[int] | Tensor | Prompt
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    """The new tokens, with the stop token if there was one."""
+    text: str | None
+    """Without the stop token. None if the checkpoint has no tokenizer."""
+    finish_reason: str
+    """Either "stop" or "length"."""
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    """For each new token, the `logprobs` likeliest ids, best first."""
+
+
+class LLM:
+    """Qwen4Exp from a checkpoint's folder or hub name, in a mode of `graphsplit.wrap`.
+
+    The options are `device`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`,
+    `pool_bytes`, `recurrent_dtype`, `ple_on_host` and `progress_bar`, and those of graphsplit.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str],
+        mode: str = "compiled",
+        dtype: torch.dtype | str = torch.bfloat16,
+        **options: Any,
+    ) -> None:
+        settings = Settings.parse(mode=mode, dtype=dtype, **options)
+        folder = files.folder_of(checkpoint)
+        model = _unfilled(read_config(folder / "config.json"), settings)
+        stored = loading.check(model, folder)
+        tokenizer, stop_ids = tokenizer_in(folder), files.stop_ids_in(folder)
+        weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)
+        loading.load(model, stored, settings.progress_bar)
+        self._start(model, settings, tokenizer, stop_ids)
+
+    @classmethod
+    def random(cls, config: Any, seed: int = 0, **options: Any) -> "LLM":
+        """With random weights, for a preset ("tiny" or "bench"), a config or a config's path.
+
+        It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
+        """
+        settings, seed = Settings.parse(**options), integer("seed", seed, least=0)
+        model = _unfilled(config_from(config), settings)
+        weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)
+        weights.randomize(model, seed)
+        llm = cls.__new__(cls)
+        llm._start(model, settings, Bytes(), ())
+        return llm
+
+    def _start(
+        self, model: Qwen4Exp, settings: Settings, tokenizer: Tokenizer, stop_ids: Sequence[int]
+    ) -> None:
+        self._engine, self._tokenizer = Engine(model, settings), tokenizer
+        self._eos_ids = frozenset([*model.config.eos_token_ids, *stop_ids])
+        self._lock = threading.Lock()
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its completion may have together."""
+        return self._engine.max_len
+
+    def generate(
+        self,
+        prompts: Iterable[PromptLike] | str | Prompt,
+        max_tokens: int = 32,
+        *,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop_token_ids: Sequence[int] = (),
+        ignore_eos: bool = False,
+        logprobs: int = 0,
+    ) -> list[Completion]:
+        """One completion for each prompt, in order. A bad prompt raises before any is run."""
+        stop_ids = checked_ids("stop_token_ids", stop_token_ids, self._engine.model.config)
+        sampling = Sampling(
+            max_tokens=integer("max_tokens", max_tokens),
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop_ids=frozenset([*stop_ids, *(() if ignore_eos else self._eos_ids)]),
+            logprobs=logprobs,
+        )
+        if isinstance(prompts, str | Prompt) or not isinstance(prompts, Iterable):
+            prompts = [prompts]
+        return [self._completion(request) for request in self._run([*prompts], sampling)]
+
+    def logits(self, prompt: PromptLike) -> Tensor:
+        """After each token of the prompt: [tokens, vocabulary], in float32 on the CPU."""
+        (request,) = self._run([prompt], Sampling(), keeps_logits=True)
+        return torch.cat(request.logits or []).float()
+
+    def _run(
+        self, prompts: Sequence[Any], sampling: Sampling, keeps_logits: bool = False
+    ) -> list[Request]:
+        requests: list[Request] = []
+        with self._lock:
+            try:
+                for index, prompt in enumerate(prompts):
+                    try:
+                        requests.append(
+                            self._engine.add(self._prompt(prompt), sampling, keeps_logits)
+                        )
+                    except Qwen4ExpError as error:
+                        raise Qwen4ExpError(f"prompt {index}: {error}") from None
+                for request in requests:
+                    while request.finish_reason is None:
+                        self._engine.step()
+            finally:
+                for request in requests:
+                    self._engine.cancel(request)
+        return requests
+
+    def _prompt(self, given: Any) -> Prompt:
+        if isinstance(given, int):
+            raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")
+        if not isinstance(given, str):
+            return given if isinstance(given, Prompt) else Prompt(given)
+        try:
+            given.encode()
+        except UnicodeEncodeError as error:
+            raise Qwen4ExpError(f"character {error.start} is not valid Unicode.") from None
+        return Prompt(self._tokenizer.encode(given) if given else [])
+
+    def _completion(self, request: Request) -> Completion:
+        ids, reason = request.generated, str(request.finish_reason)
+        if reason == "not finite":
+            raise Qwen4ExpError(
+                f"the logits are not finite after {len(request.tokens):,} tokens. Check the "
+                "weights for NaN. If the dtype is float16, it may have overflowed: use bfloat16."
+            )
+        text = self._tokenizer.decode(ids[:-1] if reason == "stop" else ids)
+        return Completion(ids, text, reason, request.logprobs, request.top_logprobs)
+
+
+def _unfilled(config: Config, settings: Settings) -> Qwen4Exp:
+    if settings.max_model_len is not None:
+        integer("max_model_len", settings.max_model_len, 2, config.max_position_embeddings)
+    return Qwen4Exp(config)

@@ -1,0 +1,93 @@
+"""The options of an `LLM`, checked before any weight is read."""
+
+import difflib
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+
+import graphsplit
+from qwen4exp.errors import Qwen4ExpError, integer, one_of
+from qwen4exp.ops.batch import PER_TOKEN
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_TOKEN_DIMS = dict.fromkeys(
+    ["ids", "positions", "embeddings", *(f"metadata.{name}" for name in PER_TOKEN)], 0
+)
+_SIZE_STEP = 256
+
+
+@dataclass(kw_only=True)
+class Settings:
+    mode: str = "compiled"
+    dtype: torch.dtype = torch.bfloat16
+    device: torch.device = field(
+        default_factory=lambda: torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    )
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 2048
+    pool_bytes: int | None = None
+    recurrent_dtype: torch.dtype = torch.float32
+    ple_on_host: bool = False
+    progress_bar: bool = True
+    wrap_options: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.dtype = _dtype("dtype", self.dtype)
+        self.recurrent_dtype = _dtype("recurrent_dtype", self.recurrent_dtype)
+        self.device = _device(self.device)
+        self.max_num_seqs = integer("max_num_seqs", self.max_num_seqs)
+        self.max_num_batched_tokens = integer("max_num_batched_tokens", self.max_num_batched_tokens)
+        if self.max_model_len is not None:
+            self.max_model_len = integer("max_model_len", self.max_model_len, least=2)
+        if self.pool_bytes is not None:
+            self.pool_bytes = integer("pool_bytes", self.pool_bytes)
+        one_of("ple_on_host", self.ple_on_host, (True, False))
+        sizes = _capture_sizes(self.max_num_batched_tokens)
+        self.wrap_options = {"graphs": "full", "capture_sizes": sizes, "token_dims": _TOKEN_DIMS}
+
+    @classmethod
+    def parse(cls, **given: Any) -> "Settings":
+        """Options that are not named here are graphsplit's."""
+        names = [field.name for field in fields(cls) if field.init]
+        own = {name: given.pop(name) for name in names if name in given}
+        settings = cls(**{name: value for name, value in own.items() if value is not None})
+        for name in given:
+            if near := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
+                raise Qwen4ExpError(f"there is no option {name!r}. Did you mean {near[0]!r}?")
+        if "token_dims" in given:
+            raise Qwen4ExpError("the engine sets token_dims itself. Leave that option out.")
+        settings.wrap_options |= {name: value for name, value in given.items() if value is not None}
+        graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # Checks them.
+        return settings
+
+    @property
+    def uses_graphs(self) -> bool:
+        can_capture = self.device.type == "cuda" or self.wrap_options.get("simulate", False)
+        return can_capture and self.mode != "eager" and self.wrap_options["graphs"] != "none"
+
+
+def _dtype(name: str, given: Any) -> torch.dtype:
+    return DTYPES[one_of(name, str(given).removeprefix("torch."), DTYPES)]
+
+
+def _device(given: Any) -> torch.device:
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        raise Qwen4ExpError(f"device must be like 'cpu' or 'cuda:0', not {given!r}.") from None
+    if one_of("the device's type", device.type, ("cpu", "cuda")) == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise Qwen4ExpError(f"there is no device {device}: torch sees {count} GPUs. Use 'cpu'.")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
+def _capture_sizes(most: int) -> list[int]:
+    """Powers of two while launches bound a step, and even steps once padding costs real time."""
+    sizes = {2**power for power in range(1, _SIZE_STEP.bit_length())}
+    sizes.update(range(_SIZE_STEP, most, _SIZE_STEP))
+    return sorted({size for size in sizes if size < most} | {most})

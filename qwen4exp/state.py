@@ -1,0 +1,122 @@
+"""One packed pool for all that requests keep between steps.
+
+The pool holds blocks of two kinds. A request has one *slot*, for its recurrent state and its rings,
+and one *page* for every few tokens, for their keys and values. A block packs the parts of all
+layers end to end, so each part's view has its own offset and the block's size as its stride.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from qwen4exp.config import Config
+from qwen4exp.errors import Qwen4ExpError
+
+LayerState = dict[str, Tensor]
+"""A layer's views of the pool, each [blocks, ...]. Block 0 is scratch."""
+
+_INDEX_KEYS_PER_PAGE = 16
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    block: Literal["slot", "page"]
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return size + -size % _ALIGNMENT
+
+
+class Layout:
+    def __init__(self, config: Config, dtype: torch.dtype, recurrent_dtype: torch.dtype) -> None:
+        self.page_tokens = _INDEX_KEYS_PER_PAGE * config.indexer_compress_ratio
+        self.layers = [
+            [*self._parts(config, index, dtype, recurrent_dtype)]
+            for index in range(config.num_hidden_layers)
+        ]
+        self.slot_bytes, self.page_bytes = (
+            sum(part.bytes for parts in self.layers for part in parts if part.block == block)
+            for block in ("slot", "page")
+        )
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def bytes_for(self, slots: int, pages: int) -> int:
+        """With the scratch block of each kind."""
+        return (slots + 1) * self.slot_bytes + (pages + 1) * self.page_bytes
+
+    def divide(self, size: int, requests: int, tokens: int) -> tuple[int, int]:
+        """The slots and pages in `size` bytes, for at most so many requests of so many tokens.
+
+        Where memory is short, one request of full length comes first, and slots get at most half.
+        """
+        if size < self.bytes_for(1, 1):
+            raise Qwen4ExpError(
+                f"the state pool has {max(size, 0):,} bytes, but one request needs "
+                f"{self.bytes_for(1, 1):,}. Free some memory, or set a larger pool_bytes."
+            )
+        longest = self.pages_for(tokens)
+        for_slots = min(size // 2, size - self.bytes_for(0, longest))
+        slots = max(1, min(requests, for_slots // self.slot_bytes))
+        pages = (size - self.bytes_for(slots, 0)) // max(self.page_bytes, 1)
+        return slots, min(pages, slots * longest) if self.page_bytes else slots * longest
+
+    def _parts(
+        self, c: Config, layer: int, dtype: torch.dtype, recurrent_dtype: torch.dtype
+    ) -> Iterator[Part]:
+        def ring(name: str, reach: int, width: int, dtype: torch.dtype = dtype) -> Part:
+            return Part("slot", name, (max(reach, 1), width), dtype)
+
+        if layer in c.ple_layers:
+            reach = (c.ple_conv_kernel_size - 1) * c.ngram_size
+            yield ring("id_ring", c.ngram_size - 1, 1, torch.int64)
+            yield ring("ple_ring", reach, c.hc_count * c.hidden_size)
+        if layer in c.qsa_layers:
+            kv_shape = self.page_tokens, 2, c.num_key_value_heads, c.head_dim
+            yield Part("page", "kv_cache", kv_shape, dtype)
+            yield Part("page", "index_cache", (_INDEX_KEYS_PER_PAGE, c.indexer_head_dim), dtype)
+            # Raw keys wait here for the rest of their block, each with its rotary turn.
+            yield ring(
+                "index_ring", c.indexer_compress_ratio - 1, c.indexer_head_dim + c.rotary_dim
+            )
+        else:
+            shape = c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
+            yield Part("slot", "recurrent", shape, recurrent_dtype)
+            yield ring("conv_ring", c.linear_conv_kernel_dim - 1, c.gdn_conv_dim)
+
+
+class Pool:
+    """Slots and pages count from 1. Nothing is ever cleared: no op uses what it did not write."""
+
+    def __init__(self, layout: Layout, slots: int, pages: int, device: torch.device) -> None:
+        self.layout, self.slots, self.pages = layout, slots, pages
+        self.memory = torch.empty(layout.bytes_for(slots, pages), dtype=torch.uint8, device=device)
+        counts = {"slot": slots + 1, "page": pages + 1}
+        strides = {"slot": layout.slot_bytes, "page": layout.page_bytes}
+        offsets = {"slot": 0, "page": counts["slot"] * layout.slot_bytes}
+        self.layers: list[LayerState] = [{} for _ in layout.layers]
+        for views, parts in zip(self.layers, layout.layers, strict=True):
+            for part in parts:
+                block = part.block
+                views[part.name] = self._view(part, counts[block], offsets[block], strides[block])
+                offsets[block] += part.bytes
+
+    def _view(self, part: Part, blocks: int, offset: int, stride: int) -> Tensor:
+        item = part.dtype.itemsize
+        inner = [math.prod(part.shape[dim + 1 :]) for dim in range(len(part.shape))]
+        return self.memory.new_empty(0, dtype=part.dtype).set_(
+            self.memory.untyped_storage(),
+            offset // item,
+            (blocks, *part.shape),
+            (stride // item, *inner),
+        )

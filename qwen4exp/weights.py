@@ -1,0 +1,62 @@
+"""Give a model's parameters memory, and fill them with seeded random values."""
+
+import zlib
+
+import torch
+from torch import Tensor, nn
+
+from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.memory import empty_on_host, free_bytes
+from qwen4exp.model import Qwen4Exp
+
+TABLE = "ngram_embedding.weight"
+_DRAWN_AT_ONCE = 2**26
+
+
+def allocate(
+    model: Qwen4Exp, device: torch.device, dtype: torch.dtype, ple_on_host: bool = False
+) -> None:
+    """Values are left unset. Buffers keep their dtypes: rotary frequencies must stay float32."""
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    on_host = {name for name in shapes if name.endswith(TABLE) and ple_on_host}
+    for place, names in ((device, shapes.keys() - on_host), (torch.device("cpu"), on_host)):
+        _check_room(place, sum(shapes[name].numel() for name in names) * dtype.itemsize)
+    for name, shape in shapes.items():
+        if name in on_host and device.type == "cuda":
+            memory = empty_on_host(shape, dtype, device)
+        else:
+            memory = torch.empty(shape, dtype=dtype, device=device)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(memory, requires_grad=False))
+    model.to(device)
+
+
+def _check_room(device: torch.device, size: int) -> None:
+    if size > (free := free_bytes(device)):
+        hint = ", or keep the PLE table off the GPU with ple_on_host" * (device.type == "cuda")
+        raise Qwen4ExpError(
+            f"the weights need {size / 1e9:.1f} GB on {device}, but {free / 1e9:.1f} GB are free. "
+            f"Use a device with more memory{hint}."
+        )
+
+
+def randomize(model: Qwen4Exp, seed: int) -> None:
+    """A tensor's values depend on the seed, its name and its device; a dtype only rounds them."""
+    for name, parameter in model.named_parameters():
+        mean, deviation = _distribution(name, parameter)
+        generator = torch.Generator(parameter.device)
+        generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        for part in parameter.view(-1).split(_DRAWN_AT_ONCE):
+            drawn = torch.empty_like(part, dtype=torch.float32)
+            part.copy_(drawn.normal_(mean, deviation, generator=generator))
+
+
+def _distribution(name: str, parameter: Tensor) -> tuple[float, float]:
+    """Activations stay near unit size, and no weight is zero: that would hide its op's faults."""
+    if name.endswith(("embed_tokens.weight", TABLE)):
+        return 0, 1
+    if name.endswith("A_log"):
+        return -2, 2  # Heads that forget within a token, up to ones that remember hundreds.
+    if parameter.dim() == 1:
+        return int(name.endswith("linear_attn.norm.weight")), 0.3
+    return 0, parameter.shape[-1] ** -0.5
