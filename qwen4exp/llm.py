@@ -11,7 +11,6 @@ from torch import Tensor
 
 from qwen4exp import weights
 from qwen4exp.checkpoint import files, loading
-from qwen4exp.config import Config, read_config
 from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.requests import Prompt, Request, Sampling, checked_ids
 from qwen4exp.errors import Qwen4ExpError, integer
@@ -52,10 +51,9 @@ class LLM:
     ) -> None:
         settings = Settings.parse(mode=mode, dtype=dtype, **options)
         folder = files.folder_of(checkpoint)
-        model = _unfilled(read_config(folder / "config.json"), settings)
-        stored = loading.check(model, folder)
+        model, stored = loading.inspect(folder)
         tokenizer, stop_ids = tokenizer_in(folder), files.stop_ids_in(folder)
-        weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)
+        _allocate(model, settings)
         loading.load(model, stored, settings.progress_bar)
         self._start(model, settings, tokenizer, stop_ids)
 
@@ -66,8 +64,8 @@ class LLM:
         It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
         """
         settings, seed = Settings.parse(**options), integer("seed", seed, least=0)
-        model = _unfilled(config_from(config), settings)
-        weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)
+        model = Qwen4Exp(config_from(config))
+        _allocate(model, settings)
         weights.randomize(model, seed)
         llm = cls.__new__(cls)
         llm._start(model, settings, Bytes(), ())
@@ -161,7 +159,7 @@ class LLM:
         return Completion(ids, text, reason, request.logprobs, request.top_logprobs)
 
 
-def _unfilled(config: Config, settings: Settings) -> Qwen4Exp:
+def _allocate(model: Qwen4Exp, settings: Settings) -> None:
     if settings.max_model_len is not None:
-        integer("max_model_len", settings.max_model_len, 2, config.max_position_embeddings)
-    return Qwen4Exp(config)
+        integer("max_model_len", settings.max_model_len, 2, model.config.max_position_embeddings)
+    weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)

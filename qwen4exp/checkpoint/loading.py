@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from qwen4exp.checkpoint.files import Stored, list_tensors, opened
 from qwen4exp.checkpoint.names import destinations
+from qwen4exp.config import read_config
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model import NgramTable, Qwen4Exp
 
@@ -21,14 +23,16 @@ _PROBLEMS_SHOWN = 5
 _log = logging.getLogger("qwen4exp")
 
 
-def check(model: Qwen4Exp, folder: Path) -> list[Stored]:
-    """The tensors to load. The model needs no memory yet, so a fault is found at once."""
-    stored = list_tensors(folder)
+def inspect(folder: Path) -> tuple[Qwen4Exp, list[Stored]]:
+    """The model, with no memory yet, and the tensors to load. So a fault is found at once."""
+    config, stored = read_config(folder / "config.json"), list_tensors(folder)
+    if any(tensor.name == "lm_head.weight" for tensor in stored):
+        config = replace(config, tie_word_embeddings=False)
+    model = Qwen4Exp(config)
     for prefix, kind in _SKIPPED.items():
         if count := sum(tensor.name.startswith(prefix) for tensor in stored):
             _log.warning(f"Skipping {count} {kind} tensors ({prefix}*): the text model runs alone.")
-    unused = (*_SKIPPED, *["lm_head."] * model.config.tie_word_embeddings)
-    stored = [tensor for tensor in stored if not tensor.name.startswith(unused)]
+    stored = [tensor for tensor in stored if not tensor.name.startswith(tuple(_SKIPPED))]
     if problems := [*_problems(stored, _destinations(model, stored))]:
         if (more := len(problems) - _PROBLEMS_SHOWN) > 0:
             problems[_PROBLEMS_SHOWN:] = [f"and {more:,} more"]
@@ -36,7 +40,7 @@ def check(model: Qwen4Exp, folder: Path) -> list[Stored]:
             "\n  ".join([f"the weights in {folder} do not fit its config.json:", *problems])
             + "\nCheck that all files come from one model, or copy or download it again."
         )
-    return stored
+    return model, stored
 
 
 def load(model: Qwen4Exp, stored: list[Stored], progress_bar: bool = True) -> None:

@@ -1,0 +1,105 @@
+"""transformers as the oracle, and small engines to hold against it."""
+
+import copy
+from pathlib import Path
+
+import torch
+import transformers
+
+import qwen4exp
+from qwen4exp.engine.requests import Sampling
+from qwen4exp.presets import PRESETS
+
+# The config.json that the Qwen team publishes with Qwen3.8-Flash-Next, unchanged.
+OFFICIAL_CONFIG = Path(__file__).with_name("official_config.json")
+TINY = PRESETS["tiny"]
+EOS = TINY["eos_token_id"]
+
+
+def oracle_config(base=TINY, **changes):
+    return transformers.Qwen4ExpTextConfig(**copy.deepcopy(base | changes))
+
+
+def randomized(model):
+    """transformers starts the norms and PLE's conv at zero, which would hide faults there."""
+    with torch.no_grad(), torch.random.fork_rng():
+        torch.manual_seed(7)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.normal_(-2, 2)
+            elif parameter.dim() == 1:
+                parameter.normal_(float("linear_attn.norm" in name), 0.3)
+            else:
+                is_table = name.endswith(("embed_tokens.weight", "ngram_embedding.weight"))
+                parameter.normal_(0, 1 if is_table else parameter.shape[-1] ** -0.5)
+    return model.eval()
+
+
+def make_oracle(**changes):
+    return randomized(transformers.Qwen4ExpForCausalLM(oracle_config(**changes)))
+
+
+def oracle_logits(oracle, ids):
+    return oracle(torch.tensor([ids], device=oracle.device), use_cache=False).logits[0].cpu()
+
+
+def small(device="cpu", **options):
+    return {
+        "mode": "eager",
+        "dtype": torch.float32,
+        "device": device,
+        "simulate": device == "cpu",
+        "max_model_len": 512,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 256,
+        "progress_bar": False,
+    } | options
+
+
+def poisoned(llm):
+    """Every float in the pool becomes NaN, so that a use of unwritten state shows."""
+    llm._engine.pool.memory.fill_(0xFF)
+    return llm
+
+
+def load(folder, device="cpu", **options):
+    return poisoned(qwen4exp.LLM(folder, **small(device, **options)))
+
+
+def tiny(device="cpu", config="tiny", **options):
+    return poisoned(qwen4exp.LLM.random(config, **small(device, **options)))
+
+
+def ids_of(length, seed=0):
+    """With EOS alone, twice in a row, and one token apart, where the length allows."""
+    ids = torch.randint(2, 256, (length,), generator=torch.Generator().manual_seed(seed + length))
+    ids[[index for index in (4, 20, 21, 30, 32, 63) if index < length]] = EOS
+    return ids.tolist()
+
+
+def tokens(llm, prompts, max_tokens=12, **sampling):
+    return [c.token_ids for c in llm.generate(prompts, max_tokens, ignore_eos=True, **sampling)]
+
+
+def decoded(llm, prompt, steps):
+    """The tokens that were computed, and their logits: a prefill, then so many decode steps."""
+    request = llm._engine.add(prompt, Sampling(max_tokens=steps + 1), keeps_logits=True)
+    while request.finish_reason is None:
+        llm._engine.step()
+    return request.tokens[:-1], torch.cat(request.logits).float()
+
+
+def assert_rows_close(got, wanted, bound=1e-4):
+    """By the relative error of the worst row. NaN fails."""
+    assert got.shape == wanted.shape
+    got, wanted = got.flatten(1).double().cpu(), wanted.flatten(1).double().cpu()
+    assert ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max() <= bound
+
+
+def is_idle(llm):
+    pool, scheduler = llm._engine.pool, llm._engine.scheduler
+    return (
+        sorted(scheduler.free_slots) == list(range(1, pool.slots + 1))
+        and sorted(scheduler.free_pages) == list(range(1, pool.pages + 1))
+        and not (scheduler.waiting or scheduler.running)
+    )

@@ -1,0 +1,83 @@
+"""What only a GPU can show: bfloat16 at real widths, pinned memory and a large pool."""
+
+import gc
+
+import pytest
+import torch
+import transformers
+
+from qwen4exp import Prompt
+from qwen4exp.presets import PRESETS
+from tests.qwen4exp.support import (
+    TINY,
+    assert_rows_close,
+    decoded,
+    ids_of,
+    load,
+    oracle_config,
+    oracle_logits,
+    randomized,
+    tiny,
+    tokens,
+)
+from tests.support import counting
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled", "breakable"])
+def test_bfloat16_at_real_widths(tmp_path, mode):
+    """Three GDN layers, PLE and a QSA layer. `pytest -s` shows the errors."""
+    config = oracle_config(PRESETS["bench"], num_hidden_layers=4, vocab_size=8192, eos_token_id=1)
+    with torch.device("cuda"):
+        made = randomized(transformers.Qwen4ExpForCausalLM(config))
+    made.bfloat16().save_pretrained(tmp_path)
+    del made
+    full, half = (
+        transformers.Qwen4ExpForCausalLM.from_pretrained(tmp_path, dtype=dtype).cuda()
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    sizes = {"max_model_len": 4096, "max_num_batched_tokens": 1024, "capture_sizes": [512, 1024]}
+    llm = load(tmp_path, "cuda", mode=mode, dtype=torch.bfloat16, **sizes)
+
+    steps = 256
+    for length in (300, 3000):
+        prompt = torch.randint(8192, (length,)).index_fill(0, torch.tensor(100), 1)
+        ids, ours = decoded(llm, Prompt(prompt), steps)
+        exact, theirs = oracle_logits(full, ids), oracle_logits(half, ids).float()
+        for phase, rows in {"prefill": slice(length), "decode": slice(length, None)}.items():
+            errors = [(x[rows] - exact[rows]).norm() / exact[rows].norm() for x in (ours, theirs)]
+            print(f"{mode}, {length}, {phase}: ours {errors[0]:.4f}, transformers {errors[1]:.4f}")
+            assert errors[0] <= 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled", "breakable"])
+def test_table_in_host_memory(saved, mode):
+    prompts = [ids_of(length) for length in (70, 1, 9)]
+    llm = load(saved, "cuda", mode=mode, ple_on_host=True, capture_sizes=[8, 256])
+    with counting() as grown:
+        assert tokens(llm, prompts) == tokens(load(saved, "cuda"), prompts)
+    assert (grown.recordings, grown.fallbacks) == (0, 0)
+
+
+def test_table_in_host_memory_takes_no_device_memory():
+    config, table_bytes = TINY | {"ngram_vocab_size_base": 1_000_000}, 16 * 1_000_000 * 4 * 4
+    grown, logits = {}, {}
+    for on_host in (False, True):
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        llm = tiny("cuda", config, ple_on_host=on_host)
+        grown[on_host] = torch.cuda.memory_allocated() - before
+        logits[on_host] = llm.logits(ids_of(50))
+        del llm
+    assert grown[True] < table_bytes / 10 < table_bytes < grown[False]
+    assert torch.equal(logits[True], logits[False])
+
+
+def test_pages_past_32_bit_offsets():
+    llm = tiny("cuda", dtype="bfloat16", max_model_len=4096, max_num_seqs=2500)
+    assert llm._engine.pool.layers[3]["kv_cache"][-1].storage_offset() > 2**31
+    llm._engine.scheduler.free_pages.reverse()
+    llm._engine.scheduler.free_slots.reverse()
+    wanted = tiny("cuda", dtype="bfloat16").logits(ids_of(200))
+    assert_rows_close(llm.logits(ids_of(200)), wanted)

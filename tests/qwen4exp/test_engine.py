@@ -1,0 +1,203 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import graphsplit
+from qwen4exp import Prompt, Qwen4ExpError
+from qwen4exp.engine.requests import Sampling
+from tests.qwen4exp.support import EOS, TINY, ids_of, is_idle, load, oracle_logits, tiny, tokens
+
+PROMPTS = [ids_of(length) for length in (70, 1, 33, 2, 131, 8)]
+SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "seed": 11}
+
+
+@pytest.mark.parametrize("sampling", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_same_tokens_alone_in_a_batch_and_at_any_chunk_size(device, sampling):
+    llm = tiny(device)
+    alone = [tokens(llm, [prompt], **sampling)[0] for prompt in PROMPTS]
+    for chunk in (1, 2, 3, 5, 8, 63, 64, 65, 256):
+        assert tokens(tiny(device, max_num_batched_tokens=chunk), PROMPTS, **sampling) == alone
+
+
+def test_tied_index_scores_do_not_depend_on_the_batch(device):
+    config = TINY | {"indexer_n_heads": 1}  # Half of all blocks score exactly 0.
+    alone = [tokens(tiny(device, config), [prompt])[0] for prompt in PROMPTS]
+    assert tokens(tiny(device, config, max_num_batched_tokens=7), PROMPTS) == alone
+
+
+def test_requests_come_and_go_in_a_small_pool(device):
+    llm, roomy = (
+        tiny(device, pool_bytes=700_000, max_num_batched_tokens=24, max_model_len=200),
+        tiny(device),
+    )
+    engine, scheduler, draw = llm._engine, llm._engine.scheduler, random.Random(0)
+    requests, seen = [], set()
+    while len(requests) < 30 or not is_idle(llm):
+        if len(requests) < 30 and draw.random() < 0.4:
+            prompt = Prompt(ids_of(draw.choice([1, 3, 60, 150]), seed=len(requests)))
+            requests.append(engine.add(prompt, Sampling(max_tokens=draw.randint(1, 12))))
+        if requests and draw.random() < 0.05:
+            engine.cancel(draw.choice([*scheduler.running, *scheduler.waiting, requests[0]]))
+        chunks = scheduler.next_batch()
+        assert sum(chunk.length for chunk in chunks) <= 24
+        if any(c.request.generated for c in chunks) and any(c.length > 1 for c in chunks):
+            seen.add("mixed")
+        if scheduler.waiting and scheduler.free_slots and sum(c.length for c in chunks) < 24:
+            seen.add("waits for pages")
+        engine.step()
+    assert seen == {"mixed", "waits for pages"}
+    assert {request.finish_reason for request in requests} == {"length", "cancelled"}
+    for request in requests:
+        if count := len(request.generated):
+            assert [request.generated] == tokens(roomy, [request.prompt], count)
+
+
+def test_more_requests_than_slots():
+    assert tokens(tiny(max_num_seqs=2), PROMPTS) == tokens(tiny(), PROMPTS)
+
+
+def test_stop_tokens():
+    llm = tiny()
+    (whole,) = tokens(llm, [[5, 6, 7]], 20)
+    (stopped,) = llm.generate([[5, 6, 7]], 20, stop_token_ids=[whole[6]], ignore_eos=True)
+    assert stopped.token_ids == whole[: whole.index(whole[6]) + 1]
+    assert stopped.finish_reason == "stop"
+    assert stopped.text == bytes(stopped.token_ids[:-1]).decode(errors="replace")
+
+
+def test_eos():
+    llm, prompts = tiny(), [[token] for token in range(40)]
+    wholes = tokens(llm, prompts, 32)
+    assert any(EOS in whole[:-1] for whole in wholes)
+    for whole, completion in zip(wholes, llm.generate(prompts), strict=True):
+        assert completion.token_ids == (whole[: whole.index(EOS) + 1] if EOS in whole else whole)
+        assert completion.finish_reason == ("stop" if EOS in whole else "length")
+
+
+def test_completion_ends_at_the_length_limit():
+    llm = tiny(max_model_len=64)
+    short, last = llm.generate([ids_of(60), ids_of(63)], max_tokens=10**9, ignore_eos=True)
+    assert (len(short.token_ids), len(last.token_ids), last.finish_reason) == (4, 1, "length")
+    assert llm.logits(ids_of(llm.max_model_len)).shape == (64, 256)
+
+
+@pytest.mark.parametrize("sampling", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_logprobs(oracle, saved, device, sampling):
+    prompt = ids_of(25)
+    _, got = load(saved, device).generate([[3], prompt], 6, logprobs=3, **sampling)
+    wanted = oracle_logits(oracle, prompt + got.token_ids)[24:-1].log_softmax(-1)
+    torch.testing.assert_close(torch.tensor(got.logprobs), wanted[range(6), got.token_ids])
+    assert [list(top) for top in got.top_logprobs] == wanted.topk(3).indices.tolist()
+    values = torch.tensor([list(top.values()) for top in got.top_logprobs])
+    torch.testing.assert_close(values, wanted.topk(3).values)
+
+
+def test_forms_of_a_prompt():
+    llm, ids = tiny(), list("né".encode())
+    forms = ["né", tuple(ids), torch.tensor(ids), torch.tensor(ids).numpy(), Prompt(ids)]
+    assert tokens(llm, iter(forms)) == tokens(llm, [ids]) * 5
+    assert tokens(llm, "né") == tokens(llm, torch.tensor([ids]))
+    assert llm.generate([]) == []
+
+
+BAD_PROMPTS = [
+    ([], "empty"),
+    ("", "empty"),
+    ([2] * 512, "too long: it has 512 tokens, and there is room for 511"),
+    ([2, 256], "token 1 is 256, outside the vocabulary"),
+    ([-1], "token 0 is -1, outside the vocabulary"),
+    ([2.0], "token 0 is 2.0"),
+    ([[2]], r"token 0 is \[2\]"),
+    (5, r"\[\[1, 2, 3\]\]"),
+    (None, "must be a list of integers"),
+    ("\udc80", "not valid Unicode"),
+    (Prompt([2], embeddings=torch.zeros(2, 64)), r"shape \[1, 64\]"),
+    (Prompt([2], embeddings=torch.full((1, 64), torch.nan)), "finite"),
+    (Prompt([2], positions=torch.zeros(3, 1)), "tensor of integers"),
+    (Prompt([2], positions=torch.full((3, 1), 2**40)), "positions must be from 0 to 4,095"),
+]
+
+
+@pytest.mark.parametrize(("prompt", "message"), BAD_PROMPTS, ids=range(len(BAD_PROMPTS)))
+def test_bad_prompt_harms_no_other_request(prompt, message):
+    llm = tiny()
+    running = llm._engine.add(Prompt(PROMPTS[0]), Sampling(max_tokens=12))
+    llm._engine.step()
+    with pytest.raises(Qwen4ExpError, match=f"prompt 1: .*{message}"):
+        llm.generate([[2, 3], prompt])
+    assert tokens(llm, PROMPTS[:1]) == [running.generated] == tokens(tiny(), PROMPTS[:1])
+    assert is_idle(llm)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"max_tokens": 0},
+        {"max_tokens": 2.5},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_k": -2},
+        {"top_p": 1.5},
+        {"seed": "a"},
+        {"logprobs": -1},
+        {"stop_token_ids": [256]},
+        {"stop_token_ids": 3},
+    ],
+    ids=str,
+)
+def test_bad_sampling(sampling):
+    with pytest.raises(Qwen4ExpError, match=next(iter(sampling))):
+        tiny().generate([[2]], **sampling)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mode": "breakble"}, "Did you mean 'breakable'"),
+        ({"max_num_seq": 2}, "Did you mean 'max_num_seqs'"),
+        ({"capture_size": [2]}, "Did you mean 'capture_sizes'"),
+        ({"dtype": torch.int8}, "dtype must be 'bfloat16'"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be an integer of at least 1"),
+        ({"max_model_len": 5000}, "from 2 to 4096"),
+        ({"token_dims": {"ids": 0}}, "sets token_dims itself"),
+        ({"device": "gpu"}, "device must be like"),
+        ({"device": "cuda:99"}, "there is no device cuda:99"),
+        ({"config": TINY | {"num_experts": 10**9}}, "the weights need .* GB are free"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(graphsplit.GraphsplitError, match=message):
+        tiny(**options)
+
+
+def test_interrupt_frees_everything():
+    llm = tiny(max_num_seqs=2)
+    wanted = tokens(llm, PROMPTS)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with llm._engine.model.layers[2].register_forward_hook(interrupt):  # noqa: SIM117
+        with pytest.raises(KeyboardInterrupt):
+            tokens(llm, PROMPTS)
+    assert is_idle(llm)
+    assert tokens(llm, PROMPTS) == wanted
+
+
+@pytest.mark.parametrize("sampling", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_nan_logits_give_no_token(device, sampling):
+    llm = tiny(device)
+    wanted = tokens(llm, [[8]], 2)
+    llm._engine.model.embed_tokens.weight[9] = torch.nan
+    with pytest.raises(Qwen4ExpError, match="not finite"):
+        tokens(llm, [[8], [9]], **sampling)
+    assert tokens(llm, [[8]], 2) == wanted
+
+
+def test_threads(device):
+    llm = tiny(device, mode="breakable", max_num_batched_tokens=32, capture_sizes=[32])
+    with ThreadPoolExecutor(3) as threads:
+        got = list(threads.map(lambda prompt: tokens(llm, [prompt])[0], PROMPTS))
+    assert got == tokens(tiny(device), PROMPTS)

@@ -1,0 +1,133 @@
+"""The model against transformers, in float32, with every parameter random."""
+
+import pytest
+import torch
+
+import graphsplit
+from qwen4exp import Prompt
+from qwen4exp.config import read_config
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.state import Layout, Pool
+from tests.qwen4exp.support import (
+    OFFICIAL_CONFIG,
+    TINY,
+    assert_rows_close,
+    decoded,
+    ids_of,
+    load,
+    make_oracle,
+    oracle_logits,
+    tiny,
+)
+
+STEPS = 32
+
+
+def check_parity(oracle, llm, length):
+    ids, logits = decoded(llm, Prompt(ids_of(length)), STEPS)
+    assert len(ids) == length + STEPS
+    assert_rows_close(logits, oracle_logits(oracle, ids))
+
+
+@pytest.mark.parametrize("length", [1, 9, 64, 203])
+def test_prefill_and_decode(oracle, saved, device, length):
+    """The budget is 16 tokens."""
+    check_parity(oracle, load(saved, device), length)
+
+
+VARIANTS = {
+    "below the budget throughout": {"indexer_budget": 128},
+    "other gates": {"output_gate_type": None, "norm_topk_prob": False, "rms_norm_eps": 1e-2},
+    "tied head": {"tie_word_embeddings": True},
+    "two PLE layers": {"ple_layer_ids": [1, 3], "seed": 5, "eos_token_id": [1, 9]},
+    "no PLE, mostly QSA": {
+        "ple_layer_ids": [],
+        "layer_types": ["full_attention"] * 3 + ["linear_attention"],
+    },
+    "odd sizes": {
+        "hidden_size": 44,
+        "hc_count": 3,
+        "ngram_size": 4,
+        "heads_per_ngram": 3,
+        "ple_embed_dim": 63,
+        "ple_conv_kernel_size": 3,
+        "linear_conv_kernel_dim": 2,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 20,
+        "indexer_compress_ratio": 3,
+        "indexer_budget": 15,
+        "num_attention_heads": 6,
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "shared_expert_intermediate_size": 24,
+    },
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_configs(tmp_path, device, variant):
+    oracle = make_oracle(**VARIANTS[variant])
+    oracle.save_pretrained(tmp_path)
+    check_parity(oracle, load(tmp_path, device, max_num_batched_tokens=37), 70)
+
+
+@pytest.mark.parametrize("sections", [[3, 3, 2], [6, 1, 1]])
+@pytest.mark.parametrize("chunk", [7, 256])
+def test_embeddings_at_three_axis_positions(tmp_path, device, chunk, sections):
+    oracle = make_oracle(rope_parameters=TINY["rope_parameters"] | {"mrope_section": sections})
+    oracle.save_pretrained(tmp_path)
+    length = 90
+    embeddings, positions = torch.randn(length, 64), torch.randint(500, (3, length))
+    llm = load(tmp_path, device, max_num_batched_tokens=chunk)
+    ids, logits = decoded(llm, Prompt(ids_of(length), embeddings, positions), STEPS)
+
+    ids = torch.tensor(ids)
+    later = positions.max() + 1 + torch.arange(STEPS).expand(3, -1)
+    wanted = oracle(
+        inputs_embeds=torch.cat([embeddings, oracle.get_input_embeddings()(ids[length:])])[None],
+        position_ids=torch.cat([positions, later], 1)[:, None],
+        ple_input_ids=ids[None],
+        use_cache=False,
+    )
+    assert_rows_close(logits, wanted.logits[0])
+
+
+def test_ids_alone(oracle, saved):
+    """The engine always passes embeddings."""
+    engine, ids = load(saved)._engine, ids_of(40)
+    indices = torch.arange(40, dtype=torch.int32)
+    with graphsplit.metadata(
+        slots=torch.ones_like(indices),
+        indices=indices,
+        page_table=indices[:2, None],
+        prefill_starts=indices.new_tensor([0, 40]),
+    ):
+        hidden = engine.model(torch.tensor(ids), indices[:, None].expand(-1, 3), engine.pool.layers)
+    assert_rows_close(engine.model.logits(hidden), oracle_logits(oracle, ids))
+
+
+def test_official_split_points():
+    config, meta = read_config(OFFICIAL_CONFIG), torch.device("meta")
+    state = Pool(Layout(config, torch.float32, torch.float32), 1, 1, meta).layers
+    ids = torch.zeros(5, dtype=torch.int32, device=meta)
+    expected = ["qwen4exp::gdn"] * 3 + ["qwen4exp::qsa"]
+    expected *= 12
+    expected.insert(1, "qwen4exp::ple")
+    args = ids, ids[:, None].repeat(1, 3), state
+    graphsplit.testing.assert_splits(Qwen4Exp(config).to(meta), args, expected)
+
+
+def test_random_weights_follow_the_seed(device):
+    def weights(**options):
+        return dict(tiny(device, **options)._engine.model.named_parameters())
+
+    first, again, other = weights(seed=3), weights(seed=3, dtype="bfloat16"), weights(seed=4)
+    for name, weight in first.items():
+        assert torch.equal(weight.bfloat16(), again[name])
+        assert (weight != other[name]).all()
+
+
+def test_rotary_frequencies_stay_float32():
+    full, half = (tiny(dtype=dtype)._engine.model.rotary for dtype in ("float32", "bfloat16"))
+    positions = torch.full((1, 3), 200_000)
+    assert torch.equal(half(positions), full(positions))

@@ -1,0 +1,64 @@
+"""One model, three modes: on simulated graphs, and on real ones where there is a GPU."""
+
+import pytest
+import torch
+
+import graphsplit
+from qwen4exp import Prompt
+from tests.qwen4exp.support import assert_rows_close, decoded, ids_of, load, oracle_logits, tokens
+from tests.support import counting
+
+PROMPTS = [ids_of(length) for length in (1, 70, 2, 33, 5, 130, 17)]
+SIZES = {"max_num_batched_tokens": 48, "max_num_seqs": 6}
+
+
+@pytest.mark.parametrize("mode", ["compiled", "breakable"])
+def test_same_tokens_and_nothing_new_after_warm_up(oracle, saved, device, mode):
+    wanted = tokens(load(saved, device), PROMPTS)
+    llm = load(saved, device, mode=mode, **SIZES)
+    with counting() as grown, torch.compiler.set_stance("fail_on_recompile"):
+        for count in (7, 1, 3, 2, 5, 4, 6):
+            assert tokens(llm, PROMPTS[:count]) == wanted[:count]
+        ids, logits = decoded(llm, Prompt(ids_of(100)), 32)
+        llm.generate(Prompt([5, 6, 7], torch.randn(3, 64), torch.randint(9, (3, 3))))
+    assert (grown.compiles, grown.recordings, grown.fallbacks) == (0, 0, 0)
+    assert_rows_close(logits, oracle_logits(oracle, ids))
+
+    # A graph break would give a step more than one tape.
+    with counting() as grown:
+        tokens(llm, [[2, 3, 4]] * 3, max_tokens=5)
+    assert grown.replays == 5
+
+
+@pytest.mark.parametrize(
+    ("graphs", "bodies_per_decode", "replays"),
+    [("full", 0, 4), ("piecewise", 5, 4), ("none", 5, 0)],
+)
+def test_graphs_option(saved, wrapped, monkeypatch, graphs, bodies_per_decode, replays):
+    options = wrapped.options | SIZES | {"mode": wrapped.mode, "capture_sizes": [4, 16]}
+    llm = load(saved, wrapped.device, graphs=graphs, **options)
+    prompts = [[2, 3], [4], [5, 6, 7]]
+    wanted = tokens(load(saved, wrapped.device), prompts, max_tokens=4)
+
+    # Only a body inside a padded full graph is given a count.
+    counts, original = [], graphsplit.token_count
+    monkeypatch.setattr(graphsplit, "token_count", lambda: counts.append(original()) or counts[-1])
+    with counting() as grown:
+        assert tokens(llm, prompts, max_tokens=4) == wanted
+    assert grown.replays == replays
+    assert sum(count is None for count in counts) == 5 + 3 * bodies_per_decode
+
+
+def test_padding_touches_no_other_request(saved, wrapped):
+    options = wrapped.options | SIZES | {"mode": wrapped.mode, "capture_sizes": [8, 48]}
+    llm, plain = load(saved, wrapped.device, **options), load(saved, wrapped.device, **SIZES)
+    for each in (llm, plain):
+        tokens(each, PROMPTS[:6])  # Leaves live-looking state in every slot.
+        tokens(each, PROMPTS[2:5])
+
+    for views, plain_views in zip(llm._engine.pool.layers, plain._engine.pool.layers, strict=True):
+        for name, view in views.items():
+            # NaN is what was never written, so it must be in the same places.
+            torch.testing.assert_close(
+                view[1:], plain_views[name][1:], rtol=1e-4, atol=1e-4, equal_nan=True
+            )

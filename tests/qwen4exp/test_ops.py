@@ -1,0 +1,126 @@
+"""What the kernels' references promise, beyond the model's parity with transformers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import graphsplit
+from qwen4exp.ops import slicing
+from qwen4exp.ops.batch import Batch
+from qwen4exp.ops.experts import experts
+from qwen4exp.ops.gdn import delta_chunk, delta_step
+from qwen4exp.ops.history import look_back
+from qwen4exp.ops.qsa import select_tokens
+from tests.qwen4exp.support import assert_rows_close, ids_of, tiny
+
+seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+
+
+@seeded
+@given(
+    steps=st.lists(st.lists(st.integers(0, 12), min_size=3, max_size=3), min_size=1, max_size=6),
+    taps=st.integers(1, 4),
+    dilation=st.integers(1, 3),
+    spare=st.integers(0, 2),
+)
+def test_look_back_over_any_batches(steps, taps, dilation, spare):
+    reach = (taps - 1) * dilation
+    whole = torch.randn(4, 80, 2)
+    padded = F.pad(whole, (0, 0, reach, 0), value=7)
+    ring, done = torch.full((4, max(1, reach + spare), 2), torch.nan), [0] * 4
+    for lengths in filter(any, steps):
+        rows = [(slot, done[slot] + i) for slot, n in enumerate(lengths, 1) for i in range(n)]
+        done = [before + n for before, n in zip(done, [0, *lengths], strict=True)]
+        slots, indices = torch.tensor(rows, dtype=torch.int32).T
+        batch = Batch(slots, indices, None, None)
+        got = look_back(whole[slots, indices], ring, batch, taps, dilation, before_start=7)
+        wanted = [padded[slot, index : index + reach + 1 : dilation] for slot, index in rows]
+        assert torch.equal(got, torch.stack(wanted))
+
+
+@pytest.mark.parametrize("length", [2, 63, 64])
+@pytest.mark.parametrize("rate", [0.01, 30])
+def test_chunk_equals_steps(device, length, rate):
+    q, k = F.normalize(torch.randn(2, length, 3, 8, device=device), dim=-1)
+    decay, beta = torch.rand(2, length, 3, device=device)
+    inputs = q, k, torch.randn(length, 3, 5, device=device), -rate * decay, beta
+    first = torch.randn(3, 8, 5, device=device)
+    state, outs = first[None], []
+    for token in zip(*(x.split(1) for x in inputs), strict=True):
+        out, state = delta_step(state, *token)
+        outs.append(out)
+    got, last = delta_chunk(first, *inputs)
+    assert_rows_close(got, torch.cat(outs))
+    assert_rows_close(last[None], state)
+
+
+@pytest.mark.parametrize(("count", "top_k"), [(1, 1), (1, 3), (2, 3), (5, 2), (67, 3), (9, 7)])
+@pytest.mark.parametrize("routing", ["spread", "crowded"])
+def test_experts(device, count, top_k, routing):
+    x = torch.randn(12, count * 2, device=device).T[::2]
+    gate_up, down = torch.randn(7, 10, 12, device=device), torch.randn(7, 5, 12, device=device).mT
+    scores = torch.rand(count if routing == "spread" else 1, 7, device=device)
+    chosen = scores.topk(top_k).indices.expand(count, -1)
+    gate, up = torch.einsum("tkwh,th->tkw", gate_up[chosen], x).chunk(2, -1)
+    wanted = torch.einsum("tkhw,tkw->tkh", down[chosen], F.silu(gate) * up)
+    assert_rows_close(experts(x, chosen, gate_up, down), wanted)
+
+    x[-1] = torch.nan
+    torch.testing.assert_close(
+        experts(x, chosen, gate_up, down)[:-1], wanted[:-1], rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("pages", [1, 40])
+def test_selection(device, pages):
+    """Block 2 alone scores, so the others tie. Two blocks fit the budget."""
+    cache = torch.zeros(1, 16, 1, device=device)
+    cache[0, 2] = 1
+    indices = torch.tensor([0, 3, 9, 19, 22], device=device)
+    table = indices.new_zeros(5, pages)
+    selected = select_tokens(cache.new_ones(5, 2, 1), cache, table, indices, ratio=4, budget=8)
+    assert [sorted(row[row >= 0].tolist()) for row in selected] == [
+        [0],
+        [0, 1, 2, 3],
+        list(range(10)),
+        [0, 1, 2, 3, 8, 9, 10, 11],  # This token does not see itself.
+        [0, 1, 2, 3, 8, 9, 10, 11, 20, 21, 22],
+    ]
+
+
+def test_slices_change_nothing(monkeypatch):
+    llm = tiny()
+    wanted = llm.logits(ids_of(70))
+    monkeypatch.setattr(slicing, "_ELEMENTS", 15_000)
+    assert_rows_close(llm.logits(ids_of(70)), wanted)
+
+
+def test_padding_rows_of_nan_change_no_live_byte(device, monkeypatch):
+    """Here the padding rows claim to be tokens of requests in the batch, and of one outside it."""
+
+    def step(slots, indices, real):
+        llm = tiny(device)
+        llm.generate([ids_of(70), ids_of(71), ids_of(72)], max_tokens=2, ignore_eos=True)
+        engine = llm._engine
+        slots, indices = torch.tensor([slots, indices], dtype=torch.int32, device=device)
+        embeddings = engine.model.embed(slots)
+        embeddings[real:] = torch.nan
+        batch = Batch(slots, indices, engine._runner._page_table, slots.new_tensor([len(slots)]))
+        before = [view.clone() for views in engine.pool.layers for view in views.values()]
+        with monkeypatch.context() as patch, graphsplit.metadata(**batch._asdict()):
+            patch.setattr(graphsplit, "token_count", lambda: slots.new_tensor(real))
+            out = engine.model(slots, indices[:, None].repeat(1, 3), engine.pool.layers, embeddings)
+        after = [view for views in engine.pool.layers for view in views.values()]
+        changed = [
+            (old.view(torch.uint8) != new.view(torch.uint8)).flatten(1).any(1)[1:].tolist()
+            for old, new in zip(before, after, strict=True)
+        ]
+        return out[:real], changed, [view[1:].float().nan_to_num(1e9) for view in after]
+
+    wanted, wanted_changes, wanted_state = step([1, 3], [71, 73], real=2)
+    got, changes, state = step([1, 3, 3, 2, 1], [71, 73, 73, 71, 3], real=2)
+    assert_rows_close(got, wanted)
+    assert changes == wanted_changes
+    torch.testing.assert_close(state, wanted_state, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from qwen4exp import Prompt
+from qwen4exp.engine.requests import Request, Sampling
+from qwen4exp.engine.sampling import choose
+from tests.qwen4exp.support import tiny, tokens
+
+PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15, 0.0])
+DRAWS = 8000
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"temperature": 1e-300}, [0, 1, 0, 0, 0, 0]),
+        ({"top_k": 3}, [0, 0.4, 0, 0.3, 0.15, 0]),
+        ({"top_k": 10**30}, PROBABILITIES),
+        ({"top_p": 0.6}, [0, 0.4, 0, 0.3, 0, 0]),
+        ({"top_p": 0}, [0, 1, 0, 0, 0, 0]),
+        # Top-p applies to what top-k leaves: alone, it would keep three tokens.
+        ({"top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0, 0]),
+    ],
+)
+def test_distribution(device, settings, weights):
+    request = Request(Prompt([0]), Sampling(**{"temperature": 1, "seed": 0} | settings), 2)
+    choices = choose(PROBABILITIES.log().expand(DRAWS, -1).to(device), [request] * DRAWS)
+    counts = torch.tensor([choice.token for choice in choices]).bincount(minlength=6)
+    wanted = torch.as_tensor(weights) / sum(weights)
+    deviation = (DRAWS * wanted * (1 - wanted)).sqrt()
+    assert ((counts - DRAWS * wanted).abs() <= 4 * deviation).all()
+
+
+def test_each_request_has_its_own_settings(device):
+    settings = [{}, {"temperature": 5, "top_k": 1, "logprobs": 2}, {"logprobs": 99}]
+    requests = [Request(Prompt([0]), Sampling(**each), 2) for each in settings]
+    logits = torch.stack([PROBABILITIES.roll(shift) for shift in range(3)]).log().to(device)
+    choices = choose(logits, requests)
+    assert [choice.token for choice in choices] == [1, 2, 3]
+    assert [list(choice.top_logprobs) for choice in choices] == [[], [2, 4], [3, 5, 0, 2, 4, 1]]
+
+
+def test_seeds():
+    llm, prompts = tiny(), [[2, 3]] * 2
+    first, same = tokens(llm, prompts, temperature=1, seed=0)
+    assert first == same != tokens(llm, prompts, temperature=1, seed=1)[0]
+
+    torch.manual_seed(5)
+    unseeded = tokens(llm, prompts, temperature=1)
+    torch.manual_seed(5)
+    assert unseeded == tokens(llm, prompts, temperature=1)
+    assert unseeded[0] != unseeded[1]

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from qwen4exp import Qwen4ExpError
+from qwen4exp.config import parse_config, read_config
+from qwen4exp.engine import loop
+from qwen4exp.state import Layout, Pool
+from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, assert_rows_close, ids_of, tiny, tokens
+
+ODD = {"num_hidden_layers": 8, "ple_layer_ids": [1, 2], "hidden_size": 48, "linear_key_head_dim": 7}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_two_views_overlap(device, dtype):
+    pool = Pool(Layout(parse_config(TINY | ODD), dtype, torch.float32), 3, 5, torch.device(device))
+    blocks = [b.view(torch.uint8) for views in pool.layers for v in views.values() for b in v]
+    assert len(blocks) == (6 * 2 + 2 * 1 + 2 * 2) * 4 + 2 * 2 * 6
+
+    pool.memory.zero_()
+    for mark, block in enumerate(blocks, start=1):
+        block.fill_(mark)
+    # Counted in the pool's own memory, which also shows that each view lies in it.
+    assert pool.memory.bincount()[1:].tolist() == [block.numel() for block in blocks]
+
+
+def test_official_sizes():
+    layout = Layout(read_config(OFFICIAL_CONFIG), torch.bfloat16, torch.float32)
+    assert layout.page_bytes / layout.page_tokens == 25_344
+    assert round(layout.slot_bytes / 1e6, 1) == 115.7
+
+
+def test_recurrent_state_is_float32_by_default():
+    default, half = tiny(dtype="bfloat16"), tiny(recurrent_dtype="bfloat16")
+    assert {name: view.dtype for name, view in default._engine.pool.layers[0].items()} == {
+        "recurrent": torch.float32,
+        "conv_ring": torch.bfloat16,
+    }
+    assert half._engine.pool.layers[0]["recurrent"].dtype == torch.bfloat16
+    assert tokens(half, [ids_of(30)], 2) == tokens(tiny(), [ids_of(30)], 2)
+
+
+@pytest.mark.parametrize("length", [1, 2, 50])
+def test_reused_slot_starts_clean(device, length):
+    used = tiny(device, max_num_seqs=1)
+    tokens(used, [ids_of(200)])
+    assert torch.equal(used.logits(ids_of(length)), tiny(device).logits(ids_of(length)))
+
+
+@pytest.mark.parametrize("size", [250_000, 1_000_000, 3_000_000])
+def test_sized_by_option(size):
+    engine = tiny(pool_bytes=size, max_model_len=None)._engine
+    assert size - engine.pool.layout.page_bytes < len(engine.pool.memory) <= size
+    assert engine.max_len == engine.pool.pages * 64
+
+
+def test_sized_from_free_memory(monkeypatch):
+    def size(free):
+        monkeypatch.setattr(loop, "free_bytes", lambda device: free)
+        return len(tiny(max_model_len=None)._engine.pool.memory)
+
+    assert 0 < size(20_000_000) < size(40_000_000) < 40_000_000
+    assert size(10**10) == size(10**11), "it takes no more than its requests can use"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pool_bytes": 1000}, "has 1,000 bytes, but one request needs"),
+        ({"pool_bytes": 250_000}, "max_model_len is 512, but the state pool holds 64 tokens"),
+        ({"pool_bytes": 10**15, "max_num_seqs": 10**9}, "are free. Lower pool_bytes"),
+    ],
+)
+def test_pool_that_cannot_serve(options, message):
+    with pytest.raises(Qwen4ExpError, match=message):
+        tiny(**options)
+
+
+@pytest.mark.parametrize("kind", ["linear_attention", "full_attention"])
+def test_one_kind_of_layer(kind):
+    config = TINY | {"layer_types": [kind] * 4}
+    whole, chunked = (tiny(config=config, max_num_batched_tokens=n) for n in (256, 5))
+    assert_rows_close(chunked.logits(ids_of(80)), whole.logits(ids_of(80)))
