@@ -23,7 +23,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import cases, modes
+from benchmarks import cases, modes, qwen
 
 TOKENS = (1, 16, 256, 2048)
 SIZES = (2048, 1536, 1024, 512, 256, 128, 64, 32, 16, 8)
@@ -40,7 +40,11 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
     "cold": {name: (cases.cold_start, name) for name in ("graphsplit", "stock")},
+    "qwen4exp": {"bench": (qwen.steps,)},
+    "loading": {"four layers": (qwen.loading,)},
 }
+# These compile while they are timed, or fill the card, so each job gets the machine to itself.
+SOLITARY = {"cold", "qwen4exp"}
 
 
 def _run_job(name: Any, job: Job, ready: Any, turns: list[Any], side_by_side: bool) -> Any:
@@ -90,9 +94,8 @@ def run_jobs(jobs: dict[Any, Job]) -> dict[Any, Any]:
 
 def measure(sections: list[str]) -> dict[str, dict[str, Any]]:
     jobs = {(s, name): job for s in sections for name, job in SECTIONS[s].items()}
-    # A cold start is all compiling, so it gets the machine to itself.
-    batches = [{key: job for key, job in jobs.items() if key[0] != "cold"}]
-    batches += [{key: job} for key, job in jobs.items() if key[0] == "cold"]
+    batches = [{key: job for key, job in jobs.items() if key[0] not in SOLITARY}]
+    batches += [{key: job} for key, job in jobs.items() if key[0] in SOLITARY]
     results: dict[str, dict[str, Any]] = {section: {} for section in sections}
     for batch in filter(None, batches):
         for (section, name), result in run_jobs(batch).items():
@@ -125,6 +128,9 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
     if splitting := results.get("splitting"):
         ratio = splitting["320 layers"] / splitting["32 layers"] / 10
         yield "splitting time per layer, 320 layers over 32", ratio, "at most", 1.3
+    for row in results.get("loading", {}).get("four layers", {}).values():
+        shards = (row["peak, GB"] - row["kept, GB"]) / row["shard, GB"]
+        yield "loading, host memory above the weights, over one shard", shards, "at most", 1
 
 
 def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
@@ -144,11 +150,15 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
             table.add_row(f"{size} tokens", f"{seconds:.2f}")
         table.add_row("the padding check", f"{row['padding check']:.2f}")
         yield table
-    if "traffic" in results:
-        table = Table("traffic", *next(iter(results["traffic"].values())))
-        for name, row in results["traffic"].items():
-            table.add_row(name, *(f"{figure:.2f}" for figure in row.values()))
-        yield table
+    grids = {"traffic": results.get("traffic")}
+    for section in ("qwen4exp", "loading"):
+        grids |= {f"{section}, {job}": rows for job, rows in results.get(section, {}).items()}
+    for title, rows in grids.items():
+        if rows:
+            table = Table(title, *next(iter(rows.values())))
+            for name, row in rows.items():
+                table.add_row(name, *(f"{figure:.2f}" for figure in row.values()))
+            yield table
     if "memory" in results:
         table = Table("sizes recorded", "allocator, MiB", "device, MiB")
         for order, row in results["memory"].items():
@@ -168,8 +178,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
-    if not has_gpu and set(arguments.only) != {"splitting"}:
-        parser.error("there is no GPU here. Only `--only splitting` runs without one.")
+    if not has_gpu and not set(arguments.only) <= {"splitting", "loading"}:
+        parser.error("there is no GPU here. Only `--only splitting loading` runs without one.")
 
     results = measure(arguments.only)
     setup = f"{torch.cuda.get_device_name() if has_gpu else 'CPU'}, torch {torch.__version__}"

@@ -9,9 +9,10 @@ import pytest
 from tests.support import counting
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", "docs/usage.md", "docs/modes.md", "docs/padding.md", "docs/qwen4exp.md"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/modes.md", "docs/padding.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_code_blocks(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     script = tmp_path / "page.py"

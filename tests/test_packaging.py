@@ -1,4 +1,4 @@
-"""The package installs, and its backend is found by name, outside the checkout."""
+"""The packages install, and the backend and the command work outside the checkout."""
 
 import os
 import shutil
@@ -33,7 +33,8 @@ def run(*command, **settings):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_install(tmp_path, route):
     source, site, pip = tmp_path / "source", tmp_path / "site", [sys.executable, "-m", "pip"]
-    shutil.copytree(ROOT / "graphsplit", source / "graphsplit")
+    for package in ("graphsplit", "qwen4exp"):
+        shutil.copytree(ROOT / package, source / package)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     if route == "wheel":
@@ -48,7 +49,8 @@ def test_install(tmp_path, route):
 
     (entry_points,) = site.glob("graphsplit-*.dist-info/entry_points.txt")
     assert "[torch_dynamo_backends]" in entry_points.read_text()
-    output = run(
-        sys.executable, "-c", PROGRAM, cwd=site, env=os.environ | {"PYTHONPATH": str(site)}
-    )
+    outside = {"cwd": site, "env": os.environ | {"PYTHONPATH": str(site)}}
+    output = run(sys.executable, "-c", PROGRAM, **outside)
     assert output.split() == [str(site / "graphsplit" / "__init__.py"), "1"]
+    words = "generate tiny --random-weights --mode eager --ids 5,6 --max-tokens 3 --ignore-eos"
+    assert len(run(site / "bin" / "qwen4exp", *words.split(), **outside).split(",")) == 3

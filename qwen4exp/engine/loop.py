@@ -19,6 +19,8 @@ from qwen4exp.state import Layout, Pool
 _SHARE_OF_FREE_MEMORY = 0.9
 # A step's intermediates, in and out of graphs, as a count of float32 copies of its streams.
 _WORKSPACE_COPIES = 48
+# What the ops gather takes as much room in a small step as in a large one.
+_WORKSPACE_MIN_TOKENS = 1024
 _LOGIT_ROWS_AT_ONCE = 256
 
 
@@ -84,11 +86,10 @@ def _make_pool(config: Config, settings: Settings) -> tuple[Pool, int]:
     """Also returns the length of the longest request that it serves."""
     layout = Layout(config, settings.dtype, settings.recurrent_dtype)
     wanted = settings.max_model_len or config.max_position_embeddings
-    streams = settings.max_num_batched_tokens * config.hc_count * config.hidden_size
+    tokens = max(settings.max_num_batched_tokens, _WORKSPACE_MIN_TOKENS)
+    workspace = _WORKSPACE_COPIES * tokens * config.hc_count * config.hidden_size * 4
     free = free_bytes(settings.device)
-    size = (
-        settings.pool_bytes or int(free * _SHARE_OF_FREE_MEMORY) - 4 * _WORKSPACE_COPIES * streams
-    )
+    size = settings.pool_bytes or int(free * _SHARE_OF_FREE_MEMORY) - workspace
     slots, pages = layout.divide(size, settings.max_num_seqs, wanted)
     if (needed := layout.bytes_for(slots, pages)) > free:
         raise Qwen4ExpError(

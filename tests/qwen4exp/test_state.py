@@ -58,7 +58,7 @@ def test_sized_from_free_memory(monkeypatch):
         monkeypatch.setattr(loop, "free_bytes", lambda device: free)
         return len(tiny(max_model_len=None)._engine.pool.memory)
 
-    assert 0 < size(20_000_000) < size(40_000_000) < 40_000_000
+    assert 0 < size(60_000_000) < size(80_000_000) < 80_000_000
     assert size(10**10) == size(10**11), "it takes no more than its requests can use"
 
 
