@@ -27,13 +27,8 @@ CONTEXT, STEPS = 1024, 24
 SHARD_BYTES = 10**9
 
 
-def steps(alone: Alone) -> dict[str, dict[str, float]]:
-    """The modes take turns, because each holds 41 GB."""
-    with alone():
-        return {mode: _steps_in(mode) for mode in ("eager", "breakable", "compiled")}
-
-
-def _steps_in(mode: str) -> dict[str, float]:
+def steps(alone: Alone, mode: str) -> dict[str, float]:
+    """Always has the machine to itself."""
     start = time.perf_counter()
     llm = qwen4exp.LLM.random(
         "bench", mode=mode, max_model_len=8192, max_num_seqs=16, progress_bar=False
@@ -55,7 +50,7 @@ def _steps_in(mode: str) -> dict[str, float]:
     return figures
 
 
-def loading(alone: Alone) -> dict[str, dict[str, float]]:
+def loading(alone: Alone) -> dict[str, float]:
     """Four layers in the official layout. On a GPU, the PLE table alone stays on the host."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with tempfile.TemporaryDirectory() as name, alone():
@@ -64,7 +59,7 @@ def loading(alone: Alone) -> dict[str, dict[str, float]]:
         options: dict[str, Any] = {"max_model_len": 64, "max_num_seqs": 1, "ple_on_host": True}
         peak = _peak_growth(lambda: qwen4exp.LLM(folder, "eager", progress_bar=False, **options))
         shard = max(path.stat().st_size for path in folder.iterdir())
-    return {device.type: {"kept, GB": kept / 1e9, "shard, GB": shard / 1e9, "peak, GB": peak / 1e9}}
+    return {"kept, GB": kept / 1e9, "shard, GB": shard / 1e9, "peak, GB": peak / 1e9}
 
 
 def _write_checkpoint(folder: Path, device: torch.device) -> int:

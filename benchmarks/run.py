@@ -40,7 +40,7 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
     "cold": {name: (cases.cold_start, name) for name in ("graphsplit", "stock")},
-    "qwen4exp": {"bench": (qwen.steps,)},
+    "qwen4exp": {mode: (qwen.steps, mode) for mode in ("eager", "breakable", "compiled")},
     "loading": {"four layers": (qwen.loading,)},
 }
 # These compile while they are timed, or fill the card, so each job gets the machine to itself.
@@ -128,7 +128,7 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
     if splitting := results.get("splitting"):
         ratio = splitting["320 layers"] / splitting["32 layers"] / 10
         yield "splitting time per layer, 320 layers over 32", ratio, "at most", 1.3
-    for row in results.get("loading", {}).get("four layers", {}).values():
+    if row := results.get("loading", {}).get("four layers"):
         shards = (row["peak, GB"] - row["kept, GB"]) / row["shard, GB"]
         yield "loading, host memory above the weights, over one shard", shards, "at most", 1
 
@@ -150,12 +150,9 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
             table.add_row(f"{size} tokens", f"{seconds:.2f}")
         table.add_row("the padding check", f"{row['padding check']:.2f}")
         yield table
-    grids = {"traffic": results.get("traffic")}
-    for section in ("qwen4exp", "loading"):
-        grids |= {f"{section}, {job}": rows for job, rows in results.get(section, {}).items()}
-    for title, rows in grids.items():
-        if rows:
-            table = Table(title, *next(iter(rows.values())))
+    for section in ("traffic", "qwen4exp", "loading"):
+        if rows := results.get(section):
+            table = Table(section, *next(iter(rows.values())))
             for name, row in rows.items():
                 table.add_row(name, *(f"{figure:.2f}" for figure in row.values()))
             yield table
