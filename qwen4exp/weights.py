@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import empty_on_host, free_bytes
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.slicing import ELEMENTS
 
 TABLE = "ngram_embedding.weight"
-_DRAWN_AT_ONCE = 2**26
 
 
 def allocate(
@@ -46,7 +46,7 @@ def randomize(model: Qwen4Exp, seed: int) -> None:
         mean, deviation = _distribution(name, parameter)
         generator = torch.Generator(parameter.device)
         generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        for part in parameter.view(-1).split(_DRAWN_AT_ONCE):
+        for part in parameter.view(-1).split(ELEMENTS):
             drawn = torch.empty_like(part, dtype=torch.float32)
             part.copy_(drawn.normal_(mean, deviation, generator=generator))
 

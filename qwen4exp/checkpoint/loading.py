@@ -1,7 +1,7 @@
-"""Check a checkpoint against the model from its headers alone, then stream it in shard by shard."""
+"""Check a checkpoint against the model from its headers alone, then stream it in."""
 
-import itertools
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from qwen4exp import slicing
 from qwen4exp.checkpoint.files import Stored, list_tensors, opened
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import read_config
@@ -45,16 +46,26 @@ def inspect(folder: Path) -> tuple[Qwen4Exp, list[Stored]]:
 
 def load(model: Qwen4Exp, stored: list[Stored], progress_bar: bool = True) -> None:
     views = _destinations(model, stored)
-    shards = [(path, [*tensors]) for path, tensors in itertools.groupby(stored, lambda t: t.shard)]
     console = Console(stderr=True)
-    for path, tensors in track(shards, "Loading", console=console, disable=not progress_bar):
-        with opened(path) as file:
-            for tensor in tensors:
-                views[tensor.name].copy_(file.get_tensor(tensor.name))
-        del file  # Its pages count as ours for as long as it is mapped.
+    for shard, parts in track(_reads(stored), "Loading", console=console, disable=not progress_bar):
+        with opened(shard) as file:
+            for name, rows in parts:
+                views[name][rows].copy_(file.get_slice(name)[rows])
     for name, module in model.named_modules():
         if isinstance(module, NgramTable):
             _check_hash(name, module)
+
+
+def _reads(stored: list[Stored]) -> list[tuple[Path, list[tuple[str, slice]]]]:
+    """What was read of a shard stays in memory until it is closed, so it is opened many times."""
+    reads: dict[tuple[Path, int], list[tuple[str, slice]]] = {}
+    done = 0
+    for shard, name, shape, _ in stored:
+        row = math.prod(shape[1:])
+        for rows in slicing.slices(shape[0], row):
+            reads.setdefault((shard, done // slicing.ELEMENTS), []).append((name, rows))
+            done += (rows.stop - rows.start) * row
+    return [(shard, parts) for (shard, _), parts in reads.items()]
 
 
 def _destinations(model: Qwen4Exp, stored: list[Stored]) -> dict[str, Tensor]:

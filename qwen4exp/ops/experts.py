@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.slicing import slices
+from qwen4exp.slicing import slices
 
 
 def tile_by_expert(chosen: Tensor, expert_count: int, tile_rows: int) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import graphsplit
 from qwen4exp.ops.batch import SCRATCH, Batch, current_batch
 from qwen4exp.ops.history import look_back
 from qwen4exp.ops.norm import norm
-from qwen4exp.ops.slicing import slices
+from qwen4exp.slicing import slices
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:

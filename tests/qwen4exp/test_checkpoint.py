@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qwen4exp
-from qwen4exp import Qwen4ExpError, weights
+from qwen4exp import Qwen4ExpError, slicing, weights
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import read_config
 from qwen4exp.model import Qwen4Exp
@@ -135,6 +135,13 @@ def test_save_pretrained(tmp_path, with_vision, original_format):
         oracle = randomized(transformers.Qwen4ExpForCausalLM(config))
     oracle.save_pretrained(tmp_path, save_original_format=original_format)
     assert_rows_close(load(tmp_path).logits(IDS), oracle_logits(oracle, IDS))
+
+
+def test_tensors_are_read_in_parts(oracle, saved, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(slicing, "ELEMENTS", 1000)
+        llm = load(saved)
+    assert_rows_close(llm.logits(IDS), oracle_logits(oracle, IDS))
 
 
 def test_stored_dtype_is_converted(folder):

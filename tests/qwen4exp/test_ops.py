@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphsplit
-from qwen4exp.ops import slicing
+from qwen4exp import slicing
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.experts import experts
 from qwen4exp.ops.gdn import delta_chunk, delta_step
@@ -93,7 +93,7 @@ def test_selection(device, pages):
 def test_slices_change_nothing(monkeypatch):
     llm = tiny()
     wanted = llm.logits(ids_of(70))
-    monkeypatch.setattr(slicing, "_ELEMENTS", 15_000)
+    monkeypatch.setattr(slicing, "ELEMENTS", 15_000)
     assert_rows_close(llm.logits(ids_of(70)), wanted)
 
 
