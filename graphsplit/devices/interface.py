@@ -64,21 +64,24 @@ class Device(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._lock = threading.Lock()
-        self._holder: int | None = None
+        self._lock: Any = threading.RLock()  # For its record of the owner. It is never re-entered.
+        # A method of ours could be interrupted on its way to the lock, which would then stay held.
+        self.release: Callable[[], None] = self._lock.release
         self._pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 
     def acquire(self) -> bool:
         """Waits for another thread, but not for an op body further up this very call."""
-        thread = threading.get_ident()
-        if self._holder == thread or not self._lock.acquire(timeout=PATIENCE_SECONDS):
+        if self._lock._is_owned():
             return False
-        self._holder = thread
-        return True
+        try:
+            return self._take_over()
+        except BaseException:
+            if self._lock._is_owned():
+                self.release()
+            raise
 
-    def release(self) -> None:
-        self._holder = None
-        self._lock.release()
+    def _take_over(self) -> bool:
+        return self._lock.acquire(timeout=PATIENCE_SECONDS)
 
     def pool(self, name: Hashable) -> Pool:
         pool = self._pools.get(name)

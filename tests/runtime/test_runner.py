@@ -335,6 +335,23 @@ def test_model_called_from_an_op_body(machine):
         compare()
 
 
+def test_interrupt_while_taking_the_device_leaves_it_free(machine, monkeypatch):
+    fast, take_over = machine.compile(simple), interface.Device._take_over
+    machine.check(simple, fast=fast)
+
+    def interrupted(device):
+        take_over(device)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(interface.Device, "_take_over", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            fast(machine.randn(4, 6))
+    with counting() as grown:
+        fast(machine.randn(4, 6))
+    assert (grown.replays, grown.fallbacks) == (1, 0)
+
+
 def test_thread_that_a_body_waits_for_does_not_disturb_a_replay(machine, monkeypatch):
     monkeypatch.setattr(interface, "PATIENCE_SECONDS", 0.01)
 
