@@ -1,6 +1,6 @@
 """Qwen4Exp (Qwen3.8-Flash-Next) on graphsplit. Only the names listed here are public."""
 
-from qwen4exp.engine.requests import Prompt
+from qwen4exp.engine.prompts import Prompt
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.llm import LLM, Completion
 

@@ -121,29 +121,25 @@ def parse_config(whole: Mapping[str, Any]) -> Config:
             if value is None:
                 raise Qwen4ExpError(f"{name} is missing, and has no default. Add it.")
             values[name] = integer(name, value, least=0 if name == "seed" else 1)
+    ple_ids = _integers("ple_layer_ids", given.get("ple_layer_ids"), 1, values["num_hidden_layers"])
     config = Config(
         **values,
         **_rotary(given),
         rms_norm_eps=number("rms_norm_eps", given["rms_norm_eps"]),
         output_gate_type=one_of("output_gate_type", given["output_gate_type"], ("sigmoid", "silu")),
-        eos_token_ids=token_ids_in(given, "eos_token_id"),
+        eos_token_ids=token_ids("eos_token_id", given.get("eos_token_id")),
         qsa_layers=_qsa_layers(given),
-        ple_layers=tuple(
-            sorted(
-                {n - 1 for n in _integers(given, "ple_layer_ids", 1, given["num_hidden_layers"])}
-            )
-        ),
+        ple_layers=tuple(sorted({n - 1 for n in ple_ids})),
     )
     _check_together(config)
     return config
 
 
-def token_ids_in(given: Mapping[str, Any], name: str) -> tuple[int, ...]:
-    return _integers(given, name, 0, 2**31)
+def token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return _integers(name, value, 0, 2**31)
 
 
-def _integers(given: Mapping[str, Any], name: str, least: int, most: int) -> tuple[int, ...]:
-    value = given.get(name)
+def _integers(name: str, value: Any, least: int, most: int) -> tuple[int, ...]:
     items = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return tuple(integer(f"each of {name}", item, least, most) for item in items)
 
@@ -168,13 +164,15 @@ def _qsa_layers(given: Mapping[str, Any]) -> tuple[int, ...]:
 def _rotary(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {"rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [11, 11, 10]}
     rope = {name: given.get(name, default) for name, default in defaults.items()}
-    for name in ("rope_parameters", "rope_scaling"):
-        rope |= _mapping(name, given.get(name, {}))
+    new, old = (_mapping(name, given.get(name, {})) for name in ("rope_parameters", "rope_scaling"))
+    rope |= {**new, **old}
     for name in ("rope_type", "type"):
         one_of(name, rope.get(name, "default"), ["default"])
+    if new and old and new != old:
+        raise Qwen4ExpError("rope_parameters and rope_scaling differ. Keep only one of them.")
     one_of("mrope_interleaved", rope.get("mrope_interleaved", True), [True])
     share = number("partial_rotary_factor", rope["partial_rotary_factor"], most=1)
-    sections = _integers(rope, "mrope_section", 0, 2**31)
+    sections = _integers("mrope_section", rope["mrope_section"], 0, 2**31)
     if len(sections) != 3:
         raise Qwen4ExpError("mrope_section must list three sizes: time, height and width.")
     return {

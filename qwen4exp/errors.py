@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -24,7 +25,7 @@ def integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> in
 
 def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not math.isfinite(value) or not least <= value <= most:
+    if not is_number or not least <= value <= min(most, sys.float_info.max):
         raise Qwen4ExpError(f"{name} must be a number {_span(least, most)}, not {value!r:.80}.")
     return float(value)
 

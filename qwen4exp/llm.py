@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from qwen4exp import weights
 from qwen4exp.checkpoint import files, loading
 from qwen4exp.engine.loop import Engine
-from qwen4exp.engine.requests import Prompt, Request, Sampling, checked_ids
+from qwen4exp.engine.prompts import Prompt, checked_ids, plain
+from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.errors import Qwen4ExpError, integer
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.presets import config_from
@@ -27,7 +28,7 @@ class Completion:
     token_ids: list[int]
     """The new tokens, with the stop token if there was one."""
     text: str | None
-    """Without the stop token. None if the checkpoint has no tokenizer."""
+    """Without the stop token and special tokens. None if the checkpoint has no tokenizer."""
     finish_reason: str
     """Either "stop" or "length"."""
     logprobs: list[float]
@@ -92,11 +93,13 @@ class LLM:
         top_k: int = 0,
         top_p: float = 1,
         seed: int | None = None,
-        stop_token_ids: Sequence[int] = (),
+        stop_token_ids: Collection[int] | None = None,
         ignore_eos: bool = False,
         logprobs: int = 0,
     ) -> list[Completion]:
         """One completion for each prompt, in order. A bad prompt raises before any is run."""
+        if stop_token_ids is None or isinstance(stop_token_ids, Set):
+            stop_token_ids = list(stop_token_ids or ())
         stop_ids = checked_ids("stop_token_ids", stop_token_ids, self._engine.model.config)
         sampling = Sampling(
             max_tokens=integer("max_tokens", max_tokens),
@@ -107,9 +110,8 @@ class LLM:
             stop_ids=frozenset([*stop_ids, *(() if ignore_eos else self._eos_ids)]),
             logprobs=logprobs,
         )
-        if isinstance(prompts, str | Prompt) or not isinstance(prompts, Iterable):
-            prompts = [prompts]
-        return [self._completion(request) for request in self._run([*prompts], sampling)]
+        requests = self._run(_listed(prompts), sampling)
+        return [self._completion(index, request) for index, request in enumerate(requests)]
 
     def logits(self, prompt: PromptLike) -> Tensor:
         """After each token of the prompt: [tokens, vocabulary], in float32 on the CPU."""
@@ -138,7 +140,7 @@ class LLM:
         return requests
 
     def _prompt(self, given: Any) -> Prompt:
-        if isinstance(given, int):
+        if isinstance(given := plain(given), int):
             raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")
         if not isinstance(given, str):
             return given if isinstance(given, Prompt) else Prompt(given)
@@ -148,15 +150,28 @@ class LLM:
             raise Qwen4ExpError(f"character {error.start} is not valid Unicode.") from None
         return Prompt(self._tokenizer.encode(given) if given else [])
 
-    def _completion(self, request: Request) -> Completion:
+    def _completion(self, index: int, request: Request) -> Completion:
         ids, reason = request.generated, str(request.finish_reason)
         if reason == "not finite":
             raise Qwen4ExpError(
-                f"the logits are not finite after {len(request.tokens):,} tokens. Check the "
-                "weights for NaN. If the dtype is float16, it may have overflowed: use bfloat16."
+                f"prompt {index}: the logits are not finite after {len(request.tokens):,} tokens. "
+                "Check the weights for NaN. If the dtype is float16, it may have overflowed: use "
+                "bfloat16."
             )
         text = self._tokenizer.decode(ids[:-1] if reason == "stop" else ids)
         return Completion(ids, text, reason, request.logprobs, request.top_logprobs)
+
+
+def _listed(prompts: Any) -> list[Any]:
+    if isinstance(prompts, Mapping | Set):  # Its keys, or its items in any order, would be run.
+        raise Qwen4ExpError(
+            f"prompts must be a list, not a {type(prompts).__name__}. "
+            "Of a tokenizer's output, pass the input_ids, without padding."
+        )
+    prompts = plain(prompts)
+    return (
+        [prompts] if isinstance(prompts, str) or not isinstance(prompts, Iterable) else [*prompts]
+    )
 
 
 def _allocate(model: Qwen4Exp, settings: Settings) -> None:

@@ -91,7 +91,8 @@ def config_from(source: Any) -> Config:
         return parse_config(source)
     if hasattr(source, "to_dict"):
         return parse_config(source.to_dict())
-    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).exists():
+    if isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source)):
+        path = Path(source).expanduser()
         return read_config(path / "config.json" if path.is_dir() else path)
     raise Qwen4ExpError(
         f"{source!r:.200} is not a preset ({', '.join(PRESETS)}), a config or the path of one."

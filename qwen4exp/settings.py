@@ -1,12 +1,13 @@
 """The options of an `LLM`, checked before any weight is read."""
 
-import difflib
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
 import graphsplit
+from graphsplit.errors import suggest
+from graphsplit.options import Options
 from qwen4exp.errors import Qwen4ExpError, integer, one_of
 from qwen4exp.ops.batch import PER_TOKEN
 
@@ -53,11 +54,15 @@ class Settings:
         names = [field.name for field in fields(cls) if field.init]
         own = {name: given.pop(name) for name in names if name in given}
         settings = cls(**{name: value for name, value in own.items() if value is not None})
-        for name in given:
-            if near := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
-                raise Qwen4ExpError(f"there is no option {name!r}. Did you mean {near[0]!r}?")
         if "token_dims" in given:
             raise Qwen4ExpError("the engine sets token_dims itself. Leave that option out.")
+        names += [field.name for field in fields(Options) if field.name != "token_dims"]
+        for name in given:
+            if name not in names:
+                raise Qwen4ExpError(
+                    f"there is no option {name!r}.{suggest(name, names)} The options are "
+                    f"{', '.join(names)}. Those for sampling go to `generate`."
+                )
         settings.wrap_options |= {name: value for name, value in given.items() if value is not None}
         graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # Checks them.
         return settings

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from qwen4exp.config import Config
-from qwen4exp.errors import Qwen4ExpError
 
 LayerState = dict[str, Tensor]
 """A layer's views of the pool, each [blocks, ...]. Block 0 is scratch."""
@@ -55,18 +54,13 @@ class Layout:
         """With the scratch block of each kind."""
         return (slots + 1) * self.slot_bytes + (pages + 1) * self.page_bytes
 
-    def divide(self, size: int, requests: int, tokens: int) -> tuple[int, int]:
+    def divide(self, size: int, requests: int, tokens: int, promised: int) -> tuple[int, int]:
         """The slots and pages in `size` bytes, for at most so many requests of so many tokens.
 
-        Where memory is short, one request of full length comes first, and slots get at most half.
+        Where memory is short, pages for `promised` tokens come first, and slots get at most half.
         """
-        if size < self.bytes_for(1, 1):
-            raise Qwen4ExpError(
-                f"the state pool has {max(size, 0):,} bytes, but one request needs "
-                f"{self.bytes_for(1, 1):,}. Free some memory, or set a larger pool_bytes."
-            )
         longest = self.pages_for(tokens)
-        for_slots = min(size // 2, size - self.bytes_for(0, longest))
+        for_slots = min(size // 2, size - self.bytes_for(0, self.pages_for(promised)))
         slots = max(1, min(requests, for_slots // self.slot_bytes))
         pages = (size - self.bytes_for(slots, 0)) // max(self.page_bytes, 1)
         return slots, min(pages, slots * longest) if self.page_bytes else slots * longest

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from qwen4exp.config import read_config, read_json, token_ids_in
+from qwen4exp.config import read_config, read_json, token_ids
 from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.presets import PRESETS
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
@@ -26,10 +27,16 @@ class Stored(NamedTuple):
 def folder_of(checkpoint: Any) -> Path:
     """The folder itself, or the download of a hub name."""
     if isinstance(checkpoint, str | os.PathLike):
-        if (folder := Path(checkpoint).expanduser()).is_dir():
-            return folder
+        # Unlike pathlib, os.path does not raise for a name that is too long or has no home.
+        if os.path.isdir(folder := os.path.expanduser(checkpoint)):
+            return Path(folder)
+        if checkpoint in PRESETS:
+            raise Qwen4ExpError(
+                f"{checkpoint!r} is not a folder, but a preset with no weights. "
+                "Use `LLM.random`, or pass --random-weights."
+            )
         is_name = isinstance(checkpoint, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", checkpoint)
-        if is_name and not folder.exists():
+        if is_name and not os.path.exists(folder):
             return _download(str(checkpoint))
     raise Qwen4ExpError(
         f"{str(checkpoint)!r:.200} is not a folder, nor a hub name of the form owner/name. "
@@ -56,10 +63,12 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def stop_ids_in(folder: Path) -> tuple[int, ...]:
-    """Those of generation_config.json, where config.json lacks the end of a turn."""
-    path = folder / "generation_config.json"
-    return token_ids_in(read_json(path), "eos_token_id") if path.exists() else ()
+def stop_ids_in(folder: Path) -> list[int]:
+    """Those outside the text config, which lacks the end of a turn."""
+    ids: list[int] = []
+    for path in filter(Path.exists, [folder / "config.json", folder / "generation_config.json"]):
+        ids += token_ids(f"eos_token_id in {path}", read_json(path).get("eos_token_id"))
+    return ids
 
 
 def list_tensors(folder: Path) -> list[Stored]:
@@ -81,12 +90,26 @@ def list_tensors(folder: Path) -> list[Stored]:
 
 def _shards(folder: Path) -> dict[Path, set[str]]:
     """Each with the tensors that the index lists for it."""
-    if (folder / _SINGLE).exists():
-        return {folder / _SINGLE: set()}
-    if not (folder / _INDEX).exists():
-        if found := sorted(folder.glob("model*.safetensors")):
-            return {shard: set() for shard in found}
-        raise Qwen4ExpError(f"{folder} has no weights: it needs {_SINGLE} or {_INDEX}.")
+    found, single = sorted(folder.glob("model*.safetensors")), folder / _SINGLE
+    # Saving one file over shards leaves their index behind.
+    if found == [single] or not (folder / _INDEX).exists():
+        if not found:
+            raise Qwen4ExpError(f"{folder} has no weights: it needs {_SINGLE} or {_INDEX}.")
+        return {shard: set() for shard in found}
+    shards = _indexed(folder)
+    if single in found and single not in shards:
+        raise Qwen4ExpError(
+            f"{folder} has both {_SINGLE} and the shards of {_INDEX}. Remove the older of the two."
+        )
+    if absent := [shard.name for shard in shards if not shard.exists()]:
+        raise Qwen4ExpError(
+            f"{folder} lacks shards that {_INDEX} lists: {', '.join(absent)}. "
+            "Copy or download them again."
+        )
+    return shards
+
+
+def _indexed(folder: Path) -> dict[Path, set[str]]:
     weight_map = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         raise Qwen4ExpError(f"{folder / _INDEX} has no weight_map. Mend or replace it.")
@@ -104,5 +127,7 @@ def opened(shard: Path) -> Iterator[Any]:
         with safe_open(shard, "pt") as file:
             yield file
     except (OSError, SafetensorError) as error:
-        state = f"is truncated or damaged ({error})" if shard.exists() else "is missing"
-        raise Qwen4ExpError(f"the shard {shard} {state}. Copy or download it again.") from None
+        raise Qwen4ExpError(
+            f"the shard {shard} is truncated or damaged ({error}). Copy or download it again; "
+            "in a git clone, run `git lfs pull`."
+        ) from None

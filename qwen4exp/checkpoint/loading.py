@@ -39,7 +39,8 @@ def inspect(folder: Path) -> tuple[Qwen4Exp, list[Stored]]:
             problems[_PROBLEMS_SHOWN:] = [f"and {more:,} more"]
         raise Qwen4ExpError(
             "\n  ".join([f"the weights in {folder} do not fit its config.json:", *problems])
-            + "\nCheck that all files come from one model, or copy or download it again."
+            + "\nCheck that all files come from one model, saved with its head, or copy or "
+            "download it again."
         )
     return model, stored
 

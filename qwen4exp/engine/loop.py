@@ -2,14 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from qwen4exp.config import Config
-from qwen4exp.engine.requests import Prompt, Request, Sampling, checked_prompt
+from qwen4exp.engine.prompts import Prompt, checked_prompt
+from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.sampling import Choice, choose
-from qwen4exp.engine.scheduler import Scheduler
+from qwen4exp.engine.scheduler import Chunk, Scheduler
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import free_bytes
 from qwen4exp.model import Qwen4Exp
@@ -30,7 +33,8 @@ class Engine:
         self.pool, self.max_len = _make_pool(model.config, settings)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self._runner = Runner(model, self.pool, settings, self.max_len)
-        self._runner.warm_up()
+        with self._own_modes():
+            self._runner.warm_up()
 
     def add(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
         """Queue a request. A bad one raises here, before it can meet any other."""
@@ -43,12 +47,19 @@ class Engine:
     def cancel(self, request: Request) -> None:
         self._finish(request, request.finish_reason or "cancelled")
 
-    @torch.inference_mode()
     def step(self) -> None:
         """If this raises, the running requests' state is lost: cancel them."""
-        chunks = sorted(self.scheduler.next_batch(), key=lambda chunk: chunk.length > 1)
-        if not chunks:
-            return
+        if chunks := sorted(self.scheduler.next_batch(), key=lambda chunk: chunk.length > 1):
+            with self._own_modes():
+                self._compute(chunks)
+
+    @contextmanager
+    def _own_modes(self) -> Iterator[None]:
+        """A caller's autocast would change dtypes that the pool and the graphs have fixed."""
+        with torch.inference_mode(), torch.autocast(self.settings.device.type, enabled=False):
+            yield
+
+    def _compute(self, chunks: Sequence[Chunk]) -> None:
         hidden = self._runner.run(chunks)
         last_rows: dict[Request, int] = {}
         for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
@@ -90,7 +101,17 @@ def _make_pool(config: Config, settings: Settings) -> tuple[Pool, int]:
     workspace = _WORKSPACE_COPIES * tokens * config.hc_count * config.hidden_size * 4
     free = free_bytes(settings.device)
     size = settings.pool_bytes or int(free * _SHARE_OF_FREE_MEMORY) - workspace
-    slots, pages = layout.divide(size, settings.max_num_seqs, wanted)
+    if size < (least := layout.bytes_for(1, 1)):
+        fix = (
+            "Set a larger pool_bytes."
+            if settings.pool_bytes
+            else f"{free:,} are free, and a step's workspace takes {workspace:,}. Free some "
+            "memory, lower max_num_batched_tokens, or set pool_bytes."
+        )
+        raise Qwen4ExpError(
+            f"the state pool has {max(size, 0):,} bytes, but one request needs {least:,}. {fix}"
+        )
+    slots, pages = layout.divide(size, settings.max_num_seqs, wanted, settings.max_model_len or 1)
     if (needed := layout.bytes_for(slots, pages)) > free:
         raise Qwen4ExpError(
             f"the state pool would take {needed:,} bytes, but {free:,} are free. Lower pool_bytes."

@@ -24,7 +24,6 @@ class Runner:
         shape = pool.slots + 1, pool.layout.pages_for(max_len)
         self._page_table = torch.full(shape, SCRATCH, dtype=torch.int32, device=settings.device)
 
-    @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
         """The hidden state of each token. Chunks of one token must come first."""
         for request, start, _ in chunks:
@@ -52,7 +51,6 @@ class Runner:
         positions = self._tensor([request.position(index) for request, index in rows])
         return self._call(ids, positions, embeddings, batch)
 
-    @torch.inference_mode()
     def warm_up(self) -> None:
         """Compile and record every batch that can come, on the scratch slot."""
         sizes = self._settings.wrap_options["capture_sizes"]

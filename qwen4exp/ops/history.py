@@ -2,6 +2,9 @@
 
 Those rows live in a ring, at their index modulo its length. So nothing is shifted, and a reused
 slot needs no clearing: what lies before index 0 is never taken from it.
+
+A call reads all that it needs of a ring before it writes to it. A kernel must keep that order
+across its programs: in a prefill, late rows overwrite what early rows read.
 """
 
 import torch

@@ -13,6 +13,7 @@ from qwen4exp import Qwen4ExpError, slicing, weights
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import read_config
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.tokenizer import tokenizer_in
 from tests.qwen4exp.support import (
     OFFICIAL_CONFIG,
     TINY,
@@ -202,15 +203,36 @@ def test_bad_tensor_is_named(folder, name, value, message):
 
 
 @pytest.mark.usefixtures("no_allocation")
-@pytest.mark.parametrize("kept", [None, 0, 20, -1])
+@pytest.mark.parametrize("kept", [0, 20, -1])
 def test_bad_shard_is_named(folder, kept):
     shard = sorted(folder.glob("*.safetensors"))[2]
-    if kept is None:
+    shard.write_bytes(shard.read_bytes()[:kept])
+    with pytest.raises(Qwen4ExpError, match=f"{shard.name} is truncated"):
+        load(folder)
+
+
+@pytest.mark.usefixtures("no_allocation")
+def test_missing_shards_are_named(folder):
+    first, _, third, *_ = sorted(folder.glob("*.safetensors"))
+    first.unlink()
+    third.unlink()
+    with pytest.raises(Qwen4ExpError, match=f"lacks shards .*: {first.name}, {third.name}. Copy"):
+        load(folder)
+
+
+def test_two_saves_in_one_folder(oracle, folder):
+    shards = [*folder.glob("*.safetensors")]
+    save_file(read(folder), folder / "model.safetensors")
+    with pytest.raises(Qwen4ExpError, match="Remove the older"):
+        load(folder)
+    for shard in shards:
         shard.unlink()
-    else:
-        shard.write_bytes(shard.read_bytes()[:kept])
-    state = "is missing" if kept is None else "is truncated"
-    with pytest.raises(Qwen4ExpError, match=f"{shard.name} {state}"):
+    assert_rows_close(load(folder).logits(IDS), oracle_logits(oracle, IDS))
+
+
+def test_index_stays_in_its_folder(folder):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"a": "../model.safetensors"}}))
+    with pytest.raises(Qwen4ExpError, match="no file beside it"):
         load(folder)
 
 
@@ -232,7 +254,7 @@ def test_hash_that_leaves_the_table(folder):
 
 
 def test_no_checkpoint(tmp_path, saved):
-    for given in (tmp_path / "absent", str(tmp_path / "absent"), "tiny", saved / INDEX, None):
+    for given in (tmp_path / "absent", "a" * 5000, "~no one", "tiny", saved / INDEX, None):
         with pytest.raises(Qwen4ExpError, match="is not a folder"):
             load(given)
     with pytest.raises(Qwen4ExpError, match=r"cannot read .*config.json"):
@@ -255,15 +277,33 @@ def test_hub_name(oracle, saved, tmp_path, monkeypatch):
         load("owner/other")
 
 
+def test_download_takes_every_file_that_is_read(folder, tokenizer, monkeypatch):
+    def snapshot(name, allow_patterns):
+        names = sorted(path.name for path in folder.iterdir())
+        wanted = huggingface_hub.utils.filter_repo_objects(
+            [*names, "pytorch_model.bin"], allow_patterns=allow_patterns
+        )
+        assert [*wanted] == names
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: folder / file)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    assert load("owner/tiny").generate("10234")[0].text
+
+
 @pytest.mark.hub
 def test_hub_model_of_another_kind():
     with pytest.raises(Qwen4ExpError, match="model_type must be 'qwen4_exp'"):
         qwen4exp.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", **small())
 
 
-def test_stop_ids_of_the_generation_config(folder):
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_stop_ids_outside_the_text_config(folder, file):
     (whole,) = tokens(load(folder), [IDS])
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [whole[3], 1]}))
+    (folder / file).write_text(json.dumps({"eos_token_id": "end", "text_config": TINY}))
+    with pytest.raises(Qwen4ExpError, match=f"eos_token_id in .*/{file} must be"):
+        load(folder)
+    (folder / file).write_text(json.dumps({"eos_token_id": [whole[3], 1], "text_config": TINY}))
     (completion,) = load(folder).generate([IDS])
     assert completion.token_ids == whole[: whole.index(whole[3]) + 1]
 
@@ -273,6 +313,7 @@ def test_text(folder, tokenizer):
     of_text, of_ids = load(folder).generate([text, tokenizer.encode(text)], ignore_eos=True)
     assert of_text.token_ids == of_ids.token_ids
     assert of_text.text == tokenizer.decode(of_text.token_ids, skip_special_tokens=True) != ""
+    assert tokenizer_in(folder).decode([0, *tokenizer.encode(text), 1]) == text
 
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(Qwen4ExpError, match="cannot load the tokenizer"):

@@ -38,6 +38,7 @@ def test_control_characters_are_shown_and_not_sent(capsys):
     ("words", "message"),
     [
         (["absent", "--ids", "1"], "'absent' is not a folder"),
+        (["tiny", "--ids", "1"], "pass --random-weights"),
         (["absent", "--ids", "1", "--top-p", "7"], "top_p must be"),
         (["tiny", "--random-weights", "--ids", "999"], "outside the vocabulary"),
         (["tiny", "--random-weights", "--prompt", ""], "the prompt is empty"),

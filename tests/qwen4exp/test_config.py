@@ -49,6 +49,10 @@ def test_names_of_qsa(name):
     assert parse_config(TINY | {"layer_types": kinds}).qsa_layers == (0, 2)
 
 
+def test_head_may_be_tied_beside_the_text_config():
+    assert parse_config({"text_config": TINY, "tie_word_embeddings": True}).tie_word_embeddings
+
+
 def test_interval_stands_in_for_layer_types():
     assert parse_config(TINY | {"full_attention_interval": 2}).qsa_layers == (1, 3)
 
@@ -76,6 +80,7 @@ def test_ordinary_files(tmp_path, encoding):
         ({"attention_bias": True}, "attention_bias must be False"),
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "not 'yarn'"),
+        ({"rope_scaling": {"rope_type": "default"}}, "rope_parameters and rope_scaling differ"),
         ({"rope_parameters": {}}, "partial_rotary_factor is 64"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantized"),
     ],

@@ -3,11 +3,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 import graphsplit
 from qwen4exp import Prompt, Qwen4ExpError
 from qwen4exp.engine.requests import Sampling
-from tests.qwen4exp.support import EOS, TINY, ids_of, is_idle, load, oracle_logits, tiny, tokens
+from qwen4exp.settings import Settings
+from tests.qwen4exp.support import (
+    EOS,
+    TINY,
+    assert_rows_close,
+    ids_of,
+    is_idle,
+    load,
+    oracle_logits,
+    tiny,
+    tokens,
+)
 
 PROMPTS = [ids_of(length) for length in (70, 1, 33, 2, 131, 8)]
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "seed": 11}
@@ -61,7 +73,7 @@ def test_more_requests_than_slots():
 def test_stop_tokens():
     llm = tiny()
     (whole,) = tokens(llm, [[5, 6, 7]], 20)
-    (stopped,) = llm.generate([[5, 6, 7]], 20, stop_token_ids=[whole[6]], ignore_eos=True)
+    (stopped,) = llm.generate([[5, 6, 7]], 20, stop_token_ids={whole[6]}, ignore_eos=True)
     assert stopped.token_ids == whole[: whole.index(whole[6]) + 1]
     assert stopped.finish_reason == "stop"
     assert stopped.text == bytes(stopped.token_ids[:-1]).decode(errors="replace")
@@ -96,10 +108,31 @@ def test_logprobs(oracle, saved, device, sampling):
 
 def test_forms_of_a_prompt():
     llm, ids = tiny(), list("né".encode())
-    forms = ["né", tuple(ids), torch.tensor(ids), torch.tensor(ids).numpy(), Prompt(ids)]
-    assert tokens(llm, iter(forms)) == tokens(llm, [ids]) * 5
+    tensor = torch.tensor(ids)
+    forms = ["né", tuple(ids), tensor, [*tensor], tensor.numpy(), Prompt(ids)]
+    assert tokens(llm, iter(forms)) == tokens(llm, [ids]) * 6
     assert tokens(llm, "né") == tokens(llm, torch.tensor([ids]))
     assert llm.generate([]) == []
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [
+        (transformers.BatchEncoding({"input_ids": [[2]]}), "pass the input_ids"),
+        ({"a", "b"}, "not a set"),
+        (torch.tensor([2, 3]), "ids in a list"),
+        (torch.tensor(3), "ids in a list"),
+    ],
+)
+def test_what_is_no_list_of_prompts(prompts, message):
+    with pytest.raises(Qwen4ExpError, match=message):
+        tiny().generate(prompts)
+
+
+def test_callers_autocast_changes_nothing(device):
+    with torch.autocast(device, torch.bfloat16):
+        got = tiny(device, mode="breakable", capture_sizes=[256]).logits(PROMPTS[0])
+    assert_rows_close(got, tiny(device).logits(PROMPTS[0]))
 
 
 BAD_PROMPTS = [
@@ -108,7 +141,7 @@ BAD_PROMPTS = [
     ([2] * 512, "too long: it has 512 tokens, and there is room for 511"),
     ([2, 256], "token 1 is 256, outside the vocabulary"),
     ([-1], "token 0 is -1, outside the vocabulary"),
-    ([2.0], "token 0 is 2.0"),
+    ([2.0], "token 0 is 2.0, not an integer"),
     ([[2]], r"token 0 is \[2\]"),
     (5, r"\[\[1, 2, 3\]\]"),
     (None, "must be a list of integers"),
@@ -117,6 +150,7 @@ BAD_PROMPTS = [
     (Prompt([2], embeddings=torch.full((1, 64), torch.nan)), "finite"),
     (Prompt([2], positions=torch.zeros(3, 1)), "tensor of integers"),
     (Prompt([2], positions=torch.full((3, 1), 2**40)), "positions must be from 0 to 4,095"),
+    (Prompt([2], positions=torch.full((3, 1), -1)), "positions must be from 0"),
 ]
 
 
@@ -138,6 +172,8 @@ def test_bad_prompt_harms_no_other_request(prompt, message):
         {"max_tokens": 2.5},
         {"temperature": -1},
         {"temperature": float("nan")},
+        {"temperature": float("inf")},
+        {"temperature": 2**1024},
         {"top_k": -2},
         {"top_p": 1.5},
         {"seed": "a"},
@@ -145,7 +181,7 @@ def test_bad_prompt_harms_no_other_request(prompt, message):
         {"stop_token_ids": [256]},
         {"stop_token_ids": 3},
     ],
-    ids=str,
+    ids=lambda sampling: str(sampling)[:30],
 )
 def test_bad_sampling(sampling):
     with pytest.raises(Qwen4ExpError, match=next(iter(sampling))):
@@ -158,6 +194,8 @@ def test_bad_sampling(sampling):
         ({"mode": "breakble"}, "Did you mean 'breakable'"),
         ({"max_num_seq": 2}, "Did you mean 'max_num_seqs'"),
         ({"capture_size": [2]}, "Did you mean 'capture_sizes'"),
+        ({"max_tokens": 2}, "ple_on_host, .* simulate, .* go to `generate`"),
+        ({"config": "a" * 5000}, "is not a preset"),
         ({"dtype": torch.int8}, "dtype must be 'bfloat16'"),
         ({"max_num_seqs": 0}, "max_num_seqs must be an integer of at least 1"),
         ({"max_model_len": 5000}, "from 2 to 4096"),
@@ -170,6 +208,13 @@ def test_bad_sampling(sampling):
 def test_bad_options(options, message):
     with pytest.raises(graphsplit.GraphsplitError, match=message):
         tiny(**options)
+
+
+@pytest.mark.parametrize(
+    ("most", "sizes"), [(5, [2, 4, 5]), (900, [2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 900])]
+)
+def test_default_capture_sizes(most, sizes):
+    assert Settings(max_num_batched_tokens=most).wrap_options["capture_sizes"] == sizes
 
 
 def test_interrupt_frees_everything():
@@ -191,7 +236,7 @@ def test_nan_logits_give_no_token(device, sampling):
     llm = tiny(device)
     wanted = tokens(llm, [[8]], 2)
     llm._engine.model.embed_tokens.weight[9] = torch.nan
-    with pytest.raises(Qwen4ExpError, match="not finite"):
+    with pytest.raises(Qwen4ExpError, match="prompt 1: the logits are not finite"):
         tokens(llm, [[8], [9]], **sampling)
     assert tokens(llm, [[8]], 2) == wanted
 

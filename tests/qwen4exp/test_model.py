@@ -127,6 +127,16 @@ def test_random_weights_follow_the_seed(device):
         assert (weight != other[name]).all()
 
 
+def test_router_ranks_in_float32():
+    """In bfloat16, the probabilities of these eight logits would be equal."""
+    moe, seen = tiny(dtype="bfloat16")._engine.model.layers[0].mlp, []
+    logits = torch.tensor([[2, 0, 7, 1, 3, 6, 4, 5]]).bfloat16() / 2**14
+    moe.gate.register_forward_hook(lambda *_: logits)
+    moe.experts.register_forward_pre_hook(lambda _, args: seen.append(args[1].tolist()))
+    moe(torch.ones(1, 64).bfloat16())
+    assert seen == [[[2, 5]]]
+
+
 def test_rotary_frequencies_stay_float32():
     full, half = (tiny(dtype=dtype)._engine.model.rotary for dtype in ("float32", "bfloat16"))
     positions = torch.full((1, 3), 200_000)

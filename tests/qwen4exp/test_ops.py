@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import graphsplit
 from qwen4exp import slicing
-from qwen4exp.ops.batch import Batch
+from qwen4exp.ops.batch import SCRATCH, Batch
 from qwen4exp.ops.experts import experts
-from qwen4exp.ops.gdn import delta_chunk, delta_step
+from qwen4exp.ops.gdn import delta_chunk, delta_step, gdn
 from qwen4exp.ops.history import look_back
+from qwen4exp.ops.norm import norm
 from qwen4exp.ops.qsa import select_tokens
 from tests.qwen4exp.support import assert_rows_close, ids_of, tiny
 
@@ -38,6 +39,22 @@ def test_look_back_over_any_batches(steps, taps, dilation, spare):
         got = look_back(whole[slots, indices], ring, batch, taps, dilation, before_start=7)
         wanted = [padded[slot, index : index + reach + 1 : dilation] for slot, index in rows]
         assert torch.equal(got, torch.stack(wanted))
+
+
+def test_no_live_place_is_written_twice_in_one_go(monkeypatch):
+    """A CPU keeps the last of such writes, but a GPU keeps any."""
+    llm, store, places = tiny(), torch.Tensor.__setitem__, []
+    pool = llm._engine.pool.memory.untyped_storage().data_ptr()
+
+    def watched(tensor, index, value):
+        if isinstance(index, tuple) and tensor.untyped_storage().data_ptr() == pool:
+            places.append(torch.stack(index, 1)[index[0] != SCRATCH])
+        store(tensor, index, value)
+
+    monkeypatch.setattr(torch.Tensor, "__setitem__", watched)
+    llm.logits(ids_of(70))
+    assert len(places) == 3 + 2 + 3, "GDN's rings, PLE's, and QSA's caches and ring"
+    assert all(len(each.unique(dim=0)) == len(each) for each in places)
 
 
 @pytest.mark.parametrize("length", [2, 63, 64])
@@ -90,6 +107,33 @@ def test_selection(device, pages):
     ]
 
 
+def test_scores_that_bfloat16_would_tie_are_ranked(device):
+    cache = torch.zeros(1, 16, 2, dtype=torch.bfloat16, device=device)
+    cache[0, :2, 0], cache[0, 1, 1] = 1, 2**-10
+    index = torch.tensor([7], device=device)
+    selected = select_tokens(cache.new_ones(1, 1, 2), cache, index[None] * 0, index, 4, budget=4)
+    assert selected[0, :4].tolist() == [4, 5, 6, 7]
+
+
+def test_norm_rounds_once(device):
+    x, weight = torch.randn(9, 32, device=device).bfloat16(), torch.randn(32, device=device) / 100
+    weight = weight.bfloat16()
+    assert torch.equal(norm(x, weight, 1e-6), norm(x.float(), weight.float(), 1e-6).bfloat16())
+
+
+def test_gdn_computes_and_keeps_float32_from_bfloat16(device):
+    """A decode row and a prefill, both from earlier state."""
+    shapes = (6, 32), (6, 2), (6, 2), (32, 1, 4), (2,), (2,), (3, 3, 32)
+    inputs = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
+    half = torch.randn(3, 2, 8, 8, device=device)
+    full = half.clone()
+    slots, indices = torch.tensor([[1, 2, 2, 2, 2, 2], [9, 4, 5, 6, 7, 8]], device=device)
+    with graphsplit.metadata(**Batch(slots, indices, None, slots.new_tensor([1, 6]))._asdict()):
+        wanted = gdn(*(x.float() for x in inputs), full)
+        assert torch.equal(gdn(*inputs, half), wanted.bfloat16())
+    assert_rows_close(half, full, 1e-6)
+
+
 def test_slices_change_nothing(monkeypatch):
     llm = tiny()
     wanted = llm.logits(ids_of(70))
@@ -120,7 +164,7 @@ def test_padding_rows_of_nan_change_no_live_byte(device, monkeypatch):
         return out[:real], changed, [view[1:].float().nan_to_num(1e9) for view in after]
 
     wanted, wanted_changes, wanted_state = step([1, 3], [71, 73], real=2)
-    got, changes, state = step([1, 3, 3, 2, 1], [71, 73, 73, 71, 3], real=2)
+    got, changes, state = step([1, 3, 3, 2, 1], [71, 73, 73, 10**6, 3], real=2)
     assert_rows_close(got, wanted)
     assert changes == wanted_changes
     torch.testing.assert_close(state, wanted_state, rtol=1e-4, atol=1e-4)

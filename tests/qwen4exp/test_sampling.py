@@ -42,6 +42,12 @@ def test_each_request_has_its_own_settings(device):
     assert [list(choice.top_logprobs) for choice in choices] == [[], [2, 4], [3, 5, 0, 2, 4, 1]]
 
 
+def test_logprobs_of_bfloat16_logits_are_float32(device):
+    logits = torch.randn(1, 500, device=device).bfloat16()
+    (choice,) = choose(logits, [Request(Prompt([0]), Sampling(), 2)])
+    assert choice.logprob == pytest.approx(logits.double().log_softmax(-1).max().item(), abs=1e-5)
+
+
 def test_seeds():
     llm, prompts = tiny(), [[2, 3]] * 2
     first, same = tokens(llm, prompts, temperature=1, seed=0)

@@ -16,6 +16,8 @@ def test_no_two_views_overlap(device, dtype):
     blocks = [b.view(torch.uint8) for views in pool.layers for v in views.values() for b in v]
     assert len(blocks) == (6 * 2 + 2 * 1 + 2 * 2) * 4 + 2 * 2 * 6
 
+    assert all(block.storage_offset() % 256 == 0 for block in blocks), "kernels count on it"
+
     pool.memory.zero_()
     for mark, block in enumerate(blocks, start=1):
         block.fill_(mark)
@@ -53,6 +55,14 @@ def test_sized_by_option(size):
     assert engine.max_len == engine.pool.pages * 64
 
 
+def test_short_memory_is_shared_unless_a_length_was_asked_for():
+    options = {"pool_bytes": 3_000_000, "max_num_seqs": 64}
+    pool = tiny(max_model_len=None, **options)._engine.pool
+    assert pool.slots == 1_500_000 // pool.layout.slot_bytes > 1
+    longer = 64 * (pool.pages + 5)
+    assert tiny(max_model_len=longer, **options).max_model_len == longer
+
+
 def test_sized_from_free_memory(monkeypatch):
     def size(free):
         monkeypatch.setattr(loop, "free_bytes", lambda device: free)
@@ -68,6 +78,7 @@ def test_sized_from_free_memory(monkeypatch):
         ({"pool_bytes": 1000}, "has 1,000 bytes, but one request needs"),
         ({"pool_bytes": 250_000}, "max_model_len is 512, but the state pool holds 64 tokens"),
         ({"pool_bytes": 10**15, "max_num_seqs": 10**9}, "are free. Lower pool_bytes"),
+        ({"max_num_batched_tokens": 10**8}, "workspace takes .* lower max_num_batched_tokens"),
     ],
 )
 def test_pool_that_cannot_serve(options, message):

@@ -1,0 +1,74 @@
+"""A prompt, and the checks that it passes on its way into the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from qwen4exp.config import Config
+from qwen4exp.errors import Qwen4ExpError, is_integer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Token ids with more to them, such as the output of a vision encoder."""
+
+    token_ids: Sequence[int]
+    embeddings: Tensor | None = None
+    """[tokens, hidden], in place of those of the ids. PLE still hashes the ids."""
+    positions: Tensor | None = None
+    """[3, tokens]: time, height and width. New tokens follow the largest, on all three axes."""
+
+
+def plain(given: Any) -> Any:
+    """Tensors and arrays as Python's lists and numbers."""
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def checked_ids(name: str, given: Any, config: Config) -> list[int]:
+    if not isinstance(ids := plain(given), list | tuple | range):
+        raise Qwen4ExpError(f"{name} must be a list of integers, not {given!r:.80}.")
+    ids = [plain(token) for token in ids]
+    for index, token in enumerate(ids):
+        if not is_integer(token) or not 0 <= token < config.vocab_size:
+            fault = "outside the vocabulary" if is_integer(token) else "not an integer"
+            raise Qwen4ExpError(
+                f"in {name}, token {index} is {token!r:.80}, {fault}. "
+                f"Give a flat list of ids from 0 to {config.vocab_size - 1}."
+            )
+    return [int(token) for token in ids]
+
+
+def checked_prompt(prompt: Prompt, config: Config, longest: int) -> Prompt:
+    ids = checked_ids("the prompt", prompt.token_ids, config)
+    if not ids:
+        raise Qwen4ExpError("the prompt is empty. Give it at least one token.")
+    if len(ids) > longest:
+        raise Qwen4ExpError(
+            f"the prompt is too long: it has {len(ids):,} tokens, and there is room for "
+            f"{longest:,}. Shorten it. The limit is the least of max_model_len, what pool_bytes "
+            f"holds and the model's {config.max_position_embeddings:,} positions."
+        )
+    embeddings, positions = prompt.embeddings, prompt.positions
+    if embeddings is not None:
+        _check_tensor("embeddings", embeddings, [len(ids), config.hidden_size], is_float=True)
+        if not embeddings.isfinite().all():
+            raise Qwen4ExpError("embeddings must be finite, but hold NaN or infinity.")
+    if positions is not None:
+        _check_tensor("positions", positions, [3, len(ids)], is_float=False)
+        if int(positions.min()) < 0 or int(positions.max()) >= config.max_position_embeddings:
+            last = config.max_position_embeddings - 1
+            raise Qwen4ExpError(f"positions must be from 0 to {last:,}.")
+    return Prompt(ids, embeddings, positions)
+
+
+def _check_tensor(name: str, given: Any, shape: list[int], is_float: bool) -> None:
+    if isinstance(given, Tensor):
+        if [*given.shape] == shape and given.is_floating_point() == is_float:
+            return
+        found = f"{given.dtype} of shape {[*given.shape]}"
+    else:
+        found = f"a {type(given).__name__}"
+    kind = "floats" if is_float else "integers"
+    raise Qwen4ExpError(f"{name} must be a tensor of {kind} of shape {shape}, not {found}.")
