@@ -51,8 +51,8 @@ class CudaDevice(Device):
         self._workspace_pool = torch.cuda.graph_pool_handle()
         self._last_stream = torch.cuda.current_stream(device)
 
-    def _take_over(self) -> bool:
-        if _torch.is_stream_capturing() or not super()._take_over():
+    def _begin_turn(self) -> bool:
+        if _torch.is_stream_capturing():
             return False
         if _torch.current_stream_id(self.device.index) != self._last_stream.stream_id:
             stream = torch.cuda.current_stream(self.device)

@@ -5,12 +5,13 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 Replay = Callable[[], Any]
+T = TypeVar("T")
 
 
 # Longer than a recording takes. It is a limit at all because the holder may be waiting for us.
@@ -64,24 +65,35 @@ class Device(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._lock: Any = threading.RLock()  # For its record of the owner. It is never re-entered.
-        # A method of ours could be interrupted on its way to the lock, which would then stay held.
-        self.release: Callable[[], None] = self._lock.release
+        self._lock = threading.RLock()  # Never re-entered, but it knows its owner.
+        self._holder: int | None = None
         self._pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 
-    def acquire(self) -> bool:
-        """Waits for another thread, but not for an op body further up this very call."""
-        if self._lock._is_owned():
-            return False
-        try:
-            return self._take_over()
-        except BaseException:
-            if self._lock._is_owned():
-                self.release()
-            raise
+    def in_turn(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Runs `work` with the device to itself. None if the device is busy.
 
-    def _take_over(self) -> bool:
-        return self._lock.acquire(timeout=PATIENCE_SECONDS)
+        Waits for another thread, but not for an op body further up this very call.
+        """
+        thread = threading.get_ident()
+        if self._holder == thread:
+            return None
+        try:
+            if not self._lock.acquire(timeout=PATIENCE_SECONDS):
+                return None
+            self._holder = thread
+            return work(*args) if self._begin_turn() else None
+        finally:
+            # An interrupt can land in any Python call, so none comes before the release.
+            if self._holder == thread:
+                self._holder = None
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # This thread never got it.
+                pass
+
+    def _begin_turn(self) -> bool:
+        """False if the device is taken by other code than ours."""
+        return True
 
     def pool(self, name: Hashable) -> Pool:
         pool = self._pools.get(name)

@@ -151,7 +151,8 @@ class Runner:
         is_another_layer = self._follows_another_layer(recording.key, _addresses(function, inputs))
 
         if threading.get_ident() not in shape.warm_threads:
-            return self._try_out(function, shape, inputs, instead)
+            results = self._device.in_turn(self._try_out, function, shape, inputs)
+            return self.fall_back(_BUSY, instead) if results is None else results
         if not self._recordings.has_room_for(recording):
             return self.fall_back(_FULL, instead)
         recording.speculative = recording.calls == 1
@@ -165,11 +166,7 @@ class Runner:
         self._last_missed_key, self._last_missed_parameters = key, parameters
         return parameters != last_parameters and self._recordings.knows(last_key)
 
-    def _try_out(
-        self, function: Recordable, shape: Shape, inputs: Sequence[Any], instead: Instead
-    ) -> Sequence[Any]:
-        if not self._device.acquire():
-            return self.fall_back(_BUSY, instead)
+    def _try_out(self, function: Recordable, shape: Shape, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             progress.trials += 1
             # The first trial lets a library set itself up, and the second lets it skip its syncs.
@@ -180,8 +177,6 @@ class Runner:
         except CaptureError as error:
             shape.note_failure(error.reason)
             raise
-        finally:
-            self._device.release()
 
         last_hazard, self._last_hazard = self._last_hazard, next(iter(trial.scope.found), None)
         if self._last_hazard is None:
@@ -220,8 +215,15 @@ class Runner:
         shape = recording.key[0]
         if shape.written and _shares_memory(recording, inputs):
             return self.fall_back(_SHARED_MEMORY, instead)
-        if not self._device.acquire():
-            return self.fall_back(_BUSY, instead)
+        outcome = self._device.in_turn(self._use_pool, function, recording, inputs)
+        if outcome is None or isinstance(outcome, Reason):
+            return self.fall_back(outcome or _BUSY, instead)
+        return outcome
+
+    def _use_pool(
+        self, function: Recordable, recording: Recording, inputs: Sequence[Any]
+    ) -> Sequence[Any] | Reason:
+        shape = recording.key[0]
         try:
             pool = recording.pool or self._pool_for(function, inputs)
             if self._borrower is None or not (
@@ -233,11 +235,10 @@ class Runner:
             shape.note_failure(error.reason)
             raise
         finally:
-            self._device.release()
             if shape.written:
                 # Autograd must learn of writes that went past the dispatcher.
                 torch.autograd.graph.increment_version([inputs[i] for i in shape.written])
-        return self.fall_back(_SHARED_MEMORY, instead)
+        return _SHARED_MEMORY
 
     def _record_or_replay(
         self, function: Recordable, recording: Recording, pool: Pool, inputs: Sequence[Any]

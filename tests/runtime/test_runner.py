@@ -1,10 +1,13 @@
 """A call takes effect exactly once, and never silently wrong."""
 
 import gc
+import itertools
 import random
+import sys
 import threading
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -13,6 +16,7 @@ from torch import Tensor
 
 import graphsplit
 from graphsplit.devices import graph_device, interface
+from graphsplit.devices.simulated import SimulatedDevice
 from graphsplit.runtime.recordings import CALLS_BEFORE_EVICTING
 from tests.support import (
     Machine,
@@ -335,21 +339,28 @@ def test_model_called_from_an_op_body(machine):
         compare()
 
 
-def test_interrupt_while_taking_the_device_leaves_it_free(machine, monkeypatch):
-    fast, take_over = machine.compile(simple), interface.Device._take_over
-    machine.check(simple, fast=fast)
+def test_interrupt_at_any_point_leaves_the_device_free():
+    """Python raises one on entering a function, or when a built-in one returns."""
+    device = SimulatedDevice(torch.device("cpu"))
+    for point in itertools.count():
+        events = itertools.count()
 
-    def interrupted(device):
-        take_over(device)
-        raise KeyboardInterrupt
+        def interrupt(frame, event, _, point=point, events=events):
+            is_ours = frame.f_code.co_filename == interface.__file__
+            if is_ours and event in ("call", "c_return") and next(events) == point:
+                raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch:
-        patch.setattr(interface.Device, "_take_over", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            fast(machine.randn(4, 6))
-    with counting() as grown:
-        fast(machine.randn(4, 6))
-    assert (grown.replays, grown.fallbacks) == (1, 0)
+        sys.setprofile(interrupt)
+        try:
+            device.in_turn(int)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        with ThreadPoolExecutor(1) as other:
+            assert device.in_turn(int) == other.submit(device.in_turn, int).result() == 0
+    assert point >= 4
 
 
 def test_thread_that_a_body_waits_for_does_not_disturb_a_replay(machine, monkeypatch):
