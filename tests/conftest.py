@@ -1,8 +1,15 @@
+import os
+
 import pytest
 import torch
 
 from graphsplit import opaque, registry, unmatched
 from tests.support import Machine
+
+# Workers that each spin on every core make small ops several times slower.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
