@@ -72,8 +72,7 @@ class Runner:
             graphsplit.warm_up(self._model, lambda n: step(n, n <= widest), progress_bar=shown)
 
     def _call(self, ids: Tensor, positions: Tensor, embeddings: Tensor, batch: Batch) -> Tensor:
-        # A prompt's chunk of one token counts as a decode: the ops tell a first token by its index.
-        graphs = self._decode_graphs if len(batch.prefill_starts) == 1 else self._prefill_graphs
+        graphs = self._decode_graphs if batch.is_decode else self._prefill_graphs
         with graphsplit.metadata(**batch._asdict()), graphsplit.use_graphs(graphs):
             return self._model(ids, positions, self._pool.layers, embeddings)
 

@@ -28,9 +28,14 @@ class Batch(NamedTuple):
     prefill_starts: Tensor
     """[prefills + 1]: the first row of each request with several rows, then the row count."""
 
+    @property
+    def is_decode(self) -> bool:
+        """Every request has one row. That may be a prompt's: a first token shows by its index."""
+        return len(self.prefill_starts) == 1
+
     def prefill_bounds(self) -> list[int]:
         """`prefill_starts` on the host. A decode batch, which is captured whole, does not wait."""
-        return self.prefill_starts.tolist() if len(self.prefill_starts) > 1 else [len(self.slots)]
+        return [len(self.slots)] if self.is_decode else self.prefill_starts.tolist()
 
 
 def current_batch() -> Batch:
