@@ -1,13 +1,10 @@
 """Qwen4Exp at real widths: whole engine steps, and the host memory that loading takes."""
 
-import functools
 import json
 import os
-import statistics
 import tempfile
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,39 +12,42 @@ import torch
 from safetensors.torch import save_file
 
 import qwen4exp
-from benchmarks.cases import Alone, seconds
+from benchmarks.cases import Alone
 from qwen4exp import weights
+from qwen4exp.bench import run as bench
+from qwen4exp.bench.report import floor_ms
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import parse_config
-from qwen4exp.engine.requests import Sampling
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.presets import PRESETS
 
-CONTEXT, STEPS = 1024, 24
 SHARD_BYTES = 10**9
 
 
-def steps(alone: Alone, mode: str) -> dict[str, float]:
-    """Always has the machine to itself."""
-    start = time.perf_counter()
-    llm = qwen4exp.LLM.random(
-        "bench", mode=mode, max_model_len=8192, max_num_seqs=16, progress_bar=False
-    )
-    figures, engine = {"ready, s": time.perf_counter() - start}, llm._engine
-    torch.manual_seed(0)
-    prompts = torch.randint(engine.model.config.vocab_size, (16, CONTEXT))
-    prefill = functools.partial(llm.generate, prompts[:1], max_tokens=1)
-    figures["prefill, ms"] = 1e3 * statistics.median(seconds(prefill) for _ in range(3))
-    for batch in (1, 16):
-        sampling = Sampling(max_tokens=STEPS + 2 * batch)
-        requests = [engine.add(qwen4exp.Prompt(ids.tolist()), sampling) for ids in prompts[:batch]]
-        while not requests[-1].generated:
-            engine.step()
-        median = statistics.median(seconds(engine.step) for _ in range(STEPS))
-        figures[f"decode of {batch}, ms"] = 1e3 * median
-        for request in requests:
-            engine.cancel(request)
-    return figures
+def steps(alone: Alone) -> dict[str, Any]:
+    """`qwen4exp bench`. It always has the machine to itself."""
+    return bench.run(progress_bar=False)
+
+
+def targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    for mode in ("breakable", "compiled"):
+        own = figures["modes"][mode]
+        short, wide, long = (row["ms"] for row in own["decodes"])
+        yield f"{mode}: decode of 1 over its floor", short / floor_ms(figures, 0), "at most", 1.7
+        speed = figures["transformers"]["decode_ms"] / short
+        yield f"{mode}: its speed over transformers", speed, "at least", 15
+        yield f"{mode}: decode of 16 over its floor", wide / floor_ms(figures, 1), "at most", 1.7
+        yield f"{mode}: decode at 128k over 1k", long / short, "at most", 1.2
+        for batch, row in zip((1, 16), own["decodes"], strict=False):
+            yield (
+                f"{mode}: launches in a decode of {batch}, over 900",
+                row["launches"] / 900,
+                "at most",
+                1,
+            )
+        rate = 4096e3 / own["prefills"][-1]["ms"]
+        yield f"{mode}: prefill, over 22,000 tokens/s", rate / 22_000, "at least", 1
+        yield f"{mode}: other memory, over 4 GB", own["extra_bytes"] / 4e9, "at most", 1
 
 
 def loading(alone: Alone) -> dict[str, float]:
@@ -75,7 +75,7 @@ def _write_checkpoint(folder: Path, device: torch.device) -> int:
             shards.append({})
         shards[-1][name] = view
     for index, shard in enumerate(filter(None, shards)):
-        copies = {name: view.to("cpu", copy=True) for name, view in shard.items()}
+        copies = {name: view.to("cpu", copy=True).contiguous() for name, view in shard.items()}
         save_file(copies, folder / f"model-{index}.safetensors")
     named = model.named_parameters()
     return sum(p.nbytes for name, p in named if p.is_cpu or name.endswith(weights.TABLE))

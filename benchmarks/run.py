@@ -20,10 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
-from benchmarks import cases, modes, qwen
+from benchmarks import cases, gdn, modes, qwen
+from qwen4exp.bench.report import report
 
 TOKENS = (1, 16, 256, 2048)
 SIZES = (2048, 1536, 1024, 512, 256, 128, 64, 32, 16, 8)
@@ -40,7 +41,8 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
     "cold": {name: (cases.cold_start, name) for name in ("graphsplit", "stock")},
-    "qwen4exp": {mode: (qwen.steps, mode) for mode in ("eager", "breakable", "compiled")},
+    "qwen4exp": {"bench": (qwen.steps,)},
+    "gdn": {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
     "loading": {"four layers": (qwen.loading,)},
 }
 # These compile while they are timed, or fill the card, so each job gets the machine to itself.
@@ -128,12 +130,22 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
     if splitting := results.get("splitting"):
         ratio = splitting["320 layers"] / splitting["32 layers"] / 10
         yield "splitting time per layer, 320 layers over 32", ratio, "at most", 1.3
+    if "qwen4exp" in results:
+        yield from qwen.targets(results["qwen4exp"]["bench"])
+    for name, row in results.get("gdn", {}).items():
+        bound = 1 if name.startswith("decode") else 1.2
+        yield (
+            f"GDN {name}, over flash-linear-attention",
+            row["ours"] / row["peer"],
+            "at most",
+            bound,
+        )
     if row := results.get("loading", {}).get("four layers"):
         shards = (row["peak, GB"] - row["kept, GB"]) / row["shard, GB"]
         yield "loading, host memory above the weights, over one shard", shards, "at most", 1
 
 
-def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
+def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
     if steps := results.get("steps", {}) | results.get("modes", {}) | results.get("llama", {}):
         table = Table("case", "path", "ms", "quartiles", "over eager", "graphs", "error")
         for case, paths in steps.items():
@@ -150,12 +162,14 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[Table]:
             table.add_row(f"{size} tokens", f"{seconds:.2f}")
         table.add_row("the padding check", f"{row['padding check']:.2f}")
         yield table
-    for section in ("traffic", "qwen4exp", "loading"):
+    for section in ("traffic", "gdn", "loading"):
         if rows := results.get(section):
             table = Table(section, *next(iter(rows.values())))
             for name, row in rows.items():
                 table.add_row(name, *(f"{figure:.2f}" for figure in row.values()))
             yield table
+    if "qwen4exp" in results:
+        yield from report(results["qwen4exp"]["bench"], profiles=True)
     if "memory" in results:
         table = Table("sizes recorded", "allocator, MiB", "device, MiB")
         for order, row in results["memory"].items():
@@ -189,7 +203,7 @@ def main() -> None:
         met = value >= bound if direction == "at least" else value <= bound
         verdicts.add_row(name, f"{value:.2f}x", f"{direction} {bound}x", "yes" if met else "NO")
         all_met &= met
-    Console(width=120).print(setup, *tables(results), verdicts)
+    Console(width=120).print(Group(setup, *tables(results), verdicts))
     sys.exit(0 if all_met else 1)
 
 

@@ -5,13 +5,20 @@ import dataclasses
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from rich.console import Console, Group
+
 from graphsplit import GraphsplitError
+from qwen4exp.bench import run as bench
+from qwen4exp.bench.report import report
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.llm import LLM
+from qwen4exp.presets import PRESETS
 from qwen4exp.settings import DTYPES
+
+_Command = Callable[[dict[str, Any]], None]
 
 # All control characters but tab and newline: a terminal would act on them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,36 +28,70 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qwen4exp", description="Run Qwen4Exp on graphsplit.")
     commands = parser.add_subparsers(required=True, dest="command")
     # An abbreviation that works today could be ambiguous once there is another flag.
-    generate = commands.add_parser(
-        "generate", help="complete prompts", argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
-    engine, sampling = _add_engine_flags(generate), _add_sampling_flags(generate)
-    prompts: dict[str, Any] = {"dest": "prompts", "action": "append"}
-    generate.add_argument("--prompt", metavar="TEXT", help="may be repeated", **prompts)
-    generate.add_argument("--ids", metavar="1,2,3", type=_ids, help="a prompt as ids", **prompts)
-    generate.add_argument("--json", action="store_true", help="print a JSON object for each prompt")
-
+    style: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+    run = {
+        "generate": _generate(commands.add_parser("generate", help="complete prompts", **style)),
+        "bench": _bench(commands.add_parser("bench", help="time steps on random weights", **style)),
+    }
     given = vars(parser.parse_args(argv))
-    if "prompts" not in given:
-        generate.error("give at least one --prompt or --ids")
-    options, asked = ({n: given[n] for n in names if n in given} for names in (engine, sampling))
     try:
-        _check_early(asked)
-        llm = (LLM.random if "random_weights" in given else LLM)(given["model"], **options)
-        completions = llm.generate(given["prompts"], **asked)
+        run[given.pop("command")](given)
     except GraphsplitError as error:
         print(f"qwen4exp: {_printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    for prompt, completion in zip(given["prompts"], completions, strict=True):
-        if "json" in given:
-            print(json.dumps(dataclasses.asdict(completion)))
-        elif isinstance(prompt, str):
-            print(_printable(completion.text or ""))
-        else:
-            print(*completion.token_ids, sep=",")
     return 0
+
+
+def _generate(parser: argparse.ArgumentParser) -> _Command:
+    engine, sampling = _add_engine_flags(parser), _add_sampling_flags(parser)
+    prompts: dict[str, Any] = {"dest": "prompts", "action": "append"}
+    parser.add_argument("--prompt", metavar="TEXT", help="may be repeated", **prompts)
+    parser.add_argument("--ids", metavar="1,2,3", type=_ids, help="a prompt as ids", **prompts)
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each prompt")
+
+    def run(given: dict[str, Any]) -> None:
+        if "prompts" not in given:
+            parser.error("give at least one --prompt or --ids")
+        options, asked = (
+            {n: given[n] for n in names if n in given} for names in (engine, sampling)
+        )
+        _check_early(asked)
+        llm = (LLM.random if "random_weights" in given else LLM)(given["model"], **options)
+        completions = llm.generate(given["prompts"], **asked)
+        for prompt, completion in zip(given["prompts"], completions, strict=True):
+            if "json" in given:
+                print(json.dumps(dataclasses.asdict(completion)))
+            elif isinstance(prompt, str):
+                print(_printable(completion.text or ""))
+            else:
+                print(*completion.token_ids, sep=",")
+
+    return run
+
+
+def _bench(parser: argparse.ArgumentParser) -> _Command:
+    add = parser.add_argument
+    add("preset", nargs="?", choices=PRESETS, default="bench", help="default: bench")
+    add("--skip", choices=bench.SKIPPABLE, action="append", help="may be repeated")
+    add("--profile", action="store_true", help="list the slowest kernels of the last mode's steps")
+    add("--json", action="store_true", help="print all figures as one JSON object instead")
+    _add_kernels_flag(add)
+
+    def run(given: dict[str, Any]) -> None:
+        as_json, profiles = given.pop("json", False), given.pop("profile", False)
+        figures = bench.run(**given)
+        if as_json:
+            print(json.dumps(figures))
+        else:
+            Console(highlight=False).print(Group(*report(figures, profiles)))
+
+    return run
+
+
+def _add_kernels_flag(add: Callable[..., argparse.Action]) -> argparse.Action:
+    return add("--no-kernels", dest="kernels", action="store_false", help="run plain torch ops")
 
 
 def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
@@ -68,6 +109,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--pool-bytes", type=int, metavar="N", help="for state; default: from free memory"),
         add("--recurrent-dtype", choices=DTYPES, help="default: float32"),
         add("--ple-on-host", action="store_true", help="keep the n-gram table in pinned memory"),
+        _add_kernels_flag(add),
         add("--simulate", action="store_true", help="record and replay graphs without a GPU"),
     ]
     return [flag.dest for flag in flags]

@@ -40,7 +40,8 @@ class LLM:
     """Qwen4Exp from a checkpoint's folder or hub name, in a mode of `graphsplit.wrap`.
 
     The options are `device`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`,
-    `pool_bytes`, `recurrent_dtype`, `ple_on_host` and `progress_bar`, and those of graphsplit.
+    `pool_bytes`, `recurrent_dtype`, `ple_on_host`, `kernels` and `progress_bar`, and those of
+    graphsplit.
     """
 
     def __init__(

@@ -10,6 +10,7 @@ from graphsplit.errors import suggest
 from graphsplit.options import Options
 from qwen4exp.errors import Qwen4ExpError, integer, one_of
 from qwen4exp.ops.batch import PER_TOKEN
+from qwen4exp.ops.launching import why_no_kernels
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _TOKEN_DIMS = dict.fromkeys(
@@ -31,6 +32,7 @@ class Settings:
     pool_bytes: int | None = None
     recurrent_dtype: torch.dtype = torch.float32
     ple_on_host: bool = False
+    kernels: bool | None = None
     progress_bar: bool = True
     wrap_options: dict[str, Any] = field(init=False)
 
@@ -45,6 +47,7 @@ class Settings:
         if self.pool_bytes is not None:
             self.pool_bytes = integer("pool_bytes", self.pool_bytes)
         one_of("ple_on_host", self.ple_on_host, (True, False))
+        self.kernels = _kernels(self.kernels, self.device)
         sizes = _capture_sizes(self.max_num_batched_tokens)
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes, "token_dims": _TOKEN_DIMS}
 
@@ -89,6 +92,15 @@ def _device(given: Any) -> torch.device:
     return torch.device(
         "cuda", torch.cuda.current_device() if device.index is None else device.index
     )
+
+
+def _kernels(given: bool | None, device: torch.device) -> bool:
+    obstacle = why_no_kernels(device)
+    if given is None:
+        return device.type == "cuda" and not obstacle
+    if one_of("kernels", given, (True, False)) and obstacle:
+        raise Qwen4ExpError(f"the kernels cannot run on {device}: {obstacle}. Leave kernels unset.")
+    return given
 
 
 def _capture_sizes(most: int) -> list[int]:

@@ -3,6 +3,6 @@
 ELEMENTS = 2**26
 
 
-def slices(rows: int, elements_per_row: int) -> list[slice]:
-    step = max(1, ELEMENTS // elements_per_row)
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+def slices(rows: int, elements_per_row: int, first: int = 0) -> list[slice]:
+    step = max(1, ELEMENTS // max(1, elements_per_row))
+    return [slice(start, min(start + step, rows)) for start in range(first, rows, step)]

@@ -69,7 +69,8 @@ class Layout:
         self, c: Config, layer: int, dtype: torch.dtype, recurrent_dtype: torch.dtype
     ) -> Iterator[Part]:
         def ring(name: str, reach: int, width: int, dtype: torch.dtype = dtype) -> Part:
-            return Part("slot", name, (max(reach, 1), width), dtype)
+            # The spare row is where a kernel can write while its other programs read.
+            return Part("slot", name, (reach + 1, width), dtype)
 
         if layer in c.ple_layers:
             reach = (c.ple_conv_kernel_size - 1) * c.ngram_size

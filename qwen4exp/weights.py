@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import empty_on_host, free_bytes
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.modules import Merged
 from qwen4exp.slicing import ELEMENTS
 
 TABLE = "ngram_embedding.weight"
@@ -25,9 +26,12 @@ def allocate(
         if name in on_host and device.type == "cuda":
             memory = empty_on_host(shape, dtype, device)
         else:
-            memory = torch.empty(shape, dtype=dtype, device=device)
+            memory = torch.empty_like(model.get_parameter(name), dtype=dtype, device=device)
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(memory, requires_grad=False))
+    for module in model.modules():
+        if isinstance(module, Merged):
+            module.weight.zero_()  # A checkpoint does not fill all of it.
     model.to(device)
 
 
@@ -46,7 +50,7 @@ def randomize(model: Qwen4Exp, seed: int) -> None:
         mean, deviation = _distribution(name, parameter)
         generator = torch.Generator(parameter.device)
         generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        for part in parameter.view(-1).split(ELEMENTS):
+        for part in parameter.as_strided([parameter.numel()], [1]).split(ELEMENTS):
             drawn = torch.empty_like(part, dtype=torch.float32)
             part.copy_(drawn.normal_(mean, deviation, generator=generator))
 

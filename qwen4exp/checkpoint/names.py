@@ -1,11 +1,12 @@
 """Where each tensor of a checkpoint goes: a view of one of the model's, by the stored name."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.modules import Merged
 from qwen4exp.weights import TABLE
 
 _OFFICIAL_PREFIX, _TEXT_ONLY_PREFIX = "model.language_model.", "model."
@@ -21,7 +22,7 @@ def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Ten
     splits_experts = any(name.startswith(prefix) and ".experts.0." in name for name in stored)
 
     views: dict[str, Tensor] = {}
-    for own_name, tensor in model.state_dict().items():
+    for own_name, tensor in _unmerged(model):
         name = own_name if own_name.startswith("lm_head.") else prefix + own_name
         if name.endswith(TABLE) and name not in stored:
             views |= _table_shards(name, tensor, model.config.split_ngram_parts, stored)
@@ -30,6 +31,16 @@ def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Ten
         else:
             views[name] = tensor
     return views
+
+
+def _unmerged(model: Qwen4Exp) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in model.state_dict().items():
+        path = name.rpartition(".")[0]
+        if isinstance(module := model.get_submodule(path), Merged):
+            owner = path.rpartition(".")[0]
+            yield from ((f"{owner}.{n}.weight", p) for n, p in module.parts_of(tensor).items())
+        else:
+            yield name, tensor
 
 
 def _table_shards(name: str, table: Tensor, parts: int, stored: Shapes) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -11,11 +11,13 @@ from qwen4exp.config import Config
 from qwen4exp.engine.prompts import Prompt, checked_prompt
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
-from qwen4exp.engine.sampling import Choice, choose
+from qwen4exp.engine.sampling import Choice, Choices
 from qwen4exp.engine.scheduler import Chunk, Scheduler
+from qwen4exp.engine.transfers import upload
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import free_bytes
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.ops.launching import use_kernels
 from qwen4exp.settings import Settings
 from qwen4exp.state import Layout, Pool
 
@@ -33,6 +35,7 @@ class Engine:
         self.pool, self.max_len = _make_pool(model.config, settings)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self._runner = Runner(model, self.pool, settings, self.max_len)
+        self._choices: Choices | None = None
         with self._own_modes():
             self._runner.warm_up()
 
@@ -48,19 +51,38 @@ class Engine:
         self._finish(request, request.finish_reason or "cancelled")
 
     def step(self) -> None:
-        """If this raises, the running requests' state is lost: cancel them."""
-        if chunks := sorted(self.scheduler.next_batch(), key=lambda chunk: chunk.length > 1):
+        """Queue a call of the model, then take the tokens of the call before it.
+
+        So the host prepares a step while the device runs the last one. A request that meets a stop
+        token has then been given one more row, which is harmless: the device works in order.
+
+        If this raises, the running requests' state is lost: cancel them.
+        """
+        chunks = self.scheduler.next_batch()
+        chunks.sort(key=lambda chunk: (chunk.length > 1, not chunk.is_on_device))
+        last, self._choices = self._choices, None
+        if chunks:
             with self._own_modes():
-                self._compute(chunks)
+                self._choices = self._compute(chunks, last)
+        if last is not None:
+            for request, choice in zip(last.requests, last.wait(), strict=True):
+                if request.finish_reason is None:
+                    self._extend(request, choice)
 
     @contextmanager
     def _own_modes(self) -> Iterator[None]:
         """A caller's autocast would change dtypes that the pool and the graphs have fixed."""
-        with torch.inference_mode(), torch.autocast(self.settings.device.type, enabled=False):
+        device = self.settings.device
+        with (
+            torch.inference_mode(),
+            torch.autocast(device.type, enabled=False),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+            use_kernels(bool(self.settings.kernels)),
+        ):
             yield
 
-    def _compute(self, chunks: Sequence[Chunk]) -> None:
-        hidden = self._runner.run(chunks)
+    def _compute(self, chunks: Sequence[Chunk], last: Choices | None) -> Choices | None:
+        hidden = self._runner.run(chunks, last)
         last_rows: dict[Request, int] = {}
         for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
             request = chunk.request
@@ -70,12 +92,16 @@ class Engine:
                 request.logits += [self.model.logits(part).cpu() for part in parts]
             if request.computed == request.limit:
                 self._finish(request, "length")
-            elif request.computed == len(request.tokens):
+            elif request.computed == request.length:
                 last_rows[request] = end - 1
-        if last_rows:
-            choices = choose(self.model.logits(hidden[[*last_rows.values()]]), [*last_rows])
-            for request, choice in zip(last_rows, choices, strict=True):
-                self._extend(request, choice)
+                request.chosen += 1
+                if request.length == request.limit:
+                    self.scheduler.remove(request)
+        if not last_rows:
+            return None
+        if len(last_rows) < len(hidden):
+            hidden = hidden[upload([*last_rows.values()], hidden.device)]
+        return Choices(self.model.logits(hidden), [*last_rows])
 
     def _extend(self, request: Request, choice: Choice) -> None:
         if not math.isfinite(choice.logprob):

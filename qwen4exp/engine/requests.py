@@ -40,6 +40,8 @@ class Request:
     """If a list, it is given the logits of every row that is computed."""
 
     computed: int = 0
+    chosen: int = 0
+    """How many new tokens the device has been asked for. The last may not be in `tokens` yet."""
     slot: int = 0
     pages: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -56,6 +58,10 @@ class Request:
         positions = self.prompt.positions
         self._given_positions = [] if positions is None else positions.T.tolist()
         self._shift = 0 if positions is None else int(positions.max()) + 1 - len(self.tokens)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.token_ids) + self.chosen
 
     @property
     def generated(self) -> list[int]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from qwen4exp.engine.requests import Request
+from qwen4exp.engine.transfers import Download, upload
+from qwen4exp.ops.sampling import sample
 
 
 class Choice(NamedTuple):
@@ -15,40 +17,36 @@ class Choice(NamedTuple):
     top_logprobs: dict[int, float]
 
 
-def choose(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
-    """Log-probabilities are the model's own, before temperature, top-k and top-p."""
-    logits = logits.float()
-    tokens = logits.argmax(-1)
-    if drawing := [row for row, request in enumerate(requests) if request.sampling.temperature]:
-        tokens[drawing] = _draw(logits[drawing], [requests[row] for row in drawing])
+class Choices:
+    """Made on the device, without waiting for it. `tokens` can feed the next step at once.
 
-    logprobs = logits.log_softmax(-1)
-    tops: list[dict[int, float]] = [{} for _ in requests]
-    if most := max(request.sampling.logprobs for request in requests):
-        values, ids = (part.tolist() for part in logprobs.topk(min(most, logits.shape[1])))
-        for row, request in enumerate(requests):
-            tops[row] = dict(zip(ids[row][: request.sampling.logprobs], values[row], strict=False))
-    return list(
-        map(Choice, tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist(), tops)
-    )
+    Log-probabilities are the model's own, before temperature, top-k and top-p.
+    """
+
+    def __init__(self, logits: Tensor, requests: Sequence[Request]) -> None:
+        vocabulary = logits.shape[1]
+        settings = [_settings(request, vocabulary) for request in requests]
+        on_device, most = (
+            upload(settings, logits.device, torch.float64),
+            max(s[1] for s in settings),
+        )
+        self.requests, (self.tokens, logprobs) = requests, sample(logits, on_device, most)
+        listed = min(max(request.sampling.logprobs for request in requests), vocabulary)
+        tops = logits.float().log_softmax(-1).topk(listed) if listed else ()
+        self._download = Download(self.tokens, logprobs, *tops)
+
+    def wait(self) -> list[Choice]:
+        tokens, logprobs, *tops = self._download.wait()
+        likeliest: list[dict[int, float]] = [{} for _ in tokens]
+        for row, (values, ids) in enumerate(zip(*tops, strict=True)):
+            likeliest[row] = dict(
+                zip(ids[: self.requests[row].sampling.logprobs], values, strict=False)
+            )
+        return list(map(Choice, tokens, logprobs, likeliest))
 
 
-def _draw(logits: Tensor, requests: Sequence[Request]) -> Tensor:
-    """By the inverse of the cumulative distribution, which takes one random number a token."""
-    vocabulary = logits.shape[1]
-    settings = [
-        (s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, request.random.random())
-        for request in requests
-        for s in [request.sampling]
-    ]
-    columns = torch.tensor(settings, dtype=torch.float64, device=logits.device)
-    temperature, top_k, top_p, uniform = columns.split(1, dim=1)
-
-    logits, order = logits.sort(descending=True, stable=True)
-    mass = ((logits - logits[:, :1]) / temperature).exp().cumsum(-1)
-
-    def reaching(share: Tensor, last: Tensor) -> Tensor:
-        """The first rank at which the mass reaches that share of the mass up to rank `last`."""
-        return torch.searchsorted(mass, share * mass.gather(1, last)).minimum(last)
-
-    return order.gather(1, reaching(uniform, reaching(top_p, top_k.long() - 1)))[:, 0]
+def _settings(request: Request, vocabulary: int) -> tuple[float, int, float, float]:
+    s = request.sampling
+    if not s.temperature:
+        return 1, 1, 1, 0
+    return s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, request.random.random()

@@ -22,6 +22,11 @@ class Chunk(NamedTuple):
     def length(self) -> int:
         return self.end - self.start
 
+    @property
+    def is_on_device(self) -> bool:
+        """Its one token is the last step's choice, which the host has not seen."""
+        return self.end > len(self.request.tokens)
+
 
 class Scheduler:
     def __init__(self, pool: Pool, step_tokens: int) -> None:
@@ -38,7 +43,7 @@ class Scheduler:
         room = self._step_tokens
         while room and (len(chunks) < len(self.running) or self._admit()):
             request = self.running[len(chunks)]
-            end = min(len(request.tokens), request.computed + room)
+            end = min(request.length, request.computed + room)
             chunks.append(Chunk(request, request.computed, end))
             room -= chunks[-1].length
         return chunks

@@ -1,11 +1,13 @@
-"""Which request each row of a flat token batch belongs to."""
+"""Which request each row of a flat token batch belongs to, on the host and in kernels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import graphsplit
+from qwen4exp.ops.launching import ceil_div, inline, tl, view
+from qwen4exp.ops.tiles import at
 
 SCRATCH = 0
 """The slot, and the page, that no request owns. Writes that must have no effect go there."""
@@ -13,10 +15,20 @@ SCRATCH = 0
 PER_TOKEN = ("slots", "indices")
 
 
-class Batch(NamedTuple):
-    """The metadata of a call, as int32 tensors on the device.
+class BatchViews(NamedTuple):
+    """A batch's tensors, as kernels get them."""
 
-    Requests with one row come first. Each of the others has its rows together and in order.
+    slots: Any
+    indices: Any
+    page_table: Any
+    prefill_starts: Any
+
+
+class Batch(NamedTuple):
+    """The metadata of a call. Its tensors are int32, on the device.
+
+    Requests with one row, *singles*, come first. Each of the others, *prefills*, has its rows
+    together and in order. In a full graph, padding rows follow, which may hold anything.
     """
 
     slots: Tensor
@@ -26,25 +38,85 @@ class Batch(NamedTuple):
     page_table: Tensor
     """[slots, pages]: the pages of each slot's request. Entries past its end may be stale."""
     prefill_starts: Tensor
-    """[prefills + 1]: the first row of each request with several rows, then the row count."""
+    """[prefills + 1]: the first row of each prefill, then the count of real rows."""
+    prefill_rows: int = 0
+    """Of all prefills together. It sizes launches, which must not wait for the device."""
+    prefill_context: int = 0
+    """The most tokens that a prefill's request has after this call."""
+
+    @property
+    def prefills(self) -> int:
+        return len(self.prefill_starts) - 1
+
+    @property
+    def singles(self) -> int:
+        """With the padding rows."""
+        return len(self.slots) - self.prefill_rows
 
     @property
     def is_decode(self) -> bool:
         """Every request has one row. That may be a prompt's: a first token shows by its index."""
-        return len(self.prefill_starts) == 1
+        return not self.prefill_rows
 
     def prefill_bounds(self) -> list[int]:
         """`prefill_starts` on the host. A decode batch, which is captured whole, does not wait."""
         return [len(self.slots)] if self.is_decode else self.prefill_starts.tolist()
 
+    def without_padding(self) -> "Batch":
+        """Padding rows become first tokens of the scratch slot, which touch nothing live."""
+        is_real = torch.arange(len(self.slots), device=self.slots.device) < self.prefill_starts[-1]
+        return self._replace(
+            slots=self.slots.where(is_real, SCRATCH), indices=self.indices.where(is_real, 0)
+        )
+
+    def pages_in_reach(self, rows: slice, page_tokens: int) -> int:
+        """A bound for rows of one kind. That of singles is fixed, since a graph may hold it."""
+        if rows.start < self.singles:
+            return self.page_table.shape[1]
+        return ceil_div(self.prefill_context, page_tokens)
+
+    def views(self) -> BatchViews:
+        return BatchViews(*map(view, self[: len(BatchViews._fields)]))
+
+    def work_items(self, rows: int) -> int:
+        """How many it takes to cover the prefills in tiles of so many rows. See `work_item`."""
+        return self.prefill_rows // rows + self.prefills
+
 
 def current_batch() -> Batch:
-    """Padding rows become first tokens of the scratch slot, which read and write nothing live."""
     metadata = graphsplit.current_metadata()
-    batch = Batch(*(getattr(metadata, name) for name in Batch._fields))
-    if (count := graphsplit.token_count()) is None:
-        return batch
-    is_real = torch.arange(len(batch.slots), device=count.device) < count
-    return batch._replace(
-        slots=batch.slots.where(is_real, SCRATCH), indices=batch.indices.where(is_real, 0)
-    )
+    return Batch(*[getattr(metadata, name) for name in Batch._fields])
+
+
+@inline
+def start_of(batch: tl.tuple, prefill: tl.tensor) -> tl.tensor:
+    """That of the first is the count of singles, and that past the last the count of real rows."""
+    return tl.load(at(batch.prefill_starts, prefill))
+
+
+@inline
+def place_of(batch: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The slot and the index of one row."""
+    return tl.load(at(batch.slots, row)), tl.load(at(batch.indices, row))
+
+
+@inline
+def work_item(
+    batch: tl.tuple, prefills: tl.tensor, item: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and the end of a tile, which lies in one prefill. It may be empty.
+
+    Prefill `p` has the items from `rows before it // ROWS + p` on. That wastes at most one for each
+    prefill, and needs no running sum, so a program finds its own by bisection.
+    """
+    singles = start_of(batch, 0)
+    low, high, start = prefills * 0, prefills, singles
+    while high - low > 1:
+        middle = (low + high) // 2
+        its_start = start_of(batch, middle)
+        if (its_start - singles) // ROWS + middle <= item:
+            low, start = middle, its_start
+        else:
+            high = middle
+    first = start + (item - (start - singles) // ROWS - low) * ROWS
+    return first, tl.minimum(first + ROWS, start_of(batch, low + 1))

@@ -5,7 +5,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
+from qwen4exp.ops.tiles import (
+    add_products,
+    at,
+    below,
+    no_products,
+    read,
+    rounded,
+    silu,
+    span,
+    summed,
+    take_turn,
+)
 from qwen4exp.slicing import slices
+
+# By tokens. Both products of a call must have the same rows.
+_GATE_UP = {
+    1: Tiles(1, 2, 256, 1),
+    16: Tiles(16, 32, 128, 2, 3),
+    256: Tiles(64, 64, 64, 4, 3),
+    torch.inf: Tiles(128, 64, 64, 8, 3),
+}
+_DOWN = {
+    1: Tiles(1, 16, 128, 2),
+    16: Tiles(16, 64, 128, 4, 4),
+    256: Tiles(64, 128, 64, 4, 3),
+    torch.inf: Tiles(128, 256, 64, 8, 4),
+}
+_SORT = Tiles(cols=4096, warps=8)
+_UNSORTED_TOKENS = 16
 
 
 def tile_by_expert(chosen: Tensor, expert_count: int, tile_rows: int) -> tuple[Tensor, Tensor]:
@@ -30,7 +59,8 @@ def tile_by_expert(chosen: Tensor, expert_count: int, tile_rows: int) -> tuple[T
 def experts_reference(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """[tokens, hidden] and [tokens, top_k] -> each chosen expert's output: [tokens, top_k, hidden].
 
-    `gate_up` is [experts, 2 * width, hidden], and `down` [experts, hidden, width].
+    `gate_up` is [experts, 2 * width, hidden], and `down` [experts, hidden, width]. A token's
+    experts are distinct.
     """
     tile_rows = max(1, -(-chosen.numel() // len(down)))
     rows, owners = tile_by_expert(chosen, len(down), tile_rows)
@@ -42,6 +72,143 @@ def experts_reference(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) 
     return tiles.flatten(0, 1)[rows]
 
 
-experts = torch.library.custom_op("qwen4exp::experts", experts_reference, mutates_args=())
+@Kernel
+def _sort_choices(
+    chosen: tl.tuple,
+    order: tl.tuple,
+    items: tl.tuple,
+    choices: tl.int32,
+    item_count: tl.int32,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """A program lists one expert's choices in `order`, and cuts that range into `items`.
+
+    Expert `e` has the items from `choices before its own // ROWS + e` on. Some are empty.
+    """
+    take_turn()
+    expert, lanes = tl.program_id(0), tl.arange(0, COLS)
+    before = tl.zeros_like(lanes)
+    for start in range(0, choices, COLS):
+        flat = start + lanes
+        picks = tl.load(at(chosen, flat // TOP_K, flat % TOP_K), flat < choices, -1)
+        before += ((picks >= 0) & (picks < expert)).to(tl.int32)
+    first = tl.sum(before)
+    end = first
+    for start in range(0, choices, COLS):
+        flat = start + lanes
+        is_own = tl.load(at(chosen, flat // TOP_K, flat % TOP_K), flat < choices, -1) == expert
+        tl.store(at(order, end + tl.cumsum(is_own.to(tl.int32)) - 1), flat, is_own)
+        end += tl.sum(is_own.to(tl.int32))
+
+    own = first // ROWS + expert
+    stop = tl.where(expert == tl.num_programs(0) - 1, item_count, end // ROWS + expert + 1)
+    for item in range(own, stop):
+        tl.store(at(items, item, 0), expert)
+        tl.store(at(items, item, 1), first + (item - own) * ROWS)
+        tl.store(at(items, item, 2), end)
+
+
+@inline
+def _sorted_item(
+    order: tl.tuple, items: tl.tuple, item: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """An expert, and [ROWS] of its choices. -1 stands for none."""
+    first, end = tl.load(at(items, item, 1)), tl.load(at(items, item, 2))
+    places = first + tl.arange(0, ROWS)
+    expert = tl.where(first < end, tl.load(at(items, item, 0)), -1)
+    return expert, tl.load(at(order, places), places < end, -1)
+
+
+@inline
+def _unsorted_item(
+    chosen: tl.tuple, item: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """With few tokens an item is a choice, and the first choice of an expert serves them all."""
+    expert = tl.load(at(chosen, item // TOP_K, item % TOP_K))
+    if ROWS == 1:
+        return expert, tl.full((1,), item, tl.int32)
+    else:
+        rows, ranks = tl.arange(0, ROWS)[:, None], span(TOP_K)[None, :]
+        picks = tl.load(at(chosen, rows, ranks), (rows < tokens) & (ranks < TOP_K), -1)
+        choices = tl.max(tl.where(picks == expert, rows * TOP_K + ranks, -1), 1)
+        is_first = tl.min(tl.where(choices < 0, item, choices)) == item
+        return tl.where(is_first, expert, -1), choices
+
+
+@Kernel
+def _expert_products(
+    x: tl.tuple,
+    weight: tl.tuple,
+    out: tl.tuple,
+    chosen: tl.tuple,
+    order: tl.tuple,
+    items: tl.tuple,
+    tokens: tl.int32,
+    TOP_K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`out` has a row for each choice. So has `x`, except in the first, `GATED`, product."""
+    take_turn()
+    # Neighbouring programs share their rows of `x`, and then their expert.
+    BLOCKS: tl.constexpr = (OUTPUTS + COLS - 1) // COLS
+    item, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + tl.arange(0, COLS)
+    if order is None:
+        expert, choices = _unsorted_item(chosen, item, tokens, TOP_K, ROWS)
+    else:
+        expert, choices = _sorted_item(order, items, item, ROWS)
+    if expert < 0:
+        return
+    rows = (choices // TOP_K if GATED else choices)[:, None]
+    is_row, is_col = choices[:, None] >= 0, below(cols, OUTPUTS, COLS)
+    total, up = no_products(ROWS, COLS, DEPTH), no_products(ROWS, COLS, DEPTH)
+    for start in range(0, INPUTS, DEPTH):
+        inner = start + tl.arange(0, DEPTH)[None, :]
+        is_inner = below(inner, INPUTS, DEPTH)
+        inputs, mask = read(at(x, rows, inner), is_row & is_inner), is_col[:, None] & is_inner
+        weights = read(at(weight, expert, cols[:, None], inner), mask)
+        if GATED:
+            up_weights = read(at(weight, expert, OUTPUTS + cols[:, None], inner), mask)
+            up = add_products(up, inputs, up_weights)
+        total = add_products(total, inputs, weights)
+    result = summed(total, ROWS)
+    if GATED:
+        result = silu(result) * summed(up, ROWS)
+    tl.store(
+        at(out, choices[:, None], cols[None, :]), rounded(result, out), is_row & is_col[None, :]
+    )
+
+
+def experts_triton(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """A choice of -1 is skipped, and its output is left unset."""
+    (tokens, top_k), (expert_count, hidden, width) = chosen.shape, down.shape
+    first, second = tiles_for(_GATE_UP, tokens, x), tiles_for(_DOWN, tokens, x)
+    order = items = None
+    item_count = choices = tokens * top_k
+    if tokens > _UNSORTED_TOKENS:
+        item_count = choices // first.rows + expert_count
+        order, items = chosen.new_empty(choices), chosen.new_empty(item_count, 3)
+        tiles = _SORT._replace(rows=first.rows)
+        _sort_choices((expert_count,), tiles, chosen, order, items, choices, item_count, top_k)
+
+    def product(x: Tensor, weight: Tensor, outputs: int, tiles: Tiles, gated: bool) -> Tensor:
+        out, grid = x.new_empty(choices, outputs), (item_count * ceil_div(outputs, tiles.cols),)
+        sizes = tokens, top_k, outputs, x.shape[1]
+        _expert_products(grid, tiles, x, weight, out, chosen, order, items, *sizes, gated)
+        return out
+
+    inner = product(x, gate_up, width, first, gated=True)
+    return product(inner, down, hidden, second, gated=False).view(tokens, top_k, hidden)
+
+
+experts = torch.library.custom_op(
+    "qwen4exp::experts", either(experts_reference, experts_triton), mutates_args=()
+)
 experts.register_fake(lambda x, chosen, *_: x.new_empty(*chosen.shape, x.shape[1]))
 graphsplit.allow_padding(experts)

@@ -1,4 +1,7 @@
-"""Gated delta net: a causal conv, then a recurrence on a [key, value] matrix for each head."""
+"""Gated delta net: a causal conv, the delta rule, and a gated norm.
+
+A single does all three in one launch, with one head's whole state in a program.
+"""
 
 import itertools
 
@@ -7,56 +10,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.batch import current_batch
-from qwen4exp.ops.history import causal_conv
+from qwen4exp.ops.batch import current_batch, place_of, start_of
+from qwen4exp.ops.delta import delta_chunk, delta_prefills, delta_step, rates
+from qwen4exp.ops.history import causal_conv, convolved, remember, remember_prefills
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
+from qwen4exp.ops.norm import rms
+from qwen4exp.ops.tiles import at, prefetch, read_float, rounded, span, take_turn
 
 _CHUNK = 64
-
-
-def delta_step(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One token of each request: [requests, heads, ...] -> the outputs and the new states."""
-    state = state * log_decay.exp()[..., None, None]
-    correction = beta[..., None] * (v - torch.einsum("rhkv,rhk->rhv", state, k))
-    state = state + k[..., None] * correction[..., None, :]
-    return torch.einsum("rhkv,rhk->rhv", state, q), state
-
-
-def delta_chunk(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
-) -> tuple[Tensor, Tensor]:
-    """`delta_step` over consecutive tokens of one request, at once: [tokens, heads, ...]."""
-    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    total, beta = log_decay.T.cumsum(-1)[..., None], beta.T[..., None]
-    # Above the diagonal the exponent is positive and could overflow, so it is cleared first.
-    decay = (total - total.mT).tril().exp().tril()
-    corrections = torch.linalg.solve_triangular(
-        (beta * (k @ k.mT) * decay).tril(-1),
-        beta * (v - total.exp() * (k @ state)),
-        upper=False,
-        unitriangular=True,
-    )
-    out = total.exp() * (q @ state) + (q @ k.mT * decay) @ corrections
-    last = total[:, -1:]
-    return out.transpose(0, 1), last.exp() * state + ((last - total).exp() * k).mT @ corrections
+_STEP = {2: Tiles(warps=8), torch.inf: Tiles(warps=4)}
+_CONV = Tiles(8, warps=1)
+_NORM = Tiles(16)
 
 
 def gdn_reference(
     qkv: Tensor,
+    z: Tensor,
     a: Tensor,
     b: Tensor,
     conv_weight: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
+    norm_weight: Tensor,
     conv_ring: Tensor,
     recurrent: Tensor,
+    gate_type: str,
+    eps: float,
 ) -> Tensor:
-    """[tokens, q + k + v] and twice [tokens, heads] -> [tokens, heads, value_dim].
+    """[tokens, q + k + v], the gate `z` and twice [tokens, heads] -> like `z`.
 
-    `recurrent` is [slots, heads, key_dim, value_dim].
+    `z` is [tokens, heads, value_dim], and `recurrent` [slots, heads, key_dim, value_dim].
     """
-    batch = current_batch()
+    batch = current_batch().without_padding()
     _, heads, key_dim, value_dim = recurrent.shape
     qk, v = causal_conv(qkv, conv_weight, conv_ring, batch).tensor_split([-heads * value_dim], 1)
     qk = qk.unflatten(1, (2, -1, key_dim))
@@ -69,7 +54,7 @@ def gdn_reference(
         is_first = (batch.indices[rows] == 0).view(-1, 1, 1, 1)
         return recurrent[batch.slots[rows]].float().masked_fill(is_first, 0)
 
-    out, bounds = qkv.new_empty(len(qkv), heads, value_dim), batch.prefill_bounds()
+    out, bounds = v.new_empty(len(qkv), heads, value_dim), batch.prefill_bounds()
     if bounds[0]:
         rows = slice(bounds[0])
         out[rows], state = delta_step(states_before(rows), *(x[rows] for x in inputs))
@@ -77,13 +62,196 @@ def gdn_reference(
     for start, end in itertools.pairwise(bounds):
         first_row = slice(start, start + 1)
         state = states_before(first_row)[0]
-        for at in range(start, end, _CHUNK):
-            rows = slice(at, min(at + _CHUNK, end))
+        for first in range(start, end, _CHUNK):
+            rows = slice(first, min(first + _CHUNK, end))
             out[rows], state = delta_chunk(state, *(x[rows] for x in inputs))
         recurrent[batch.slots[first_row]] = state.to(recurrent.dtype)
+    gate = z.float().sigmoid() if gate_type == "sigmoid" else F.silu(z.float())
+    # The one norm whose weight has no `1 +`.
+    return (rms(out, eps) * norm_weight * gate).to(qkv.dtype).contiguous()
+
+
+@inline
+def _unit(x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + 1e-6)
+
+
+@inline
+def _gated_norm(
+    x: tl.tensor,
+    z: tl.tensor,
+    weight: tl.tensor,
+    DIM: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    EPS: tl.constexpr,
+) -> tl.tensor:
+    gate = tl.sigmoid(z) if SIGMOID else z * tl.sigmoid(z)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + EPS) * weight * gate
+
+
+@Kernel
+def _gdn_step(
+    qkv: tl.tuple,
+    z: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    a_log: tl.tuple,
+    dt_bias: tl.tuple,
+    conv_weight: tl.tuple,
+    norm_weight: tl.tuple,
+    ring: tl.tuple,
+    recurrent: tl.tuple,
+    out: tl.tuple,
+    batch: tl.tuple,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    TAPS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    EPS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    GROUP: tl.constexpr = HEADS // KEY_HEADS
+    dims, part = span(max(KEY_DIM, VALUE_DIM)), tl.arange(0, 4)[:, None]
+    is_key, is_value = dims < KEY_DIM, dims < VALUE_DIM
+    # One tile has the head's q, k and v.
+    firsts = tl.minimum(part, 2) * KEY_HEADS * KEY_DIM
+    firsts += tl.where(part < 2, head // GROUP * KEY_DIM, head * VALUE_DIM)
+    cols, is_col = (
+        firsts + dims[None, :],
+        tl.where(part < 2, is_key[None, :], (part == 2) & is_value),
+    )
+    if AHEAD:
+        guess = tl.load(at(batch.slots, row), volatile=True)
+        prefetch(at(recurrent, guess, head, dims[:, None]), is_key[:, None], VALUE_DIM)
+        for tap in tl.static_range(TAPS):
+            prefetch(at(conv_weight, firsts, 0, tap), part < 3, KEY_DIM)
+    take_turn()
+    slot, index = place_of(batch, row)
+    is_real = row < start_of(batch, 0)
+    if not is_real:
+        return
+    place = at(recurrent, slot, head, dims[:, None], dims[None, :])
+    is_state = is_key[:, None] & is_value[None, :]
+    state = read_float(place, is_state & (index > 0))
+    gate = read_float(at(z, row, head, dims), is_value)
+    weight = read_float(at(norm_weight, dims), is_value)
+    log_decay, beta = rates(a, b, a_log, dt_bias, row, head, is_real)
+    x = convolved(qkv, conv_weight, ring, batch, row, cols, is_real, is_col, TAPS, 1, LENGTH, True)
+    remember(qkv, ring, batch, row, cols, is_col & ((part == 2) | (head % GROUP == 0)), LENGTH)
+    x = tl.trans(tl.where(part < 2, _unit(x), x)).reshape(dims.shape[0], 2, 2)
+    q_and_v, k_and_nothing = tl.split(x)
+    q, v = tl.split(q_and_v)
+    k, _ = tl.split(k_and_nothing)
+
+    state *= tl.exp(log_decay)
+    correction = beta * (v - tl.sum(state * k[:, None], 0))
+    state += k[:, None] * correction[None, :]
+    tl.store(place, rounded(state, recurrent), is_state)
+    result = tl.sum(state * q[:, None], 0) * KEY_DIM**-0.5
+    result = _gated_norm(result, gate, weight, VALUE_DIM, SIGMOID, EPS)
+    tl.store(at(out, row, head, dims), rounded(result, out), is_value)
+
+
+@Kernel
+def _gdn_conv(
+    qkv: tl.tuple,
+    weight: tl.tuple,
+    ring: tl.tuple,
+    out: tl.tuple,
+    batch: tl.tuple,
+    singles: tl.int32,
+    tokens: tl.int32,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    TAPS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program has one head of q, k or v."""
+    take_turn()
+    ALL: tl.constexpr = 2 * KEY_HEADS + HEADS
+    head = tl.program_id(0) % ALL
+    rows = singles + tl.program_id(0) // ALL * ROWS + tl.arange(0, ROWS)[:, None]
+    dims, value_head = span(max(KEY_DIM, VALUE_DIM))[None, :], tl.maximum(head - 2 * KEY_HEADS, 0)
+    cols = (head - value_head) * KEY_DIM + value_head * VALUE_DIM + dims
+    is_row, is_col = rows < tokens, dims < tl.where(head < 2 * KEY_HEADS, KEY_DIM, VALUE_DIM)
+    x = convolved(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH)
+    if head < 2 * KEY_HEADS:
+        x = _unit(x) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+    tl.store(at(out, rows, cols), rounded(x, out), is_row & is_col)
+
+
+@Kernel
+def _gdn_norm(
+    x: tl.tuple,
+    z: tl.tuple,
+    weight: tl.tuple,
+    singles: tl.int32,
+    tokens: tl.int32,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    EPS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    take_turn()
+    pairs = singles * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    rows, heads, dims = pairs // HEADS, pairs % HEADS, span(DIM)[None, :]
+    place, mask = at(x, rows, heads, dims), (rows < tokens) & (dims < DIM)
+    gate, factors = (
+        read_float(at(z, rows, heads, dims), mask),
+        read_float(at(weight, dims), dims < DIM),
+    )
+    result = _gated_norm(read_float(place, mask), gate, factors, DIM, SIGMOID, EPS)
+    tl.store(place, rounded(result, x), mask)
+
+
+def gdn_triton(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_ring: Tensor,
+    recurrent: Tensor,
+    gate_type: str,
+    eps: float,
+) -> Tensor:
+    batch, out = current_batch(), z.new_empty(z.shape)
+    (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, recurrent.shape
+    key_heads = (width - heads * value_dim) // (2 * key_dim)
+    sizes = heads, key_heads, key_dim, value_dim, conv_weight.shape[2], conv_ring.shape[1]
+    gating, rate_inputs = (gate_type == "sigmoid", eps), (a, b, a_log, dt_bias)
+    singles, views = batch.singles, batch.views()
+
+    tensors = qkv, z, *rate_inputs, conv_weight, norm_weight, conv_ring, recurrent, out
+    _gdn_step((singles * heads,), tiles_for(_STEP, singles, qkv), *tensors, views, *sizes, *gating)
+    if batch.is_decode:
+        return out
+
+    mixed = qkv.new_empty(qkv.shape)
+    grid = (ceil_div(batch.prefill_rows, _CONV.rows) * (2 * key_heads + heads),)
+    _gdn_conv(grid, _CONV, qkv, conv_weight, conv_ring, mixed, views, singles, tokens, *sizes)
+    remember_prefills(qkv, conv_ring, batch)
+    qk, v = mixed.tensor_split([2 * key_heads * key_dim], 1)
+    q, k = qk.view(tokens, 2, key_heads, key_dim).unbind(1)
+    delta_prefills(q, k, v.view(out.shape), rate_inputs, recurrent, out, batch)
+    grid = (ceil_div(batch.prefill_rows * heads, _NORM.rows),)
+    _gdn_norm(grid, _NORM, out, z, norm_weight, singles, tokens, heads, value_dim, *gating)
     return out
 
 
-gdn = graphsplit.split_op("qwen4exp::gdn", mutates_args=("conv_ring", "recurrent"))(gdn_reference)
-gdn.register_fake(lambda qkv, *rest: qkv.new_empty(qkv.shape[0], *rest[-1].shape[1::2]))
+gdn = graphsplit.split_op("qwen4exp::gdn", mutates_args=("conv_ring", "recurrent"))(
+    either(gdn_reference, gdn_triton)
+)
+gdn.register_fake(lambda qkv, z, *_: z.new_empty(z.shape))
 graphsplit.allow_padding(gdn)

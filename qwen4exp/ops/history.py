@@ -3,15 +3,20 @@
 Those rows live in a ring, at their index modulo its length. So nothing is shifted, and a reused
 slot needs no clearing: what lies before index 0 is never taken from it.
 
-A call reads all that it needs of a ring before it writes to it. A kernel must keep that order
-across its programs: in a prefill, late rows overwrite what early rows read.
+Programs of a kernel run in any order. So a ring has a spare row, which lets the kernel that reads
+it store a single's row too. A prefill's rows would overwrite what others read, and wait for
+`remember_prefills`.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen4exp.ops.batch import SCRATCH, Batch
+from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.tiles import at, read, read_float, rounded, silu, take_turn
+
+_REMEMBER = Tiles(cols=1024)
 
 
 def look_back(
@@ -42,3 +47,97 @@ def causal_conv(x: Tensor, weight: Tensor, ring: Tensor, batch: Batch, dilation:
     """Depthwise, with SiLU, in float32. `x` is [tokens, width] and `weight` [width, 1, taps]."""
     window = look_back(x, ring, batch, weight.shape[-1], dilation)
     return F.silu((window * weight[:, 0].T.float()).sum(1))
+
+
+@inline
+def earlier(
+    x: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    is_row: tl.tensor,
+    is_col: tl.tensor,
+    LAG: tl.constexpr,
+    LENGTH: tl.constexpr,
+    ALONE: tl.constexpr = False,
+) -> tl.tensor:
+    """What `x` held `LAG` tokens before these rows, or 0. `ALONE` says that they are singles."""
+    if LAG == 0:
+        return read(at(x, rows, cols), is_row & is_col)
+    else:
+        slots = read(at(batch.slots, rows), is_row)
+        indices = read(at(batch.indices, rows), is_row) - LAG
+        exists = is_row & (indices >= 0)
+        kept = at(ring, slots, tl.maximum(indices, 0) % LENGTH, cols)
+        if ALONE:
+            return read(kept, exists & is_col)
+        else:
+            is_near = tl.load(at(batch.slots, rows - LAG), is_row & (rows >= LAG), -1) == slots
+            near = read(at(x, rows - LAG, cols), exists & is_near & is_col)
+            return tl.where(is_near, near, read(kept, exists & ~is_near & is_col))
+
+
+@inline
+def convolved(
+    x: tl.tuple,
+    weight: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    is_row: tl.tensor,
+    is_col: tl.tensor,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    LENGTH: tl.constexpr,
+    ALONE: tl.constexpr = False,
+) -> tl.tensor:
+    """`causal_conv` of a tile."""
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        values = earlier(
+            x, ring, batch, rows, cols, is_row, is_col, (TAPS - 1 - tap) * DILATION, LENGTH, ALONE
+        )
+        total += values.to(tl.float32) * read_float(at(weight, cols, 0, tap), is_col)
+    return silu(total)
+
+
+@inline
+def remember(
+    x: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    row: tl.tensor,
+    cols: tl.tensor,
+    mask: tl.tensor,
+    LENGTH: tl.constexpr,
+) -> None:
+    slot, index = place_of(batch, row)
+    tl.store(
+        at(ring, slot, index % LENGTH, cols), rounded(read(at(x, row, cols), mask), ring), mask
+    )
+
+
+@Kernel
+def _remember_prefills(
+    x: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    WIDTH: tl.constexpr,
+    LENGTH: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    take_turn()
+    prefill = tl.program_id(0)
+    row = start_of(batch, prefill + 1) - 1 - tl.program_id(1)
+    if row >= start_of(batch, prefill):
+        cols = tl.program_id(2) * COLS + tl.arange(0, COLS)
+        remember(x, ring, batch, row, cols, cols < WIDTH, LENGTH)
+
+
+def remember_prefills(x: Tensor, ring: Tensor, batch: Batch) -> None:
+    """Store the last rows of each prefill. It must follow every kernel that reads the ring."""
+    _, length, width = ring.shape
+    grid = batch.prefills, length, ceil_div(width, _REMEMBER.cols)
+    _remember_prefills(grid, _REMEMBER, x, ring, batch.views(), width, length)

@@ -8,18 +8,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.batch import current_batch
-from qwen4exp.ops.history import causal_conv, look_back
+from qwen4exp.ops.batch import current_batch, start_of
+from qwen4exp.ops.history import (
+    causal_conv,
+    convolved,
+    earlier,
+    look_back,
+    remember,
+    remember_prefills,
+)
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
+from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.norm import norm
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
+
+_GATHER = Tiles()
+_GATE = Tiles(warps=8)
+_CONV = Tiles(cols=1024)
 
 
 def ngram_rows(
     ngrams: Tensor, multipliers: Tensor, sizes: Tensor, offsets: Tensor, eos: int
 ) -> Tensor:
     """[tokens, n] ids, the token's own first -> [tokens, heads] rows of the table."""
-    own, earlier = ngrams[:, :1], ngrams[:, 1:]
-    earlier = earlier.masked_fill((earlier == eos).cumsum(1) > 0, eos)
-    terms = torch.cat([own, earlier], 1) * multipliers
+    own, older = ngrams[:, :1], ngrams[:, 1:]
+    older = older.masked_fill((older == eos).cumsum(1) > 0, eos)
+    terms = torch.cat([own, older], 1) * multipliers
     hashes = torch.stack([*itertools.accumulate(terms.unbind(1), operator.xor)][1:], 1)
     return offsets + hashes.repeat_interleave(len(sizes) // hashes.shape[1], dim=1) % sizes
 
@@ -31,8 +45,7 @@ def ple_reference(
     multipliers: Tensor,
     sizes: Tensor,
     offsets: Tensor,
-    key_proj: Tensor,
-    value_proj: Tensor,
+    projection: Tensor,
     key_norm: Tensor,
     query_norm: Tensor,
     conv_norm: Tensor,
@@ -44,23 +57,169 @@ def ple_reference(
 ) -> Tensor:
     """[tokens, streams, hidden] and [tokens] -> what to add to the streams.
 
-    The hash and the conv both need request boundaries. With the projections between them in here
-    too, they are one split point.
+    `projection` has the rows of the keys, then those of the value. The hash and the conv both need
+    request boundaries. With the projection between them in here too, they are one split point.
     """
-    batch, n = current_batch(), len(multipliers)
+    batch, n = current_batch().without_padding(), len(multipliers)
     ngrams = look_back(ids[:, None].long(), id_ring, batch, n, before_start=eos)[..., 0].flip(1)
     embedding = table[ngram_rows(ngrams, multipliers, sizes, offsets, eos)].flatten(1)
 
-    keys = norm(F.linear(embedding, key_proj).view(streams.shape), key_norm, eps)
+    keys, value = _keys_and_value(F.linear(embedding, projection), streams)
+    keys = norm(keys, key_norm, eps)
     queries = norm(streams, query_norm, eps)
     score = (keys.float() * queries).sum(-1, keepdim=True) * streams.shape[-1] ** -0.5
     gate = torch.sigmoid(score.sign() * score.abs().clamp(min=1e-6).sqrt())
-    gated = (gate * F.linear(embedding, value_proj)[:, None]).to(streams.dtype)
+    gated = (gate * value[:, None]).to(streams.dtype)
 
     mixed = causal_conv(norm(gated, conv_norm, eps).flatten(1), conv_weight, conv_ring, batch, n)
-    return (gated + mixed.view(streams.shape)).to(streams.dtype)
+    return (gated + mixed.view(streams.shape)).to(streams.dtype).contiguous()
 
 
-ple = graphsplit.split_op("qwen4exp::ple", mutates_args=("id_ring", "conv_ring"))(ple_reference)
+def _keys_and_value(projected: Tensor, streams: Tensor) -> tuple[Tensor, Tensor]:
+    _, count, hidden = streams.shape
+    parts = projected[:, : (count + 1) * hidden].unflatten(1, (count + 1, hidden))
+    return parts[:, :count], parts[:, count]
+
+
+@Kernel
+def _ple_gather(
+    ids: tl.tuple,
+    table: tl.tuple,
+    multipliers: tl.tuple,
+    sizes: tl.tuple,
+    offsets: tl.tuple,
+    ring: tl.tuple,
+    out: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    N: tl.constexpr,
+    LENGTH: tl.constexpr,
+    EOS: tl.constexpr,
+) -> None:
+    take_turn()
+    row, heads, dims = tl.program_id(0), span(HEADS)[:, None], span(DIM)[None, :]
+    is_real = row < start_of(batch, prefills)
+    if not is_real:
+        return
+    index, is_head = tl.load(at(batch.indices, row)), heads < HEADS
+    mixed = tl.load(at(ids, row, 0)).to(tl.int64) * tl.load(at(multipliers, 0))
+    hashes, has_ended = tl.zeros(heads.shape, tl.int64), ~is_real
+    for lag in tl.static_range(1, N):
+        token = earlier(ids, ring, batch, row, 0, is_real, is_real, lag, LENGTH)
+        has_ended |= (index < lag) | (token == EOS)
+        mixed ^= tl.where(has_ended, EOS, token) * tl.load(at(multipliers, lag))
+        hashes = tl.where(heads // (HEADS // (N - 1)) == lag - 1, mixed, hashes)
+    size = tl.load(at(sizes, heads), is_head, 1)
+    remainder = hashes % size  # It has the sign of the hash.
+    rows = read(at(offsets, heads), is_head) + tl.where(remainder < 0, remainder + size, remainder)
+    mask = is_head & (dims < DIM)
+    tl.store(at(out, row, heads, dims), read(at(table, rows, dims), mask), mask)
+    remember(ids, ring, batch, row, 0, row < start_of(batch, 0), LENGTH)
+
+
+@inline
+def _normed(
+    x: tl.tensor, weight: tl.tuple, flat: tl.tensor, HIDDEN: tl.constexpr, EPS: tl.constexpr
+) -> tl.tensor:
+    factors = 1 + read_float(at(weight, flat), span(HIDDEN) < HIDDEN)
+    return x * tl.rsqrt(tl.sum(x * x) / HIDDEN + EPS) * factors
+
+
+@Kernel
+def _ple_gate(
+    streams: tl.tuple,
+    keys: tl.tuple,
+    value: tl.tuple,
+    key_norm: tl.tuple,
+    query_norm: tl.tuple,
+    conv_norm: tl.tuple,
+    gated: tl.tuple,
+    normed: tl.tuple,
+    HIDDEN: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    take_turn()
+    row, stream, cols = tl.program_id(0), tl.program_id(1), span(HIDDEN)
+    flat, mask = stream * HIDDEN + cols, cols < HIDDEN
+    key = _normed(read_float(at(keys, row, stream, cols), mask), key_norm, flat, HIDDEN, EPS)
+    query = _normed(read_float(at(streams, row, stream, cols), mask), query_norm, flat, HIDDEN, EPS)
+    score = tl.sum(key * query) * HIDDEN**-0.5
+    # Written so that a NaN stays one.
+    sign = tl.where(score > 0, 1.0, tl.where(score < 0, -1.0, score))
+    gate = tl.sigmoid(sign * tl.sqrt(tl.maximum(tl.abs(score), 1e-6)))
+    result = gate * read_float(at(value, row, cols), mask)
+    tl.store(at(gated, row, flat), rounded(result, gated), mask)
+    result = _normed(result, conv_norm, flat, HIDDEN, EPS)
+    tl.store(at(normed, row, flat), rounded(result, normed), mask)
+
+
+@Kernel
+def _ple_conv(
+    normed: tl.tuple,
+    weight: tl.tuple,
+    ring: tl.tuple,
+    gated: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    LENGTH: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """Adds its result to `gated`."""
+    take_turn()
+    row, cols = tl.program_id(0), tl.program_id(1) * COLS + tl.arange(0, COLS)
+    is_real, mask = row < start_of(batch, prefills), cols < WIDTH
+    if not is_real:
+        return
+    mixed = convolved(normed, weight, ring, batch, row, cols, is_real, mask, TAPS, DILATION, LENGTH)
+    place = at(gated, row, cols)
+    tl.store(place, rounded(read_float(place, mask) + mixed, gated), mask)
+    remember(normed, ring, batch, row, cols, mask & (row < start_of(batch, 0)), LENGTH)
+
+
+def ple_triton(
+    streams: Tensor,
+    ids: Tensor,
+    table: Tensor,
+    multipliers: Tensor,
+    sizes: Tensor,
+    offsets: Tensor,
+    projection: Tensor,
+    key_norm: Tensor,
+    query_norm: Tensor,
+    conv_norm: Tensor,
+    conv_weight: Tensor,
+    id_ring: Tensor,
+    conv_ring: Tensor,
+    eos: int,
+    eps: float,
+) -> Tensor:
+    batch, (tokens, count, hidden), n = current_batch(), streams.shape, len(multipliers)
+    ids, where = ids[:, None], (batch.views(), batch.prefills)
+    embedding = table.new_empty(tokens, len(sizes), table.shape[1])
+    tensors = ids, table, multipliers, sizes, offsets, id_ring, embedding
+    _ple_gather(
+        (tokens,), _GATHER, *tensors, *where, *embedding.shape[1:], n, id_ring.shape[1], eos
+    )
+
+    keys, value = _keys_and_value(linear_triton(embedding.flatten(1), projection, False), streams)
+    out, normed = (streams.new_empty(tokens, count * hidden) for _ in range(2))
+    norms = key_norm, query_norm, conv_norm
+    _ple_gate((tokens, count), _GATE, streams, keys, value, *norms, out, normed, hidden, eps)
+    _, length, width = conv_ring.shape
+    grid, taps = (tokens, ceil_div(width, _CONV.cols)), conv_weight.shape[2]
+    _ple_conv(grid, _CONV, normed, conv_weight, conv_ring, out, *where, width, taps, n, length)
+    remember_prefills(ids, id_ring, batch)
+    remember_prefills(normed, conv_ring, batch)
+    return out.view(streams.shape)
+
+
+ple = graphsplit.split_op("qwen4exp::ple", mutates_args=("id_ring", "conv_ring"))(
+    either(ple_reference, ple_triton)
+)
 ple.register_fake(lambda streams, *_: streams.new_empty(streams.shape))
 graphsplit.allow_padding(ple)

@@ -3,17 +3,42 @@
 import copy
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
 import qwen4exp
 from qwen4exp.engine.requests import Sampling
+from qwen4exp.ops.launching import IS_INTERPRETED
 from qwen4exp.presets import PRESETS
 
 # The config.json that the Qwen team publishes with Qwen3.8-Flash-Next, unchanged.
 OFFICIAL_CONFIG = Path(__file__).with_name("official_config.json")
 TINY = PRESETS["tiny"]
 EOS = TINY["eos_token_id"]
+ODD_SIZES = {
+    "hidden_size": 44,
+    "hc_count": 3,
+    "ngram_size": 4,
+    "heads_per_ngram": 3,
+    "ple_embed_dim": 63,
+    "ple_conv_kernel_size": 3,
+    "linear_conv_kernel_dim": 2,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "indexer_compress_ratio": 3,
+    "indexer_budget": 15,
+    "num_attention_heads": 6,
+    "num_experts": 5,
+    "num_experts_per_tok": 3,
+    "shared_expert_intermediate_size": 24,
+}
+
+
+def runs_kernels(device):
+    """One process either compiles Triton's kernels or interprets them."""
+    can_run = IS_INTERPRETED if device == "cpu" else torch.cuda.is_available()
+    return pytest.mark.skipif(not can_run, reason=f"the kernels cannot run on {device} here")
 
 
 def oracle_config(base=TINY, **changes):

@@ -59,6 +59,7 @@ def test_requests_come_and_go_in_a_small_pool(device):
         if scheduler.waiting and scheduler.free_slots and sum(c.length for c in chunks) < 24:
             seen.add("waits for pages")
         engine.step()
+    engine.step()  # The last tokens arrive a step later.
     assert seen == {"mixed", "waits for pages"}
     assert {request.finish_reason for request in requests} == {"length", "cancelled"}
     for request in requests:
@@ -80,7 +81,7 @@ def test_stop_tokens():
 
 
 def test_eos():
-    llm, prompts = tiny(), [[token] for token in range(40)]
+    llm, prompts = tiny(), [[token] for token in range(128)]
     wholes = tokens(llm, prompts, 32)
     assert any(EOS in whole[:-1] for whole in wholes)
     for whole, completion in zip(wholes, llm.generate(prompts), strict=True):

@@ -7,8 +7,10 @@ import graphsplit
 from qwen4exp import Prompt
 from qwen4exp.config import read_config
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.ops.routing import route
 from qwen4exp.state import Layout, Pool
 from tests.qwen4exp.support import (
+    ODD_SIZES,
     OFFICIAL_CONFIG,
     TINY,
     assert_rows_close,
@@ -44,23 +46,7 @@ VARIANTS = {
         "ple_layer_ids": [],
         "layer_types": ["full_attention"] * 3 + ["linear_attention"],
     },
-    "odd sizes": {
-        "hidden_size": 44,
-        "hc_count": 3,
-        "ngram_size": 4,
-        "heads_per_ngram": 3,
-        "ple_embed_dim": 63,
-        "ple_conv_kernel_size": 3,
-        "linear_conv_kernel_dim": 2,
-        "linear_key_head_dim": 12,
-        "linear_value_head_dim": 20,
-        "indexer_compress_ratio": 3,
-        "indexer_budget": 15,
-        "num_attention_heads": 6,
-        "num_experts": 5,
-        "num_experts_per_tok": 3,
-        "shared_expert_intermediate_size": 24,
-    },
+    "odd sizes": ODD_SIZES,
 }
 
 
@@ -101,6 +87,8 @@ def test_ids_alone(oracle, saved):
         indices=indices,
         page_table=indices[:2, None],
         prefill_starts=indices.new_tensor([0, 40]),
+        prefill_rows=40,
+        prefill_context=40,
     ):
         hidden = engine.model(torch.tensor(ids), indices[:, None].expand(-1, 3), engine.pool.layers)
     assert_rows_close(engine.model.logits(hidden), oracle_logits(oracle, ids))
@@ -129,12 +117,8 @@ def test_random_weights_follow_the_seed(device):
 
 def test_router_ranks_in_float32():
     """In bfloat16, the probabilities of these eight logits would be equal."""
-    moe, seen = tiny(dtype="bfloat16")._engine.model.layers[0].mlp, []
     logits = torch.tensor([[2, 0, 7, 1, 3, 6, 4, 5]]).bfloat16() / 2**14
-    moe.gate.register_forward_hook(lambda *_: logits)
-    moe.experts.register_forward_pre_hook(lambda _, args: seen.append(args[1].tolist()))
-    moe(torch.ones(1, 64).bfloat16())
-    assert seen == [[[2, 5]]]
+    assert route(logits, 2, True)[1].tolist() == [[2, 5]]
 
 
 def test_rotary_frequencies_stay_float32():

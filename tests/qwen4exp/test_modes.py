@@ -41,8 +41,9 @@ def test_graphs_option(saved, wrapped, monkeypatch, graphs, bodies_per_decode, r
     wanted = tokens(load(saved, wrapped.device), prompts, max_tokens=4)
 
     # Only a body inside a padded full graph is given a count.
-    counts, original = [], graphsplit.token_count
-    monkeypatch.setattr(graphsplit, "token_count", lambda: counts.append(original()) or counts[-1])
+    counts, original = [], graphsplit.current_metadata
+    spy = lambda: counts.append(graphsplit.token_count()) or original()  # noqa: E731
+    monkeypatch.setattr(graphsplit, "current_metadata", spy)
     with counting() as grown:
         assert tokens(llm, prompts, max_tokens=4) == wanted
     assert grown.replays == replays

@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 
 import graphsplit
 from qwen4exp import slicing
+from qwen4exp.ops.attention import attend_reference
 from qwen4exp.ops.batch import SCRATCH, Batch
+from qwen4exp.ops.delta import delta_chunk, delta_step
 from qwen4exp.ops.experts import experts
-from qwen4exp.ops.gdn import delta_chunk, delta_step, gdn
+from qwen4exp.ops.gdn import gdn
 from qwen4exp.ops.history import look_back
+from qwen4exp.ops.indexer import select_reference
 from qwen4exp.ops.norm import norm
-from qwen4exp.ops.qsa import select_tokens
 from tests.qwen4exp.support import assert_rows_close, ids_of, tiny
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -90,15 +92,24 @@ def test_experts(device, count, top_k, routing):
     )
 
 
+def tokens_seen(queries, cache, indices, pages, kept):
+    """With equal scores and one-hot values, a row's output shows what it attends to."""
+    rows, device = slice(len(indices)), cache.device
+    batch = Batch(indices * 0, indices, indices.new_zeros(1, pages), None)
+    blocks = select_reference(queries, cache, batch, rows, 4, kept)
+    kv = torch.eye(64, device=device)[None, :, None, None].expand(-1, -1, 2, -1, -1)
+    q, out = torch.zeros(2, len(indices), 1, 64, device=device)
+    attend_reference(q, kv, blocks, out, batch, rows, 4)
+    return [row.nonzero()[:, 1].tolist() for row in out]
+
+
 @pytest.mark.parametrize("pages", [1, 40])
 def test_selection(device, pages):
     """Block 2 alone scores, so the others tie. Two blocks fit the budget."""
     cache = torch.zeros(1, 16, 1, device=device)
     cache[0, 2] = 1
     indices = torch.tensor([0, 3, 9, 19, 22], device=device)
-    table = indices.new_zeros(5, pages)
-    selected = select_tokens(cache.new_ones(5, 2, 1), cache, table, indices, ratio=4, budget=8)
-    assert [sorted(row[row >= 0].tolist()) for row in selected] == [
+    assert tokens_seen(cache.new_ones(5, 2, 1), cache, indices, pages, kept=2) == [
         [0],
         [0, 1, 2, 3],
         list(range(10)),
@@ -111,8 +122,7 @@ def test_scores_that_bfloat16_would_tie_are_ranked(device):
     cache = torch.zeros(1, 16, 2, dtype=torch.bfloat16, device=device)
     cache[0, :2, 0], cache[0, 1, 1] = 1, 2**-10
     index = torch.tensor([7], device=device)
-    selected = select_tokens(cache.new_ones(1, 1, 2), cache, index[None] * 0, index, 4, budget=4)
-    assert selected[0, :4].tolist() == [4, 5, 6, 7]
+    assert tokens_seen(cache.new_ones(1, 1, 2), cache, index, 1, kept=1) == [[4, 5, 6, 7]]
 
 
 def test_norm_rounds_once(device):
@@ -123,14 +133,14 @@ def test_norm_rounds_once(device):
 
 def test_gdn_computes_and_keeps_float32_from_bfloat16(device):
     """A decode row and a prefill, both from earlier state."""
-    shapes = (6, 32), (6, 2), (6, 2), (32, 1, 4), (2,), (2,), (3, 3, 32)
+    shapes = (6, 32), (6, 2, 8), (6, 2), (6, 2), (32, 1, 4), (2,), (2,), (8,), (3, 3, 32)
     inputs = [torch.randn(shape, device=device).bfloat16() for shape in shapes]
     half = torch.randn(3, 2, 8, 8, device=device)
     full = half.clone()
     slots, indices = torch.tensor([[1, 2, 2, 2, 2, 2], [9, 4, 5, 6, 7, 8]], device=device)
-    with graphsplit.metadata(**Batch(slots, indices, None, slots.new_tensor([1, 6]))._asdict()):
-        wanted = gdn(*(x.float() for x in inputs), full)
-        assert torch.equal(gdn(*inputs, half), wanted.bfloat16())
+    with graphsplit.metadata(**Batch(slots, indices, None, slots.new_tensor([1, 6]), 5)._asdict()):
+        wanted = gdn(*(x.float() for x in inputs), full, "silu", 1e-6)
+        assert torch.equal(gdn(*inputs, half, "silu", 1e-6), wanted.bfloat16())
     assert_rows_close(half, full, 1e-6)
 
 
@@ -141,7 +151,7 @@ def test_slices_change_nothing(monkeypatch):
     assert_rows_close(llm.logits(ids_of(70)), wanted)
 
 
-def test_padding_rows_of_nan_change_no_live_byte(device, monkeypatch):
+def test_padding_rows_of_nan_change_no_live_byte(device):
     """Here the padding rows claim to be tokens of requests in the batch, and of one outside it."""
 
     def step(slots, indices, real):
@@ -151,17 +161,16 @@ def test_padding_rows_of_nan_change_no_live_byte(device, monkeypatch):
         slots, indices = torch.tensor([slots, indices], dtype=torch.int32, device=device)
         embeddings = engine.model.embed(slots)
         embeddings[real:] = torch.nan
-        batch = Batch(slots, indices, engine._runner._page_table, slots.new_tensor([len(slots)]))
+        batch = Batch(slots, indices, engine._runner._page_table, slots.new_tensor([real]))
         before = [view.clone() for views in engine.pool.layers for view in views.values()]
-        with monkeypatch.context() as patch, graphsplit.metadata(**batch._asdict()):
-            patch.setattr(graphsplit, "token_count", lambda: slots.new_tensor(real))
+        with engine._own_modes(), graphsplit.metadata(**batch._asdict()):
             out = engine.model(slots, indices[:, None].repeat(1, 3), engine.pool.layers, embeddings)
         after = [view for views in engine.pool.layers for view in views.values()]
         changed = [
             (old.view(torch.uint8) != new.view(torch.uint8)).flatten(1).any(1)[1:].tolist()
             for old, new in zip(before, after, strict=True)
         ]
-        return out[:real], changed, [view[1:].float().nan_to_num(1e9) for view in after]
+        return out[:real].clone(), changed, [view[1:].float().nan_to_num(1e9) for view in after]
 
     wanted, wanted_changes, wanted_state = step([1, 3], [71, 73], real=2)
     got, changes, state = step([1, 3, 3, 2, 1], [71, 73, 73, 10**6, 3], real=2)

@@ -3,11 +3,15 @@ import torch
 
 from qwen4exp import Prompt
 from qwen4exp.engine.requests import Request, Sampling
-from qwen4exp.engine.sampling import choose
+from qwen4exp.engine.sampling import Choices
 from tests.qwen4exp.support import tiny, tokens
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15, 0.0])
 DRAWS = 8000
+
+
+def choose(logits, requests):
+    return Choices(logits, requests).wait()
 
 
 @pytest.mark.parametrize(

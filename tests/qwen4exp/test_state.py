@@ -28,7 +28,7 @@ def test_no_two_views_overlap(device, dtype):
 def test_official_sizes():
     layout = Layout(read_config(OFFICIAL_CONFIG), torch.bfloat16, torch.float32)
     assert layout.page_bytes / layout.page_tokens == 25_344
-    assert round(layout.slot_bytes / 1e6, 1) == 115.7
+    assert round(layout.slot_bytes / 1e6, 1) == 116.4, "115.7, and the rings' spare rows"
 
 
 def test_recurrent_state_is_float32_by_default():

@@ -1,0 +1,104 @@
+"""Our GDN op beside flash-linear-attention's kernels for the same conv, delta rule and gated norm.
+
+Both replay as CUDA graphs over the states of 36 layers, which no cache holds. The peer gets each
+stage's inputs contiguous and its states in order, so it pays for no copy and no gather.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import graphsplit
+from benchmarks.cases import Alone
+from qwen4exp.bench.timing import median_ms
+from qwen4exp.ops.batch import Batch
+from qwen4exp.ops.gdn import gdn_triton
+
+LAYERS, HEADS, KEY_HEADS, DIM, TAPS = 36, 48, 16, 128, 4
+WIDTHS = KEY_HEADS * DIM, KEY_HEADS * DIM, HEADS * DIM
+CASES = {
+    "decode of 1": (1, 1),
+    "decode of 16": (16, 1),
+    "prefill of 1,024": (1, 1024),
+    "prefill of 4,096": (1, 4096),
+}
+MAX_RELATIVE_ERROR = 0.02
+CUDA = torch.device("cuda")
+
+
+def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
+    """In microseconds for one layer."""
+    from fla.modules.causal_conv1d.ops import causal_conv1d, causal_conv1d_update
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+    from fla.ops import gated_delta_rule
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, device=CUDA, dtype=torch.bfloat16)
+
+    torch.manual_seed(0)
+    tokens = requests * length
+    qkv, z, (a, b) = (
+        random(tokens, sum(WIDTHS)),
+        random(tokens, HEADS, DIM),
+        random(2, tokens, HEADS),
+    )
+    conv, (a_log, dt_bias), norm = random(TAPS, sum(WIDTHS)).T / 2, random(2, HEADS), random(DIM)
+    states = torch.randn(LAYERS, requests, HEADS, DIM, DIM, device=CUDA)
+    rings = random(LAYERS, requests, TAPS, sum(WIDTHS)).zero_()
+    caches, peer_conv = rings.mT.contiguous(), conv.contiguous()
+
+    def ours(layer: int) -> Tensor:
+        weights = conv[:, None], a_log, dt_bias, norm
+        return gdn_triton(qkv, z, a, b, *weights, rings[layer], states[layer], "sigmoid", 1e-6)
+
+    def convolve(layer: int) -> Tensor:
+        if length == 1:
+            return causal_conv1d_update(qkv, caches[layer], weight=peer_conv, activation="silu")[0]
+        return causal_conv1d(qkv[None], peer_conv, output_final_state=True, activation="silu")[0]
+
+    parts = convolve(0).view(requests, length, -1).split(WIDTHS, -1)
+    q, k, v = (part.unflatten(2, (-1, DIM)).contiguous() for part in parts)
+    rule = functools.partial(
+        getattr(
+            gated_delta_rule, f"{'chunk' if length > 1 else 'fused_recurrent'}_gated_delta_rule"
+        ),
+        **{"q": q, "k": k, "v": v, "g": a.view(v.shape[:3]), "beta": b.view(v.shape[:3])},
+        **{"A_log": a_log.float(), "dt_bias": dt_bias.float(), "output_final_state": True},
+        **{f"use_{part}_in_kernel": True for part in ("qk_l2norm", "gate", "beta_sigmoid")},
+    )
+
+    def delta_rule(layer: int) -> Tensor:
+        return rule(initial_state=states[layer])[0]
+
+    def theirs(layer: int) -> Tensor:
+        convolve(layer)
+        return rms_norm_gated(delta_rule(layer).view(z.shape), z, norm, None, "sigmoid")
+
+    with graphsplit.metadata(**_batch(requests, length)._asdict()):
+        wanted, got = theirs(0).float(), ours(0)
+        if not (error := float((got - wanted).norm() / wanted.norm())) <= MAX_RELATIVE_ERROR:
+            raise RuntimeError(f"the two differ by {error:.3f}")
+        contenders = {"ours": ours, "peer": theirs, "peer's delta rule alone": delta_rule}
+        graphs = {name: _captured(step, range(LAYERS)) for name, step in contenders.items()}
+    with alone():
+        return {
+            name: 1e3 * median_ms(g.replay, CUDA, calls=10) / LAYERS for name, g in graphs.items()
+        }
+
+
+def _batch(requests: int, length: int) -> Batch:
+    """No request starts here, so each reads its state."""
+    rows = torch.arange(requests * length, dtype=torch.int32, device=CUDA)
+    starts = rows.new_tensor([requests] if length == 1 else [0, length])
+    return Batch(rows // length, rows % length + 8, rows[None], starts, length * (length > 1))
+
+
+def _captured(step: Callable[[int], Any], layers: Sequence[int]) -> torch.cuda.CUDAGraph:
+    step(0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for layer in layers:
+            step(layer)
+    return graph

@@ -1,0 +1,1 @@
+"""`qwen4exp bench`: whole engine steps, beside their memory floor and beside transformers."""

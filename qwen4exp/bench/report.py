@@ -1,0 +1,89 @@
+"""The figures of a run, as tables."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from qwen4exp.bench.steps import Figures
+
+_KERNELS_SHOWN = 16
+
+
+def floor_ms(figures: Figures, decode: int) -> float:
+    return 1e3 * figures["modes"]["eager"]["decodes"][decode]["bytes"] / figures["bandwidth"]
+
+
+def report(figures: Figures, profiles: bool = False) -> Iterator[RenderableType]:
+    yield f"{figures['preset']}: {figures['setup']}, {figures['bandwidth'] / 1e9:,.0f} GB/s measured"
+    yield from (_decodes(figures), _prefills(figures), _costs(figures), *_remarks(figures))
+    if profiles:
+        yield from _profiles(figures)
+
+
+def _decode_names(figures: Figures) -> list[str]:
+    return [f"{batch} at {context:,}" for batch, context in figures["workloads"]["decodes"]]
+
+
+def _decodes(figures: Figures) -> Table:
+    table = Table("decode: batch at context", "mode", "ms", "floor, ms", "over floor", "launches")
+    for index, name in enumerate(_decode_names(figures)):
+        rows = {mode: each["decodes"][index] for mode, each in figures["modes"].items()}
+        if index == 0 and "transformers" in figures:
+            rows["transformers"] = {"ms": figures["transformers"]["decode_ms"]}
+        floor = floor_ms(figures, index)
+        for mode, row in rows.items():
+            cells = f"{row['ms']:.2f}", f"{floor:.2f}", f"{row['ms'] / floor:.2f}x"
+            table.add_row(name, mode, *cells, str(row.get("launches", "")))
+        table.add_section()
+    return table
+
+
+def _prefills(figures: Figures) -> Table:
+    table = Table("first token: prompt", "mode", "ms", "tokens/s", "speed over eager")
+    for index, length in enumerate(figures["workloads"]["prefills"]):
+        times = {mode: each["prefills"][index]["ms"] for mode, each in figures["modes"].items()}
+        if length == figures["workloads"]["decodes"][0][1] and "transformers" in figures:
+            times["transformers"] = figures["transformers"]["prefill_ms"]
+        for mode, ms in times.items():
+            cells = f"{ms:.1f}", f"{1e3 * length / ms:,.0f}", f"{times['eager'] / ms:.2f}x"
+            table.add_row(f"{length:,}", mode, *cells)
+        table.add_section()
+    return table
+
+
+def _costs(figures: Figures) -> Table:
+    table = Table("mode", "ready, s", "GB beyond weights and pool", "later Triton compilations")
+    for mode, each in figures["modes"].items():
+        extra = f"{each['extra_bytes'] / 1e9:.2f}" if "extra_bytes" in each else ""
+        table.add_row(mode, f"{each['ready_s']:.0f}", extra, str(each["compilations"]))
+    return table
+
+
+def _remarks(figures: Figures) -> Iterator[str]:
+    eager = figures["modes"]["eager"]
+    reached = max(row["experts"] for row in eager["decodes"])
+    yield (
+        f"The widest decode reaches {reached:.1f} experts a layer, and an even router would reach "
+        f"{figures['even_experts']:.1f}. In the longest prefill, a layer's busiest expert has "
+        f"{eager['busiest_expert']:.2f} times the mean load."
+    )
+    if peer := figures.get("transformers"):
+        best = min(each["decodes"][0]["ms"] for each in figures["modes"].values())
+        yield (
+            f"The fastest mode decodes at {peer['decode_ms'] / best:.1f} times the speed of transformers "
+            f"{peer['version']}, which ran with{'' if peer['has_fla'] else 'out'} flash-linear-attention."
+        )
+
+
+def _profiles(figures: Figures) -> Iterator[Table]:
+    mode, last = [*figures["modes"].items()][-1]
+    names = [f"decode, {name}" for name in _decode_names(figures)]
+    names += [f"prefill of {length:,}" for length in figures["workloads"]["prefills"]]
+    for name, row in zip(names, last["decodes"] + last["prefills"], strict=True):
+        if "profile" in row:
+            table = Table(f"{name}, {mode}", "launches", "ms")
+            for kernel, (launches, ms) in [*row["profile"].items()][:_KERNELS_SHOWN]:
+                table.add_row(Text(kernel[:60]), f"{launches:.0f}", f"{ms:.3f}")
+            yield table

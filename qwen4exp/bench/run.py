@@ -1,0 +1,68 @@
+"""Measure every mode on one set of random weights, and then transformers."""
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from qwen4exp import weights
+from qwen4exp.bench import floor, peer, steps
+from qwen4exp.bench.timing import bandwidth
+from qwen4exp.config import parse_config
+from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.ops.launching import triton
+from qwen4exp.presets import PRESETS
+from qwen4exp.settings import Settings
+
+MODES = ("eager", "breakable", "compiled")
+SKIPPABLE = (*MODES[1:], "transformers")
+"""The floor and the uncaptured times come from eager mode."""
+
+
+def run(preset: str = "bench", skip: Collection[str] = (), **options: Any) -> steps.Figures:
+    settings, config = Settings.parse(**options), parse_config(PRESETS[preset])
+    device, workloads = settings.device, steps.Workloads.of(config)
+    if device.type != "cuda" and preset == "bench":
+        raise Qwen4ExpError("the bench preset needs a GPU. Without one, try `qwen4exp bench tiny`.")
+    if "transformers" not in skip and not importlib.util.find_spec("transformers"):
+        raise Qwen4ExpError(
+            "transformers is not installed. Install it, or pass --skip transformers."
+        )
+    options |= workloads.options(config, settings)
+    batch = options["max_num_seqs"]
+    figures: steps.Figures = {
+        "preset": preset,
+        "setup": _setup(settings),
+        "bandwidth": bandwidth(device),
+        "workloads": dataclasses.asdict(workloads),
+        "even_experts": floor.experts_reached_evenly(
+            config.num_experts, config.num_experts_per_tok, batch
+        ),
+        "modes": {},
+    }
+    model = Qwen4Exp(config)
+    weights.allocate(model, device, settings.dtype)
+    weights.randomize(model, 0)
+    for mode in MODES:
+        if mode not in skip:
+            print(f"Measuring {mode}", file=sys.stderr)
+            figures["modes"][mode] = steps.measure(
+                model, Settings.parse(mode=mode, **options), workloads
+            )
+    if "transformers" not in skip:
+        del model
+        torch.compiler.reset()  # Compiled code keeps the weights alive.
+        steps.release_memory(device)
+        print("Measuring transformers", file=sys.stderr)
+        figures["transformers"] = peer.measure(PRESETS[preset], settings, workloads.decodes[0][1])
+    return figures
+
+
+def _setup(settings: Settings) -> str:
+    card = torch.cuda.get_device_name(settings.device) if settings.device.type == "cuda" else "CPU"
+    ops = f"Triton {triton.__version__}" if settings.kernels else "plain torch ops"
+    return f"{card}, torch {torch.__version__}, {ops}, {str(settings.dtype).removeprefix('torch.')}"

@@ -1,0 +1,147 @@
+"""Time one mode's engine on the workloads."""
+
+import functools
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from qwen4exp.bench import floor
+from qwen4exp.bench.timing import kernel_profile, median_ms, triton_compilations
+from qwen4exp.config import Config
+from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.prompts import Prompt
+from qwen4exp.engine.requests import Sampling
+from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.settings import Settings
+from qwen4exp.state import Layout
+
+Figures = dict[str, Any]
+
+_DECODES = ((1, 1024), (16, 8192), (1, 131_072))
+_PREFILLS = (128, 1024, 2048, 4096)
+_FULL_CONTEXT = 262_144
+_NEW_TOKENS = 256
+_SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
+
+
+@dataclass(frozen=True)
+class Workloads:
+    decodes: list[tuple[int, int]]
+    """Each a batch and a context."""
+    prefills: list[int]
+
+    @classmethod
+    def of(cls, config: Config) -> "Workloads":
+        """Lengths shrink with a config's context, if that is shorter than the real model's."""
+        context = min(config.max_position_embeddings, _FULL_CONTEXT)
+        return cls(
+            [(batch, length * context // _FULL_CONTEXT) for batch, length in _DECODES],
+            [length * context // _FULL_CONTEXT for length in _PREFILLS],
+        )
+
+    def options(self, config: Config, settings: Settings) -> dict[str, int]:
+        """For an engine that holds just these."""
+        layout = Layout(config, settings.dtype, settings.recurrent_dtype)
+        slots = max(batch for batch, _ in self.decodes)
+        pages = max(
+            batch * layout.pages_for(length + _NEW_TOKENS) for batch, length in self.decodes
+        )
+        return {
+            "max_num_seqs": slots,
+            "max_num_batched_tokens": max(self.prefills),
+            "max_model_len": max(length for _, length in self.decodes) + _NEW_TOKENS,
+            "pool_bytes": max(layout.bytes_for(slots, pages), 2 * layout.bytes_for(slots, 0)),
+        }
+
+
+def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figures:
+    """Eager mode also gives the routing, and with it the bytes of each decode."""
+    device, is_eager = settings.device, settings.mode == "eager"
+    release_memory(device)
+    start = time.perf_counter()
+    engine = Engine(model, settings)
+    figures: Figures = {"ready_s": time.perf_counter() - start, "decodes": [], "prefills": []}
+    with triton_compilations() as compiled:
+        for batch, context in workloads.decodes:
+            with _decoding(engine, batch, context):
+                row = _step_figures(engine, engine.step, calls=4 if is_eager else 32)
+                if is_eager:
+                    with floor.watching_routers(model) as choices:
+                        for _ in range(8):
+                            engine.step()
+                    row["experts"] = floor.experts_reached(choices)
+                    row["bytes"] = floor.decode_bytes(engine, batch, context, row["experts"])
+            figures["decodes"].append(row)
+        for length in workloads.prefills:
+            prefill = functools.partial(_first_token, engine, _prompt(engine, length, 0))
+            figures["prefills"].append(_step_figures(engine, prefill, calls=1))
+        if is_eager:
+            with floor.watching_routers(model) as choices:
+                prefill()
+            figures["busiest_expert"] = floor.busiest_over_mean(choices, model.config.num_experts)
+    figures["compilations"] = len(compiled)
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        peak = (
+            total
+            - free
+            - torch.cuda.memory_reserved(device)
+            + torch.cuda.max_memory_reserved(device)
+        )
+        held = sum(weight.nbytes for weight in model.parameters()) + engine.pool.memory.nbytes
+        figures["extra_bytes"] = peak - held
+    return figures
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
+    row: Figures = {"ms": median_ms(work, engine.settings.device, calls)}
+    if engine.settings.device.type == "cuda":
+        row["profile"] = kernel_profile(work, min(calls, 4))
+        kernels = [n for name, (n, _) in row["profile"].items() if not name.startswith("Mem")]
+        row["launches"] = round(sum(kernels))
+    return row
+
+
+@contextmanager
+def _decoding(engine: Engine, batch: int, context: int) -> Iterator[None]:
+    """With Qwen's own sampling settings. Greedy tokens of random weights soon repeat."""
+    requests = [
+        engine.add(
+            _prompt(engine, context, seed), Sampling(max_tokens=_NEW_TOKENS, seed=seed, **_SAMPLED)
+        )
+        for seed in range(batch)
+    ]
+    while not (requests[-1].generated or requests[-1].finish_reason):
+        engine.step()
+    yield
+    for request in requests:
+        if request.finish_reason:
+            raise Qwen4ExpError(f"a request ended while it was timed: {request.finish_reason}.")
+        engine.cancel(request)
+    engine.step()
+
+
+def _first_token(engine: Engine, prompt: Prompt) -> None:
+    request = engine.add(prompt, Sampling(max_tokens=1, seed=0, **_SAMPLED))
+    while request.finish_reason is None:
+        engine.step()
+
+
+def _prompt(engine: Engine, length: int, seed: int) -> Prompt:
+    generator = torch.Generator().manual_seed(seed)
+    return Prompt(
+        torch.randint(engine.model.config.vocab_size, (length,), generator=generator).tolist()
+    )

@@ -1,0 +1,68 @@
+"""The modules that hold the model's weights, and project by them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qwen4exp.ops.linear import linear
+
+# cuBLAS and Triton both need this to read and write whole vectors.
+_ALIGNMENT = 16
+
+
+class Weight(nn.Module):
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = parameter(*shape)
+
+
+class Conv(nn.Module):
+    """Depthwise, [width, 1, taps]. It lies tap by tap, so that kernels read whole vectors."""
+
+    def __init__(self, width: int, taps: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(parameter(taps, 1, width).permute(2, 1, 0))
+
+
+class Linear(Weight):
+    def __init__(self, inputs: int, outputs: int, gated: bool = False) -> None:
+        super().__init__(outputs, inputs)
+        self.gated = gated
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.gated)
+
+
+class Merged(Weight):
+    """Projections of one input, as one matrix.
+
+    `parts` has the rows of each, by the name that a checkpoint gives it within this module's owner.
+    Those under None, and those that pad the matrix, are never stored and never used.
+    """
+
+    def __init__(self, inputs: int, parts: Mapping[str | None, int]) -> None:
+        rows = sum(parts.values())
+        super().__init__(rows + -rows % _ALIGNMENT, inputs)
+        self.names, self.widths = tuple(parts), tuple(parts.values())
+
+    def forward(self, x: Tensor, widths: Sequence[int] | None = None) -> Sequence[Tensor]:
+        """A view for each part, or for each of other `widths`."""
+        return _cut(linear(x, self.weight, False), widths or self.widths, 1)
+
+    def parts_of(self, weight: Tensor) -> dict[str, Tensor]:
+        parts = zip(self.names, _cut(weight, self.widths, 0), strict=True)
+        return {name: part for name, part in parts if name is not None}
+
+
+def _cut(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+    return x.split([*sizes, x.shape[dim] - sum(sizes)], dim)[:-1]
+
+
+def parameter(*shape: int) -> nn.Parameter:
+    """On the meta device, like all parameters until `weights.allocate` gives them memory."""
+    return nn.Parameter(torch.empty(shape, device="meta"))
+
+
+def constant(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, device="cpu")

@@ -1,0 +1,260 @@
+"""QSA's attention: each row attends to the tokens of its chosen blocks, and to its tail.
+
+A program gathers one row's tokens for the heads that share them. Singles are few, so their tokens
+are split among programs and merged. A prefill in a short context does better to sweep all its pages
+for several rows at once, and mask out what each has not chosen.
+"""
+
+import torch
+from torch import Tensor
+
+from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.tiles import at, dot, read, rounded, span, take_turn
+
+_GATHER_SINGLES = Tiles(cols=64, warps=4, stages=2)
+_GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
+_SWEEP = Tiles(128, 64, warps=8, stages=2)
+_MERGE = Tiles(64, 64)
+"""Its rows are the most splits."""
+_MASKS = Tiles()
+_PROGRAMS = 264
+SWEPT_TOKENS = 16384
+"""The longest context in which a prefill sweeps."""
+
+
+def attend_reference(
+    q: Tensor, cache: Tensor, blocks: Tensor, out: Tensor, batch: Batch, rows: slice, ratio: int
+) -> None:
+    """Fills those rows of `out`, which is [tokens, heads, dim] like `q`. `blocks` is [rows, kept]."""
+    indices, page_tokens = batch.indices[rows, None], cache.shape[1]
+    complete, within = (indices + 1) // ratio, torch.arange(ratio, device=q.device)
+    is_chosen = torch.arange(blocks.shape[1], device=q.device) < complete
+    chosen = (blocks[..., None] * ratio + within).where(is_chosen[..., None], -1)
+    tail = complete * ratio + within[:-1]
+    selected = torch.cat([chosen.flatten(1), tail.where(tail <= indices, -1)], 1)
+
+    # An empty place rereads the first token: a stale value could be NaN, which no weight cancels.
+    tokens = selected.clamp(min=0)
+    pages = batch.page_table[batch.slots[rows]].gather(1, tokens // page_tokens)
+    k, v = cache[pages, tokens % page_tokens].float().unbind(2)
+    groups = q[rows].float().unflatten(1, (k.shape[2], -1))
+    scores = torch.einsum("tkgd,tskd->tkgs", groups, k) * q.shape[-1] ** -0.5
+    weights = scores.masked_fill(selected[:, None, None] < 0, -torch.inf).softmax(-1)
+    out[rows] = torch.einsum("tkgs,tskd->tkgd", weights, v).flatten(1, 2)
+
+
+@inline
+def _nothing_yet(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The highest score so far, and the sums of the weights and of the weighted values."""
+    ROWS: tl.constexpr = q.shape[0]
+    peak = tl.full((ROWS,), -1e30, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros(q.shape, tl.float32)
+
+
+@inline
+def _absorb(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    is_visible: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of a running softmax, in powers of two."""
+    scores = dot(q, tl.trans(k)) * (DIM**-0.5 * 1.4426950408889634)
+    scores = tl.where(is_visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    total = dot(weights.to(v.dtype), v, total * fade[:, None])
+    return new_peak, mass * fade + tl.sum(weights, 1), total
+
+
+@Kernel
+def _attend_gather(
+    q: tl.tuple,
+    cache: tl.tuple,
+    blocks: tl.tuple,
+    out: tl.tuple,
+    log_masses: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    start: tl.int32,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    RATIO: tl.constexpr,
+    KEPT: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """With `log_masses`, it and `out` have a row for each split of each row, for `_attend_merge`."""
+    take_turn()
+    row, kv_head, split = start + tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    slot, index = place_of(batch, row)
+    if row >= start_of(batch, prefills):
+        return
+    members, dims = span(GROUP, 16), span(DIM, 16)[None, :]
+    heads, is_head = kv_head * GROUP + members, members < GROUP
+    mask = is_head[:, None] & (dims < DIM)
+    queries = read(at(q, row, heads[:, None], dims), mask)
+    complete = (index + 1) // RATIO
+    chosen = tl.minimum(complete, KEPT)
+    count = chosen * RATIO + (index + 1) % RATIO
+    peak, mass, total = _nothing_yet(queries)
+    for first in range(split * COLS, count, tl.num_programs(2) * COLS):
+        places = first + tl.arange(0, COLS)
+        ranks, is_place = places // RATIO, places < count
+        block = tl.where(
+            ranks < chosen, read(at(blocks, row - start, ranks), ranks < chosen), complete
+        )
+        tokens = block * RATIO + places % RATIO
+        pages = read(at(batch.page_table, slot, tokens // PAGE_TOKENS), is_place)[:, None]
+        offsets, is_kv = (tokens % PAGE_TOKENS)[:, None], is_place[:, None] & (dims < DIM)
+        k = read(at(cache, pages, offsets, 0, kv_head, dims), is_kv)
+        v = read(at(cache, pages, offsets, 1, kv_head, dims), is_kv)
+        peak, mass, total = _absorb(queries, k, v, is_place[None, :], peak, mass, total, DIM)
+    result = total / tl.where(mass == 0, 1, mass)[:, None]
+    if log_masses is not None:
+        row = tl.program_id(0) * tl.num_programs(2) + split
+        tl.store(at(log_masses, row, heads), peak + tl.log2(mass), is_head)
+    tl.store(at(out, row, heads[:, None], dims), rounded(result, out), mask)
+
+
+@Kernel
+def _attend_merge(
+    parts: tl.tuple,
+    log_masses: tl.tuple,
+    out: tl.tuple,
+    start: tl.int32,
+    splits: tl.int32,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    take_turn()
+    row, head, dims = (
+        tl.program_id(0),
+        tl.program_id(1),
+        tl.program_id(2) * COLS + tl.arange(0, COLS),
+    )
+    each, is_split = row * splits + tl.arange(0, ROWS), tl.arange(0, ROWS) < splits
+    logs = tl.load(at(log_masses, each, head), is_split, float("-inf"))
+    values = read(at(parts, each[:, None], head, dims[None, :]), is_split[:, None] & (dims < DIM))
+    weights = tl.exp2(logs - tl.max(logs))
+    result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    tl.store(at(out, start + row, head, dims), rounded(result, out), dims < DIM)
+
+
+@Kernel
+def _attend_masks(
+    blocks: tl.tuple,
+    masks: tl.tuple,
+    batch: tl.tuple,
+    start: tl.int32,
+    PAGE_BLOCKS: tl.constexpr,
+    RATIO: tl.constexpr,
+    KEPT: tl.constexpr,
+) -> None:
+    """Set a bit, in its page's word, for each block that a row has chosen and for its tail."""
+    take_turn()
+    row, ranks = tl.program_id(0), span(KEPT)
+    length = tl.load(at(batch.indices, start + row)) + 1
+    complete = length // RATIO
+    is_chosen = ranks < tl.minimum(complete, KEPT)
+    chosen = read(at(blocks, row, ranks), is_chosen)
+    words, tail = at(masks, row, chosen // PAGE_BLOCKS), at(masks, row, complete // PAGE_BLOCKS)
+    tl.atomic_or(words, 1 << chosen % PAGE_BLOCKS, is_chosen, sem="relaxed")
+    tl.atomic_or(tail, 1 << complete % PAGE_BLOCKS, length % RATIO > 0, sem="relaxed")
+
+
+@Kernel
+def _attend_sweep(
+    q: tl.tuple,
+    cache: tl.tuple,
+    masks: tl.tuple,
+    out: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    start: tl.int32,
+    stop: tl.int32,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    RATIO: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    take_turn()
+    # A request's last rows have the most pages to sweep, so they go first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = program % KV_HEADS
+    first, end = work_item(batch, prefills, program // KV_HEADS, TOKENS)
+    first, end = tl.maximum(first, start), tl.minimum(end, stop)
+    if first >= end:
+        return
+    lanes, dims = span(TOKENS * GROUP, 16)[:, None], span(DIM, 16)[None, :]
+    rows, heads = first + lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    is_row = rows < end
+    queries = read(at(q, rows, heads, dims), is_row & (dims < DIM))
+    indices = read(at(batch.indices, rows), is_row)
+    slot, last = place_of(batch, end - 1)
+
+    PARTS: tl.constexpr = (PAGE_TOKENS + COLS - 1) // COLS
+    peak, mass, total = _nothing_yet(queries)
+    for step in range((last // PAGE_TOKENS + 1) * PARTS):
+        ordinal, offsets = step // PARTS, step % PARTS * COLS + tl.arange(0, COLS)
+        tokens = ordinal * PAGE_TOKENS + offsets
+        page = tl.load(at(batch.page_table, slot, ordinal))
+        is_kv = ((offsets < PAGE_TOKENS) & (tokens <= last))[:, None] & (dims < DIM)
+        k = read(at(cache, page, offsets[:, None], 0, kv_head, dims), is_kv)
+        v = read(at(cache, page, offsets[:, None], 1, kv_head, dims), is_kv)
+        bits = tl.where(offsets < PAGE_TOKENS, 1 << offsets // RATIO, 0)
+        is_chosen = read(at(masks, rows - start, ordinal), is_row) & bits[None, :] != 0
+        is_visible = is_chosen & (tokens[None, :] <= indices)
+        peak, mass, total = _absorb(queries, k, v, is_visible, peak, mass, total, DIM)
+    result = rounded(total * (1 / mass)[:, None], out)
+    tl.store(at(out, rows, heads, dims), result, is_row & (dims < DIM))
+
+
+def attend_triton(
+    q: Tensor, cache: Tensor, blocks: Tensor, out: Tensor, batch: Batch, rows: slice, ratio: int
+) -> None:
+    """The rows must all be singles, or all be of prefills."""
+    (_, heads, dim), (_, page_tokens, _, kv_heads, _), (count, kept) = (
+        q.shape,
+        cache.shape,
+        blocks.shape,
+    )
+    group, views = heads // kv_heads, batch.views()
+    sizes, where = (group, dim, page_tokens, ratio), (views, batch.prefills, rows.start)
+    if rows.start < batch.singles:
+        tiles = _GATHER_SINGLES.fitted(q)
+        most = min(_MERGE.rows, ceil_div((kept + 1) * ratio - 1, tiles.cols))
+        splits = min(most, ceil_div(_PROGRAMS, count * kv_heads))
+        parts = q.new_empty(count * splits, heads, dim, dtype=torch.float32)
+        logs = parts.new_empty(count * splits, heads)
+        grid: tuple[int, ...] = count, kv_heads, splits
+        _attend_gather(grid, tiles, q, cache, blocks, parts, logs, *where, *sizes, kept)
+        grid = count, heads, ceil_div(dim, _MERGE.cols)
+        _attend_merge(grid, _MERGE, parts, logs, out, rows.start, splits, dim)
+    elif batch.prefill_context > SWEPT_TOKENS:
+        tiles = _GATHER_PREFILLS.fitted(q)
+        _attend_gather(
+            (count, kv_heads, 1), tiles, q, cache, blocks, out, None, *where, *sizes, kept
+        )
+    else:
+        masks, tiles = (
+            blocks.new_zeros(count, ceil_div(SWEPT_TOKENS, page_tokens)),
+            _SWEEP.fitted(q),
+        )
+        _attend_masks(
+            (count,), _MASKS, blocks, masks, views, rows.start, page_tokens // ratio, ratio, kept
+        )
+        tokens = max(1, tiles.rows // group)
+        grid = (batch.work_items(tokens) * kv_heads,)
+        _attend_sweep(
+            grid, tiles, q, cache, masks, out, *where, rows.stop, kv_heads, *sizes, tokens
+        )

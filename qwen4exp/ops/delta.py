@@ -1,0 +1,200 @@
+"""The delta rule, on a [key, value] matrix for each head: by the token, and by the chunk.
+
+The chunk form takes two launches. The first does, for all chunks at once, what needs no state. The
+second walks each request's chunks in order, with the state in registers.
+"""
+
+import torch
+from torch import Tensor
+
+from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.tiles import at, dot, read, read_float, rounded, span, take_turn
+
+# The rows of both are the chunk.
+_SOLVE = Tiles(64, warps=4, stages=2)
+_SCAN = Tiles(64, 64, warps=4, stages=2)
+
+
+def delta_step(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One token of each request: [requests, heads, ...] -> the outputs and the new states."""
+    state = state * log_decay.exp()[..., None, None]
+    correction = beta[..., None] * (v - torch.einsum("rhkv,rhk->rhv", state, k))
+    state = state + k[..., None] * correction[..., None, :]
+    return torch.einsum("rhkv,rhk->rhv", state, q), state
+
+
+def delta_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`delta_step` over consecutive tokens of one request, at once: [tokens, heads, ...]."""
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    total, beta = log_decay.T.cumsum(-1)[..., None], beta.T[..., None]
+    # Above the diagonal the exponent is positive and could overflow, so it is cleared first.
+    decay = (total - total.mT).tril().exp().tril()
+    corrections = torch.linalg.solve_triangular(
+        (beta * (k @ k.mT) * decay).tril(-1),
+        beta * (v - total.exp() * (k @ state)),
+        upper=False,
+        unitriangular=True,
+    )
+    out = total.exp() * (q @ state) + (q @ k.mT * decay) @ corrections
+    last = total[:, -1:]
+    return out.transpose(0, 1), last.exp() * state + ((last - total).exp() * k).mT @ corrections
+
+
+@inline
+def rates(
+    a: tl.tuple,
+    b: tl.tuple,
+    a_log: tl.tuple,
+    dt_bias: tl.tuple,
+    rows: tl.tensor,
+    head: tl.tensor,
+    is_row: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`log_decay` and `beta`. Both are 0 where there is no row, which leaves a state as it is."""
+    x = read_float(at(a, rows, head), is_row) + tl.load(at(dt_bias, head)).to(tl.float32)
+    softplus = tl.where(x > 20, x, tl.log(1 + tl.exp(x)))
+    log_decay = -tl.exp(tl.load(at(a_log, head)).to(tl.float32)) * softplus
+    beta = tl.sigmoid(read_float(at(b, rows, head), is_row))
+    return tl.where(is_row, log_decay, 0), tl.where(is_row, beta, 0)
+
+
+@inline
+def _unit_lower_inverse(lower: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """Of the identity plus `lower`, by joining diagonal blocks of size 1, 2, 4 and so on."""
+    SIZE: tl.constexpr = lower.shape[0]
+    apart = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    PRECISION: tl.constexpr = "tf32x3" if EXACT else "tf32"
+    size = 2
+    while size < SIZE:
+        between = tl.where((apart >= size) & (apart < 2 * size), -lower, 0.0)
+        left = tl.dot(inverse, between, input_precision=PRECISION)
+        inverse = tl.dot(left, inverse, inverse, input_precision=PRECISION)
+        size *= 2
+    return inverse
+
+
+@Kernel
+def _delta_solve(
+    q: tl.tuple,
+    k: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    a_log: tl.tuple,
+    dt_bias: tl.tuple,
+    totals: tl.tuple,
+    matrices: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A chunk's running log decay, and the matrices that make and that apply its corrections."""
+    take_turn()
+    head = tl.program_id(0) % HEADS
+    first, end = work_item(batch, prefills, tl.program_id(0) // HEADS, ROWS)
+    if first >= end:
+        return
+    steps, dims = tl.arange(0, ROWS), span(KEY_DIM, 16)[None, :]
+    rows, is_row = first + steps, first + steps < end
+    mask = is_row[:, None] & (dims < KEY_DIM)
+    keys = read(at(k, rows[:, None], head // GROUP, dims), mask)
+    queries = read(at(q, rows[:, None], head // GROUP, dims), mask)
+    log_decay, beta = rates(a, b, a_log, dt_bias, rows, head, is_row)
+    total = tl.cumsum(log_decay)
+    tl.store(at(totals, rows, head), total, is_row)
+
+    # Above the diagonal the exponent is positive and could overflow, so it is cleared first.
+    lag = steps[:, None] - steps[None, :]
+    decay = tl.exp(tl.where(lag >= 0, total[:, None] - total[None, :], float("-inf")))
+    applies = rounded(dot(queries, tl.trans(keys)) * decay, matrices)
+    tl.store(at(matrices, rows[:, None], head, 0, steps[None, :]), applies, is_row[:, None])
+    lower = tl.where(lag > 0, dot(keys, tl.trans(keys)) * decay * beta[:, None], 0)
+    makes = _unit_lower_inverse(lower, keys.dtype != tl.bfloat16) * beta[None, :]
+    # Where keys repeat, its terms cancel, and one 16-bit number's error would grow by the chunk.
+    coarse = rounded(makes, matrices)
+    tl.store(at(matrices, rows[:, None], head, 1, steps[None, :]), coarse, is_row[:, None])
+    rest = rounded(makes - coarse, matrices)
+    tl.store(at(matrices, rows[:, None], head, 2, steps[None, :]), rest, is_row[:, None])
+
+
+@Kernel
+def _delta_scan(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    totals: tl.tuple,
+    matrices: tl.tuple,
+    recurrent: tl.tuple,
+    out: tl.tuple,
+    batch: tl.tuple,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """All is transposed, so that each product feeds the next one from registers."""
+    take_turn()
+    head, prefill = tl.program_id(1), tl.program_id(2)
+    values = tl.program_id(0) * COLS + tl.arange(0, COLS)[:, None]
+    steps, dims = tl.arange(0, ROWS), span(KEY_DIM, 16)[None, :]
+    is_value, is_dim = values < VALUE_DIM, dims < KEY_DIM
+    start, end = start_of(batch, prefill), start_of(batch, prefill + 1)
+    slot, index = place_of(batch, start)
+    state = read_float(at(recurrent, slot, head, dims, values), is_value & is_dim & (index > 0))
+    for first in tl.range(start, end, ROWS, num_stages=STAGES):
+        rows = first + steps
+        is_row = rows < end
+        keys = read(at(k, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
+        queries = read(at(q, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
+        applies = read(at(matrices, rows[:, None], head, 0, steps[None, :]), is_row[:, None])
+        makes = read(at(matrices, rows[:, None], head, 1, steps[None, :]), is_row[:, None])
+        rest = read(at(matrices, rows[:, None], head, 2, steps[None, :]), is_row[:, None])
+        wanted = read(at(v, rows[None, :], head, values), is_row[None, :] & is_value)
+        total = read(at(totals, rows, head), is_row)
+        last = tl.load(at(totals, tl.minimum(first + ROWS, end) - 1, head))
+
+        before, decay = rounded(state, k), tl.exp(total)[None, :]
+        errors = rounded(wanted - decay * dot(before, tl.trans(keys)), k)
+        corrections = dot(errors, tl.trans(makes), dot(errors, tl.trans(rest)))
+        lasting = corrections * tl.exp(last - total)[None, :]
+        state = dot(rounded(lasting, k), keys, state * tl.exp(last))
+        result = decay * dot(before, tl.trans(queries))
+        result = dot(rounded(corrections, k), tl.trans(applies), result)
+        tl.store(
+            at(out, rows[None, :], head, values), rounded(result, out), is_row[None, :] & is_value
+        )
+    tl.store(at(recurrent, slot, head, dims, values), rounded(state, recurrent), is_value & is_dim)
+
+
+def delta_prefills(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rate_inputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    recurrent: Tensor,
+    out: Tensor,
+    batch: Batch,
+) -> None:
+    """`delta_chunk` over every prefill. `q` and `k` have one head for each group of `v`'s."""
+    (tokens, heads, value_dim), (_, key_heads, key_dim) = v.shape, k.shape
+    solve, scan, views = _SOLVE.fitted(v), _SCAN.fitted(v), batch.views()
+    totals = v.new_empty(tokens, heads, dtype=torch.float32)
+    matrices = v.new_empty(tokens, heads, 3, solve.rows)
+    sizes = heads // key_heads, key_dim
+    grid: tuple[int, ...] = (batch.work_items(solve.rows) * heads,)
+    _delta_solve(
+        grid, solve, q, k, *rate_inputs, totals, matrices, views, batch.prefills, heads, *sizes
+    )
+    grid = ceil_div(value_dim, scan.cols), heads, batch.prefills
+    tensors = q, k, v, totals, matrices, recurrent, out
+    _delta_scan(grid, scan, *tensors, views, *sizes, value_dim)

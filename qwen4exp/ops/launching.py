@@ -1,0 +1,164 @@
+"""Define Triton kernels and launch them, or run their references in their place."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from qwen4exp.errors import Qwen4ExpError
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class _Absent:
+    """Lets kernels be defined where there is no Triton, so that their references still import."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
+triton: Any = importlib.import_module("triton") if HAS_TRITON else _Absent()
+tl: Any = importlib.import_module("triton.language") if HAS_TRITON else _Absent()
+IS_INTERPRETED = HAS_TRITON and bool(triton.knobs.runtime.interpret)
+
+_P, _R = ParamSpec("_P"), TypeVar("_R")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_uses_kernels: ContextVar[bool] = ContextVar("uses_kernels", default=False)
+_HOPPER_SHARED_BYTES = 227 * 1024
+
+
+@contextmanager
+def use_kernels(enabled: bool) -> Iterator[None]:
+    token = _uses_kernels.set(enabled)
+    try:
+        yield
+    finally:
+        _uses_kernels.reset(token)
+
+
+def either(reference: Callable[_P, _R], launcher: Callable[_P, _R]) -> Callable[_P, _R]:
+    """The body of an op. `use_kernels` decides which of the two it runs."""
+
+    @functools.wraps(reference)
+    def body(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return (launcher if _uses_kernels.get() else reference)(*args, **kwargs)
+
+    return body
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    if not HAS_TRITON:
+        return "Triton is not installed"
+    if device.type == "cpu":
+        return None if IS_INTERPRETED else "they need a GPU, or TRITON_INTERPRET=1"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "they need an NVIDIA GPU of compute capability 8.0 or later"
+    return None
+
+
+class Tiles(NamedTuple):
+    """A launch's settings. Kernels get the first three as `ROWS`, `COLS` and `DEPTH`."""
+
+    rows: int = 1
+    cols: int = 1
+    depth: int = 1
+    warps: int = 4
+    stages: int = 1
+    unroll: int = 1
+    ahead: int = 0
+    overlaps: bool = True
+    registers: int | None = None
+
+    def fitted(self, x: Tensor) -> "Tiles":
+        """The tables are for 16-bit operands in the shared memory of a Hopper GPU."""
+        if self.stages == 1 or (x.itemsize == 2 and _is_roomy(x.device)):
+            return self
+        return Tiles(min(self.rows, 32), min(self.cols, 32), min(self.depth, 64), 4, 2)
+
+
+def tiles_for(table: Mapping[Any, Tiles], count: float, x: Tensor) -> Tiles:
+    """A table's keys are the most that each entry serves, in rising order."""
+    return next(tiles for most, tiles in table.items() if count <= most).fitted(x)
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def view(x: Tensor) -> tuple[Any, ...]:
+    """A tensor as kernels get it: its address, then its strides.
+
+    All but the first are compiled in, which saves registers. They must not vary with the batch.
+    """
+    strides = x.stride()
+    return x, *strides[:1], *_constants(strides[1:])
+
+
+@functools.cache
+def _constants(values: tuple[int, ...]) -> tuple[Any, ...]:
+    return tuple(map(tl.constexpr, values))
+
+
+def inline(function: _Function) -> _Function:
+    """A function that kernels call."""
+    return triton.jit(function)
+
+
+class Kernel:
+    """Its `tl.int32` parameters are counts, whose values never make Triton compile anew."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = function.__annotations__
+        counts = [name for name, kind in parameters.items() if kind is tl.int32]
+        self.name = function.__name__
+        self.jitted = triton.jit(function, do_not_specialize=counts)
+        self._sizes = [
+            (i, n)
+            for i, n in enumerate(("ROWS", "COLS", "DEPTH", "", "STAGES", "UNROLL", "AHEAD"))
+            if n in parameters
+        ]
+
+    def __call__(self, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any) -> None:
+        if 0 in grid:
+            return
+        for position, name in self._sizes:
+            constants[name] = tiles[position]
+        try:
+            self.jitted[grid](
+                *[view(arg) if isinstance(arg, Tensor) else arg for arg in args],
+                num_warps=tiles.warps,
+                num_stages=tiles.stages,
+                maxnreg=tiles.registers,
+                launch_pdl=tiles.overlaps and _overlaps_on(args[0].device),
+                **constants,
+            )
+        except triton.OutOfResources as error:
+            raise Qwen4ExpError(
+                f"at this config's sizes, the kernel {self.name} needs more {error.name} than the "
+                f"GPU has ({error.required:,}, of {error.limit:,}). Pass kernels=False."
+            ) from None
+
+
+@triton.constexpr_function
+def overlaps_launches() -> bool:
+    """From Hopper on, a kernel can start while the one before it ends. See `tiles.take_turn`."""
+    return not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9)
+
+
+@functools.cache
+def _overlaps_on(device: torch.device) -> bool:
+    """It must be the current device."""
+    return bool(overlaps_launches())
+
+
+@functools.cache
+def _is_roomy(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    properties = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin >= _HOPPER_SHARED_BYTES

@@ -1,0 +1,117 @@
+"""Projections. A few tokens get a kernel that streams the weights, and more go to cuBLAS."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import graphsplit
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, tiles_for, tl
+from qwen4exp.ops.tiles import (
+    add_products,
+    at,
+    below,
+    no_products,
+    prefetch,
+    read,
+    rounded,
+    silu,
+    summed,
+    take_turn,
+)
+
+# By tokens, then by the elements of the weight.
+_TILES = {
+    1: {
+        2**21: Tiles(1, 8, 1024, 4, ahead=1),
+        2**22: Tiles(1, 1, 512, 2, ahead=1),
+        2**24: Tiles(1, 2, 2048, 8, unroll=3),
+        torch.inf: Tiles(1, 2, 512, 2),
+    },
+    16: {
+        2**21: Tiles(16, 16, 128, 2, 4, ahead=1),
+        2**22: Tiles(16, 16, 256, 2, 4, ahead=1),
+        2**24: Tiles(16, 32, 256, 4, 8),
+        torch.inf: Tiles(16, 64, 128, 4, 4),
+    },
+}
+
+
+def linear_reference(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+    """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs].
+
+    If `gated`, `x` is twice as wide, and the SiLU of its first half multiplies its second.
+    """
+    if gated:
+        gate, up = x.chunk(2, 1)
+        x = F.silu(gate) * up
+    return F.linear(x, weight)
+
+
+@Kernel
+def _linear(
+    x: tl.tuple,
+    weight: tl.tuple,
+    out: tl.tuple,
+    tokens: tl.int32,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """`out` is [tokens, parts, outputs]. Each part of a row of `x` has `INPUTS` elements."""
+    rows = tl.arange(0, ROWS)[:, None]
+    cols = tl.program_id(0) * COLS + tl.arange(0, COLS)
+    is_row, is_col = rows < tokens, below(cols, OUTPUTS, COLS)
+    first = tl.program_id(1) * INPUTS
+    if AHEAD == 1:
+        prefetch(at(weight, cols[:, None], first), is_col[:, None], INPUTS)
+    if AHEAD == 2:
+        early = read(
+            at(weight, cols[:, None], tl.arange(0, DEPTH)[None, :]),
+            is_col[:, None] & (tl.arange(0, DEPTH)[None, :] < INPUTS),
+        )
+    take_turn()
+    total = no_products(ROWS, COLS, DEPTH)
+    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
+        inner = start + tl.arange(0, DEPTH)[None, :]
+        is_inner = below(inner, INPUTS, DEPTH)
+        if AHEAD == 2:
+            weights = early
+        else:
+            weights = read(at(weight, cols[:, None], first + inner), is_col[:, None] & is_inner)
+        inputs = read(at(x, rows, first + inner), is_row & is_inner)
+        if GATED:
+            up = read(at(x, rows, INPUTS + inner), is_row & is_inner)
+            inputs = silu(inputs.to(tl.float32)) * up
+        total = add_products(total, inputs, weights)
+    result = rounded(summed(total, ROWS), out)
+    tl.store(at(out, rows, tl.program_id(1), cols[None, :]), result, is_row & is_col[None, :])
+
+
+def partial_products(
+    x: Tensor, weight: Tensor, out: Tensor, tiles: Tiles, gated: bool = False
+) -> None:
+    """For at most `tiles.rows` tokens. `out` is [tokens, parts, outputs], and its parts add up."""
+    tokens, parts, outputs = out.shape
+    grid = ceil_div(outputs, tiles.cols), parts
+    _linear(grid, tiles, x, weight, out, tokens, outputs, weight.shape[1] // parts, gated)
+
+
+def linear_triton(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+    table = next((table for most, table in _TILES.items() if len(x) <= most), None)
+    if table is None:
+        return linear_reference(x, weight, gated)
+    out = x.new_empty(len(x), len(weight))
+    partial_products(x, weight, out[:, None], tiles_for(table, weight.numel(), x), gated)
+    return out
+
+
+linear = torch.library.custom_op(
+    "qwen4exp::linear", either(linear_reference, linear_triton), mutates_args=()
+)
+linear.register_fake(lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0]))
+graphsplit.allow_padding(linear)

@@ -1,0 +1,240 @@
+"""Norm and turn QSA's heads, and store its keys and values: one launch for every kind of row."""
+
+import torch
+from torch import Tensor
+
+from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
+from qwen4exp.ops.history import earlier, look_back, remember, remember_prefills
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.norm import norm
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
+
+_TILES = Tiles(rows=8, warps=8)
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn the first dims of [tokens, heads, dim] by `turns`: [tokens, cosines + sines]."""
+    cos, sin = turns[:, None].chunk(2, -1)
+    a, b, rest = x.tensor_split([cos.shape[-1], turns.shape[-1]], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+
+
+def store_block_keys(
+    keys: Tensor,
+    turns: Tensor,
+    weight: Tensor,
+    ring: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    ratio: int,
+    eps: float,
+) -> None:
+    """A token that completes a block stores the block's mean key, turned as its first token is."""
+    window = look_back(torch.cat([keys, turns], 1), ring, batch, ratio)
+    window, turns = window.tensor_split([keys.shape[1]], -1)
+    mean = window.float().mean(1, keepdim=True).to(keys.dtype)
+    blocks, per_page = batch.indices // ratio, cache.shape[1]
+    pages = batch.page_table[batch.slots, blocks // per_page]
+    pages = pages.where(batch.indices % ratio == ratio - 1, SCRATCH)
+    cache[pages, blocks % per_page] = rotate(norm(mean, weight, eps), turns[:, 0])[:, 0]
+
+
+def prepare_reference(
+    projections: tuple[Tensor, ...],
+    turns: Tensor,
+    norms: tuple[Tensor, ...],
+    caches: tuple[Tensor, ...],
+    batch: Batch,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """Takes the `qsa` op's arguments, in groups. Returns its queries and the indexer's."""
+    q, k, v, index_q, index_k = projections
+    q_norm, k_norm, index_q_norm, index_k_norm = norms
+    kv_cache, index_cache, index_ring = caches
+    page_tokens = kv_cache.shape[1]
+    pages = batch.page_table[batch.slots, batch.indices // page_tokens]
+    k = rotate(norm(k, k_norm, eps), turns)
+    kv_cache[pages, batch.indices % page_tokens] = torch.stack([k, v], 1)
+    ratio = page_tokens // index_cache.shape[1]
+    store_block_keys(index_k, turns, index_k_norm, index_ring, index_cache, batch, ratio, eps)
+    return rotate(norm(q, q_norm, eps), turns), rotate(norm(index_q, index_q_norm, eps), turns)
+
+
+@inline
+def _partners(dims: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    return tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
+
+
+@inline
+def _turned(
+    x: tl.tensor,
+    partner: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    weight: tl.tuple,
+    dims: tl.tensor,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    EPS: tl.constexpr,
+) -> tl.tensor:
+    """`rotate(norm(x))`. `partner` holds, for each dim that turns, the other one of its pair."""
+    turns = dims < 2 * PAIRS
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
+    x *= scale * (1 + read_float(at(weight, dims), dims < DIM))
+    partner *= scale * (1 + read_float(at(weight, _partners(dims, PAIRS)), turns))
+    x, partner = rounded(x, weight).to(tl.float32), rounded(partner, weight).to(tl.float32)
+    turned = x * cos + tl.where(dims < PAIRS, -partner, partner) * sin
+    return rounded(tl.where(turns, turned, x), weight)
+
+
+@inline
+def _turn_heads(
+    source: tl.tuple,
+    turns: tl.tuple,
+    weight: tl.tuple,
+    targets: tl.tensor,
+    target_stride: tl.tensor,
+    row: tl.tensor,
+    heads: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    dims = span(DIM)[None, :]
+    mask, is_turned = (heads < HEADS) & (dims < DIM), dims < 2 * PAIRS
+    x = read_float(at(source, row, heads, dims), mask)
+    partner = read_float(at(source, row, heads, _partners(dims, PAIRS)), mask & is_turned)
+    cos = read_float(at(turns, row, dims % PAIRS), is_turned)
+    sin = read_float(at(turns, row, PAIRS + dims % PAIRS), is_turned)
+    result = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
+    tl.store(at((targets, target_stride), dims), result, mask)
+
+
+@inline
+def _store_block_key(
+    keys: tl.tuple,
+    turns: tl.tuple,
+    weight: tl.tuple,
+    key_ring: tl.tuple,
+    turn_ring: tl.tuple,
+    cache: tl.tuple,
+    batch: tl.tuple,
+    row: tl.tensor,
+    page: tl.tensor,
+    offset: tl.tensor,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    RATIO: tl.constexpr,
+    LENGTH: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    dims = span(DIM)[None, :]
+    is_dim, is_turned, is_last = dims < DIM, dims < 2 * PAIRS, offset % RATIO == RATIO - 1
+    x, partner = tl.zeros(dims.shape, tl.float32), tl.zeros(dims.shape, tl.float32)
+    others = _partners(dims, PAIRS)
+    for lag in tl.static_range(RATIO):
+        x += earlier(keys, key_ring, batch, row, dims, is_last, is_dim, lag, LENGTH)
+        partner += earlier(keys, key_ring, batch, row, others, is_last, is_turned, lag, LENGTH)
+    x, partner = (
+        rounded(x / RATIO, keys).to(tl.float32),
+        rounded(partner / RATIO, keys).to(tl.float32),
+    )
+    pairs = dims % PAIRS
+    cos = earlier(turns, turn_ring, batch, row, pairs, is_last, is_turned, RATIO - 1, LENGTH)
+    sin = earlier(
+        turns, turn_ring, batch, row, PAIRS + pairs, is_last, is_turned, RATIO - 1, LENGTH
+    )
+    key = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
+    tl.store(at(cache, page, offset // RATIO, dims), key, is_last & is_dim)
+
+    is_single = row < start_of(batch, 0)
+    remember(keys, key_ring, batch, row, dims, is_single & is_dim, LENGTH)
+    remember(turns, turn_ring, batch, row, dims, is_single & is_turned, LENGTH)
+
+
+@Kernel
+def _qsa_prepare(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    index_q: tl.tuple,
+    index_k: tl.tuple,
+    turns: tl.tuple,
+    q_norm: tl.tuple,
+    k_norm: tl.tuple,
+    index_q_norm: tl.tuple,
+    index_k_norm: tl.tuple,
+    kv_cache: tl.tuple,
+    index_cache: tl.tuple,
+    key_ring: tl.tuple,
+    turn_ring: tl.tuple,
+    new_q: tl.tuple,
+    new_index_q: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    INDEX_HEADS: tl.constexpr,
+    INDEX_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    RATIO: tl.constexpr,
+    LENGTH: tl.constexpr,
+    EPS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A row's programs have its block's key, its k and v, the indexer's q, and `ROWS` heads of q."""
+    take_turn()
+    row, job = tl.program_id(0), tl.program_id(1)
+    slot, index = place_of(batch, row)
+    if row >= start_of(batch, prefills):
+        return
+    page, offset = tl.load(at(batch.page_table, slot, index // PAGE_TOKENS)), index % PAGE_TOKENS
+    kv_heads, index_heads = span(KV_HEADS)[:, None], span(INDEX_HEADS)[:, None]
+    heads, dims = (job - 3) * ROWS + tl.arange(0, ROWS)[:, None], span(DIM)[None, :]
+    if job == 0:
+        _store_block_key(
+            index_k, turns, index_k_norm, key_ring, turn_ring, index_cache, batch, row, page, offset,
+            INDEX_DIM, PAIRS, RATIO, LENGTH, EPS,
+        )  # fmt: skip
+    elif job == 1:
+        mask = (kv_heads < KV_HEADS) & (dims < DIM)
+        values = read(at(v, row, kv_heads, dims), mask)
+        keys = at(kv_cache, page, offset, 0, kv_heads)
+        _turn_heads(k, turns, k_norm, keys, kv_cache[5], row, kv_heads, KV_HEADS, DIM, PAIRS, EPS)
+        tl.store(at(kv_cache, page, offset, 1, kv_heads, dims), values, mask)
+    elif job == 2:
+        _turn_heads(
+            index_q, turns, index_q_norm, at(new_index_q, row, index_heads), 1, row, index_heads,
+            INDEX_HEADS, INDEX_DIM, PAIRS, EPS,
+        )  # fmt: skip
+    else:
+        _turn_heads(q, turns, q_norm, at(new_q, row, heads), 1, row, heads, HEADS, DIM, PAIRS, EPS)
+
+
+def prepare_triton(
+    projections: tuple[Tensor, ...],
+    turns: Tensor,
+    norms: tuple[Tensor, ...],
+    caches: tuple[Tensor, ...],
+    batch: Batch,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    (q, k, _, index_q, index_k), (kv_cache, index_cache, ring) = projections, caches
+    (tokens, heads, dim), page_tokens = q.shape, kv_cache.shape[1]
+    rings = ring.tensor_split([index_k.shape[1]], 2)
+    queries = q.new_empty(q.shape), q.new_empty(index_q.shape)
+    _qsa_prepare(
+        (tokens, 3 + ceil_div(heads, _TILES.rows)),
+        _TILES,
+        *(*projections, turns, *norms, kv_cache, index_cache, *rings, *queries),
+        *(batch.views(), batch.prefills),
+        *(heads, k.shape[1], dim, *index_q.shape[1:], turns.shape[1] // 2),
+        *(page_tokens, page_tokens // index_cache.shape[1], ring.shape[1], eps),
+    )
+    if not batch.is_decode:
+        remember_prefills(index_k, rings[0], batch)
+        remember_prefills(turns, rings[1], batch)
+    return queries

@@ -1,0 +1,117 @@
+"""The kernels that never look beyond a token's own row."""
+
+import pytest
+import torch
+
+import graphsplit
+from qwen4exp.ops import hyper
+from qwen4exp.ops.experts import experts_reference, experts_triton
+from qwen4exp.ops.hyper import hyper_reference, hyper_triton
+from qwen4exp.ops.linear import linear_reference, linear_triton
+from qwen4exp.ops.routing import route_reference, route_triton
+from qwen4exp.ops.sampling import sample_reference, sample_triton
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 16, 17])
+def test_linear(case, tokens):
+    shapes = [(45, 44, False), (7, 1100, True), (9, 4100, False)]
+    for outputs, inputs, gated in case.pick(
+        shapes, [(16480, 2560, False), (2560, 6144, False), (2560, 640, True)]
+    ):
+        x, weight = case.random(tokens, inputs * (1 + gated)), case.matrix(outputs, inputs)
+        case.check(linear_reference, linear_triton, x, weight, gated)
+
+
+@pytest.mark.parametrize(("tokens", "writes_back"), [(1, 1), (1, 0), (5, 1), (17, 0), (70, 1)])
+def test_hyper(case, tokens, writes_back, monkeypatch):
+    if tokens == 70:  # As if they were many.
+        monkeypatch.delitem(hyper._MIX, max(hyper._MIX))
+    count, hidden, rank = case.config.hc_count, case.config.hidden_size, case.pick(70, 320)
+    streams = case.random(tokens, count, hidden) * case.random(tokens, count, 1).exp()
+    update = (
+        (case.random(tokens, hidden), case.random(tokens, count)) if writes_back else [None] * 2
+    )
+    width = count * hidden
+    weights = case.random(width, scale=0.3), case.matrix(rank + 16, width), case.matrix(width, rank)
+    case.check(hyper_reference, hyper_triton, streams, *update, *weights, 1e-2)
+
+
+@pytest.mark.parametrize("renormalizes", [True, False])
+def test_route(case, renormalizes):
+    experts, top_k = case.pick((37, 3), (512, 10))
+    logits = case.random(6, experts, scale=3)
+    logits[1], logits[2], logits[3] = logits[1].round(), 0, -logits[3].abs() - 200
+    logits[2, 0] = -0.0
+    case.check(route_reference, route_triton, logits, top_k, renormalizes)
+
+
+def test_route_of_nan_picks_distinct_experts_and_shows(case):
+    logits = case.random(4, 5)
+    logits[0], logits[1], logits[2, 1] = torch.nan, -torch.inf, torch.nan
+    logits[3, 2] = -logits[0, 0]
+    weights, chosen = route_triton(logits, 3, True)
+    assert weights.isnan().all()
+    assert all(len({*row} & {*range(5)}) == 3 for row in chosen.tolist())
+
+
+def test_padding_rows_choose_no_expert(case, monkeypatch):
+    count = torch.tensor(2, dtype=torch.int32, device=case.device)
+    monkeypatch.setattr(graphsplit, "token_count", lambda: count)
+    logits = case.random(4, 5)
+    wanted = route_reference(logits, 3, True)[1].tolist()[:2] + [[-1] * 3] * 2
+    assert route_triton(logits, 3, True)[1].tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("tokens", "routing"),
+    [
+        (1, "even"),
+        (3, "even"),
+        (16, "crowded"),
+        (16, "padded"),
+        (17, "even"),
+        (70, "padded"),
+        (300, "crowded"),
+    ],
+)
+def test_experts(case, tokens, routing):
+    c = case.config
+    count, hidden, width = c.num_experts, c.hidden_size, case.pick(18, c.moe_intermediate_size)
+    tokens = case.pick(tokens, {300: 2100}.get(tokens, tokens))
+    scores = torch.rand(tokens, count, device=case.device)
+    if routing == "crowded":
+        scores[:, 1], scores[:, 2] = 2, -1
+    x, chosen = case.random(tokens, hidden), scores.topk(c.num_experts_per_tok).indices.int()
+    real = tokens // 2 if routing == "padded" else tokens
+    x[real:], chosen[real:] = torch.nan, -1
+
+    def reference(x, chosen, *weights):
+        return experts_reference(x, chosen.clamp(min=0), *weights)
+
+    weights = case.matrix(count, 2 * width, hidden), case.matrix(count, hidden, width)
+    case.check(reference, experts_triton, x, chosen, *weights, rows=slice(real))
+
+
+@pytest.mark.parametrize("top_k", [1, 20, 64])
+def test_sample(case, top_k):
+    logits = case.random(6, case.pick(2300, 248_320), scale=3)
+    logits[1], logits[2], logits[3, 5:] = logits[1].round(), 0, -torch.inf
+    logits[4, -3:] = 20
+    settings = torch.rand(6, 4, dtype=torch.float64, device=case.device)
+    settings[:, 0], settings[:, 1] = settings.new_tensor([1, 5, 1, 2, 1, 1e-300]), top_k
+    settings[::2, 2], settings[0, 1] = 1, (top_k + 1) // 2
+    case.check(
+        lambda logits: sample_reference(logits, settings, top_k),
+        lambda logits: sample_triton(logits, settings, top_k),
+        logits,
+    )
+
+
+def test_sample_of_nan_gives_a_valid_token_and_shows(case):
+    logits = case.random(5, 700)
+    logits[0], logits[1], logits[2, 600], logits[3, 1] = torch.nan, -torch.inf, torch.nan, torch.inf
+    logits[4, 2] = -logits[0, 0]
+    settings = torch.tensor([[1, 3, 1, 0.9]] * 5, dtype=torch.float64, device=case.device)
+    tokens, logprobs = sample_triton(logits, settings, 3)
+    assert not logprobs.isfinite().any()
+    assert all(0 <= token < 700 for token in tokens.tolist())

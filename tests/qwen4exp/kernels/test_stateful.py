@@ -1,0 +1,183 @@
+"""The kernels of the split ops, on several requests whose lengths miss every block boundary."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from qwen4exp import ngrams, slicing
+from qwen4exp.ops import attention, indexer
+from qwen4exp.ops.attention import attend_reference, attend_triton
+from qwen4exp.ops.gdn import gdn_reference, gdn_triton
+from qwen4exp.ops.indexer import select_reference, select_triton
+from qwen4exp.ops.ple import ple_reference, ple_triton
+from qwen4exp.ops.qsa import qsa_reference, qsa_triton
+from qwen4exp.ops.rotary import prepare_reference, prepare_triton
+from tests.qwen4exp.kernels.support import poisoned_allocations
+
+PLE_LAYER, GDN_LAYER, QSA_LAYER = 1, 2, 3
+kinds = pytest.mark.parametrize("kind", ["decode", "mixed"])
+
+
+def traffic(case, kind, layer, long=11):
+    """Returns the real rows too. `long` is the longest prefill at odd sizes."""
+    singles = case.pick([(0, 1), (2, 1), (131, 1)], [(0, 1), (2, 1), (2051, 1), (70_002, 1)])
+    prefills = case.pick(
+        [(0, 2), (44, long), (1, 3)], [(0, 2), (1990, 333), (1, 3), (0, 128), (5001, 65)]
+    )
+    requests = singles if kind == "decode" else singles[1:] + prefills
+    batch, state = case.traffic(requests, layer, padding=2 * (kind == "decode"))
+    return batch, state, slice(sum(rows for _, rows in requests))
+
+
+def conv_weight(case, width, taps):
+    return case.random(taps, 1, width, scale=0.5).permute(2, 1, 0)
+
+
+def inputs(case, batch, rows, *shape, scale=1):
+    x = case.random(len(batch.slots), *shape, scale=scale)
+    x[rows.stop :] = torch.nan
+    return x
+
+
+@kinds
+@pytest.mark.parametrize("gate_type", ["sigmoid", "silu"])
+def test_gdn(case, kind, gate_type):
+    c = case.config
+    batch, state, rows = traffic(case, kind, GDN_LAYER, long=70 if gate_type == "silu" else 32)
+    heads, dim = c.linear_num_value_heads, c.linear_value_head_dim
+    shapes = (c.gdn_conv_dim,), (heads, dim), (heads,), (heads,)
+    projections = [inputs(case, batch, rows, *shape) for shape in shapes]
+    a_log = torch.linspace(-6, 4, heads).to(case.device, case.dtype)
+    conv = conv_weight(case, c.gdn_conv_dim, c.linear_conv_kernel_dim)
+    args = *projections, conv, a_log, case.random(heads), case.random(dim)
+    args += state["conv_ring"], state["recurrent"], gate_type, 1e-4
+    case.check(gdn_reference, gdn_triton, *args, batch=batch, rows=rows)
+
+
+def test_gdn_of_one_token_repeated(case):
+    """Equal keys that are never forgotten are the hardest case for a chunk's inverse."""
+    c = case.config
+    batch, state = case.traffic([(0, 67)], GDN_LAYER)
+    heads, dim = c.linear_num_value_heads, c.linear_value_head_dim
+    qkv, z = case.random(1, c.gdn_conv_dim).repeat(67, 1), case.random(67, heads, dim)
+    a, b = qkv.new_full((67, heads), -9), qkv.new_full((67, heads), 9)
+    conv = conv_weight(case, c.gdn_conv_dim, c.linear_conv_kernel_dim)
+    args = qkv, z, a, b, conv, case.random(heads), case.random(heads), case.random(dim)
+    args += state["conv_ring"], state["recurrent"], "sigmoid", 1e-2
+    case.check(gdn_reference, gdn_triton, *args, batch=batch)
+
+
+@kinds
+def test_ple(case, kind):
+    c = case.config
+    batch, state, rows = traffic(case, kind, PLE_LAYER, long=14)
+    width, sizes = c.hc_count * c.hidden_size, torch.tensor(ngrams.head_sizes(c, 0))
+    ids = torch.randint(4, batch.slots.shape, dtype=torch.int32, device=case.device)
+    ids[ids == 3] = 248_319  # At odd sizes its products wrap, and some hashes are negative.
+    hashing = torch.tensor(ngrams.multipliers(c, 0)), sizes, sizes.cumsum(0) - sizes
+    args = inputs(case, batch, rows, c.hc_count, c.hidden_size), ids
+    args += (
+        case.random(sizes.sum(), c.ple_embed_dim // c.ngram_heads),
+        *(x.to(case.device) for x in hashing),
+    )
+    args += (case.matrix(width + c.hidden_size, c.ple_embed_dim),)
+    args += *case.random(3, width, scale=0.3), conv_weight(case, width, c.ple_conv_kernel_size)
+    args += state["id_ring"], state["ple_ring"], 1, 1e-2
+    case.check(ple_reference, ple_triton, *args, batch=batch, rows=rows)
+
+
+def qsa_arguments(case, batch, state, rows):
+    c = case.config
+    dim, index_dim, kv = c.head_dim, c.indexer_head_dim, (c.num_key_value_heads, c.head_dim)
+    shapes = (c.num_attention_heads, dim), kv, kv, (c.indexer_n_heads, index_dim), (index_dim,)
+    projections = tuple(inputs(case, batch, rows, *shape) for shape in shapes)
+    angles = inputs(case, batch, rows, c.rotary_dim // 2, scale=3)
+    norms = tuple(case.random(size, scale=0.3) for size in (dim, dim, index_dim, index_dim))
+    caches = state["kv_cache"], state["index_cache"], state["index_ring"]
+    return projections, torch.cat([angles.cos(), angles.sin()], 1), norms, caches
+
+
+@kinds
+def test_qsa_prepare(case, kind):
+    batch, state, rows = traffic(case, kind, QSA_LAYER)
+    case.check(
+        lambda *args: prepare_reference(*args, batch.without_padding(), 1e-2),
+        lambda *args: prepare_triton(*args, batch, 1e-2),
+        *qsa_arguments(case, batch, state, rows),
+        rows=rows,
+    )
+
+
+def parts_of(batch):
+    """The singles, and the prefills cut in the middle of a request."""
+    cuts = sorted({0, batch.singles, min(batch.singles + 7, len(batch.slots)), len(batch.slots)})
+    return [*map(slice, cuts, cuts[1:])]
+
+
+def stored(case, kind):
+    """A batch whose own keys and values are in the caches."""
+    batch, state, rows = traffic(case, kind, QSA_LAYER)
+    prepare_reference(*qsa_arguments(case, batch, state, rows), batch.without_padding(), 1e-6)
+    return batch, state, rows
+
+
+@kinds
+@pytest.mark.parametrize("scores", ["spread", "tied", "zero"])
+def test_select(case, kind, scores, monkeypatch):
+    """Small integers make every score exact, so the blocks must be the very same."""
+    c, (batch, state, rows) = case.config, stored(case, kind)
+    if case.sizes == "odd":  # So that there are more blocks, and more candidates, than lanes.
+        monkeypatch.setattr(indexer, "_SELECT", indexer._SELECT._replace(cols=8))
+    scale = {"spread": 8, "tied": 0.3, "zero": 0}[scores]
+    cache = (state["index_cache"] * 3).round()
+    queries = inputs(case, batch, rows, c.indexer_n_heads, c.indexer_head_dim, scale=scale).round()
+    ratio = c.indexer_compress_ratio
+    kept = c.indexer_budget // ratio
+    for part in parts_of(batch):
+        wanted = select_reference(queries, cache, batch.without_padding(), part, ratio, kept)
+        given = case.laid_out((queries, cache))
+        with poisoned_allocations():
+            got = select_triton(*given, batch, part, ratio, kept)
+        complete = (batch.without_padding().indices[part, None] + 1) // ratio
+        is_listed = torch.arange(kept, device=case.device) < complete
+        assert torch.equal(got[is_listed], wanted[is_listed])
+
+
+@pytest.mark.parametrize("kind", ["decode", "swept", "gathered"])
+def test_attend(case, kind, monkeypatch):
+    c, (batch, state, rows) = case.config, stored(case, kind)
+    if kind == "gathered":
+        monkeypatch.setattr(attention, "SWEPT_TOKENS", 0)
+    ratio, plain = c.indexer_compress_ratio, batch.without_padding()
+    kept = (
+        case.pick(23, c.indexer_budget // ratio) if kind == "decode" else c.indexer_budget // ratio
+    )
+    queries = inputs(case, batch, rows, c.indexer_n_heads, c.indexer_head_dim)
+    blocks = select_reference(queries, state["index_cache"], plain, slice(None), ratio, kept)
+
+    def by_parts(attend, batch):
+        def run(q, cache, blocks):
+            out = q.new_empty(q.shape)
+            for part in parts_of(batch):
+                attend(q, cache, blocks[part], out, batch, part, ratio)
+            return out
+
+        return run
+
+    q = inputs(case, batch, rows, c.num_attention_heads, c.head_dim, scale=2)
+    both = by_parts(attend_reference, plain), by_parts(attend_triton, batch)
+    case.check(*both, q, state["kv_cache"], blocks, rows=rows)
+
+
+@kinds
+def test_qsa_in_slices(case, kind, monkeypatch):
+    """In float32, since rounding would change which blocks are chosen."""
+    if case.layout == "far":
+        pytest.skip("its parts are tested so")
+    case = dataclasses.replace(case, dtype=torch.float32)
+    batch, state, rows = traffic(case, kind, QSA_LAYER)
+    projections, turns, norms, caches = qsa_arguments(case, batch, state, rows)
+    monkeypatch.setattr(slicing, "ELEMENTS", case.pick(400, 2**19))
+    args = *projections, turns, *norms, *caches, case.config.indexer_budget, 1e-6
+    case.check(qsa_reference, qsa_triton, *args, batch=batch, rows=rows)
