@@ -65,8 +65,14 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
         getattr(
             gated_delta_rule, f"{'chunk' if length > 1 else 'fused_recurrent'}_gated_delta_rule"
         ),
-        **{"q": q, "k": k, "v": v, "g": a.view(v.shape[:3]), "beta": b.view(v.shape[:3])},
-        **{"A_log": a_log.float(), "dt_bias": dt_bias.float(), "output_final_state": True},
+        q=q,
+        k=k,
+        v=v,
+        g=a.view(v.shape[:3]),
+        beta=b.view(v.shape[:3]),
+        A_log=a_log.float(),
+        dt_bias=dt_bias.float(),
+        output_final_state=True,
         **{f"use_{part}_in_kernel": True for part in ("qk_l2norm", "gate", "beta_sigmoid")},
     )
 

@@ -214,7 +214,7 @@ class MoE(nn.Module):
         super().__init__()
         self.top_k, self.renormalizes = config.num_experts_per_tok, config.norm_topk_prob
         hidden, width = config.hidden_size, config.shared_expert_intermediate_size
-        shared = {"shared_expert.gate_proj": width, "shared_expert.up_proj": width}
+        shared: dict[str | None, int] = {f"shared_expert.{n}_proj": width for n in ("gate", "up")}
         self.in_proj = Merged(
             hidden, {**shared, "gate": config.num_experts, "shared_expert_gate": 1}
         )

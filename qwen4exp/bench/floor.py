@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 
+from qwen4exp.checkpoint.names import destinations
 from qwen4exp.engine.loop import Engine
 from qwen4exp.model import Experts, Qwen4Exp
-from qwen4exp.weights import TABLE
 
 
 @contextmanager
@@ -43,9 +43,9 @@ def decode_bytes(engine: Engine, batch: int, context: int, experts: float) -> fl
     Activations, rings and the rows of the two tables are left out, being under a thousandth.
     """
     config, total = engine.model.config, 0.0
-    tables = (TABLE,) if config.tie_word_embeddings else (TABLE, "embed_tokens.weight")
-    for name, weight in engine.model.named_parameters():
-        if not name.endswith(tables):
+    tables = ["ple_embedding"] + ["embed_tokens"] * (not config.tie_word_embeddings)
+    for name, weight in destinations(engine.model).items():
+        if not any(table in name for table in tables):
             total += weight.nbytes * (experts / config.num_experts if ".experts." in name else 1)
     blocks = context // config.indexer_compress_ratio if context > config.indexer_budget else 0
     for state in engine.pool.layers:

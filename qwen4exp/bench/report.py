@@ -16,8 +16,10 @@ def floor_ms(figures: Figures, decode: int) -> float:
 
 
 def report(figures: Figures, profiles: bool = False) -> Iterator[RenderableType]:
-    yield f"{figures['preset']}: {figures['setup']}, {figures['bandwidth'] / 1e9:,.0f} GB/s measured"
-    yield from (_decodes(figures), _prefills(figures), _costs(figures), *_remarks(figures))
+    rate = figures["bandwidth"] / 1e9
+    yield f"{figures['preset']}: {figures['setup']}, {rate:,.0f} GB/s measured"
+    yield from (_decodes(figures), _prefills(figures), _costs(figures))
+    yield from _remarks(figures)
     if profiles:
         yield from _profiles(figures)
 
@@ -72,8 +74,9 @@ def _remarks(figures: Figures) -> Iterator[str]:
     if peer := figures.get("transformers"):
         best = min(each["decodes"][0]["ms"] for each in figures["modes"].values())
         yield (
-            f"The fastest mode decodes at {peer['decode_ms'] / best:.1f} times the speed of transformers "
-            f"{peer['version']}, which ran with{'' if peer['has_fla'] else 'out'} flash-linear-attention."
+            f"The fastest mode decodes at {peer['decode_ms'] / best:.1f} times the speed of "
+            f"transformers {peer['version']}, which ran {'with' if peer['has_fla'] else 'without'} "
+            "flash-linear-attention."
         )
 
 

@@ -110,8 +110,7 @@ def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
     row: Figures = {"ms": median_ms(work, engine.settings.device, calls)}
     if engine.settings.device.type == "cuda":
         row["profile"] = kernel_profile(work, min(calls, 4))
-        kernels = [n for name, (n, _) in row["profile"].items() if not name.startswith("Mem")]
-        row["launches"] = round(sum(kernels))
+        row["launches"] = round(sum(launches for launches, _ in row["profile"].values()))
     return row
 
 

@@ -46,21 +46,31 @@ def bandwidth(device: torch.device) -> float:
 def kernel_profile(work: Callable[[], Any], calls: int) -> dict[str, tuple[float, float]]:
     """For one call: each kernel's launches and milliseconds, the slowest first.
 
-    Kernels overlap, so each is charged from the end of the one before it to its own.
+    Kernels overlap, so none is charged until the one before it has ended. Copies, fills and
+    the gaps between kernels are listed too, with no launches.
     """
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(calls):
             work()
         torch.cuda.synchronize()
     events = [event for event in profiler.events() or () if event.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
     times: dict[str, list[float]] = collections.defaultdict(list)
-    for before, event in zip([None, *events], events, strict=False):
-        start = before.time_range.end if before else event.time_range.start
-        times[event.name].append((event.time_range.end - start) / 1e3)
+    reached = events[0].time_range.start
+    for event in events:
+        start = max(reached, event.time_range.start)
+        times["(idle)"].append((start - reached) / 1e3)
+        reached = event.time_range.end
+        times[event.name].append((reached - start) / 1e3)
     ranked = sorted(times.items(), key=lambda item: -sum(item[1]))
-    return {name: (len(each) / calls, sum(each) / calls) for name, each in ranked}
+    return {
+        name: (_is_kernel(name) * len(each) / calls, sum(each) / calls) for name, each in ranked
+    }
+
+
+def _is_kernel(name: str) -> bool:
+    return not name.startswith(("(idle)", "Memcpy", "Memset"))
 
 
 @contextmanager

@@ -98,8 +98,8 @@ class Runner:
     def _rehearse(
         self, model: Qwen4Exp, tokens: int, graphs: str = "none", context: int = 1
     ) -> None:
-        """A decode if the graph is full. Otherwise singles and a prefill, as the tokens allow."""
-        singles = tokens if graphs == "full" else max(1, tokens // 2) * (tokens != 2)
+        """A decode if the graph is full. Otherwise a single and a prefill, as the tokens allow."""
+        singles = tokens if graphs == "full" else int(tokens != 2)
         device, starts = self._settings.device, sorted({singles, tokens})
         metadata = upload_together([[SCRATCH] * tokens, [0] * tokens, starts], device)
         batch = self._batch(metadata, tokens - singles, context * (singles < tokens), context)

@@ -26,7 +26,7 @@ SWEPT_TOKENS = 16384
 def attend_reference(
     q: Tensor, cache: Tensor, blocks: Tensor, out: Tensor, batch: Batch, rows: slice, ratio: int
 ) -> None:
-    """Fills those rows of `out`, which is [tokens, heads, dim] like `q`. `blocks` is [rows, kept]."""
+    """Fills those rows of `out`, [tokens, heads, dim] like `q`. `blocks` is [rows, kept]."""
     indices, page_tokens = batch.indices[rows, None], cache.shape[1]
     complete, within = (indices + 1) // ratio, torch.arange(ratio, device=q.device)
     is_chosen = torch.arange(blocks.shape[1], device=q.device) < complete
@@ -89,7 +89,7 @@ def _attend_gather(
     KEPT: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """With `log_masses`, it and `out` have a row for each split of each row, for `_attend_merge`."""
+    """With `log_masses`, it and `out` have a row for each split of each row, to be merged."""
     take_turn()
     row, kv_head, split = start + tl.program_id(0), tl.program_id(1), tl.program_id(2)
     slot, index = place_of(batch, row)

@@ -76,7 +76,7 @@ class Batch(NamedTuple):
         return ceil_div(self.prefill_context, page_tokens)
 
     def views(self) -> BatchViews:
-        return BatchViews(*map(view, self[: len(BatchViews._fields)]))
+        return BatchViews(*[view(getattr(self, name)) for name in BatchViews._fields])
 
     def work_items(self, rows: int) -> int:
         """How many it takes to cover the prefills in tiles of so many rows. See `work_item`."""

@@ -25,15 +25,15 @@ _GATE_UP = {
     1: Tiles(1, 2, 256, 1),
     16: Tiles(16, 32, 128, 2, 3),
     256: Tiles(64, 64, 64, 4, 3),
-    torch.inf: Tiles(128, 64, 64, 8, 3),
+    torch.inf: Tiles(128, 128, 64, 8, 4),
 }
 _DOWN = {
-    1: Tiles(1, 16, 128, 2),
+    1: Tiles(1, 16, 128, 4),
     16: Tiles(16, 64, 128, 4, 4),
     256: Tiles(64, 128, 64, 4, 3),
     torch.inf: Tiles(128, 256, 64, 8, 4),
 }
-_SORT = Tiles(cols=4096, warps=8)
+_SORT = Tiles(cols=8192, warps=16)
 _UNSORTED_TOKENS = 16
 
 

@@ -13,13 +13,13 @@ import graphsplit
 from qwen4exp.ops.batch import current_batch, place_of, start_of
 from qwen4exp.ops.delta import delta_chunk, delta_prefills, delta_step, rates
 from qwen4exp.ops.history import causal_conv, convolved, remember, remember_prefills
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
 from qwen4exp.ops.norm import rms
-from qwen4exp.ops.tiles import at, prefetch, read_float, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, read_float, rounded, span, take_turn
 
 _CHUNK = 64
-_STEP = {2: Tiles(warps=8), torch.inf: Tiles(warps=4)}
-_CONV = Tiles(8, warps=1)
+_STEP = Tiles(warps=4)
+_CONV = Tiles(16, warps=2)
 _NORM = Tiles(16)
 
 
@@ -111,7 +111,6 @@ def _gdn_step(
     LENGTH: tl.constexpr,
     SIGMOID: tl.constexpr,
     EPS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     GROUP: tl.constexpr = HEADS // KEY_HEADS
@@ -124,11 +123,6 @@ def _gdn_step(
         firsts + dims[None, :],
         tl.where(part < 2, is_key[None, :], (part == 2) & is_value),
     )
-    if AHEAD:
-        guess = tl.load(at(batch.slots, row), volatile=True)
-        prefetch(at(recurrent, guess, head, dims[:, None]), is_key[:, None], VALUE_DIM)
-        for tap in tl.static_range(TAPS):
-            prefetch(at(conv_weight, firsts, 0, tap), part < 3, KEY_DIM)
     take_turn()
     slot, index = place_of(batch, row)
     is_real = row < start_of(batch, 0)
@@ -234,7 +228,7 @@ def gdn_triton(
     singles, views = batch.singles, batch.views()
 
     tensors = qkv, z, *rate_inputs, conv_weight, norm_weight, conv_ring, recurrent, out
-    _gdn_step((singles * heads,), tiles_for(_STEP, singles, qkv), *tensors, views, *sizes, *gating)
+    _gdn_step((singles * heads,), _STEP, *tensors, views, *sizes, *gating)
     if batch.is_decode:
         return out
 

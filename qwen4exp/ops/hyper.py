@@ -29,16 +29,16 @@ from qwen4exp.ops.tiles import (
     take_turn,
 )
 
-_FUSED_DOWN = Tiles(1, 4, 4096, 8, ahead=1)
+_FUSED_DOWN = Tiles(cols=4, warps=8)
 _NORM = Tiles(warps=4)
-_DOWN = Tiles(16, 16, 256, 2, 4, ahead=1)
+_DOWN = Tiles(16, 16, 512, 4, 5)
 # By tokens.
 _MIX = {
-    1: Tiles(1, 1, 512, 2, ahead=1),
-    16: Tiles(16, 32, 64, 8, 5, ahead=1),
-    512: Tiles(64, 16, 64, 4, 3),
+    1: Tiles(1, 8, 64, 4, unroll=5, prefetches=True),
+    16: Tiles(16, 32, 64, 4, 5, prefetches=True),
+    256: Tiles(64, 16, 64, 4, 3),
 }
-_AVERAGE = Tiles(cols=512, warps=2)
+_AVERAGE = Tiles(cols=1024)
 
 
 def written_back(streams: Tensor, result: Tensor, inject: Tensor) -> Tensor:
@@ -102,20 +102,15 @@ def _hyper_down(
     OUTPUTS: tl.constexpr,
     EPS: tl.constexpr,
     COLS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """For one token."""
     stream, is_first = tl.program_id(1), tl.program_id(0) == 0
     cols, inner = tl.program_id(0) * COLS + tl.arange(0, COLS), span(HIDDEN)[None, :]
     flat, is_col, is_inner = stream * HIDDEN + inner, below(cols, OUTPUTS, COLS), inner < HIDDEN
-    if AHEAD == 1:
-        prefetch(at(down, cols[:, None], stream * HIDDEN), is_col[:, None], HIDDEN)
-    if AHEAD != 2:
-        take_turn()
+    prefetch(at(down, cols[:, None], stream * HIDDEN), is_col[:, None], HIDDEN)
+    take_turn()
     weights = read(at(down, cols[:, None], flat), is_col[:, None] & is_inner)
     factors = read(at(norm_weight, flat), is_inner)
-    if AHEAD == 2:
-        take_turn()
     x = _written_back(streams, result, inject, 0, stream, inner, is_inner)
     tl.store(at(new_streams, 0, stream, inner), x, is_inner & is_first)
     x = x.to(tl.float32)
@@ -154,6 +149,7 @@ def _hyper_norm(
 def _projected(
     low: tl.tuple, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
+    """`low` is [tokens, parts, rank + streams], and its parts add up to the projection down."""
     total = read_float(at(low, rows, 0, cols), mask)
     for part in tl.static_range(1, PARTS):
         total += read_float(at(low, rows, part, cols), mask)
@@ -171,10 +167,9 @@ def _store_inject(
     PARTS: tl.constexpr,
 ) -> None:
     each = span(COUNT)[None, :]
-    logits = _projected(low, rows, RANK + each, is_row & (each < COUNT), PARTS) * (1 / COUNT)
-    tl.store(
-        at(inject, rows, each), rounded(2 * tl.sigmoid(logits), inject), is_row & (each < COUNT)
-    )
+    mask = is_row & (each < COUNT)
+    logits = _projected(low, rows, RANK + each, mask, PARTS) * (1 / COUNT)
+    tl.store(at(inject, rows, each), rounded(2 * tl.sigmoid(logits), inject), mask)
 
 
 @Kernel
@@ -195,31 +190,21 @@ def _hyper_mix(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
-    AHEAD: tl.constexpr,
+    PREFETCHES: tl.constexpr,
 ) -> None:
     """A program has the same `COLS` columns of every stream. One more has `inject`."""
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes, first = tl.arange(0, padded(COUNT) * COLS), tl.program_id(0) * COLS
     stream, cols = lanes // COLS, first + lanes % COLS
-    flat, is_row, is_lane = (
-        stream * HIDDEN + cols,
-        rows < tokens,
-        (stream < COUNT) & (cols < HIDDEN),
-    )
-    if AHEAD == 1:
+    flat, is_lane = stream * HIDDEN + cols, (stream < COUNT) & (cols < HIDDEN)
+    is_row = rows < tokens
+    if PREFETCHES:
         prefetch(at(up, flat[:, None]), is_lane[:, None], RANK)
-    if AHEAD == 2:
-        early = read(
-            at(up, flat[:, None], tl.arange(0, DEPTH)[None, :]),
-            is_lane[:, None] & (tl.arange(0, DEPTH)[None, :] < RANK),
-        )
-        factors = read(at(norm_weight, flat), is_lane)
     take_turn()
     if first >= HIDDEN:
         _store_inject(low, inject, rows, is_row, COUNT, RANK, PARTS)
         return
-    if AHEAD != 2:
-        factors = read(at(norm_weight, flat), is_lane)
+    factors = read(at(norm_weight, flat), is_lane)
     x = read(at(streams, rows, stream[None, :], cols[None, :]), is_row & is_lane[None, :])
     each = span(COUNT)[None, :]
     scale = read(at(scales, rows, each), is_row & (each < COUNT))
@@ -227,10 +212,7 @@ def _hyper_mix(
     for start in tl.range(0, RANK, DEPTH, loop_unroll_factor=UNROLL):
         inner = start + tl.arange(0, DEPTH)[None, :]
         is_inner = below(inner, RANK, DEPTH)
-        if AHEAD == 2:
-            weights = early
-        else:
-            weights = read(at(up, flat[:, None], inner), is_lane[:, None] & is_inner)
+        weights = read(at(up, flat[:, None], inner), is_lane[:, None] & is_inner)
         inputs = silu(_projected(low, rows, inner, is_row & is_inner, PARTS) * (1 / COUNT))
         total = add_products(total, inputs, weights)
 

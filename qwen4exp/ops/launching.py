@@ -26,7 +26,8 @@ triton: Any = importlib.import_module("triton") if HAS_TRITON else _Absent()
 tl: Any = importlib.import_module("triton.language") if HAS_TRITON else _Absent()
 IS_INTERPRETED = HAS_TRITON and bool(triton.knobs.runtime.interpret)
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _uses_kernels: ContextVar[bool] = ContextVar("uses_kernels", default=False)
 _HOPPER_SHARED_BYTES = 227 * 1024
@@ -62,7 +63,7 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 
 class Tiles(NamedTuple):
-    """A launch's settings. Kernels get the first three as `ROWS`, `COLS` and `DEPTH`."""
+    """A launch's settings. A kernel gets those for which it has a parameter, named in capitals."""
 
     rows: int = 1
     cols: int = 1
@@ -70,12 +71,13 @@ class Tiles(NamedTuple):
     warps: int = 4
     stages: int = 1
     unroll: int = 1
-    ahead: int = 0
-    overlaps: bool = True
-    registers: int | None = None
+    prefetches: bool = False
 
     def fitted(self, x: Tensor) -> "Tiles":
-        """The tables are for 16-bit operands in the shared memory of a Hopper GPU."""
+        """Smaller, unless the operands have 16 bits and the GPU has a Hopper's shared memory.
+
+        A launch with one stage keeps no operands there.
+        """
         if self.stages == 1 or (x.itemsize == 2 and _is_roomy(x.device)):
             return self
         return Tiles(min(self.rows, 32), min(self.cols, 32), min(self.depth, 64), 4, 2)
@@ -109,6 +111,11 @@ def inline(function: _Function) -> _Function:
     return triton.jit(function)
 
 
+def at_compile_time(function: _Function) -> _Function:
+    """A function of constants, which kernels call too."""
+    return triton.constexpr_function(function)
+
+
 class Kernel:
     """Its `tl.int32` parameters are counts, whose values never make Triton compile anew."""
 
@@ -117,25 +124,18 @@ class Kernel:
         counts = [name for name, kind in parameters.items() if kind is tl.int32]
         self.name = function.__name__
         self.jitted = triton.jit(function, do_not_specialize=counts)
-        self._sizes = [
-            (i, n)
-            for i, n in enumerate(("ROWS", "COLS", "DEPTH", "", "STAGES", "UNROLL", "AHEAD"))
-            if n in parameters
-        ]
+        self._settings = [name for name in Tiles._fields if name.upper() in parameters]
 
-    def __call__(self, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any) -> None:
+    def __call__(self, grid: tuple[int, ...], tiles: Tiles, *args: Any) -> None:
         if 0 in grid:
             return
-        for position, name in self._sizes:
-            constants[name] = tiles[position]
         try:
             self.jitted[grid](
                 *[view(arg) if isinstance(arg, Tensor) else arg for arg in args],
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
-                maxnreg=tiles.registers,
-                launch_pdl=tiles.overlaps and _overlaps_on(args[0].device),
-                **constants,
+                launch_pdl=_overlaps_on(args[0].device),
+                **{name.upper(): getattr(tiles, name) for name in self._settings},
             )
         except triton.OutOfResources as error:
             raise Qwen4ExpError(
@@ -144,7 +144,7 @@ class Kernel:
             ) from None
 
 
-@triton.constexpr_function
+@at_compile_time
 def overlaps_launches() -> bool:
     """From Hopper on, a kernel can start while the one before it ends. See `tiles.take_turn`."""
     return not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9)
@@ -160,5 +160,5 @@ def _overlaps_on(device: torch.device) -> bool:
 def _is_roomy(device: torch.device) -> bool:
     if device.type != "cuda":
         return True
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return properties.shared_memory_per_block_optin >= _HOPPER_SHARED_BYTES

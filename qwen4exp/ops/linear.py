@@ -22,15 +22,15 @@ from qwen4exp.ops.tiles import (
 # By tokens, then by the elements of the weight.
 _TILES = {
     1: {
-        2**21: Tiles(1, 8, 1024, 4, ahead=1),
-        2**22: Tiles(1, 1, 512, 2, ahead=1),
+        2**21: Tiles(1, 4, 1024, 4, prefetches=True),
+        2**22: Tiles(1, 1, 512, 2, prefetches=True),
         2**24: Tiles(1, 2, 2048, 8, unroll=3),
         torch.inf: Tiles(1, 2, 512, 2),
     },
     16: {
-        2**21: Tiles(16, 16, 128, 2, 4, ahead=1),
-        2**22: Tiles(16, 16, 256, 2, 4, ahead=1),
-        2**24: Tiles(16, 32, 256, 4, 8),
+        2**21: Tiles(16, 16, 128, 2, 4, prefetches=True),
+        2**22: Tiles(16, 16, 256, 2, 4, prefetches=True),
+        2**24: Tiles(16, 16, 512, 2, 4),
         torch.inf: Tiles(16, 64, 128, 4, 4),
     },
 }
@@ -60,29 +60,21 @@ def _linear(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
-    AHEAD: tl.constexpr,
+    PREFETCHES: tl.constexpr,
 ) -> None:
     """`out` is [tokens, parts, outputs]. Each part of a row of `x` has `INPUTS` elements."""
     rows = tl.arange(0, ROWS)[:, None]
     cols = tl.program_id(0) * COLS + tl.arange(0, COLS)
     is_row, is_col = rows < tokens, below(cols, OUTPUTS, COLS)
     first = tl.program_id(1) * INPUTS
-    if AHEAD == 1:
+    if PREFETCHES:
         prefetch(at(weight, cols[:, None], first), is_col[:, None], INPUTS)
-    if AHEAD == 2:
-        early = read(
-            at(weight, cols[:, None], tl.arange(0, DEPTH)[None, :]),
-            is_col[:, None] & (tl.arange(0, DEPTH)[None, :] < INPUTS),
-        )
     take_turn()
     total = no_products(ROWS, COLS, DEPTH)
     for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
         inner = start + tl.arange(0, DEPTH)[None, :]
         is_inner = below(inner, INPUTS, DEPTH)
-        if AHEAD == 2:
-            weights = early
-        else:
-            weights = read(at(weight, cols[:, None], first + inner), is_col[:, None] & is_inner)
+        weights = read(at(weight, cols[:, None], first + inner), is_col[:, None] & is_inner)
         inputs = read(at(x, rows, first + inner), is_row & is_inner)
         if GATED:
             up = read(at(x, rows, INPUTS + inner), is_row & is_inner)

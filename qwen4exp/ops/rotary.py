@@ -185,7 +185,7 @@ def _qsa_prepare(
     EPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A row's programs have its block's key, its k and v, the indexer's q, and `ROWS` heads of q."""
+    """A row's jobs are its block's key, its k and v, the indexer's q, and `ROWS` heads of q."""
     take_turn()
     row, job = tl.program_id(0), tl.program_id(1)
     slot, index = place_of(batch, row)
@@ -196,8 +196,8 @@ def _qsa_prepare(
     heads, dims = (job - 3) * ROWS + tl.arange(0, ROWS)[:, None], span(DIM)[None, :]
     if job == 0:
         _store_block_key(
-            index_k, turns, index_k_norm, key_ring, turn_ring, index_cache, batch, row, page, offset,
-            INDEX_DIM, PAIRS, RATIO, LENGTH, EPS,
+            index_k, turns, index_k_norm, key_ring, turn_ring, index_cache, batch, row, page,
+            offset, INDEX_DIM, PAIRS, RATIO, LENGTH, EPS,
         )  # fmt: skip
     elif job == 1:
         mask = (kv_heads < KV_HEADS) & (dims < DIM)

@@ -4,13 +4,13 @@ A tensor parameter is a tuple of an address and strides, from which `at` works o
 addresses in 64 bits.
 """
 
-from qwen4exp.ops.launching import inline, overlaps_launches, tl, triton
+from qwen4exp.ops.launching import at_compile_time, inline, overlaps_launches, tl
 
 LOWEST = tl.constexpr(-(2**31) + 1)
 """Below all that `ordered` gives."""
 
 
-@triton.constexpr_function
+@at_compile_time
 def padded(size: int, least: int = 1) -> int:
     """Tiles come in powers of two, and those of a matrix product are at least 16 wide."""
     return max(least, 1 << (size - 1).bit_length())

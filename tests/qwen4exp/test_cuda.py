@@ -1,18 +1,22 @@
-"""What only a GPU can show: bfloat16 at real widths, pinned memory and a large pool."""
+"""What only a GPU can show: bfloat16 at real widths, pinned memory, a large pool, no stalls."""
 
 import gc
+import random
 
 import pytest
 import torch
 import transformers
 
 from qwen4exp import Prompt
+from qwen4exp.bench.timing import triton_compilations
+from qwen4exp.engine.requests import Sampling
 from qwen4exp.presets import PRESETS
 from tests.qwen4exp.support import (
     TINY,
     assert_rows_close,
     decoded,
     ids_of,
+    is_idle,
     load,
     oracle_config,
     oracle_logits,
@@ -81,3 +85,44 @@ def test_pages_past_32_bit_offsets():
     llm._engine.scheduler.free_slots.reverse()
     wanted = tiny("cuda", dtype="bfloat16").logits(ids_of(200))
     assert_rows_close(llm.logits(ids_of(200)), wanted)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled", "breakable"])
+def test_nothing_compiles_over_mixed_traffic(mode):
+    """At real widths. Prompts of 17,000 tokens take the prefill past the sweep."""
+    config = PRESETS["bench"] | {"num_hidden_layers": 4, "vocab_size": 8192, "eos_token_id": 1}
+    sizes = {"max_model_len": 20_000, "max_num_seqs": 20, "max_num_batched_tokens": 700}
+    with triton_compilations() as warming:
+        llm = tiny(
+            "cuda",
+            config | {"rms_norm_eps": 1e-6 + len(mode) * 1e-9},
+            mode=mode,
+            dtype="bfloat16",
+            **sizes,
+        )
+    assert warming, "its eps is its own, so the counter must have seen its norms compile"
+    engine, draw, requests = llm._engine, random.Random(0), []
+    with triton_compilations() as compiled, counting() as grown:
+        while len(requests) < 70 or not requests[-1].finish_reason or not is_idle(llm):
+            if len(requests) < 70 and draw.random() < 0.4:
+                length = draw.choice([1, 2, 3, 16, 17, 100, 640, 2500]) if requests else 17_000
+                settings = draw.choice([{}, {"temperature": 1}, {"temperature": 1, "top_k": 20}])
+                sampling = Sampling(max_tokens=draw.randint(1, 80), **settings)
+                requests.append(engine.add(Prompt(ids_of(length)), sampling))
+            engine.step()
+    engine.step()
+    assert {request.finish_reason for request in requests} == {"length"}
+    assert (compiled, grown.compiles, grown.recordings, grown.fallbacks) == ([], 0, 0, 0)
+
+
+@pytest.mark.parametrize("mode", ["eager", "breakable"])
+def test_no_step_waits_for_the_device(mode):
+    """But for the tokens of the step before, which is an event's wait."""
+    llm = tiny("cuda", mode=mode, max_num_batched_tokens=32)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = tokens(llm, [ids_of(70), [3], ids_of(9)], temperature=1, top_k=5, seed=0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    plain = tiny("cuda", kernels=False)
+    assert got == tokens(plain, [ids_of(70), [3], ids_of(9)], temperature=1, top_k=5, seed=0)

@@ -80,6 +80,27 @@ def test_stop_tokens():
     assert stopped.text == bytes(stopped.token_ids[:-1]).decode(errors="replace")
 
 
+def test_row_computed_past_a_stop_token_harms_nobody(device):
+    """The next request takes over the slot and the pages while that row is still queued."""
+    llm, roomy = tiny(device, max_num_seqs=2), tiny(device)
+    wholes = tokens(roomy, PROMPTS)
+    stops = {whole[index] for index, whole in enumerate(wholes)}
+    completions = llm.generate(PROMPTS, 12, stop_token_ids=stops, ignore_eos=True)
+    for whole, completion in zip(wholes, completions, strict=True):
+        end = min(index for index, token in enumerate(whole) if token in stops) + 1
+        assert (completion.token_ids, len(completion.logprobs)) == (whole[:end], end)
+    assert tokens(llm, PROMPTS) == wholes
+
+
+def test_step_is_queued_before_the_last_one_is_read():
+    engine = tiny()._engine
+    request, progress = engine.add(Prompt([5, 6, 7]), Sampling(max_tokens=3)), []
+    while request.finish_reason is None:
+        engine.step()
+        progress.append((request.computed, len(request.generated)))
+    assert progress == [(3, 0), (4, 1), (5, 2), (5, 3)]
+
+
 def test_eos():
     llm, prompts = tiny(), [[token] for token in range(128)]
     wholes = tokens(llm, prompts, 32)
@@ -201,6 +222,7 @@ def test_bad_sampling(sampling):
         ({"max_num_seqs": 0}, "max_num_seqs must be an integer of at least 1"),
         ({"max_model_len": 5000}, "from 2 to 4096"),
         ({"token_dims": {"ids": 0}}, "sets token_dims itself"),
+        ({"kernels": "yes"}, "kernels must be True or False"),
         ({"device": "gpu"}, "device must be like"),
         ({"device": "cuda:99"}, "there is no device cuda:99"),
         ({"config": TINY | {"num_experts": 10**9}}, "the weights need .* GB are free"),

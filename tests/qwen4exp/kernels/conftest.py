@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from qwen4exp.ops.launching import IS_INTERPRETED
 from tests.qwen4exp.kernels.support import Case
 from tests.qwen4exp.support import runs_kernels
 
@@ -21,3 +22,22 @@ CASES = [
 def case(request):
     yield Case(*request.param)
     torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _quick_interpreter(monkeypatch):
+    """It patches Triton's language anew at every inner call, which takes most of its time."""
+    if not IS_INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
+
+    def call_patching_once(function, *args, **kwargs):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return call(function, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_patching_once)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *a, **k: patched.clear() or run(*a, **k))

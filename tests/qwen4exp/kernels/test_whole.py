@@ -1,0 +1,104 @@
+"""The kernels together: in the model, and in a compiler for sm_90.
+
+On a GPU they are the default, so all of the model's tests run on them there.
+"""
+
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from qwen4exp import Prompt, Qwen4ExpError, ops
+from qwen4exp.engine.requests import Sampling
+from qwen4exp.ops import launching
+from tests.qwen4exp.support import (
+    ODD_SIZES,
+    assert_rows_close,
+    ids_of,
+    load,
+    make_oracle,
+    oracle_logits,
+    runs_kernels,
+    tiny,
+    tokens,
+)
+
+ROOT = Path(__file__).parents[3]
+HOPPER_SHARED_BYTES = 227 * 1024
+
+
+def python(*words, **variables):
+    environment = {n: value for n, value in os.environ.items() if n != "TRITON_INTERPRET"}
+    command = [sys.executable, *words]
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@runs_kernels("cpu")
+@pytest.mark.parametrize("changes", [{}, ODD_SIZES], ids=["tiny", "odd sizes"])
+def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
+    """Two chunks of a prefill, one of them beside another request's decode, and then decodes."""
+    oracle, launched, launch = make_oracle(**changes), set(), launching.Kernel.__call__
+    oracle.save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        launching.Kernel, "__call__", lambda k, *args: launched.add(k.name) or launch(k, *args)
+    )
+    engine = load(tmp_path, kernels=True, max_num_batched_tokens=19)._engine
+    requests = [engine.add(Prompt(ids_of(n)), Sampling(max_tokens=3), True) for n in (5, 23)]
+    while not requests[-1].finish_reason:
+        engine.step()
+    assert {"_gdn_step", "_delta_scan", "_attend_sweep", "_ple_conv", "_sample_draw"} <= launched
+    for request in requests:
+        wanted = oracle_logits(oracle, request.tokens[:-1])
+        assert_rows_close(torch.cat(request.logits), wanted)
+        assert request.generated == wanted[-3:].argmax(1).tolist()
+
+
+@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
+    lines = python("-m", "tests.qwen4exp.kernels.dry_run", CUDA_VISIBLE_DEVICES="").splitlines()
+    compiled = [*map(json.loads, lines)]
+    modules = [
+        import_module(f"{ops.__name__}.{m.name}") for m in pkgutil.iter_modules(ops.__path__)
+    ]
+    defined = {v.name for m in modules for v in vars(m).values() if isinstance(v, launching.Kernel)}
+    assert {kernel["name"] for kernel in compiled} == defined
+    assert [kernel for kernel in compiled if kernel["phase"] != "warm-up"] == []
+    assert all(k["cubin"] and k["waits"] and k["shared"] <= HOPPER_SHARED_BYTES for k in compiled)
+
+
+def test_without_triton():
+    program = """
+import sys
+sys.modules["triton"] = None
+import qwen4exp
+options = dict(mode="eager", dtype="float32", device="cpu", max_model_len=64)
+print(qwen4exp.LLM.random("tiny", **options).generate([[5, 6]], 3, ignore_eos=True)[0].token_ids)
+try:
+    qwen4exp.LLM.random("tiny", kernels=True, **options)
+except qwen4exp.Qwen4ExpError as error:
+    print(error)
+"""
+    ids, error = python("-c", program).splitlines()
+    assert [json.loads(ids)] == tokens(tiny(), [[5, 6]], 3)
+    assert "Triton is not installed" in error
+
+
+@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+def test_kernels_on_a_cpu_need_the_interpreter(monkeypatch):
+    monkeypatch.setattr(launching, "IS_INTERPRETED", False)
+    with pytest.raises(Qwen4ExpError, match="need a GPU, or TRITON_INTERPRET=1"):
+        tiny(kernels=True)
+
+
+def test_default(device):
+    assert tiny(device)._engine.settings.kernels == (device == "cuda")
