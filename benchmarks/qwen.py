@@ -26,7 +26,7 @@ SHARD_BYTES = 10**9
 
 def steps(alone: Alone) -> dict[str, Any]:
     """`qwen4exp bench`. It always has the machine to itself."""
-    return bench.run(progress_bar=False)
+    return [*bench.run(progress_bar=False)][-1]
 
 
 def targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:

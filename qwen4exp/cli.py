@@ -81,11 +81,15 @@ def _bench(parser: argparse.ArgumentParser) -> _Command:
 
     def run(given: dict[str, Any]) -> None:
         as_json, profiles = given.pop("json", False), given.pop("profile", False)
-        figures = bench.run(**given)
-        if as_json:
-            print(json.dumps(figures))
-        else:
-            Console(highlight=False).print(Group(*report(figures, profiles)))
+        figures: dict[str, Any] = {}
+        try:
+            for so_far in bench.run(**given):
+                figures = so_far
+        finally:
+            if figures and as_json:
+                print(json.dumps(figures))
+            elif figures:
+                Console(highlight=False).print(Group(*report(figures, profiles)))
 
     return run
 

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,10 @@ SKIPPABLE = (*MODES[1:], "transformers")
 """The floor and the uncaptured times come from eager mode."""
 
 
-def run(preset: str = "bench", skip: Collection[str] = (), **options: Any) -> steps.Figures:
+def run(
+    preset: str = "bench", skip: Collection[str] = (), **options: Any
+) -> Iterator[steps.Figures]:
+    """Yields all figures so far after each contender, so that a failure loses none."""
     settings, config = Settings.parse(**options), parse_config(PRESETS[preset])
     device, workloads = settings.device, steps.Workloads.of(config)
     if device.type != "cuda" and preset == "bench":
@@ -53,13 +56,14 @@ def run(preset: str = "bench", skip: Collection[str] = (), **options: Any) -> st
             figures["modes"][mode] = steps.measure(
                 model, Settings.parse(mode=mode, **options), workloads
             )
+            yield figures
     if "transformers" not in skip:
         del model
         torch.compiler.reset()  # Compiled code keeps the weights alive.
         steps.release_memory(device)
         print("Measuring transformers", file=sys.stderr)
         figures["transformers"] = peer.measure(PRESETS[preset], settings, workloads.decodes[0][1])
-    return figures
+        yield figures
 
 
 def _setup(settings: Settings) -> str:

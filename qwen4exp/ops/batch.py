@@ -73,7 +73,8 @@ class Batch(NamedTuple):
         """A bound for rows of one kind. That of singles is fixed, since a graph may hold it."""
         if rows.start < self.singles:
             return self.page_table.shape[1]
-        return ceil_div(self.prefill_context, page_tokens)
+        # Workspaces that grew with every chunk of a long prompt would pile up in torch's cache.
+        return 1 << (ceil_div(self.prefill_context, page_tokens) - 1).bit_length()
 
     def views(self) -> BatchViews:
         return BatchViews(*[view(getattr(self, name)) for name in BatchViews._fields])
