@@ -1,11 +1,12 @@
 """Our GDN op beside flash-linear-attention's kernels for the same conv, delta rule and gated norm.
 
 Both replay as CUDA graphs over the states of 36 layers, which no cache holds. The peer gets each
-stage's inputs contiguous and its states in order, so it pays for no copy and no gather.
+stage's inputs contiguous and its states in order, so it pays for no copy and no gather. The faster
+of its two state layouts counts.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
     """In microseconds for one layer."""
     from fla.modules.causal_conv1d.ops import causal_conv1d, causal_conv1d_update
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
-    from fla.ops import gated_delta_rule
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.gated_delta_rule.fused_recurrent import fused_recurrent_gated_delta_rule_fwd
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, device=CUDA, dtype=torch.bfloat16)
@@ -62,9 +64,7 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
     parts = convolve(0).view(requests, length, -1).split(WIDTHS, -1)
     q, k, v = (part.unflatten(2, (-1, DIM)).contiguous() for part in parts)
     rule = functools.partial(
-        getattr(
-            gated_delta_rule, f"{'chunk' if length > 1 else 'fused_recurrent'}_gated_delta_rule"
-        ),
+        chunk_gated_delta_rule if length > 1 else fused_recurrent_gated_delta_rule_fwd,
         q=q,
         k=k,
         v=v,
@@ -73,25 +73,33 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
         A_log=a_log.float(),
         dt_bias=dt_bias.float(),
         output_final_state=True,
-        **{f"use_{part}_in_kernel": True for part in ("qk_l2norm", "gate", "beta_sigmoid")},
+        scale=DIM**-0.5,
+        use_qk_l2norm_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        **{"use_gate_in_kernel" if length > 1 else "inplace_final_state": True},
     )
+    peer_states = {False: states.clone(), True: states.mT.contiguous()}
 
-    def delta_rule(layer: int) -> Tensor:
-        return rule(initial_state=states[layer])[0]
+    def delta_rule(transposed: bool, layer: int) -> Tensor:
+        return rule(initial_state=peer_states[transposed][layer], state_v_first=transposed)[0]
 
-    def theirs(layer: int) -> Tensor:
+    def theirs(transposed: bool, layer: int) -> Tensor:
         convolve(layer)
-        return rms_norm_gated(delta_rule(layer).view(z.shape), z, norm, None, "sigmoid")
+        return rms_norm_gated(delta_rule(transposed, layer).view(z.shape), z, norm, None, "sigmoid")
 
     with graphsplit.metadata(**_batch(requests, length)._asdict()):
-        wanted, got = theirs(0).float(), ours(0)
-        if not (error := float((got - wanted).norm() / wanted.norm())) <= MAX_RELATIVE_ERROR:
-            raise RuntimeError(f"the two differ by {error:.3f}")
-        contenders = {"ours": ours, "peer": theirs, "peer's delta rule alone": delta_rule}
-        graphs = {name: _captured(step, range(LAYERS)) for name, step in contenders.items()}
+        got = ours(0).float()
+        for transposed in peer_states:
+            error = float((theirs(transposed, 0) - got).norm() / got.norm())
+            if not error <= MAX_RELATIVE_ERROR:
+                raise RuntimeError(f"the two differ by {error:.3f}")
+        graphs = {"ours": [_captured(ours)]}
+        for name, step in {"peer": theirs, "peer's delta rule alone": delta_rule}.items():
+            graphs[name] = [_captured(functools.partial(step, each)) for each in peer_states]
     with alone():
         return {
-            name: 1e3 * median_ms(g.replay, CUDA, calls=10) / LAYERS for name, g in graphs.items()
+            name: 1e3 * min(median_ms(graph.replay, CUDA, calls=10) for graph in each) / LAYERS
+            for name, each in graphs.items()
         }
 
 
@@ -102,9 +110,9 @@ def _batch(requests: int, length: int) -> Batch:
     return Batch(rows // length, rows % length + 8, rows[None], starts, length * (length > 1))
 
 
-def _captured(step: Callable[[int], Any], layers: Sequence[int]) -> torch.cuda.CUDAGraph:
+def _captured(step: Callable[[int], Any]) -> torch.cuda.CUDAGraph:
     step(0)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for layer in layers:
+        for layer in range(LAYERS):
             step(layer)
     return graph

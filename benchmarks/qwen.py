@@ -30,6 +30,8 @@ def steps(alone: Alone) -> dict[str, Any]:
 
 
 def targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    spread = figures["modes"]["eager"]["decodes"][1]["experts"] / figures["even_experts"]
+    yield "experts that a decode of 16 reaches, over an even router's", spread, "at least", 0.9
     for mode in ("breakable", "compiled"):
         own = figures["modes"][mode]
         short, wide, long = (row["ms"] for row in own["decodes"])

@@ -77,7 +77,8 @@ class Runner:
             self._settings.wrap_options["capture_sizes"],
         )
         if self._settings.kernels and not IS_INTERPRETED:
-            for power in range((most - 1).bit_length() + 1):
+            # Largest first, so that the smaller reuse its memory.
+            for power in range((most - 1).bit_length(), -1, -1):
                 self._rehearse(self._plain_model, min(2**power, most))
             self._rehearse(self._plain_model, min(2, most), context=self._max_len)
         if not self._settings.uses_graphs or not sizes:
