@@ -75,7 +75,7 @@ def _bench(parser: argparse.ArgumentParser) -> _Command:
     add = parser.add_argument
     add("preset", nargs="?", choices=PRESETS, default="bench", help="default: bench")
     add("--skip", choices=bench.SKIPPABLE, action="append", help="may be repeated")
-    add("--profile", action="store_true", help="list the slowest kernels of the last mode's steps")
+    add("--profile", action="store_true", help="list the last mode's slowest GPU kernels")
     add("--json", action="store_true", help="print all figures as one JSON object instead")
     _add_kernels_flag(add)
 

@@ -138,6 +138,7 @@ class LLM:
             finally:
                 for request in requests:
                     self._engine.cancel(request)
+                self._engine.drain()
         return requests
 
     def _prompt(self, given: Any) -> Prompt:

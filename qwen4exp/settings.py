@@ -47,7 +47,6 @@ class Settings:
         if self.pool_bytes is not None:
             self.pool_bytes = integer("pool_bytes", self.pool_bytes)
         one_of("ple_on_host", self.ple_on_host, (True, False))
-        self.kernels = _kernels(self.kernels, self.device)
         sizes = _capture_sizes(self.max_num_batched_tokens)
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes, "token_dims": _TOKEN_DIMS}
 
@@ -68,6 +67,7 @@ class Settings:
                 )
         settings.wrap_options |= {name: value for name, value in given.items() if value is not None}
         graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # Checks them.
+        settings.kernels = _kernels(settings)
         return settings
 
     @property
@@ -94,8 +94,10 @@ def _device(given: Any) -> torch.device:
     )
 
 
-def _kernels(given: bool | None, device: torch.device) -> bool:
-    obstacle = why_no_kernels(device)
+def _kernels(settings: Settings) -> bool:
+    given, device = settings.kernels, settings.device
+    dtypes = settings.dtype, settings.recurrent_dtype
+    obstacle = why_no_kernels(device, dtypes, settings.uses_graphs)
     if given is None:
         return device.type == "cuda" and not obstacle
     if one_of("kernels", given, (True, False)) and obstacle:

@@ -11,6 +11,12 @@ from qwen4exp.bench.timing import median_ms
 from qwen4exp.settings import Settings
 
 
+def is_installed() -> bool:
+    return importlib.util.find_spec("transformers") is not None and hasattr(
+        importlib.import_module("transformers"), "Qwen4ExpTextConfig"
+    )
+
+
 def measure(config: Mapping[str, Any], settings: Settings, context: int) -> dict[str, Any]:
     """One request: its prefill, and greedy decode steps on the default cache.
 

@@ -64,6 +64,8 @@ def _costs(figures: Figures) -> Table:
 
 
 def _remarks(figures: Figures) -> Iterator[str]:
+    if figures["device"] == "cpu":
+        yield "Without a GPU, no mode records graphs, and launches, memory and profiles are blank."
     eager = figures["modes"]["eager"]
     reached = max(row["experts"] for row in eager["decodes"])
     yield (

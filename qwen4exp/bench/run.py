@@ -1,7 +1,6 @@
 """Measure every mode on one set of random weights, and then transformers."""
 
 import dataclasses
-import importlib.util
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -31,15 +30,16 @@ def run(
     device, workloads = settings.device, steps.Workloads.of(config)
     if device.type != "cuda" and preset == "bench":
         raise Qwen4ExpError("the bench preset needs a GPU. Without one, try `qwen4exp bench tiny`.")
-    if "transformers" not in skip and not importlib.util.find_spec("transformers"):
+    if "transformers" not in skip and not peer.is_installed():
         raise Qwen4ExpError(
-            "transformers is not installed. Install it, or pass --skip transformers."
+            "transformers 5.17 or later is not installed. Install it, or pass --skip transformers."
         )
     options |= workloads.options(config, settings)
     batch = options["max_num_seqs"]
     figures: steps.Figures = {
         "preset": preset,
         "setup": _setup(settings),
+        "device": device.type,
         "bandwidth": bandwidth(device),
         "workloads": dataclasses.asdict(workloads),
         "even_experts": floor.experts_reached_evenly(

@@ -38,6 +38,7 @@ class Engine:
         self._choices: Choices | None = None
         with self._own_modes():
             self._runner.warm_up()
+        self.drain()
 
     def add(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
         """Queue a request. A bad one raises here, before it can meet any other."""
@@ -68,6 +69,11 @@ class Engine:
             for request, choice in zip(last.requests, last.wait(), strict=True):
                 if request.finish_reason is None:
                     self._extend(request, choice)
+
+    def drain(self) -> None:
+        """Wait for all that is queued, so that the next step may use another CUDA stream."""
+        if self.settings.device.type == "cuda":
+            torch.cuda.current_stream(self.settings.device).synchronize()
 
     @contextmanager
     def _own_modes(self) -> Iterator[None]:

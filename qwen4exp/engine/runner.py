@@ -15,11 +15,9 @@ from qwen4exp.engine.transfers import upload, upload_together
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.batch import SCRATCH, Batch
 from qwen4exp.ops.launching import IS_INTERPRETED
+from qwen4exp.ops.linear import STREAMED_TOKENS
 from qwen4exp.settings import Settings
 from qwen4exp.state import Pool
-
-# Enough to reach each of the head's kernels.
-_HEAD_ROWS = 16
 
 
 class Runner:
@@ -106,7 +104,7 @@ class Runner:
         batch = self._batch(metadata, tokens - singles, context * (singles < tokens), context)
         ids, positions = upload([0] * tokens, device), upload([[0, 0, 0]] * tokens, device)
         hidden = self._call(model, ids, positions, model.embed(ids), batch, graphs)
-        logits = model.logits(hidden[:_HEAD_ROWS])
+        logits = model.logits(hidden[:STREAMED_TOKENS])
         Choices(logits, [Request(Prompt([0]), Sampling(), 1)] * len(logits))
 
     def _batch(

@@ -11,9 +11,8 @@ from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.tiles import at, dot, read, read_float, rounded, span, take_turn
 
-# The rows of both are the chunk.
-_SOLVE = Tiles(64, warps=4, stages=2)
-_SCAN = Tiles(64, 64, warps=4, stages=2)
+_TILES = Tiles(64, 64, warps=4, stages=2)
+"""For both launches. The rows are the chunk."""
 
 
 def delta_step(
@@ -187,14 +186,14 @@ def delta_prefills(
 ) -> None:
     """`delta_chunk` over every prefill. `q` and `k` have one head for each group of `v`'s."""
     (tokens, heads, value_dim), (_, key_heads, key_dim) = v.shape, k.shape
-    solve, scan, views = _SOLVE.fitted(v), _SCAN.fitted(v), batch.views()
+    tiles, views = _TILES.fitted(v), batch.views()
     totals = v.new_empty(tokens, heads, dtype=torch.float32)
-    matrices = v.new_empty(tokens, heads, 3, solve.rows)
+    matrices = v.new_empty(tokens, heads, 3, tiles.rows)
     sizes = heads // key_heads, key_dim
-    grid: tuple[int, ...] = (batch.work_items(solve.rows) * heads,)
+    grid: tuple[int, ...] = (batch.work_items(tiles.rows) * heads,)
     _delta_solve(
-        grid, solve, q, k, *rate_inputs, totals, matrices, views, batch.prefills, heads, *sizes
+        grid, tiles, q, k, *rate_inputs, totals, matrices, views, batch.prefills, heads, *sizes
     )
-    grid = ceil_div(value_dim, scan.cols), heads, batch.prefills
+    grid = ceil_div(value_dim, tiles.cols), heads, batch.prefills
     tensors = q, k, v, totals, matrices, recurrent, out
-    _delta_scan(grid, scan, *tensors, views, *sizes, value_dim)
+    _delta_scan(grid, tiles, *tensors, views, *sizes, value_dim)

@@ -20,7 +20,7 @@ from qwen4exp.ops.tiles import (
 )
 from qwen4exp.slicing import slices
 
-# By tokens. Both products of a call must have the same rows.
+# By tokens. The second product has the rows of the first.
 _GATE_UP = {
     1: Tiles(1, 2, 256, 1),
     16: Tiles(16, 32, 128, 2, 3),
@@ -28,10 +28,10 @@ _GATE_UP = {
     torch.inf: Tiles(128, 128, 64, 8, 4),
 }
 _DOWN = {
-    1: Tiles(1, 16, 128, 4),
-    16: Tiles(16, 64, 128, 4, 4),
-    256: Tiles(64, 128, 64, 4, 3),
-    torch.inf: Tiles(128, 256, 64, 8, 4),
+    1: Tiles(cols=16, depth=128, warps=4),
+    16: Tiles(cols=64, depth=128, warps=4, stages=4),
+    256: Tiles(cols=128, depth=64, warps=4, stages=3),
+    torch.inf: Tiles(cols=256, depth=64, warps=8, stages=4),
 }
 _SORT = Tiles(cols=8192, warps=16)
 _UNSORTED_TOKENS = 16
@@ -188,10 +188,11 @@ def _expert_products(
 def experts_triton(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """A choice of -1 is skipped, and its output is left unset."""
     (tokens, top_k), (expert_count, hidden, width) = chosen.shape, down.shape
-    first, second = tiles_for(_GATE_UP, tokens, x), tiles_for(_DOWN, tokens, x)
+    first = tiles_for(_GATE_UP, tokens, x)
+    second = tiles_for(_DOWN, tokens, x)._replace(rows=first.rows)
     order = items = None
     item_count = choices = tokens * top_k
-    if tokens > _UNSORTED_TOKENS:
+    if tokens > min(_UNSORTED_TOKENS, first.rows):
         item_count = choices // first.rows + expert_count
         order, items = chosen.new_empty(choices), chosen.new_empty(item_count, 3)
         tiles = _SORT._replace(rows=first.rows)

@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -12,7 +12,15 @@ from torch import Tensor
 
 from qwen4exp.errors import Qwen4ExpError
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+def _has_triton() -> bool:
+    if importlib.util.find_spec("triton") is None:
+        return False
+    major, minor = importlib.import_module("triton").__version__.split(".")[:2]
+    return (int(major), int(minor)) >= (3, 6)
+
+
+HAS_TRITON = _has_triton()
 
 
 class _Absent:
@@ -52,11 +60,19 @@ def either(reference: Callable[_P, _R], launcher: Callable[_P, _R]) -> Callable[
     return body
 
 
-def why_no_kernels(device: torch.device) -> str | None:
+def why_no_kernels(
+    device: torch.device, dtypes: Collection[torch.dtype], uses_graphs: bool
+) -> str | None:
     if not HAS_TRITON:
-        return "Triton is not installed"
+        return "Triton 3.6 or later is not installed"
+    if IS_INTERPRETED:
+        if torch.bfloat16 in dtypes:
+            return "with TRITON_INTERPRET set, bfloat16 comes out wrong, so they need float32"
+        if uses_graphs:
+            return "with TRITON_INTERPRET set, they run on the host, which no graph can record"
+        return None
     if device.type == "cpu":
-        return None if IS_INTERPRETED else "they need a GPU, or TRITON_INTERPRET=1"
+        return "they need a GPU, or TRITON_INTERPRET=1 and float32"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "they need an NVIDIA GPU of compute capability 8.0 or later"
     return None

@@ -34,6 +34,7 @@ _TILES = {
         torch.inf: Tiles(16, 64, 128, 4, 4),
     },
 }
+STREAMED_TOKENS = max(_TILES)
 
 
 def linear_reference(x: Tensor, weight: Tensor, gated: bool) -> Tensor:

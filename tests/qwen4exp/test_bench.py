@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +29,12 @@ def test_bench(capsys):
     (row,) = re.findall(r"1 at 16 +│ transformers +│ ([\d.]+) +│ ([\d.]+)", capsys.readouterr().out)
     wanted = figures["transformers"]["decode_ms"], 1e3 * one["bytes"] / figures["bandwidth"]
     assert [*map(float, row)] == pytest.approx(wanted, abs=0.006)
+
+
+def test_transformers_without_the_model_is_refused_at_once(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__spec__=json.__spec__))
+    assert cli.main(["bench", "tiny"]) == 1
+    assert capsys.readouterr().err.startswith("qwen4exp: transformers 5.17 or later")
 
 
 def test_floor_at_real_widths():

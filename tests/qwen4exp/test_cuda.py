@@ -115,6 +115,15 @@ def test_nothing_compiles_over_mixed_traffic(mode):
     assert (compiled, grown.compiles, grown.recordings, grown.fallbacks) == ([], 0, 0, 0)
 
 
+def test_no_step_outlasts_its_call():
+    """The step after a stop token would race a call from another stream."""
+    llm = tiny("cuda")
+    ((first, *_),) = tokens(llm, [[5, 6]])
+    llm._engine.model.register_forward_hook(lambda *_: torch.cuda._sleep(10**9))
+    assert tokens(llm, [[5, 6]], stop_token_ids=[first]) == [[first]]
+    assert torch.cuda.current_stream().query()
+
+
 @pytest.mark.parametrize("mode", ["eager", "breakable"])
 def test_no_step_waits_for_the_device(mode):
     """But for the tokens of the step before, which is an event's wait."""

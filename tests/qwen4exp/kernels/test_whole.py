@@ -76,10 +76,14 @@ def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
     assert all(k["cubin"] and k["waits"] and k["shared"] <= HOPPER_SHARED_BYTES for k in compiled)
 
 
-def test_without_triton():
-    program = """
-import sys
-sys.modules["triton"] = None
+@pytest.mark.parametrize(
+    "spoil", ["sys.modules['triton'] = None", "triton.__version__ = '3.3.1'; del triton.knobs"]
+)
+@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+def test_without_a_triton_that_will_do(spoil):
+    program = f"""
+import sys, triton
+{spoil}
 import qwen4exp
 options = dict(mode="eager", dtype="float32", device="cpu", max_model_len=64)
 print(qwen4exp.LLM.random("tiny", **options).generate([[5, 6]], 3, ignore_eos=True)[0].token_ids)
@@ -90,7 +94,7 @@ except qwen4exp.Qwen4ExpError as error:
 """
     ids, error = python("-c", program).splitlines()
     assert [json.loads(ids)] == tokens(tiny(), [[5, 6]], 3)
-    assert "Triton is not installed" in error
+    assert "Triton 3.6 or later is not installed" in error
 
 
 @pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
@@ -98,6 +102,20 @@ def test_kernels_on_a_cpu_need_the_interpreter(monkeypatch):
     monkeypatch.setattr(launching, "IS_INTERPRETED", False)
     with pytest.raises(Qwen4ExpError, match="need a GPU, or TRITON_INTERPRET=1"):
         tiny(kernels=True)
+
+
+@runs_kernels("cpu")
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dtype": "bfloat16"}, "bfloat16 comes out wrong"),
+        ({"recurrent_dtype": "bfloat16"}, "bfloat16 comes out wrong"),
+        ({"mode": "breakable"}, "no graph can record"),
+    ],
+)
+def test_what_the_interpreter_gets_wrong_is_refused(options, cause):
+    with pytest.raises(Qwen4ExpError, match=cause):
+        tiny(kernels=True, **options)
 
 
 def test_default(device):
