@@ -73,7 +73,7 @@ class Engine:
     def drain(self) -> None:
         """Wait for all that is queued, so that the next step may use another CUDA stream."""
         if self.settings.device.type == "cuda":
-            torch.cuda.current_stream(self.settings.device).synchronize()
+            torch.cuda.current_stream(self.settings.device).record_event().synchronize()
 
     @contextmanager
     def _own_modes(self) -> Iterator[None]:
