@@ -73,6 +73,7 @@ class Engine:
     def drain(self) -> None:
         """Wait for all that is queued, so that the next step may use another CUDA stream."""
         if self.settings.device.type == "cuda":
+            # On an event, so that torch's sync debug mode flags only the waits that are faults.
             torch.cuda.current_stream(self.settings.device).record_event().synchronize()
 
     @contextmanager
