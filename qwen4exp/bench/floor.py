@@ -1,40 +1,7 @@
-"""The bytes that a decode step cannot avoid moving, and how the router spreads its tokens."""
-
-import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-
-from torch import Tensor
+"""The bytes that a decode step cannot avoid moving."""
 
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.engine.loop import Engine
-from qwen4exp.model import Experts, Qwen4Exp
-
-
-@contextmanager
-def watching_routers(model: Qwen4Exp) -> Iterator[list[Tensor]]:
-    """Lists the [tokens, top_k] choices of each call of each layer, in eager mode."""
-    choices: list[Tensor] = []
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, Experts):
-                hook = module.register_forward_pre_hook(lambda _, args: choices.append(args[1]))
-                hooks.enter_context(hook)
-        yield choices
-
-
-def experts_reached(choices: Sequence[Tensor]) -> float:
-    return statistics.fmean(len(each.unique()) for each in choices)
-
-
-def experts_reached_evenly(experts: int, top_k: int, tokens: int) -> float:
-    """By tokens that choose independently, and like all experts alike: the aim of training."""
-    return experts * (1 - (1 - top_k / experts) ** tokens)
-
-
-def busiest_over_mean(choices: Sequence[Tensor], experts: int) -> float:
-    loads = [each.flatten().bincount(minlength=experts).float() for each in choices]
-    return statistics.fmean(float(load.max() / load.mean()) for load in loads)
 
 
 def decode_bytes(engine: Engine, batch: int, context: int, experts: float) -> float:

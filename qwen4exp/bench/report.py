@@ -65,7 +65,10 @@ def _costs(figures: Figures) -> Table:
 
 def _remarks(figures: Figures) -> Iterator[str]:
     if figures["device"] == "cpu":
-        yield "Without a GPU, no mode records graphs, and launches, memory and profiles are blank."
+        yield (
+            "Without a GPU, no mode records graphs, and launches, memory and profiles are blank. "
+            "Compiling waits for the first calls, so the time to get ready leaves it out."
+        )
     eager = figures["modes"]["eager"]
     reached = max(row["experts"] for row in eager["decodes"])
     yield (

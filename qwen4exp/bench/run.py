@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from qwen4exp import weights
-from qwen4exp.bench import floor, peer, steps
+from qwen4exp.bench import peer, routing, steps
 from qwen4exp.bench.timing import bandwidth
 from qwen4exp.config import parse_config
 from qwen4exp.errors import Qwen4ExpError
@@ -42,7 +42,7 @@ def run(
         "device": device.type,
         "bandwidth": bandwidth(device),
         "workloads": dataclasses.asdict(workloads),
-        "even_experts": floor.experts_reached_evenly(
+        "even_experts": routing.experts_reached_evenly(
             config.num_experts, config.num_experts_per_tok, batch
         ),
         "modes": {},

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from qwen4exp.bench import floor
+from qwen4exp.bench import floor, routing
 from qwen4exp.bench.timing import kernel_profile, median_ms, triton_compilations
 from qwen4exp.config import Config
 from qwen4exp.engine.loop import Engine
@@ -72,19 +72,19 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
             with _decoding(engine, batch, context):
                 row = _step_figures(engine, engine.step, calls=4 if is_eager else 32)
                 if is_eager:
-                    with floor.watching_routers(model) as choices:
+                    with routing.watching_routers(model) as choices:
                         for _ in range(8):
                             engine.step()
-                    row["experts"] = floor.experts_reached(choices)
+                    row["experts"] = routing.experts_reached(choices)
                     row["bytes"] = floor.decode_bytes(engine, batch, context, row["experts"])
             figures["decodes"].append(row)
         for length in workloads.prefills:
             prefill = functools.partial(_first_token, engine, _prompt(engine, length, 0))
             figures["prefills"].append(_step_figures(engine, prefill, calls=1))
         if is_eager:
-            with floor.watching_routers(model) as choices:
+            with routing.watching_routers(model) as choices:
                 prefill()
-            figures["busiest_expert"] = floor.busiest_over_mean(choices, model.config.num_experts)
+            figures["busiest_expert"] = routing.busiest_over_mean(choices, model.config.num_experts)
     figures["compilations"] = len(compiled)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
