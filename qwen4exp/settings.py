@@ -1,5 +1,6 @@
 """The options of an `LLM`, checked before any weight is read."""
 
+import logging
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -17,6 +18,7 @@ _TOKEN_DIMS = dict.fromkeys(
     ["ids", "positions", "embeddings", *(f"metadata.{name}" for name in PER_TOKEN)], 0
 )
 _SIZE_STEP = 256
+_log = logging.getLogger("qwen4exp")
 
 
 @dataclass(kw_only=True)
@@ -98,10 +100,13 @@ def _kernels(settings: Settings) -> bool:
     given, device = settings.kernels, settings.device
     dtypes = settings.dtype, settings.recurrent_dtype
     obstacle = why_no_kernels(device, dtypes, settings.uses_graphs)
+    refusal = f"the kernels cannot run on {device}: {obstacle}."
     if given is None:
+        if device.type == "cuda" and obstacle:
+            _log.warning("Using the slower plain torch ops, since %s", refusal)
         return device.type == "cuda" and not obstacle
     if one_of("kernels", given, (True, False)) and obstacle:
-        raise Qwen4ExpError(f"the kernels cannot run on {device}: {obstacle}. Leave kernels unset.")
+        raise Qwen4ExpError(refusal)
     return given
 
 

@@ -1,4 +1,4 @@
-"""The model's ops. A file holds a plain torch reference, then Triton kernels, then their launcher.
+"""The model's ops. Each has a plain torch reference, then Triton kernels, then their launcher.
 
 A reference and its launcher share a signature. Launchers take any strides and never wait for the
 device. No launch may depend on a token count in a way that makes Triton compile anew, except

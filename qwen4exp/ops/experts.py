@@ -62,7 +62,7 @@ def experts_reference(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) 
     `gate_up` is [experts, 2 * width, hidden], and `down` [experts, hidden, width]. A token's
     experts are distinct.
     """
-    tile_rows = max(1, -(-chosen.numel() // len(down)))
+    tile_rows = max(1, ceil_div(chosen.numel(), len(down)))
     rows, owners = tile_by_expert(chosen, len(down), tile_rows)
     tiles = x.new_zeros(len(owners), tile_rows, x.shape[1])
     tiles.flatten(0, 1)[rows] = x[:, None]

@@ -13,14 +13,14 @@ from torch import Tensor
 from qwen4exp.errors import Qwen4ExpError
 
 
-def _has_triton() -> bool:
-    if importlib.util.find_spec("triton") is None:
-        return False
-    major, minor = importlib.import_module("triton").__version__.split(".")[:2]
-    return (int(major), int(minor)) >= (3, 6)
+def _version(package: str) -> tuple[int, ...]:
+    """Its major and minor number, or nothing if it is not installed."""
+    if importlib.util.find_spec(package) is None:
+        return ()
+    return tuple(map(int, importlib.import_module(package).__version__.split(".")[:2]))
 
 
-HAS_TRITON = _has_triton()
+HAS_TRITON = _version("triton") >= (3, 6)
 
 
 class _Absent:
@@ -63,18 +63,22 @@ def either(reference: Callable[_P, _R], launcher: Callable[_P, _R]) -> Callable[
 def why_no_kernels(
     device: torch.device, dtypes: Collection[torch.dtype], uses_graphs: bool
 ) -> str | None:
+    """The cause and its remedy."""
     if not HAS_TRITON:
-        return "Triton 3.6 or later is not installed"
+        return "Triton 3.6 or later is not installed. Install it, or pass kernels=False"
     if IS_INTERPRETED:
+        fault = "with TRITON_INTERPRET set, {}. Unset it, or {}".format
+        if _version("triton") < (3, 7) and _version("numpy") >= (2, 4):
+            return fault("Triton 3.6 fails on this numpy", "install 'numpy<2.4'")
         if torch.bfloat16 in dtypes:
-            return "with TRITON_INTERPRET set, bfloat16 comes out wrong, so they need float32"
+            return fault("bfloat16 comes out wrong", "use float32")
         if uses_graphs:
-            return "with TRITON_INTERPRET set, they run on the host, which no graph can record"
+            return fault("they run on the host, which no graph can record", "pass mode='eager'")
         return None
     if device.type == "cpu":
-        return "they need a GPU, or TRITON_INTERPRET=1 and float32"
+        return "they need a GPU, or TRITON_INTERPRET=1 and float32. Otherwise leave kernels unset"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "they need an NVIDIA GPU of compute capability 8.0 or later"
+        return "they need an NVIDIA GPU of compute capability 8.0 or later. Pass kernels=False"
     return None
 
 
@@ -156,7 +160,8 @@ class Kernel:
         except triton.OutOfResources as error:
             raise Qwen4ExpError(
                 f"at this config's sizes, the kernel {self.name} needs more {error.name} than the "
-                f"GPU has ({error.required:,}, of {error.limit:,}). Pass kernels=False."
+                f"GPU has ({error.required:,}, of {error.limit:,}). "
+                "Pass kernels=False (--no-kernels)."
             ) from None
 
 

@@ -4,6 +4,7 @@ On a GPU they are the default, so all of the model's tests run on them there.
 """
 
 import json
+import logging
 import os
 import pkgutil
 import subprocess
@@ -17,6 +18,7 @@ import torch
 from qwen4exp import Prompt, Qwen4ExpError, ops
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.ops import launching
+from qwen4exp.settings import Settings
 from tests.qwen4exp.support import (
     ODD_SIZES,
     assert_rows_close,
@@ -108,14 +110,41 @@ def test_kernels_on_a_cpu_need_the_interpreter(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"dtype": "bfloat16"}, "bfloat16 comes out wrong"),
-        ({"recurrent_dtype": "bfloat16"}, "bfloat16 comes out wrong"),
-        ({"mode": "breakable"}, "no graph can record"),
+        ({"dtype": "bfloat16"}, "bfloat16 comes out wrong.*use float32"),
+        ({"recurrent_dtype": "bfloat16"}, "bfloat16 comes out wrong.*use float32"),
+        ({"mode": "breakable"}, "no graph can record.*mode='eager'"),
     ],
 )
 def test_what_the_interpreter_gets_wrong_is_refused(options, cause):
     with pytest.raises(Qwen4ExpError, match=cause):
         tiny(kernels=True, **options)
+
+
+@runs_kernels("cpu")
+@pytest.mark.parametrize(
+    ("triton", "numpy", "is_refused"),
+    [("3.6.0", "2.4.0", True), ("3.6.0", "2.3.5", False), ("3.7.0", "2.4.0", False)],
+)
+def test_an_interpreter_that_fails_on_its_numpy_is_refused(monkeypatch, triton, numpy, is_refused):
+    monkeypatch.setattr("triton.__version__", triton)
+    monkeypatch.setattr("numpy.__version__", numpy)
+    obstacle = launching.why_no_kernels(torch.device("cpu"), [torch.float32], uses_graphs=False)
+    assert "install 'numpy<2.4'" in obstacle if is_refused else obstacle is None
+
+
+@pytest.mark.parametrize(
+    ("capability", "given", "runs", "notices"),
+    [((7, 5), None, False, 1), ((7, 5), False, False, 0), ((9, 0), None, True, 0)],
+)
+def test_a_gpu_that_gets_no_kernels_is_told_why(monkeypatch, capability, given, runs, notices):
+    logged = []
+    monkeypatch.setattr(launching, "HAS_TRITON", True)
+    monkeypatch.setattr(launching, "IS_INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(logging.getLogger("qwen4exp"), "handle", logged.append)
+    assert Settings.parse(mode="eager", device="cuda:0", kernels=given).kernels is runs
+    assert ["compute capability 8.0" in each.getMessage() for each in logged] == [True] * notices
 
 
 def test_default(device):
