@@ -5,6 +5,8 @@ from graphsplit.context import current_metadata, metadata, token_count, use_grap
 from graphsplit.counters import stats
 from graphsplit.errors import CaptureError, GraphsplitError, GraphsplitWarning
 from graphsplit.explaining import explain
+from graphsplit.fusing.declarations import epilogue
+from graphsplit.fusing.marks import fusible
 from graphsplit.marking import allow_padding, split_at, split_op
 from graphsplit.warming import warm_up
 from graphsplit.wrapping import drop_recordings, wrap
@@ -16,7 +18,9 @@ __all__ = [
     "allow_padding",
     "current_metadata",
     "drop_recordings",
+    "epilogue",
     "explain",
+    "fusible",
     "metadata",
     "split_at",
     "split_op",

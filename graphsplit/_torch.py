@@ -6,12 +6,13 @@ Dynamo and Inductor are imported on first use: they take seconds to load.
 import functools
 import inspect
 import itertools
+import logging
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -25,6 +26,8 @@ from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_Subclass = TypeVar("_Subclass", bound=Tensor)
 
 # Operators
 
@@ -53,7 +56,7 @@ def python_kernel(op: OpOverload, device: torch.device) -> Callable[..., Any] | 
     None for any other op, and wherever the dispatcher would do more than call that function.
     """
     definition = OPDEFS.get(op.name())
-    if definition is None or definition._disabled_kernel:
+    if definition is None or definition._disabled_kernel or device.type == "meta":
         return None
     kernels = definition._backend_fns
     key = torch._C._dispatch_key_for_device(device.type)
@@ -132,6 +135,11 @@ def without_modes(unwanted: Callable[[Any], bool]) -> Iterator[None]:
         install(*stacks)
 
 
+def without_function_modes() -> Any:
+    """Quicker than `without_modes`, for code that runs no op."""
+    return torch._C.DisableTorchFunction()
+
+
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
@@ -163,6 +171,23 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def storage_id(tensor: Tensor) -> int:
     """Equal for a tensor and its views, fake ones included."""
     return tensor.untyped_storage()._cdata
+
+
+def hollow_like(tensor: Tensor, kind: type[_Subclass]) -> _Subclass:
+    """With the same layout and no memory. Any op on it goes to `kind.__torch_dispatch__`."""
+    hollow = Tensor._make_wrapper_subclass(
+        kind, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(hollow)
+    return hollow
+
+
+def turn_into(hollow: Tensor, tensor: Tensor) -> None:
+    """Make that very object an alias of `tensor`. `swap_tensors` refuses weakly held ones."""
+    alias = tensor.detach()
+    hollow.__class__, alias.__class__ = alias.__class__, hollow.__class__
+    hollow.__dict__, alias.__dict__ = alias.__dict__, hollow.__dict__
+    torch._C._swap_tensor_impl(hollow, alias)
 
 
 def write_count(tensor: Tensor) -> int:
@@ -271,6 +296,33 @@ def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
             yield
     finally:
         mode.allow_non_fake_inputs = allowed
+
+
+@contextmanager
+def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
+    """Code that would have to assume more of the sizes raises instead. torch logs no failure."""
+
+    def refuse(expression: Any, _: Any) -> NoReturn:
+        raise RuntimeError(f"it depends on whether {expression}, which can vary with the sizes")
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    names = (
+        "_subclasses.fake_tensor",
+        "fx.experimental.symbolic_shapes",
+        "fx.experimental.recording",
+    )
+    loggers = [logging.getLogger(f"torch.{name}") for name in names]
+    vars(mode.shape_env)["_check_frozen"] = refuse
+    for logger in loggers:
+        logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        vars(mode.shape_env).pop("_check_frozen", None)
+        for logger in loggers:
+            logger.removeFilter(drop)
 
 
 def copy_with_fake_tensors(value: Any, mode: FakeTensorMode) -> Any:

@@ -12,8 +12,10 @@ from graphsplit.compiler import compile_pieces
 from graphsplit.context import graphs_for_call
 from graphsplit.counters import progress, totals
 from graphsplit.errors import GraphsplitError, warn, warn_uncaptured
+from graphsplit.fusing.notes import INPUTS_OVERLAP
 from graphsplit.options import Options
 from graphsplit.planning import Plan, plan_graph
+from graphsplit.program import Program
 from graphsplit.runtime.recordings import Recordings
 from graphsplit.unmatched import warn_unmatched, warn_unmatched_later
 
@@ -50,7 +52,8 @@ def compile_graph(
         # One graph of several may run again, or feed the next, before the caller's call ends.
         borrows = parsed.borrow_outputs and is_whole_call
         borrower = id(_torch.code_being_compiled()) if borrows else None
-        function = CompiledGraph(plan.program, parsed, borrower).run
+        compiled = CompiledGraph(plan.program, parsed, borrower).run
+        function = _where_fusions_hold(plan.program, compiled, function)
 
     def run(*inputs: Any) -> Any:
         while notices:
@@ -74,6 +77,22 @@ def _run_unsplit(forward: Callable[..., Any], options: Options, *inputs: Any) ->
     progress.calls += 1
     totals.fallbacks += graphs_for_call(options) != "none"
     return forward(*inputs)
+
+
+def _where_fusions_hold(
+    program: Program, compiled: Callable[..., Any], unsplit: Callable[..., Any]
+) -> Callable[..., Any]:
+    if not program.notes.apart:
+        return compiled
+    warn_once = functools.cache(functools.partial(warn_uncaptured, INPUTS_OVERLAP))
+
+    def run(*inputs: Any) -> Any:
+        if program.notes.hold_for(inputs + program.constants):
+            return compiled(*inputs)
+        warn_once()
+        return unsplit(*inputs)
+
+    return run
 
 
 def _notices(plan: Plan, options: Options) -> list[Callable[[], None]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphsplit import hazards
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.fusing.marks import catch_up
 from graphsplit.options import GRAPHS, Options
 
 
@@ -42,6 +43,7 @@ def metadata(**fields: Any) -> Iterator[None]:
 
     An inner block adds to the fields of the outer one.
     """
+    catch_up()
     hazards.report("it sets metadata, which a replay would not do.", "set it around the call.")
     scope = hazards.current_scope()
     token = _current.set(Metadata(**(vars(_current.get()) | fields)))
@@ -50,6 +52,7 @@ def metadata(**fields: Any) -> Iterator[None]:
         scope.metadata = Metadata(**(vars(frozen) | fields))
     try:
         yield
+        catch_up()
     finally:
         _current.reset(token)
         if scope:

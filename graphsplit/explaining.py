@@ -1,7 +1,7 @@
-"""`explain`: trace and split a model as the backend would, without compiling or capturing."""
+"""`explain`: fuse and split a model as its mode would, without compiling or capturing."""
 
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +10,21 @@ import torch
 from torch import fx
 
 from graphsplit import _torch, opaque
+from graphsplit.breakable.describing import describe
+from graphsplit.breakable.forward import Model, ModelCall
 from graphsplit.errors import GraphsplitError
 from graphsplit.options import Options
+from graphsplit.padding.arguments import TokenArguments
 from graphsplit.planning import Plan, plan_graph
-from graphsplit.report import Report
+from graphsplit.report import PieceInfo, Report, Row, SplitPoint, Uncaptured
+from graphsplit.steps import Call, Piece, Role
 from graphsplit.unmatched import warn_unmatched
 from graphsplit.wrapping import engine_of
+
+_NO_GRAPH = (
+    "Dynamo traced no graph. It gives up on a function with a graph break inside a loop or a "
+    "`with` block; `torch.compile(..., fullgraph=True)` names the line."
+)
 
 
 @dataclass
@@ -34,7 +43,7 @@ def explain(
     options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Report:
-    """Call `model` once, and report where it is cut.
+    """Call `model` once, and report where it is cut and what is fused.
 
     The call is real: caches and other state change as in any other call.
     """
@@ -46,6 +55,10 @@ def explain(
     if options is None and opaque.serves(backend):
         options = its_options
     parsed = Options.parse(options)
+    if engine and engine.mode == "breakable":
+        return describe(
+            ModelCall(Model(model, parsed, TokenArguments(model, parsed)), args, kwargs)
+        )
     opaque.serve(_describe)
     call = _torch.in_own_frame(model)
     findings = _Findings()
@@ -64,7 +77,26 @@ def explain(
     programs = [plan.program for plan in findings.plans]
     if None not in programs:
         warn_unmatched(parsed, [t for program in programs if program for t in program.matched])
-    return Report(findings.plans)
+    notes = [program.notes for program in programs if program]
+    return Report([*_rows(findings.plans)], notes, max(len(programs) - 1, 0))
+
+
+def _rows(plans: Sequence[Plan]) -> Iterator[Row]:
+    """`plans` has one entry for each time that a graph ran."""
+    codes: dict[Hashable, int] = {}
+    if not plans:
+        yield Uncaptured(_NO_GRAPH, None)
+    for plan in plans:
+        if plan.obstacle is not None:
+            yield Uncaptured(plan.obstacle.cause, plan.obstacle.source)
+        for step in plan.program.steps if plan.program else ():
+            if isinstance(step, Piece):
+                code = codes.setdefault((id(plan), step.fingerprint), len(codes))
+                yield PieceInfo(code, step.op_count, step.source)
+            elif isinstance(step, Call) and step.reason is not None:
+                yield Uncaptured(step.reason.cause, step.source)
+            elif isinstance(step, Call) and step.role is Role.EAGER:
+                yield SplitPoint(step.name, step.source)
 
 
 def _describe(

@@ -61,8 +61,9 @@ def split_op(
             raise GraphsplitError(f"cannot define the split op {name}: {error}") from error
         target = resolve(op)
         registry.targets[target.key] = target
-        registry.padding_safe.discard(name)
-        (registry.uncapturable.discard if capturable else registry.uncapturable.add)(name)
+        registry.forget_op(name)
+        if not capturable:
+            registry.uncapturable.add(name)
         return op
 
     return define

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.fusing.discovery import check_names
 from graphsplit.targets import Target, resolve
 
 GRAPHS = ("piecewise", "full", "none")
@@ -22,6 +23,8 @@ class Options:
     """Ascending."""
     token_dims: tuple[tuple[str | int, int], ...] = ()
     simulate: bool = False
+    passes: tuple[str, ...] | None = None
+    """None for all that are installed."""
     borrow_outputs: bool = False
     max_recordings: int = 64
 
@@ -61,7 +64,14 @@ def _checked(name: str, value: Any) -> Any:
         return tuple(map(resolve, value if several else [value]))
     if name in ("capture_sizes", "token_dims") and value is None:
         return ()
-    if name == "capture_sizes":
+    if name == "passes":
+        if value is None:
+            return None
+        if isinstance(value, list | tuple | set) and all(isinstance(x, str) for x in value):
+            check_names(value)
+            return tuple(sorted(value))
+        valid, expected = False, 'a list of names, such as ["demo::gated_attention"]'
+    elif name == "capture_sizes":
         if isinstance(value, Collection) and all(map(_is_positive, value)):
             return tuple(sorted(set(value)))
         valid, expected = False, "a list of positive integers"

@@ -7,6 +7,7 @@ from torch import fx
 from graphsplit import _torch, registry
 from graphsplit.devices import has_graphs
 from graphsplit.errors import Reason
+from graphsplit.fusing.discovery import selected_passes
 from graphsplit.hazards import GRADIENTS
 from graphsplit.options import Options
 from graphsplit.program import Program
@@ -30,6 +31,7 @@ def plan_graph(graph: fx.GraphModule, options: Options) -> Plan:
         program = split_graph(
             graph,
             registry.split_points(options),
+            passes=selected_passes(options.passes),
             folds_constants=options.compiler == "inductor",
             token_dims=options.argument_token_dims if options.capture_sizes else None,
         )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from graphsplit.arguments import Arguments
+from graphsplit.fusing.notes import Notes
 from graphsplit.padding.rows import Rows
 from graphsplit.padding.symbols import TokenInputs
 from graphsplit.runtime.executor import Executor
@@ -47,6 +48,7 @@ class Program:
     tokens: TokenInputs | None
     """Set if there are capture sizes, and an input to read the token count from."""
     result_rows: tuple[Rows | None, ...]
+    notes: Notes
 
     def __post_init__(self) -> None:
         self._last_uses = last_uses(self.steps, self.results)

@@ -1,13 +1,17 @@
-"""The split points that hold for every model in this process."""
+"""The split points and epilogues that hold for every model in this process."""
 
 from collections.abc import Hashable
 from types import CodeType
+from typing import TYPE_CHECKING
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
 from graphsplit.options import Options
-from graphsplit.targets import Target
+from graphsplit.targets import Target, resolve
+
+if TYPE_CHECKING:
+    from graphsplit.fusing.declarations import Epilogue
 
 targets: dict[Hashable, Target] = {}
 
@@ -18,6 +22,9 @@ unproven: set[Target] = set()
 uncapturable: set[Hashable] = set()
 padding_safe: set[Hashable] = set()
 
+# By the name of the fused op.
+epilogues: dict[str, "Epilogue"] = {}
+
 # Part of the key of every recording that is made without Dynamo.
 version = 0
 
@@ -25,7 +32,27 @@ _compiled_code = WeakIdKeyDictionary()
 
 
 def split_points(options: Options) -> dict[Hashable, Target]:
-    return targets | {target.key: target for target in options.split_ops}
+    """A fused op is one wherever an op that it includes is."""
+    points = targets | {target.key: target for target in options.split_ops}
+    names = {target.name for target in points.values()}
+    fused = [resolve(e.fused) for name, e in epilogues.items() if names & included_in(name)]
+    return {target.key: target for target in fused} | points
+
+
+def included_in(name: str) -> set[str]:
+    """The names of the ops whose work the op of this name does, its own among them."""
+    names = {name}
+    while name in epilogues and (name := epilogues[name].op.name()) not in names:
+        names.add(name)
+    return names
+
+
+def forget_op(name: str) -> None:
+    """What was declared of an op does not hold for a new definition of it."""
+    padding_safe.discard(name)
+    uncapturable.discard(name)
+    for fused in [fused for fused in epilogues if name in included_in(fused)]:
+        del epilogues[fused]
 
 
 def family(target: Target) -> Hashable:
@@ -34,7 +61,7 @@ def family(target: Target) -> Hashable:
 
 
 def is_capturable(target: Target) -> bool:
-    return family(target) not in uncapturable
+    return uncapturable.isdisjoint([family(target), *included_in(target.name)])
 
 
 def is_padding_safe(target: Target) -> bool:

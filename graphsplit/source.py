@@ -1,12 +1,15 @@
 """Find the user's own line, as "path:line", in a stack that is mostly library frames."""
 
 import contextlib
+import functools
 import inspect
 import linecache
 import os
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import fx
@@ -45,6 +48,18 @@ def source_of_node(node: fx.Node) -> str | None:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # A model made of torch's own modules has no other line to offer.
     return _innermost_user_line(frames) or (":".join(frames[-1]) if frames else None)
+
+
+def calling_from(source: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes args and kwargs, and calls `function` from a frame that claims to be at `source`."""
+    return functools.partial(_caller_at(source), function)
+
+
+@functools.cache
+def _caller_at(source: str | None) -> Callable[..., Any]:
+    path, _, line = (source or f"{__file__}:1").rpartition(":")
+    caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+    return FunctionType(caller.__code__.replace(co_filename=path, co_firstlineno=int(line)), {})
 
 
 def code_at(source: str | None) -> str:

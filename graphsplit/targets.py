@@ -80,8 +80,22 @@ def is_custom_op(op: _torch.OpOverload) -> bool:
     return op.namespace not in ("aten", "prim", "prims")
 
 
+def custom_op(wanted: object) -> _torch.OpOverload:
+    """From its definition, its name, or its entry in `torch.ops`."""
+    found = _op_named(wanted) if isinstance(wanted, str) else wanted
+    op = (
+        _torch.overload_of(found) if isinstance(found, _torch.CustomOpDef) else sole_overload(found)
+    )
+    if op is None or not is_custom_op(op):
+        raise GraphsplitError(
+            f"{_function_name(found)} is not a custom op, or has several overloads. Make one with "
+            "`@graphsplit.split_op` or `@torch.library.custom_op`, or name one overload."
+        )
+    return op
+
+
 @functools.cache
-def _written_arguments(op: _torch.OpOverload) -> list[str]:
+def written_arguments(op: _torch.OpOverload) -> list[str]:
     arguments = _torch.schema_of(op).arguments
     names = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     # These ops do not declare that they update the running statistics.
@@ -99,7 +113,7 @@ def named_arguments(op: _torch.OpOverload, args: Any, kwargs: Any) -> dict[str, 
 
 
 def written_by(op: _torch.OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
-    if not (names := _written_arguments(op)):
+    if not (names := written_arguments(op)):
         return []
     given = named_arguments(op, args, kwargs)
     if names[-2:] == _STATISTICS and not given.get("training"):

@@ -16,7 +16,11 @@ _seen_in_parts: defaultdict[Options, set[Target]] = defaultdict(set)
 
 def warn_unmatched(options: Options, matched: Iterable[Target]) -> None:
     """`matched` is all that one call of the model contains."""
-    missing = {*options.split_ops, *registry.unproven} - {*matched, *opaque.declined}
+    found = {*matched, *opaque.declined}
+    fused = {
+        name for x in found if x.name in registry.epilogues for name in registry.included_in(x.name)
+    }
+    missing = {x for x in {*options.split_ops, *registry.unproven} - found if x.name not in fused}
     registry.unproven.clear()
     for name in sorted(target.name for target in missing):
         warn(

@@ -16,6 +16,7 @@ from graphsplit import _torch, hazards
 from graphsplit.bodies import direct_body
 from graphsplit.diverting import Diversions
 from graphsplit.intercepting import Interceptor
+from graphsplit.source import calling_line
 from graphsplit.targets import is_custom_op, named_arguments, sole_overload, written_by
 from graphsplit.tensors import is_ordinary, storage_address, tensors_in
 
@@ -38,7 +39,7 @@ _watched: ContextVar[bool] = ContextVar("watched", default=False)
 
 @dataclass
 class Sightings:
-    """Storages, each by its address."""
+    """What a run has touched. Storages go by their addresses."""
 
     writes: list[int] = field(default_factory=list)
     """In order."""
@@ -48,6 +49,13 @@ class Sightings:
     """The call's inputs, and what it has made."""
     outside: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
     """All others that it has used, such as globals."""
+    custom_ops: dict[str, str | None] = field(default_factory=dict)
+    """The names of those that it has called, each with a line that does."""
+
+    def note_op(self, op: _torch.OpOverload, args: Any, kwargs: Any) -> None:
+        self.writes += map(storage_address, written_by(op, args, kwargs))
+        if op.name() not in self.custom_ops:
+            self.custom_ops[op.name()] = calling_line()
 
     def note_used(self, tensors: Iterable[Tensor]) -> set[int]:
         used = set()
@@ -166,7 +174,7 @@ class Watcher(Interceptor):
             else:
                 self._seen.own.update(map(storage_address, given))
             if op := sole_overload(function):
-                self._seen.writes += map(storage_address, written_by(op, args, kwargs))
+                self._seen.note_op(op, args, kwargs)
             run = body
             if isinstance(body, _torch.OpOverload | _torch.OpOverloadPacket) and op:
                 run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731

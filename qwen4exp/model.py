@@ -2,7 +2,8 @@
 
 Modules carry the checkpoint's names, or list them where projections are merged. Only the split ops
 `gdn`, `qsa` and `ple` look beyond a token's own row: they learn of requests from the call's
-metadata, and keep their state in the pool.
+metadata, and keep their state in the pool. What follows an op in a `fusible` method is plain torch,
+which the passes fuse into that op.
 """
 
 import itertools
@@ -12,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import graphsplit
 from qwen4exp import ngrams
 from qwen4exp.config import Config
 from qwen4exp.modules import Conv, Linear, Merged, Weight, constant, parameter
+from qwen4exp.ops import tail  # noqa: F401 - it declares an epilogue
 from qwen4exp.ops.experts import experts
 from qwen4exp.ops.gdn import gdn
 from qwen4exp.ops.hyper import hyper, written_back
@@ -84,7 +87,7 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Update]:
         if self.ple is not None:
             streams = written_back(streams, *update) if update else streams
-            streams, update = streams + self.ple(streams, ids, state), None
+            streams, update = self.ple(streams, ids, state), None
         streams, x, inject = self.attn_hyper_connection(streams, update)
         y = self.self_attn(x, turns, state) if self.is_qsa else self.linear_attn(x, state)
         streams, x, inject = self.mlp_hyper_connection(streams, (y, inject))
@@ -146,6 +149,7 @@ class QSA(nn.Module):
             {name: Weight(self.index_dim) for name in ("q_layernorm", "k_layernorm")}
         )
 
+    @graphsplit.fusible
     def forward(self, x: Tensor, turns: Tensor, state: LayerState) -> Tensor:
         q, k, v, index = self.in_proj(x)
         q, gate = q.unflatten(1, (-1, 2, self.dim)).unbind(2)
@@ -187,10 +191,12 @@ class PLE(nn.Module):
         self.norm_key, self.norm_query, self.norm_conv = Weight(width), Weight(width), Weight(width)
         self.conv1d = Conv(width, config.ple_conv_kernel_size)
 
+    @graphsplit.fusible
     def forward(self, streams: Tensor, ids: Tensor, state: LayerState) -> Tensor:
         norms = self.norm_key.weight, self.norm_query.weight, self.norm_conv.weight
         weights = *self.ple_embedding.tensors(), self.in_proj.weight, *norms, self.conv1d.weight
-        return ple(streams, ids, *weights, state["id_ring"], state["ple_ring"], self.eos, self.eps)
+        rings = state["id_ring"], state["ple_ring"]
+        return streams + ple(streams, ids, *weights, *rings, self.eos, self.eps)
 
 
 class NgramTable(nn.Module):
@@ -222,11 +228,12 @@ class MoE(nn.Module):
         self.experts = Experts(config)
         self.shared_expert = nn.ModuleDict({"down_proj": Linear(width, hidden, gated=True)})
 
+    @graphsplit.fusible
     def forward(self, x: Tensor) -> Tensor:
         gate_up, logits, gate = self.in_proj(x, self.widths)
         p, chosen = route(logits, self.top_k, self.renormalizes)
-        shared = self.shared_expert["down_proj"](gate_up)
         routed = self.experts(x, chosen)
+        shared = self.shared_expert["down_proj"](gate_up)
         return (p[..., None] * routed).sum(1).addcmul(gate.sigmoid(), shared)
 
 

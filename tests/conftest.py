@@ -20,14 +20,16 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 @pytest.fixture(autouse=True)
 def _isolated():
-    """Each test starts with no compiled code, no `split_at`, one seed and no gradients."""
-    targets = dict(registry.targets)
+    """Each test starts with no compiled code, one seed, no gradients, and the marks of imports."""
+    targets, epilogues = dict(registry.targets), dict(registry.epilogues)
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():
         yield
     registry.targets.clear()
     registry.targets.update(targets)
+    registry.epilogues.clear()
+    registry.epilogues.update(epilogues)
     registry.unproven.clear()
     opaque.declined.clear()
     opaque.fakes.clear()

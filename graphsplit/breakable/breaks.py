@@ -23,7 +23,7 @@ from graphsplit.rebuilding import builder
 from graphsplit.runtime.executor import Body
 from graphsplit.runtime.trial import Trial
 from graphsplit.source import calling_line
-from graphsplit.targets import sole_overload, written_by
+from graphsplit.targets import sole_overload
 from graphsplit.tensors import (
     is_container,
     is_ordinary,
@@ -77,11 +77,12 @@ class Breaks:
         given = tensors_in((args, kwargs))
         storages = seen.note_used(given)
         results = Results(name, calling_line(), storages, planned.results if planned else None)
+        executor.reached(name, results.source)
         if is_plain:
             seen.exposed |= storages
             function = self._keeping_containers(function, args, kwargs, results)
         elif op := sole_overload(function):
-            seen.writes += map(storage_address, written_by(op, args, kwargs))
+            seen.note_op(op, args, kwargs)
             if op not in _data_dependent:
                 _data_dependent[op] = _torch.fake_has_dynamic_size(op, args, kwargs)
             if _data_dependent[op]:

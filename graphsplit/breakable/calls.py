@@ -25,7 +25,6 @@ from graphsplit.unmatched import warn_unmatched
 # A branch on the token count needs a check for each of its sides.
 _MAX_PADDING_CHECKS = 4
 _MAX_REMEMBERED = 16384
-_CPU = torch.device("cpu")
 
 
 class Breakable:
@@ -44,12 +43,9 @@ class Breakable:
         options = self._model.options
         graphs = graphs_for_call(options)
         progress.calls += 1
-        if graphs == "none":
-            return self._model.function(*args, **kwargs)
         call = ModelCall(self._model, args, kwargs)
-        contents = call.contents
-        device = contents.accelerator or _CPU
-        if not has_graphs(device, options.simulate):
+        contents, device = call.contents, call.device
+        if graphs == "none" or not has_graphs(device, options.simulate):
             return call.run()[0][0]
         if (runner := self._runners.get(device)) is None:
             borrower = object() if options.borrow_outputs else None
@@ -165,6 +161,7 @@ class Breakable:
                 {id(call.inputs[index]): dim for index, dim in token_dims.items()},
                 count,
                 SplitPoints(self._model.options),
+                call.fuser,
                 call.tracked,
             )
             _remember(self._plans, key, [*plans, plan])

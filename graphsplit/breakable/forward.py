@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 
 from graphsplit.breakable.breaks import Padding
@@ -14,6 +16,8 @@ from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.breakable.tracing import PaddingPlan
 from graphsplit.contents import Contents, Tracked
 from graphsplit.errors import CaptureError, Reason
+from graphsplit.fusing.deferring import Fuser, Traces
+from graphsplit.fusing.discovery import selected_passes
 from graphsplit.holders import state_of
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
@@ -22,6 +26,8 @@ from graphsplit.runtime.trial import Trial
 from graphsplit.snapshots import MAX_MODEL_CONTAINER, Snapshots
 from graphsplit.targets import Target
 from graphsplit.tensors import layout_of, map_leaves, padded_layout, storage_address
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -32,6 +38,7 @@ class Model:
     options: Options
     arguments: TokenArguments
     snapshots: Snapshots = field(default_factory=Snapshots)
+    traces: Traces = field(default_factory=Traces)
 
     def state(self) -> dict[str, Any]:
         return state_of(self.function)
@@ -45,9 +52,15 @@ class ModelCall:
             held = SimpleNamespace(**model.state())  # In an object, tensors are bound by address.
         self.contents = contents = Contents((held, args, kwargs), model.snapshots)
         self.inputs = [*contents.tensors, *contents.weights, *contents.objects]
+        self.device = contents.accelerator or _CPU
+
+    @cached_property
+    def fuser(self) -> Fuser:
+        options = self.model.options
+        return Fuser(self.model.traces, selected_passes(options.passes), options, self.device)
 
     def run(self) -> list[Any]:
-        return [[self.model.function(*self.args, **self.kwargs)]]
+        return [[self.fuser.around(self.model.function)(*self.args, **self.kwargs)]]
 
     def tracked(self, args: Any, kwargs: Any) -> Tracked:
         roots = self.model.state() | self.model.arguments.named(args, kwargs)
@@ -117,7 +130,9 @@ class Forward:
         before, state = call.tracked(args, kwargs), call.model.state()
         copied = {storage_address(given[index]) for index in call.contents.loose}
         splitter = Splitter(executor, SplitPoints(options), live, copied, padding)
-        output = splitter.run(call.model.function, args, kwargs)
+        # A pass that fused nothing at a symbolic size has not been checked for padding.
+        fuser = call.fuser.only(plan.passes) if plan else call.fuser
+        output = splitter.run(fuser.around(call.model.function), args, kwargs)
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
         if changed := before.first_change() or next(rebound, None):
             executor.scope.note_change(changed)

@@ -13,6 +13,7 @@ from graphsplit.breakable.points import SplitPoints, flat_arguments, indexes_by_
 from graphsplit.contents import Tracked
 from graphsplit.diverting import Diversions, can_divert
 from graphsplit.errors import Reason, summary_of
+from graphsplit.fusing.deferring import Fuser
 from graphsplit.intercepting import Interceptor
 from graphsplit.padding.rows import Cut, Rows
 from graphsplit.padding.rules import PICKS_ROWS, RowChecker
@@ -46,6 +47,8 @@ class PaddingPlan:
     calls: list[PlannedCall] = field(default_factory=list)
     outputs: list[Rows | None] = field(default_factory=list)
     trusts_an_op: bool = False
+    passes: Collection[str] = ()
+    """Those that fused something."""
 
 
 def check_padding(
@@ -54,6 +57,7 @@ def check_padding(
     token_dims: Mapping[int, int],
     count: int,
     points: SplitPoints,
+    fuser: Fuser,
     track: Callable[[Any, Any], Tracked],
 ) -> PaddingPlan:
     """`token_dims` is by the id of a tensor. What the run changes of the tracked is put back."""
@@ -61,6 +65,7 @@ def check_padding(
     size = _torch.new_size(mode, count)
     tracer = _Tracer(Tokens([size.node.expr]), mode, points)
     plan = PaddingPlan(Guards(()), calls=tracer.calls)
+    fuser = fuser.on_fakes(mode)
     inputs: dict[int, Tensor] = {}
 
     def stand_in(leaf: Any) -> Any:
@@ -74,7 +79,7 @@ def check_padding(
     before = track(args, kwargs)
     try:
         with torch.inference_mode(), _torch.fake_execution(mode):
-            output = tracer.run(model, args, kwargs)
+            output = tracer.run(fuser.around(model), args, kwargs)
         if storage_ids(list(inputs.values())) & tracer.faking.written:
             raise UnpaddableError(*WRITES_TOKENS)
         if changed := before.first_change():
@@ -94,6 +99,7 @@ def check_padding(
     guards = tracer.guards()
     plan.refusal = tracer.problem.reason if tracer.problem else None
     plan.trusts_an_op = tracer.trusts_an_op
+    plan.passes = {fusion.name for fusion in fuser.notes.fusions}
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
     else:

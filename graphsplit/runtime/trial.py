@@ -57,6 +57,9 @@ class Trial(Executor):
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         """Tell of a call that has made work for the open graph."""
 
+    def reached(self, split_point: str, source: str | None) -> None:
+        """Tell of a split point that uncompiled code has come to."""
+
     def end(self) -> None:
         self._leave_graph()
 

@@ -41,7 +41,7 @@ class Effects:
     """Skipping it is harmless if nothing uses its result."""
 
 
-class _Watcher(Interceptor):
+class EffectWatcher(Interceptor):
     def __init__(self) -> None:
         self.ops: list[_torch.OpOverload] = []
         self.effects = Effects()
@@ -86,7 +86,7 @@ def effects_of(node: fx.Node, composites: bool) -> Effects:
         op = sole_overload(node.target)
         custom = op is not None and is_custom_op(op)
         return Effects([*keys_of(node, [])], launches=custom, pure=not custom)
-    watcher, outermost = _Watcher(), _Watcher()
+    watcher, outermost = EffectWatcher(), EffectWatcher()
     run_on_fakes(node, watcher.seeing_ops())
     if composites:
         run_on_fakes(node, outermost.seeing_ops(), composites=True)

@@ -3,6 +3,7 @@
 Steps keep program order, so in-place writes land as they do in eager mode.
 """
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.fusing.discovery import Passes
+from graphsplit.fusing.rewriting import Rewriting
 from graphsplit.program import Program
 from graphsplit.splitting import rewrites
 from graphsplit.splitting.effects import Effects, effects_of
@@ -27,6 +30,7 @@ def split_graph(
     module: fx.GraphModule,
     targets: Mapping[Hashable, Target],
     *,
+    passes: Passes | None = None,
     folds_constants: bool = True,
     token_dims: Mapping[str | int, int] | None = None,
 ) -> Program:
@@ -44,7 +48,9 @@ def split_graph(
     rewrites.unpack_sizes(graph)
     rewrites.unpack_results(graph)
     composites = any(target.is_aten_op for target in targets.values())
-    effects = {node: effects_of(node, composites) for node in calls(graph)}
+    examined = functools.cache(functools.partial(effects_of, composites=composites))
+    notes = Rewriting.apply(passes or {}, graph, examined, targets)
+    effects = {node: examined(node) for node in calls(graph)}
     written = set().union(*(effect.writes for effect in effects.values()))
     rewrites.use_written_tensors(graph, written)
     _drop_unused(graph, effects, targets)
@@ -93,6 +99,7 @@ def split_graph(
         integers={index: value_of(inputs[index]).node.expr for index in integers},
         tokens=tokens,
         result_rows=builder.result_rows,
+        notes=notes,
     )
 
 

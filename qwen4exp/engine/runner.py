@@ -23,7 +23,10 @@ from qwen4exp.state import Pool
 class Runner:
     def __init__(self, model: Qwen4Exp, pool: Pool, settings: Settings, max_len: int) -> None:
         self._pool, self._settings, self._max_len = pool, settings, max_len
-        self._plain_model = model
+        # The same kernels, fused ones included, with neither graphs nor a compiler.
+        plain_mode = "eager" if settings.mode == "eager" else "breakable"
+        passes = settings.wrap_options.get("passes")
+        self._plain_model = graphsplit.wrap(model, plain_mode, graphs="none", passes=passes)
         self._model = graphsplit.wrap(model, settings.mode, **settings.wrap_options)
         self._decode_graphs = settings.wrap_options["graphs"]
         self._prefill_graphs = "none" if self._decode_graphs == "none" else "piecewise"

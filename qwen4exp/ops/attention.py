@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, dot, read, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, dot, read, read_float, rounded, span, take_turn
 
 _GATHER_SINGLES = Tiles(cols=64, warps=4, stages=2)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
@@ -72,11 +72,27 @@ def _absorb(
     return new_peak, mass * fade + tl.sum(weights, 1), total
 
 
+@inline
+def _store_gated(
+    result: tl.tensor,
+    gate: tl.tuple,
+    out: tl.tuple,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    dims: tl.tensor,
+    mask: tl.tensor,
+) -> None:
+    if gate is not None:
+        result *= tl.sigmoid(read_float(at(gate, rows, heads, dims), mask))
+    tl.store(at(out, rows, heads, dims), rounded(result, out), mask)
+
+
 @Kernel
 def _attend_gather(
     q: tl.tuple,
     cache: tl.tuple,
     blocks: tl.tuple,
+    gate: tl.tuple,
     out: tl.tuple,
     log_masses: tl.tuple,
     batch: tl.tuple,
@@ -119,13 +135,14 @@ def _attend_gather(
     if log_masses is not None:
         row = tl.program_id(0) * tl.num_programs(2) + split
         tl.store(at(log_masses, row, heads), peak + tl.log2(mass), is_head)
-    tl.store(at(out, row, heads[:, None], dims), rounded(result, out), mask)
+    _store_gated(result, gate, out, row, heads[:, None], dims, mask)
 
 
 @Kernel
 def _attend_merge(
     parts: tl.tuple,
     log_masses: tl.tuple,
+    gate: tl.tuple,
     out: tl.tuple,
     start: tl.int32,
     splits: tl.int32,
@@ -144,7 +161,7 @@ def _attend_merge(
     values = read(at(parts, each[:, None], head, dims[None, :]), is_split[:, None] & (dims < DIM))
     weights = tl.exp2(logs - tl.max(logs))
     result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(at(out, start + row, head, dims), rounded(result, out), dims < DIM)
+    _store_gated(result, gate, out, start + row, head, dims, dims < DIM)
 
 
 @Kernel
@@ -174,6 +191,7 @@ def _attend_sweep(
     q: tl.tuple,
     cache: tl.tuple,
     masks: tl.tuple,
+    gate: tl.tuple,
     out: tl.tuple,
     batch: tl.tuple,
     prefills: tl.int32,
@@ -215,14 +233,20 @@ def _attend_sweep(
         is_chosen = read(at(masks, rows - start, ordinal), is_row) & bits[None, :] != 0
         is_visible = is_chosen & (tokens[None, :] <= indices)
         peak, mass, total = _absorb(queries, k, v, is_visible, peak, mass, total, DIM)
-    result = rounded(total * (1 / mass)[:, None], out)
-    tl.store(at(out, rows, heads, dims), result, is_row & (dims < DIM))
+    _store_gated(total * (1 / mass)[:, None], gate, out, rows, heads, dims, is_row & (dims < DIM))
 
 
 def attend_triton(
-    q: Tensor, cache: Tensor, blocks: Tensor, out: Tensor, batch: Batch, rows: slice, ratio: int
+    q: Tensor,
+    cache: Tensor,
+    blocks: Tensor,
+    out: Tensor,
+    batch: Batch,
+    rows: slice,
+    ratio: int,
+    gate: Tensor | None = None,
 ) -> None:
-    """The rows must all be singles, or all be of prefills."""
+    """The rows must all be singles, or all be of prefills. The sigmoid of a `gate` scales `out`."""
     (_, heads, dim), (_, page_tokens, _, kv_heads, _), (count, kept) = (
         q.shape,
         cache.shape,
@@ -237,13 +261,13 @@ def attend_triton(
         parts = q.new_empty(count * splits, heads, dim, dtype=torch.float32)
         logs = parts.new_empty(count * splits, heads)
         grid: tuple[int, ...] = count, kv_heads, splits
-        _attend_gather(grid, tiles, q, cache, blocks, parts, logs, *where, *sizes, kept)
+        _attend_gather(grid, tiles, q, cache, blocks, None, parts, logs, *where, *sizes, kept)
         grid = count, heads, ceil_div(dim, _MERGE.cols)
-        _attend_merge(grid, _MERGE, parts, logs, out, rows.start, splits, dim)
+        _attend_merge(grid, _MERGE, parts, logs, gate, out, rows.start, splits, dim)
     elif batch.prefill_context > SWEPT_TOKENS:
         tiles = _GATHER_PREFILLS.fitted(q)
         _attend_gather(
-            (count, kv_heads, 1), tiles, q, cache, blocks, out, None, *where, *sizes, kept
+            (count, kv_heads, 1), tiles, q, cache, blocks, gate, out, None, *where, *sizes, kept
         )
     else:
         masks, tiles = (
@@ -256,5 +280,5 @@ def attend_triton(
         tokens = max(1, tiles.rows // group)
         grid = (batch.work_items(tokens) * kv_heads,)
         _attend_sweep(
-            grid, tiles, q, cache, masks, out, *where, rows.stop, kv_heads, *sizes, tokens
+            grid, tiles, q, cache, masks, gate, out, *where, rows.stop, kv_heads, *sizes, tokens
         )

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -58,6 +59,23 @@ def either(reference: Callable[_P, _R], launcher: Callable[_P, _R]) -> Callable[
         return (launcher if _uses_kernels.get() else reference)(*args, **kwargs)
 
     return body
+
+
+def followed_by(
+    reference: Callable[..., Tensor], epilogue: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """The reference of a fused op. It takes the op's arguments, and then the epilogue's others."""
+    own, (_, *others) = (
+        inspect.signature(reference),
+        inspect.signature(epilogue).parameters.values(),
+    )
+    count = len(own.parameters)
+
+    def both(*args: Any) -> Tensor:
+        return epilogue(reference(*args[:count]), *args[count:]).contiguous()
+
+    vars(both)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *others])
+    return both
 
 
 def why_no_kernels(

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, tiles_for, tl
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
 from qwen4exp.ops.tiles import (
     add_products,
     at,
@@ -48,6 +48,35 @@ def linear_reference(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
     return F.linear(x, weight)
 
 
+@inline
+def products(
+    x: tl.tuple,
+    weight: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    is_row: tl.tensor,
+    is_col: tl.tensor,
+    first: tl.tensor,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """For [ROWS, 1] rows and [COLS] columns, over the `INPUTS` inputs from `first` on."""
+    ROWS: tl.constexpr = rows.shape[0]
+    total = no_products(ROWS, cols.shape[0], DEPTH)
+    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
+        inner = start + tl.arange(0, DEPTH)[None, :]
+        is_inner = below(inner, INPUTS, DEPTH)
+        weights = read(at(weight, cols[:, None], first + inner), is_col[:, None] & is_inner)
+        inputs = read(at(x, rows, first + inner), is_row & is_inner)
+        if GATED:
+            up = read(at(x, rows, INPUTS + inner), is_row & is_inner)
+            inputs = silu(inputs.to(tl.float32)) * up
+        total = add_products(total, inputs, weights)
+    return summed(total, ROWS)
+
+
 @Kernel
 def _linear(
     x: tl.tuple,
@@ -71,17 +100,8 @@ def _linear(
     if PREFETCHES:
         prefetch(at(weight, cols[:, None], first), is_col[:, None], INPUTS)
     take_turn()
-    total = no_products(ROWS, COLS, DEPTH)
-    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
-        inner = start + tl.arange(0, DEPTH)[None, :]
-        is_inner = below(inner, INPUTS, DEPTH)
-        weights = read(at(weight, cols[:, None], first + inner), is_col[:, None] & is_inner)
-        inputs = read(at(x, rows, first + inner), is_row & is_inner)
-        if GATED:
-            up = read(at(x, rows, INPUTS + inner), is_row & is_inner)
-            inputs = silu(inputs.to(tl.float32)) * up
-        total = add_products(total, inputs, weights)
-    result = rounded(summed(total, ROWS), out)
+    total = products(x, weight, rows, cols, is_row, is_col, first, INPUTS, GATED, DEPTH, UNROLL)
+    result = rounded(total, out)
     tl.store(at(out, rows, tl.program_id(1), cols[None, :]), result, is_row & is_col[None, :])
 
 

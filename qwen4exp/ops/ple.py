@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +19,7 @@ from qwen4exp.ops.history import (
     remember,
     remember_prefills,
 )
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, followed_by, inline, tl
 from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.norm import norm
 from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
@@ -160,22 +162,26 @@ def _ple_conv(
     normed: tl.tuple,
     weight: tl.tuple,
     ring: tl.tuple,
+    residual: tl.tuple,
     gated: tl.tuple,
     batch: tl.tuple,
     prefills: tl.int32,
+    HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     DILATION: tl.constexpr,
     LENGTH: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Adds its result to `gated`."""
+    """Adds its result to `gated`, and any `residual` too."""
     take_turn()
     row, cols = tl.program_id(0), tl.program_id(1) * COLS + tl.arange(0, COLS)
     is_real, mask = row < start_of(batch, prefills), cols < WIDTH
     if not is_real:
         return
     mixed = convolved(normed, weight, ring, batch, row, cols, is_real, mask, TAPS, DILATION, LENGTH)
+    if residual is not None:
+        mixed += read_float(at(residual, row, cols // HIDDEN, cols % HIDDEN), mask)
     place = at(gated, row, cols)
     tl.store(place, rounded(read_float(place, mask) + mixed, gated), mask)
     remember(normed, ring, batch, row, cols, mask & (row < start_of(batch, 0)), LENGTH)
@@ -197,6 +203,7 @@ def ple_triton(
     conv_ring: Tensor,
     eos: int,
     eps: float,
+    residual: Tensor | None = None,
 ) -> Tensor:
     batch, (tokens, count, hidden), n = current_batch(), streams.shape, len(multipliers)
     ids, where = ids[:, None], (batch.views(), batch.prefills)
@@ -212,14 +219,26 @@ def ple_triton(
     _ple_gate((tokens, count), _GATE, streams, keys, value, *norms, out, normed, hidden, eps)
     _, length, width = conv_ring.shape
     grid, taps = (tokens, ceil_div(width, _CONV.cols)), conv_weight.shape[2]
-    _ple_conv(grid, _CONV, normed, conv_weight, conv_ring, out, *where, width, taps, n, length)
+    conv = normed, conv_weight, conv_ring
+    _ple_conv(grid, _CONV, *conv, residual, out, *where, hidden, width, taps, n, length)
     remember_prefills(ids, id_ring, batch)
     remember_prefills(normed, conv_ring, batch)
     return out.view(streams.shape)
 
 
-ple = graphsplit.split_op("qwen4exp::ple", mutates_args=("id_ring", "conv_ring"))(
-    either(ple_reference, ple_triton)
-)
-ple.register_fake(lambda streams, *_: streams.new_empty(streams.shape))
-graphsplit.allow_padding(ple)
+def outer_residual(out: Tensor, residual: Tensor) -> Tensor:
+    return residual + out
+
+
+ple_added_reference = followed_by(ple_reference, outer_residual)
+
+
+def _define(name: str, reference: Callable[..., Tensor]) -> Any:
+    rings = "id_ring", "conv_ring"
+    op = graphsplit.split_op(name, mutates_args=rings)(either(reference, ple_triton))
+    op.register_fake(lambda streams, *_: streams.new_empty(streams.shape))
+    return graphsplit.allow_padding(op)
+
+
+ple = _define("qwen4exp::ple", ple_reference)
+graphsplit.epilogue(ple, fused=_define("qwen4exp::ple_added", ple_added_reference))(outer_residual)

@@ -1,12 +1,15 @@
 """Sparse attention: an indexer picks blocks of tokens, and each query attends to those alone."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.attention import attend_reference, attend_triton
 from qwen4exp.ops.batch import current_batch
 from qwen4exp.ops.indexer import select_reference, select_triton
-from qwen4exp.ops.launching import either
+from qwen4exp.ops.launching import either, followed_by
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
 from qwen4exp.slicing import slices
 
@@ -59,6 +62,7 @@ def qsa_triton(
     index_ring: Tensor,
     budget: int,
     eps: float,
+    gate: Tensor | None = None,
 ) -> Tensor:
     batch, out, page_blocks = current_batch(), q.new_empty(q.shape), index_cache.shape[1]
     projections, norms = (q, k, v, index_q, index_k), (q_norm, k_norm, index_q_norm, index_k_norm)
@@ -69,12 +73,23 @@ def qsa_triton(
         workspace = 2 * page_blocks * batch.pages_in_reach(kind, kv_cache.shape[1])
         for rows in slices(kind.stop, workspace, kind.start):
             blocks = select_triton(index_q, index_cache, batch, rows, ratio, budget // ratio)
-            attend_triton(q, kv_cache, blocks, out, batch, rows, ratio)
+            attend_triton(q, kv_cache, blocks, out, batch, rows, ratio, gate)
     return out
 
 
-qsa = graphsplit.split_op("qwen4exp::qsa", mutates_args=("kv_cache", "index_cache", "index_ring"))(
-    either(qsa_reference, qsa_triton)
-)
-qsa.register_fake(lambda q, *_: q.new_empty(q.shape))
-graphsplit.allow_padding(qsa)
+def output_gate(out: Tensor, gate: Tensor) -> Tensor:
+    return out * gate.sigmoid()
+
+
+qsa_gated_reference = followed_by(qsa_reference, output_gate)
+
+
+def _define(name: str, reference: Callable[..., Tensor]) -> Any:
+    caches = "kv_cache", "index_cache", "index_ring"
+    op = graphsplit.split_op(name, mutates_args=caches)(either(reference, qsa_triton))
+    op.register_fake(lambda q, *_: q.new_empty(q.shape))
+    return graphsplit.allow_padding(op)
+
+
+qsa = _define("qwen4exp::qsa", qsa_reference)
+graphsplit.epilogue(qsa, fused=_define("qwen4exp::qsa_gated", qsa_gated_reference))(output_gate)

@@ -1,5 +1,7 @@
 """The model against transformers, in float32, with every parameter random."""
 
+from collections import Counter
+
 import pytest
 import torch
 
@@ -94,15 +96,19 @@ def test_ids_alone(oracle, saved):
     assert_rows_close(engine.model.logits(hidden), oracle_logits(oracle, ids))
 
 
-def test_official_split_points():
+@pytest.mark.parametrize("mode", ["compiled", "breakable"])
+def test_official_split_points_and_fusions(mode):
     config, meta = read_config(OFFICIAL_CONFIG), torch.device("meta")
     state = Pool(Layout(config, torch.float32, torch.float32), 1, 1, meta).layers
     ids = torch.zeros(5, dtype=torch.int32, device=meta)
-    expected = ["qwen4exp::gdn"] * 3 + ["qwen4exp::qsa"]
+    expected = ["qwen4exp::gdn"] * 3 + ["qwen4exp::qsa_gated"]
     expected *= 12
-    expected.insert(1, "qwen4exp::ple")
-    args = ids, ids[:, None].repeat(1, 3), state
-    graphsplit.testing.assert_splits(Qwen4Exp(config).to(meta), args, expected)
+    expected.insert(1, "qwen4exp::ple_added")
+    model = graphsplit.wrap(Qwen4Exp(config).to(meta), mode)
+    report = graphsplit.explain(model, ids, ids[:, None].repeat(1, 3), state)
+    assert [point.op for point in report.split_points] == expected
+    counts = Counter(fusion.name.removeprefix("qwen4exp::") for fusion in report.fusions)
+    assert (counts, report.near_misses) == ({"qsa_gated": 12, "ple_added": 1, "moe_tail": 48}, [])
 
 
 def test_random_weights_follow_the_seed(device):

@@ -2,8 +2,8 @@
 
     python -m tests.qwen4exp.kernels.dry_run
 
-It has real widths, on the meta device. It prints each compilation as a line of JSON, first those of
-the warm-up and then those of mixed traffic.
+It has real widths, on the meta device. It prints each compilation as a line of JSON: those of the
+warm-up and then those of mixed traffic, first with the passes and then without.
 """
 
 import json
@@ -11,10 +11,9 @@ import random
 
 import torch
 import triton
+from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
-import qwen4exp.model
-import qwen4exp.modules
 from qwen4exp import Prompt
 from qwen4exp.config import parse_config
 from qwen4exp.engine import sampling
@@ -31,11 +30,24 @@ from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.ple import ple_triton
 from qwen4exp.ops.qsa import qsa_triton
 from qwen4exp.ops.routing import route_triton
+from qwen4exp.ops.tail import moe_tail_triton
 from qwen4exp.presets import PRESETS
 from qwen4exp.settings import Settings
 from qwen4exp.state import Layout, Pool
 
 LONGEST, STEP_TOKENS, SLOTS = 140_000, 3000, 40
+LAUNCHERS = {
+    "experts": experts_triton,
+    "gdn": gdn_triton,
+    "hyper": hyper_triton,
+    "linear": linear_triton,
+    "moe_tail": moe_tail_triton,
+    "ple": ple_triton,
+    "ple_added": ple_triton,
+    "qsa": qsa_triton,
+    "qsa_gated": qsa_triton,
+    "route": route_triton,
+}
 
 
 class Hopper:
@@ -47,6 +59,14 @@ class Hopper:
 
     def get_current_target(self):
         return GPUTarget("cuda", 90, 32)
+
+
+class Launchers(TorchFunctionMode):
+    """On the meta device an op would run its fake function."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = str(function).removeprefix("qwen4exp.").removesuffix(".default")
+        return LAUNCHERS.get(name, function)(*args, **(kwargs or {}))
 
 
 def compile_only(on_compiled):
@@ -81,34 +101,25 @@ def main():
         print(json.dumps(facts | {"cubin": len(kernel.asm["cubin"])}), flush=True)
 
     compile_only(report)
-    # On the meta device an op would run its fake function.
-    for launcher in (
-        experts_triton,
-        gdn_triton,
-        hyper_triton,
-        ple_triton,
-        qsa_triton,
-        route_triton,
-    ):
-        setattr(qwen4exp.model, launcher.__name__.removesuffix("_triton"), launcher)
-    qwen4exp.model.linear = qwen4exp.modules.linear = linear_triton
     sampling.Download = lambda *tensors: None
     config, meta = parse_config(PRESETS["bench"] | {"num_hidden_layers": 4}), torch.device("meta")
     model = Qwen4Exp(config).to(meta)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
-    settings = Settings(mode="eager", device="cpu", max_num_batched_tokens=STEP_TOKENS)
-    settings.device, settings.kernels = meta, True
     pool = Pool(Layout(config, torch.bfloat16, torch.float32), SLOTS, 5000, meta)
-    runner, draw = Runner(model, pool, settings, LONGEST), random.Random(0)
-    with torch.inference_mode(), use_kernels(True):
-        phase = "warm-up"
-        runner.warm_up()
-        phase = "traffic"
-        for _ in range(60):
-            chunks = [*mixed_chunks(draw)]
-            logits = model.logits(runner.run(chunks)[: len(chunks)].clone())
-            Choices(logits, [chunk.request for chunk in chunks])
+    draw = random.Random(0)
+    for mode in ("breakable", "eager"):
+        settings = Settings(mode=mode, device="cpu", max_num_batched_tokens=STEP_TOKENS)
+        settings.device, settings.kernels = meta, True
+        runner = Runner(model, pool, settings, LONGEST)
+        with torch.inference_mode(), use_kernels(True), Launchers():
+            phase = "warm-up"
+            runner.warm_up()
+            phase = "traffic"
+            for _ in range(30):
+                chunks = [*mixed_chunks(draw)]
+                logits = model.logits(runner.run(chunks)[: len(chunks)].clone())
+                Choices(logits, [chunk.request for chunk in chunks])
 
 
 if __name__ == "__main__":

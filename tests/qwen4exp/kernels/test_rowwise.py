@@ -10,6 +10,7 @@ from qwen4exp.ops.hyper import hyper_reference, hyper_triton
 from qwen4exp.ops.linear import linear_reference, linear_triton
 from qwen4exp.ops.routing import route_reference, route_triton
 from qwen4exp.ops.sampling import sample_reference, sample_triton
+from qwen4exp.ops.tail import moe_tail_reference, moe_tail_triton
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 16, 17])
@@ -90,6 +91,20 @@ def test_experts(case, tokens, routing):
 
     weights = case.matrix(count, 2 * width, hidden), case.matrix(count, hidden, width)
     case.check(reference, experts_triton, x, chosen, *weights, rows=slice(real))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gated"), [(1, True), (3, False), (16, True), (45, True), (259, True)]
+)
+def test_moe_tail(case, tokens, gated):
+    """A padding row's routed outputs are unset, and must stay in that row."""
+    hidden, width, top_k = case.pick((45, 70, 3), (2560, 640, 10))
+    x, weight = case.random(tokens, width * (1 + gated)), case.matrix(hidden, width)
+    weights, routed = case.random(tokens, top_k).softmax(1), case.random(tokens, top_k, hidden)
+    real = max(1, tokens - 1)
+    routed[real:] = torch.nan
+    args = x, weight, gated, weights, routed, case.random(tokens, 1, scale=2)
+    case.check(moe_tail_reference, moe_tail_triton, *args, rows=slice(real))
 
 
 @pytest.mark.parametrize("top_k", [1, 20, 64])

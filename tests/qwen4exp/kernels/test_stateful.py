@@ -10,13 +10,14 @@ from qwen4exp.ops import attention, indexer
 from qwen4exp.ops.attention import attend_reference, attend_triton
 from qwen4exp.ops.gdn import gdn_reference, gdn_triton
 from qwen4exp.ops.indexer import select_reference, select_triton
-from qwen4exp.ops.ple import ple_reference, ple_triton
-from qwen4exp.ops.qsa import qsa_reference, qsa_triton
+from qwen4exp.ops.ple import ple_added_reference, ple_reference, ple_triton
+from qwen4exp.ops.qsa import output_gate, qsa_gated_reference, qsa_reference, qsa_triton
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
 from tests.qwen4exp.kernels.support import poisoned_allocations
 
 PLE_LAYER, GDN_LAYER, QSA_LAYER = 1, 2, 3
 kinds = pytest.mark.parametrize("kind", ["decode", "mixed"])
+fused = pytest.mark.parametrize("is_fused", [False, True], ids=["alone", "fused"])
 
 
 def traffic(case, kind, layer, long=11):
@@ -69,7 +70,8 @@ def test_gdn_of_one_token_repeated(case):
 
 
 @kinds
-def test_ple(case, kind):
+@fused
+def test_ple(case, kind, is_fused):
     c = case.config
     batch, state, rows = traffic(case, kind, PLE_LAYER, long=14)
     width, sizes = c.hc_count * c.hidden_size, torch.tensor(ngrams.head_sizes(c, 0))
@@ -84,7 +86,9 @@ def test_ple(case, kind):
     args += (case.matrix(width + c.hidden_size, c.ple_embed_dim),)
     args += *case.random(3, width, scale=0.3), conv_weight(case, width, c.ple_conv_kernel_size)
     args += state["id_ring"], state["ple_ring"], 1, 1e-2
-    case.check(ple_reference, ple_triton, *args, batch=batch, rows=rows)
+    args += (inputs(case, batch, rows, c.hc_count, c.hidden_size),) * is_fused
+    reference = ple_added_reference if is_fused else ple_reference
+    case.check(reference, ple_triton, *args, batch=batch, rows=rows)
 
 
 def qsa_arguments(case, batch, state, rows):
@@ -145,7 +149,8 @@ def test_select(case, kind, scores, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["decode", "swept", "gathered"])
-def test_attend(case, kind, monkeypatch):
+@fused
+def test_attend(case, kind, is_fused, monkeypatch):
     c, (batch, state, rows) = case.config, stored(case, kind)
     if kind == "gathered":
         monkeypatch.setattr(attention, "SWEPT_TOKENS", 0)
@@ -157,21 +162,27 @@ def test_attend(case, kind, monkeypatch):
     blocks = select_reference(queries, state["index_cache"], plain, slice(None), ratio, kept)
 
     def by_parts(attend, batch):
-        def run(q, cache, blocks):
+        def run(q, cache, blocks, *gate):
             out = q.new_empty(q.shape)
             for part in parts_of(batch):
-                attend(q, cache, blocks[part], out, batch, part, ratio)
+                attend(q, cache, blocks[part], out, batch, part, ratio, *gate)
             return out
 
         return run
 
     q = inputs(case, batch, rows, c.num_attention_heads, c.head_dim, scale=2)
-    both = by_parts(attend_reference, plain), by_parts(attend_triton, batch)
-    case.check(*both, q, state["kv_cache"], blocks, rows=rows)
+    gate = [inputs(case, batch, rows, *q.shape[1:], scale=2)] * is_fused
+
+    def reference(q, cache, blocks, *gate):
+        out = by_parts(attend_reference, plain)(q, cache, blocks)
+        return output_gate(out, *gate) if gate else out
+
+    launcher = by_parts(attend_triton, batch)
+    case.check(reference, launcher, q, state["kv_cache"], blocks, *gate, rows=rows)
 
 
-@kinds
-def test_qsa_in_slices(case, kind, monkeypatch):
+@pytest.mark.parametrize(("kind", "is_fused"), [("decode", False), ("mixed", True)])
+def test_qsa_in_slices(case, kind, is_fused, monkeypatch):
     """In float32, since rounding would change which blocks are chosen."""
     if case.layout == "far":
         pytest.skip("its parts are tested so")
@@ -180,4 +191,6 @@ def test_qsa_in_slices(case, kind, monkeypatch):
     projections, turns, norms, caches = qsa_arguments(case, batch, state, rows)
     monkeypatch.setattr(slicing, "ELEMENTS", case.pick(400, 2**19))
     args = *projections, turns, *norms, *caches, case.config.indexer_budget, 1e-6
-    case.check(qsa_reference, qsa_triton, *args, batch=batch, rows=rows)
+    args += (inputs(case, batch, rows, *projections[0].shape[1:]),) * is_fused
+    reference = qsa_gated_reference if is_fused else qsa_reference
+    case.check(reference, qsa_triton, *args, batch=batch, rows=rows)

@@ -1,0 +1,213 @@
+"""A graph as a pass sees it: what each node does, and the means to change it."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.errors import GraphsplitError, summary_of
+from graphsplit.fusing.discovery import Passes
+from graphsplit.fusing.notes import Fusion, NearMiss, Notes
+from graphsplit.intercepting import Interceptor
+from graphsplit.modes import Modes
+from graphsplit.source import source_of_node
+from graphsplit.splitting.effects import Effects
+from graphsplit.splitting.nodes import (
+    argument_values,
+    calls,
+    function_of,
+    input_values,
+    name_of,
+    value_of,
+)
+from graphsplit.targets import named_arguments, sole_overload, written_by
+from graphsplit.tensors import map_leaves, storage_ids
+
+
+@dataclass(frozen=True)
+class OpCall:
+    """An aten or custom op that has run on fake tensors."""
+
+    name: str
+    """Such as "aten::mul_", for any overload."""
+    arguments: dict[str, Any]
+    defaults: dict[str, Any]
+    result: Any
+    written: list[Tensor]
+    is_random: bool
+
+
+OnOp = Callable[[OpCall], None]
+
+
+class Rewriting:
+    """`graph` has the model's torch calls in order, in-place ones included.
+
+    Code after an in-place call uses that call's node. Each item of a tuple of results has a node.
+    """
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        effects_of: Callable[[fx.Node], Effects],
+        split_points: Collection[Hashable],
+    ) -> None:
+        self.graph, self._effects_of, self._split_points = graph, effects_of, split_points
+        self._inputs = [value_of(node) for node in graph.find_nodes(op="placeholder")]
+        self._pass_name = ""
+        self._fusions: dict[fx.Node, Fusion] = {}
+        self._misses: dict[fx.Node, list[NearMiss]] = {}
+        self._apart: set[tuple[int, int]] = set()
+
+    @classmethod
+    def apply(
+        cls,
+        passes: Passes,
+        graph: fx.Graph,
+        effects_of: Callable[[fx.Node], Effects],
+        split_points: Collection[Hashable],
+    ) -> Notes:
+        """For graphsplit's own use."""
+        if not passes:
+            return Notes()
+        self = cls(graph, effects_of, split_points)
+        self._follow_writes()
+        for self._pass_name, run in passes.items():
+            try:
+                run(self)
+            except Exception as error:
+                raise GraphsplitError(
+                    f"the pass {self._pass_name} failed ({summary_of(error)}). Tell its author, "
+                    'and leave it out with the "passes" option.'
+                ) from error
+        misses = [miss for each in self._misses.values() for miss in each]
+        return Notes([*self._fusions.values()], misses, self._apart)
+
+    def value(self, argument: Any) -> Any:
+        """With each node's fake tensor, or symbolic number, in place of the node."""
+        return map_leaves(lambda x: value_of(x) if isinstance(x, fx.Node) else x, argument)
+
+    def calls_of(self, op: Any) -> list[fx.Node]:
+        """Of an overload, however it is spelled."""
+        return [node for node in calls(self.graph) if sole_overload(node.target) is op]
+
+    def is_split_point(self, node: fx.Node) -> bool:
+        return any(key in self._split_points for key in self._effects_of(node).keys)
+
+    def is_pure(self, node: fx.Node) -> bool:
+        """It may be moved or dropped. No custom op is: its body may have effects of its own."""
+        if node.op not in ("call_function", "call_method") or value_of(node) is None:
+            return False
+        effects = self._effects_of(node)
+        return effects.pure and not effects.syncs and not self.is_split_point(node)
+
+    def shares_memory(self, first: fx.Node, second: fx.Node) -> bool:
+        return bool(storage_ids(value_of(first)) & storage_ids(value_of(second)))
+
+    def writes_to(self, call: fx.Node, node: fx.Node) -> bool:
+        """Where the answer rests on two inputs being apart, every call checks that they are."""
+        if call.op not in ("call_function", "call_method"):
+            return False
+        written, read = self._effects_of(call).writes, storage_ids(value_of(node))
+        if written and not written & read:
+            readers, writers = self._inputs_in(read), self._inputs_in(written)
+            self._apart.update((reader, writer) for reader in readers for writer in writers)
+        return bool(written & read)
+
+    def evaluate(
+        self, function: Any, args: Any, kwargs: Any, at: fx.Node, on_op: OnOp | None = None
+    ) -> Any:
+        """Call `function` on fake values, under the autocast that holds `at` a node.
+
+        Raises ValueError if that fails, or would hold for some of the graph's sizes only.
+        """
+        mode = next(x.fake_mode for x in self._inputs if isinstance(x, _torch.FakeTensor))
+        modes = replace(at.meta.get("modes", Modes()), grad=False, inference=False)
+        try:
+            with (
+                modes.entered(),
+                _torch.fake_execution(mode),
+                _torch.refusing_guards(mode),
+                _Reporter(on_op).seeing_ops(),
+            ):
+                return function(*args, **kwargs)
+        except Exception as error:
+            raise ValueError(summary_of(error).rstrip(".")) from error
+
+    def rerun(self, node: fx.Node, args: Any, kwargs: Any, on_op: OnOp | None = None) -> Any:
+        """`evaluate` a node's own call, on other fake values."""
+        return self.evaluate(function_of(node), args, kwargs, node, on_op)
+
+    def insert(self, target: Any, args: Any, kwargs: Any, before: fx.Node) -> fx.Node:
+        """Add a call of a function, or of a method by its name."""
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        with self.graph.inserting_before(before):
+            node = self.graph.create_node(kind, target, tuple(args), dict(kwargs))
+        node.meta = {key: before.meta.get(key) for key in ("modes", "stack_trace")}
+        node.meta["example_value"] = self.rerun(node, *argument_values(node))
+        return node
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """Have the users of `old` use `new`, an inserted tensor with the same sizes and strides.
+
+        `new` takes over the memory of `old`, so erase each earlier node that shares it.
+        """
+        memory, fresh, traced = storage_ids(value_of(new)), value_of(new), value_of(old)
+
+        # The views that later nodes take must still be known as views of this result.
+        def rehoused(value: Any) -> Any:
+            if value is fresh or not storage_ids(value) & memory:
+                return traced if value is fresh else value
+            return self.evaluate(traced.as_strided, (value.shape, value.stride()), {}, new)
+
+        holders = [new]
+        for holder in holders:
+            holder.meta["example_value"] = map_leaves(rehoused, value_of(holder))
+            holders += [x for x in holder.all_input_nodes if storage_ids(value_of(x)) & memory]
+        old.replace_all_uses_with(new)
+
+    def note_fusion(self, call: fx.Node) -> None:
+        """`explain` lists it, in place of any near miss at the same call."""
+        self._misses.pop(call, None)
+        self._fusions[call] = Fusion(self._pass_name, _op_name(call), source_of_node(call))
+
+    def note_near_miss(self, call: fx.Node, reason: str, culprit: fx.Node) -> None:
+        source = source_of_node(culprit) or source_of_node(call)
+        miss = NearMiss(self._pass_name, _op_name(call), reason, source)
+        self._misses.setdefault(call, []).append(miss)
+
+    def _inputs_in(self, memory: set[int]) -> Iterable[int]:
+        return [index for index, value in enumerate(self._inputs) if storage_ids(value) & memory]
+
+    def _follow_writes(self) -> None:
+        """After `y.mul_(2)`, a trace goes on naming `y`. Passes follow values, not names."""
+        newest: dict[int, fx.Node] = {}
+        for node in self.graph.nodes:
+            for earlier in node.all_input_nodes:
+                if (written := newest.get(id(value_of(earlier)), earlier)) is not earlier:
+                    node.replace_input_with(earlier, written)
+            value = value_of(node)
+            is_given = isinstance(value, Tensor) and any(x is value for x in input_values(node))
+            if is_given and storage_ids(value) & self._effects_of(node).writes:
+                newest[id(value)] = node
+
+
+class _Reporter(Interceptor):
+    def __init__(self, report: OnOp | None) -> None:
+        self._report = report
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if self._report is not None and op.namespace != "prim":
+            arguments = named_arguments(op, args, kwargs), named_arguments(op, (), {})
+            effects = written_by(op, args, kwargs), torch.Tag.nondeterministic_seeded in op.tags
+            self._report(OpCall(_torch.schema_of(op).name, *arguments, result, *effects))
+        return result
+
+
+def _op_name(call: fx.Node) -> str:
+    op = sole_overload(call.target)
+    return name_of(call) if op is None else _torch.schema_of(op).name

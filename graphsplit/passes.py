@@ -1,0 +1,6 @@
+"""The names that a pass is written against. See docs/passes.md."""
+
+from graphsplit.fusing.declarations import Epilogue, declared_epilogues
+from graphsplit.fusing.rewriting import OpCall, Rewriting
+
+__all__ = ["Epilogue", "OpCall", "Rewriting", "declared_epilogues"]

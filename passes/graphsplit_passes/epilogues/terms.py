@@ -1,0 +1,201 @@
+"""What some code computes, in a form that is equal for all its spellings and for nothing else.
+
+A term stands for a tensor's elements in row-major order, so a reshape leaves it as it is. It is
+made from the aten ops that the code runs on fake tensors.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit.passes import OpCall
+from graphsplit_passes.epilogues.values import described, numel_of, shape_of, size_of, tensors_in
+
+_RESHAPES = {"_to_copy", "_unsafe_view", "alias", "clone", "detach", "expand", "select", "slice"}
+_RESHAPES |= {"squeeze", "unsqueeze", "view"}
+_COMMUTING = {"add": ("self", "other"), "mul": ("self", "other"), "addcmul": ("tensor1", "tensor2")}
+_COMMUTING |= dict.fromkeys(["maximum", "minimum"], ("self", "other"))
+_MASKS = ("condition", "mask")
+
+
+@dataclass(frozen=True)
+class Term:
+    op: Any
+    arguments: Any
+    dtype: torch.dtype
+    text: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Known:
+    tensor: Tensor
+    """Kept, so that its id is not used again."""
+    term: Term
+    spelled: frozenset[int] = frozenset()
+    """The dims, counted from the last, that the code itself has made ready to broadcast."""
+
+
+class Reading:
+    """Give it the inputs, and then `note` each op that runs."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, _Known] = {}
+        self.liberties: list[str] = []
+        """Where the code broadcasts or promotes a tensor without saying so."""
+
+    def name(self, tensor: Tensor, identity: Any, text: str) -> None:
+        self._known.setdefault(id(tensor), _Known(tensor, Term(identity, (), tensor.dtype, text)))
+
+    def term(self, tensor: Tensor) -> Term:
+        return self._about(tensor).term
+
+    def note(self, call: OpCall) -> None:
+        name, found = call.name.removeprefix("aten::"), []
+        for index, tensor in enumerate(tensors_in(call.result)):
+            if call.is_random:
+                found.append(_unknown(tensor, "random numbers"))
+            elif name in _RESHAPES and _keeps_elements(name, call.arguments["self"], tensor):
+                found.append(self._reshaped(name, call.arguments, tensor))
+            else:
+                found.append(self._computed(name.removesuffix("_"), index, call, tensor))
+        written = [tensor.untyped_storage() for tensor in call.written]
+        for key, known in self._known.items():
+            if any(known.tensor.untyped_storage() is storage for storage in written):
+                self._known[key] = _unknown(known.tensor, "a tensor that was overwritten")
+        self._known |= {id(known.tensor): known for known in found}
+
+    def _about(self, tensor: Tensor) -> _Known:
+        return self._known.get(id(tensor)) or _unknown(tensor, "another tensor")
+
+    def _reshaped(self, name: str, given: dict[str, Any], result: Tensor) -> _Known:
+        before = self._about(given["self"])
+        term = _cast(_broadcast(before, result) if name == "expand" else before.term, result.dtype)
+        if name == "unsqueeze":
+            new = result.dim() - 1 - given["dim"] % result.dim()
+            return _Known(result, term, frozenset({new, *(d + (d >= new) for d in before.spelled)}))
+        if shape_of(result) == shape_of(before.tensor):
+            return _Known(result, term, before.spelled)
+        return _Known(result, term, frozenset(range(result.dim())))
+
+    def _computed(self, name: str, index: int, call: OpCall, result: Tensor) -> _Known:
+        given, defaults = call.arguments, call.defaults
+        inputs = [*map(self._about, tensors_in(given))]
+        is_pointwise = _is_pointwise(name)
+        self._note_liberties(name, given, inputs, result)
+        spread = {id(x.tensor): _broadcast(x, result) for x in inputs if is_pointwise}
+        # The sigmoid of a broadcast is the broadcast of the sigmoid.
+        outer = {x.arguments[1] if x.op == "broadcast" else None for x in spread.values()}
+        runs = outer.pop() if len(outer) == 1 else None
+
+        def plain(key: str, value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return tuple(plain(key, item) for item in value)
+            if not isinstance(value, Tensor):
+                is_dim = key in ("dim", "dims") and type(value) is int and value < 0 and inputs
+                return value + inputs[0].tensor.dim() if is_dim else size_of(value)
+            if not is_pointwise:
+                return self.term(value), shape_of(value), value.device
+            return spread[id(value)].arguments[0] if runs else spread[id(value)]
+
+        values = {key: plain(key, value) for key, value in given.items()}
+        shown = [
+            _text(value) if defaults[key] is None else f"{key}={_text(value)}"
+            for key, value in values.items()
+            if value != plain(key, defaults[key])
+        ]
+        if name in _COMMUTING and values.get("alpha", 1) == 1:
+            values["either"] = frozenset(values.pop(key) for key in _COMMUTING[name])
+        text = f"{name}({', '.join(shown)})"
+        term = Term((name, index), frozenset(values.items()), result.dtype, text)
+        dims = range(result.dim())
+        if not is_pointwise:
+            return _Known(result, term, frozenset(dims) or frozenset({0}))
+        spelled = [d for d in dims or [0] if all(d in x.spelled for x in inputs)]
+        return _Known(result, _spread(term, runs) if runs else term, frozenset(spelled))
+
+    def _note_liberties(
+        self, name: str, given: dict[str, Any], inputs: Sequence[_Known], result: Tensor
+    ) -> None:
+        is_pointwise = _is_pointwise(name)
+        inputs = [x for x in inputs if not any(x.tensor is given.get(key) for key in _MASKS)]
+        for known in inputs if is_pointwise else ():
+            tensor, sizes = known.tensor, (shape_of(x)[::-1] for x in (known.tensor, result))
+            differing = {d for d, (a, b) in enumerate(itertools.zip_longest(*sizes)) if a != b}
+            is_reduced = known.spelled and not tensor.dim()
+            if tensor.device != result.device or not (differing <= known.spelled or is_reduced):
+                self.liberties.append(
+                    f"`{name}` broadcasts {known.term.text} from {described(tensor)} to "
+                    f"{described(result)}. If the fused op can do that, have the epilogue say so, "
+                    "with `expand_as` or `[..., None]`."
+                )
+        counted = [x.tensor for x in inputs if is_pointwise or x.tensor.is_floating_point()]
+        counted += [result] * (is_pointwise and result.dtype != torch.bool)
+        if "::" not in name and len(dtypes := {_text(x.dtype) for x in counted}) > 1:
+            self.liberties.append(
+                f"`{name}` mixes {' and '.join(sorted(dtypes))}. If the fused op can do that, have "
+                "the epilogue say so, with a cast."
+            )
+
+
+def _unknown(tensor: Tensor, text: str) -> _Known:
+    return _Known(tensor, Term(object(), (), tensor.dtype, f"<{text}>"))
+
+
+def _keeps_elements(name: str, before: Tensor, after: Tensor) -> bool:
+    return (
+        (name == "expand" or numel_of(before) == numel_of(after))
+        and (name == "_to_copy" or before.dtype == after.dtype)
+        and before.device == after.device
+    )
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if "::" not in name else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return name in ("gelu", "silu") or any(torch.Tag.pointwise in op.tags for op in overloads)
+
+
+def _cast(term: Term, dtype: torch.dtype) -> Term:
+    if term.op == "broadcast":
+        return _spread(_cast(term.arguments[0], dtype), term.arguments[1])
+    if term.op == "cast" and _is_exact(term.arguments.dtype, term.dtype):
+        term = term.arguments
+    return (
+        term if term.dtype == dtype else Term("cast", term, dtype, f"{_text(dtype)}({term.text})")
+    )
+
+
+def _is_exact(source: torch.dtype, target: torch.dtype) -> bool:
+    are_floats = source.is_floating_point and target.is_floating_point
+    return are_floats and source.itemsize < target.itemsize
+
+
+def _broadcast(known: _Known, result: Tensor) -> Term:
+    """Neighbouring dims that are all repeated, or all not, count as one."""
+    pairs = itertools.zip_longest(shape_of(known.tensor)[::-1], shape_of(result)[::-1], fillvalue=1)
+    dims = [(ours != size, size) for ours, size in pairs if size != 1]
+    runs = tuple(
+        (repeats, math.prod(size for _, size in run))
+        for repeats, run in itertools.groupby(dims, key=lambda dim: dim[0])
+    )
+    return _spread(known.term, runs) if any(repeats for repeats, _ in runs) else known.term
+
+
+def _spread(term: Term, runs: Any) -> Term:
+    shape = [1 if repeats else size for repeats, size in reversed(runs)]
+    return Term("broadcast", (term, runs), term.dtype, f"broadcast({term.text} as {shape})")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple) and value and isinstance(value[0], Term):
+        value = value[0]
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    return value.text if isinstance(value, Term) else str(value).removeprefix("torch.")
