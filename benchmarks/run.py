@@ -23,7 +23,7 @@ import torch
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
-from benchmarks import cases, gdn, modes, qwen
+from benchmarks import ablation, cases, gdn, modes, qwen
 from qwen4exp.bench.report import report
 
 TOKENS = (1, 16, 256, 2048)
@@ -42,11 +42,12 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
     "cold": {name: (cases.cold_start, name) for name in ("graphsplit", "stock")},
     "qwen4exp": {"bench": (qwen.steps,)},
+    "passes": {"bench": (ablation.measure,)},
     "gdn": {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
     "loading": {"four layers": (qwen.loading,)},
 }
 # These compile while they are timed, or fill the card, so each job gets the machine to itself.
-SOLITARY = {"cold", "qwen4exp"}
+SOLITARY = {"cold", "qwen4exp", "passes"}
 
 
 def _run_job(name: Any, job: Job, ready: Any, turns: list[Any], side_by_side: bool) -> Any:
@@ -132,6 +133,8 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
         yield "splitting time per layer, 320 layers over 32", ratio, "at most", 1.3
     if "qwen4exp" in results:
         yield from qwen.targets(results["qwen4exp"]["bench"])
+    if "passes" in results:
+        yield from ablation.targets(results["passes"]["bench"])
     for name, row in results.get("gdn", {}).items():
         bound = 1 if name.startswith("decode") else 1.2
         yield (
@@ -170,6 +173,8 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
             yield table
     if "qwen4exp" in results:
         yield from report(results["qwen4exp"]["bench"], profiles=True)
+    if "passes" in results:
+        yield ablation.table(results["passes"]["bench"])
     if "memory" in results:
         table = Table("sizes recorded", "allocator, MiB", "device, MiB")
         for order, row in results["memory"].items():

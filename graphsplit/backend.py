@@ -33,11 +33,11 @@ def compile_graph(
                 "CUDA graphs by default."
             )
         parsed = Options.parse(options)
+        plan = plan_graph(graph, parsed)
     except GraphsplitError as error:
         # Raised from here, Dynamo would wrap it in an error of its own, or suppress it.
         return functools.partial(_raise, str(error))
 
-    plan = plan_graph(graph, parsed)
     call, is_outermost = _torch.enclosing_call()
     is_whole_call = is_outermost and not _torch.ends_in_graph_break(graph)
     notices = _notices(plan, parsed)

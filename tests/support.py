@@ -1,12 +1,14 @@
 """Split ops of every kind, and a way to hold a compiled function to its eager self."""
 
 import inspect
+import os
 from contextlib import contextmanager
 from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 from torch import Tensor
 
 import graphsplit
@@ -99,11 +101,22 @@ def warned(match):
     messages += [str(w.message) for w in caught if w.category is graphsplit.GraphsplitWarning]
 
 
+def seeded(examples, compiler):
+    return settings(
+        max_examples=examples * int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1")),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate] if compiler == "inductor" else [Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+    )
+
+
 def line_of(function, text):
     """The "path:line" of the line of `function` that contains `text`."""
     lines, first = inspect.getsourcelines(function)
     (offset,) = [index for index, line in enumerate(lines) if text in line]
-    return f"{inspect.getsourcefile(function)}:{first + offset}"
+    return f"{inspect.getsourcefile(inspect.unwrap(function))}:{first + offset}"
 
 
 def same_layout_copy(value):

@@ -5,16 +5,15 @@ Values are small whole numbers, so that results must be exactly equal.
 """
 
 import itertools
-import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import given, note
 from hypothesis import strategies as st
 from torch import Tensor
 
 import graphsplit
-from tests.support import Machine, contiguous_like_input, counting, no_result
+from tests.support import Machine, contiguous_like_input, counting, no_result, seeded
 
 events = []
 
@@ -201,17 +200,6 @@ def check(source, machine, calls, graphs, **options):
         got = run(machine.compile(program, **options), machine.device, *calls, graphs)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
     return grown.replays
-
-
-def seeded(examples, compiler):
-    return settings(
-        max_examples=examples * int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1")),
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate] if compiler == "inductor" else [Phase.generate, Phase.shrink],
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 kinds_of_graphs = st.sampled_from([("piecewise",), ("full",), ("piecewise", "full")])

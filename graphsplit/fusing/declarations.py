@@ -10,11 +10,12 @@ from torch import fx
 from graphsplit import _torch, registry
 from graphsplit.errors import GraphsplitError, summary_of
 from graphsplit.targets import custom_op, named_arguments, written_arguments
+from graphsplit.tensors import tensors_in
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Epilogue:
     op: _torch.OpOverload
     fused: _torch.OpOverload
@@ -106,6 +107,8 @@ def _outline(
         inputs[0] = tuple(inputs[0][index] for index in range(results))
     try:
         output = tracer.graph.output(tracer.create_arg(function(*inputs)))
+        if tensors_in([(node.args, node.kwargs) for node in tracer.graph.nodes]):
+            raise ValueError("it uses a tensor that is not among its arguments")
     except Exception as error:
         raise GraphsplitError(
             f"the epilogue for {fused.name()} cannot be traced ({summary_of(error)}). Write it as "

@@ -21,7 +21,7 @@ from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.fusing import marks
 from graphsplit.fusing.discovery import Passes
 from graphsplit.fusing.notes import Notes
-from graphsplit.fusing.traces import Step
+from graphsplit.fusing.traces import Script, Step
 from graphsplit.intercepting import Interceptor
 from graphsplit.modes import Modes, settings_key
 from graphsplit.options import Options
@@ -67,6 +67,8 @@ class Fuser:
     ) -> None:
         self.traces, self.passes, self.options, self.device = traces, passes, options, device
         self.notes = Notes()
+        self.seen_to_the_end: set[str] = set()
+        """The ops whose every user in a marked function the passes could see."""
 
     def only(self, names: Collection[str]) -> "Fuser":
         passes = {name: run for name, run in self.passes.items() if name in names}
@@ -90,7 +92,7 @@ class Fuser:
             try:
                 return function(*args, **kwargs)
             finally:
-                deferral.catch_up()
+                deferral.catch_up(returning=True)
 
     def catch_up(self) -> None:
         pass
@@ -162,7 +164,7 @@ class _Deferral(Interceptor):
         with _handled_by(None):
             return function(*args, **kwargs)
 
-    def catch_up(self) -> None:
+    def catch_up(self, returning: bool = False) -> None:
         step, inputs, stand_ins = self._step, self._inputs, dict(self._stand_ins)
         if step is None:
             return
@@ -174,13 +176,15 @@ class _Deferral(Interceptor):
             if not is_as_before and settings_key() != self._settings:
                 cause = "it changes a global setting, such as TF32, between its torch calls."
                 raise GraphsplitError(Reason(cause, _UNMARK, step.source).message("cannot fuse"))
-            results = self._run(step, inputs, tuple(stand_ins))
+            script = self._script(step, inputs, tuple(stand_ins))
+            self._fuser.seen_to_the_end.update(script.ops if returning else ())
+            results = script.run(inputs)
         with _torch.without_modes(lambda _: True):
             for stand_in, result in zip(stand_ins.values(), results, strict=True):
                 _check_fake(stand_in, result, step)
                 _torch.turn_into(stand_in, result)
 
-    def _run(self, step: Step, inputs: list[Tensor], outputs: tuple[int, ...]) -> list[Tensor]:
+    def _script(self, step: Step, inputs: list[Tensor], outputs: tuple[int, ...]) -> Script:
         fuser = self._fuser
         split_points = registry.split_points(fuser.options)
         script = step.script(outputs, fuser.passes, split_points)
@@ -188,10 +192,10 @@ class _Deferral(Interceptor):
             holds = script.notes.hold_for(inputs)
         if not holds:
             fuser.notes.near_misses += script.notes.given_up()
-            return step.script(outputs, {}, split_points).run(inputs)
+            return step.script(outputs, {}, split_points)
         fuser.notes.fusions += script.notes.fusions
         fuser.notes.near_misses += script.notes.near_misses
-        return script.run(inputs)
+        return script
 
     def _defer(self, function: Any, args: Any, kwargs: Any) -> Any:
         traces, step = self._fuser.traces, self._step
@@ -216,7 +220,7 @@ class _Deferral(Interceptor):
         arguments = map_leaves(slot, (args, kwargs))
         if not given and not (aten_name(function) or sole_overload(function)):
             raise _CannotDeferError("It reads no tensor, so it need not wait for the others.")
-        if "out" in kwargs:
+        if "out" in kwargs or function is Tensor.data_ptr:
             raise _CannotDeferError
         whole_key, new_inputs = (*key, _hashable(arguments)), [given[n] for n in new.values()]
         if whole_key not in step.following:

@@ -1,6 +1,7 @@
 """A graph as a pass sees it: what each node does, and the means to change it."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from graphsplit.modes import Modes
 from graphsplit.source import source_of_node
 from graphsplit.splitting.effects import Effects
 from graphsplit.splitting.nodes import (
+    UnsplittableError,
     argument_values,
     calls,
     function_of,
@@ -24,7 +26,7 @@ from graphsplit.splitting.nodes import (
     value_of,
 )
 from graphsplit.targets import named_arguments, sole_overload, written_by
-from graphsplit.tensors import map_leaves, storage_ids
+from graphsplit.tensors import map_leaves, storage_ids, tensors_in
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class OpCall:
     is_random: bool
 
 
-OnOp = Callable[[OpCall], None]
+OnCall = Callable[[list[Tensor], list[OpCall]], None]
+"""Takes the tensors that a torch function was given, and the ops that it ran."""
 
 
 class Rewriting:
@@ -78,6 +81,8 @@ class Rewriting:
         for self._pass_name, run in passes.items():
             try:
                 run(self)
+            except UnsplittableError:
+                raise
             except Exception as error:
                 raise GraphsplitError(
                     f"the pass {self._pass_name} failed ({summary_of(error)}). Tell its author, "
@@ -118,7 +123,7 @@ class Rewriting:
         return bool(written & read)
 
     def evaluate(
-        self, function: Any, args: Any, kwargs: Any, at: fx.Node, on_op: OnOp | None = None
+        self, function: Any, args: Any, kwargs: Any, at: fx.Node, on_call: OnCall | None = None
     ) -> Any:
         """Call `function` on fake values, under the autocast that holds `at` a node.
 
@@ -131,15 +136,15 @@ class Rewriting:
                 modes.entered(),
                 _torch.fake_execution(mode),
                 _torch.refusing_guards(mode),
-                _Reporter(on_op).seeing_ops(),
+                _Reporter(on_call).seeing_all() if on_call else nullcontext(),
             ):
                 return function(*args, **kwargs)
         except Exception as error:
             raise ValueError(summary_of(error).rstrip(".")) from error
 
-    def rerun(self, node: fx.Node, args: Any, kwargs: Any, on_op: OnOp | None = None) -> Any:
+    def rerun(self, node: fx.Node, args: Any, kwargs: Any, on_call: OnCall | None = None) -> Any:
         """`evaluate` a node's own call, on other fake values."""
-        return self.evaluate(function_of(node), args, kwargs, node, on_op)
+        return self.evaluate(function_of(node), args, kwargs, node, on_call)
 
     def insert(self, target: Any, args: Any, kwargs: Any, before: fx.Node) -> fx.Node:
         """Add a call of a function, or of a method by its name."""
@@ -196,15 +201,23 @@ class Rewriting:
 
 
 class _Reporter(Interceptor):
-    def __init__(self, report: OnOp | None) -> None:
+    def __init__(self, report: OnCall) -> None:
         self._report = report
+        self._ops: list[OpCall] = []
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        ops, self._ops = self._ops, []
+        if ops:
+            self._report(tensors_in((args, kwargs)), ops)
+        return result
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        if self._report is not None and op.namespace != "prim":
+        if op.namespace != "prim":
             arguments = named_arguments(op, args, kwargs), named_arguments(op, (), {})
             effects = written_by(op, args, kwargs), torch.Tag.nondeterministic_seeded in op.tags
-            self._report(OpCall(_torch.schema_of(op).name, *arguments, result, *effects))
+            self._ops.append(OpCall(_torch.schema_of(op).name, *arguments, result, *effects))
         return result
 
 

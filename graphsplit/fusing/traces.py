@@ -23,10 +23,8 @@ from graphsplit.modes import Modes
 from graphsplit.source import calling_from, calling_line, source_of_node
 from graphsplit.splitting.effects import EffectWatcher, effects_of
 from graphsplit.splitting.nodes import calls, function_of
-from graphsplit.targets import Target
-from graphsplit.tensors import map_leaves
-
-_CHANGES_ITS_PLACE = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+from graphsplit.targets import Target, sole_overload
+from graphsplit.tensors import layout_of, map_leaves
 
 
 @dataclass(eq=False)
@@ -56,12 +54,15 @@ class Step:
         mode: _torch.FakeTensorMode,
         device: torch.device,
     ) -> "Step | None":
-        watcher = EffectWatcher()
+        """None if the call cannot be put off."""
+        watcher, given = EffectWatcher(), Arguments(*arguments)
         with _torch.without_modes(lambda _: True), torch.inference_mode(False), torch.no_grad():
             try:
                 with _torch.fake_execution(mode):
                     fakes = [*self.fakes, *map(_fake_like, new_inputs)]
-                    args, kwargs = Arguments(*arguments).filled(fakes)
+                    # Other runs share the fakes, and the call may change their layout in place.
+                    aliases = {number: fakes[number].detach() for number in given.slots}
+                    args, kwargs = given.filled(aliases)
                     with watcher.seeing_ops():
                         result = function(*args, **kwargs)
             except Exception:
@@ -74,10 +75,11 @@ class Step:
             or not (results or effects.launches)
             or free_unbacked_symbols(results)
             or effects.syncs
-            or any(_CHANGES_ITS_PLACE.intersection(op.tags) for op in watcher.ops)
+            or any(torch.Tag.nondeterministic_seeded in op.tags for op in watcher.ops)
+            or any(_form(alias) != _form(fakes[number]) for number, alias in aliases.items())
         ):
             return None
-        numbers = {id(fake): number for number, fake in enumerate(fakes)}
+        numbers = {id(alias): number for number, alias in aliases.items()}
 
         def slot(value: Any) -> Slot | None:
             if value is not None and numbers.setdefault(id(value), len(fakes)) == len(fakes):
@@ -110,7 +112,8 @@ class Step:
             node.meta["example_value"] = self.fakes[number]
 
         def add(step: Step, function: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
-            node = graph.call_function(function, tuple(args), kwargs)
+            node = graph.call_function(function)
+            node.args, node.kwargs = tuple(args), kwargs  # FX warns of symbolic sizes among them.
             path, _, line = (step.source or "").rpartition(":")
             node.meta = {"modes": Modes(), "stack_trace": f'File "{path}", line {line}'}
             node.meta["example_value"] = Arguments([result], {}).filled(list(self.fakes))[0][0]
@@ -132,6 +135,7 @@ class Script:
 
     def __init__(self, graph: fx.Graph, notes: Notes) -> None:
         self.notes = notes
+        self.ops = {op.name() for node in calls(graph) if (op := sole_overload(node.target))}
         slots = {node: Slot(index) for index, node in enumerate(graph.nodes)}
         last_user = {x: node for node in graph.nodes for x in (node, *node.all_input_nodes)}
 
@@ -161,6 +165,10 @@ class Script:
 
 def _is_several(result: Any) -> bool:
     return isinstance(result, tuple | list) and not isinstance(result, torch.Size)
+
+
+def _form(fake: Tensor) -> str:
+    return str((layout_of(fake), fake.storage_offset(), _torch.storage_id(fake)))
 
 
 def _fake_like(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from graphsplit.passes import Epilogue, Rewriting, declared_epilogues
+from graphsplit.passes import Rewriting, declared_epilogues
 from graphsplit_passes.epilogues.fusing import fuse
 
 __all__ = ["passes"]
@@ -11,10 +11,12 @@ __all__ = ["passes"]
 
 def passes() -> dict[str, Callable[[Rewriting], None]]:
     """One for each declared epilogue, named after its fused op."""
-    epilogues = sorted(declared_epilogues(), key=_turn)
-    return {epilogue.fused.name(): functools.partial(fuse, epilogue) for epilogue in epilogues}
-
-
-def _turn(epilogue: Epilogue) -> tuple[int, int]:
-    """An op's longest epilogue goes first, and those of a fused op, which takes more, after it."""
-    return len(epilogue.shared), -len(epilogue.outline.nodes)
+    waiting = sorted(declared_epilogues(), key=lambda each: -len(each.outline.nodes))
+    ordered: dict[str, Callable[[Rewriting], None]] = {}
+    while waiting:
+        # An op's longest epilogue goes first, and that of a fused op after the one that makes it.
+        unmade = {each.fused for each in waiting}
+        chosen = next((each for each in waiting if each.op not in unmade), waiting[0])
+        waiting.remove(chosen)
+        ordered[chosen.fused.name()] = functools.partial(fuse, chosen)
+    return ordered

@@ -69,7 +69,7 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
     figures: Figures = {"ready_s": time.perf_counter() - start, "decodes": [], "prefills": []}
     with triton_compilations() as compiled:
         for batch, context in workloads.decodes:
-            with _decoding(engine, batch, context):
+            with decoding(engine, batch, context):
                 row = _step_figures(engine, engine.step, calls=4 if is_eager else 32)
                 if is_eager:
                     with routing.watching_routers(model) as choices:
@@ -79,7 +79,7 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
                     row["bytes"] = floor.decode_bytes(engine, batch, context, row["experts"])
             figures["decodes"].append(row)
         for length in workloads.prefills:
-            prefill = functools.partial(_first_token, engine, _prompt(engine, length, 0))
+            prefill = functools.partial(first_token, engine, prompt_of(engine, length, 0))
             figures["prefills"].append(_step_figures(engine, prefill, calls=1))
         if is_eager:
             with routing.watching_routers(model) as choices:
@@ -115,11 +115,12 @@ def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
 
 
 @contextmanager
-def _decoding(engine: Engine, batch: int, context: int) -> Iterator[None]:
+def decoding(engine: Engine, batch: int, context: int) -> Iterator[None]:
     """With Qwen's own sampling settings. Greedy tokens of random weights soon repeat."""
     requests = [
         engine.add(
-            _prompt(engine, context, seed), Sampling(max_tokens=_NEW_TOKENS, seed=seed, **_SAMPLED)
+            prompt_of(engine, context, seed),
+            Sampling(max_tokens=_NEW_TOKENS, seed=seed, **_SAMPLED),
         )
         for seed in range(batch)
     ]
@@ -133,13 +134,13 @@ def _decoding(engine: Engine, batch: int, context: int) -> Iterator[None]:
     engine.step()
 
 
-def _first_token(engine: Engine, prompt: Prompt) -> None:
+def first_token(engine: Engine, prompt: Prompt) -> None:
     request = engine.add(prompt, Sampling(max_tokens=1, seed=0, **_SAMPLED))
     while request.finish_reason is None:
         engine.step()
 
 
-def _prompt(engine: Engine, length: int, seed: int) -> Prompt:
+def prompt_of(engine: Engine, length: int, seed: int) -> Prompt:
     generator = torch.Generator().manual_seed(seed)
     return Prompt(
         torch.randint(engine.model.config.vocab_size, (length,), generator=generator).tolist()

@@ -29,17 +29,17 @@ def fuse(epilogue: Epilogue, rewriting: Rewriting) -> None:
             for operands in itertools.product(*proposal.operands)
             for reshapes in (False, True)
         )
-        closest: tuple[int, NearMissError] | None = None
+        misses: list[tuple[int, NearMissError]] = []
         for attempt in itertools.islice(filter(_Attempt.is_plausible, attempts), _MAX_ATTEMPTS):
             try:
                 attempt.make()
                 break
             except NearMissError as miss:
-                if attempt.proposal.calls and (closest is None or attempt.progress > closest[0]):
-                    closest = attempt.progress, miss
+                misses += [(attempt.progress, miss)] * bool(attempt.proposal.calls)
         else:
-            if closest is not None:
-                rewriting.note_near_miss(call, closest[1].reason, closest[1].culprit)
+            if misses:
+                _, closest = min(misses, key=lambda each: (-each[0], len(each[1].reason)))
+                rewriting.note_near_miss(call, closest.reason, closest.culprit)
 
 
 class _Attempt:

@@ -90,7 +90,7 @@ def _needless_nodes(rewriting: Rewriting, match: Match) -> list[fx.Node]:
         erased.add(node)
         for user in () if node in match.results else node.users:
             if user not in followers:
-                if user not in match.nodes and not _is_dead(rewriting, user, match):
+                if user not in match.nodes and not _is_dead(rewriting, user, match.nodes):
                     what = "the op's result" if node is match.call else f"`{name_of(node)}`"
                     by = (
                         "is returned or kept"
@@ -100,15 +100,19 @@ def _needless_nodes(rewriting: Rewriting, match: Match) -> list[fx.Node]:
                     raise NearMissError(f"{what} has a second user: it also {by}.", user)
                 followers.append(user)
     for node in sorted(match.nodes, reverse=True):
-        if erased.issuperset(node.users):
-            erased.add(node)
+        if all(user in erased or _is_dead(rewriting, user, erased) for user in node.users):
+            pending = [node]
+            while pending:
+                if (dead := pending.pop()) not in erased:
+                    erased.add(dead)
+                    pending += dead.users
     return sorted(erased)
 
 
-def _is_dead(rewriting: Rewriting, node: fx.Node, match: Match) -> bool:
-    """Or only gives the match a size."""
+def _is_dead(rewriting: Rewriting, node: fx.Node, gone: Collection[fx.Node]) -> bool:
+    """It has no effect, and serves none but the nodes that go, as a size does."""
     return rewriting.is_pure(node) and all(
-        user in match.nodes or _is_dead(rewriting, user, match) for user in node.users
+        user in gone or _is_dead(rewriting, user, gone) for user in node.users
     )
 
 

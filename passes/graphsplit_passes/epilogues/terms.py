@@ -42,7 +42,7 @@ class _Known:
 
 
 class Reading:
-    """Give it the inputs, and then `note` each op that runs."""
+    """Give it the inputs, and then `note` each torch call."""
 
     def __init__(self) -> None:
         self._known: dict[int, _Known] = {}
@@ -55,7 +55,17 @@ class Reading:
     def term(self, tensor: Tensor) -> Term:
         return self._about(tensor).term
 
-    def note(self, call: OpCall) -> None:
+    def note(self, given: Sequence[Tensor], ops: Sequence[OpCall]) -> None:
+        computing = [op for op in ops if op.name.removeprefix("aten::") not in _RESHAPES]
+        for op in ops:
+            # What the parts of a function such as `rms_norm` broadcast is its own business.
+            if len(computing) == 1 and op is computing[0]:
+                self._note_liberties(op)
+            self._note_op(op)
+        if len(computing) > 1:
+            self._note_dtypes("a call", [tensor for tensor in given if tensor.is_floating_point()])
+
+    def _note_op(self, call: OpCall) -> None:
         name, found = call.name.removeprefix("aten::"), []
         for index, tensor in enumerate(tensors_in(call.result)):
             if call.is_random:
@@ -87,7 +97,6 @@ class Reading:
         given, defaults = call.arguments, call.defaults
         inputs = [*map(self._about, tensors_in(given))]
         is_pointwise = _is_pointwise(name)
-        self._note_liberties(name, given, inputs, result)
         spread = {id(x.tensor): _broadcast(x, result) for x in inputs if is_pointwise}
         # The sigmoid of a broadcast is the broadcast of the sigmoid.
         outer = {x.arguments[1] if x.op == "broadcast" else None for x in spread.values()}
@@ -119,12 +128,15 @@ class Reading:
         spelled = [d for d in dims or [0] if all(d in x.spelled for x in inputs)]
         return _Known(result, _spread(term, runs) if runs else term, frozenset(spelled))
 
-    def _note_liberties(
-        self, name: str, given: dict[str, Any], inputs: Sequence[_Known], result: Tensor
-    ) -> None:
-        is_pointwise = _is_pointwise(name)
-        inputs = [x for x in inputs if not any(x.tensor is given.get(key) for key in _MASKS)]
-        for known in inputs if is_pointwise else ():
+    def _note_liberties(self, call: OpCall) -> None:
+        name, given = call.name.removeprefix("aten::").removesuffix("_"), call.arguments
+        tensors = tensors_in([value for key, value in given.items() if key not in _MASKS])
+        if not _is_pointwise(name):
+            if "::" not in name:
+                self._note_dtypes(f"`{name}`", [x for x in tensors if x.is_floating_point()])
+            return
+        result = tensors_in(call.result)[0]
+        for known in map(self._about, tensors_in(given)):
             tensor, sizes = known.tensor, (shape_of(x)[::-1] for x in (known.tensor, result))
             differing = {d for d, (a, b) in enumerate(itertools.zip_longest(*sizes)) if a != b}
             is_reduced = known.spelled and not tensor.dim()
@@ -134,11 +146,12 @@ class Reading:
                     f"{described(result)}. If the fused op can do that, have the epilogue say so, "
                     "with `expand_as` or `[..., None]`."
                 )
-        counted = [x.tensor for x in inputs if is_pointwise or x.tensor.is_floating_point()]
-        counted += [result] * (is_pointwise and result.dtype != torch.bool)
-        if "::" not in name and len(dtypes := {_text(x.dtype) for x in counted}) > 1:
+        self._note_dtypes(f"`{name}`", tensors + [result] * (result.dtype != torch.bool))
+
+    def _note_dtypes(self, caller: str, tensors: Sequence[Tensor]) -> None:
+        if len(dtypes := {_text(tensor.dtype) for tensor in tensors}) > 1:
             self.liberties.append(
-                f"`{name}` mixes {' and '.join(sorted(dtypes))}. If the fused op can do that, have "
+                f"{caller} mixes {' and '.join(sorted(dtypes))}. If the fused op can do that, have "
                 "the epilogue say so, with a cast."
             )
 
