@@ -36,7 +36,7 @@ class Diversions:
         self.handlers: dict[int, Handler] = {}
 
     def __enter__(self) -> "Diversions":
-        self._token = _active.set((*_active.get(), self))
+        _active.set((*_active.get(), self))
         return self
 
     def add(self, function: Any, handler: Handler) -> None:
@@ -48,7 +48,8 @@ class Diversions:
         self.handlers[id(function)] = handler
 
     def __exit__(self, *_: object) -> None:
-        _active.reset(self._token)
+        # Blocks need not nest: that of a graph ends at a split point, inside any other.
+        _active.set(tuple(block for block in _active.get() if block is not self))
         with _lock:
             for key in self.handlers:
                 _stubs[key].users -= 1

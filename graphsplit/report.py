@@ -52,7 +52,7 @@ class Report:
         self.graph_breaks = graph_breaks
 
     def __rich__(self) -> RenderableType:
-        notes = [*self.fusions, *self.near_misses]
+        notes: list[Fusion | NearMiss] = [*self.fusions, *self.near_misses]
         tables = [_table("step", self._rows), *([_table("pass", notes)] if notes else [])]
         return Group(*tables, Text(self._summary()))
 

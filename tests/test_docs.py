@@ -9,7 +9,14 @@ import pytest
 from tests.support import counting
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/usage.md", "docs/modes.md", "docs/padding.md", "docs/qwen4exp.md"]
+PAGES = [
+    "README.md",
+    "docs/usage.md",
+    "docs/modes.md",
+    "docs/padding.md",
+    "docs/passes.md",
+    "docs/qwen4exp.md",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

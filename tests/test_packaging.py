@@ -19,7 +19,7 @@ for _ in range(3):
     x = torch.randn(3)
     torch.testing.assert_close(fast(x), (x + 1).cos() * 2)
 import graphsplit
-print(graphsplit.__file__, graphsplit.stats().replays)
+print(graphsplit.__file__, graphsplit.stats().replays, sys.modules["graphsplit_passes"].__file__)
 """
 
 
@@ -33,7 +33,7 @@ def run(*command, **settings):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_install(tmp_path, route):
     source, site, pip = tmp_path / "source", tmp_path / "site", [sys.executable, "-m", "pip"]
-    for package in ("graphsplit", "qwen4exp"):
+    for package in ("graphsplit", "passes", "qwen4exp"):
         shutil.copytree(ROOT / package, source / package)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
@@ -51,6 +51,10 @@ def test_install(tmp_path, route):
     assert "[torch_dynamo_backends]" in entry_points.read_text()
     outside = {"cwd": site, "env": os.environ | {"PYTHONPATH": str(site)}}
     output = run(sys.executable, "-c", PROGRAM, **outside)
-    assert output.split() == [str(site / "graphsplit" / "__init__.py"), "1"]
+    assert output.split() == [
+        str(site / "graphsplit" / "__init__.py"),
+        "1",
+        str(site / "graphsplit_passes" / "__init__.py"),
+    ]
     words = "generate tiny --random-weights --mode eager --ids 5,6 --max-tokens 3 --ignore-eos"
     assert len(run(site / "bin" / "qwen4exp", *words.split(), **outside).split(",")) == 3

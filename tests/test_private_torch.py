@@ -428,3 +428,33 @@ def test_own_frames_do_not_share_what_dynamo_learns():
 
     for size in range(2, 12):
         assert traced(_torch.in_own_frame(body), torch.ones(size), look=placeholders) == [1]
+
+
+def test_a_hollow_tensor_turns_into_a_real_one():
+    class Hollow(Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *args, **kwargs):
+            raise NotImplementedError
+
+    real = torch.randn(3, 4).t()
+    hollow = _torch.hollow_like(real, Hollow)
+    assert (hollow.shape, hollow.stride()) == (real.shape, real.stride())
+    with pytest.raises(RuntimeError, match="data pointer"):
+        hollow.data_ptr()
+    held = weakref.ref(hollow)
+    _torch.turn_into(hollow, real)
+    assert (type(held()), hollow.data_ptr(), type(real)) == (Tensor, real.data_ptr(), Tensor)
+
+
+def test_without_function_modes():
+    with torch.device("meta"), _torch.without_function_modes():
+        assert torch.empty(1).device == CPU
+
+
+def test_refusing_guards(capfd):
+    mode = _torch.symbolic_mode()
+    size = _torch.new_size(mode, 5)
+    with _torch.refusing_guards(mode), pytest.raises(RuntimeError, match="can vary"):
+        bool(size > 4)
+    assert (_torch.guard_count(mode), capfd.readouterr().err) == (0, "")
+    assert (bool(size > 4), _torch.guard_count(mode)) == (True, 1)

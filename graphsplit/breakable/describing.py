@@ -59,7 +59,8 @@ def describe(call: ModelCall) -> Report:
 def _unmarked(call: ModelCall, ran: dict[str, str | None]) -> list[NearMiss]:
     """For each op that ran where the passes could not see what follows it."""
     notes = call.fuser.notes
-    noted = {note.op for note in (*notes.fusions, *notes.near_misses)} | call.fuser.seen_to_the_end
+    noted = {x.op for x in notes.fusions} | {x.op for x in notes.near_misses}
+    noted |= call.fuser.seen_to_the_end
     return [
         NearMiss(name, op, _UNMARKED, ran[op])
         for name, epilogue in registry.epilogues.items()

@@ -253,7 +253,7 @@ class _Deferral(Interceptor):
         return _hashable((*tensor.shape, *tensor.stride())), tensor.dtype
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Any) -> Any:
     kind = type(value)
     if kind is Slot or kind is int:
         return value

@@ -136,7 +136,7 @@ class Script:
     def __init__(self, graph: fx.Graph, notes: Notes) -> None:
         self.notes = notes
         self.ops = {op.name() for node in calls(graph) if (op := sole_overload(node.target))}
-        slots = {node: Slot(index) for index, node in enumerate(graph.nodes)}
+        slots: dict[fx.Node, Any] = {node: Slot(index) for index, node in enumerate(graph.nodes)}
         last_user = {x: node for node in graph.nodes for x in (node, *node.all_input_nodes)}
 
         def arguments(node: fx.Node) -> Arguments:

@@ -49,6 +49,21 @@ def linear_reference(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
 
 
 @inline
+def inputs_of(
+    x: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    mask: tl.tensor,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tensor:
+    inputs = read(at(x, rows, cols), mask)
+    if GATED:
+        inputs = silu(inputs.to(tl.float32)) * read(at(x, rows, INPUTS + cols), mask)
+    return inputs
+
+
+@inline
 def products(
     x: tl.tuple,
     weight: tl.tuple,
@@ -69,10 +84,7 @@ def products(
         inner = start + tl.arange(0, DEPTH)[None, :]
         is_inner = below(inner, INPUTS, DEPTH)
         weights = read(at(weight, cols[:, None], first + inner), is_col[:, None] & is_inner)
-        inputs = read(at(x, rows, first + inner), is_row & is_inner)
-        if GATED:
-            up = read(at(x, rows, INPUTS + inner), is_row & is_inner)
-            inputs = silu(inputs.to(tl.float32)) * up
+        inputs = inputs_of(x, rows, first + inner, is_row & is_inner, INPUTS, GATED)
         total = add_products(total, inputs, weights)
     return summed(total, ROWS)
 

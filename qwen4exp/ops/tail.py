@@ -1,24 +1,32 @@
 """The end of an MoE block, as an epilogue of the shared expert's last projection.
 
-That product has a program for each tile of the block's result, where the routed experts' have one
-for each expert. So it can add up their outputs with no launch in between.
+For a few tokens, that product's kernel adds up the routed experts' outputs too. For more, one
+kernel does so and prepares the product's gated input, and cuBLAS adds the product to its result.
 """
 
 import torch
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, followed_by, tiles_for, tl
-from qwen4exp.ops.linear import linear, linear_reference, products
+from qwen4exp.ops.launching import (
+    Kernel,
+    Tiles,
+    ceil_div,
+    either,
+    followed_by,
+    inline,
+    tiles_for,
+    tl,
+)
+from qwen4exp.ops.linear import STREAMED_TOKENS, inputs_of, linear, linear_reference, products
 from qwen4exp.ops.tiles import at, below, prefetch, read_float, rounded, take_turn
 
 # By tokens.
 _TILES = {
     1: Tiles(1, 4, 1024, 4, prefetches=True),
-    16: Tiles(16, 16, 128, 2, 4, prefetches=True),
-    256: Tiles(32, 64, 64, 4, 3),
-    torch.inf: Tiles(64, 128, 64, 4, 3),
+    STREAMED_TOKENS: Tiles(16, 32, 128, 4, 4, prefetches=True),
 }
+_SUM = Tiles(cols=512, warps=2)
 
 
 def mixture(shared: Tensor, weights: Tensor, routed: Tensor, gate: Tensor) -> Tensor:
@@ -27,6 +35,23 @@ def mixture(shared: Tensor, weights: Tensor, routed: Tensor, gate: Tensor) -> Te
 
 
 moe_tail_reference = followed_by(linear_reference, mixture)
+
+
+@inline
+def _routed_sum(
+    weights: tl.tuple,
+    routed: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    is_row: tl.tensor,
+    mask: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros(mask.shape, tl.float32)
+    for rank in tl.static_range(TOP_K):
+        share = read_float(at(weights, rows, rank), is_row)
+        total += share * read_float(at(routed, rows, rank, cols), mask)
+    return total
 
 
 @Kernel
@@ -48,17 +73,13 @@ def _moe_tail(
     UNROLL: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (OUTPUTS + COLS - 1) // COLS
-    rows = tl.program_id(0) // BLOCKS * ROWS + tl.arange(0, ROWS)[:, None]
-    cols = tl.program_id(0) % BLOCKS * COLS + tl.arange(0, COLS)
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLS + tl.arange(0, COLS)
     is_row, is_col = rows < tokens, below(cols, OUTPUTS, COLS)
     if PREFETCHES:
         prefetch(at(weight, cols[:, None]), is_col[:, None], INPUTS)
     take_turn()
-    mask, total = is_row & is_col[None, :], tl.zeros((ROWS, COLS), tl.float32)
-    for rank in tl.static_range(TOP_K):
-        share = read_float(at(weights, rows, rank), is_row)
-        total += share * read_float(at(routed, rows, rank, cols[None, :]), mask)
+    mask = is_row & is_col[None, :]
+    total = _routed_sum(weights, routed, rows, cols[None, :], is_row, mask, TOP_K)
     share = tl.sigmoid(read_float(at(gate, rows, 0), is_row))
     total += share * products(
         x, weight, rows, cols, is_row, is_col, 0, INPUTS, GATED, DEPTH, UNROLL
@@ -66,16 +87,44 @@ def _moe_tail(
     tl.store(at(out, rows, cols[None, :]), rounded(total, out), mask)
 
 
+@Kernel
+def _moe_sum(
+    x: tl.tuple,
+    weights: tl.tuple,
+    routed: tl.tuple,
+    gate: tl.tuple,
+    inputs: tl.tuple,
+    out: tl.tuple,
+    TOP_K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """The shared expert's gate scales its `inputs`, since the product is linear in them."""
+    take_turn()
+    BLOCKS: tl.constexpr = (max(OUTPUTS, INPUTS) + COLS - 1) // COLS
+    row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + tl.arange(0, COLS)
+    total = _routed_sum(weights, routed, row, cols, row >= 0, cols < OUTPUTS, TOP_K)
+    share = tl.sigmoid(tl.load(at(gate, row, 0)).to(tl.float32))
+    scaled = share * inputs_of(x, row, cols, cols < INPUTS, INPUTS, GATED)
+    tl.store(at(out, row, cols), rounded(total, out), cols < OUTPUTS)
+    tl.store(at(inputs, row, cols), rounded(scaled, inputs), cols < INPUTS)
+
+
 def moe_tail_triton(
     x: Tensor, weight: Tensor, gated: bool, weights: Tensor, routed: Tensor, gate: Tensor
 ) -> Tensor:
-    (tokens, top_k), tiles = weights.shape, tiles_for(_TILES, len(x), x)
-    out = x.new_empty(tokens, len(weight))
-    grid = (ceil_div(tokens, tiles.rows) * ceil_div(len(weight), tiles.cols),)
-    _moe_tail(
-        grid, tiles, x, weight, weights, routed, gate, out, tokens, top_k, *weight.shape, gated
-    )
-    return out
+    (tokens, top_k), (hidden, width) = weights.shape, weight.shape
+    out, tail = x.new_empty(tokens, hidden), (weights, routed, gate)
+    sizes = top_k, hidden, width, gated
+    if tokens <= STREAMED_TOKENS:
+        tiles = tiles_for(_TILES, tokens, x)
+        _moe_tail((ceil_div(hidden, tiles.cols),), tiles, x, weight, *tail, out, tokens, *sizes)
+        return out
+    inputs, grid = x.new_empty(tokens, width), (tokens * ceil_div(max(hidden, width), _SUM.cols),)
+    _moe_sum(grid, _SUM, x, *tail, inputs, out, *sizes)
+    return out.addmm_(inputs, weight.T)
 
 
 def _fake(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
+from graphsplit.diverting import Diversions
 from graphsplit.fusing.traces import Step
 from tests.passes.support import attend, bodies, check, program, project
 from tests.support import Machine, line_of, scaled, warned
@@ -113,6 +114,24 @@ def test_a_plain_split_function_inside(breakable):
         return clipped(inner(clipped(x * 2), g, cache)) + 1
 
     assert len(check(breakable, model, fusions=["gated"], split_ops=[clipped]).split_points) == 3
+
+
+def test_diversions_may_end_in_any_order():
+    """A CUDA graph's end at a split point, inside a marked function's, must leave that one be."""
+
+    def function():
+        return "own"
+
+    first = Diversions().__enter__()
+    with Diversions() as second:
+        second.add(function, lambda proceed: "second")
+        first.__exit__()
+        third = Diversions().__enter__()
+        assert function() == "second"
+        third.add(function, lambda proceed: "third")
+    assert function() == "third"
+    third.__exit__()
+    assert function() == "own"
 
 
 def test_an_error_leaves_the_state_as_in_eager(breakable):

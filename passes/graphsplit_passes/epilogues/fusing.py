@@ -154,7 +154,8 @@ class _Attempt:
         rewriting, call, fused = self._rewriting, self._call, self._epilogue.fused
         if any(rewriting.value(node).requires_grad for node in match.results):
             raise NearMissError("gradients are enabled. Fusion is for inference only.", call)
-        given = self._epilogue.fused_arguments(*rewriting.value((call.args, call.kwargs)), values)
+        args, kwargs = rewriting.value((call.args, call.kwargs))
+        given = self._epilogue.fused_arguments(args, kwargs, values)
         try:
             results = rewriting.evaluate(fused, *given, call)
         except ValueError as error:

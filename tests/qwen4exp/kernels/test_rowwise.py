@@ -94,7 +94,7 @@ def test_experts(case, tokens, routing):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "gated"), [(1, True), (3, False), (16, True), (45, True), (259, True)]
+    ("tokens", "gated"), [(1, True), (3, False), (16, True), (17, True), (21, False)]
 )
 def test_moe_tail(case, tokens, gated):
     """A padding row's routed outputs are unset, and must stay in that row."""
