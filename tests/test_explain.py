@@ -8,6 +8,7 @@ from rich.console import Console
 
 import graphsplit
 from benchmarks.decoder import Decoder, Layer, attention
+from graphsplit.fusing.notes import NearMiss, Notes
 from graphsplit.report import Report, SplitPoint
 from graphsplit.testing import assert_splits
 from tests.support import counting, line_of, pair, scaled, wave
@@ -39,11 +40,11 @@ def test_report_of_a_decoder():
 
 
 def test_user_text_stays_text():
-    report = Report([])
-    report._rows = [SplitPoint("[bold]op[/x]", "a\x1b[31m.py:1")]
+    notes = Notes(near_misses=[NearMiss("[i]\x1b[1m", "op", "[/reason]\x1b[2J", None)])
+    report = Report([SplitPoint("[bold]op[/x]", "a\x1b[31m.py:1")], [notes], 0)
     console = Console(file=io.StringIO(), width=100)
     console.print(report)
-    assert "[bold]op[/x]" in console.file.getvalue()
+    assert all(text in console.file.getvalue() for text in ("[bold]op[/x]", "[i]", "[/reason]"))
     assert "\x1b" not in console.file.getvalue()
 
 

@@ -6,7 +6,9 @@ A run numbers its tensors as they come: those from outside when first used, and 
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +27,8 @@ from graphsplit.splitting.effects import EffectWatcher, effects_of
 from graphsplit.splitting.nodes import calls, function_of
 from graphsplit.targets import Target, sole_overload
 from graphsplit.tensors import layout_of, map_leaves
+
+_fake_tensors_lock = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -56,7 +60,7 @@ class Step:
     ) -> "Step | None":
         """None if the call cannot be put off."""
         watcher, given = EffectWatcher(), Arguments(*arguments)
-        with _torch.without_modes(lambda _: True), torch.inference_mode(False), torch.no_grad():
+        with _in_private(), torch.inference_mode(False), torch.no_grad():
             try:
                 with _torch.fake_execution(mode):
                     fakes = [*self.fakes, *map(_fake_like, new_inputs)]
@@ -96,7 +100,7 @@ class Step:
         if key not in self.scripts:
             composites = any(target.is_aten_op for target in split_points.values())
             effects = functools.cache(functools.partial(effects_of, composites=composites))
-            with _torch.without_modes(lambda _: True):
+            with _in_private():
                 graph = self._graph(outputs)
                 notes = Rewriting.apply(passes, graph, effects, split_points)
             self.scripts[key] = Script(graph, notes)
@@ -161,6 +165,13 @@ class Script:
             for index in finished:
                 del values[index]
         return self._outputs.filled(values)[0][0]
+
+
+@contextmanager
+def _in_private() -> Iterator[None]:
+    """Work on fake tensors is for one thread at a time, and no mode of the caller's may see it."""
+    with _fake_tensors_lock, _torch.without_modes(lambda _: True):
+        yield
 
 
 def _is_several(result: Any) -> bool:

@@ -24,9 +24,9 @@ from qwen4exp.ops.tiles import at, below, prefetch, read_float, rounded, take_tu
 # By tokens.
 _TILES = {
     1: Tiles(1, 4, 1024, 4, prefetches=True),
-    STREAMED_TOKENS: Tiles(16, 32, 128, 4, 4, prefetches=True),
+    STREAMED_TOKENS: Tiles(16, 32, 128, 4, 3, prefetches=True),
 }
-_SUM = Tiles(cols=512, warps=2)
+_SUM = Tiles(cols=256, warps=1)
 
 
 def mixture(shared: Tensor, weights: Tensor, routed: Tensor, gate: Tensor) -> Tensor:
