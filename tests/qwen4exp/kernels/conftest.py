@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -26,10 +28,24 @@ def case(request):
 
 @pytest.fixture(autouse=True)
 def _quick_interpreter(monkeypatch):
-    """It patches Triton's language anew at every inner call, which takes most of its time."""
+    """Most of its time goes into work that has no effect.
+
+    It patches Triton's language anew at every inner call, rebuilds its table of dtypes at every
+    op, and works out overflow checks that only its debug mode asserts.
+    """
     if not IS_INTERPRETED:
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime import interpreter
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
+    numpy_dtype, dtypes = interpreter._get_np_dtype, {}
+    monkeypatch.setattr(
+        interpreter,
+        "_get_np_dtype",
+        lambda x: dtypes[x.name] if x.name in dtypes else dtypes.setdefault(x.name, numpy_dtype(x)),
+    )
 
     run, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
 
