@@ -186,7 +186,7 @@ def turn_into(hollow: Tensor, tensor: Tensor) -> None:
     """Make that very object an alias of `tensor`. `swap_tensors` refuses weakly held ones."""
     alias = tensor.detach()
     hollow.__class__, alias.__class__ = alias.__class__, hollow.__class__
-    hollow.__dict__, alias.__dict__ = alias.__dict__, hollow.__dict__
+    hollow.__dict__.update(alias.__dict__)
     torch._C._swap_tensor_impl(hollow, alias)
 
 

@@ -27,7 +27,7 @@ class Compiled:
             self._follow_hooks()
         if self._tokens is None:
             return self._compiled(*args, **kwargs)
-        with _symbolic(self._tokens.candidates(args, kwargs)):
+        with symbolic(self._tokens.candidates(args, kwargs)):
             return self._compiled(*args, **kwargs)
 
     def _follow_hooks(self) -> None:
@@ -55,7 +55,7 @@ class Compiled:
 
 
 @contextmanager
-def _symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+def symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
     """The marks come off again, since they would affect the caller's other compilations."""
     before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
     for rank, (tensor, dim) in enumerate(token_dims):

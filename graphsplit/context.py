@@ -43,7 +43,7 @@ def metadata(**fields: Any) -> Iterator[None]:
 
     An inner block adds to the fields of the outer one.
     """
-    catch_up()
+    catch_up("a change of metadata")
     hazards.report("it sets metadata, which a replay would not do.", "set it around the call.")
     scope = hazards.current_scope()
     token = _current.set(Metadata(**(vars(_current.get()) | fields)))
@@ -52,7 +52,7 @@ def metadata(**fields: Any) -> Iterator[None]:
         scope.metadata = Metadata(**(vars(frozen) | fields))
     try:
         yield
-        catch_up()
+        catch_up("a change of metadata")
     finally:
         _current.reset(token)
         if scope:

@@ -12,6 +12,7 @@ from torch import fx
 from graphsplit import _torch, opaque
 from graphsplit.breakable.describing import describe
 from graphsplit.breakable.forward import Model, ModelCall
+from graphsplit.compiled_mode import symbolic
 from graphsplit.errors import GraphsplitError
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
@@ -59,12 +60,15 @@ def explain(
         return describe(
             ModelCall(Model(model, parsed, TokenArguments(model, parsed)), args, kwargs)
         )
+    # As `wrap` traces it: what holds at some token counts only is then not fused.
+    is_padded = engine and parsed.capture_sizes
+    token_dims = TokenArguments(model, parsed).candidates(args, kwargs) if is_padded else []
     opaque.serve(_describe)
     call = _torch.in_own_frame(model)
     findings = _Findings()
     token = _findings.set(findings)
     try:
-        with _torch.no_recompile_limit():
+        with _torch.no_recompile_limit(), symbolic(token_dims):
             traced = torch.compile(
                 call, backend=_describe, options=dict(options or {}), dynamic=False
             )

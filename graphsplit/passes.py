@@ -1,6 +1,7 @@
 """The names that a pass is written against. See docs/passes.md."""
 
 from graphsplit.fusing.declarations import Epilogue, declared_epilogues
+from graphsplit.fusing.naming import usual_name
 from graphsplit.fusing.rewriting import OpCall, Rewriting
 
-__all__ = ["Epilogue", "OpCall", "Rewriting", "declared_epilogues"]
+__all__ = ["Epilogue", "OpCall", "Rewriting", "declared_epilogues", "usual_name"]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit import registry
-from graphsplit.errors import GraphsplitError
+from graphsplit import _torch, registry
+from graphsplit.errors import GraphsplitError, summary_of
 from graphsplit.explaining import explain
 from graphsplit.targets import custom_op, named_arguments, resolve, written_arguments
 from graphsplit.tensors import clone_strided, have_same_bits, map_leaves, tensors_in
@@ -89,6 +89,8 @@ def assert_epilogue(
     for index, (result, expected) in enumerate(zip(got, wanted, strict=True)):
         if problem := _difference(result, expected, None, tolerance):
             fail(f"{f'result {index}' if got[1:] else 'its result'} {problem}")
+    if (promised := _fake_layouts(op, *ours)) != (found := _layouts(got)):
+        fail(f"its fake function gives {promised}, and its body {found}.")
     for name in before:
         sides = (tensors_in(side[name]) for side in (before, after, named))
         for old, new, expected in zip(*sides, strict=True):
@@ -98,6 +100,26 @@ def assert_epilogue(
             elif not (have_same_bits(old, new) and have_same_bits(old, expected)):
                 writer = "the op or the epilogue" if have_same_bits(old, new) else "it"
                 fail(f"{writer} writes to `{name}`, which is not in its mutates_args.")
+
+
+def _layouts(results: Any) -> str:
+    return ", ".join(
+        f"{x.dtype}{[*x.shape]} with strides "
+        f"{[stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]}"
+        for x in tensors_in(results)
+    )
+
+
+def _fake_layouts(op: _torch.OpOverload, args: Any, kwargs: Any) -> str:
+    mode = _torch.symbolic_mode()
+    args, kwargs = map_leaves(
+        lambda x: mode.from_tensor(x) if isinstance(x, Tensor) else x, (args, kwargs)
+    )
+    try:
+        with _torch.fake_execution(mode):
+            return _layouts(op(*args, **kwargs))
+    except Exception as error:
+        return summary_of(error)
 
 
 def _difference(

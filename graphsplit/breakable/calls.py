@@ -8,8 +8,7 @@ import torch
 
 from graphsplit import hazards, registry
 from graphsplit.breakable.forward import Findings, Forward, Model, ModelCall
-from graphsplit.breakable.points import SplitPoints
-from graphsplit.breakable.tracing import PaddingPlan, check_padding
+from graphsplit.breakable.tracing import PaddingPlan
 from graphsplit.context import graphs_for_call
 from graphsplit.counters import progress
 from graphsplit.devices import graph_device, has_graphs
@@ -66,7 +65,7 @@ class Breakable:
         options, inputs, forward, padding = self._model.options, call.inputs, None, None
         # Until a real call has shown what the model writes to, nothing is padded.
         written = self._written.get(structure) if options.capture_sizes else None
-        if written is not None and (found := self._tokens(call, written)):
+        if written is not None and (found := call.tokens(written)):
             token_dims, count = found
             progress.token_count = count
             if (size := options.padded_size(count)) is None:
@@ -97,27 +96,12 @@ class Breakable:
         if not options.capture_sizes or written is None or structure in self._written:
             return
         _remember(self._written, structure, written)
-        if (found := self._tokens(call, written)) and (size := options.padded_size(found[1])):
+        if (found := call.tokens(written)) and (size := options.padded_size(found[1])):
             padded = self._padded(runner, call, structure, *found, size)
             trusts_an_op = padded and padded.plan and padded.plan.trusts_an_op
             # torch's own kernels need no warming up at each size.
             if padded and graphs != "full" and (size == found[1] or not trusts_an_op):
                 runner.skip_trial(padded, call.inputs)
-
-    def _tokens(self, call: ModelCall, written: Sequence[int]) -> tuple[dict[int, int], int] | None:
-        """The token dims by the position of an input, and the count."""
-        arguments = self._model.arguments
-        positions = {id(tensor): index for index, tensor in enumerate(call.contents.tensors)}
-        fixed = () if arguments.are_named else {*written, *call.contents.pinned}
-        found = [
-            (positions[id(tensor)], dim, tensor.size(dim))
-            for tensor, dim in arguments.candidates(call.args, call.kwargs)
-            if positions[id(tensor)] not in fixed
-        ]
-        if not found:
-            return None
-        count = found[0][2]
-        return {index: dim for index, dim, size in found if size == count}, count
 
     def _padded(
         self,
@@ -155,15 +139,7 @@ class Breakable:
         else:
             if objection and len(plans) == _MAX_PADDING_CHECKS:
                 return objection
-            plan = check_padding(
-                self._model.function,
-                (call.args, call.kwargs),
-                {id(call.inputs[index]): dim for index, dim in token_dims.items()},
-                count,
-                SplitPoints(self._model.options),
-                call.fuser,
-                call.tracked,
-            )
+            plan = call.check_padding(token_dims, count)
             _remember(self._plans, key, [*plans, plan])
         return plan.refusal or plan.guards.objection(size) or plan
 

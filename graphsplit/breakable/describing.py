@@ -1,6 +1,6 @@
 """For `explain`: one trial run of an uncompiled model, which lists what it meets."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from graphsplit import registry
@@ -13,10 +13,7 @@ from graphsplit.runtime.trial import Trial
 from graphsplit.source import calling_line
 from graphsplit.unmatched import warn_unmatched
 
-_UNMARKED = (
-    "no function marked with `@graphsplit.fusible` has both the op and its epilogue, with only "
-    "calls between them that can be put off."
-)
+_UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
 
 
 class _Listing(Trial):
@@ -52,17 +49,30 @@ def describe(call: ModelCall) -> Report:
     assert forward.findings is not None
     warn_unmatched(call.model.options, forward.findings.matched)
     rows = [*(Uncaptured(each.cause, each.source) for each in trial.scope.found), *trial.rows]
-    unmarked = Notes(near_misses=_unmarked(call, trial.seen.custom_ops))
-    return Report(rows, [call.fuser.notes, unmarked], 0)
+    notes = _padded_notes(call, forward.findings.written) or call.fuser.notes
+    return Report(rows, [notes, Notes(near_misses=_unseen(call, trial.seen.custom_ops))], 0)
 
 
-def _unmarked(call: ModelCall, ran: dict[str, str | None]) -> list[NearMiss]:
-    """For each op that ran where the passes could not see what follows it."""
-    notes = call.fuser.notes
-    noted = {x.op for x in notes.fusions} | {x.op for x in notes.near_misses}
-    noted |= call.fuser.seen_to_the_end
-    return [
-        NearMiss(name, op, _UNMARKED, ran[op])
-        for name, epilogue in registry.epilogues.items()
-        if name in call.fuser.passes and (op := epilogue.op.name()) in ran and op not in noted
-    ]
+def _padded_notes(call: ModelCall, written: Sequence[int] | None) -> Notes | None:
+    """Later calls are padded, and then only what holds at every size is fused."""
+    options, fused = call.model.options, call.fuser.notes.fusions
+    found = fused and options.capture_sizes and written is not None and call.tokens(written)
+    if not found or found[1] < 2 or not options.padded_size(found[1]):
+        return None
+    plan = call.check_padding(*found)
+    return None if plan.refusal else plan.notes
+
+
+def _unseen(call: ModelCall, ran: dict[str, str | None]) -> list[NearMiss]:
+    """For each op with an epilogue that only ran where no pass could see what follows it."""
+    fuser, misses = call.fuser, []
+    noted = {x.op for x in fuser.notes.fusions} | {x.op for x in fuser.notes.near_misses}
+    for name, epilogue in registry.epilogues.items():
+        op = epilogue.op.name()
+        if name not in fuser.passes or op not in ran or op in noted:
+            continue
+        if op not in fuser.ops:
+            misses.append(NearMiss(name, op, _UNMARKED, ran[op]))
+        elif reason := fuser.ops[op]:
+            misses.append(NearMiss(name, op, f"{reason.cause} {reason.fix}", reason.source))
+    return misses

@@ -1,7 +1,7 @@
 """One call of an uncompiled model, as a function that the runner can record."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -13,11 +13,12 @@ from graphsplit.breakable.breaks import Padding
 from graphsplit.breakable.outputs import Outputs
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
-from graphsplit.breakable.tracing import PaddingPlan
+from graphsplit.breakable.tracing import PaddingPlan, check_padding
 from graphsplit.contents import Contents, Tracked
 from graphsplit.errors import CaptureError, Reason
-from graphsplit.fusing.deferring import Fuser, Traces
 from graphsplit.fusing.discovery import selected_passes
+from graphsplit.fusing.fuser import Fuser
+from graphsplit.fusing.traces import Traces
 from graphsplit.holders import state_of
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
@@ -61,6 +62,32 @@ class ModelCall:
 
     def run(self) -> list[Any]:
         return [[self.fuser.around(self.model.function)(*self.args, **self.kwargs)]]
+
+    def tokens(self, written: Sequence[int]) -> tuple[dict[int, int], int] | None:
+        """The token dims by the position of an input, and the count."""
+        arguments = self.model.arguments
+        positions = {id(tensor): index for index, tensor in enumerate(self.contents.tensors)}
+        fixed = () if arguments.are_named else {*written, *self.contents.pinned}
+        found = [
+            (positions[id(tensor)], dim, tensor.size(dim))
+            for tensor, dim in arguments.candidates(self.args, self.kwargs)
+            if positions[id(tensor)] not in fixed
+        ]
+        if not found:
+            return None
+        count = found[0][2]
+        return {index: dim for index, dim, size in found if size == count}, count
+
+    def check_padding(self, token_dims: Mapping[int, int], count: int) -> PaddingPlan:
+        return check_padding(
+            self.model.function,
+            (self.args, self.kwargs),
+            {id(self.inputs[index]): dim for index, dim in token_dims.items()},
+            count,
+            SplitPoints(self.model.options),
+            self.fuser,
+            self.tracked,
+        )
 
     def tracked(self, args: Any, kwargs: Any) -> Tracked:
         roots = self.model.state() | self.model.arguments.named(args, kwargs)
@@ -130,8 +157,8 @@ class Forward:
         before, state = call.tracked(args, kwargs), call.model.state()
         copied = {storage_address(given[index]) for index in call.contents.loose}
         splitter = Splitter(executor, SplitPoints(options), live, copied, padding)
-        # A pass that fused nothing at a symbolic size has not been checked for padding.
-        fuser = call.fuser.only(plan.passes) if plan else call.fuser
+        # What was not fused at a symbolic size has not been checked for padding.
+        fuser = replace(call.fuser, allowed=plan.sites) if plan else call.fuser
         output = splitter.run(fuser.around(call.model.function), args, kwargs)
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
         if changed := before.first_change() or next(rebound, None):

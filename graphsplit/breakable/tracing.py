@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from graphsplit.breakable.points import SplitPoints, flat_arguments, indexes_by_
 from graphsplit.contents import Tracked
 from graphsplit.diverting import Diversions, can_divert
 from graphsplit.errors import Reason, summary_of
-from graphsplit.fusing.deferring import Fuser
+from graphsplit.fusing.fuser import Fuser, Sites
+from graphsplit.fusing.notes import Notes
+from graphsplit.fusing.traces import Traces
 from graphsplit.intercepting import Interceptor
 from graphsplit.padding.rows import Cut, Rows
 from graphsplit.padding.rules import PICKS_ROWS, RowChecker
@@ -47,8 +49,8 @@ class PaddingPlan:
     calls: list[PlannedCall] = field(default_factory=list)
     outputs: list[Rows | None] = field(default_factory=list)
     trusts_an_op: bool = False
-    passes: Collection[str] = ()
-    """Those that fused something."""
+    notes: Notes = field(default_factory=Notes)
+    sites: Sites = field(default_factory=dict)
 
 
 def check_padding(
@@ -65,7 +67,7 @@ def check_padding(
     size = _torch.new_size(mode, count)
     tracer = _Tracer(Tokens([size.node.expr]), mode, points)
     plan = PaddingPlan(Guards(()), calls=tracer.calls)
-    fuser = fuser.on_fakes(mode)
+    fuser = replace(fuser, traces=Traces(mode))
     inputs: dict[int, Tensor] = {}
 
     def stand_in(leaf: Any) -> Any:
@@ -99,7 +101,7 @@ def check_padding(
     guards = tracer.guards()
     plan.refusal = tracer.problem.reason if tracer.problem else None
     plan.trusts_an_op = tracer.trusts_an_op
-    plan.passes = {fusion.name for fusion in fuser.notes.fusions}
+    plan.notes, plan.sites = fuser.notes, fuser.sites
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
     else:

@@ -68,15 +68,25 @@ def declared_epilogues() -> list[Epilogue]:
 def _paired_arguments(
     op: _torch.OpOverload, fused: _torch.OpOverload
 ) -> tuple[dict[str, str], list[str]]:
-    """By name if `fused` has all the names, which lets its operands precede any defaults."""
+    """By position, or else by name, which lets the operands precede arguments with defaults."""
     ours, theirs = ({a.name: a.type for a in _torch.schema_of(x).arguments} for x in (op, fused))
-    shared = dict(zip(ours, ours if ours.keys() <= theirs.keys() else theirs, strict=False))
-    if op is fused or [theirs[name] for name in shared.values()] != list(ours.values()):
+    readings = [
+        dict(zip(ours, names, strict=True))
+        for names in dict.fromkeys([(*ours,), (*theirs,)[: len(ours)]])
+        if [theirs.get(name) for name in names] == list(ours.values())
+    ]
+    if len(readings) > 1:
+        raise GraphsplitError(
+            f"by name, {fused.name()} takes the arguments of {op.name()} as {[*ours]}, but by "
+            f"position as {[*readings[1].values()]}. Give them the same names and put them first."
+        )
+    if op.name() == fused.name() or not readings:
         raise GraphsplitError(
             f"the fused op must be another op that takes the arguments of {op.name()}, and then "
             f"the epilogue's operands.\n    op:    {_torch.schema_of(op)}\n"
             f"    fused: {_torch.schema_of(fused)}"
         )
+    (shared,) = readings
     written = {shared[name] for name in written_arguments(op)}
     if written != set(written_arguments(fused)):
         raise GraphsplitError(

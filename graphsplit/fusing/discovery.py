@@ -33,7 +33,10 @@ def _offers() -> list[Callable[[], Passes]]:
     offers = []
     for point in sorted(entry_points(group="graphsplit.passes"), key=lambda point: point.name):
         try:
-            offers.append(point.load())
+            offer = point.load()
+            if not isinstance(offer(), Mapping):
+                raise TypeError("it must return a dict from names to passes")
+            offers.append(offer)
         except Exception as error:
             warn(
                 f"leaving out the passes of {point.value}, which failed to load "

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
@@ -17,11 +18,20 @@ class Handler(Protocol):
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a marked function."""
 
-    def catch_up(self) -> None:
+    def catch_up(self, why: str | None) -> None:
         """Make the calls that have been put off."""
 
 
-handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
+_handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
+
+
+@contextmanager
+def handled_by(current: Handler | None) -> Iterator[None]:
+    token = _handler.set(current)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
 
 
 def fusible(function: _Function) -> _Function:
@@ -37,7 +47,7 @@ def fusible(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def marked(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (current := handler.get()) is None:
+        if torch.compiler.is_dynamo_compiling() or (current := _handler.get()) is None:
             return function(*args, **kwargs)
         return current.call(function, args, kwargs)
 
@@ -46,7 +56,7 @@ def fusible(function: _Function) -> _Function:
     return cast(_Function, marked)
 
 
-def catch_up() -> None:
+def catch_up(why: str) -> None:
     """Call this before changing anything that an op's body reads."""
-    if (current := handler.get()) is not None:
-        current.catch_up()
+    if (current := _handler.get()) is not None:
+        current.catch_up(why)

@@ -8,6 +8,9 @@ from graphsplit import _torch
 from graphsplit.errors import Reason
 from graphsplit.tensors import may_overlap, storage_address
 
+Site = tuple[str, int]
+"""The name of a pass, and the position of a call in the graph before any pass."""
+
 INPUTS_OVERLAP = Reason(
     "an input that a fused op reads shares memory with one that the call writes to.",
     'pass a clone, or set the "passes" option to [].',
@@ -36,13 +39,15 @@ class NearMiss:
 class Notes:
     fusions: list[Fusion] = field(default_factory=list)
     near_misses: list[NearMiss] = field(default_factory=list)
+    sites: set[Site] = field(default_factory=set)
+    """Of the fusions."""
     apart: set[tuple[int, int]] = field(default_factory=set)
     """Pairs of inputs: a read of the first was moved past a write to the second."""
 
-    def given_up(self) -> list[NearMiss]:
+    def given_up(self) -> "Notes":
         """For a call for which they do not hold."""
         lost = [NearMiss(x.name, x.op, INPUTS_OVERLAP.cause, x.source) for x in self.fusions]
-        return lost + self.near_misses
+        return Notes(near_misses=lost + self.near_misses)
 
     def hold_for(self, inputs: Sequence[Any]) -> bool:
         """Tracing saw those inputs in separate memory, but nothing guards that."""

@@ -11,7 +11,8 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit.errors import GraphsplitError, summary_of
 from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.notes import Fusion, NearMiss, Notes
+from graphsplit.fusing.naming import usual_name
+from graphsplit.fusing.notes import Fusion, NearMiss, Notes, Site
 from graphsplit.intercepting import Interceptor
 from graphsplit.modes import Modes
 from graphsplit.source import source_of_node
@@ -22,7 +23,6 @@ from graphsplit.splitting.nodes import (
     calls,
     function_of,
     input_values,
-    name_of,
     value_of,
 )
 from graphsplit.targets import named_arguments, sole_overload, written_by
@@ -57,39 +57,15 @@ class Rewriting:
         graph: fx.Graph,
         effects_of: Callable[[fx.Node], Effects],
         split_points: Collection[Hashable],
+        allowed: Collection[Site] | None,
     ) -> None:
         self.graph, self._effects_of, self._split_points = graph, effects_of, split_points
         self._inputs = [value_of(node) for node in graph.find_nodes(op="placeholder")]
-        self._pass_name = ""
-        self._fusions: dict[fx.Node, Fusion] = {}
+        self._pass_name, self._allowed = "", allowed
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._fusions: dict[Site, Fusion] = {}
         self._misses: dict[fx.Node, list[NearMiss]] = {}
         self._apart: set[tuple[int, int]] = set()
-
-    @classmethod
-    def apply(
-        cls,
-        passes: Passes,
-        graph: fx.Graph,
-        effects_of: Callable[[fx.Node], Effects],
-        split_points: Collection[Hashable],
-    ) -> Notes:
-        """For graphsplit's own use."""
-        if not passes:
-            return Notes()
-        self = cls(graph, effects_of, split_points)
-        self._follow_writes()
-        for self._pass_name, run in passes.items():
-            try:
-                run(self)
-            except UnsplittableError:
-                raise
-            except Exception as error:
-                raise GraphsplitError(
-                    f"the pass {self._pass_name} failed ({summary_of(error)}). Tell its author, "
-                    'and leave it out with the "passes" option.'
-                ) from error
-        misses = [miss for each in self._misses.values() for miss in each]
-        return Notes([*self._fusions.values()], misses, self._apart)
 
     def value(self, argument: Any) -> Any:
         """With each node's fake tensor, or symbolic number, in place of the node."""
@@ -97,7 +73,10 @@ class Rewriting:
 
     def calls_of(self, op: Any) -> list[fx.Node]:
         """Of an overload, however it is spelled."""
-        return [node for node in calls(self.graph) if sole_overload(node.target) is op]
+        # By name: torch makes new objects for an op once an older definition of it is freed.
+        overloads = {node: sole_overload(node.target) for node in calls(self.graph)}
+        found = [node for node, its in overloads.items() if its and its.name() == op.name()]
+        return [x for x in found if self._allowed is None or self._site(x) in self._allowed]
 
     def is_split_point(self, node: fx.Node) -> bool:
         return any(key in self._split_points for key in self._effects_of(node).keys)
@@ -151,6 +130,7 @@ class Rewriting:
         kind = "call_method" if isinstance(target, str) else "call_function"
         with self.graph.inserting_before(before):
             node = self.graph.create_node(kind, target, tuple(args), dict(kwargs))
+        self._positions[node] = self._positions[before]
         node.meta = {key: before.meta.get(key) for key in ("modes", "stack_trace")}
         node.meta["example_value"] = self.rerun(node, *argument_values(node))
         return node
@@ -177,15 +157,38 @@ class Rewriting:
     def note_fusion(self, call: fx.Node) -> None:
         """`explain` lists it, in place of any near miss at the same call."""
         self._misses.pop(call, None)
-        self._fusions[call] = Fusion(self._pass_name, _op_name(call), source_of_node(call))
+        fusion = Fusion(self._pass_name, _op_name(call), source_of_node(call))
+        self._fusions[self._site(call)] = fusion
 
     def note_near_miss(self, call: fx.Node, reason: str, culprit: fx.Node) -> None:
         source = source_of_node(culprit) or source_of_node(call)
         miss = NearMiss(self._pass_name, _op_name(call), reason, source)
         self._misses.setdefault(call, []).append(miss)
 
+    def _site(self, call: fx.Node) -> Site:
+        return self._pass_name, self._positions[call]
+
     def _inputs_in(self, memory: set[int]) -> Iterable[int]:
         return [index for index, value in enumerate(self._inputs) if storage_ids(value) & memory]
+
+
+class _PassRunner(Rewriting):
+    def run(self, passes: Passes) -> Notes:
+        self._follow_writes()
+        for name, rewrite in passes.items():
+            self._pass_name = name
+            try:
+                if self._allowed is None or any(name == site[0] for site in self._allowed):
+                    rewrite(self)
+            except UnsplittableError:
+                raise
+            except Exception as error:
+                raise GraphsplitError(
+                    f"the pass {name} failed ({summary_of(error)}). Tell its author, and leave it "
+                    'out with the "passes" option.'
+                ) from error
+        misses = [miss for each in self._misses.values() for miss in each]
+        return Notes([*self._fusions.values()], misses, set(self._fusions), self._apart)
 
     def _follow_writes(self) -> None:
         """After `y.mul_(2)`, a trace goes on naming `y`. Passes follow values, not names."""
@@ -198,6 +201,16 @@ class Rewriting:
             is_given = isinstance(value, Tensor) and any(x is value for x in input_values(node))
             if is_given and storage_ids(value) & self._effects_of(node).writes:
                 newest[id(value)] = node
+
+
+def run_passes(
+    passes: Passes,
+    graph: fx.Graph,
+    effects_of: Callable[[fx.Node], Effects],
+    split_points: Collection[Hashable],
+    allowed: Collection[Site] | None = None,
+) -> Notes:
+    return _PassRunner(graph, effects_of, split_points, allowed).run(passes) if passes else Notes()
 
 
 class _Reporter(Interceptor):
@@ -223,4 +236,4 @@ class _Reporter(Interceptor):
 
 def _op_name(call: fx.Node) -> str:
     op = sole_overload(call.target)
-    return name_of(call) if op is None else _torch.schema_of(op).name
+    return usual_name(call) if op is None else _torch.schema_of(op).name

@@ -4,7 +4,6 @@ A run numbers its tensors as they come: those from outside when first used, and 
 """
 
 import functools
-import itertools
 import operator
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -19,16 +18,23 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from graphsplit import _torch
 from graphsplit.arguments import Arguments, Slot
 from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.notes import Notes
-from graphsplit.fusing.rewriting import Rewriting
+from graphsplit.fusing.notes import Notes, Site
+from graphsplit.fusing.rewriting import run_passes
 from graphsplit.modes import Modes
 from graphsplit.source import calling_from, calling_line, source_of_node
 from graphsplit.splitting.effects import EffectWatcher, effects_of
 from graphsplit.splitting.nodes import calls, function_of
 from graphsplit.targets import Target, sole_overload
-from graphsplit.tensors import layout_of, map_leaves
+from graphsplit.tensors import SYMBOLIC, layout_of, map_leaves
 
+_MAX_STEPS = 16384
+_CONSTANTS = {bool, float, complex, str, type(None), type(...)}
+_CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _fake_tensors_lock = threading.RLock()
+
+
+class CannotDeferError(Exception):
+    """With what stands in the way, unless that is the call itself."""
 
 
 @dataclass(eq=False)
@@ -40,7 +46,7 @@ class Step:
     arguments: Any = None
     """Its args and kwargs, with a slot for each tensor."""
     result: Any = None
-    """None, a slot, or a sequence of those. A call that hands back an argument has its slot."""
+    """None, a slot, or a sequence of those. An in-place call has its argument's slot."""
     fakes: tuple[Tensor, ...] = ()
     """Of the whole run so far, by number."""
     inputs: tuple[int, ...] = ()
@@ -50,59 +56,20 @@ class Step:
     """None for a call that cannot be put off."""
     scripts: dict[Hashable, "Script"] = field(default_factory=dict)
 
-    def examine(
-        self,
-        function: Any,
-        arguments: Any,
-        new_inputs: Sequence[Tensor],
-        mode: _torch.FakeTensorMode,
-        device: torch.device,
-    ) -> "Step | None":
-        """None if the call cannot be put off."""
-        watcher, given = EffectWatcher(), Arguments(*arguments)
-        with _in_private(), torch.inference_mode(False), torch.no_grad():
-            try:
-                with _torch.fake_execution(mode):
-                    fakes = [*self.fakes, *map(_fake_like, new_inputs)]
-                    # Other runs share the fakes, and the call may change their layout in place.
-                    aliases = {number: fakes[number].detach() for number in given.slots}
-                    args, kwargs = given.filled(aliases)
-                    with watcher.seeing_ops():
-                        result = function(*args, **kwargs)
-            except Exception:
-                return None  # The real call will raise its own error, if it has one.
-        effects, inputs = watcher.effects, range(len(self.fakes), len(fakes))
-        results = [x for x in (result if _is_several(result) else [result]) if x is not None]
-        if (
-            not all(type(x) is _torch.FakeTensor and x.layout is torch.strided for x in results)
-            or any(x.device != device or x.is_conj() or x.is_neg() for x in results)
-            or not (results or effects.launches)
-            or free_unbacked_symbols(results)
-            or effects.syncs
-            or any(torch.Tag.nondeterministic_seeded in op.tags for op in watcher.ops)
-            or any(_form(alias) != _form(fakes[number]) for number, alias in aliases.items())
-        ):
-            return None
-        numbers = {id(alias): number for number, alias in aliases.items()}
-
-        def slot(value: Any) -> Slot | None:
-            if value is not None and numbers.setdefault(id(value), len(fakes)) == len(fakes):
-                fakes.append(value)
-            return None if value is None else Slot(numbers[id(value)])
-
-        result, inputs_so_far = map_leaves(slot, result), (*self.inputs, *inputs)
-        return Step(self, function, arguments, result, (*fakes,), inputs_so_far, calling_line())
-
     def script(
-        self, outputs: tuple[int, ...], passes: Passes, split_points: Mapping[Hashable, Target]
+        self,
+        outputs: tuple[int, ...],
+        passes: Passes,
+        split_points: Mapping[Hashable, Target],
+        allowed: frozenset[Site] | None,
     ) -> "Script":
-        key = outputs, *passes
+        key = outputs, allowed, *passes
         if key not in self.scripts:
             composites = any(target.is_aten_op for target in split_points.values())
             effects = functools.cache(functools.partial(effects_of, composites=composites))
             with _in_private():
                 graph = self._graph(outputs)
-                notes = Rewriting.apply(passes, graph, effects, split_points)
+                notes = run_passes(passes, graph, effects, split_points, allowed)
             self.scripts[key] = Script(graph, notes)
         return self.scripts[key]
 
@@ -134,6 +101,69 @@ class Step:
         return graph
 
 
+class Traces:
+    """What one model's marked functions have done so far."""
+
+    def __init__(self, mode: _torch.FakeTensorMode | None = None) -> None:
+        """With a `mode`, the model itself runs on its fake tensors."""
+        self._mode = mode
+        self._starts: dict[Hashable, Step] = {}
+        self._step_count = 0
+
+    def start(self, key: Hashable) -> Step:
+        if self._step_count > _MAX_STEPS:
+            self._starts, self._step_count = {}, 0
+        return self._starts.get(key) or self._starts.setdefault(key, Step())
+
+    def examine(
+        self,
+        step: Step,
+        function: Any,
+        arguments: Any,
+        new_inputs: Sequence[Tensor],
+        device: torch.device,
+    ) -> Step | None:
+        """None if the call cannot be put off."""
+        self._mode, self._step_count = self._mode or _torch.symbolic_mode(), self._step_count + 1
+        watcher, given = EffectWatcher(), Arguments(*arguments)
+        with _in_private(), torch.inference_mode(False), torch.no_grad():
+            try:
+                with _torch.fake_execution(self._mode):
+                    fakes = [*step.fakes, *map(_fake_like, new_inputs)]
+                    # Other runs share the fakes, and the call may change their layout in place.
+                    aliases = {number: fakes[number].detach() for number in given.slots}
+                    args, kwargs = given.filled(aliases)
+                    with watcher.seeing_ops():
+                        result = function(*args, **kwargs)
+            except Exception:
+                return None  # The real call will raise its own error, if it has one.
+        effects, inputs = watcher.effects, range(len(step.fakes), len(fakes))
+        results = [x for x in (result if _is_several(result) else [result]) if x is not None]
+        if (
+            not all(type(x) is _torch.FakeTensor and x.layout is torch.strided for x in results)
+            or any(
+                x.device != device or x.is_conj() or x.is_neg() or x.requires_grad for x in results
+            )
+            or not (results or effects.launches)
+            or free_unbacked_symbols(results)
+            or effects.syncs
+            or any(torch.Tag.nondeterministic_seeded in op.tags for op in watcher.ops)
+            or any(_form(alias) != _form(fakes[number]) for number, alias in aliases.items())
+        ):
+            return None
+        # Only an in-place call is sure to hand back its argument. `contiguous` goes by strides,
+        # and those of a fake tensor may be off.
+        numbers = {id(x): n for n, x in aliases.items() if _torch.storage_id(x) in effects.writes}
+
+        def slot(value: Any) -> Slot | None:
+            if value is not None and numbers.setdefault(id(value), len(fakes)) == len(fakes):
+                fakes.append(value)
+            return None if value is None else Slot(numbers[id(value)])
+
+        result, inputs_so_far = map_leaves(slot, result), (*step.inputs, *inputs)
+        return Step(step, function, arguments, result, (*fakes,), inputs_so_far, calling_line())
+
+
 class Script:
     """A graph's calls. Each is made from the line that the user wrote it on."""
 
@@ -155,16 +185,37 @@ class Script:
             )
             for node in calls(graph)
         ]
-        self._outputs = arguments(graph.output_node())
+        self._outputs = arguments(graph.output_node()).slots
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = dict(zip(itertools.count(), inputs))
-        for function, arguments, slot, finished in self._calls:
-            values[slot] = function(*arguments.filled(values))
-            # A recording reuses pool memory only as early as it is let go here.
-            for index in finished:
-                del values[index]
-        return self._outputs.filled(values)[0][0]
+    def run(self, inputs: Sequence[Tensor], outputs: dict[int, Tensor]) -> None:
+        """Fills `outputs`, by position: if a call raises, with those that there are."""
+        values = dict(enumerate(inputs))
+        try:
+            for function, arguments, slot, finished in self._calls:
+                values[slot] = function(*arguments.filled(values))
+                # A recording reuses pool memory only as early as it is let go here.
+                for index in finished:
+                    del values[index]
+        finally:
+            outputs |= {i: values[slot] for i, slot in enumerate(self._outputs) if slot in values}
+
+
+def key_of(value: Any) -> Any:
+    """Of arguments in which slots stand for the tensors."""
+    kind = type(value)
+    if kind is Slot or kind is int:
+        return value
+    if kind in _CONSTANTS:
+        return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0.
+    if isinstance(value, SYMBOLIC):
+        return kind, value.node.expr
+    if isinstance(value, tuple | list):
+        return kind, *map(key_of, value)
+    if kind is dict:
+        return kind, key_of([*value.items()])
+    if kind is slice:
+        return kind, key_of((value.start, value.stop, value.step))
+    raise CannotDeferError
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.rewriting import Rewriting
+from graphsplit.fusing.rewriting import run_passes
 from graphsplit.program import Program
 from graphsplit.splitting import rewrites
 from graphsplit.splitting.effects import Effects, effects_of
@@ -49,7 +49,7 @@ def split_graph(
     rewrites.unpack_results(graph)
     composites = any(target.is_aten_op for target in targets.values())
     examined = functools.cache(functools.partial(effects_of, composites=composites))
-    notes = Rewriting.apply(passes or {}, graph, examined, targets)
+    notes = run_passes(passes or {}, graph, examined, targets)
     effects = {node: examined(node) for node in calls(graph)}
     written = set().union(*(effect.writes for effect in effects.values()))
     rewrites.use_written_tensors(graph, written)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from graphsplit.passes import Rewriting, declared_epilogues
-from graphsplit_passes.epilogues.fusing import fuse
+from graphsplit_passes.epilogues.attempts import fuse
 
 __all__ = ["passes"]
 
@@ -15,8 +15,8 @@ def passes() -> dict[str, Callable[[Rewriting], None]]:
     ordered: dict[str, Callable[[Rewriting], None]] = {}
     while waiting:
         # An op's longest epilogue goes first, and that of a fused op after the one that makes it.
-        unmade = {each.fused for each in waiting}
-        chosen = next((each for each in waiting if each.op not in unmade), waiting[0])
+        unmade = {each.fused.name() for each in waiting}
+        chosen = next((each for each in waiting if each.op.name() not in unmade), waiting[0])
         waiting.remove(chosen)
         ordered[chosen.fused.name()] = functools.partial(fuse, chosen)
     return ordered

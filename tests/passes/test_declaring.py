@@ -14,7 +14,7 @@ from graphsplit import GraphsplitError
 from graphsplit.fusing import discovery
 from graphsplit.testing import assert_epilogue
 from tests.passes.support import added, attend, attended, check, gated, normed, program, project
-from tests.support import accumulate, warned
+from tests.support import accumulate, contiguous_like_input, warned
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,6 +44,14 @@ def test_both_ops_must_write_to_the_same_arguments():
 
     with pytest.raises(GraphsplitError, match=r"mutates_args=\['kv'\]"):
         graphsplit.epilogue(attend, fused=forgets)
+
+
+def test_names_and_positions_that_disagree_are_refused():
+    @graphsplit.split_op("fusing::shifted", mutates_args=("kv",))
+    def shifted(q: Tensor, kv: Tensor, cache: Tensor) -> Tensor: ...
+
+    with pytest.raises(GraphsplitError, match=r"by name.*'cache'\], but by position.*'kv'\]"):
+        graphsplit.epilogue(attend, fused=shifted)
 
 
 def test_a_redefined_op_loses_its_epilogue():
@@ -87,6 +95,10 @@ def test_the_check_passes_right_ops_and_changes_nothing(device, dtype):
         (lambda out, cache, gate: out.index_fill(0, torch.tensor(2), torch.nan), "it is nan"),
         (lambda out, cache, gate: (cache[1, 2].add_(1), out)[1], "leaves in `cache` differs in 1 "),
         (lambda out, cache, gate: (gate.neg_(), out)[1], "it writes to `gate`"),
+        (
+            lambda out, cache, gate: out.t().contiguous().t(),
+            r"fake .*\[6, 1\], and its body .*\[1, 4",
+        ),
     ],
 )
 def test_the_check_fails_wrong_ops(fault, message):
@@ -94,6 +106,7 @@ def test_the_check_fails_wrong_ops(fault, message):
     def wrong(q: Tensor, cache: Tensor, gate: Tensor) -> Tensor:
         return fault(attended(q, cache) * gate, cache, gate)
 
+    wrong.register_fake(contiguous_like_input)
     graphsplit.epilogue(attend, fused=wrong)(lambda out, gate: out * gate)
     with pytest.raises(AssertionError, match=message):
         assert_epilogue(wrong, torch.randn(3, 4, 6).unbind())
@@ -106,13 +119,14 @@ def test_the_check_fails_nan_on_both_sides():
 
 THIRD_PARTY = """
 import torch
+from graphsplit.passes import usual_name
 
 def passes():
     return {"doubling": doubling}
 
 def doubling(rewriting):
     for node in list(rewriting.graph.nodes):
-        if getattr(node.target, "__name__", "") == "add" and node.args[0] is node.args[1]:
+        if usual_name(node) == "add" and node.args[0] is node.args[1]:
             rewriting.note_fusion(node)
             rewriting.replace(node, rewriting.insert(torch.mul, (node.args[0], 2), {}, node))
             rewriting.graph.erase_node(node)
@@ -141,9 +155,13 @@ def test_a_third_partys_pass(wrapped, install):
     check(wrapped, model, fusions=["doubling"], passes=["doubling"])
 
 
-def test_a_package_that_fails_to_load_is_left_out(breakable, install):
-    install("import missing_dependency")
-    with warned("leaving out the passes of .*missing_dependency"):
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("import missing_dependency", "missing_dependency"), ("passes = list", "must return a dict")],
+)
+def test_a_package_that_fails_to_load_is_left_out(breakable, install, source, cause):
+    install(source)
+    with warned(f"leaving out the passes of .*{cause}"):
         check(breakable, program("project(x) + g"), fusions=["added"])
 
 

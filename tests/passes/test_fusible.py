@@ -2,15 +2,16 @@
 
 import dataclasses
 
+import numpy
 import pytest
 import torch
 from torch import Tensor
 
 import graphsplit
 from graphsplit.diverting import Diversions
-from graphsplit.fusing.traces import Step
+from graphsplit.fusing.traces import Traces
 from tests.passes.support import attend, bodies, check, program, project
-from tests.support import Machine, line_of, scaled, warned
+from tests.support import Machine, contiguous_like_input, line_of, scaled, warned
 
 
 def arguments(machine):
@@ -36,8 +37,8 @@ def test_layers_share_a_trace_and_their_python_still_runs(breakable, monkeypatch
             x = layer(x, cache)
         return x
 
-    examined, examine = [], Step.examine
-    monkeypatch.setattr(Step, "examine", lambda *args: examined.append(0) or examine(*args))
+    examined, examine = [], Traces.examine
+    monkeypatch.setattr(Traces, "examine", lambda *args: examined.append(0) or examine(*args))
     layers = torch.nn.ModuleList(Layer(6, 6, device=breakable.device) for _ in range(5))
     factors = iter([1, 1, 2, 1, 2] * 8)
     bodies.clear()
@@ -86,6 +87,80 @@ def test_calls_that_cannot_be_put_off(breakable, body):
     for _ in range(2):
         torch.testing.assert_close((fast(*ours), ours), (model(*theirs), theirs))
     assert bodies == {"gated": 2, "attend": 2}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y.contiguous().zero_(); y",
+        "y.contiguous().view(-1)",
+        "y.reshape(-1).add_(1); y",
+        "y * y.stride(0) + y.is_contiguous()",
+    ],
+)
+def test_a_result_with_other_strides_than_its_fake(breakable, body):
+    @torch.library.custom_op("fusing::by_columns", mutates_args=())
+    def by_columns(x: Tensor) -> Tensor:
+        return x.t().contiguous().t()
+
+    by_columns.register_fake(contiguous_like_input)
+    check(breakable, program("y = torch.ops.fusing.by_columns(x); " + body), fusions=[])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_code_that_no_function_mode_sees(breakable):
+    @graphsplit.fusible
+    def model(x, g, cache):
+        g.add_(1)
+        return traced(g) + traced(attend(x, cache) * g.sigmoid())
+
+    traced = torch.jit.trace(lambda x: x * 2, breakable.randn(4, 6))
+    check(breakable, model, fusions=["gated"])
+
+
+def test_an_array_that_is_refilled_and_an_attribute_of_a_result():
+    @graphsplit.fusible
+    def model(x):
+        array = numpy.zeros(3, numpy.float32)
+        for step in range(3):
+            array[:] = step
+            x = x + torch.from_numpy(array)
+        x = x + 1
+        x.note = "kept"
+        return x
+
+    result = graphsplit.wrap(model, "breakable")(torch.zeros(3))
+    assert (result.tolist(), result.note) == ([4] * 3, "kept")
+
+
+def test_explain_names_what_made_the_calls_early(breakable):
+    @graphsplit.fusible
+    def model(x, g, cache):
+        y = attend(x, cache)
+        noise = torch.rand_like(g)
+        return y * noise.sigmoid()
+
+    fast = breakable.compile(model)
+    (miss,) = graphsplit.explain(fast, *arguments(breakable)).near_misses
+    assert ("because of `rand_like`" in miss.reason, miss.source) == (True, line_of(model, "rand_"))
+    fast, (x, g, _) = breakable.compile(program("g + project(x)")), arguments(breakable)
+    with torch.enable_grad():
+        (miss, *_) = graphsplit.explain(fast, x, g.requires_grad_(), None).near_misses
+    assert "because of gradients" in miss.reason
+
+
+def test_an_error_in_a_body_spoils_only_what_follows_it(breakable):
+    @graphsplit.fusible
+    def model(x):
+        kept.append(x + 1)
+        kept.append(scaled(x))
+
+    kept, x = [], breakable.randn(4)
+    with pytest.raises(AttributeError, match="no metadata named 'scale'"):
+        breakable.compile(model)(x)
+    torch.testing.assert_close(kept[0], x + 1)
+    with pytest.raises(graphsplit.GraphsplitError, match=r"never computed.*no metadata named"):
+        kept[1] + 1
 
 
 def test_metadata_that_is_set_inside(breakable):
@@ -194,9 +269,11 @@ def test_a_nested_compile_is_fused_through(breakable):
     check(breakable, graphsplit.fusible(lambda x, g, cache: inner(x, g)), fusions=["added"])
 
 
-def test_nothing_is_compiled(breakable, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.convert_frame, "compile_frame", None)
+def test_nothing_is_compiled(breakable):
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
     check(breakable, program("attend(x, cache) * g.sigmoid()"), fusions=["gated"])
+    assert counts["unique_graphs"] == before
 
 
 def test_a_raw_triton_kernel_inside(gpu):

@@ -23,6 +23,7 @@ GATES = [
     # Reshapes and casts that change nothing.
     Y + "y.view(y.shape).to(g.dtype).contiguous() * g.sigmoid().view_as(y).type_as(y)",
     Y + "y.double().float()[:] * g.sigmoid()",
+    Y + "F.dropout(y, 0.5, training=False) * g.sigmoid()",
     Y + "y.flatten() * g.flatten().sigmoid()",
     Y + "y.view(4, 2, 3) * torch.cat([g, g], 1).view(4, 2, 6)[..., :3].sigmoid()",
     # Operands that are computed later, or that have other users.
@@ -166,12 +167,22 @@ def test_a_fused_op_for_some_sizes_adds_no_guard(wrapped):
         return q.new_empty(q.shape)
 
     graphsplit.epilogue(attend, fused=few)(lambda out, other: out - other)
+    less = program(Y + "y - g")
+
+    def model(x, g, cache):
+        return less(x, g, cache) + less(fixed, fixed, cache)
+
+    fixed, state = wrapped.randn(1, 6), wrapped.randn(3)
+    fast = wrapped.compile(model, capture_sizes=[8, 32])
+    report = graphsplit.explain(fast, wrapped.randn(7, 6), wrapped.randn(7, 6), state)
+    assert len(report.fusions) == 1
+    assert ["can vary with the sizes" in miss.reason for miss in report.near_misses] == [True]
     grown = wrapped.check_counts(
-        program(Y + "y - g"),
+        model,
         [7, 5, 6, 20, 19, 18],
         make_args=lambda count: [wrapped.randn(count, 6), wrapped.randn(count, 6)],
-        state=[wrapped.randn(3)],
-        capture_sizes=[8, 32],
+        state=[state],
+        fast=fast,
     )
     assert grown.recordings == 2
 

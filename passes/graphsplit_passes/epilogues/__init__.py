@@ -2,7 +2,7 @@
 
 `finding` proposes matches by the names of calls. `terms` then shows that a match computes exactly
 what the epilogue does, and `safety` that doing so at the op's place changes nothing else. `editing`
-makes the change, and `fusing` joins the four.
+makes the change, and `attempts` joins the four.
 """
 
 from torch import fx

@@ -11,27 +11,14 @@ from typing import Any
 
 from torch import fx
 
-from graphsplit.passes import Rewriting
+from graphsplit.passes import Rewriting, usual_name
 from graphsplit_passes.epilogues.values import leaves, tensors_in
 
 _CASTS = {"bfloat16", "double", "float", "half", "to", "to_copy", "type", "type_as"}
 _ADAPTORS = _CASTS | {"alias", "broadcast_to", "clone", "contiguous", "detach", "expand"}
 _ADAPTORS |= {"flatten", "ravel", "reshape", "reshape_as", "squeeze", "unflatten", "unsafe_view"}
-_ADAPTORS |= {"expand_as", "unsqueeze", "view", "view_as"}
+_ADAPTORS |= {"expand_as", "unsqueeze", "view", "view_as", "dropout"}
 _SIZES = {"device", "dim", "dtype", "ndim", "numel", "shape", "size"}
-_SPELLINGS = {
-    "abs": "absolute",
-    "add": "iadd radd",
-    "clamp": "clip",
-    "div": "divide itruediv true_divide truediv",
-    "matmul": "mm",
-    "mul": "imul multiply rmul",
-    "neg": "negative",
-    "pow": "ipow",
-    "sigmoid": "expit special_expit",
-    "sub": "isub rsub subtract",
-}
-_USUAL_NAMES = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
 # How many adaptors of an operand are tried.
 _REACH = 4
 
@@ -47,16 +34,6 @@ class Proposal:
     """For each, what it may be, the likeliest first."""
     results: Sequence[Sequence[fx.Node]]
     """Likewise. The first of each is no adaptor, and the others are adaptors of it."""
-
-
-def name_of(node: fx.Node) -> str:
-    if not node.op.startswith("call"):
-        return ""
-    if node.target is getattr:
-        return str(node.args[1])
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    name = name.partition(".")[0].strip("_")
-    return _USUAL_NAMES.get(name, name)
 
 
 class Side:
@@ -80,7 +57,7 @@ class Side:
         """What `node` is an adaptor of."""
         if not isinstance(node, fx.Node):
             return None
-        name, tensors = name_of(node), self.tensors(node)
+        name, tensors = usual_name(node), self.tensors(node)
         is_adaptor = name in _ADAPTORS or (name == "getitem" and len(tensors) == 1)
         return tensors[0] if is_adaptor and tensors else None
 
@@ -103,7 +80,7 @@ def _is_no_size(node: fx.Node) -> bool:
         return True
     inputs = node.all_input_nodes
     is_arithmetic = getattr(node.target, "__module__", None) == "_operator"
-    return name_of(node) not in _SIZES and (any(map(_is_no_size, inputs)) or not is_arithmetic)
+    return usual_name(node) not in _SIZES and (any(map(_is_no_size, inputs)) or not is_arithmetic)
 
 
 def model_side(rewriting: Rewriting) -> Side:
@@ -118,7 +95,7 @@ class Finder:
         self._spine: list[fx.Node] = []
         """The calls that depend on the op's result, other than adaptors."""
         for node in outline.nodes:
-            is_call = name_of(node) and _is_no_size(node) and not self._ours.adapted(node)
+            is_call = usual_name(node) and _is_no_size(node) and not self._ours.adapted(node)
             if is_call and {self._result, *self._spine} & {*self._origins(node)}:
                 self._spine.append(node)
 
@@ -161,7 +138,7 @@ class Finder:
                 yield pairs
         elif ours.op == "placeholder":
             yield pairs | {ours: theirs}
-        elif isinstance(origin, fx.Node) and name_of(origin) == name_of(ours):
+        elif isinstance(origin, fx.Node) and usual_name(origin) == usual_name(ours):
             inputs = self._ours.tensors(ours)
             for order in itertools.permutations(self._model.inputs(origin), len(inputs)):
                 yield from self._all_paired(inputs, order, pairs | {ours: origin})

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import fx
 
-from graphsplit.passes import Rewriting
+from graphsplit.passes import Rewriting, usual_name
 from graphsplit_passes.epilogues import NearMissError
-from graphsplit_passes.epilogues.finding import name_of
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,10 @@ def plan_edit(rewriting: Rewriting, match: Match, names: Sequence[str]) -> Edit:
     kept = {x for node in match.nodes for x in (node, *node.all_input_nodes)}.difference(erased)
     for node in sorted(match.nodes):
         if rewriting.is_split_point(node):
-            raise NearMissError(f"`{name_of(node)}` is a split point.", node)
+            raise NearMissError(f"`{usual_name(node)}` is a split point.", node)
         if any(rewriting.writes_to(node, other) for other in kept):
             raise NearMissError(
-                f"`{name_of(node)}` works in place on a tensor that is not the epilogue's own, "
+                f"`{usual_name(node)}` works in place on a tensor that is not the epilogue's own, "
                 "which the fused op would leave as it was.",
                 node,
             )
@@ -75,8 +74,8 @@ def _late_nodes(rewriting: Rewriting, call: fx.Node, operands: dict[fx.Node, str
     for node in sorted(late):
         if not rewriting.is_pure(node):
             raise NearMissError(
-                f"`{late[node]}` is computed after the op, and `{name_of(node)}` cannot be moved: "
-                "it is a custom op, or it writes, waits or draws random numbers. Compute "
+                f"`{late[node]}` is computed after the op, and `{usual_name(node)}` cannot be "
+                "moved: it is a custom op, or it writes, waits or draws random numbers. Compute "
                 f"`{late[node]}` first.",
                 node,
             )
@@ -91,11 +90,11 @@ def _needless_nodes(rewriting: Rewriting, match: Match) -> list[fx.Node]:
         for user in () if node in match.results else node.users:
             if user not in followers:
                 if user not in match.nodes and not _is_dead(rewriting, user, match.nodes):
-                    what = "the op's result" if node is match.call else f"`{name_of(node)}`"
+                    what = "the op's result" if node is match.call else f"`{usual_name(node)}`"
                     by = (
                         "is returned or kept"
                         if user.op == "output"
-                        else f"goes to `{name_of(user)}`"
+                        else f"goes to `{usual_name(user)}`"
                     )
                     raise NearMissError(f"{what} has a second user: it also {by}.", user)
                 followers.append(user)
@@ -124,12 +123,12 @@ def _check_unchanged(
     since: fx.Node,
     name: str | None,
 ) -> None:
-    what = f"`{name}`" if name else f"a tensor that `{name_of(reader)}` reads"
+    what = f"`{name}`" if name else f"a tensor that `{usual_name(reader)}` reads"
     for node in _from_to(*sorted([since, reader])):
         if node not in match.nodes and rewriting.writes_to(node, read):
             if node is match.call:
                 raise NearMissError(f"{what} shares memory with what the op writes to.", reader)
-            raise NearMissError(f"`{name_of(node)}` writes to {what} in between.", node)
+            raise NearMissError(f"`{usual_name(node)}` writes to {what} in between.", node)
 
 
 def _from_to(node: fx.Node, last: fx.Node) -> Iterator[fx.Node]:

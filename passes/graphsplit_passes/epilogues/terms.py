@@ -46,7 +46,7 @@ class Reading:
 
     def __init__(self) -> None:
         self._known: dict[int, _Known] = {}
-        self.liberties: list[str] = []
+        self.unspelled: list[str] = []
         """Where the code broadcasts or promotes a tensor without saying so."""
 
     def name(self, tensor: Tensor, identity: Any, text: str) -> None:
@@ -60,7 +60,7 @@ class Reading:
         for op in ops:
             # What the parts of a function such as `rms_norm` broadcast is its own business.
             if len(computing) == 1 and op is computing[0]:
-                self._note_liberties(op)
+                self._note_unspelled(op)
             self._note_op(op)
         if len(computing) > 1:
             self._note_dtypes("a call", [tensor for tensor in given if tensor.is_floating_point()])
@@ -128,7 +128,7 @@ class Reading:
         spelled = [d for d in dims or [0] if all(d in x.spelled for x in inputs)]
         return _Known(result, _spread(term, runs) if runs else term, frozenset(spelled))
 
-    def _note_liberties(self, call: OpCall) -> None:
+    def _note_unspelled(self, call: OpCall) -> None:
         name, given = call.name.removeprefix("aten::").removesuffix("_"), call.arguments
         tensors = tensors_in([value for key, value in given.items() if key not in _MASKS])
         if not _is_pointwise(name):
@@ -141,7 +141,7 @@ class Reading:
             differing = {d for d, (a, b) in enumerate(itertools.zip_longest(*sizes)) if a != b}
             is_reduced = known.spelled and not tensor.dim()
             if tensor.device != result.device or not (differing <= known.spelled or is_reduced):
-                self.liberties.append(
+                self.unspelled.append(
                     f"`{name}` broadcasts {known.term.text} from {described(tensor)} to "
                     f"{described(result)}. If the fused op can do that, have the epilogue say so, "
                     "with `expand_as` or `[..., None]`."
@@ -150,7 +150,7 @@ class Reading:
 
     def _note_dtypes(self, caller: str, tensors: Sequence[Tensor]) -> None:
         if len(dtypes := {_text(tensor.dtype) for tensor in tensors}) > 1:
-            self.liberties.append(
+            self.unspelled.append(
                 f"{caller} mixes {' and '.join(sorted(dtypes))}. If the fused op can do that, have "
                 "the epilogue say so, with a cast."
             )
@@ -191,7 +191,7 @@ def _is_exact(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def _broadcast(known: _Known, result: Tensor) -> Term:
-    """Neighbouring dims that are all repeated, or all not, count as one."""
+    """It is described by runs of neighbouring dims, which are all repeated or all not."""
     pairs = itertools.zip_longest(shape_of(known.tensor)[::-1], shape_of(result)[::-1], fillvalue=1)
     dims = [(ours != size, size) for ours, size in pairs if size != 1]
     runs = tuple(

@@ -35,7 +35,8 @@ def fuse(epilogue: Epilogue, rewriting: Rewriting) -> None:
                 attempt.make()
                 break
             except NearMissError as miss:
-                misses += [(attempt.progress, miss)] * bool(attempt.proposal.calls)
+                if attempt.proposal.calls:  # Or every call would nearly match a cast.
+                    misses.append((attempt.progress, miss))
         else:
             if misses:
                 _, closest = min(misses, key=lambda each: (-each[0], len(each[1].reason)))
@@ -72,8 +73,8 @@ class _Attempt:
         self.progress += 1
         match = self._match([*map(reading.term, wanted)])
         self.progress += 1
-        for liberty in reading.liberties:
-            raise NearMissError(liberty, self._last)
+        if reading.unspelled:
+            raise NearMissError(reading.unspelled[0], self._last)
         self.progress += 1
         edit = plan_edit(self._rewriting, match, self._epilogue.operands)
         self.progress += 1
@@ -131,7 +132,8 @@ class _Attempt:
             found = {x: reading.term(value(x)) for x in choices if isinstance(value(x), Tensor)}
             if term not in found.values():
                 node, other = next(iter(found.items()), (self._last, term))
-                reason = f"it computes {other.text}, and the epilogue {term.text}."
+                theirs = "does so on other shapes" if other.text == term.text else term.text
+                reason = f"it computes {other.text}, and the epilogue {theirs}."
                 raise NearMissError(reason, node)
             results.append(next(node for node, other in found.items() if other == term))
         return Match(self._call, self._operands, results, self._leading_to(results))
