@@ -1,15 +1,19 @@
 """Piecewise CUDA graphs for any PyTorch model: `graphsplit.wrap`, or a `torch.compile` backend."""
 
-from graphsplit import testing
-from graphsplit.context import current_metadata, metadata, token_count, use_graphs
-from graphsplit.counters import stats
-from graphsplit.errors import CaptureError, GraphsplitError, GraphsplitWarning
-from graphsplit.explaining import explain
-from graphsplit.fusing.declarations import epilogue
-from graphsplit.fusing.marks import fusible
-from graphsplit.marking import allow_padding, split_at, split_op
-from graphsplit.warming import warm_up
-from graphsplit.wrapping import drop_recordings, wrap
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphsplit import testing
+    from graphsplit.context import current_metadata, metadata, token_count, use_graphs
+    from graphsplit.counters import stats
+    from graphsplit.errors import CaptureError, GraphsplitError, GraphsplitWarning
+    from graphsplit.explaining import explain
+    from graphsplit.fusing.declarations import epilogue
+    from graphsplit.fusing.marks import fusible
+    from graphsplit.marking import allow_padding, split_at, split_op
+    from graphsplit.warming import warm_up
+    from graphsplit.wrapping import drop_recordings, wrap
 
 __all__ = [
     "CaptureError",
@@ -31,3 +35,32 @@ __all__ = [
     "warm_up",
     "wrap",
 ]
+
+# The viewer and the pytest plugin are in this package too, and must start without torch.
+_HOMES = {
+    "context": ("current_metadata", "metadata", "token_count", "use_graphs"),
+    "counters": ("stats",),
+    "errors": ("CaptureError", "GraphsplitError", "GraphsplitWarning"),
+    "explaining": ("explain",),
+    "fusing.declarations": ("epilogue",),
+    "fusing.marks": ("fusible",),
+    "marking": ("allow_padding", "split_at", "split_op"),
+    "warming": ("warm_up",),
+    "wrapping": ("drop_recordings", "wrap"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """The first public name brings all, so that none is imported while a model is traced."""
+        if name not in __all__:
+            raise AttributeError(f"module 'graphsplit' has no attribute {name!r}")
+        if name == "testing":
+            return importlib.import_module("graphsplit.testing")
+        for home, names in _HOMES.items():
+            module = importlib.import_module(f"graphsplit.{home}")
+            globals().update({each: getattr(module, each) for each in names})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -10,7 +10,7 @@ from graphsplit import _torch, opaque
 from graphsplit.compiled_graph import CompiledGraph
 from graphsplit.compiler import compile_pieces
 from graphsplit.context import graphs_for_call
-from graphsplit.counters import progress, totals
+from graphsplit.counters import announce, progress, totals
 from graphsplit.errors import GraphsplitError, warn, warn_uncaptured
 from graphsplit.fusing.notes import INPUTS_OVERLAP
 from graphsplit.options import Options
@@ -38,6 +38,7 @@ def compile_graph(
         # Raised from here, Dynamo would wrap it in an error of its own, or suppress it.
         return functools.partial(_raise, str(error))
 
+    announce(f"compiled {_torch.code_being_compiled().co_name}")
     call, is_outermost = _torch.enclosing_call()
     is_whole_call = is_outermost and not _torch.ends_in_graph_break(graph)
     notices = _notices(plan, parsed)

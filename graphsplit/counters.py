@@ -1,6 +1,8 @@
 """What this process has compiled, recorded and replayed."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 
@@ -30,8 +32,25 @@ class _Progress(threading.local):
 
 totals = Stats()
 progress = _Progress()
+_listeners: dict[object, list[str]] = {}
 
 
 def stats() -> Stats:
     """A snapshot of this process's counters."""
     return replace(totals)
+
+
+def announce(work: str) -> None:
+    """Tell of a compilation or a recording, which a model in its steady state has none of."""
+    for heard in list(_listeners.values()):
+        heard.append(work)
+
+
+@contextmanager
+def listening() -> Iterator[list[str]]:
+    """Yields a list that gets what any thread announces during the block."""
+    heard = _listeners[token := object()] = list[str]()
+    try:
+        yield heard
+    finally:
+        del _listeners[token]

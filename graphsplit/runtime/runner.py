@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from graphsplit.counters import progress, totals
+from graphsplit.counters import announce, progress, totals
 from graphsplit.devices import Device, Pool
 from graphsplit.errors import CaptureError, Reason, warn
 from graphsplit.runtime.recorder import Recorder
@@ -271,6 +271,7 @@ class Runner:
         self._recordings.add(recording, [storage for storage in outside if storage is not None])
         self._wasted_recordings += recording.speculative
         totals.recordings += 1
+        announce("recorded a tape")
         return outputs
 
     def _pool_for(self, function: Recordable, inputs: Sequence[Any]) -> Pool:
