@@ -1,23 +1,46 @@
-"""The Dynamo entry: `torch.compile(model, backend="graphsplit")` calls `compile_graph`."""
+"""The Dynamo entry: `torch.compile(model, backend="graphsplit")` calls `compile_graph`.
+
+Before Dynamo traces a frame for it, `_compile_frame` is asked, and may have the result in the cache.
+"""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import fx
 
-from graphsplit import _torch, opaque
-from graphsplit.compiled_graph import CompiledGraph
-from graphsplit.compiler import compile_pieces
-from graphsplit.context import graphs_for_call
-from graphsplit.counters import announce, progress, totals
-from graphsplit.errors import GraphsplitError, warn, warn_uncaptured
-from graphsplit.fusing.notes import INPUTS_OVERLAP
+from graphsplit import _torch, opaque, registry
+from graphsplit.caching import NotStorableError, keys
+from graphsplit.caching.facts import op_uses
+from graphsplit.caching.frames import Built, FrameCache
+from graphsplit.caching.pieces import PieceCache
+from graphsplit.compiler import Code, compile_pieces
+from graphsplit.counters import announce, is_listened_to, totals
+from graphsplit.dumping.compiled import FrameDump
+from graphsplit.errors import GraphsplitError, summary_of
+from graphsplit.fusing.discovery import Passes, selected_passes
 from graphsplit.options import Options
-from graphsplit.planning import Plan, plan_graph
-from graphsplit.program import Program
+from graphsplit.planning import Plan, plan_for, plan_graph
 from graphsplit.runtime.recordings import Recordings
-from graphsplit.unmatched import warn_unmatched, warn_unmatched_later
+from graphsplit.serving import runnable
+from graphsplit.source import name_and_line
+from graphsplit.splitting.nodes import copy_graph
+
+
+@dataclass
+class _Attempt:
+    """What the backend call shares with the compilation of the frame around it."""
+
+    frame: _torch.Frame | None
+    dump: FrameDump
+    built: Built | str = "Dynamo made no graph of it"
+    """Or why it cannot be stored."""
+
+
+_attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
 
 
 def compile_graph(
@@ -26,6 +49,7 @@ def compile_graph(
     options: object = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
+    code, attempt = _torch.code_being_compiled(), _attempt.get()
     try:
         if mode is not None:
             raise GraphsplitError(
@@ -33,76 +57,113 @@ def compile_graph(
                 "CUDA graphs by default."
             )
         parsed = Options.parse(options)
-        plan = plan_graph(graph, parsed)
+        if attempt is not None and attempt.frame is not None and attempt.frame.code is code:
+            attempt.frame.note_backend_call()
+        else:  # Called by a backend of the user's.
+            announce(f"compiled {name_and_line(code)[0]}")
+            attempt = _Attempt(None, FrameDump(code, parsed))
+        attempt.dump.traced(graph)
+        passes = selected_passes(parsed.passes)
+        plan = plan_graph(graph, parsed, attempt.dump.watching(passes))
     except GraphsplitError as error:
+        if attempt is not None:
+            attempt.dump.failed(error)
         # Raised from here, Dynamo would wrap it in an error of its own, or suppress it.
         return functools.partial(_raise, str(error))
-
-    announce(f"compiled {_torch.code_being_compiled().co_name}")
-    call, is_outermost = _torch.enclosing_call()
-    is_whole_call = is_outermost and not _torch.ends_in_graph_break(graph)
-    notices = _notices(plan, parsed)
-    function: Callable[..., Any] = functools.partial(_run_unsplit, graph.forward, parsed)
-    if plan.program is not None:
-        if is_whole_call:
-            notices.append(functools.partial(warn_unmatched, parsed, plan.program.matched))
-        elif call is not None:
-            warn_unmatched_later(parsed, plan.program.matched, call)
-        if parsed.compiler == "inductor":
-            compile_pieces(plan.program)
-        # One graph of several may run again, or feed the next, before the caller's call ends.
-        borrows = parsed.borrow_outputs and is_whole_call
-        borrower = id(_torch.code_being_compiled()) if borrows else None
-        compiled = CompiledGraph(plan.program, parsed, borrower).run
-        function = _where_fusions_hold(plan.program, compiled, function)
-
-    def run(*inputs: Any) -> Any:
-        while notices:
-            notices.pop()()
-        return function(*inputs)
-
-    return run
+    attempt.dump.planned(plan)
+    attempt.built = _build(graph, plan, parsed, passes, attempt.dump)
+    is_whole_frame = not _torch.ends_in_graph_break(graph)
+    return runnable(plan, graph.forward, parsed, code, attempt.dump, is_whole_frame=is_whole_frame)
 
 
-# torch.compile imports this module when it looks the backend up, which is before it traces.
-opaque.serve(compile_graph)
-# torch.compiler.reset() calls this. Dynamo itself can keep a compiled function for good.
-compile_graph.reset = Recordings.drop_all  # type: ignore[attr-defined]
+def _build(
+    graph: fx.GraphModule, plan: Plan, options: Options, passes: Passes, dump: FrameDump
+) -> Built | str:
+    if (program := plan.program) is None or program.graph is None:
+        return "its graph cannot be split"
+    codes: dict[int, Code] = {}
+    if options.compiler == "inductor":
+        codes = compile_pieces(program, PieceCache(options, passes), dump.compiled_piece)
+    rewritten = program.graph
+    program.seal()
+    reasons = [code.not_stored for code in codes.values() if code.not_stored]
+    if program.needs_grad or reasons:
+        return reasons[0] if reasons else "it needs gradients"
+    try:
+        uses = op_uses(copy_graph(graph), rewritten)
+    except NotStorableError as error:
+        return str(error)
+    artifacts = {number: code.artifact for number, code in codes.items()}
+    return Built(program, graph if program.notes.apart else None, artifacts, uses)
+
+
+def _compile_frame(frame: _torch.Frame) -> Any:
+    start = time.perf_counter()
+    try:
+        options = Options.parse(frame.options)
+    except GraphsplitError:
+        return frame.compile()  # The backend reports it.
+    attempt = _Attempt(frame, FrameDump(frame.subject, options))
+    reasons = frame.recompile_reasons() if options.dump_dir or is_listened_to() else []
+    attempt.dump.recompiling(reasons)
+    token = _attempt.set(attempt)
+    try:
+        result, is_warm, not_stored = _load_or_compile(frame, options, attempt)
+    except Exception as error:
+        attempt.dump.broke(frame)
+        if not frame.is_skipped:
+            attempt.dump.failed(error)
+        raise
+    finally:
+        _attempt.reset(token)
+        if frame.bytecode is not None or reasons:
+            why = f", because {reasons[0].partition(chr(10))[0]}" if reasons else ""
+            announce(f"compiled {name_and_line(frame.subject)[0]}{why}")
+    attempt.dump.finished(time.perf_counter() - start, is_warm, not_stored)
+    return result
+
+
+def _load_or_compile(
+    frame: _torch.Frame, options: Options, attempt: _Attempt
+) -> tuple[Any, bool, str | None]:
+    """Returns Dynamo's result, whether it is from the cache, and why it is not in the cache."""
+    cache: FrameCache | str = "the cache is off"
+    if store := keys.store_for(options):
+        cache = _or_why_not(FrameCache, frame, store, options, selected_passes(options.passes))
+    if isinstance(cache, FrameCache) and frame.has_room and (found := cache.load()):
+        built, trace, guards = found
+        registry.note_compiled(frame.code)
+        totals.cache_hits += sum(piece.compiled is not None for piece in built.program.pieces)
+        attempt.dump.restore(built.dump_lines or [], built.program)
+        plan, unsplit = plan_for(built.program, options), built.unsplit and built.unsplit.forward
+        function = runnable(plan, unsplit, options, frame.code, attempt.dump, is_whole_frame=True)
+        return frame.adopt(trace, guards, function), True, None
+
+    result = frame.compile()
+    attempt.dump.broke(frame)
+    attempt.dump.rewrote(frame.bytecode)
+    if isinstance(cache, str) or isinstance(attempt.built, str):
+        return result, False, cache if isinstance(cache, str) else str(attempt.built)
+    attempt.built.dump_lines = attempt.dump.lines_to_store
+    return result, False, _or_why_not(cache.save, attempt.built)
+
+
+def _or_why_not(function: Callable[..., Any], *args: Any) -> Any:
+    """The cache looks at the user's objects, which can raise anything. That costs a warm start."""
+    try:
+        return function(*args)
+    except NotStorableError as error:
+        return str(error)
+    except Exception as error:
+        return f"looking at it raised {summary_of(error)}"
 
 
 def _raise(message: str, *inputs: Any) -> NoReturn:
     raise GraphsplitError(message)
 
 
-def _run_unsplit(forward: Callable[..., Any], options: Options, *inputs: Any) -> Any:
-    progress.calls += 1
-    totals.fallbacks += graphs_for_call(options) != "none"
-    return forward(*inputs)
-
-
-def _where_fusions_hold(
-    program: Program, compiled: Callable[..., Any], unsplit: Callable[..., Any]
-) -> Callable[..., Any]:
-    if not program.notes.apart:
-        return compiled
-    warn_once = functools.cache(functools.partial(warn_uncaptured, INPUTS_OVERLAP))
-
-    def run(*inputs: Any) -> Any:
-        if program.notes.hold_for(inputs + program.constants):
-            return compiled(*inputs)
-        warn_once()
-        return unsplit(*inputs)
-
-    return run
-
-
-def _notices(plan: Plan, options: Options) -> list[Callable[[], None]]:
-    """Warnings for the first call. Given while compiling, Dynamo could turn them into failures."""
-    if plan.obstacle is not None:
-        headline = "not capturing" if plan.program else "not splitting or compiling the graph of"
-        return [functools.partial(warn, plan.obstacle.message(headline))]
-    if plan.program is None or not plan.has_graphs or options.graphs == "none":
-        return []
-    # Later lines mostly follow from the first with the same cause.
-    reasons = {c.reason.cause: c.reason for c in reversed(plan.program.eager_calls) if c.reason}
-    return [functools.partial(warn_uncaptured, reason) for reason in reasons.values()]
+# torch.compile imports this module when it looks the backend up, which is before it traces.
+opaque.serve(compile_graph)
+_torch.intercept_frames(compile_graph, _compile_frame)
+# torch.compiler.reset() calls this. Dynamo itself can keep a compiled function for good.
+compile_graph.reset = Recordings.drop_all  # type: ignore[attr-defined]

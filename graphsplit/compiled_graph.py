@@ -12,6 +12,7 @@ from graphsplit.context import graphs_for_call
 from graphsplit.counters import progress
 from graphsplit.devices import graph_device, has_graphs
 from graphsplit.errors import Reason
+from graphsplit.hazards import GRADIENTS
 from graphsplit.merging import merged_program
 from graphsplit.options import Options
 from graphsplit.padding.program import padded_program
@@ -19,7 +20,8 @@ from graphsplit.padding.symbols import NOT_IN_FULL_GRAPH, NOT_PADDING, UNTIL_THE
 from graphsplit.program import Program
 from graphsplit.runtime.executor import Executor
 from graphsplit.runtime.full import FullGraphs
-from graphsplit.runtime.runner import Runner
+from graphsplit.runtime.journal import Journal
+from graphsplit.runtime.runner import PAST_THE_SIZES, Runner
 from graphsplit.steps import Call
 from graphsplit.tensors import overlaps_itself
 
@@ -30,20 +32,22 @@ _INTERLEAVED = Reason(
 
 
 class CompiledGraph:
-    def __init__(self, program: Program, options: Options, borrower: Hashable | None) -> None:
-        """Must be made after the pieces are compiled, since Inductor adds guards."""
+    def __init__(
+        self, program: Program, options: Options, borrower: Hashable | None, journal: Journal
+    ) -> None:
+        """The program must be sealed."""
         self._program, self._options, self._borrows = program, options, borrower is not None
         self._runner = None
         if has_graphs(program.device, options.simulate):
             device = graph_device(program.device, options.simulate)
-            self._runner = Runner(device, options.recording_limit, borrower)
+            self._runner = Runner(device, options.recording_limit, borrower, journal)
         self._full = FullGraphs(options)
         self._modules = list({id(m()): m for c in program.eager_calls for m in c.modules}.values())
         self._forms: dict[tuple[bool, bool], Program] = {(False, False): program}
         self._padded_integers: dict[tuple[int, ...], dict[int, int] | Reason] = {}
         found = program.tokens
-        if found and found.tokens and found.mode:
-            self._guards = found.tokens.guards(found.mode, found.limits)
+        if found and found.tokens and found.guards:
+            self._guards = found.guards
             self._counts = [
                 i for i, e in program.integers.items() if e.free_symbols & found.tokens.symbols
             ]
@@ -53,7 +57,6 @@ class CompiledGraph:
                 if index not in self._counts
                 and (index in program.sizes or size.free_symbols & self._guards.symbols)
             ]
-            found.mode = None
 
     def run(self, *inputs: Any) -> Any:
         program = self._program
@@ -75,14 +78,14 @@ class CompiledGraph:
         if runner is None or graphs == "none":
             return instead()
         if program.needs_grad:
-            return runner.fall_back(None, instead)
-        padding, given = None, inputs
+            return runner.fall_back(GRADIENTS, instead, quietly=True)
+        padding, given, size = None, inputs, None
         if program.tokens is not None:
             count, *others = (inputs[index].size(dim) for index, dim in program.tokens.places)
             progress.token_count = count
             size = self._options.padded_size(count)
             if size is None:
-                return runner.fall_back(None, instead)
+                return runner.fall_back(PAST_THE_SIZES, instead, quietly=True)
             runner.say_once(program.tokens.refusal, NOT_PADDING)
             if program.tokens.tokens and all(other == count for other in others):
                 integers = self._integers_at(size, inputs)
@@ -92,13 +95,14 @@ class CompiledGraph:
                     padding, given = (count, size), list(inputs)
                     for index, value in integers.items():
                         given[index] = value
+            size = size if padding or size == count else None
 
         form = self._form(runner, graphs == "full", padding is not None)
         if graphs != "full":
-            return runner(form, given, instead)
+            return runner(form, given, instead, size)
         piecewise = functools.partial(self._execute, "piecewise", inputs)
         modules = [module() for module in self._modules]
-        return self._full.call(runner, form, given, piecewise, padding, modules)
+        return self._full.call(runner, form, given, piecewise, size, padding, modules)
 
     def _integers_at(self, size: int, inputs: Sequence[Any]) -> dict[int, int] | Reason:
         """The integer inputs that change with padding, or why the graph does not hold there."""

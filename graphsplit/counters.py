@@ -11,7 +11,7 @@ class Stats:
     compiles: int = 0
     """Pieces that Inductor compiled."""
     cache_hits: int = 0
-    """Pieces that reused the code of an equal piece."""
+    """Pieces that reused the code of an equal piece, of the same graph or from the disk."""
     recordings: int = 0
     """Tapes recorded."""
     replays: int = 0
@@ -44,6 +44,10 @@ def announce(work: str) -> None:
     """Tell of a compilation or a recording, which a model in its steady state has none of."""
     for heard in list(_listeners.values()):
         heard.append(work)
+
+
+def is_listened_to() -> bool:
+    return bool(_listeners)
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """Errors and warnings. Each gives the user's line, the cause, then the fix."""
 
 import difflib
+import logging
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from graphsplit.source import code_at
+
+NOT_CAPTURING = "not capturing"
 
 
 class GraphsplitError(Exception):
@@ -49,8 +52,13 @@ def warn(message: str) -> None:
     warnings.warn(message, GraphsplitWarning, stacklevel=2)
 
 
+def log(message: str) -> None:
+    """For trouble with a dump or the cache. A warning can be made to raise, and so end a call."""
+    logging.getLogger("graphsplit").warning("graphsplit: %s", message)
+
+
 def warn_uncaptured(reason: Reason) -> None:
-    warn(reason.message("not capturing"))
+    warn(reason.message(NOT_CAPTURING))
 
 
 def summary_of(error: BaseException) -> str:

@@ -14,6 +14,7 @@ from graphsplit.breakable.describing import describe
 from graphsplit.breakable.forward import Model, ModelCall
 from graphsplit.compiled_mode import symbolic
 from graphsplit.errors import GraphsplitError
+from graphsplit.fusing.discovery import selected_passes
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.planning import Plan, plan_graph
@@ -106,7 +107,8 @@ def _rows(plans: Sequence[Plan]) -> Iterator[Row]:
 def _describe(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: object = None
 ) -> Callable[..., Any]:
-    plan = plan_graph(graph, Options.parse(options))
+    parsed = Options.parse(options)
+    plan = plan_graph(graph, parsed, selected_passes(parsed.passes))
     code = _torch.code_being_compiled()
     if not _torch.compiled_version_count(code):
         _findings.get().first_compiled.append(code)

@@ -56,6 +56,7 @@ class _Merged:
         inner = _InsideGraph(
             Watcher(executor.device.device, executor.seen, None), executor.seen.own
         )
+        inner.log = executor.log
         slot_count = len(slots)
 
         def body(*values: Any) -> Sequence[Any]:
@@ -66,7 +67,10 @@ class _Merged:
             return [slots[index] for index in self.outputs]
 
         results = executor.piece(body, [slots[index] for index in self.inputs], self._source)
-        inner.watcher = None  # A simulated replay comes through here again.
+        inner.watcher, inner.log = (
+            None,
+            Executor.log,
+        )  # A simulated replay comes through here again.
         return results
 
 

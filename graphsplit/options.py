@@ -1,6 +1,7 @@
 """The options of the backend and of `wrap`, checked before anything runs."""
 
 import bisect
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -12,6 +13,11 @@ from graphsplit.targets import Target, resolve
 GRAPHS = ("piecewise", "full", "none")
 _CHOICES = {"compiler": ("inductor", "eager"), "graphs": GRAPHS}
 METADATA_PREFIX = "metadata."
+_VARIABLES = {
+    "dump_dir": "GRAPHSPLIT_DUMP_DIR",
+    "dump_timings": "GRAPHSPLIT_DUMP_TIMINGS",
+    "cache_dir": "GRAPHSPLIT_CACHE_DIR",
+}
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,26 @@ class Options:
     """None for all that are installed."""
     borrow_outputs: bool = False
     max_recordings: int = 64
+    dump_dir: str | None = None
+    dump_timings: bool = False
+    cache_dir: str | None = None
+    """None for no cache. `parse` makes the user's cache the default."""
 
     @classmethod
     def parse(cls, given: object) -> "Options":
-        if given is None:
-            return cls()
-        if not isinstance(given, Mapping):
+        if not isinstance(given, Mapping | None):
             raise GraphsplitError(f"options must be a dict, not {type(given).__name__}.")
-        return cls(**{name: _checked(name, value) for name, value in given.items()})
+        given = dict(given or {})
+        unset = {name: _from_environment(name) for name in _VARIABLES if given.get(name) is None}
+        options = cls(**{name: _checked(name, value) for name, value in (given | unset).items()})
+        if given.get("dump_timings") and not options.dump_dir:
+            raise GraphsplitError('"dump_timings" needs a dump. Set the "dump_dir" option too.')
+        return options
+
+    @property
+    def affecting_code(self) -> dict[str, Any]:
+        """All but those that say where files go."""
+        return {name: value for name, value in vars(self).items() if name not in _VARIABLES}
 
     def padded_size(self, count: int) -> int | None:
         """None past the largest size. Traces assume two rows or more, so 0 and 1 are not padded."""
@@ -64,7 +82,13 @@ def _checked(name: str, value: Any) -> Any:
         return tuple(map(resolve, value if several else [value]))
     if name in ("capture_sizes", "token_dims") and value is None:
         return ()
-    if name == "passes":
+    if name in ("dump_dir", "cache_dir"):
+        if value is False:
+            return None
+        if isinstance(value, str | os.PathLike) and (path := os.fspath(value)) and "\0" not in path:
+            return _folder(name, path)
+        valid, expected = False, "the path of a folder, or False for none"
+    elif name == "passes":
         if value is None:
             return None
         if isinstance(value, list | tuple | set) and all(isinstance(x, str) for x in value):
@@ -91,6 +115,25 @@ def _checked(name: str, value: Any) -> Any:
         hint = suggest(value, _CHOICES.get(name, ()))
         raise GraphsplitError(f"option {name!r} must be {expected}, not {value!r}.{hint}")
     return value
+
+
+def _from_environment(name: str) -> Any:
+    value = os.environ.get(_VARIABLES[name], "")
+    if name == "dump_timings":
+        return value.lower() not in ("", "0", "false", "no", "off")
+    if value or name == "dump_dir":
+        return value or False
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "graphsplit")
+
+
+def _folder(name: str, given: str) -> str:
+    path = os.path.abspath(os.path.expanduser(given))
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise GraphsplitError(
+            f"{name} must be a folder, but {path!r} is a file. Name another in the option, or in "
+            f"{_VARIABLES[name]}."
+        )
+    return path
 
 
 def _is_positive(value: Any) -> bool:

@@ -7,7 +7,7 @@ from torch import fx
 from graphsplit import _torch, registry
 from graphsplit.devices import has_graphs
 from graphsplit.errors import Reason
-from graphsplit.fusing.discovery import selected_passes
+from graphsplit.fusing.discovery import Passes
 from graphsplit.hazards import GRADIENTS
 from graphsplit.options import Options
 from graphsplit.program import Program
@@ -25,18 +25,22 @@ class Plan:
     """Why none of the graph is captured."""
 
 
-def plan_graph(graph: fx.GraphModule, options: Options) -> Plan:
+def plan_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> Plan:
     registry.note_compiled(_torch.code_being_compiled())
     try:
         program = split_graph(
             graph,
             registry.split_points(options),
-            passes=selected_passes(options.passes),
+            passes=passes,
             folds_constants=options.compiler == "inductor",
             token_dims=options.argument_token_dims if options.capture_sizes else None,
         )
     except UnsplittableError as error:
         return Plan(None, True, error.reason)
+    return plan_for(program, options)
+
+
+def plan_for(program: Program, options: Options) -> Plan:
     can_capture = has_graphs(program.device, options.simulate)
     is_blocked = can_capture and program.needs_grad and options.graphs != "none"
     return Plan(program, can_capture, GRADIENTS if is_blocked else None)

@@ -5,13 +5,13 @@ is the executor that its steps are handed to.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from graphsplit.arguments import Arguments
 from graphsplit.fusing.notes import Notes
@@ -49,11 +49,28 @@ class Program:
     """Set if there are capture sizes, and an input to read the token count from."""
     result_rows: tuple[Rows | None, ...]
     notes: Notes
+    graph: fx.Graph | None
+    """What the steps were cut from, until `seal`."""
 
     def __post_init__(self) -> None:
         self._last_uses = last_uses(self.steps, self.results)
         self._expected_at = functools.lru_cache(maxsize=256)(self._evaluate_expectations)
         self._output_arguments = Arguments(self.outputs, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, tuple(getattr(self, field.name) for field in fields(self))
+
+    def seal(self) -> None:
+        """Let go of the trace. Call this after the pieces are compiled: Inductor adds guards."""
+        self.graph = None
+        if (found := self.tokens) and found.tokens and found.mode:
+            found.guards, found.mode = found.tokens.guards(found.mode, found.limits), None
+
+    @property
+    def code_numbers(self) -> dict[Hashable, int]:
+        """Of the distinct pieces, by fingerprint."""
+        distinct = dict.fromkeys(piece.fingerprint for piece in self.pieces)
+        return {fingerprint: number for number, fingerprint in enumerate(distinct)}
 
     @property
     def pieces(self) -> list[Piece]:
@@ -109,6 +126,7 @@ def run_steps(
     slots: list[Any],
 ) -> None:
     for step, expected, done in zip(steps, expectations, done_after, strict=True):
+        executor.log.reached(step)
         _store(slots, step.outputs, step.execute(executor, slots, expected))
         # A recording reuses pool memory only as early as it is let go here.
         for slot in done:

@@ -8,7 +8,7 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -48,6 +48,19 @@ def source_of_node(node: fx.Node) -> str | None:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # A model made of torch's own modules has no other line to offer.
     return _innermost_user_line(frames) or (":".join(frames[-1]) if frames else None)
+
+
+def name_and_line(subject: Any) -> tuple[str, str | None]:
+    """Of a module, a function or its code."""
+    code: Any = subject.forward if isinstance(subject, torch.nn.Module) else subject
+    if not isinstance(code, CodeType):
+        code = getattr(inspect.unwrap(code), "__code__", None)
+    line = f"{code.co_filename}:{code.co_firstlineno}" if isinstance(code, CodeType) else None
+    if isinstance(subject, torch.nn.Module):
+        return f"{type(subject).__name__}.forward", line
+    name = code.co_qualname if line else type(subject).__name__
+    name = re.sub(r"^torch_dynamo_resume_in_(.+)_at_\d+$", r"\1, after a graph break", name)
+    return name.rpartition("<locals>.")[2], line
 
 
 def calling_from(source: str | None, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 import torch
@@ -19,8 +20,13 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 @pytest.fixture(autouse=True)
-def _isolated():
+def _isolated(monkeypatch, tmp_path_factory):
     """Each test starts with no compiled code, one seed, no gradients, and the marks of imports."""
+    for name in ("GRAPHSPLIT_DUMP_DIR", "GRAPHSPLIT_DUMP_TIMINGS"):
+        monkeypatch.delenv(name, raising=False)
+    # Not made until something is stored.
+    cache = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    monkeypatch.setenv("GRAPHSPLIT_CACHE_DIR", str(cache))
     targets, epilogues = dict(registry.targets), dict(registry.epilogues)
     torch.compiler.reset()
     torch.manual_seed(0)

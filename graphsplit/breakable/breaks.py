@@ -12,6 +12,7 @@ from torch import Tensor
 from graphsplit import _torch, hazards
 from graphsplit.arguments import Arguments, Slot
 from graphsplit.bodies import direct_body
+from graphsplit.breakable.listing import Point
 from graphsplit.breakable.results import FIXED_RESULTS, Results
 from graphsplit.breakable.tracing import PaddingPlan, PlannedCall
 from graphsplit.contents import Contents, Tracked
@@ -77,7 +78,7 @@ class Breaks:
         given = tensors_in((args, kwargs))
         storages = seen.note_used(given)
         results = Results(name, calling_line(), storages, planned.results if planned else None)
-        executor.reached(name, results.source)
+        executor.log.reached(Point(name, results.source))
         if is_plain:
             seen.exposed |= storages
             function = self._keeping_containers(function, args, kwargs, results)

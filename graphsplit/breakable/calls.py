@@ -12,13 +12,15 @@ from graphsplit.breakable.tracing import PaddingPlan
 from graphsplit.context import graphs_for_call
 from graphsplit.counters import progress
 from graphsplit.devices import graph_device, has_graphs
+from graphsplit.dumping.breakable import ModelDump
 from graphsplit.errors import Reason
 from graphsplit.modes import settings_key
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.symbols import NOT_IN_FULL_GRAPH, NOT_PADDING, WRITES_TOKENS
 from graphsplit.runtime.full import UNUSUAL_TENSOR, FullGraphs
-from graphsplit.runtime.runner import Runner
+from graphsplit.runtime.journal import Journal
+from graphsplit.runtime.runner import PAST_THE_SIZES, Runner
 from graphsplit.unmatched import warn_unmatched
 
 # A branch on the token count needs a check for each of its sides.
@@ -30,7 +32,8 @@ class Breakable:
     def __init__(
         self, function: Callable[..., Any], options: Options, arguments: TokenArguments
     ) -> None:
-        self._model = Model(function, options, arguments)
+        self._dump = ModelDump(function, options) if options.dump_dir else None
+        self._model = Model(function, options, arguments, self._dump)
         self._runners: dict[torch.device, Runner] = {}
         self._has_run = False
         self._full = FullGraphs(options)
@@ -48,8 +51,9 @@ class Breakable:
             return call.run()[0][0]
         if (runner := self._runners.get(device)) is None:
             borrower = object() if options.borrow_outputs else None
+            journal = self._dump.journal(device) if self._dump else Journal()
             runner = Runner(
-                graph_device(device, options.simulate), options.recording_limit, borrower
+                graph_device(device, options.simulate), options.recording_limit, borrower, journal
             )
             runner = self._runners.setdefault(device, runner)
         if not contents.is_ordinary:
@@ -63,22 +67,24 @@ class Breakable:
     def _run(self, runner: Runner, call: ModelCall, graphs: str) -> Sequence[Any]:
         structure = call.contents.key, settings_key(), registry.version, runner.drops
         options, inputs, forward, padding = self._model.options, call.inputs, None, None
+        size = None
         # Until a real call has shown what the model writes to, nothing is padded.
         written = self._written.get(structure) if options.capture_sizes else None
         if written is not None and (found := call.tokens(written)):
             token_dims, count = found
             progress.token_count = count
             if (size := options.padded_size(count)) is None:
-                return runner.fall_back(None, call.run)
+                return runner.fall_back(PAST_THE_SIZES, call.run, quietly=True)
             if forward := self._padded(runner, call, structure, token_dims, count, size):
                 inputs, padding = [*inputs, count], (count, size)
+            size = size if padding or size == count else None
         forward = forward or Forward(call, structure)
 
         if graphs == "full":
             piecewise = functools.partial(self._run, runner, call, "piecewise")
-            results = self._full.call(runner, forward, inputs, piecewise, padding)
+            results = self._full.call(runner, forward, inputs, piecewise, size, padding)
         else:
-            results = runner(forward, inputs, call.run)
+            results = runner(forward, inputs, call.run, size)
         if forward.findings is not None:
             self._act_on(forward.findings, runner, call, structure, graphs)
         return results

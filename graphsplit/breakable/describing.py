@@ -1,56 +1,42 @@
 """For `explain`: one trial run of an uncompiled model, which lists what it meets."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from graphsplit import registry
 from graphsplit.breakable.forward import Forward, ModelCall
-from graphsplit.devices import Device, graph_device
+from graphsplit.breakable.listing import Listing, Point
+from graphsplit.devices import graph_device
 from graphsplit.fusing.notes import NearMiss, Notes
 from graphsplit.report import PieceInfo, Report, Row, SplitPoint, Uncaptured
 from graphsplit.runtime.full import UNUSUAL_TENSOR
 from graphsplit.runtime.trial import Trial
-from graphsplit.source import calling_line
 from graphsplit.unmatched import warn_unmatched
 
 _UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
-
-
-class _Listing(Trial):
-    def __init__(self, device: Device) -> None:
-        super().__init__(device, claims_capturing=False)
-        self.rows: list[Row] = []
-        self._codes: dict[Hashable, int] = {}
-        self._launches: list[Any] = []
-        self._first_line: str | None = None
-
-    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        self._first_line = self._first_line if self._launches else calling_line()
-        self._launches.append(getattr(function, "__qualname__", None) or str(function))
-
-    def end(self) -> None:
-        super().end()
-        if self._launches:
-            code = self._codes.setdefault(tuple(self._launches), len(self._codes))
-            self.rows.append(PieceInfo(code, len(self._launches), self._first_line))
-            self._launches = []
-
-    def reached(self, split_point: str, source: str | None) -> None:
-        self.rows.append(SplitPoint(split_point, source))
 
 
 def describe(call: ModelCall) -> Report:
     if not call.contents.is_ordinary:
         call.run()
         return Report([Uncaptured(UNUSUAL_TENSOR.cause, None)], [call.fuser.notes], 0)
-    forward = Forward(call, None)
-    with _Listing(graph_device(call.device, call.device.type != "cuda")) as trial:
+    forward, listing = Forward(call, None), Listing()
+    device = graph_device(call.device, call.device.type != "cuda")
+    with Trial(device, listing, claims_capturing=False) as trial:
         forward.execute(trial, trial.inputs(call.inputs))
     assert forward.findings is not None
     warn_unmatched(call.model.options, forward.findings.matched)
-    rows = [*(Uncaptured(each.cause, each.source) for each in trial.scope.found), *trial.rows]
+    rows = [*(Uncaptured(each.cause, each.source) for each in trial.scope.found), *_rows(listing)]
     notes = _padded_notes(call, forward.findings.written) or call.fuser.notes
     return Report(rows, [notes, Notes(near_misses=_unseen(call, trial.seen.custom_ops))], 0)
+
+
+def _rows(listing: Listing) -> Iterator[Row]:
+    codes = listing.codes
+    for step in listing.steps:
+        if isinstance(step, Point):
+            yield SplitPoint(step.name, step.source)
+        else:
+            yield PieceInfo(codes[(*step.names,)], len(step.names), step.sources[0])
 
 
 def _padded_notes(call: ModelCall, written: Sequence[int] | None) -> Notes | None:

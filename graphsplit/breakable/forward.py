@@ -17,7 +17,7 @@ from graphsplit.breakable.tracing import PaddingPlan, check_padding
 from graphsplit.contents import Contents, Tracked
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.fusing.discovery import selected_passes
-from graphsplit.fusing.fuser import Fuser
+from graphsplit.fusing.fuser import Fuser, PassWatch
 from graphsplit.fusing.traces import Traces
 from graphsplit.holders import state_of
 from graphsplit.options import Options
@@ -38,6 +38,7 @@ class Model:
     function: Callable[..., Any]
     options: Options
     arguments: TokenArguments
+    watch: PassWatch | None = None
     snapshots: Snapshots = field(default_factory=Snapshots)
     traces: Traces = field(default_factory=Traces)
 
@@ -58,7 +59,8 @@ class ModelCall:
     @cached_property
     def fuser(self) -> Fuser:
         options = self.model.options
-        return Fuser(self.model.traces, selected_passes(options.passes), options, self.device)
+        passes = selected_passes(options.passes)
+        return Fuser(self.model.traces, passes, options, self.device, self.model.watch)
 
     def run(self) -> list[Any]:
         return [[self.fuser.around(self.model.function)(*self.args, **self.kwargs)]]
@@ -160,6 +162,7 @@ class Forward:
         # What was not fused at a symbolic size has not been checked for padding.
         fuser = replace(call.fuser, allowed=plan.sites) if plan else call.fuser
         output = splitter.run(fuser.around(call.model.function), args, kwargs)
+        executor.log.fused(fuser.notes)
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
         if changed := before.first_change() or next(rebound, None):
             executor.scope.note_change(changed)

@@ -7,6 +7,7 @@ import torch
 
 from graphsplit import hazards, registry
 from graphsplit.breakable.breaks import Breaks, Padding
+from graphsplit.breakable.listing import Point
 from graphsplit.breakable.points import SplitPoints, indexes_by_tensor
 from graphsplit.breakable.tracing import PlannedCall
 from graphsplit.diverting import can_divert
@@ -82,6 +83,13 @@ class Splitter(Watcher):
             hazards.report(*hazards.REACHES_OUTSIDE)
         return super().on_op(op, args, kwargs)
 
+    def as_one_launch(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
+    ) -> Any:
+        if not self._depth:
+            self._executor.log.calling(function)
+        return super().as_one_launch(function, args, kwargs, watched=watched)
+
     def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_body:
             return function(*args, **kwargs)
@@ -98,6 +106,7 @@ class Splitter(Watcher):
         if is_captured and planned and not registry.is_padding_safe(target):
             self.left_out.append(unvouched(target.name, calling_line()))
         elif is_captured:
+            self._executor.log.reached(Point(target.name, calling_line(), is_captured=True))
             with hazards.inside(self._executor.scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS):
                 return self.as_one_launch(function, args, kwargs)
         return self._break(target.name, function, args, kwargs, planned, is_plain=is_plain)

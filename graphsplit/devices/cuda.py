@@ -106,6 +106,10 @@ class CudaPool(Pool):
             self._keeper.begin()
             self._keeper.end()
 
+    def size(self) -> int:
+        segments = torch.cuda.memory_snapshot()
+        return sum(s["total_size"] for s in segments if (*s["segment_pool_id"],) == self.handle)
+
     def capture(self, keep: Callable[[Any], Any]) -> Capture:
         self.device.prepare_blas()
         return CudaCapture(self)

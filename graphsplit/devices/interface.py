@@ -47,6 +47,10 @@ class Pool(ABC):
     def holds(self, value: Any) -> bool:
         return isinstance(value, Tensor) and getattr(value.untyped_storage(), "pool", None) is self
 
+    def size(self) -> int | None:
+        """In bytes, where that is known."""
+        return None
+
     @abstractmethod
     def capture(self, keep: Callable[[Any], Any]) -> Capture:
         """Called before each recording. `keep` gives the form in which a graph may hold a value."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -23,12 +23,18 @@ Sites = Mapping[Hashable, Collection[Site]]
 """For each run of calls: by its function, and by how many of that function's came before it."""
 
 
+class PassWatch(Protocol):
+    def watching(self, passes: Passes, scope: str) -> Passes:
+        """The same passes, for the marked function with the name `scope`."""
+
+
 @dataclass(eq=False)
 class Fuser:
     traces: Traces
     passes: Passes
     options: Options
     device: torch.device
+    watch: PassWatch | None = None
     allowed: Sites | None = None
     """The only places at which to fuse."""
     notes: Notes = field(init=False, default_factory=Notes)
@@ -70,7 +76,9 @@ class Fuser:
         run, split_points = (code, self._runs[code]), registry.split_points(self.options)
         self._runs[code] += 1
         allowed = None if self.allowed is None else frozenset(self.allowed.get(run, ()))
-        script = step.script(outputs, self.passes, split_points, allowed)
+        scope = getattr(code, "co_qualname", "a marked function")
+        passes = self.watch.watching(self.passes, scope) if self.watch else self.passes
+        script = step.script(outputs, passes, split_points, allowed)
         notes = script.notes
         with _torch.without_function_modes():
             if not notes.hold_for(inputs):

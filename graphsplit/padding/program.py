@@ -70,6 +70,7 @@ class _CallOnRealRows:
 
     def execute(self, executor: Trial, slots: list[Any], expected: Any) -> Sequence[Any]:
         call = self._call
+        executor.log.reached(call)
         function = call.function_for(executor, *call.arguments.filled(slots))
         padded = list(zip(expected, call.result_rows, strict=True))
 

@@ -50,6 +50,9 @@ class Tokens:
         self.symbols = frozenset(symbols)
         self._line = functools.cache(self._as_line)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokens, (self.symbols,)
+
     def are_in(self, value: Any) -> bool:
         return any(map(self._are_in_leaf, leaves(value)))
 
@@ -124,6 +127,8 @@ class TokenInputs:
     mode: _torch.FakeTensorMode | None = None
     trusts_an_op: bool = False
     limits: Sequence[Guard] = ()
+    guards: "Guards | None" = None
+    """Takes the place of `mode` when no more of them can come."""
 
 
 class Guards:

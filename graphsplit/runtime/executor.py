@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphsplit.runtime.journal import Log
+
 Body = Callable[..., Sequence[Any]]
 """Returns a flat sequence of results."""
 
@@ -12,6 +14,7 @@ class Executor:
     """Whether the values handed out may be stand-ins, which only `values` sees through."""
     skips_dispatcher = False
     """Whether a custom op is called as its Python body."""
+    log = Log()
 
     def values(self, nested: Any) -> Any:
         return nested

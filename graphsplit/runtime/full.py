@@ -41,6 +41,7 @@ class FullGraphs:
         function: Recordable,
         inputs: Sequence[Any],
         instead: Instead,
+        size: int | None = None,
         padding: tuple[int, int] | None = None,
         modules: Sequence[Any] = (),
     ) -> Sequence[Any]:
@@ -60,7 +61,7 @@ class FullGraphs:
                 if value.size(dim) == padding[0]:
                     padded[id(value)] = padded_layout(value, dim, padding[1])
         call = _FullCall(self, function, len(inputs), fields, contents, padded)
-        return runner(call, [*inputs, *contents.tensors, *contents.weights], instead)
+        return runner(call, [*inputs, *contents.tensors, *contents.weights], instead, size)
 
 
 def _token_field(fields: dict[str, Any], name: str, dim: int) -> Tensor:

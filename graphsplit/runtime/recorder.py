@@ -20,6 +20,7 @@ from graphsplit.devices import Device, Pool
 from graphsplit.errors import CaptureError, Reason, summary_of
 from graphsplit.runtime import tape as entries
 from graphsplit.runtime.executor import Body
+from graphsplit.runtime.journal import Log
 from graphsplit.runtime.tape import Entry, InputCopy, Tape
 from graphsplit.runtime.trial import Padded, Trial
 from graphsplit.source import calling_line, source_of_stack
@@ -56,10 +57,10 @@ class Recorder(Trial):
     records = skips_dispatcher = True
 
     def __init__(
-        self, device: Device, pool: Pool, bound: Collection[int], sizes: Collection[int]
+        self, device: Device, log: Log, pool: Pool, bound: Collection[int], sizes: Collection[int]
     ) -> None:
         """`bound` inputs keep their address from call to call, and `sizes` their value."""
-        super().__init__(device, claims_capturing=True)
+        super().__init__(device, log, claims_capturing=True)
         self._pool, self._bound, self._sizes = pool, set(bound), sizes
         self._entries: list[Entry] = []
         self._input_count = self._slot_count = self._calls_made = 0
@@ -121,6 +122,7 @@ class Recorder(Trial):
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         self._capture.launched(function, args, kwargs, result)
+        super().launched(function, args, kwargs, result)
 
     def end(self) -> None:
         self._leave_graph()
@@ -132,7 +134,8 @@ class Recorder(Trial):
             self.scope.note(Reason(cause, hazards.MAKE_SPLIT_OP, where))
         self._placed_results.clear()
         if replay is not None:
-            self._entries.append(entries.graph_entry(replay))
+            self._add(entries.graph_entry(replay), "graph")
+        self.log.graph_ended()
 
     def abort(self) -> None:
         if self._open_graph is not None:
@@ -154,7 +157,7 @@ class Recorder(Trial):
         if made_by and made_by[0] is self._entries[-1] and not padded and 0 not in buffer.stride():
             self._entries[-1] = entries.placing_entry(*made_by[1:], self._keep(buffer))
         else:
-            self._entries.append(entry(self._keep(buffer), value.slot))
+            self._add(entry(self._keep(buffer), value.slot), "copy", _kind_of(value))
         if value.is_input:
             self._placed_inputs.append((value, buffer))
         else:
@@ -164,7 +167,7 @@ class Recorder(Trial):
 
     def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
         try:
-            results = self._call(body, args, kwargs, self._frozen_storages)
+            results = self._call("call", body, args, kwargs, self._frozen_storages)
         except Exception as error:
             self._body_error = error
             raise
@@ -182,7 +185,7 @@ class Recorder(Trial):
             bases = set(map(storage_address, tensors_in((real_args, real_kwargs))))
             if bases.issuperset(map(storage_address, tensors_in(results))):
                 return results
-        views = self._call(body, args, kwargs, set())
+        views = self._call("other", body, args, kwargs, set())
         for view in views:
             view.made_from = given
         return views
@@ -211,10 +214,16 @@ class Recorder(Trial):
             if storage_address(buffer) in touched or (
                 is_exact and not have_same_bits(buffer, live.value)
             ):
-                self._entries.append(entries.write_back_entry(self._keep(buffer), live.slot))
+                self._add(entries.write_back_entry(self._keep(buffer), live.slot), "copy", "back")
                 entries.write_back_entry(buffer, 0)([live.value])
 
-    def _call(self, body: Body, args: Any, kwargs: Any, not_theirs: set[int]) -> list[_Live]:
+    def _add(self, entry: Entry, kind: str, name: str = "") -> None:
+        self._entries.append(entry)
+        self.log.taped(kind, name)
+
+    def _call(
+        self, kind: str, body: Body, args: Any, kwargs: Any, not_theirs: set[int]
+    ) -> list[_Live]:
         arguments = Arguments(*self._template((args, kwargs)))
         real_args, real_kwargs = self.values((args, kwargs))
         results = [
@@ -225,9 +234,7 @@ class Recorder(Trial):
             )
             for result in body(*real_args, **real_kwargs)
         ]
-        self._entries.append(
-            entries.call_entry(body, arguments, [r.slot for r in results], not_theirs)
-        )
+        self._add(entries.call_entry(body, arguments, [r.slot for r in results], not_theirs), kind)
         if len(results) == 1:
             results[0].only_result_of = self._entries[-1], body, arguments
         return results
@@ -258,7 +265,7 @@ class Recorder(Trial):
             return value.copy
         copy_into(value.copy, value.value)
         value.copied_after_call = self._calls_made
-        self._entries.append(entry)
+        self._add(entry, "copy", _kind_of(value))
         return value.copy
 
     def _template(self, nested: Any) -> Any:
@@ -285,6 +292,10 @@ def _for_bodies(value: Any) -> Any:
     if isinstance(value, _Live) and value.copy is not None and not value.is_input:
         return value.copy
     return value
+
+
+def _kind_of(live: _Live) -> str:
+    return "input" if live.is_input else "result"
 
 
 def _value(value: Any) -> Any:

@@ -30,6 +30,8 @@ class Shape:
     warm_threads: set[int] = field(default_factory=set)
     failures: int = 0
     reason: Reason | None = None
+    size: int | None = None
+    """The capture size."""
 
     def bind(self, inputs: Sequence[Any], bound: Iterable[int], written: Iterable[int]) -> None:
         """Adds to the inputs that are bound, and to those of them that are written."""

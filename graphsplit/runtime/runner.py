@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ from torch import nn
 
 from graphsplit.counters import announce, progress, totals
 from graphsplit.devices import Device, Pool
-from graphsplit.errors import CaptureError, Reason, warn
+from graphsplit.errors import NOT_CAPTURING, CaptureError, Reason, warn
+from graphsplit.runtime.journal import Journal, Recorded
 from graphsplit.runtime.recorder import Recorder
 from graphsplit.runtime.recordings import Recording, Recordings, Shape
 from graphsplit.runtime.trial import Trial
@@ -50,6 +52,10 @@ _NO_REPEATS = Reason(
     "argument, an attribute, or metadata in a full graph.",
     'pass a value that changes as a tensor, and set "capture_sizes" for sizes that do.',
 )
+PAST_THE_SIZES = Reason(
+    "the call has more tokens than the largest capture size.",
+    'add a larger size to "capture_sizes", if such calls are bound by launches.',
+)
 
 Instead = Callable[[], Sequence[Any]]
 
@@ -77,9 +83,11 @@ class Recordable(Protocol):
 
 
 class Runner:
-    def __init__(self, device: Device, max_recordings: int, borrower: Hashable | None) -> None:
+    def __init__(
+        self, device: Device, max_recordings: int, borrower: Hashable | None, journal: Journal
+    ) -> None:
         """With a `borrower`, outputs stay in a pool that only calls with that name share."""
-        self._device, self._borrower = device, borrower
+        self._device, self._borrower, self._journal = device, borrower, journal
         self._recordings = Recordings(max_recordings)
         self._wasted_recordings = self._new_shapes = 0
         self._last_missed_key: Hashable = None
@@ -90,9 +98,9 @@ class Runner:
         self._said: set[Reason] = set()
 
     def __call__(
-        self, function: Recordable, inputs: Sequence[Any], instead: Instead
+        self, function: Recordable, inputs: Sequence[Any], instead: Instead, size: int | None
     ) -> Sequence[Any]:
-        """`instead` makes the same call some other way."""
+        """`instead` makes the same call some other way. `size` is its capture size, if any."""
         if (used := in_use.get()) is not None:
             used.add(self._recordings)
         shape = self._recordings.shapes.get(function.key(inputs))
@@ -106,20 +114,26 @@ class Runner:
         key = shape, shape.addresses(inputs)
         recording = self._recordings.find(key)
         if recording is None:
+            shape.size = size
             return self._miss(function, shape, inputs, instead)
         return self._with_graphs(function, recording, inputs, instead)
 
-    def fall_back(self, reason: Reason | None, instead: Instead) -> Sequence[Any]:
-        self.say_once(reason)
+    def fall_back(
+        self, reason: Reason | None, instead: Instead, *, quietly: bool = False
+    ) -> Sequence[Any]:
+        if reason is not None:
+            self._journal.fell_back(reason, NOT_CAPTURING, 1)
+        self.say_once(None if quietly else reason)
         before = totals.fallbacks
         try:
             return instead()
         finally:  # A full graph falls back to piecewise ones, which may fall back in turn.
             totals.fallbacks += totals.fallbacks == before
 
-    def say_once(self, reason: Reason | None, headline: str = "not capturing") -> None:
+    def say_once(self, reason: Reason | None, headline: str = NOT_CAPTURING) -> None:
         if reason is not None and reason not in self._said:
             self._said.add(reason)
+            self._journal.fell_back(reason, headline, 0)
             warn(reason.message(headline))
 
     @property
@@ -171,12 +185,14 @@ class Runner:
             progress.trials += 1
             # The first trial lets a library set itself up, and the second lets it skip its syncs.
             is_retry = shape.failures > 0 or self._last_hazard is not None
-            with Trial(self._device, claims_capturing=is_retry) as trial:
+            with Trial(self._device, self._journal.new_log(), claims_capturing=is_retry) as trial:
                 results = function.execute(trial, trial.inputs(inputs))
             self._learn(shape, inputs, trial.seen)
         except CaptureError as error:
             shape.note_failure(error.reason)
+            self._journal.failed(error)
             raise
+        self._journal.tried(trial.log)
 
         last_hazard, self._last_hazard = self._last_hazard, next(iter(trial.scope.found), None)
         if self._last_hazard is None:
@@ -233,6 +249,7 @@ class Runner:
         except CaptureError as error:
             self._recordings.remove(recording)
             shape.note_failure(error.reason)
+            self._journal.failed(error)
             raise
         finally:
             if shape.written:
@@ -261,17 +278,22 @@ class Runner:
     def _record(
         self, function: Recordable, recording: Recording, pool: Pool, inputs: Sequence[Any]
     ) -> Sequence[Any]:
-        recorder = Recorder(self._device, pool, recording.key[0].bound, function.sizes)
+        shape, start = recording.key[0], time.perf_counter()
+        recorder = Recorder(
+            self._device, self._journal.new_log(), pool, shape.bound, function.sizes
+        )
         with _no_garbage_collection():
             with recorder:
                 results = function.execute(recorder, recorder.inputs(inputs))
-            recording.tape, outputs = recorder.finish(results, self._borrower is not None)
-        recording.pool = pool
+            tape, outputs = recorder.finish(results, self._borrower is not None)
+        is_full, copied = recorder.scope.metadata is not None, [inputs[i] for i in shape.copied]
+        call = Recorded(is_full, shape.size, copied, pool, time.perf_counter() - start)
+        recording.tape, recording.pool = self._journal.recorded(recorder.log, tape, call), pool
         outside = [reference() for reference in recorder.seen.outside.values()]
         self._recordings.add(recording, [storage for storage in outside if storage is not None])
         self._wasted_recordings += recording.speculative
         totals.recordings += 1
-        announce("recorded a tape")
+        announce(f"recorded {call}")
         return outputs
 
     def _pool_for(self, function: Recordable, inputs: Sequence[Any]) -> Pool:

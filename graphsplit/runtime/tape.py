@@ -95,7 +95,7 @@ def placing_entry(body: Body, arguments: Arguments, buffer: Tensor) -> Entry:
     return entry
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Tape:
     entries: list[Entry]
     spare_slots: list[None]

@@ -11,6 +11,7 @@ from graphsplit import hazards
 from graphsplit.devices import Device
 from graphsplit.errors import Reason
 from graphsplit.runtime.executor import Body, Executor
+from graphsplit.runtime.journal import Log
 from graphsplit.tensors import copy_padded, storage_address, tensors_in
 from graphsplit.watching import Sightings
 
@@ -26,8 +27,8 @@ _REPLACED = Reason(
 class Trial(Executor):
     """A context manager. Between `begin` and `end`, all that runs is meant for one graph."""
 
-    def __init__(self, device: Device, *, claims_capturing: bool) -> None:
-        self.device = device
+    def __init__(self, device: Device, log: Log, *, claims_capturing: bool) -> None:
+        self.device, self.log = device, log
         self.scope = hazards.Scope(self.records, claims_capturing)
         self.seen = Sightings()
         self._open_graph: ExitStack | None = None
@@ -56,12 +57,11 @@ class Trial(Executor):
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         """Tell of a call that has made work for the open graph."""
-
-    def reached(self, split_point: str, source: str | None) -> None:
-        """Tell of a split point that uncompiled code has come to."""
+        self.log.launched(function, args, kwargs, result)
 
     def end(self) -> None:
         self._leave_graph()
+        self.log.graph_ended()
 
     def abort(self) -> None:
         """Give up the open graph, if there is one."""

@@ -1,6 +1,7 @@
 """A key that is equal for two pieces only if one compiled function can serve both."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,9 +9,18 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.splitting.nodes import copy_graph, value_of
+from graphsplit.targets import is_custom_op, sole_overload
 from graphsplit.tensors import SYMBOLIC
 
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An object, such as a function, that equals only itself."""
+
+    address: int
+    value: Any = field(compare=False)
 
 
 def fingerprint(graph: fx.Graph) -> Hashable:
@@ -37,17 +47,22 @@ def fingerprint(graph: fx.Graph) -> Hashable:
             return "slice", describe((value.start, value.stop, value.step))
         if isinstance(value, fx.GraphModule):
             return fingerprint(copy_graph(value))
-        return type(value), id(value)
+        return Reference(id(value), value)
 
     def describe_node(node: fx.Node) -> Hashable:
         if node.op == "placeholder":
             return describe(value_of(node))
         if node.op == "get_attr":
             attribute = node.meta["attribute"]
-            return id(attribute) if isinstance(attribute, Tensor) else describe(attribute)
+            is_tensor = isinstance(attribute, Tensor)
+            return Reference(id(attribute), attribute) if is_tensor else describe(attribute)
         kwargs: dict[str, Any] = dict(node.kwargs)
         if "constant_args_idx" in kwargs:  # Each Triton launch has an index of its own.
             kwargs["constant_args_idx"] = _torch.triton_constants(kwargs["constant_args_idx"])
-        return node.op, describe((node.target, node.args, kwargs)), node.meta.get("modes")
+        # Compiled code relies on what a fake function says, and that can be edited.
+        promised = (
+            value_of(node) if (op := sole_overload(node.target)) and is_custom_op(op) else None
+        )
+        return node.op, describe((node.target, node.args, kwargs, promised)), node.meta.get("modes")
 
     return tuple(map(describe_node, graph.nodes))

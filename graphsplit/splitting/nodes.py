@@ -47,13 +47,14 @@ def name_of(node: fx.Node) -> str:
 
 
 def function_of(node: fx.Node) -> Callable[..., Any]:
-    if callable(node.target):
-        return node.target
-    name = node.target
+    return node.target if callable(node.target) else method_caller(node.target)
 
+
+def method_caller(name: str) -> Callable[..., Any]:
     def call_method(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(receiver, name)(*args, **kwargs)
 
+    vars(call_method)["calls_method"] = name
     return call_method
 
 

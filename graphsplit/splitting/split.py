@@ -100,6 +100,7 @@ def split_graph(
         tokens=tokens,
         result_rows=builder.result_rows,
         notes=notes,
+        graph=graph,
     )
 
 

@@ -18,5 +18,6 @@ def passes() -> dict[str, Callable[[Rewriting], None]]:
         unmade = {each.fused.name() for each in waiting}
         chosen = next((each for each in waiting if each.op.name() not in unmade), waiting[0])
         waiting.remove(chosen)
-        ordered[chosen.fused.name()] = functools.partial(fuse, chosen)
+        ordered[chosen.fused.name()] = rewrite = functools.partial(fuse, chosen)
+        vars(rewrite)["depends_on"] = chosen
     return ordered

@@ -1,0 +1,114 @@
+"""All that came of compiling a frame, so that the next process needs no trace."""
+
+import itertools
+import pickle
+import types
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import fx
+
+from graphsplit import _torch
+from graphsplit.caching import NotStorableError, keys, pickling
+from graphsplit.caching.facts import OpUse, check_coverage, facts_of
+from graphsplit.caching.naming import Namer, digest
+from graphsplit.caching.store import Store
+from graphsplit.fusing.discovery import Passes
+from graphsplit.options import Options
+from graphsplit.program import Program
+
+_OWN_GLOBALS = "Dynamo's bytecode for it holds objects of this process"
+
+
+@dataclass
+class Built:
+    """What the backend made of a graph."""
+
+    program: Program
+    unsplit: fx.GraphModule | None
+    """Dynamo's graph, where some calls may need it."""
+    artifacts: dict[int, _torch.Artifact]
+    """By the number of a piece's code."""
+    op_uses: list[OpUse]
+    dump_lines: list[dict[str, Any]] | None = None
+    """None if it was compiled without a dump."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    trace: _torch.Trace
+    facts: list[str]
+    op_facts: list[str]
+    has_dump: bool
+    built: bytes
+    """Unpickled only once the facts hold: it may name ops that this process does not have."""
+
+
+class FrameCache:
+    def __init__(self, frame: _torch.Frame, store: Store, options: Options, passes: Passes) -> None:
+        """Raises NotStorableError."""
+        self._frame, self._store, self._needs_dump = frame, store, options.dump_dir is not None
+        namer, subject = Namer(), frame.subject
+        parts = [
+            keys.compiler_key(namer),
+            keys.options_key(namer, options, passes),
+            keys.splitting_key(namer, options, passes),
+            namer.name([frame.code, frame.settings()]),
+            # Only so that different models are in different folders.
+            "" if isinstance(subject, types.CodeType) else namer.outline(subject),
+        ]
+        self._key = f"frame-{digest(str(parts))}"
+
+    def load(self) -> tuple[Built, _torch.Trace, Any] | None:
+        """With Dynamo's guards for it."""
+        namer = Namer()
+        for path, data in self._store.variants(self._key):
+            try:
+                entry: _Entry = pickle.loads(data)
+                if not (guards := self._guards_if_it_holds(entry, namer)):
+                    continue
+                built: Built = pickle.loads(entry.built)
+                if _op_facts(built, namer) != entry.op_facts:
+                    continue
+            except Exception:
+                continue  # It reads a value that is not there, or is of another kind.
+            try:
+                code = {n: _torch.load_artifact(each) for n, each in built.artifacts.items()}
+            except Exception:
+                self._store.discard(path)
+                continue
+            for piece in built.program.pieces:
+                piece.compiled = code.get(piece.fingerprint)  # type: ignore[call-overload]
+            self._store.note_use(path)
+            return built, entry.trace, guards
+        return None
+
+    def _guards_if_it_holds(self, entry: _Entry, namer: Namer) -> Any:
+        if self._needs_dump and not entry.has_dump:
+            return None
+        pairs = itertools.zip_longest(facts_of(self._frame, entry.trace, namer), entry.facts)
+        return all(now == then for now, then in pairs) and self._frame.guards_for(entry.trace)
+
+    def save(self, built: Built) -> None:
+        """Must come before the frame runs, and changes its values. Raises NotStorableError."""
+        frame, namer = self._frame, Namer()
+        if frame.trace is None:
+            is_part = frame.breaks or frame.is_resumed
+            raise NotStorableError("it has a graph break" if is_part else _OWN_GLOBALS)
+        # As the next process will have it.
+        trace: _torch.Trace = pickle.loads(pickling.dumps(frame.trace))
+        namer.name([frame.code, frame.settings()])
+        facts, op_facts = [*facts_of(frame, trace, namer)], _op_facts(built, namer)
+        check_coverage(frame, namer)
+        data = pickling.dumps(replace(built, program=pickling.without_code(built.program)))
+        entry = _Entry(trace, facts, op_facts, built.dump_lines is not None, data)
+        # As Dynamo would, prefer code for these very sizes to code for any.
+        symbols = sum(dims["size"].count(None) for dims in trace.layouts.values())
+        variant = f"{symbols:06}-{digest(str([facts, op_facts, trace.size_checks]))}"
+        if problem := self._store.write(self._key, variant, pickling.dumps(entry)):
+            raise NotStorableError(problem)
+
+
+def _op_facts(built: Built, namer: Namer) -> list[str]:
+    mode = _torch.symbolic_mode() if built.op_uses else None
+    return [use.fact(namer, mode) for use in built.op_uses if mode]

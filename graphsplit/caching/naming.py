@@ -1,0 +1,195 @@
+"""Name values so that equal names, in any two processes, mean that a trace would be the same.
+
+Functions and classes are named by their code as it is in memory. Their files could have been edited
+since they were imported, and a patch at run time is in no file.
+"""
+
+import contextvars
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import logging
+import re
+import types
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from graphsplit import _torch
+from graphsplit.caching import NotStorableError
+from graphsplit.holders import CONSTANTS
+from graphsplit.splitting.fingerprint import Reference
+from graphsplit.targets import is_custom_op
+
+_BY_REPR = CONSTANTS | {float, complex, slice, re.Pattern, types.NotImplementedType, torch.Tag}
+_BY_REPR |= {types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo}
+_NATIVE = (
+    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
+    types.MethodWrapperType,
+)
+_LIBRARIES = ("torch", "builtins", "operator", "_operator", "math")
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def digest(text: str | bytes) -> str:
+    data = text if isinstance(text, bytes) else text.encode(errors="surrogatepass")
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def is_library_code(function: Any) -> bool:
+    """The versions in every key say what it does."""
+    owner = getattr(function, "__objclass__", function)
+    module = getattr(owner, "__module__", None) or type(getattr(owner, "__self__", 0)).__module__
+    # `functools.wraps` gives a patch the module of what it replaces.
+    home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else module
+    return home.partition(".")[0] in _LIBRARIES
+
+
+class Namer:
+    """For one look at values that do not change meanwhile."""
+
+    def __init__(self) -> None:
+        self.codes: dict[int, types.CodeType] = {}
+        """All the code that the names so far cover, by id."""
+        self._known: dict[int, tuple[str, Any]] = {}
+
+    def name(self, value: Any) -> str:
+        """Raises NotStorableError for an object whose state could matter."""
+        if type(value) in _BY_REPR:
+            return repr(value)
+        if id(value) not in self._known:
+            self._known[id(value)] = "itself", value
+            try:
+                self._known[id(value)] = digest(self._describe(value)), value
+            except NotStorableError:
+                del self._known[id(value)]
+                raise
+        return self._known[id(value)][0]
+
+    def outline(self, value: Any) -> str:
+        """For what a function or class holds. Dynamo guards the mutable parts that it reads."""
+        if isinstance(value, tuple):
+            return f"({', '.join(map(self.outline, value))})"
+        is_constant = type(value) in _BY_REPR or isinstance(value, enum.Enum)
+        if is_constant or isinstance(value, (types.FunctionType, *_NATIVE)):
+            return self.name(value)
+        if (parts := _functions_in(value)) is not None:
+            return f"{type(value).__name__}{self.outline(parts)}"
+        if isinstance(value, frozenset):
+            return str(sorted(map(self.outline, value)))
+        return _qualified(value if isinstance(value, type) else type(value))
+
+    def _describe(self, value: Any) -> str:
+        kind = type(value)
+        if isinstance(value, enum.Enum):
+            return f"{self.name(kind)}.{value.name} = {self.outline(value.value)}"
+        if isinstance(value, tuple | list):
+            return f"{_qualified(kind)}{[*map(self.name, value)]}"
+        if isinstance(value, set | frozenset):
+            return f"{_qualified(kind)}{sorted(map(self.name, value))}"
+        if isinstance(value, dict):
+            return f"{_qualified(kind)}{[*map(self.name, value.items())]}"
+        if isinstance(value, type):
+            return self._class(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if kind is types.CodeType:
+            return self._code(value)
+        if isinstance(value, _NATIVE):
+            owner = getattr(value, "__objclass__", None) or getattr(value, "__self__", None)
+            return f"{_qualified(value)} of {self.outline(owner)}"
+        if isinstance(value, _torch.OpOverload | _torch.OpOverloadPacket):
+            return self._op(value)
+        if kind is Reference:
+            return self._graph_target(value.value)
+        if _functions_in(value) is not None:
+            return self.outline(value)
+        if dataclasses.is_dataclass(value):
+            parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+            return f"{_qualified(kind)}{self.name(parts)}"
+        if isinstance(value, types.ModuleType | _torch.HigherOrderOperator):
+            return f"{_qualified(kind)} {value.__name__}"
+        if isinstance(value, logging.Logger | contextvars.ContextVar):
+            return f"{_qualified(kind)} {value.name}"
+        if isinstance(value, sympy.Basic | fx.Graph) or kind.__module__ == "typing":
+            return f"{_qualified(kind)} {value}"
+        if kind is object:
+            return "object"
+        raise NotStorableError(f"it depends on the identity of a {_qualified(kind)}")
+
+    def _class(self, kind: type) -> str:
+        if kind.__flags__ & _IMMUTABLE_TYPE:
+            return _qualified(kind)
+        # Python, pickle and Dynamo add attributes of their own to a class as they go.
+        members = [
+            (name, self.outline(member))
+            for name, member in sorted(vars(kind).items())
+            if not name.startswith("__") or callable(member) or _functions_in(member)
+        ]
+        return f"{_qualified(kind)}{members}{self.name((*kind.__bases__, type(kind)))}"
+
+    def _function(self, function: types.FunctionType) -> str:
+        if _torch.is_assumed_constant(function):
+            raise NotStorableError(f"the result of {_qualified(function)} is assumed constant")
+        held = [*(function.__defaults__ or ()), *sorted((function.__kwdefaults__ or {}).items())]
+        for cell in function.__closure__ or ():
+            try:
+                held.append(cell.cell_contents)
+            except ValueError:
+                held.append(None)
+        return f"{_qualified(function)} {self.name(function.__code__)} {self.outline((*held,))}"
+
+    def _code(self, code: types.CodeType) -> str:
+        """With its place, since stored graphs know their source lines."""
+        self.codes[id(code)] = code
+        place = code.co_filename, code.co_firstlineno, code.co_linetable
+        names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+        counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+        body = code.co_code, code.co_exceptiontable, self.name(code.co_consts)
+        return repr((place, names, counts, body))
+
+    def _op(self, op: Any) -> str:
+        if isinstance(op, _torch.OpOverloadPacket):
+            if _torch.packet_name(op).startswith("aten::"):
+                return str(op)
+            return self.name([getattr(op, name) for name in op.overloads()])
+        if not is_custom_op(op):
+            return str(op)
+        if not _torch.is_opaque(op):
+            raise NotStorableError(f"the body of {op.name()} is compiled in")
+        tags = sorted(map(str, op.tags))
+        return f"{_torch.schema_of(op)} {tags} {self.outline(_torch.fake_function(op))}"
+
+    def _graph_target(self, value: Any) -> str:
+        """Nothing guards what such a function goes on to call."""
+        if isinstance(value, _torch.HigherOrderOperator) and "triton" in value.__name__:
+            raise NotStorableError("it launches a Triton kernel outside any custom op")
+        is_op = isinstance(value, _torch.OpOverload | _torch.OpOverloadPacket)
+        if callable(value) and not is_op and not is_library_code(value):
+            raise NotStorableError(f"its graph calls {_qualified(value)}")
+        return self.name(value)
+
+
+def _qualified(value: Any) -> str:
+    name = getattr(value, "__qualname__", None) or type(value).__qualname__
+    return f"{getattr(value, '__module__', None) or ''}.{name}".removeprefix("builtins.")
+
+
+def _functions_in(value: Any) -> tuple[Any, ...] | None:
+    """The parts of one of Python's own wrappers of functions."""
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, property):
+        return value.fget, value.fset, value.fdel
+    if isinstance(value, functools.partial | functools.partialmethod):
+        return value.func, *value.args, *sorted(value.keywords.items())
+    if isinstance(value, functools.cached_property):
+        return (value.func,)
+    return (value.__wrapped__,) if type(value).__name__ == "_lru_cache_wrapper" else None

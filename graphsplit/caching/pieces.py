@@ -1,0 +1,52 @@
+"""Inductor's code for a piece, by the piece's fingerprint."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphsplit import _torch
+from graphsplit.caching import NotStorableError, keys
+from graphsplit.caching.naming import Namer, digest
+from graphsplit.fusing.discovery import Passes
+from graphsplit.options import Options
+from graphsplit.steps import Piece
+
+
+class PieceCache:
+    def __init__(self, options: Options, passes: Passes) -> None:
+        self._options, self._passes, self._store = options, passes, keys.store_for(options)
+        self._namer = Namer()
+        self._context: tuple[str, str] | None = None
+
+    def name_of(self, piece: Piece) -> str:
+        """Equal for pieces that torch would compile alike. Raises NotStorableError."""
+        if self._context is None:
+            options = keys.options_key(self._namer, self._options, self._passes)
+            self._context = keys.compiler_key(self._namer), options
+        return self._namer.name(piece.fingerprint)
+
+    def load(
+        self, name: str, inputs: Sequence[Any]
+    ) -> tuple[Callable[..., Any], _torch.Artifact] | None:
+        if self._store is None:
+            return None
+        for path, data in self._store.variants(self._key(name)):
+            try:
+                artifact = pickle.loads(data)
+                if _torch.adopt_guards(artifact, inputs):
+                    self._store.note_use(path)
+                    return _torch.load_artifact(artifact), artifact
+            except Exception:
+                self._store.discard(path)
+        return None
+
+    def save(self, name: str, artifact: _torch.Artifact) -> None:
+        if artifact.data is None:
+            raise NotStorableError("torch cannot save Inductor's code for one of its pieces")
+        if self._store is not None:
+            self._store.write(
+                self._key(name), digest(artifact.guards or ""), pickle.dumps(artifact)
+            )
+
+    def _key(self, name: str) -> str:
+        return f"piece-{digest(f'{self._context} {name}')}"
