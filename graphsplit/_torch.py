@@ -5,11 +5,12 @@ Dynamo and Inductor are imported on first use: they take seconds to load.
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import itertools
 import logging
+import os
 import pickle
+import pkgutil
 import re
 import sys
 import uuid
@@ -526,7 +527,7 @@ class Trace:
     """The sources of the dicts whose order matters."""
     size_checks: list[str]
     imports: dict[str, str]
-    """The modules that the bytecode and the guards find under a global name."""
+    """What the bytecode and the guards find under a global name: "module", or "module:Class"."""
     sizes_seen: dict[str, Any]
     """From these, Dynamo decides what to make symbolic the next time."""
 
@@ -547,6 +548,14 @@ def portable_source(value: Any) -> tuple[Any, ...] | None:
 
     is_global = type(value) is GlobalSource
     return (GlobalSource, (portable_name(value.global_name),)) if is_global else None
+
+
+def _path_to(value: Any) -> str | None:
+    if isinstance(value, type):
+        with suppress(ValueError, AttributeError, ImportError):
+            path = f"{value.__module__}:{value.__qualname__}"
+            return path if pkgutil.resolve_name(path) is value else None
+    return value.__name__ if inspect.ismodule(value) else None
 
 
 class Frame:
@@ -615,6 +624,7 @@ class Frame:
         self._output = InstructionTranslator.current_tx().output
 
     def compile(self) -> Any:
+        from torch._dynamo import symbolic_convert
         from torch._dynamo.exc import Unsupported
         from torch._dynamo.utils import graph_break_reasons
 
@@ -625,6 +635,9 @@ class Frame:
             if hooks.guard_export_fn is not None:
                 hooks.guard_export_fn(found)
 
+        # Dynamo guards no global of the standard library, and `os.getenv` reads one.
+        is_stdlib = symbolic_convert.is_stdlib
+        symbolic_convert.is_stdlib = lambda mod: mod is not os and is_stdlib(mod)
         try:
             exporting = dataclasses.replace(hooks, guard_export_fn=export)
             result = self._compile(**self._given | {"hooks": exporting})
@@ -633,6 +646,7 @@ class Frame:
             self.is_skipped = not self._given["one_graph"]
             raise
         finally:
+            symbolic_convert.is_stdlib = is_stdlib
             output, self._output = self._output, None
             self.breaks += [(x.reason, x.user_stack) for x in graph_break_reasons[known:]]
         if result.guarded_code is not None:
@@ -647,12 +661,15 @@ class Frame:
     def _keep_trace(self, bytecode: CodeType, output: Any, guards: list[Any]) -> None:
         from torch._dynamo.guards import convert_to_concrete_values
 
-        added = sorted(map(portable_name, output.installed_globals))
-        if added != [_BUILTINS, _COMPILED] or self.is_resumed:
+        paths = {name: _path_to(output.global_scope[name]) for name in output.installed_globals}
+        others = sorted(portable_name(name) for name, path in paths.items() if path is None)
+        if others != [_BUILTINS, _COMPILED] or self.is_resumed:
             return
+        aliases = {name: f"__graphsplit_{path}" for name, path in paths.items() if path}
+        names = [aliases.get(name) or portable_name(name) for name in bytecode.co_names]
         self.traced_code = list(output.tracing_context.traced_code)
         self.trace = Trace(
-            bytecode.replace(co_names=tuple(map(portable_name, bytecode.co_names))),
+            bytecode.replace(co_names=tuple(names)),
             [
                 Guard(
                     guard.originating_source,
@@ -672,7 +689,7 @@ class Frame:
             },
             set(output.guard_on_key_order),
             [x for g in guards if g.create_fn_name() == "SHAPE_ENV" for x in g.code_list or ()],
-            dict(output.import_sources),
+            output.import_sources | {alias: paths[name] for name, alias in aliases.items()},
             dict(self._sizes_seen()),
         )
 
@@ -683,11 +700,15 @@ class Frame:
 
     def prepare(self, trace: Trace) -> None:
         """Add the globals that its sources start from. Imports no module but torch's."""
+        from torch._dynamo.symbolic_convert import _import_module
+
         scope = self._given["globals"]
         scope[_BUILTINS] = self._given["builtins"]
-        for alias, name in trace.imports.items():
-            is_torchs = name.partition(".")[0] == "torch"
-            scope[alias] = importlib.import_module(name) if is_torchs else sys.modules[name]
+        for alias, path in trace.imports.items():
+            name, _, member = path.partition(":")
+            if name not in sys.modules and name.partition(".")[0] != "torch":
+                raise KeyError(name)
+            scope[alias] = pkgutil.resolve_name(path) if member else _import_module(name)
 
     def value(self, source: Any) -> Any:
         from torch._dynamo.guards import _get_closure_vars

@@ -38,6 +38,8 @@ class _Attempt:
     dump: FrameDump
     built: Built | str = "Dynamo made no graph of it"
     """Or why it cannot be stored."""
+    cache: FrameCache | str = "the cache is off"
+    """Or why there is none."""
 
 
 _attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
@@ -119,7 +121,8 @@ def _compile_frame(frame: _torch.Frame) -> Any:
         if frame.bytecode is not None or reasons:
             why = f", because {reasons[0].partition(chr(10))[0]}" if reasons else ""
             announce(f"compiled {name_and_line(frame.subject)[0]}{why}")
-    attempt.dump.finished(time.perf_counter() - start, is_warm, not_stored)
+    missed = attempt.cache.missed if isinstance(attempt.cache, FrameCache) else None
+    attempt.dump.finished(time.perf_counter() - start, is_warm, missed, not_stored)
     return result
 
 
@@ -127,9 +130,10 @@ def _load_or_compile(
     frame: _torch.Frame, options: Options, attempt: _Attempt
 ) -> tuple[Any, bool, str | None]:
     """Returns Dynamo's result, whether it is from the cache, and why it is not in the cache."""
-    cache: FrameCache | str = "the cache is off"
     if store := keys.store_for(options):
-        cache = _or_why_not(FrameCache, frame, store, options, selected_passes(options.passes))
+        passes = selected_passes(options.passes)
+        attempt.cache = _or_why_not(FrameCache, frame, store, options, passes)
+    cache = attempt.cache
     if isinstance(cache, FrameCache) and frame.has_room and (found := cache.load()):
         built, trace, guards = found
         registry.note_compiled(frame.code)

@@ -85,7 +85,11 @@ def _checked(name: str, value: Any) -> Any:
     if name in ("dump_dir", "cache_dir"):
         if value is False:
             return None
-        if isinstance(value, str | os.PathLike) and (path := os.fspath(value)) and "\0" not in path:
+        if (
+            isinstance(value, str | os.PathLike)
+            and (path := os.fsdecode(value))
+            and "\0" not in path
+        ):
             return _folder(name, path)
         valid, expected = False, "the path of a folder, or False for none"
     elif name == "passes":

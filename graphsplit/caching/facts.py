@@ -54,15 +54,15 @@ _VERSIONED = tuple(
 )
 
 
-def facts_of(frame: _torch.Frame, trace: _torch.Trace, namer: Namer) -> Iterator[str]:
-    """One for each guard, in order, so that a comparison can stop at the first that differs."""
+def facts_of(frame: _torch.Frame, trace: _torch.Trace, namer: Namer) -> Iterator[tuple[Any, str]]:
+    """Each with its source, and one by one, so that a comparison can stop at the first change."""
     frame.prepare(trace)
     first_seen: dict[int, int] = {}
     for index, guard in enumerate(trace.guards):
         if guard.kind in _GLOBAL:
             continue
         if guard.kind == "HASATTR":
-            yield str(_has_attribute(frame, guard))
+            yield guard.source, str(_has_attribute(frame, guard))
             continue
         value = frame.value(guard.source)
         if guard.kind == "TENSOR_MATCH":
@@ -73,18 +73,19 @@ def facts_of(frame: _torch.Frame, trace: _torch.Trace, namer: Namer) -> Iterator
             raise NotStorableError(f"Dynamo has a guard of the kind {guard.kind} on it")
         # The trace may have gone by whether two values are one object.
         is_shared = type(value) in CONSTANTS or isinstance(value, float | tuple)
-        yield f"{namer.name(part)} {is_shared or first_seen.setdefault(id(value), index)}"
-    for source in sorted(trace.ordered, key=lambda source: _torch.portable_name(source.name)):
-        yield namer.name([*frame.value(source)])
+        first = None if is_shared else first_seen.setdefault(id(value), index)
+        yield guard.source, f"{namer.name(part)} {first}"
+    for source in sorted(trace.ordered, key=lambda source: source.name):
+        yield source, namer.name([*frame.value(source)])
 
 
 def check_coverage(frame: _torch.Frame, namer: Namer) -> None:
     """Dynamo has no guard on some of the code that it traces."""
     standard = sysconfig.get_path("stdlib") + os.sep
-    for code in frame.traced_code:
+    for code in {id(code): code for code in frame.traced_code}.values():
         path = code.co_filename
         is_standard = path.startswith((standard, "<frozen ")) and "-packages" not in path
-        if id(code) not in namer.codes and not is_standard and not path.startswith(_VERSIONED):
+        if not (is_standard or path.startswith(_VERSIONED) or namer.covers(code)):
             raise NotStorableError(f"an edit to {code.co_qualname} could go unnoticed")
 
 

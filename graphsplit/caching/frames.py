@@ -1,6 +1,5 @@
 """All that came of compiling a frame, so that the next process needs no trace."""
 
-import itertools
 import pickle
 import types
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from graphsplit.caching import NotStorableError, keys, pickling
 from graphsplit.caching.facts import OpUse, check_coverage, facts_of
 from graphsplit.caching.naming import Namer, digest
 from graphsplit.caching.store import Store
+from graphsplit.errors import summary_of
 from graphsplit.fusing.discovery import Passes
 from graphsplit.options import Options
 from graphsplit.program import Program
@@ -44,16 +44,22 @@ class _Entry:
     """Unpickled only once the facts hold: it may name ops that this process does not have."""
 
 
+class _MissError(Exception):
+    pass
+
+
 class FrameCache:
     def __init__(self, frame: _torch.Frame, store: Store, options: Options, passes: Passes) -> None:
         """Raises NotStorableError."""
         self._frame, self._store, self._needs_dump = frame, store, options.dump_dir is not None
+        self.missed: str | None = None
+        """Why the last of the stored traces would not do."""
         namer, subject = Namer(), frame.subject
         parts = [
             keys.compiler_key(namer),
             keys.options_key(namer, options, passes),
             keys.splitting_key(namer, options, passes),
-            namer.name([frame.code, frame.settings()]),
+            namer.name([frame.code, frame.settings(), keys.folded_constants()]),
             # Only so that different models are in different folders.
             "" if isinstance(subject, types.CodeType) else namer.outline(subject),
         ]
@@ -64,30 +70,34 @@ class FrameCache:
         namer = Namer()
         for path, data in self._store.variants(self._key):
             try:
-                entry: _Entry = pickle.loads(data)
-                if not (guards := self._guards_if_it_holds(entry, namer)):
-                    continue
-                built: Built = pickle.loads(entry.built)
-                if _op_facts(built, namer) != entry.op_facts:
-                    continue
-            except Exception:
-                continue  # It reads a value that is not there, or is of another kind.
-            try:
-                code = {n: _torch.load_artifact(each) for n, each in built.artifacts.items()}
-            except Exception:
-                self._store.discard(path)
+                found = self._checked(pickle.loads(data), namer)
+            except Exception as error:  # Such as from a value that is no longer there.
+                self.missed = str(error) if type(error) is _MissError else summary_of(error)
                 continue
-            for piece in built.program.pieces:
-                piece.compiled = code.get(piece.fingerprint)  # type: ignore[call-overload]
             self._store.note_use(path)
-            return built, entry.trace, guards
+            self.missed = None
+            return found
         return None
 
-    def _guards_if_it_holds(self, entry: _Entry, namer: Namer) -> Any:
+    def _checked(self, entry: _Entry, namer: Namer) -> tuple[Built, _torch.Trace, Any]:
+        facts = facts_of(self._frame, entry.trace, namer)
+        for (source, now), then in zip(facts, entry.facts, strict=True):
+            if now != then:
+                raise _MissError(f"{source.name} differs")
         if self._needs_dump and not entry.has_dump:
-            return None
-        pairs = itertools.zip_longest(facts_of(self._frame, entry.trace, namer), entry.facts)
-        return all(now == then for now, then in pairs) and self._frame.guards_for(entry.trace)
+            raise _MissError("it was stored without a dump")
+        if not (guards := self._frame.guards_for(entry.trace)):
+            raise _MissError("its guards fail")
+        built: Built = pickle.loads(entry.built)
+        for use, now, then in zip(
+            built.op_uses, _op_facts(built, namer), entry.op_facts, strict=True
+        ):
+            if now != then:
+                raise _MissError(f"the op {use.op.name()} differs")
+        code = {n: _torch.load_artifact(each) for n, each in built.artifacts.items()}
+        for piece in built.program.pieces:
+            piece.compiled = code.get(piece.fingerprint)  # type: ignore[call-overload]
+        return built, entry.trace, guards
 
     def save(self, built: Built) -> None:
         """Must come before the frame runs, and changes its values. Raises NotStorableError."""
@@ -98,7 +108,10 @@ class FrameCache:
         # As the next process will have it.
         trace: _torch.Trace = pickle.loads(pickling.dumps(frame.trace))
         namer.name([frame.code, frame.settings()])
-        facts, op_facts = [*facts_of(frame, trace, namer)], _op_facts(built, namer)
+        facts, op_facts = (
+            [fact for _, fact in facts_of(frame, trace, namer)],
+            _op_facts(built, namer),
+        )
         check_coverage(frame, namer)
         data = pickling.dumps(replace(built, program=pickling.without_code(built.program)))
         entry = _Entry(trace, facts, op_facts, built.dump_lines is not None, data)

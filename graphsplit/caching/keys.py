@@ -69,6 +69,15 @@ def splitting_key(namer: Namer, options: Options, passes: Passes) -> str:
     return namer.name([points, sorted(vouched)])
 
 
+def folded_constants() -> list[Any]:
+    """Answers of torch's that Dynamo takes for constants, with no guard."""
+    group = torch.distributed
+    is_in_group = group.is_available() and group.is_initialized()
+    place = is_in_group and (group.get_rank(), group.get_world_size())
+    casts = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    return [place, torch.cuda.is_available(), casts, torch.is_autocast_cache_enabled()]
+
+
 def _target(target: Target) -> str:
     if target.function is None:
         return str(target.key)

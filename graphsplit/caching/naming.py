@@ -54,8 +54,6 @@ class Namer:
     """For one look at values that do not change meanwhile."""
 
     def __init__(self) -> None:
-        self.codes: dict[int, types.CodeType] = {}
-        """All the code that the names so far cover, by id."""
         self._known: dict[int, tuple[str, Any]] = {}
 
     def name(self, value: Any) -> str:
@@ -70,6 +68,10 @@ class Namer:
                 del self._known[id(value)]
                 raise
         return self._known[id(value)][0]
+
+    def covers(self, code: types.CodeType) -> bool:
+        """Whether an edit to it would change one of the names so far."""
+        return Namer().name(code) in {name for name, _ in self._known.values()}
 
     def outline(self, value: Any) -> str:
         """For what a function or class holds. Dynamo guards the mutable parts that it reads."""
@@ -146,7 +148,6 @@ class Namer:
 
     def _code(self, code: types.CodeType) -> str:
         """With its place, since stored graphs know their source lines."""
-        self.codes[id(code)] = code
         place = code.co_filename, code.co_firstlineno, code.co_linetable
         names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
         counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags

@@ -107,10 +107,14 @@ class FrameDump(Journal):
             self._section.write(**line | ({"seconds": 0.0, "cached": True} if is_code else {}))
 
     @_if_dumping
-    def finished(self, seconds: float, is_warm: bool, not_stored: str | None) -> None:
+    def finished(
+        self, seconds: float, is_warm: bool, missed: str | None, not_stored: str | None
+    ) -> None:
         self.lines_to_store = []
         if self._section.is_started:
-            self._section.write("compiled", seconds=seconds, warm=is_warm, not_stored=not_stored)
+            self._section.write(
+                "compiled", seconds=seconds, warm=is_warm, missed=missed, not_stored=not_stored
+            )
 
     def _follow(self, program: Program) -> list[Piece | Call]:
         shown = [
