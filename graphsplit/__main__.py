@@ -1,0 +1,5 @@
+import sys
+
+from graphsplit.viewer.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`graphsplit view`. Nothing here imports torch, which takes seconds to load."""

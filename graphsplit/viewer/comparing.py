@@ -1,0 +1,169 @@
+"""What changed between two runs. The result is the output of `--diff --json`.
+
+Paths and line numbers are left out, so that an edit or another checkout is no change in itself.
+"""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import asdict
+from typing import TypeVar
+
+from graphsplit.viewer.costs import gpu_us, host_us
+from graphsplit.viewer.dumps import Dump
+from graphsplit.viewer.hunks import hunks
+from graphsplit.viewer.records import Graph, Piece, Tape
+from graphsplit.viewer.summary import VERSION, Json, describe_run
+
+T = TypeVar("T")
+
+_COMMENTS_AND_BLANKS = re.compile(r"^[ \t]*(#(?!include|pragma|define).*)?\n", re.MULTILINE)
+
+# What is counted in a graph, under its name in the result.
+_COUNTED: dict[str, Callable[[Graph], list[str]]] = {
+    "split_points": lambda graph: [split.op for split in graph.splits],
+    "uncaptured": lambda graph: [step.cause for step in graph.uncaptured],
+    "fusions": lambda graph: [f"{each.name} at {each.op}" for each in graph.fusions],
+    "near_misses": lambda graph: [f"{m.name} at {m.op}: {m.reason}" for m in graph.near_misses],
+    "fallbacks": lambda graph: [f"{each.headline}: {each.cause}" for each in graph.fallbacks],
+    "graph_breaks": lambda graph: [each.reason.partition("\n")[0] for each in graph.graph_breaks],
+    "errors": lambda graph: [each.message.partition("\n")[0] for each in graph.errors],
+}
+COUNTED = tuple(_COUNTED)
+
+_NO_GRAPH = Graph(id="", mode="", name="", source=None, options={})
+
+
+def compare(before: Dump, after: Dump) -> Json:
+    pairs = _paired(before.run.graphs, after.run.graphs, lambda graph: graph.name, _anything)
+    graphs = [_compare_graphs(old, new) for old, new in pairs]
+    return {
+        "format": "graphsplit-diff",
+        "version": VERSION,
+        "before": describe_run(before.run),
+        "after": describe_run(after.run),
+        "warnings": before.warnings + after.warnings,
+        "same": all(graph["same"] for graph in graphs),
+        "pool_bytes": _both(before.run.pool_bytes, after.run.pool_bytes),
+        "graphs": graphs,
+    }
+
+
+def _both(before: object, after: object) -> Json:
+    return {"before": before, "after": after}
+
+
+def _anything(item: object) -> None:
+    """The key under which whatever is left pairs up in order."""
+
+
+def _paired(
+    old: Sequence[T], new: Sequence[T], *keys: Callable[[T], Hashable]
+) -> list[tuple[T | None, T | None]]:
+    """Pair items that are equal under the first key, then the rest under the next."""
+    partners: dict[int, T] = {}
+    free = dict(enumerate(new))
+    for key in keys:
+        waiting: dict[Hashable, list[int]] = {}
+        for place, item in free.items():
+            waiting.setdefault(key(item), []).append(place)
+        for place, item in enumerate(old):
+            if place not in partners and (places := waiting.get(key(item))):
+                partners[place] = free.pop(places.pop(0))
+    pairs = [(item, partners.get(place)) for place, item in enumerate(old)]
+    return [*pairs, *zip(itertools.repeat(None), free.values())]
+
+
+def _compare_graphs(before: Graph | None, after: Graph | None) -> Json:
+    old, new = before or _NO_GRAPH, after or _NO_GRAPH
+    changes = {name: _count_changes(names(old), names(new)) for name, names in _COUNTED.items()}
+    changes["pieces"] = _piece_changes(old, new)
+    old_order, new_order = ([split.op for split in graph.splits] for graph in (old, new))
+    reordered = old_order != new_order and not changes["split_points"]
+    return {
+        **_both(before and _describe_graph(before), after and _describe_graph(after)),
+        "same": old.mode == new.mode and not reordered and not any(changes.values()),
+        "split_points_reordered": reordered,
+        **changes,
+        "options": [
+            {"what": name, **_both(old.options.get(name), new.options.get(name))}
+            for name in old.options
+            if name in new.options and old.options[name] != new.options[name]
+        ],
+        "tapes": [
+            _both(old_tape and _describe_tape(old_tape), new_tape and _describe_tape(new_tape))
+            for old_tape, new_tape in _paired(
+                old.tapes,
+                new.tapes,
+                lambda tape: (tape.graphs, tape.tokens, tape.inputs),
+                lambda tape: (tape.graphs, tape.inputs if tape.tokens is None else tape.tokens),
+            )
+        ],
+    }
+
+
+def _describe_graph(graph: Graph) -> Json:
+    compiled = graph.compilation and asdict(graph.compilation)
+    return {"id": graph.id, "mode": graph.mode, "name": graph.name, "compiled": compiled}
+
+
+def _describe_tape(tape: Tape) -> Json:
+    return {
+        "id": tape.id,
+        "graphs": tape.graphs,
+        "tokens": tape.tokens,
+        "inputs": tape.inputs,
+        "host_us": host_us(tape),
+        "gpu_us": gpu_us(tape),
+    }
+
+
+def _count_changes(before: list[str], after: list[str]) -> list[Json]:
+    old, new = Counter(before), Counter(after)
+    return [
+        {"what": name, **_both(old[name], new[name])}
+        for name in old | new
+        if old[name] != new[name]
+    ]
+
+
+def _bare(code: str) -> str:
+    """Comments hold paths and line numbers."""
+    return _COMMENTS_AND_BLANKS.sub("", code + "\n").rstrip()
+
+
+def _piece_changes(old: Graph, new: Graph) -> list[Json]:
+    changes = []
+    for before, after in _paired(
+        list(old.twins.values()),
+        list(new.twins.values()),
+        lambda twins: _bare(twins[0].fx),
+        lambda twins: (twins[0].code, len(twins)),
+        _anything,
+    ):
+        fx, inductor = [], []
+        if before and after:
+            fx = hunks(_bare(before[0].fx), _bare(after[0].fx))
+            old_code, new_code = _inductor(old, before[0]), _inductor(new, after[0])
+            if old_code and new_code:
+                inductor = hunks(old_code, new_code)
+            if not fx and not inductor and len(before) == len(after):
+                continue
+        changes.append(
+            {
+                **_both(before and _describe_twins(before), after and _describe_twins(after)),
+                "fx": [asdict(hunk) for hunk in fx],
+                "inductor": [asdict(hunk) for hunk in inductor],
+            }
+        )
+    return changes
+
+
+def _inductor(graph: Graph, piece: Piece) -> str | None:
+    code = graph.codes.get(piece.code)
+    return _bare(code.inductor) if code and code.inductor else None
+
+
+def _describe_twins(twins: list[Piece]) -> Json:
+    return {"code": twins[0].code, "ops": twins[0].ops, "count": len(twins)}

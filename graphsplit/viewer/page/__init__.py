@@ -1,0 +1,1 @@
+"""A dump as one offline web page."""

@@ -1,0 +1,1 @@
+"""A dump as tables and listings in the terminal."""

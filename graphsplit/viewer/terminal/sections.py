@@ -1,0 +1,176 @@
+"""The tables that the overview and the details share."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from graphsplit.viewer.costs import Cost, costs, gpu_us, host_us, piece_name
+from graphsplit.viewer.folding import Outline, Repeat, Row, outline
+from graphsplit.viewer.notices import Notice
+from graphsplit.viewer.records import Fusion, Graph, NearMiss, Piece, Split, Step, Tape
+from graphsplit.viewer.sources import short
+from graphsplit.viewer.terminal.wording import (
+    add_row,
+    count,
+    mebibytes,
+    micros,
+    plain,
+    printable_lines,
+    seconds,
+    some,
+    table,
+    times,
+)
+
+_LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+_KIND_STYLES = {"graph": "green", "call": "cyan"}
+_BAR_WIDTH = 20
+
+
+def graph_names(graphs: Sequence[Graph]) -> str:
+    return f"graph{'s' if len(graphs) > 1 else ''} {some((graph.id for graph in graphs), 4)}"
+
+
+def graph_table(graphs: Sequence[Graph]) -> Table:
+    made = table("graph", "mode", "function", ">splits", ">pieces", ">distinct", "compile")
+    for graph in graphs:
+        function = plain(graph.name).append(plain(f" {short(graph.source)}", "dim"))
+        numbers = (len(graph.splits), len(graph.pieces), len(graph.twins))
+        add_row(made, str(graph.id), graph.mode, function, *map(str, numbers), _compile_time(graph))
+    return made
+
+
+def _compile_time(graph: Graph) -> str:
+    if graph.compilation is None:
+        return ""
+    words = f"{seconds(graph.compilation.seconds)} {'warm' if graph.compilation.warm else 'cold'}"
+    cached = sum(code.cached for code in graph.codes.values())
+    return words + (f", {cached}/{len(graph.codes)} cached" if cached else "")
+
+
+def notice_text(notice: Notice, where: str = "", most_lines: int | None = None) -> Text:
+    text = plain(notice.title, _LEVEL_STYLES[notice.level])
+    place = ", ".join(filter(None, (where, short(notice.source), times(notice.times))))
+    lines = [line for line in printable_lines(notice.cause) if line.strip()]
+    cause = "\n  ".join(lines[:most_lines])
+    if most_lines is not None and len(lines) > most_lines:
+        cause += " ..."
+    text = Text.assemble(text, plain(f" ({place})" if place else "", "dim"), f": {cause}")
+    if notice.fix:
+        text.append("\n  Fix: " + "\n  ".join(printable_lines(notice.fix)))
+    return text
+
+
+def cut_table(graph: Graph, title: str, *, ascii_only: bool, most: int | None = None) -> Table:
+    """Each row is a piece and the eager step after it. Brackets mark what repeats."""
+    made = table("", title, ">ops", "starts at", "then", "at")
+    rows = list(_bracketed(outline(graph.steps), "/|\\-" if ascii_only else "┌│└─"))
+    for margin, row in rows[:most]:
+        add_row(made, plain(margin, "magenta"), *_cut_cells([graph.steps[place] for place in row]))
+    if most is not None and len(rows) > most:
+        add_row(made, "", plain(f"{len(rows) - most} more rows", "dim"))
+    return made
+
+
+def _bracketed(parts: Outline, strokes: str) -> Iterator[tuple[str, Row]]:
+    top, side, bottom, alone = tuple(strokes)
+    for part in parts:
+        if not isinstance(part, Repeat):
+            yield "", part
+            continue
+        inner = list(_bracketed(part.body, strokes))
+        label = times(part.times)
+        marks = [alone] if len(inner) == 1 else [top, *[side] * (len(inner) - 2), bottom]
+        for index, (mark, (margin, row)) in enumerate(zip(marks, inner, strict=True)):
+            yield f"{'' if index else label:{len(label)}} {mark} {margin}".rstrip(), row
+
+
+def _cut_cells(steps: list[Step]) -> list[Text]:
+    cells = [Text() for _ in range(5)]
+    for step in steps:
+        source = plain(short(step.source), "dim")
+        if isinstance(step, Piece):
+            cells[:3] = Text(piece_name(step.code), "green"), Text(str(step.ops)), source
+        elif isinstance(step, Split):
+            cells[3:] = plain(step.op, "cyan"), source
+        else:
+            cells[3:] = plain(f"uncaptured {step.op}", "yellow"), source
+    return cells
+
+
+def fusion_table(graph: Graph, title: str, *, by_source: bool) -> Table:
+    """Without `by_source`, a pass has one row for each outcome, wherever it applied."""
+    made = table(title, ">times", "op", "at")
+    groups: dict[tuple[str, str | None, object], list[Fusion | NearMiss]] = {}
+    notes: list[Fusion | NearMiss] = [*graph.fusions, *graph.near_misses]
+    for note in notes:
+        reason = note.reason if isinstance(note, NearMiss) else None
+        groups.setdefault((note.name, reason, by_source and note), []).append(note)
+    for (name, reason, _), group in groups.items():
+        ops = plain(some(dict.fromkeys(note.op for note in group), 2))
+        if reason is not None:
+            ops = Text.assemble(("near miss", "yellow"), " at ", ops, plain(f": {reason}"))
+        places = some(dict.fromkeys(short(note.source) for note in group), 1)
+        style = "green" if reason is None else "yellow"
+        add_row(made, plain(name, style), str(len(group)), ops, plain(places, "dim"))
+    return made
+
+
+def tape_size(tokens: int | None, inputs: str) -> str:
+    return inputs if tokens is None else count(tokens, "token")
+
+
+def tape_table(graph: Graph) -> Table:
+    made = table(
+        "tape",
+        "graphs",
+        "for",
+        ">replays",
+        ">calls",
+        ">copies",
+        ">record",
+        ">pool",
+        ">host",
+        ">GPU",
+    )
+    for tape in graph.tapes:
+        kinds = Counter(entry.kind for entry in tape.entries)
+        add_row(
+            made,
+            str(tape.id),
+            tape.graphs,
+            tape_size(tape.tokens, tape.inputs),
+            *(str(kinds[kind]) for kind in ("graph", "call", "copy")),
+            seconds(tape.seconds),
+            mebibytes(tape.pool_bytes),
+            micros(host_us(tape)),
+            micros(gpu_us(tape)),
+        )
+    return made
+
+
+def cost_table(graph: Graph, tape: Tape, most: int | None = None) -> Table:
+    size = "" if tape.tokens is None else f", {count(tape.tokens, 'token')}"
+    title = f"time in tape {tape.id} (graph {graph.id}{size})"
+    every = costs(graph, tape)
+    on_gpu = gpu_us(tape) is not None
+    made = table(title, ">times", ">host", "", *([">GPU", ""] if on_gpu else []))
+    longest = max((max(cost.host_us, cost.gpu_us or 0) for cost in every), default=0)
+    if most is not None and len(every) > most:
+        every[most - 1 :] = [_rest(every[most - 1 :], on_gpu)]
+    for cost in every:
+        style = _KIND_STYLES.get(cost.kind, "")
+        cells: list[str | Text] = [plain(cost.name, style), str(cost.count)]
+        for us in (cost.host_us, cost.gpu_us):
+            if us is not None:
+                width = min(round(_BAR_WIDTH * us / longest), _BAR_WIDTH) if longest else 0
+                cells += [micros(us), Text("=" * width, style)]
+        add_row(made, *cells)
+    return made
+
+
+def _rest(rest: list[Cost], on_gpu: bool) -> Cost:
+    host, gpu = sum(cost.host_us for cost in rest), sum(cost.gpu_us or 0 for cost in rest)
+    return Cost("other", "the rest", sum(c.count for c in rest), host, gpu if on_gpu else None)
