@@ -18,7 +18,8 @@ from graphsplit.viewer.summary import VERSION, Json, describe_run
 
 T = TypeVar("T")
 
-_COMMENTS_AND_BLANKS = re.compile(r"^[ \t]*(#(?!include|pragma|define).*)?\n", re.MULTILINE)
+# The space tells a comment from a directive in Inductor's C++.
+_COMMENT = re.compile(r"(^|\s)# .*")
 
 # What is counted in a graph, under its name in the result.
 _COUNTED: dict[str, Callable[[Graph], list[str]]] = {
@@ -130,7 +131,8 @@ def _count_changes(before: list[str], after: list[str]) -> list[Json]:
 
 def _bare(code: str) -> str:
     """Comments hold paths and line numbers."""
-    return _COMMENTS_AND_BLANKS.sub("", code + "\n").rstrip()
+    lines = (_COMMENT.sub("", line).rstrip() for line in code.split("\n"))
+    return "\n".join(filter(None, lines))
 
 
 def _piece_changes(old: Graph, new: Graph) -> list[Json]:
@@ -144,11 +146,14 @@ def _piece_changes(old: Graph, new: Graph) -> list[Json]:
     ):
         fx, inductor = [], []
         if before and after:
-            fx = hunks(_bare(before[0].fx), _bare(after[0].fx))
+            # The two modes spell the same ops differently, so that every line would differ.
+            if old.mode == new.mode:
+                fx = hunks(_bare(before[0].fx), _bare(after[0].fx))
             old_code, new_code = _inductor(old, before[0]), _inductor(new, after[0])
             if old_code and new_code:
                 inductor = hunks(old_code, new_code)
-            if not fx and not inductor and len(before) == len(after):
+            as_large = (len(before), before[0].ops) == (len(after), after[0].ops)
+            if as_large and not fx and not inductor:
                 continue
         changes.append(
             {

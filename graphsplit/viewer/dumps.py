@@ -7,7 +7,7 @@ from pathlib import Path
 
 from graphsplit.viewer.errors import ViewError
 from graphsplit.viewer.reading import DUMP_AGAIN, FILE_PATTERN, read_run
-from graphsplit.viewer.records import Piece, Run
+from graphsplit.viewer.records import Run
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _structure(run: Run) -> str:
             (
                 graph.mode,
                 graph.name,
-                [(s.code, s.ops) if isinstance(s, Piece) else s for s in graph.steps],
+                graph.cuts,
                 graph.fusions,
                 graph.near_misses,
                 [each.source for each in graph.graph_breaks],

@@ -29,11 +29,11 @@ _Plan = tuple[tuple[tuple[int, ...], int], ...]
 def outline(steps: Sequence[Step]) -> Outline:
     rows = _rows(steps)
     numbers: dict[Hashable, int] = {}
-    keys = [tuple(identity(steps[position]) for position in row) for row in rows]
+    keys = [tuple(_identity(steps[position]) for position in row) for row in rows]
     return _unfold(tuple(numbers.setdefault(key, len(numbers)) for key in keys), rows)
 
 
-def identity(step: Step) -> Hashable:
+def _identity(step: Step) -> Hashable:
     """Equal for steps that fold together."""
     return step.code if isinstance(step, Piece) else step
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from graphsplit.viewer.records import Graph
 
+LEVELS = ("error", "warning", "note")
+
 
 @dataclass(frozen=True)
 class Notice:
     level: str
-    """"error", "warning" or "note"."""
     title: str
     cause: str
     source: str | None = None
@@ -26,10 +27,9 @@ def notices(graph: Graph) -> list[Notice]:
         Notice("warning", each.headline, each.cause, each.source, each.fix, max(each.calls, 1))
         for each in graph.fallbacks
     ]
-    found += [
-        Notice("warning", f"uncaptured {step.op}", step.cause, step.source, step.fix, times)
-        for step, times in Counter(graph.uncaptured).items()
-    ]
+    # One line of the user's is often several ops, which the outline names.
+    uncaptured = Counter((step.cause, step.source, step.fix) for step in graph.uncaptured)
+    found += [Notice("warning", "uncaptured", *why, times) for why, times in uncaptured.items()]
     found += [
         Notice("warning", "graph break", each.reason, each.source, times=times)
         for each, times in Counter(graph.graph_breaks).items()

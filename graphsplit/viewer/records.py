@@ -159,6 +159,11 @@ class Graph:
         return [step for step in self.steps if isinstance(step, Uncaptured)]
 
     @property
+    def cuts(self) -> tuple[object, ...]:
+        """Equal for graphs that were cut alike, whatever their shapes."""
+        return tuple((s.code, s.ops, s.source) if isinstance(s, Piece) else s for s in self.steps)
+
+    @property
     def twins(self) -> dict[int, list[Piece]]:
         """The pieces by their code, in the order of first appearance."""
         twins: dict[int, list[Piece]] = {}

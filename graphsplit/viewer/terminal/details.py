@@ -53,7 +53,7 @@ def print_graph(console: Console, graph: Graph) -> None:
 
 def _graph_tables(graph: Graph, ascii_only: bool) -> Iterator[Table]:
     if graph.steps:
-        yield sections.cut_table(graph, "piece", ascii_only=ascii_only)
+        yield sections.cut_table(graph, "cuts", ascii_only=ascii_only)
     if graph.fusions or graph.near_misses:
         yield sections.fusion_table(graph, "fused", by_source=True)
     if typical := typical_tape([graph]):

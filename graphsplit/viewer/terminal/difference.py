@@ -73,10 +73,10 @@ def _piece_change(change: Json) -> str:
     before, after = change["before"], change["after"]
     if not before or not after:
         what = "gone" if before else "new"
-    elif change["fx"]:
+    elif change["fx"] or before["ops"] != after["ops"]:
         what = f"other code, {before['ops']} -> {count(after['ops'], 'op')}"
     else:
-        what = "other Inductor code" if change["inductor"] else "the same code"
+        what = "other Inductor code" if change["inductor"] else "more or fewer twins"
     return f"{_piece_names(change)}: {what}"
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from graphsplit.viewer.costs import gpu_us, host_us, typical_tape
 from graphsplit.viewer.dumps import Dump
-from graphsplit.viewer.folding import identity
-from graphsplit.viewer.notices import Notice, notices
+from graphsplit.viewer.notices import LEVELS, Notice, notices
 from graphsplit.viewer.records import Graph, Run, Tape
 from graphsplit.viewer.terminal import sections
 from graphsplit.viewer.terminal.sections import graph_names
@@ -26,7 +25,6 @@ from graphsplit.viewer.terminal.wording import (
 
 _MOST_CUT_ROWS = 24
 _MOST_COST_ROWS = 5
-_MOST_NOTICE_LINES = {"error": 4, "warning": 2, "note": 1}
 _MOST_OTHER_RUNS = 3
 
 
@@ -60,10 +58,10 @@ def _heading(dump: Dump) -> Iterator[Text]:
 
 def _blocks(run: Run, ascii_only: bool) -> Iterator[RenderableType]:
     yield sections.graph_table(run.graphs)
-    if found := _notices(run.graphs):
-        yield Text("\n").join(found)
-    for alike in _alike(run.graphs, lambda graph: tuple(map(identity, graph.steps))):
-        title = graph_names(alike)
+    if found := _notices(run.graphs, ascii_only):
+        yield Group(*found)
+    for alike in _alike(run.graphs, lambda graph: graph.cuts):
+        title = f"cuts in {graph_names(alike)}"
         yield sections.cut_table(alike[0], title, ascii_only=ascii_only, most=_MOST_CUT_ROWS)
     for alike in _alike(run.graphs, lambda graph: (*graph.fusions, *graph.near_misses)):
         yield sections.fusion_table(alike[0], f"fused in {graph_names(alike)}", by_source=False)
@@ -83,17 +81,18 @@ def _alike(graphs: Sequence[Graph], key: Callable[[Graph], Hashable]) -> list[li
     return [group for shared, group in groups.items() if shared]
 
 
-def _notices(graphs: Sequence[Graph]) -> list[Text]:
+def _notices(graphs: Sequence[Graph], ascii_only: bool) -> list[Text]:
     owners: dict[Notice, list[Graph]] = {}
     for graph in graphs:
         for notice in notices(graph):
             owners.setdefault(notice, []).append(graph)
-    return [
-        sections.notice_text(notice, graph_names(owners[notice]), most_lines)
-        for level, most_lines in _MOST_NOTICE_LINES.items()
-        for notice in owners
-        if notice.level == level
-    ]
+    texts = []
+    for notice in sorted(owners, key=lambda notice: LEVELS.index(notice.level)):
+        text = sections.notice_text(notice, graph_names(owners[notice]), brief=True)
+        if notice.level == "note":
+            text.no_wrap, text.overflow = True, "crop" if ascii_only else "ellipsis"
+        texts.append(text)
+    return texts
 
 
 def _tape_ranges(graphs: Sequence[Graph]) -> Table:

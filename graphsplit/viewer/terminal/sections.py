@@ -44,20 +44,19 @@ def graph_table(graphs: Sequence[Graph]) -> Table:
 
 def _compile_time(graph: Graph) -> str:
     if graph.compilation is None:
-        return ""
+        return "failed" if graph.errors else ""
     words = f"{seconds(graph.compilation.seconds)} {'warm' if graph.compilation.warm else 'cold'}"
     cached = sum(code.cached for code in graph.codes.values())
     return words + (f", {cached}/{len(graph.codes)} cached" if cached else "")
 
 
-def notice_text(notice: Notice, where: str = "", most_lines: int | None = None) -> Text:
-    text = plain(notice.title, _LEVEL_STYLES[notice.level])
+def notice_text(notice: Notice, where: str = "", *, brief: bool = False) -> Text:
+    """Dynamo's reasons go on for paragraphs, of which `brief` keeps the first line."""
+    title = plain(notice.title, _LEVEL_STYLES[notice.level])
     place = ", ".join(filter(None, (where, short(notice.source), times(notice.times))))
     lines = [line for line in printable_lines(notice.cause) if line.strip()]
-    cause = "\n  ".join(lines[:most_lines])
-    if most_lines is not None and len(lines) > most_lines:
-        cause += " ..."
-    text = Text.assemble(text, plain(f" ({place})" if place else "", "dim"), f": {cause}")
+    cause = f"{lines[0]} ..." if brief and len(lines) > 1 else "\n  ".join(lines)
+    text = Text.assemble(title, plain(f" ({place})" if place else "", "dim"), f": {cause}")
     if notice.fix:
         text.append("\n  Fix: " + "\n  ".join(printable_lines(notice.fix)))
     return text
@@ -125,9 +124,9 @@ def tape_size(tokens: int | None, inputs: str) -> str:
 def tape_table(graph: Graph) -> Table:
     made = table(
         "tape",
-        "graphs",
+        "kind",
         "for",
-        ">replays",
+        ">graphs",
         ">calls",
         ">copies",
         ">record",
@@ -157,15 +156,15 @@ def cost_table(graph: Graph, tape: Tape, most: int | None = None) -> Table:
     every = costs(graph, tape)
     on_gpu = gpu_us(tape) is not None
     made = table(title, ">times", ">host", "", *([">GPU", ""] if on_gpu else []))
-    longest = max((max(cost.host_us, cost.gpu_us or 0) for cost in every), default=0)
     if most is not None and len(every) > most:
         every[most - 1 :] = [_rest(every[most - 1 :], on_gpu)]
+    longest = max((max(cost.host_us, cost.gpu_us or 0) for cost in every), default=0)
     for cost in every:
         style = _KIND_STYLES.get(cost.kind, "")
         cells: list[str | Text] = [plain(cost.name, style), str(cost.count)]
         for us in (cost.host_us, cost.gpu_us):
             if us is not None:
-                width = min(round(_BAR_WIDTH * us / longest), _BAR_WIDTH) if longest else 0
+                width = round(_BAR_WIDTH * us / longest) if longest else 0
                 cells += [micros(us), Text("=" * width, style)]
         add_row(made, *cells)
     return made

@@ -2,6 +2,7 @@
 
 const LINE_HEIGHT = 18; // As in the style sheet.
 const CHUNK_LINES = 100;
+const LINES_ABOVE_A_RESULT = 3;
 // A traced graph's signature is one line with every parameter on it.
 const MOST_TO_HIGHLIGHT = 1000;
 
@@ -29,7 +30,7 @@ function highlighted(line) {
 
 const splitLines = (text) => text.replace(/\n$/, "").split(/\r?\n/);
 
-// A row is { text, number, style }. `shown` is the position of the row to scroll to.
+// A row is { text, number, style }. `shown` is the position of the row that starts at the top.
 function listing(label, rows, shown = 0) {
   const body = element("div.lines");
   for (let start = 0; start < rows.length; start += CHUNK_LINES) {
@@ -43,7 +44,7 @@ function listing(label, rows, shown = 0) {
   }
   const made = element("div.listing", { tabindex: 0, role: "region", "aria-label": label }, body);
   // It has no size until the caller has placed it.
-  if (shown) queueMicrotask(() => (made.scrollTop = shown * LINE_HEIGHT - made.clientHeight / 3));
+  if (shown) queueMicrotask(() => (made.scrollTop = shown * LINE_HEIGHT));
   return made;
 }
 
@@ -52,21 +53,23 @@ function listingLine({ text, number, style }) {
   return element(style ? `div.line.${style}` : "div.line", { "data-number": number ?? "" }, parts);
 }
 
-// `position` is that of a string. The line of a search result in it is marked.
-function codeListing(label, position) {
+// `position` is that of a string. The line of a search result in it is marked and shown;
+// otherwise the first line that matches `start`, to skip what is alike in every piece.
+function codeListing(label, position, start) {
   const found = state.target?.string === position ? state.target.line : null;
   const rows = splitLines(string(position)).map((text, index) => (
     { text, number: index + 1, style: index === found ? "found" : null }
   ));
-  return listing(label, rows, found ?? 0);
+  const shown = found === null ? rows.findIndex((row) => start.test(row.text)) : found - LINES_ABOVE_A_RESULT;
+  return listing(label, rows, Math.max(shown, 0));
 }
 
 function pane(title, body) {
   return element("section.pane", {}, element("h3", {}, title), body);
 }
 
-function codePane(title, position, otherwise) {
-  return pane(title, position === null ? nothing(otherwise) : codeListing(title, position));
+function codePane(title, position, otherwise, start = /^/) {
+  return pane(title, position === null ? nothing(otherwise) : codeListing(title, position, start));
 }
 
 const SOURCE_CONTEXT = 2;
@@ -109,5 +112,5 @@ function diffListing(label, hunks, found) {
     ...hunk.lines.map((line) => ({ text: line.slice(1), number: line[0], style: DIFF_STYLES[line[0]] })),
   ]);
   const shown = found ? rows.findIndex((row) => row.text.toLowerCase().includes(found)) : 0;
-  return listing(label, rows, Math.max(shown, 0));
+  return listing(label, rows, Math.max(shown - LINES_ABOVE_A_RESULT, 0));
 }

@@ -16,6 +16,7 @@ function show(changes) {
     tabList(),
     element("div.panel", { role: "tabpanel", "aria-labelledby": `tab-${state.tab}` }, TABS[state.tab]()),
   );
+  main.querySelector('.graphs [aria-pressed="true"]').scrollIntoView({ block: "nearest" });
   if (focused) (document.getElementById(focused.id) ?? document.getElementById(`tab-${state.tab}`)).focus();
 }
 

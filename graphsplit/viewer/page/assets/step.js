@@ -1,5 +1,8 @@
 // The "Pieces" tab: one tape, the folded outline of the model, and the selected step's code.
 
+const FIRST_OP = / = /;
+const FIRST_KERNEL = /^@triton\.jit|= async_compile\.cpp|def call\(/;
+
 function piecesTab() {
   const { graph, tape } = state;
   if (!graph.steps.length && !tape) return nothing("This graph was not cut into pieces.");
@@ -110,10 +113,11 @@ function stepFacts(step) {
 function piecePanes(piece) {
   const { graph } = state;
   const sources = piece.lines.length ? piece.lines.map(string) : [piece.source].filter(Boolean);
-  const panes = [pane("Source", sourceListing(sources)), codePane(graph.mode === "compiled" ? "FX" : "Ops", piece.fx)];
+  const fx = codePane(graph.mode === "compiled" ? "FX" : "Ops", piece.fx, null, FIRST_OP);
+  const panes = [pane("Source", sourceListing(sources)), fx];
   if (graph.mode !== "compiled") return panes;
   const inductor = graph.codes[piece.code]?.inductor ?? null;
-  return [...panes, codePane("Inductor code", inductor, "The dump has no generated code for this piece.")];
+  return [...panes, codePane("Inductor code", inductor, "The dump has no generated code for this piece.", FIRST_KERNEL)];
 }
 
 function eagerPanes(step) {

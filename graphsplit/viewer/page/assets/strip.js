@@ -15,6 +15,8 @@ function lanesOf(tape) {
   return lanes;
 }
 
+const entryName = (entry) => (entry.steps.length ? entry.group : entry.name);
+
 function blockStyle(graph, entry) {
   const uncaptured = entry.kind === "call" && graph.steps[entry.steps[0]]?.kind === "uncaptured";
   return uncaptured ? "uncaptured" : entry.kind;
@@ -34,7 +36,7 @@ function drawLanes(graph, tape, pixels) {
       block.className = `block ${blockStyle(graph, entry)}${share * pixels > 4 ? " wide" : ""}`;
       block.style.left = `${start * 100}%`;
       block.style.width = `${share * 100}%`;
-      if (share * pixels > NARROWEST_LABEL) block.textContent = entry.group.split("::").pop();
+      if (share * pixels > NARROWEST_LABEL) block.textContent = entryName(entry).split("::").pop();
       made.append(block);
       start += share;
     });
@@ -44,8 +46,7 @@ function drawLanes(graph, tape, pixels) {
 
 function describeEntry(tape, position) {
   const entry = entryAt(tape, position);
-  const name = entry.steps.length ? entry.group : entry.name;
-  return [`${name} (${entry.kind} entry, ${position + 1} of ${tape.entries.length})`, ...entryTimes(tape, position)].join(" \u00b7 ");
+  return [`${entryName(entry)} (${entry.kind} entry, ${position + 1} of ${tape.entries.length})`, ...entryTimes(tape, position)].join(" \u00b7 ");
 }
 
 class Strip {
