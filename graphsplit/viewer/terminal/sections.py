@@ -51,11 +51,12 @@ def _compile_time(graph: Graph) -> str:
 
 
 def notice_text(notice: Notice, where: str = "", *, brief: bool = False) -> Text:
-    """Dynamo's reasons go on for paragraphs, of which `brief` keeps the first line."""
+    """Dynamo's reasons go on for paragraphs, of which `brief` keeps the start."""
     title = plain(notice.title, _LEVEL_STYLES[notice.level])
     place = ", ".join(filter(None, (where, short(notice.source), times(notice.times))))
     lines = [line for line in printable_lines(notice.cause) if line.strip()]
-    cause = f"{lines[0]} ..." if brief and len(lines) > 1 else "\n  ".join(lines)
+    kept = lines[: 2 if notice.level == "error" else 1] if brief else lines
+    cause = "\n  ".join(kept) + (" ..." if kept != lines else "")
     text = Text.assemble(title, plain(f" ({place})" if place else "", "dim"), f": {cause}")
     if notice.fix:
         text.append("\n  Fix: " + "\n  ".join(printable_lines(notice.fix)))
