@@ -55,7 +55,8 @@ def _structure_rows(graph: Json) -> Iterator[list[str | Text]]:
     for name in COUNTED:
         for change in graph[name]:
             yield [name.replace("_", " "), change["what"], *_counts(*map(change.get, _SIDES))]
-    for change in graph["pieces"]:
+    # The heading already says that all pieces of a new or lost graph are new or gone.
+    for change in graph["pieces"] if graph["before"] and graph["after"] else []:
         counts = (change[side]["count"] if change[side] else 0 for side in _SIDES)
         yield ["pieces", _piece_change(change), *_counts(*counts)]
 
