@@ -1,4 +1,4 @@
-"""`explain`, `stats`, `assert_splits`, metadata and options: what a user sees."""
+"""`explain`, `stats`, metadata and options: what a user sees."""
 
 import io
 
@@ -88,16 +88,6 @@ def test_explain_says_what_is_not_captured():
     with torch.enable_grad():
         report = graphsplit.explain(layer, torch.ones(3), options={"simulate": True})
     assert "gradients are enabled" in report.uncaptured[0].cause
-
-
-def test_assert_splits_passes_and_fails():
-    x = torch.ones(3)
-    assert_splits(model, (x,), ["test::wave", pair], kwargs={"gain": 3})
-    for wrong in (["test::pair", "test::wave"], ["test::wave"], ["wave", "pair"], []):
-        with pytest.raises(AssertionError, match=r"expected \d, found 2"):
-            assert_splits(model, (x,), wrong)
-    with pytest.raises(AssertionError, match=r"\n test::wave\n\+test::pair\n"):
-        assert_splits(model, (x,), ["test::wave"])
 
 
 def test_stats_is_a_snapshot():

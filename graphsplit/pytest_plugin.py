@@ -1,0 +1,25 @@
+"""The `graphsplit_pin` fixture. Every pytest run loads this file, so it imports nothing more."""
+
+from collections.abc import Callable
+
+import pytest
+
+UPDATE_FLAG = "--graphsplit-update"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("graphsplit").addoption(
+        UPDATE_FLAG, action="store_true", help="write the files that graphsplit_pin compares with"
+    )
+
+
+@pytest.fixture
+def graphsplit_pin(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """`graphsplit_pin(model, args, *, kwargs=None, options=None, name=None)` calls the model once,
+    and compares its split points and fusions with a file beside the test."""
+    from graphsplit.testing.pins import Pins
+
+    # With its classes, and without what xdist appends to the node's id.
+    nodes = request.node.listchain()
+    name = "-".join(x.name for x in nodes if isinstance(x, pytest.Class | pytest.Item))
+    return Pins(request.path, name, update=request.config.getoption(UPDATE_FLAG, False))

@@ -1,0 +1,16 @@
+"""Assertions about split points, fusions, ops and modes. They need no GPU."""
+
+from graphsplit.testing.agreement import assert_modes_agree
+from graphsplit.testing.epilogues import assert_epilogue
+from graphsplit.testing.ops import assert_op
+from graphsplit.testing.steadiness import assert_steady
+from graphsplit.testing.structure import assert_fusions, assert_splits
+
+__all__ = [
+    "assert_epilogue",
+    "assert_fusions",
+    "assert_modes_agree",
+    "assert_op",
+    "assert_splits",
+    "assert_steady",
+]

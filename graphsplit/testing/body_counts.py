@@ -1,0 +1,53 @@
+"""Count how often the bodies of split ops run."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from graphsplit import _torch, registry
+from graphsplit.diverting import Diversions, can_divert
+from graphsplit.errors import GraphsplitError
+from graphsplit.options import Options
+from graphsplit.targets import custom_op
+from graphsplit.tensors import tensors_in
+
+
+class BodyCounts:
+    """A fused op counts as the op that it replaces, and what a body calls does not count."""
+
+    def __init__(self, diversions: Diversions, options: Options, device: torch.device) -> None:
+        self._counts: Counter[str] = Counter()
+        self._is_in_body = False
+        self._uncapturable: set[str] = set()
+        bodies: dict[str, Any] = {}
+        for target in registry.split_points(options).values():
+            with suppress(GraphsplitError):  # It is no custom op.
+                if can_divert(body := _torch.python_kernel(custom_op(target.name), device)):
+                    bodies[target.name] = body
+                    if not registry.is_capturable(target):
+                        self._uncapturable.add(target.name)
+        for name, body in bodies.items():
+            unfused = min(registry.included_in(name), key=registry.epilogues.__contains__)
+            if unfused in bodies:
+                diversions.add(body, functools.partial(self._count, unfused))
+
+    def take(self, graphs: str) -> Counter[str]:
+        """The runs since the last time, of the bodies that such graphs run on every call."""
+        counts, self._counts = self._counts, Counter()
+        if graphs == "full":
+            return Counter({name: counts[name] for name in self._uncapturable})
+        return counts
+
+    def _count(self, name: str, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # One function may be both the body and the fake function.
+        is_fake = any(isinstance(x, _torch.FakeTensor) for x in tensors_in((args, kwargs)))
+        self._counts[name] += not (self._is_in_body or is_fake)
+        was_in_body, self._is_in_body = self._is_in_body, True
+        try:
+            return body(*args, **kwargs)
+        finally:
+            self._is_in_body = was_in_body
