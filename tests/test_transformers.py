@@ -13,6 +13,7 @@ from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import graphsplit
+from graphsplit.testing import assert_modes_agree
 from tests.support import Machine, counting, warned
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "generate.py"
@@ -21,17 +22,14 @@ GREEDY = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate":
 
 
 def check_logits(machine, model, make_inputs, splits, *, may_break=False, **options):
-    report = graphsplit.explain(model, **make_inputs(), options=machine.options | options)
+    options |= machine.options
+    report = graphsplit.explain(model, **make_inputs(), options=options)
     assert len(report.split_points) == splits
     assert may_break or report.graph_breaks == 0
-    fast = machine.compile(model, **options)
-    with counting() as grown:
-        for _ in range(4):
-            inputs = make_inputs()
-            got, wanted = fast(**inputs).logits, model(**inputs).logits
-            torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
-    assert (grown.replays, grown.fallbacks) == (2 * (report.graph_breaks + 1), 0)
-    return grown
+    assert_modes_agree(
+        model, lambda call, _: call(**make_inputs()), options=options, modes=["compiled"]
+    )
+    return report
 
 
 def ids(machine, length):
@@ -56,10 +54,10 @@ def tiny_llama(machine, **settings):
 def test_gpt2(device):
     machine = Machine(device, "inductor")
     model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(device)
-    grown = check_logits(
+    report = check_logits(
         machine, model, lambda: {"input_ids": ids(machine, 9)}, 12, split_ops=ATTENTION
     )
-    assert grown.compiles == 3
+    assert report.distinct_pieces == 3
 
 
 @pytest.mark.hub

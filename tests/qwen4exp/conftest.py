@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 import transformers
 
+from graphsplit.pytest_plugin import graphsplit_pin  # noqa: F401 - for an uninstalled checkout
 from tests.qwen4exp.support import make_oracle
 
 

@@ -1,15 +1,13 @@
 """The model against transformers, in float32, with every parameter random."""
 
-from collections import Counter
-
 import pytest
 import torch
 
 import graphsplit
 from qwen4exp import Prompt
-from qwen4exp.config import read_config
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.routing import route
+from qwen4exp.presets import config_from
 from qwen4exp.state import Layout, Pool
 from tests.qwen4exp.support import (
     ODD_SIZES,
@@ -97,18 +95,14 @@ def test_ids_alone(oracle, saved):
 
 
 @pytest.mark.parametrize("mode", ["compiled", "breakable"])
-def test_official_split_points_and_fusions(mode):
-    config, meta = read_config(OFFICIAL_CONFIG), torch.device("meta")
+@pytest.mark.parametrize("name", ["tiny", "official"])
+def test_split_points_and_fusions(graphsplit_pin, name, mode):
+    config = config_from(OFFICIAL_CONFIG if name == "official" else name)
+    meta = torch.device("meta")
     state = Pool(Layout(config, torch.float32, torch.float32), 1, 1, meta).layers
     ids = torch.zeros(5, dtype=torch.int32, device=meta)
-    expected = ["qwen4exp::gdn"] * 3 + ["qwen4exp::qsa_gated"]
-    expected *= 12
-    expected.insert(1, "qwen4exp::ple_added")
     model = graphsplit.wrap(Qwen4Exp(config).to(meta), mode)
-    report = graphsplit.explain(model, ids, ids[:, None].repeat(1, 3), state)
-    assert [point.op for point in report.split_points] == expected
-    counts = Counter(fusion.name.removeprefix("qwen4exp::") for fusion in report.fusions)
-    assert (counts, report.near_misses) == ({"qsa_gated": 12, "ple_added": 1, "moe_tail": 48}, [])
+    graphsplit_pin(model, (ids, ids[:, None].repeat(1, 3), state), name=name)
 
 
 def test_random_weights_follow_the_seed(device):

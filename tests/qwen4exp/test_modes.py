@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import graphsplit
+from graphsplit.testing import assert_modes_agree, assert_steady
 from qwen4exp import Prompt
+from qwen4exp.ops.batch import Batch
 from tests.qwen4exp.support import assert_rows_close, decoded, ids_of, load, oracle_logits, tokens
 from tests.support import counting
 
@@ -16,12 +18,11 @@ SIZES = {"max_num_batched_tokens": 48, "max_num_seqs": 6}
 def test_same_tokens_and_nothing_new_after_warm_up(oracle, saved, device, mode):
     wanted = tokens(load(saved, device), PROMPTS)
     llm = load(saved, device, mode=mode, **SIZES)
-    with counting() as grown, torch.compiler.set_stance("fail_on_recompile"):
+    with assert_steady():
         for count in (7, 1, 3, 2, 5, 4, 6):
             assert tokens(llm, PROMPTS[:count]) == wanted[:count]
         ids, logits = decoded(llm, Prompt(ids_of(100)), 32)
         llm.generate(Prompt([5, 6, 7], torch.randn(3, 64), torch.randint(9, (3, 3))))
-    assert (grown.compiles, grown.recordings, grown.fallbacks) == (0, 0, 0)
     assert_rows_close(logits, oracle_logits(oracle, ids))
 
     # A graph break would give a step more than one tape.
@@ -63,3 +64,18 @@ def test_padding_touches_no_other_request(saved, wrapped):
             torch.testing.assert_close(
                 view[1:], plain_views[name][1:], rtol=1e-4, atol=1e-4, equal_nan=True
             )
+
+
+def test_the_pool_is_as_in_eager_after_each_padded_prefill(saved):
+    """On the CPU only: a GPU keeps any one of the writes to the scratch slot."""
+    engine = load(saved)._engine
+
+    def prefill(call, count):
+        ids, indices = torch.randint(256, (count,)), torch.arange(count, dtype=torch.int32)
+        pages, starts = indices.new_tensor([[0], [1]]), indices.new_tensor([0, count])
+        batch = Batch(torch.ones_like(indices), indices, pages, starts, count, count)
+        with graphsplit.metadata(**batch._asdict()):
+            call(ids, indices[:, None].repeat(1, 3), engine.pool.layers)
+
+    options = {"capture_sizes": [16], "token_dims": {"ids": 0, "positions": 0}}
+    assert_modes_agree(engine.model, prefill, options=options, modes=["breakable"], sizes=[9, 14])

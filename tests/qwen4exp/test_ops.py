@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphsplit
+from graphsplit.testing import assert_op
 from qwen4exp import slicing
 from qwen4exp.ops.attention import attend_reference
 from qwen4exp.ops.batch import SCRATCH, Batch
@@ -41,6 +43,27 @@ def test_look_back_over_any_batches(steps, taps, dilation, spare):
         got = look_back(whole[slots, indices], ring, batch, taps, dilation, before_start=7)
         wanted = [padded[slot, index : index + reach + 1 : dilation] for slot, index in rows]
         assert torch.equal(got, torch.stack(wanted))
+
+
+def test_each_op_is_as_declared(device):
+    """On the arguments that the model gives it, unfused and fused, in a prefill and a decode."""
+    checked = set()
+
+    class Checking(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "qwen4exp" and type(args[0]) is torch.Tensor:
+                case = op.name().removeprefix("qwen4exp::"), len(args[0])
+                if case not in checked:
+                    checked.add(case)
+                    assert_op(op, args, kwargs=kwargs)
+            return op(*args, **(kwargs or {}))
+
+    for llm in (tiny(device), tiny(device, mode="breakable", graphs="none")):
+        with Checking():
+            llm.generate([ids_of(7)], max_tokens=2, ignore_eos=True)
+    split_ops = {"gdn", "qsa", "qsa_gated", "ple", "ple_added"}
+    others = {"experts", "hyper", "linear", "moe_tail", "route"}
+    assert checked == {(name, tokens) for name in split_ops | others for tokens in (7, 1)}
 
 
 def test_no_live_place_is_written_twice_in_one_go(monkeypatch):
