@@ -11,6 +11,7 @@ import torch
 
 import graphsplit
 from graphsplit.testing.pins import Pins
+from tests.passes import support  # noqa: F401 - imported in a test, its epilogues would not last
 from tests.support import wave
 
 # Whether or not the entry point is installed, this loads the plugin once.
