@@ -29,6 +29,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
@@ -70,7 +71,8 @@ def python_kernel(op: OpOverload, device: torch.device) -> Callable[..., Any] | 
     kernel = kernels.get(device.type) or kernels.get(None)
     if kernel is None:
         return None
-    return inspect.getclosurevars(inspect.unwrap(kernel)).nonlocals["fn"]
+    wrapper = inspect.unwrap(kernel)
+    return wrapper.__closure__[wrapper.__code__.co_freevars.index("fn")].cell_contents
 
 
 def call_past_function_modes(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -115,13 +117,24 @@ def triton_constants(index: int) -> dict[str, Any]:
 # Modes and modules
 
 
-@contextmanager
-def without_modes(unwanted: Callable[[Any], bool]) -> Iterator[None]:
+class without_modes:  # noqa: N801 - a generator would double its cost, at every watched call
     """Take some function and dispatch modes off their stacks, wherever on them they are."""
-    from torch.overrides import _get_current_function_mode_stack
-    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-    def install(functions: Sequence[Any], dispatches: Sequence[Any]) -> None:
+    def __init__(self, unwanted: Callable[[Any], bool]) -> None:
+        self._unwanted = unwanted
+
+    def __enter__(self) -> None:
+        c, without = torch._C, itertools.filterfalse
+        functions = [*map(c._get_function_stack_at, range(c._len_torch_function_stack()))]
+        dispatches = [*map(c._get_dispatch_stack_at, range(c._len_torch_dispatch_stack()))]
+        self._stacks = functions, dispatches
+        self._install([*without(self._unwanted, functions)], [*without(self._unwanted, dispatches)])
+
+    def __exit__(self, *_: object) -> None:
+        self._install(*self._stacks)
+
+    @staticmethod
+    def _install(functions: Sequence[Any], dispatches: Sequence[Any]) -> None:
         while torch._C._len_torch_function_stack():
             torch._C._pop_torch_function_stack()
         while torch._C._len_torch_dispatch_stack():
@@ -130,13 +143,6 @@ def without_modes(unwanted: Callable[[Any], bool]) -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
         for mode in dispatches:
             torch._C._push_on_torch_dispatch_stack(mode)
-
-    stacks = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
-    install(*([mode for mode in stack if not unwanted(mode)] for stack in stacks))
-    try:
-        yield
-    finally:
-        install(*stacks)
 
 
 def without_function_modes() -> Any:
@@ -249,6 +255,29 @@ def new_size(mode: FakeTensorMode, hint: int) -> torch.SymInt:
     return mode.shape_env.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
 
 
+def is_plain_fake(value: Any) -> bool:
+    """A fake tensor of which nothing is known but its layout."""
+    return (
+        type(value) is FakeTensor
+        and value.constant is None
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+    )
+
+
+def new_fake(mode: FakeTensorMode, count: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty(count)`, past the fake mode's dispatch."""
+    with in_kernel_invocation_manager(mode):
+        return FakeTensor(mode, torch.empty(count, dtype=dtype, device="meta"), device)
+
+
+def fake_view(fake: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Tensor:
+    """`as_strided`, past the fake mode's dispatch and past autograd."""
+    with in_kernel_invocation_manager(fake.fake_mode):
+        view = fake.as_strided(shape, strides, offset)
+    return FakeTensor(fake.fake_mode, view, fake.fake_device)
+
+
 def fake_has_dynamic_size(op: OpOverload, args: Any, kwargs: Any) -> bool:
     """Whether the op's fake function says that a result's size depends on data."""
     from torch._subclasses.fake_tensor import DynamicOutputShapeException
@@ -356,6 +385,14 @@ def state_change(node: fx.Node) -> str | None:
 
 
 def enabled_attention_backends() -> list[str]:
+    names = torch.nn.attention._backend_names
+    enabled = [getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in names]
+    return list(_attention_backends(*enabled, *torch._C._get_sdp_priority_order()))
+
+
+@functools.cache
+def _attention_backends(*state: int) -> list[str]:
+    """Of the present `state`, which is far quicker to read."""
     backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
     return [backend.name for backend in backends]
 

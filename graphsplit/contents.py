@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
+from functools import cached_property
+from operator import getitem, is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -103,7 +105,7 @@ class Tracked(Contents):
         """The `value` of each is a copy of the holder, and the `key` its owner."""
         self.mutable: list[tuple[Entry, Hashable]] = []
         """Sets and arrays, which have no parts to compare but can change."""
-        self._limit, self._opaque = limit, opaque
+        self._roots, self._limit, self._opaque = roots, limit, opaque
         super().__init__(None)
         self._visit_holder(None, roots, False, "")
         self.key = tuple(self._key)
@@ -125,14 +127,43 @@ class Tracked(Contents):
             if id(item) not in self._opaque:
                 self._visit(item, in_object, item_path)
 
-    @property
+    @cached_property
     def ids(self) -> set[int]:
         """Of the objects in it, other than tensors and containers."""
         values = (entry.value for entry in self.entries)
         return {id(v) for v in values if not isinstance(v, Tensor) and not is_container(v)}
 
+    def still_holds_for(self, roots: Mapping[str, Any]) -> bool:
+        """Whether tracking those would find the very same."""
+        ours = self._roots
+        are_same = ours.keys() == roots.keys() and all(ours[name] is roots[name] for name in roots)
+        return are_same and self._is_untouched()
+
+    @cached_property
+    def _columns(self) -> tuple[list[Any], ...]:
+        holders, names, values = ([entry[i] for entry in self.entries] for i in range(3))
+        sized, sizes = [e.holder for e in self.holders], [len(e.value) for e in self.holders]
+        return holders, names, values, sized, sizes
+
+    def _is_untouched(self) -> bool:
+        """The usual case, told without a loop in Python."""
+        holders, names, values, sized, sizes = self._columns
+        places = self._places
+        try:
+            are_same = all(map(is_, map(getitem, holders, names), values))
+        except LookupError:
+            return False
+        return (
+            are_same
+            and [*map(len, sized)] == sizes
+            and all(places[id(t)] == (t.data_ptr(), t.shape) for t in self.tensors if id(t) in places)
+            and all(as_key(entry.value) == key for entry, key in self.mutable)
+        )
+
     def first_change(self) -> str | None:
         """The path of something that is no longer as it was."""
+        if self._is_untouched():
+            return None
         for holder, name, before, path in self.entries:
             try:
                 now = holder[name]

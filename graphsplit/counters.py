@@ -1,9 +1,10 @@
 """What this process has compiled, recorded and replayed."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass
@@ -25,6 +26,8 @@ class _Progress(threading.local):
 
     trials = 0
     warming_up = False
+    learnt: dict[Hashable, Any] | None = None
+    """What the calls of a warm-up pass on to each other. It ends with the warm-up."""
     calls = 0
     """Of code that could have graphs."""
     token_count: int | None = None

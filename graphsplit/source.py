@@ -26,12 +26,13 @@ _GENERATED = re.compile(r"[/\\]triton[/\\](runtime|testing|backends)|[/\\]c[a-z2
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_users(path: str) -> bool:
+    return not path.startswith(_LIBRARIES) and not _GENERATED.search(path)
+
+
 def _innermost_user_line(frames: Iterable[tuple[str, object]]) -> str | None:
-    lines = [
-        f"{path}:{line}"
-        for path, line in frames
-        if not path.startswith(_LIBRARIES) and not _GENERATED.search(path)
-    ]
+    lines = [f"{path}:{line}" for path, line in frames if _is_users(path)]
     return lines[-1] if lines else None
 
 
@@ -40,8 +41,10 @@ def source_of_stack(stack: Iterable[traceback.FrameSummary]) -> str | None:
 
 
 def calling_line() -> str | None:
-    frames = traceback.walk_stack(inspect.currentframe())
-    return _innermost_user_line([(frame.f_code.co_filename, line) for frame, line in frames][::-1])
+    frame = inspect.currentframe()
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def source_of_node(node: fx.Node) -> str | None:

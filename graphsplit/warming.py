@@ -1,6 +1,8 @@
 """Compile and record every capture size ahead of traffic."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from graphsplit.wrapping import options_of
 
 # A size takes two calls, or a few more if its first one sets something up.
 _MAX_CALLS = 8
+_NO_FULL_COLLECTIONS = 2**30
 
 
 def warm_up(model: object, step: Callable[[int], Any], *, progress_bar: bool = True) -> None:
@@ -42,16 +45,25 @@ def warm_up(model: object, step: Callable[[int], Any], *, progress_bar: bool = T
         redirect_stderr=False,
     )
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    progress.warming_up = True
+    with _warming_up(), bar, torch.random.fork_rng(devices):
+        for size in bar.track(sizes, description="Recording"):
+            _settle(step, size)
+        # Dynamo may have made a graph symbolic only when it met the second size.
+        if mode == "compiled":
+            _settle(step, sizes[0])
+
+
+@contextmanager
+def _warming_up() -> Iterator[None]:
+    thresholds = gc.get_threshold()
     try:
-        with bar, torch.random.fork_rng(devices):
-            for size in bar.track(sizes, description="Recording"):
-                _settle(step, size)
-            # Dynamo may have made a graph symbolic only when it met the second size.
-            if mode == "compiled":
-                _settle(step, sizes[0])
+        progress.warming_up, progress.learnt = True, {}
+        # Tapes pile up, and each time that they have, Python would go through all of torch again.
+        gc.set_threshold(*thresholds[:2], _NO_FULL_COLLECTIONS)
+        yield
     finally:
-        progress.warming_up = False
+        gc.set_threshold(*thresholds)
+        progress.warming_up, progress.learnt = False, None
 
 
 def _settle(step: Callable[[int], Any], size: int) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from graphsplit import _torch, hazards
 from graphsplit.bodies import direct_body
 from graphsplit.diverting import Diversions
 from graphsplit.intercepting import Interceptor
+from graphsplit.repeats import Footprint, Repeats, signature_of
 from graphsplit.source import calling_line
 from graphsplit.targets import is_custom_op, named_arguments, sole_overload, written_by
 from graphsplit.tensors import is_ordinary, storage_address, tensors_in
@@ -66,6 +67,24 @@ class Sightings:
                 self.outside[address] = weakref.ref(storage)
         return used
 
+    def add(self, inner: "Sightings") -> None:
+        """Of a part of the run, to which all but what it made was outside."""
+        self.writes += inner.writes
+        self.exposed |= inner.exposed
+        for address, storage in inner.outside.items():
+            if address not in self.own:
+                self.outside.setdefault(address, storage)
+        self.own |= inner.own
+
+    def footprint(self, given: list[int]) -> Footprint:
+        """Of the call of a body that was `given` tensors in these storages."""
+        writes, theirs = set(self.writes), self.own.union(given)
+        return Footprint(
+            tuple(i for i, address in enumerate(given) if address in writes),
+            tuple(i for i, address in enumerate(given) if address in self.exposed),
+            tuple(frozenset(each) - theirs for each in (self.outside, writes, self.exposed)),
+        )
+
 
 class WriteSpy(Interceptor):
     """For `seeing_ops`, in code that is not on its way into a graph."""
@@ -82,10 +101,18 @@ class WriteSpy(Interceptor):
 class Watcher(Interceptor):
     sees_every_op = False
 
-    def __init__(self, device: torch.device, seen: Sightings, launched: Launched | None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        seen: Sightings,
+        launched: Launched | None,
+        repeats: Repeats | None = None,
+    ) -> None:
         """`launched` is told of the outermost calls that make work for the device."""
         self._device, self._seen, self._launched = device, seen, launched
-        self._depth = 0
+        self._repeats = repeats
+        self._bodies: dict[Hashable, Callable[..., Any]] = {}
+        self._depth = self._fills = 0
         self._in_inductor = False
         self._constants: set[int] = set()
         """Host memory that holds nothing but Python's own numbers."""
@@ -167,22 +194,62 @@ class Watcher(Interceptor):
     ) -> Any:
         """Call something that a simulated graph repeats as a whole, such as a custom op."""
         with self.unseen():
-            body = direct_body(function, args, kwargs)
-            given = tensors_in((args, kwargs))
+            op, given = sole_overload(function), tensors_in((args, kwargs))
+            signature = signature_of(args, kwargs) if op else None
+            if signature is None:
+                body = direct_body(function, args, kwargs)
+            elif (body := self._bodies.get((function, signature))) is None:  # type: ignore[assignment]
+                body = self._bodies[function, signature] = direct_body(function, args, kwargs)
             if not self._in_inductor:
                 self._seen.note_used(given)
             else:
                 self._seen.own.update(map(storage_address, given))
-            if op := sole_overload(function):
+            if op:
                 self._seen.note_op(op, args, kwargs)
             run = body
             if isinstance(body, _torch.OpOverload | _torch.OpOverloadPacket) and op:
                 run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731
-            with self._deeper(in_inductor=False), self.seeing_all() if watched else nullcontext():
-                result = run(*args, **kwargs)
-            if not watched:
-                self._seen.own.update(map(storage_address, tensors_in(result)))
+            call = functools.partial(run, *args, **kwargs)
+            is_outermost = not self._depth
+            with self._deeper(in_inductor=False):
+                if not watched:
+                    result = call()
+                    self._seen.own.update(map(storage_address, tensors_in(result)))
+                elif self._repeats and is_outermost and signature is not None:
+                    result = self._watch_unless_repeat(self._repeats, op, signature, call, given)
+                else:
+                    with self.seeing_all():
+                        result = call()
             self._tell(body, args, kwargs, result)
+        return result
+
+    def _watch_unless_repeat(
+        self,
+        repeats: Repeats,
+        op: Hashable,
+        signature: Hashable,
+        call: Callable[[], Any],
+        given: list[Tensor],
+    ) -> Any:
+        seen = self._seen
+        # Which host memory is constant can only be followed op by op.
+        if not self._constants and (known := repeats.known(op, signature)):
+            result = call()
+            seen.writes += [storage_address(given[index]) for index in known.written]
+            seen.exposed.update([storage_address(given[index]) for index in known.exposed])
+            seen.own.update(map(storage_address, tensors_in(result)))
+            return result
+        storages, fills = [*map(storage_address, given)], self._fills
+        self._seen = inner = Sightings(custom_ops=seen.custom_ops)
+        try:
+            with self.seeing_all():
+                result = call()
+        finally:
+            self._seen = seen
+            seen.add(inner)
+        is_new = all(is_ordinary(x) and storage_address(x) in inner.own for x in tensors_in(result))
+        is_plain = is_new and fills == self._fills
+        repeats.note(op, signature, inner.footprint(storages) if is_plain else None)
         return result
 
     @contextmanager
@@ -251,6 +318,7 @@ class Watcher(Interceptor):
         if len(numbers) > _MAX_FILLED_ELEMENTS:
             hazards.report(*hazards.UPLOAD)
             return None
+        self._fills += 1
         result = torch.empty(values.shape, dtype=values.dtype, device=device)
         for index, number in enumerate(numbers):
             result.view(-1)[index].fill_(number)

@@ -15,6 +15,7 @@ from graphsplit.breakable.points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.breakable.tracing import PaddingPlan, check_padding
 from graphsplit.contents import Contents, Tracked
+from graphsplit.counters import progress
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.fusing.discovery import selected_passes
 from graphsplit.fusing.fuser import Fuser, PassWatch
@@ -23,6 +24,7 @@ from graphsplit.holders import state_of
 from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.rows import share_token_count
+from graphsplit.repeats import Repeats
 from graphsplit.runtime.trial import Trial
 from graphsplit.snapshots import MAX_MODEL_CONTAINER, Snapshots
 from graphsplit.targets import Target
@@ -44,6 +46,19 @@ class Model:
 
     def state(self) -> dict[str, Any]:
         return state_of(self.function)
+
+    def repeats(self, kind_of_call: Hashable) -> Repeats | None:
+        """Outside a warm-up, every call of an op is watched."""
+        if progress.learnt is None:
+            return None
+        return Repeats(progress.learnt.setdefault((self, kind_of_call), set()))
+
+    def tracked(self) -> Tracked:
+        """Its state. A warm-up walks it again only once it has changed."""
+        state, learnt = self.state(), {} if progress.learnt is None else progress.learnt
+        if self not in learnt or not learnt[self].still_holds_for(state):
+            learnt[self] = Tracked(state, MAX_MODEL_CONTAINER)
+        return learnt[self]
 
 
 class ModelCall:
@@ -121,7 +136,7 @@ class Forward:
     ) -> None:
         """`token_dims` is by the position of an input."""
         self._call, self._size, self.written = call, size, written
-        self._token_dims = token_dims or {}
+        self._structure, self._token_dims = structure, token_dims or {}
         layouts: list[Any] = [*map(layout_of, call.contents.tensors)]
         for index, dim in self._token_dims.items():
             shape, _, *rest = layouts[index]
@@ -156,15 +171,18 @@ class Forward:
             stand_ins = {id(x): y for x, y in zip(call.inputs, given, strict=True)}
             args, kwargs = map_leaves(lambda leaf: stand_ins.get(id(leaf), leaf), (args, kwargs))
 
-        before, state = call.tracked(args, kwargs), call.model.state()
+        model, state = call.model.tracked(), call.model.state()
+        named = call.model.arguments.named(args, kwargs)
+        arguments = Tracked(named, MAX_MODEL_CONTAINER, opaque=model.ids)
         copied = {storage_address(given[index]) for index in call.contents.loose}
-        splitter = Splitter(executor, SplitPoints(options), live, copied, padding)
+        repeats = call.model.repeats((self._structure, executor.scope.metadata is None))
+        splitter = Splitter(executor, SplitPoints(options), live, copied, padding, repeats)
         # What was not fused at a symbolic size has not been checked for padding.
         fuser = replace(call.fuser, allowed=plan.sites) if plan else call.fuser
         output = splitter.run(fuser.around(call.model.function), args, kwargs)
         executor.log.fused(fuser.notes)
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
-        if changed := before.first_change() or next(rebound, None):
+        if changed := model.first_change() or arguments.first_change() or next(rebound, None):
             executor.scope.note_change(changed)
         try:
             rows = plan.outputs if plan else None
@@ -172,7 +190,7 @@ class Forward:
                 output,
                 given,
                 inputs,
-                before.ids,
+                model.ids | arguments.ids,
                 rows,
                 self._token_dims,
                 borrows=options.borrow_outputs,
@@ -184,6 +202,8 @@ class Forward:
                 raise CaptureError(reason) from None
             executor.scope.note(reason)
 
+        if repeats and not executor.scope.found:
+            repeats.finish()
         writes = set(executor.seen.writes)
         written = [
             i for i in range(len(call.contents.tensors)) if storage_address(given[i]) in writes

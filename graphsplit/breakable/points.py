@@ -18,13 +18,13 @@ OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
 
 class SplitPoints:
     def __init__(self, options: Options) -> None:
-        self._targets = registry.split_points(options)
-        self._aten_ops = {t.name: t for t in self._targets.values() if t.is_aten_op}
+        self.targets = registry.split_points(options)
+        self._aten_ops = {t.name: t for t in self.targets.values() if t.is_aten_op}
         self.has_aten_ops = bool(self._aten_ops)
 
     def blind_spot(self) -> Reason | None:
         """A split point that would be captured along with the rest, if the model called it."""
-        for target in self._targets.values():
+        for target in self.targets.values():
             module = getattr(target.function, "__module__", None) or "torch"
             if not can_divert(target.function) and module.partition(".")[0] != "torch":
                 return Reason(
@@ -40,13 +40,13 @@ class SplitPoints:
         def handle(target: Target, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
             return on_call(target, proceed, args, kwargs)
 
-        for target in self._targets.values():
+        for target in self.targets.values():
             if can_divert(target.function):
                 diversions.add(target.function, functools.partial(handle, target))
 
     def called_by(self, function: Any) -> Target | None:
         """For what a function mode or a dispatch mode is shown."""
-        targets = self._targets
+        targets = self.targets
         if isinstance(function, _torch.OpOverload | _torch.OpOverloadPacket):
             if (op := sole_overload(function)) is None:
                 return targets.get(_torch.packet_name(function))  # type: ignore[arg-type]

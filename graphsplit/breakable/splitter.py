@@ -14,6 +14,7 @@ from graphsplit.diverting import can_divert
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.modes import settings_key
 from graphsplit.padding.symbols import unvouched
+from graphsplit.repeats import Repeats
 from graphsplit.runtime.trial import Trial
 from graphsplit.source import calling_line
 from graphsplit.targets import Target
@@ -33,9 +34,10 @@ class Splitter(Watcher):
         live: dict[int, Any],
         copied: Collection[int],
         padding: Padding | None,
+        repeats: Repeats | None,
     ) -> None:
         """`copied` are the storages of the inputs that a replay would copy."""
-        super().__init__(executor.device.device, executor.seen, executor.launched)
+        super().__init__(executor.device.device, executor.seen, executor.launched, repeats)
         self._executor, self._points, self._copied = executor, points, copied
         self._breaks = Breaks(executor, live, padding)
         self._planned = iter(padding.plan.calls) if padding else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch, hazards, opaque
+from graphsplit.breakable.faking import Faking
 from graphsplit.breakable.points import SplitPoints, flat_arguments, indexes_by_tensor
 from graphsplit.contents import Tracked
 from graphsplit.diverting import Diversions, can_divert
@@ -16,7 +17,6 @@ from graphsplit.errors import Reason, summary_of
 from graphsplit.fusing.fuser import Fuser, Sites
 from graphsplit.fusing.notes import Notes
 from graphsplit.fusing.traces import Traces
-from graphsplit.intercepting import Interceptor
 from graphsplit.padding.rows import Cut, Rows
 from graphsplit.padding.rules import PICKS_ROWS, RowChecker
 from graphsplit.padding.symbols import (
@@ -29,7 +29,7 @@ from graphsplit.padding.symbols import (
 )
 from graphsplit.rehearsal import rehearse
 from graphsplit.source import calling_line, source_of_stack
-from graphsplit.targets import Target, written_by
+from graphsplit.targets import Target
 from graphsplit.tensors import map_leaves, padded_layout, storage_ids, tensors_in
 
 
@@ -116,30 +116,11 @@ def _rows_of(result: Any, tokens: Tokens, existing: Collection[int]) -> list[Row
     return [*map(tokens.rows, found.tensors)]
 
 
-class _Faking(Interceptor):
-    """Given real tensors alone, torch's fake mode runs some ops for real."""
-
-    def __init__(self, mode: _torch.FakeTensorMode) -> None:
-        self._mode = mode
-        self.written: set[int] = set()
-
-    def fake(self, leaf: Any) -> Any:
-        is_real = isinstance(leaf, Tensor) and not isinstance(leaf, _torch.FakeTensor)
-        return self._mode.from_tensor(leaf, static_shapes=True) if is_real else leaf
-
-    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is not torch.ops.aten.lift_fresh.default:
-            args, kwargs = map_leaves(self.fake, (args, kwargs))
-        if isinstance(op, _torch.OpOverload):
-            self.written |= storage_ids(written_by(op, args, kwargs))
-        return op(*args, **kwargs)
-
-
 class _Tracer(RowChecker):
     def __init__(self, tokens: Tokens, mode: _torch.FakeTensorMode, points: SplitPoints) -> None:
         super().__init__(tokens)
         self.calls: list[PlannedCall] = []
-        self.faking = _Faking(mode)
+        self.faking = Faking(mode)
         self._mode, self._points = mode, points
         self._in_body = False
         self._guard_lines: dict[int, str | None] = {}

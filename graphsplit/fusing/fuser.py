@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from graphsplit import _torch, registry
+from graphsplit import _torch
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.diverting import Diversions
 from graphsplit.errors import Reason
@@ -44,6 +45,10 @@ class Fuser:
     """The ops that marked functions ran, each with what kept the passes from seeing its users."""
     _runs: Counter[Hashable] = field(init=False, default_factory=Counter)
 
+    @cached_property
+    def _points(self) -> SplitPoints:
+        return SplitPoints(self.options)
+
     def around(self, model: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             with handled_by(self if self.passes else None):
@@ -54,7 +59,7 @@ class Fuser:
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         deferral = Deferral(self, getattr(function, "__code__", function))
         with Diversions() as diversions, handled_by(deferral), deferral.seeing_both():
-            SplitPoints(self.options).divert_functions(diversions, deferral.on_plain_split_point)
+            self._points.divert_functions(diversions, deferral.on_plain_split_point)
             diversions.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
             try:
                 return function(*args, **kwargs)
@@ -73,7 +78,7 @@ class Fuser:
         interruption: Reason | None,
     ) -> Script:
         """For the run that ends in `step`: at the function's end, or else at an `interruption`."""
-        run, split_points = (code, self._runs[code]), registry.split_points(self.options)
+        run, split_points = (code, self._runs[code]), self._points.targets
         self._runs[code] += 1
         allowed = None if self.allowed is None else frozenset(self.allowed.get(run, ()))
         scope = getattr(code, "co_qualname", "a marked function")

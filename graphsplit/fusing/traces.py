@@ -131,7 +131,7 @@ class Traces:
                 with _torch.fake_execution(self._mode):
                     fakes = [*step.fakes, *map(_fake_like, new_inputs)]
                     # Other runs share the fakes, and the call may change their layout in place.
-                    aliases = {number: fakes[number].detach() for number in given.slots}
+                    aliases = {number: _alias(fakes[number]) for number in given.slots}
                     args, kwargs = given.filled(aliases)
                     with watcher.seeing_ops():
                         result = function(*args, **kwargs)
@@ -231,6 +231,12 @@ def _is_several(result: Any) -> bool:
 
 def _form(fake: Tensor) -> str:
     return str((layout_of(fake), fake.storage_offset(), _torch.storage_id(fake)))
+
+
+def _alias(fake: Tensor) -> Tensor:
+    if not _torch.is_plain_fake(fake):
+        return fake.detach()
+    return _torch.fake_view(fake, fake.shape, fake.stride(), fake.storage_offset())
 
 
 def _fake_like(tensor: Tensor) -> Tensor:

@@ -77,12 +77,16 @@ class Runner:
             self._settings.max_num_batched_tokens,
             self._settings.wrap_options["capture_sizes"],
         )
+        records = self._settings.uses_graphs and sizes
         if self._settings.kernels and not IS_INTERPRETED:
+            # Without a compiler, the run before each recording launches the same kernels.
+            tried = {1, *sizes} if records and self._settings.mode == "breakable" else set()
             # Largest first, so that the smaller reuse its memory.
             for power in range((most - 1).bit_length(), -1, -1):
-                self._rehearse(self._plain_model, min(2**power, most))
+                if (tokens := min(2**power, most)) not in tried:
+                    self._rehearse(self._plain_model, tokens)
             self._rehearse(self._plain_model, min(2, most), context=self._max_len)
-        if not self._settings.uses_graphs or not sizes:
+        if not records:
             return
         requests = min(self._pool.slots, most)
         widest = min((size for size in (1, *sizes) if size >= requests), default=max(sizes))
