@@ -9,6 +9,7 @@ import importlib
 import inspect
 import itertools
 import logging
+import os
 import pickle
 import re
 import sys
@@ -242,7 +243,16 @@ def current_stream_id(device: int) -> int:
 def symbolic_mode() -> FakeTensorMode:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    sizes = ShapeEnv()
+    vars(sizes)["_get_user_frame"] = _frame_outside_torch  # Its own imports Inductor and export.
+    return FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True)
+
+
+def _frame_outside_torch() -> FrameType | None:
+    frame, theirs = sys._getframe().f_back, (os.path.dirname(torch.__file__) + os.sep, "<string>")
+    while frame is not None and frame.f_code.co_filename.startswith(theirs):
+        frame = frame.f_back
+    return frame
 
 
 def new_size(mode: FakeTensorMode, hint: int) -> torch.SymInt:

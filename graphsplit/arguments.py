@@ -1,6 +1,6 @@
 """A call's arguments, with numbered slots in place of the values that change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,9 @@ class Arguments:
         self._positional = [(i, arg) for i, arg in enumerate(args) if _is_variable(arg)]
         self._named = [(name, arg) for name, arg in kwargs.items() if _is_variable(arg)]
         self.slots = tuple(a.index for a in leaves((args, kwargs)) if isinstance(a, Slot))
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Arguments":
+        return Arguments(*map_leaves(function, (self._args, self._kwargs)))
 
     def filled(self, slots: list[Any] | dict[int, Any]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self._args, self._kwargs

@@ -1,6 +1,6 @@
 """Call a custom op's Python body directly. The dispatcher costs more than a graph replay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -45,6 +45,28 @@ def direct_body(function: Callable[..., Any], args: Any, kwargs: Any) -> Callabl
         return body(*positional, **kwargs)
 
     return converting
+
+
+class Bodies:
+    """`direct_body` for one run of a model, whose layers call the same ops again and again."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Callable[..., Any]] = {}
+
+    def of(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
+        if sole_overload(function) is None:
+            return function
+        key: tuple[Any, ...] = function, *kwargs
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor):
+                key += (value.device,)
+            elif isinstance(value, list | tuple):  # Its items count too.
+                return direct_body(function, args, kwargs)
+            else:
+                key += (type(value),)
+        if (body := self._known.get(key)) is None:
+            body = self._known[key] = direct_body(function, args, kwargs)
+        return body
 
 
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {

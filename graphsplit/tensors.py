@@ -51,8 +51,10 @@ def _add_leaves(values: Iterable[Any], found: list[Any]) -> None:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Like `fx.node.map_aggregate`, but lists stay mutable and a `torch.Size` is one leaf."""
-    if isinstance(value, torch.Size):
+    if type(value) in _COMMON_LEAVES or isinstance(value, torch.Size):
         return function(value)
+    if type(value) is tuple:
+        return tuple([map_leaves(function, item) for item in value])
     if isinstance(value, tuple):
         return tuple_like(type(value), [map_leaves(function, item) for item in value])
     if type(value) in _LISTS:

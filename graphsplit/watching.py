@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphsplit import _torch, hazards
-from graphsplit.bodies import direct_body
+from graphsplit.bodies import Bodies
 from graphsplit.diverting import Diversions
 from graphsplit.intercepting import Interceptor
 from graphsplit.repeats import Footprint, Repeats, signature_of
@@ -111,7 +111,7 @@ class Watcher(Interceptor):
         """`launched` is told of the outermost calls that make work for the device."""
         self._device, self._seen, self._launched = device, seen, launched
         self._repeats = repeats
-        self._bodies: dict[Hashable, Callable[..., Any]] = {}
+        self._bodies = Bodies()
         self._depth = self._fills = 0
         self._in_inductor = False
         self._constants: set[int] = set()
@@ -195,11 +195,7 @@ class Watcher(Interceptor):
         """Call something that a simulated graph repeats as a whole, such as a custom op."""
         with self.unseen():
             op, given = sole_overload(function), tensors_in((args, kwargs))
-            signature = signature_of(args, kwargs) if op else None
-            if signature is None:
-                body = direct_body(function, args, kwargs)
-            elif (body := self._bodies.get((function, signature))) is None:  # type: ignore[assignment]
-                body = self._bodies[function, signature] = direct_body(function, args, kwargs)
+            body = self._bodies.of(function, args, kwargs)
             if not self._in_inductor:
                 self._seen.note_used(given)
             else:
@@ -210,13 +206,13 @@ class Watcher(Interceptor):
             if isinstance(body, _torch.OpOverload | _torch.OpOverloadPacket) and op:
                 run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731
             call = functools.partial(run, *args, **kwargs)
-            is_outermost = not self._depth
+            repeats = self._repeats if op and not self._depth else None
             with self._deeper(in_inductor=False):
                 if not watched:
                     result = call()
                     self._seen.own.update(map(storage_address, tensors_in(result)))
-                elif self._repeats and is_outermost and signature is not None:
-                    result = self._watch_unless_repeat(self._repeats, op, signature, call, given)
+                elif repeats and (signature := signature_of(args, kwargs)) is not None:
+                    result = self._watch_unless_repeat(repeats, op, signature, call, given)
                 else:
                     with self.seeing_all():
                         result = call()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphsplit import _torch, hazards
 from graphsplit.arguments import Arguments, Slot
-from graphsplit.bodies import direct_body
+from graphsplit.bodies import Bodies
 from graphsplit.breakable.listing import Point
 from graphsplit.breakable.results import FIXED_RESULTS, Results
 from graphsplit.breakable.tracing import PaddingPlan, PlannedCall
@@ -63,6 +63,7 @@ class Breaks:
         self._executor, self._live, self._padding = executor, live, padding
         self._callers_modes = Modes.current()
         self._returned: list[_Returned] = []
+        self._bodies = Bodies()
 
     def call(
         self,
@@ -89,7 +90,7 @@ class Breaks:
             if _data_dependent[op]:
                 executor.scope.note(Reason(hazards.DATA_DEPENDENT, FIXED_RESULTS, results.source))
         if executor.records or not torch.is_grad_enabled():
-            function = direct_body(function, args, kwargs)
+            function = self._bodies.of(function, args, kwargs)
         if executor.records:
             function = Modes.current().since(self._callers_modes).around(function)
 

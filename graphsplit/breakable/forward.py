@@ -179,6 +179,8 @@ class Forward:
         splitter = Splitter(executor, SplitPoints(options), live, copied, padding, repeats)
         # What was not fused at a symbolic size has not been checked for padding.
         fuser = replace(call.fuser, allowed=plan.sites) if plan else call.fuser
+        if plan:
+            fuser.traces.adopt(plan.traces, plan.guards.sizes_at(self._size))
         output = splitter.run(fuser.around(call.model.function), args, kwargs)
         executor.log.fused(fuser.notes)
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)

@@ -51,6 +51,7 @@ class PaddingPlan:
     trusts_an_op: bool = False
     notes: Notes = field(default_factory=Notes)
     sites: Sites = field(default_factory=dict)
+    traces: Traces = field(default_factory=Traces)
 
 
 def check_padding(
@@ -101,7 +102,7 @@ def check_padding(
     guards = tracer.guards()
     plan.refusal = tracer.problem.reason if tracer.problem else None
     plan.trusts_an_op = tracer.trusts_an_op
-    plan.notes, plan.sites = fuser.notes, fuser.sites
+    plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
     else:

@@ -17,7 +17,7 @@ from graphsplit import _torch, registry
 from graphsplit.arguments import Slot
 from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.fusing.marks import handled_by
-from graphsplit.fusing.traces import CannotDeferError, Step, key_of
+from graphsplit.fusing.traces import CannotDeferError, Step, call_key
 from graphsplit.intercepting import Interceptor
 from graphsplit.modes import Modes, settings_key
 from graphsplit.source import calling_line
@@ -177,7 +177,9 @@ class Deferral(Interceptor):
 
         arguments = map_leaves(slot, (args, kwargs))
         new_inputs = [given[number] for number in new.values()]
-        key = function, key_of(arguments), *(_layout_of(x, device) for x in new_inputs)
+        for new_input in new_inputs:
+            _check_input(new_input, device)
+        key = call_key(function, arguments, new_inputs)
         if key not in step.following:
             self._is_examining = True
             try:
@@ -208,7 +210,7 @@ def _interruption(why: str) -> Reason:
     )
 
 
-def _layout_of(tensor: Tensor, device: torch.device) -> Hashable:
+def _check_input(tensor: Tensor, device: torch.device) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise CannotDeferError("gradients, which `torch.no_grad()` turns off")
     if not (is_ordinary(tensor) or type(tensor) is _torch.FakeTensor) or tensor.device != device:
@@ -216,7 +218,6 @@ def _layout_of(tensor: Tensor, device: torch.device) -> Hashable:
     # Such memory is lent, as by numpy, whose writes no mode sees.
     if tensor.is_cpu and type(tensor) is Tensor and not tensor.untyped_storage().resizable():
         raise CannotDeferError("a tensor that shares memory with an array")
-    return key_of((*tensor.shape, *tensor.stride())), tensor.dtype
 
 
 def _realise(stand_in: Tensor, result: Tensor, step: Step) -> None:

@@ -3,6 +3,7 @@
 A run numbers its tensors as they come: those from outside when first used, and all results.
 """
 
+import copy
 import functools
 import operator
 import threading
@@ -54,7 +55,7 @@ class Step:
     source: str | None = None
     following: dict[Hashable, "Step | None"] = field(default_factory=dict)
     """None for a call that cannot be put off."""
-    scripts: dict[Hashable, "Script"] = field(default_factory=dict)
+    scripts: dict[tuple[Any, ...], "Script"] = field(default_factory=dict)
 
     def script(
         self,
@@ -114,6 +115,48 @@ class Traces:
         if self._step_count > _MAX_STEPS:
             self._starts, self._step_count = {}, 0
         return self._starts.get(key) or self._starts.setdefault(key, Step())
+
+    def adopt(self, symbolic: "Traces", sizes: Mapping[Any, Any]) -> None:
+        """Take over what holds of its runs at the `sizes`, which must meet its guards."""
+        with _in_private(), torch.inference_mode(False):
+            for key, start in symbolic._starts.items():
+                self._adopt(start, self.start(key), functools.partial(_at_sizes, sizes))
+
+    def _adopt(self, theirs: Step, ours: Step, fixed: Callable[[Any], Any]) -> None:
+        for (outputs, _, *passes), script in theirs.scripts.items():
+            if (key := (outputs, frozenset(script.notes.sites), *passes)) not in ours.scripts:
+                ours.scripts[key] = script.with_leaves(fixed)
+        for step in filter(None, theirs.following.values()):
+            if (fakes := self._fakes_at(step.fakes, ours.fakes, fixed)) is None:
+                continue
+            arguments = map_leaves(fixed, step.arguments)
+            new_inputs = [fakes[number] for number in step.inputs[len(theirs.inputs) :]]
+            if (key := call_key(step.function, arguments, new_inputs)) not in ours.following:
+                self._step_count += 1
+                ours.following[key] = Step(
+                    ours, step.function, arguments, step.result, fakes, step.inputs, step.source
+                )
+            found = ours.following[key]
+            if found and (found.result, len(found.fakes)) == (step.result, len(fakes)):
+                self._adopt(step, found, fixed)
+
+    def _fakes_at(
+        self, symbolic: Sequence[Tensor], first: Sequence[Tensor], fixed: Callable[[Any], Any]
+    ) -> tuple[Tensor, ...] | None:
+        """Those that follow the `first` share memory as the symbolic ones do."""
+        self._mode = self._mode or _torch.symbolic_mode()
+        fakes, storages = [*first], [*map(_torch.storage_id, symbolic)]
+        for number, fake in enumerate(symbolic[len(first) :], len(first)):
+            if (owner := storages.index(storages[number])) < number:
+                base = fakes[owner]
+            else:
+                count = fixed(fake.untyped_storage().nbytes()) // fake.itemsize
+                base = _torch.new_fake(self._mode, count, fake.dtype, fake.device)
+            if base.dtype != fake.dtype or not _torch.is_plain_fake(fake):
+                return None
+            layout = map_leaves(fixed, (fake.shape, fake.stride(), fake.storage_offset()))
+            fakes.append(_torch.fake_view(base, *layout))
+        return tuple(fakes)
 
     def examine(
         self,
@@ -187,6 +230,12 @@ class Script:
         ]
         self._outputs = arguments(graph.output_node()).slots
 
+    def with_leaves(self, convert: Callable[[Any], Any]) -> "Script":
+        """A copy in which the calls' arguments are converted."""
+        script = copy.copy(self)
+        script._calls = [(call, given.mapped(convert), *rest) for call, given, *rest in self._calls]  # type: ignore[misc]
+        return script
+
     def run(self, inputs: Sequence[Tensor], outputs: dict[int, Tensor]) -> None:
         """Fills `outputs`, by position: if a call raises, with those that there are."""
         values = dict(enumerate(inputs))
@@ -200,11 +249,20 @@ class Script:
             outputs |= {i: values[slot] for i, slot in enumerate(self._outputs) if slot in values}
 
 
+def call_key(function: Any, arguments: Any, new_inputs: Sequence[Tensor]) -> Hashable:
+    layouts = [(key_of((*x.shape, *x.stride())), x.dtype) for x in new_inputs]
+    return function, key_of(arguments), *layouts
+
+
 def key_of(value: Any) -> Any:
     """Of arguments in which slots stand for the tensors."""
     kind = type(value)
-    if kind is Slot or kind is int:
+    if kind is int:
         return value
+    if kind is Slot:
+        return kind, value.index
+    if kind is tuple:
+        return kind, *[item if type(item) is int else key_of(item) for item in value]
     if kind in _CONSTANTS:
         return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0.
     if isinstance(value, SYMBOLIC):
@@ -212,10 +270,16 @@ def key_of(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return kind, *map(key_of, value)
     if kind is dict:
-        return kind, key_of([*value.items()])
+        return kind, *map(key_of, value.items())
     if kind is slice:
         return kind, key_of((value.start, value.stop, value.step))
     raise CannotDeferError
+
+
+def _at_sizes(sizes: Mapping[Any, Any], leaf: Any) -> Any:
+    if isinstance(leaf, torch.Size):
+        return torch.Size([_at_sizes(sizes, size) for size in leaf])
+    return leaf.node.pytype(leaf.node.expr.xreplace(sizes)) if isinstance(leaf, SYMBOLIC) else leaf
 
 
 @contextmanager

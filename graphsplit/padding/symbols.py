@@ -145,10 +145,13 @@ class Guards:
         self._checks += [(limit, replace(_PAST_THE_TABLE, source=line)) for limit, line in limits]
         self.symbols = {symbol for guard, _ in self._checks for symbol in guard.free_symbols}
 
+    def sizes_at(self, count: int) -> dict[sympy.Symbol, sympy.Integer]:
+        return dict.fromkeys(self._counts, sympy.Integer(count))
+
     def objection(
         self, count: int, others: Mapping[sympy.Symbol, sympy.Integer] | None = None
     ) -> Reason | None:
-        sizes = {**(others or {}), **dict.fromkeys(self._counts, sympy.Integer(count))}
+        sizes = {**(others or {}), **self.sizes_at(count)}
         return next(
             (why for guard, why in self._checks if guard.xreplace(sizes) != sympy.true), None
         )
