@@ -187,15 +187,22 @@ def storage_id(tensor: Tensor) -> int:
 def hollow_like(tensor: Tensor, kind: type[_Subclass]) -> _Subclass:
     """With the same layout and no memory. Any op on it goes to `kind.__torch_dispatch__`."""
     hollow = Tensor._make_wrapper_subclass(
-        kind, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        kind, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device, storage_size=0
     )
     torch._C._set_throw_on_mutable_data_ptr(hollow)
     return hollow
 
 
+def alias_of(tensor: Tensor) -> Tensor:
+    """`detach`, which a fake mode is slow at."""
+    if not is_plain_fake(tensor) or tensor.requires_grad:
+        return tensor.detach()
+    return fake_view(tensor, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def turn_into(hollow: Tensor, tensor: Tensor) -> None:
     """Make that very object an alias of `tensor`. `swap_tensors` refuses weakly held ones."""
-    alias = tensor.detach()
+    alias = alias_of(tensor)
     hollow.__class__, alias.__class__ = alias.__class__, hollow.__class__
     hollow.__dict__.update(alias.__dict__)
     torch._C._swap_tensor_impl(hollow, alias)
@@ -405,6 +412,18 @@ def _attention_backends(*state: int) -> list[str]:
     """Of the present `state`, which is far quicker to read."""
     backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
     return [backend.name for backend in backends]
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """Determinism, TF32 and the attention backends, without their public getters' Python."""
+    c = torch._C
+    return (
+        c._get_deterministic_algorithms(),
+        c._get_fp32_precision_getter("cuda", "matmul"),
+        c._get_flash_sdp_enabled(),
+        c._get_mem_efficient_sdp_enabled(),
+        c._get_cudnn_sdp_enabled(),
+    )
 
 
 def is_module_state(placeholder: fx.Node) -> bool:

@@ -33,6 +33,9 @@ _COMMON_COMPOSITES = {
     *(aten.to.dtype, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
     *(aten.flatten.using_ints, aten.unflatten.int, aten.chunk.default, aten.dropout.default),
 }
+# These launch nothing and never copy, so their ops have nothing to add.
+_VIEWS = {Tensor.split, Tensor.chunk, Tensor.unbind, Tensor.unflatten, Tensor.unsqueeze}
+_VIEWS |= {Tensor.transpose, Tensor.permute}
 _LIFT = aten.lift_fresh.default
 _MAX_FILLED_ELEMENTS = 16
 _watched: ContextVar[bool] = ContextVar("watched", default=False)
@@ -52,6 +55,8 @@ class Sightings:
     """All others that it has used, such as globals."""
     custom_ops: dict[str, str | None] = field(default_factory=dict)
     """The names of those that it has called, each with a line that does."""
+    made: "weakref.WeakSet[torch.UntypedStorage] | None" = None
+    """If wanted: what is still alive of the memory that it has made."""
 
     def note_op(self, op: _torch.OpOverload, args: Any, kwargs: Any) -> None:
         self.writes += map(storage_address, written_by(op, args, kwargs))
@@ -145,6 +150,9 @@ class Watcher(Interceptor):
             return self.as_one_launch(function, args, kwargs, watched=False)
         elif _is_custom(function):
             return self.as_one_launch(function, args, kwargs)
+        elif function in _VIEWS and self._is_own_alone(args, kwargs):
+            with self.unseen():
+                return function(*args, **kwargs)
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and result.grad_fn is not None and torch.is_grad_enabled():
             hazards.report(hazards.GRADIENTS.cause, hazards.GRADIENTS.fix)
@@ -181,6 +189,8 @@ class Watcher(Interceptor):
         new = set(map(storage_address, made)) - used
         self._seen.writes += written
         self._seen.own |= new
+        if self._seen.made is not None:
+            self._seen.made.update(t.untyped_storage() for t in made if storage_address(t) in new)
         on_host = not made or made[0].device != self._device
         if on_host and used <= self._constants and not _is_random(op):
             self._constants.update(new, written)
@@ -236,15 +246,20 @@ class Watcher(Interceptor):
             seen.own.update(map(storage_address, tensors_in(result)))
             return result
         storages, fills = [*map(storage_address, given)], self._fills
-        self._seen = inner = Sightings(custom_ops=seen.custom_ops)
+        self._seen = inner = Sightings(custom_ops=seen.custom_ops, made=weakref.WeakSet())
         try:
             with self.seeing_all():
                 result = call()
         finally:
             self._seen = seen
             seen.add(inner)
-        is_new = all(is_ordinary(x) and storage_address(x) in inner.own for x in tensors_in(result))
-        is_plain = is_new and fills == self._fills
+        # It must return what it has made, and keep nothing else for later.
+        results = tensors_in(result)
+        is_plain = (
+            fills == self._fills
+            and all(map(is_ordinary, results))
+            and {*map(storage_address, results)} == {x.data_ptr() for x in inner.made or ()}
+        )
         repeats.note(op, signature, inner.footprint(storages) if is_plain else None)
         return result
 
@@ -286,6 +301,16 @@ class Watcher(Interceptor):
                 hazards.report(*hazards.on_another_device(tensor.device, self._device))
             elif tensor.dim():
                 hazards.report(*hazards.UPLOAD)
+
+    def _is_own_alone(self, args: Any, kwargs: Any) -> bool:
+        """Whether a call's only tensor is one that has passed every check."""
+        first, *others = tensors_in((args, kwargs))
+        return (
+            not (others or self.sees_every_op or first.requires_grad)
+            and is_ordinary(first)
+            and first.device == self._device
+            and storage_address(first) in self._seen.own
+        )
 
     def _are_constant(self, tensors: Iterable[Tensor]) -> bool:
         return all(is_ordinary(t) and storage_address(t) in self._constants for t in tensors)

@@ -56,6 +56,8 @@ class Step:
     following: dict[Hashable, "Step | None"] = field(default_factory=dict)
     """None for a call that cannot be put off."""
     scripts: dict[tuple[Any, ...], "Script"] = field(default_factory=dict)
+    adopted: set[Hashable] = field(default_factory=set)
+    """For the start of a run: the symbolic ones that have been added to it, with their sizes."""
 
     def script(
         self,
@@ -118,9 +120,12 @@ class Traces:
 
     def adopt(self, symbolic: "Traces", sizes: Mapping[Any, Any]) -> None:
         """Take over what holds of its runs at the `sizes`, which must meet its guards."""
-        with _in_private(), torch.inference_mode(False):
-            for key, start in symbolic._starts.items():
-                self._adopt(start, self.start(key), functools.partial(_at_sizes, sizes))
+        for key, theirs in symbolic._starts.items():
+            ours, adoption = self.start(key), (theirs, *sizes.items())
+            if adoption not in ours.adopted:
+                with _in_private(), torch.inference_mode(False):
+                    self._adopt(theirs, ours, functools.partial(_at_sizes, sizes))
+                ours.adopted.add(adoption)
 
     def _adopt(self, theirs: Step, ours: Step, fixed: Callable[[Any], Any]) -> None:
         for (outputs, _, *passes), script in theirs.scripts.items():
@@ -174,7 +179,7 @@ class Traces:
                 with _torch.fake_execution(self._mode):
                     fakes = [*step.fakes, *map(_fake_like, new_inputs)]
                     # Other runs share the fakes, and the call may change their layout in place.
-                    aliases = {number: _alias(fakes[number]) for number in given.slots}
+                    aliases = {number: _torch.alias_of(fakes[number]) for number in given.slots}
                     args, kwargs = given.filled(aliases)
                     with watcher.seeing_ops():
                         result = function(*args, **kwargs)
@@ -295,12 +300,6 @@ def _is_several(result: Any) -> bool:
 
 def _form(fake: Tensor) -> str:
     return str((layout_of(fake), fake.storage_offset(), _torch.storage_id(fake)))
-
-
-def _alias(fake: Tensor) -> Tensor:
-    if not _torch.is_plain_fake(fake):
-        return fake.detach()
-    return _torch.fake_view(fake, fake.shape, fake.stride(), fake.storage_offset())
 
 
 def _fake_like(tensor: Tensor) -> Tensor:
