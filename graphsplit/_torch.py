@@ -118,7 +118,7 @@ def triton_constants(index: int) -> dict[str, Any]:
 # Modes and modules
 
 
-class without_modes:  # noqa: N801 - a generator would double its cost, at every watched call
+class without_modes:
     """Take some function and dispatch modes off their stacks, wherever on them they are."""
 
     def __init__(self, unwanted: Callable[[Any], bool]) -> None:
@@ -187,7 +187,12 @@ def storage_id(tensor: Tensor) -> int:
 def hollow_like(tensor: Tensor, kind: type[_Subclass]) -> _Subclass:
     """With the same layout and no memory. Any op on it goes to `kind.__torch_dispatch__`."""
     hollow = Tensor._make_wrapper_subclass(
-        kind, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device, storage_size=0
+        kind,
+        tensor.shape,
+        tensor.stride(),
+        dtype=tensor.dtype,
+        device=tensor.device,
+        storage_size=0,
     )
     torch._C._set_throw_on_mutable_data_ptr(hollow)
     return hollow

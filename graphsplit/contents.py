@@ -156,7 +156,9 @@ class Tracked(Contents):
         return (
             are_same
             and [*map(len, sized)] == sizes
-            and all(places[id(t)] == (t.data_ptr(), t.shape) for t in self.tensors if id(t) in places)
+            and all(
+                places[id(t)] == (t.data_ptr(), t.shape) for t in self.tensors if id(t) in places
+            )
             and all(as_key(entry.value) == key for entry, key in self.mutable)
         )
 

@@ -39,12 +39,17 @@ class Repeats:
         return self._first.get((op, signature)) if op in self.steady else None
 
     def note(self, op: Hashable, signature: Hashable, footprint: Footprint | None) -> None:
-        """With None for a body that runs as it should only while it is watched."""
+        """With None for a call that no other can be taken to be like."""
         first = self._first.setdefault((op, signature), footprint)
         is_alike = footprint is not None and footprint == first
         self._is_steady[op] = is_alike and self._is_steady.get(op, True)
         if not is_alike:
             self.steady.discard(op)
+
+    @property
+    def are_steady(self) -> bool:
+        """All ops of the run so far."""
+        return all(self._is_steady.values())
 
     def finish(self) -> None:
         """For a run that has met no hazard."""

@@ -221,7 +221,8 @@ class Watcher(Interceptor):
                 if not watched:
                     result = call()
                     self._seen.own.update(map(storage_address, tensors_in(result)))
-                elif repeats and (signature := signature_of(args, kwargs)) is not None:
+                elif repeats:
+                    signature = signature_of(args, kwargs)
                     result = self._watch_unless_repeat(repeats, op, signature, call, given)
                 else:
                     with self.seeing_all():
@@ -256,7 +257,8 @@ class Watcher(Interceptor):
         # It must return what it has made, and keep nothing else for later.
         results = tensors_in(result)
         is_plain = (
-            fills == self._fills
+            signature is not None
+            and fills == self._fills
             and all(map(is_ordinary, results))
             and {*map(storage_address, results)} == {x.data_ptr() for x in inner.made or ()}
         )

@@ -371,6 +371,34 @@ def test_guards_and_inputs_of_a_traced_function():
     assert (lines, name, value is x) == ([line_of(function, "return")], "L['x']", True)
 
 
+def test_fakes_made_past_the_dispatch():
+    mode = _torch.symbolic_mode()
+    size = _torch.new_size(mode, 5)
+    base = _torch.new_fake(mode, size * 4, torch.int32, CPU)
+    view = _torch.fake_view(base, (size, 2), (4, 1), 1)
+    for each in view, _torch.alias_of(view):
+        assert _torch.is_plain_fake(each)
+        assert (each.fake_mode, each.device, each.dtype) == (mode, CPU, torch.int32)
+        assert str((*each.shape, *each.stride(), each.storage_offset())) == f"({size}, 2, 4, 1, 1)"
+        assert _torch.storage_id(each) == _torch.storage_id(base)
+    assert _torch.guard_count(mode) == 0
+    with _torch.fake_execution(mode):
+        assert not _torch.is_plain_fake(torch.tensor(1))
+
+
+def test_kernel_choices():
+    found = {_torch.kernel_choices()}
+    for backend in SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
+        with sdpa_kernel(backend):
+            found.add(_torch.kernel_choices())
+            assert _torch.enabled_attention_backends() == [backend.name]
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    found.add(_torch.kernel_choices())
+    matmul.fp32_precision = before
+    assert len(found) == 5
+
+
 def test_fake_with_a_dynamic_size():
     ops = torch.ops.aten.nonzero.default, _torch.overload_of(op)
     assert [_torch.fake_has_dynamic_size(each, [torch.ones(1)], {}) for each in ops] == [

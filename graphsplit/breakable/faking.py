@@ -1,6 +1,6 @@
 """Run ops on fake tensors, and work out the results of equal calls only once.
 
-torch's own cache leaves out custom ops, and does its arithmetic on symbolic sizes again for each hit.
+torch's own cache leaves out custom ops, and repeats its arithmetic on symbolic sizes at each hit.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -16,6 +16,7 @@ from graphsplit.intercepting import Interceptor
 from graphsplit.targets import is_custom_op, written_arguments, written_by
 from graphsplit.tensors import map_leaves, storage_ids, tensors_in
 
+_ALIGNMENT = 16
 Maker = Callable[[Sequence[Tensor]], Tensor]
 """Takes the tensors that a call is given, and makes one of its results."""
 
@@ -26,6 +27,8 @@ class Faking(Interceptor):
     def __init__(self, mode: _torch.FakeTensorMode) -> None:
         self._mode = mode
         self.written: set[int] = set()
+        self.custom_calls: set[Hashable] = set()
+        """The distinct calls of custom ops, as a kernel's compiler would tell them apart."""
         self._results: dict[Hashable, Any] = {}
         """With a maker in place of each tensor."""
 
@@ -41,6 +44,8 @@ class Faking(Interceptor):
             return op(*args, **kwargs)
         self.written |= storage_ids(written_by(op, args, kwargs))
         given = tensors_in((args, kwargs))
+        if is_custom_op(op):
+            self.custom_calls.add(_described(op, args, kwargs, _misalignment) or object())
         if (key := _key(op, args, kwargs, given)) is None:
             return op(*args, **kwargs)
         if key in self._results:
@@ -53,21 +58,40 @@ class Faking(Interceptor):
 
 def _key(op: _torch.OpOverload, args: Any, kwargs: Any, given: list[Tensor]) -> Hashable | None:
     """None unless it says all that the results depend on. aten's writes can resize a tensor."""
-    if (written_arguments(op) and not is_custom_op(op)) or not all(map(_torch.is_plain_fake, given)):
+    if (written_arguments(op) and not is_custom_op(op)) or not all(
+        map(_torch.is_plain_fake, given)
+    ):
         return None
 
+    described = _described(op, args, kwargs, lambda tensor: tensor.storage_offset())
+    storages = [*map(_torch.storage_id, given)]
+    return described and (described, torch.get_default_dtype(), *map(storages.index, storages))
+
+
+def _described(op: Any, args: Any, kwargs: Any, place: Callable[[Tensor], Any]) -> Hashable | None:
     def layout(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        numbers = *leaf.shape, *leaf.stride(), leaf.storage_offset()
-        return [*numbers, leaf.dtype, leaf.device, leaf.requires_grad]
+        return [
+            *leaf.shape,
+            *leaf.stride(),
+            place(leaf),
+            leaf.dtype,
+            leaf.device,
+            leaf.requires_grad,
+        ]
 
+    if any(tensor.layout is not torch.strided for tensor in tensors_in((args, kwargs))):
+        return None
     try:
-        layouts = key_of(map_leaves(layout, (args, kwargs)))
+        return op, key_of(map_leaves(layout, (args, kwargs)))
     except CannotDeferError:
         return None
-    storages = [*map(_torch.storage_id, given)]
-    return op, layouts, torch.get_default_dtype(), *map(storages.index, storages)
+
+
+def _misalignment(tensor: Tensor) -> Any:
+    offset = tensor.storage_offset()
+    return offset * tensor.itemsize % _ALIGNMENT if type(offset) is int else offset
 
 
 def _can_be_made_again(result: Any, given: list[Tensor]) -> bool:

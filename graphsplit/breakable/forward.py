@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from graphsplit.breakable.breaks import Padding
+from graphsplit.breakable.lessons import Lessons
 from graphsplit.breakable.outputs import Outputs
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
@@ -47,11 +48,11 @@ class Model:
     def state(self) -> dict[str, Any]:
         return state_of(self.function)
 
-    def repeats(self, kind_of_call: Hashable) -> Repeats | None:
-        """Outside a warm-up, every call of an op is watched."""
+    def lessons(self, kind_of_call: Hashable) -> Lessons | None:
+        """Outside a warm-up, every call is watched in full."""
         if progress.learnt is None:
             return None
-        return Repeats(progress.learnt.setdefault((self, kind_of_call), set()))
+        return progress.learnt.setdefault((self, kind_of_call), Lessons())
 
     def tracked(self) -> Tracked:
         """Its state. A warm-up walks it again only once it has changed."""
@@ -175,12 +176,17 @@ class Forward:
         named = call.model.arguments.named(args, kwargs)
         arguments = Tracked(named, MAX_MODEL_CONTAINER, opaque=model.ids)
         copied = {storage_address(given[index]) for index in call.contents.loose}
-        repeats = call.model.repeats((self._structure, executor.scope.metadata is None))
-        splitter = Splitter(executor, SplitPoints(options), live, copied, padding, repeats)
         # What was not fused at a symbolic size has not been checked for padding.
         fuser = replace(call.fuser, allowed=plan.sites) if plan else call.fuser
         if plan:
             fuser.traces.adopt(plan.traces, plan.guards.sizes_at(self._size))
+        lessons = call.model.lessons((self._structure, executor.scope.metadata is None))
+        repeats = Repeats(lessons.steady) if lessons else None
+        # Without padding rows, the model needs no help to get past a split point.
+        is_exact_trial = plan is not None and not executor.records and inputs[-1] == self._size
+        eases = lessons and is_exact_trial and lessons.recall(plan, given, executor.seen)
+        points, on_easing = SplitPoints(options), fuser.stop if eases else None
+        splitter = Splitter(executor, points, live, copied, padding, repeats, on_easing)
         output = splitter.run(fuser.around(call.model.function), args, kwargs)
         executor.log.fused(fuser.notes)
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
@@ -204,8 +210,11 @@ class Forward:
                 raise CaptureError(reason) from None
             executor.scope.note(reason)
 
-        if repeats and not executor.scope.found:
+        if lessons and repeats and not executor.scope.found:
             repeats.finish()
+            # A dump lists all that a trial runs.
+            if is_exact_trial and repeats.are_steady and not options.dump_dir:
+                lessons.note(plan, given, executor.seen)
         writes = set(executor.seen.writes)
         written = [
             i for i in range(len(call.contents.tensors)) if storage_address(given[i]) in writes

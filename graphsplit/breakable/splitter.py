@@ -1,6 +1,8 @@
 """End one graph and begin the next at each split point, while the model runs."""
 
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,12 +37,19 @@ class Splitter(Watcher):
         copied: Collection[int],
         padding: Padding | None,
         repeats: Repeats | None,
+        on_easing: Callable[[], None] | None,
     ) -> None:
-        """`copied` are the storages of the inputs that a replay would copy."""
+        """`copied` are the storages of the inputs that a replay would copy.
+
+        With `on_easing`, a trial runs unwatched from where the plan has nothing new to show.
+        """
         super().__init__(executor.device.device, executor.seen, executor.launched, repeats)
         self._executor, self._points, self._copied = executor, points, copied
         self._breaks = Breaks(executor, live, padding)
         self._planned = iter(padding.plan.calls) if padding else None
+        self._on_easing = on_easing
+        self._novel_calls = padding.plan.novel_calls if padding else 0
+        self._eased: ExitStack | None = None
         self._in_body = False
         self.sees_every_op = points.has_aten_ops
         self.matched: set[Target] = set()
@@ -60,6 +69,9 @@ class Splitter(Watcher):
                 with self.unseen():
                     self._executor.abort()
                 raise
+            finally:
+                if self._eased is not None:
+                    self._eased.close()
             with self.unseen():
                 self._executor.end()
         self._breaks.finish()
@@ -72,6 +84,8 @@ class Splitter(Watcher):
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if target := self._points.called_by(function):
             return self._on_split_point(target, function, args, kwargs)
+        if self._eased is not None:
+            return self._call_unwatched(function, args, kwargs)
         if self._planned and not self._depth and indexes_by_tensor(function, args):
             planned = self._next_planned(None)
             if planned and planned.cuts is not None:
@@ -81,6 +95,8 @@ class Splitter(Watcher):
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not self._depth and (target := self._points.run_by(op)):
             return self._on_split_point(target, op, args, kwargs)
+        if self._eased is not None:
+            return op(*args, **kwargs)
         if op is _AS_STRIDED and storage_address(args[0]) in self._copied:
             hazards.report(*hazards.REACHES_OUTSIDE)
         return super().on_op(op, args, kwargs)
@@ -98,6 +114,11 @@ class Splitter(Watcher):
         self.matched.add(target)
         is_plain = can_divert(target.function)
         is_captured = self._executor.scope.metadata is not None and registry.is_capturable(target)
+        if not self._depth and self._has_eased():
+            if is_captured and registry.is_padding_safe(target):
+                return self._call_unwatched(function, args, kwargs)
+            with hazards.inside(None):
+                return self._call_unwatched(function, args, kwargs)
         if self._depth:
             if not is_captured:
                 hazards.report(hazards.nested_split_point(target.name))
@@ -113,10 +134,29 @@ class Splitter(Watcher):
                 return self.as_one_launch(function, args, kwargs)
         return self._break(target.name, function, args, kwargs, planned, is_plain=is_plain)
 
+    def _has_eased(self) -> bool:
+        """At a split point, where it does so if it may."""
+        may_ease = self._novel_calls <= 0 and self._repeats and self._repeats.are_steady
+        if self._eased is None and self._on_easing and may_ease:
+            with self.unseen():
+                self._executor.end()
+            self._planned, self._eased = None, ExitStack()
+            # The rest still counts as captured, but only the recording hears of its hazards.
+            self._eased.enter_context(hazards.inside(replace(self._executor.scope, found=[])))
+            self._on_easing()
+        return self._eased is not None
+
+    def _call_unwatched(self, function: Any, args: Any, kwargs: Any) -> Any:
+        with self.unseen():
+            if not torch.is_grad_enabled():
+                function = self._bodies.of(function, args, kwargs)
+            return function(*args, **kwargs)
+
     def _next_planned(self, target: Target | None) -> PlannedCall | None:
         if self._planned is None:
             return None
         planned = next(self._planned, None)
+        self._novel_calls -= 1
         if planned is None or planned.target != target:
             raise CaptureError(Reason(_DEPARTS, NO_PADDING, calling_line()))
         return planned

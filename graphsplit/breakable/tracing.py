@@ -52,6 +52,8 @@ class PaddingPlan:
     notes: Notes = field(default_factory=Notes)
     sites: Sites = field(default_factory=dict)
     traces: Traces = field(default_factory=Traces)
+    novel_calls: int = 0
+    """After so many of the `calls`, each call of a custom op is like an earlier one."""
 
 
 def check_padding(
@@ -101,7 +103,7 @@ def check_padding(
 
     guards = tracer.guards()
     plan.refusal = tracer.problem.reason if tracer.problem else None
-    plan.trusts_an_op = tracer.trusts_an_op
+    plan.trusts_an_op, plan.novel_calls = tracer.trusts_an_op, tracer.count_novel_calls()
     plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
@@ -124,6 +126,7 @@ class _Tracer(RowChecker):
         self.faking = Faking(mode)
         self._mode, self._points = mode, points
         self._in_body = False
+        self._novel_calls = self._custom_calls = 0
         self._guard_lines: dict[int, str | None] = {}
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -136,6 +139,13 @@ class _Tracer(RowChecker):
         for reason in scope.found:
             raise UnpaddableError(reason.cause, MOVE_IT, reason.source)
         return output
+
+    def count_novel_calls(self) -> int:
+        """Up to the call that is under way or comes next, if anything is new since the last."""
+        if self._custom_calls != len(self.faking.custom_calls):
+            self._custom_calls = len(self.faking.custom_calls)
+            self._novel_calls = len(self.calls) + 1
+        return self._novel_calls
 
     def guards(self) -> list[tuple[Any, str | None]]:
         found = enumerate(_torch.size_guards(self._mode))
@@ -192,6 +202,9 @@ class _Tracer(RowChecker):
         self, target: Target | None, args: Any, kwargs: Any, result: Any, written: set[int] | None
     ) -> None:
         """`written` is None for a call that can stay in its graph."""
+        if target is not None and target.function is not None:
+            self.faking.custom_calls.add(object())  # Its body has not been seen.
+        self.count_novel_calls()
         if written is None:
             self.calls.append(PlannedCall(target, None, ()))
             return

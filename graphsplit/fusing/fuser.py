@@ -56,7 +56,13 @@ class Fuser:
 
         return run
 
+    def stop(self) -> None:
+        """Let marked functions run as they are from now on."""
+        self.passes = {}
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self.passes:
+            return function(*args, **kwargs)
         deferral = Deferral(self, getattr(function, "__code__", function))
         with Diversions() as diversions, handled_by(deferral), deferral.seeing_both():
             self._points.divert_functions(diversions, deferral.on_plain_split_point)

@@ -110,17 +110,17 @@ class Traces:
     def __init__(self, mode: _torch.FakeTensorMode | None = None) -> None:
         """With a `mode`, the model itself runs on its fake tensors."""
         self._mode = mode
-        self._starts: dict[Hashable, Step] = {}
+        self.starts: dict[Hashable, Step] = {}
         self._step_count = 0
 
     def start(self, key: Hashable) -> Step:
         if self._step_count > _MAX_STEPS:
-            self._starts, self._step_count = {}, 0
-        return self._starts.get(key) or self._starts.setdefault(key, Step())
+            self.starts, self._step_count = {}, 0
+        return self.starts.get(key) or self.starts.setdefault(key, Step())
 
     def adopt(self, symbolic: "Traces", sizes: Mapping[Any, Any]) -> None:
         """Take over what holds of its runs at the `sizes`, which must meet its guards."""
-        for key, theirs in symbolic._starts.items():
+        for key, theirs in symbolic.starts.items():
             ours, adoption = self.start(key), (theirs, *sizes.items())
             if adoption not in ours.adopted:
                 with _in_private(), torch.inference_mode(False):
@@ -129,8 +129,8 @@ class Traces:
 
     def _adopt(self, theirs: Step, ours: Step, fixed: Callable[[Any], Any]) -> None:
         for (outputs, _, *passes), script in theirs.scripts.items():
-            if (key := (outputs, frozenset(script.notes.sites), *passes)) not in ours.scripts:
-                ours.scripts[key] = script.with_leaves(fixed)
+            padded = outputs, frozenset(script.notes.sites), *passes
+            ours.scripts.setdefault(padded, script.with_leaves(fixed))
         for step in filter(None, theirs.following.values()):
             if (fakes := self._fakes_at(step.fakes, ours.fakes, fixed)) is None:
                 continue
@@ -224,7 +224,7 @@ class Script:
         def arguments(node: fx.Node) -> Arguments:
             return Arguments(*fx.map_arg((node.args, node.kwargs), slots.__getitem__))
 
-        self._calls: list[tuple[Callable[..., Any], Arguments, int, list[int]]] = [
+        self.calls: list[tuple[Callable[..., Any], Arguments, int, list[int]]] = [
             (
                 calling_from(source_of_node(node), function_of(node)),
                 arguments(node),
@@ -238,14 +238,16 @@ class Script:
     def with_leaves(self, convert: Callable[[Any], Any]) -> "Script":
         """A copy in which the calls' arguments are converted."""
         script = copy.copy(self)
-        script._calls = [(call, given.mapped(convert), *rest) for call, given, *rest in self._calls]  # type: ignore[misc]
+        script.calls = [
+            (f, given.mapped(convert), slot, done) for f, given, slot, done in self.calls
+        ]
         return script
 
     def run(self, inputs: Sequence[Tensor], outputs: dict[int, Tensor]) -> None:
         """Fills `outputs`, by position: if a call raises, with those that there are."""
         values = dict(enumerate(inputs))
         try:
-            for function, arguments, slot, finished in self._calls:
+            for function, arguments, slot, finished in self.calls:
                 values[slot] = function(*arguments.filled(values))
                 # A recording reuses pool memory only as early as it is let go here.
                 for index in finished:
