@@ -62,7 +62,8 @@ def _warming_up() -> Iterator[None]:
         gc.set_threshold(*thresholds[:2], _NO_FULL_COLLECTIONS)
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        if thresholds[2] != _NO_FULL_COLLECTIONS:  # Or another warm-up will put them back.
+            gc.set_threshold(*thresholds)
         progress.warming_up, progress.learnt = False, None
 
 
