@@ -72,9 +72,11 @@ class Modes:
 
 def settings_key() -> Hashable:
     """The global settings that decide which kernels a call launches. Read on every call."""
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), settings_beyond_autograd()
+
+
+def settings_beyond_autograd() -> Hashable:
     return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.get_default_dtype(),

@@ -19,7 +19,7 @@ from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.fusing.marks import handled_by
 from graphsplit.fusing.traces import CannotDeferError, Step, call_key
 from graphsplit.intercepting import Interceptor
-from graphsplit.modes import Modes, settings_key
+from graphsplit.modes import Modes, settings_beyond_autograd, settings_key
 from graphsplit.source import calling_line
 from graphsplit.targets import aten_name, sole_overload
 from graphsplit.tensors import is_ordinary, map_leaves, tensors_in
@@ -162,7 +162,8 @@ class Deferral(Interceptor):
         traces, device, step = self._fuser.traces, self._fuser.device, self._step
         if step is None:
             self._settings, self._modes = settings_key(), Modes.current()
-            step = traces.start((self._code, self._settings, device, registry.version))
+            # Calls are examined without gradients, whatever the caller's mode.
+            step = traces.start((self._code, settings_beyond_autograd(), device, registry.version))
         given: dict[int, Tensor] = {}
         new: dict[int, int] = {}
 

@@ -73,7 +73,7 @@ class Stack(nn.ModuleList):
 
 class Case:
     def __init__(self, device, graphs, model=None):
-        self.device, self.model = device, (model or Stack()).to(device)
+        self.device, self.graphs, self.model = device, graphs, (model or Stack()).to(device)
         self.states = [torch.zeros(1, device=device) for _ in range(LAYERS)]
         options = {"graphs": graphs, "capture_sizes": SIZES, "token_dims": {"x": 0}}
         self.fast = graphsplit.wrap(self.model, "breakable", simulate=device == "cpu", **options)
@@ -89,8 +89,7 @@ class Case:
 
     def check(self, count):
         x, found = self.step(count)
-        with torch.inference_mode(False):
-            spare = [torch.zeros(1, device=self.device) for _ in self.states]
+        spare = [torch.zeros(1, device=self.device) for _ in self.states]
         calls, hooks.calls = hooks.calls, []
         torch.testing.assert_close(found, self.model(x, spare))
         hooks.calls = calls
@@ -181,9 +180,12 @@ def test_a_new_call_at_the_end_keeps_the_trial_whole(case):
     assert calls_at(4)["scale", True] == 2
 
 
-def test_sizes_take_their_fusions_from_the_padding_check(case, monkeypatch):
+@pytest.mark.parametrize("inference", [True, False])
+def test_sizes_take_their_fusions_from_the_padding_check(case, monkeypatch, inference):
     rewrites = counted(monkeypatch, traces, "run_passes")
-    case.warm_up()
+    with torch.inference_mode(inference), torch.no_grad():
+        other = Case(case.device, case.graphs)
+        other.warm_up(other.check)
     assert len(rewrites) == 3  # The first call, the check, and one token.
     assert all(calls_at(size)["scale_tanh", True] for size in SIZES)
 
