@@ -30,6 +30,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
@@ -71,7 +72,8 @@ def python_kernel(op: OpOverload, device: torch.device) -> Callable[..., Any] | 
     kernel = kernels.get(device.type) or kernels.get(None)
     if kernel is None:
         return None
-    return inspect.getclosurevars(inspect.unwrap(kernel)).nonlocals["fn"]
+    wrapper = inspect.unwrap(kernel)
+    return wrapper.__closure__[wrapper.__code__.co_freevars.index("fn")].cell_contents
 
 
 def call_past_function_modes(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -116,13 +118,24 @@ def triton_constants(index: int) -> dict[str, Any]:
 # Modes and modules
 
 
-@contextmanager
-def without_modes(unwanted: Callable[[Any], bool]) -> Iterator[None]:
+class without_modes:
     """Take some function and dispatch modes off their stacks, wherever on them they are."""
-    from torch.overrides import _get_current_function_mode_stack
-    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-    def install(functions: Sequence[Any], dispatches: Sequence[Any]) -> None:
+    def __init__(self, unwanted: Callable[[Any], bool]) -> None:
+        self._unwanted = unwanted
+
+    def __enter__(self) -> None:
+        c, without = torch._C, itertools.filterfalse
+        functions = [*map(c._get_function_stack_at, range(c._len_torch_function_stack()))]
+        dispatches = [*map(c._get_dispatch_stack_at, range(c._len_torch_dispatch_stack()))]
+        self._stacks = functions, dispatches
+        self._install([*without(self._unwanted, functions)], [*without(self._unwanted, dispatches)])
+
+    def __exit__(self, *_: object) -> None:
+        self._install(*self._stacks)
+
+    @staticmethod
+    def _install(functions: Sequence[Any], dispatches: Sequence[Any]) -> None:
         while torch._C._len_torch_function_stack():
             torch._C._pop_torch_function_stack()
         while torch._C._len_torch_dispatch_stack():
@@ -131,13 +144,6 @@ def without_modes(unwanted: Callable[[Any], bool]) -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
         for mode in dispatches:
             torch._C._push_on_torch_dispatch_stack(mode)
-
-    stacks = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
-    install(*([mode for mode in stack if not unwanted(mode)] for stack in stacks))
-    try:
-        yield
-    finally:
-        install(*stacks)
 
 
 def without_function_modes() -> Any:
@@ -181,15 +187,27 @@ def storage_id(tensor: Tensor) -> int:
 def hollow_like(tensor: Tensor, kind: type[_Subclass]) -> _Subclass:
     """With the same layout and no memory. Any op on it goes to `kind.__torch_dispatch__`."""
     hollow = Tensor._make_wrapper_subclass(
-        kind, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        kind,
+        tensor.shape,
+        tensor.stride(),
+        dtype=tensor.dtype,
+        device=tensor.device,
+        storage_size=0,
     )
     torch._C._set_throw_on_mutable_data_ptr(hollow)
     return hollow
 
 
+def alias_of(tensor: Tensor) -> Tensor:
+    """`detach`, which a fake mode is slow at."""
+    if not is_plain_fake(tensor) or tensor.requires_grad:
+        return tensor.detach()
+    return fake_view(tensor, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def turn_into(hollow: Tensor, tensor: Tensor) -> None:
     """Make that very object an alias of `tensor`. `swap_tensors` refuses weakly held ones."""
-    alias = tensor.detach()
+    alias = alias_of(tensor)
     hollow.__class__, alias.__class__ = alias.__class__, hollow.__class__
     hollow.__dict__.update(alias.__dict__)
     torch._C._swap_tensor_impl(hollow, alias)
@@ -237,7 +255,16 @@ def current_stream_id(device: int) -> int:
 def symbolic_mode() -> FakeTensorMode:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    sizes = ShapeEnv()
+    vars(sizes)["_get_user_frame"] = _frame_outside_torch  # Its own imports Inductor and export.
+    return FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True)
+
+
+def _frame_outside_torch() -> FrameType | None:
+    frame, theirs = sys._getframe().f_back, (os.path.dirname(torch.__file__) + os.sep, "<string>")
+    while frame is not None and frame.f_code.co_filename.startswith(theirs):
+        frame = frame.f_back
+    return frame
 
 
 def new_size(mode: FakeTensorMode, hint: int) -> torch.SymInt:
@@ -248,6 +275,29 @@ def new_size(mode: FakeTensorMode, hint: int) -> torch.SymInt:
     assert mode.shape_env is not None
     symbol = mode.shape_env.create_symbol(hint, ConstantSource("tokens"), DimDynamic.DYNAMIC)
     return mode.shape_env.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
+
+
+def is_plain_fake(value: Any) -> bool:
+    """A fake tensor of which nothing is known but its layout."""
+    return (
+        type(value) is FakeTensor
+        and value.constant is None
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+    )
+
+
+def new_fake(mode: FakeTensorMode, count: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty(count)`, past the fake mode's dispatch."""
+    with in_kernel_invocation_manager(mode):
+        return FakeTensor(mode, torch.empty(count, dtype=dtype, device="meta"), device)
+
+
+def fake_view(fake: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Tensor:
+    """`as_strided`, past the fake mode's dispatch and past autograd."""
+    with in_kernel_invocation_manager(fake.fake_mode):
+        view = fake.as_strided(shape, strides, offset)
+    return FakeTensor(fake.fake_mode, view, fake.fake_device)
 
 
 def fake_has_dynamic_size(op: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -357,8 +407,28 @@ def state_change(node: fx.Node) -> str | None:
 
 
 def enabled_attention_backends() -> list[str]:
+    names = torch.nn.attention._backend_names
+    enabled = [getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in names]
+    return list(_attention_backends(*enabled, *torch._C._get_sdp_priority_order()))
+
+
+@functools.cache
+def _attention_backends(*state: int) -> list[str]:
+    """Of the present `state`, which is far quicker to read."""
     backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
     return [backend.name for backend in backends]
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """Determinism, TF32 and the attention backends, without their public getters' Python."""
+    c = torch._C
+    return (
+        c._get_deterministic_algorithms(),
+        c._get_fp32_precision_getter("cuda", "matmul"),
+        c._get_flash_sdp_enabled(),
+        c._get_mem_efficient_sdp_enabled(),
+        c._get_cudnn_sdp_enabled(),
+    )
 
 
 def is_module_state(placeholder: fx.Node) -> bool:

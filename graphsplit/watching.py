@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphsplit import _torch, hazards
-from graphsplit.bodies import direct_body
+from graphsplit.bodies import Bodies
 from graphsplit.diverting import Diversions
 from graphsplit.intercepting import Interceptor
+from graphsplit.repeats import Footprint, Repeats, signature_of
 from graphsplit.source import calling_line
 from graphsplit.targets import is_custom_op, named_arguments, sole_overload, written_by
 from graphsplit.tensors import is_ordinary, storage_address, tensors_in
@@ -32,6 +33,9 @@ _COMMON_COMPOSITES = {
     *(aten.to.dtype, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
     *(aten.flatten.using_ints, aten.unflatten.int, aten.chunk.default, aten.dropout.default),
 }
+# These launch nothing and never copy, so their ops have nothing to add.
+_VIEWS = {Tensor.split, Tensor.chunk, Tensor.unbind, Tensor.unflatten, Tensor.unsqueeze}
+_VIEWS |= {Tensor.transpose, Tensor.permute}
 _LIFT = aten.lift_fresh.default
 _MAX_FILLED_ELEMENTS = 16
 _watched: ContextVar[bool] = ContextVar("watched", default=False)
@@ -51,6 +55,8 @@ class Sightings:
     """All others that it has used, such as globals."""
     custom_ops: dict[str, str | None] = field(default_factory=dict)
     """The names of those that it has called, each with a line that does."""
+    made: "weakref.WeakSet[torch.UntypedStorage] | None" = None
+    """If wanted: what is still alive of the memory that it has made."""
 
     def note_op(self, op: _torch.OpOverload, args: Any, kwargs: Any) -> None:
         self.writes += map(storage_address, written_by(op, args, kwargs))
@@ -65,6 +71,24 @@ class Sightings:
             if address and address not in self.own and address not in self.outside:
                 self.outside[address] = weakref.ref(storage)
         return used
+
+    def add(self, inner: "Sightings") -> None:
+        """Of a part of the run, to which all but what it made was outside."""
+        self.writes += inner.writes
+        self.exposed |= inner.exposed
+        for address, storage in inner.outside.items():
+            if address not in self.own:
+                self.outside.setdefault(address, storage)
+        self.own |= inner.own
+
+    def footprint(self, given: list[int]) -> Footprint:
+        """Of the call of a body that was `given` tensors in these storages."""
+        writes, theirs = set(self.writes), self.own.union(given)
+        return Footprint(
+            tuple(i for i, address in enumerate(given) if address in writes),
+            tuple(i for i, address in enumerate(given) if address in self.exposed),
+            tuple(frozenset(each) - theirs for each in (self.outside, writes, self.exposed)),
+        )
 
 
 class WriteSpy(Interceptor):
@@ -82,10 +106,18 @@ class WriteSpy(Interceptor):
 class Watcher(Interceptor):
     sees_every_op = False
 
-    def __init__(self, device: torch.device, seen: Sightings, launched: Launched | None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        seen: Sightings,
+        launched: Launched | None,
+        repeats: Repeats | None = None,
+    ) -> None:
         """`launched` is told of the outermost calls that make work for the device."""
         self._device, self._seen, self._launched = device, seen, launched
-        self._depth = 0
+        self._repeats = repeats
+        self._bodies = Bodies()
+        self._depth = self._fills = 0
         self._in_inductor = False
         self._constants: set[int] = set()
         """Host memory that holds nothing but Python's own numbers."""
@@ -118,6 +150,9 @@ class Watcher(Interceptor):
             return self.as_one_launch(function, args, kwargs, watched=False)
         elif _is_custom(function):
             return self.as_one_launch(function, args, kwargs)
+        elif function in _VIEWS and self._is_own_alone(args, kwargs):
+            with self.unseen():
+                return function(*args, **kwargs)
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and result.grad_fn is not None and torch.is_grad_enabled():
             hazards.report(hazards.GRADIENTS.cause, hazards.GRADIENTS.fix)
@@ -154,6 +189,8 @@ class Watcher(Interceptor):
         new = set(map(storage_address, made)) - used
         self._seen.writes += written
         self._seen.own |= new
+        if self._seen.made is not None:
+            self._seen.made.update(t.untyped_storage() for t in made if storage_address(t) in new)
         on_host = not made or made[0].device != self._device
         if on_host and used <= self._constants and not _is_random(op):
             self._constants.update(new, written)
@@ -167,22 +204,65 @@ class Watcher(Interceptor):
     ) -> Any:
         """Call something that a simulated graph repeats as a whole, such as a custom op."""
         with self.unseen():
-            body = direct_body(function, args, kwargs)
-            given = tensors_in((args, kwargs))
+            op, given = sole_overload(function), tensors_in((args, kwargs))
+            body = self._bodies.of(function, args, kwargs)
             if not self._in_inductor:
                 self._seen.note_used(given)
             else:
                 self._seen.own.update(map(storage_address, given))
-            if op := sole_overload(function):
+            if op:
                 self._seen.note_op(op, args, kwargs)
             run = body
             if isinstance(body, _torch.OpOverload | _torch.OpOverloadPacket) and op:
                 run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731
-            with self._deeper(in_inductor=False), self.seeing_all() if watched else nullcontext():
-                result = run(*args, **kwargs)
-            if not watched:
-                self._seen.own.update(map(storage_address, tensors_in(result)))
+            call = functools.partial(run, *args, **kwargs)
+            repeats = self._repeats if op and not self._depth else None
+            with self._deeper(in_inductor=False):
+                if not watched:
+                    result = call()
+                    self._seen.own.update(map(storage_address, tensors_in(result)))
+                elif repeats:
+                    signature = signature_of(args, kwargs)
+                    result = self._watch_unless_repeat(repeats, op, signature, call, given)
+                else:
+                    with self.seeing_all():
+                        result = call()
             self._tell(body, args, kwargs, result)
+        return result
+
+    def _watch_unless_repeat(
+        self,
+        repeats: Repeats,
+        op: Hashable,
+        signature: Hashable,
+        call: Callable[[], Any],
+        given: list[Tensor],
+    ) -> Any:
+        seen = self._seen
+        # Which host memory is constant can only be followed op by op.
+        if not self._constants and (known := repeats.known(op, signature)):
+            result = call()
+            seen.writes += [storage_address(given[index]) for index in known.written]
+            seen.exposed.update([storage_address(given[index]) for index in known.exposed])
+            seen.own.update(map(storage_address, tensors_in(result)))
+            return result
+        storages, fills = [*map(storage_address, given)], self._fills
+        self._seen = inner = Sightings(custom_ops=seen.custom_ops, made=weakref.WeakSet())
+        try:
+            with self.seeing_all():
+                result = call()
+        finally:
+            self._seen = seen
+            seen.add(inner)
+        # It must return what it has made, and keep nothing else for later.
+        results = tensors_in(result)
+        is_plain = (
+            signature is not None
+            and fills == self._fills
+            and all(map(is_ordinary, results))
+            and {*map(storage_address, results)} == {x.data_ptr() for x in inner.made or ()}
+        )
+        repeats.note(op, signature, inner.footprint(storages) if is_plain else None)
         return result
 
     @contextmanager
@@ -224,6 +304,16 @@ class Watcher(Interceptor):
             elif tensor.dim():
                 hazards.report(*hazards.UPLOAD)
 
+    def _is_own_alone(self, args: Any, kwargs: Any) -> bool:
+        """Whether a call's only tensor is one that has passed every check."""
+        first, *others = tensors_in((args, kwargs))
+        return (
+            not (others or self.sees_every_op or first.requires_grad)
+            and is_ordinary(first)
+            and first.device == self._device
+            and storage_address(first) in self._seen.own
+        )
+
     def _are_constant(self, tensors: Iterable[Tensor]) -> bool:
         return all(is_ordinary(t) and storage_address(t) in self._constants for t in tensors)
 
@@ -251,6 +341,7 @@ class Watcher(Interceptor):
         if len(numbers) > _MAX_FILLED_ELEMENTS:
             hazards.report(*hazards.UPLOAD)
             return None
+        self._fills += 1
         result = torch.empty(values.shape, dtype=values.dtype, device=device)
         for index, number in enumerate(numbers):
             result.view(-1)[index].fill_(number)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch, hazards, opaque
+from graphsplit.breakable.faking import Faking
 from graphsplit.breakable.points import SplitPoints, flat_arguments, indexes_by_tensor
 from graphsplit.contents import Tracked
 from graphsplit.diverting import Diversions, can_divert
@@ -16,7 +17,6 @@ from graphsplit.errors import Reason, summary_of
 from graphsplit.fusing.fuser import Fuser, Sites
 from graphsplit.fusing.notes import Notes
 from graphsplit.fusing.traces import Traces
-from graphsplit.intercepting import Interceptor
 from graphsplit.padding.rows import Cut, Rows
 from graphsplit.padding.rules import PICKS_ROWS, RowChecker
 from graphsplit.padding.symbols import (
@@ -29,7 +29,7 @@ from graphsplit.padding.symbols import (
 )
 from graphsplit.rehearsal import rehearse
 from graphsplit.source import calling_line, source_of_stack
-from graphsplit.targets import Target, written_by
+from graphsplit.targets import Target
 from graphsplit.tensors import map_leaves, padded_layout, storage_ids, tensors_in
 
 
@@ -51,6 +51,9 @@ class PaddingPlan:
     trusts_an_op: bool = False
     notes: Notes = field(default_factory=Notes)
     sites: Sites = field(default_factory=dict)
+    traces: Traces = field(default_factory=Traces)
+    novel_calls: int = 0
+    """After so many of the `calls`, each call of a custom op is like an earlier one."""
 
 
 def check_padding(
@@ -100,8 +103,8 @@ def check_padding(
 
     guards = tracer.guards()
     plan.refusal = tracer.problem.reason if tracer.problem else None
-    plan.trusts_an_op = tracer.trusts_an_op
-    plan.notes, plan.sites = fuser.notes, fuser.sites
+    plan.trusts_an_op, plan.novel_calls = tracer.trusts_an_op, tracer.count_novel_calls()
+    plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
     else:
@@ -116,32 +119,14 @@ def _rows_of(result: Any, tokens: Tokens, existing: Collection[int]) -> list[Row
     return [*map(tokens.rows, found.tensors)]
 
 
-class _Faking(Interceptor):
-    """Given real tensors alone, torch's fake mode runs some ops for real."""
-
-    def __init__(self, mode: _torch.FakeTensorMode) -> None:
-        self._mode = mode
-        self.written: set[int] = set()
-
-    def fake(self, leaf: Any) -> Any:
-        is_real = isinstance(leaf, Tensor) and not isinstance(leaf, _torch.FakeTensor)
-        return self._mode.from_tensor(leaf, static_shapes=True) if is_real else leaf
-
-    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is not torch.ops.aten.lift_fresh.default:
-            args, kwargs = map_leaves(self.fake, (args, kwargs))
-        if isinstance(op, _torch.OpOverload):
-            self.written |= storage_ids(written_by(op, args, kwargs))
-        return op(*args, **kwargs)
-
-
 class _Tracer(RowChecker):
     def __init__(self, tokens: Tokens, mode: _torch.FakeTensorMode, points: SplitPoints) -> None:
         super().__init__(tokens)
         self.calls: list[PlannedCall] = []
-        self.faking = _Faking(mode)
+        self.faking = Faking(mode)
         self._mode, self._points = mode, points
         self._in_body = False
+        self._novel_calls = self._custom_calls = 0
         self._guard_lines: dict[int, str | None] = {}
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -154,6 +139,13 @@ class _Tracer(RowChecker):
         for reason in scope.found:
             raise UnpaddableError(reason.cause, MOVE_IT, reason.source)
         return output
+
+    def count_novel_calls(self) -> int:
+        """Up to the call that is under way or comes next, if anything is new since the last."""
+        if self._custom_calls != len(self.faking.custom_calls):
+            self._custom_calls = len(self.faking.custom_calls)
+            self._novel_calls = len(self.calls) + 1
+        return self._novel_calls
 
     def guards(self) -> list[tuple[Any, str | None]]:
         found = enumerate(_torch.size_guards(self._mode))
@@ -210,6 +202,9 @@ class _Tracer(RowChecker):
         self, target: Target | None, args: Any, kwargs: Any, result: Any, written: set[int] | None
     ) -> None:
         """`written` is None for a call that can stay in its graph."""
+        if target is not None and target.function is not None:
+            self.faking.custom_calls.add(object())  # Its body has not been seen.
+        self.count_novel_calls()
         if written is None:
             self.calls.append(PlannedCall(target, None, ()))
             return

@@ -17,9 +17,9 @@ from graphsplit import _torch, registry
 from graphsplit.arguments import Slot
 from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.fusing.marks import handled_by
-from graphsplit.fusing.traces import CannotDeferError, Step, key_of
+from graphsplit.fusing.traces import CannotDeferError, Step, call_key
 from graphsplit.intercepting import Interceptor
-from graphsplit.modes import Modes, settings_key
+from graphsplit.modes import Modes, settings_beyond_autograd, settings_key
 from graphsplit.source import calling_line
 from graphsplit.targets import aten_name, sole_overload
 from graphsplit.tensors import is_ordinary, map_leaves, tensors_in
@@ -162,7 +162,8 @@ class Deferral(Interceptor):
         traces, device, step = self._fuser.traces, self._fuser.device, self._step
         if step is None:
             self._settings, self._modes = settings_key(), Modes.current()
-            step = traces.start((self._code, self._settings, device, registry.version))
+            # Calls are examined without gradients, whatever the caller's mode.
+            step = traces.start((self._code, settings_beyond_autograd(), device, registry.version))
         given: dict[int, Tensor] = {}
         new: dict[int, int] = {}
 
@@ -177,7 +178,9 @@ class Deferral(Interceptor):
 
         arguments = map_leaves(slot, (args, kwargs))
         new_inputs = [given[number] for number in new.values()]
-        key = function, key_of(arguments), *(_layout_of(x, device) for x in new_inputs)
+        for new_input in new_inputs:
+            _check_input(new_input, device)
+        key = call_key(function, arguments, new_inputs)
         if key not in step.following:
             self._is_examining = True
             try:
@@ -208,7 +211,7 @@ def _interruption(why: str) -> Reason:
     )
 
 
-def _layout_of(tensor: Tensor, device: torch.device) -> Hashable:
+def _check_input(tensor: Tensor, device: torch.device) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise CannotDeferError("gradients, which `torch.no_grad()` turns off")
     if not (is_ordinary(tensor) or type(tensor) is _torch.FakeTensor) or tensor.device != device:
@@ -216,7 +219,6 @@ def _layout_of(tensor: Tensor, device: torch.device) -> Hashable:
     # Such memory is lent, as by numpy, whose writes no mode sees.
     if tensor.is_cpu and type(tensor) is Tensor and not tensor.untyped_storage().resizable():
         raise CannotDeferError("a tensor that shares memory with an array")
-    return key_of((*tensor.shape, *tensor.stride())), tensor.dtype
 
 
 def _realise(stand_in: Tensor, result: Tensor, step: Step) -> None:
