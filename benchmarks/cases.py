@@ -156,20 +156,6 @@ def llama_steps(alone: Alone) -> dict[str, Any]:
     return compare(steps, ids, prefill, alone)
 
 
-def cold_start(alone: Alone, name: str) -> float:
-    """Seconds from `torch.compile` to the end of the first replay, with empty caches."""
-    model, ids = new_decoder(), random_ids(1)
-    decoder_step(model, ids)()
-
-    def start() -> None:
-        step = decoder_step(COMPILERS[name](model), ids)
-        for _ in range(3):
-            step()
-
-    with alone():
-        return seconds(start)
-
-
 def memory_in_use() -> tuple[int, int]:
     """Bytes that torch has reserved, and that the device has handed out."""
     torch.cuda.synchronize()

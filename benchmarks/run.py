@@ -23,7 +23,7 @@ import torch
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
-from benchmarks import ablation, cases, gdn, modes, qwen
+from benchmarks import ablation, cases, gdn, modes, qwen, starting, viewer
 from qwen4exp.bench.report import report
 
 TOKENS = (1, 16, 256, 2048)
@@ -40,14 +40,17 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "llama": {"Llama 1B, tokens=1": (cases.llama_steps,)},
     "memory": {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
     "splitting": {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
-    "cold": {name: (cases.cold_start, name) for name in ("graphsplit", "stock")},
+    "start": {name: (starting.cold_and_warm, name) for name in starting.DECODERS},
+    "qwen4exp-start": {mode: (starting.cold_and_warm, mode) for mode in starting.MODES},
+    "viewer": {f"{layers} layers": (viewer.measure, layers) for layers in (48, 480)},
     "qwen4exp": {"bench": (qwen.steps,)},
     "passes": {"bench": (ablation.measure,)},
     "gdn": {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
     "loading": {"four layers": (qwen.loading,)},
 }
 # These compile while they are timed, or fill the card, so each job gets the machine to itself.
-SOLITARY = {"cold", "qwen4exp", "passes"}
+SOLITARY = {"start", "qwen4exp-start", "qwen4exp", "passes"}
+WITHOUT_GPU = ("splitting", "loading", "viewer")
 
 
 def _run_job(name: Any, job: Job, ready: Any, turns: list[Any], side_by_side: bool) -> Any:
@@ -65,6 +68,7 @@ def _run_job(name: Any, job: Job, ready: Any, turns: list[Any], side_by_side: bo
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, torch.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
+        os.environ["GRAPHSPLIT_CACHE_DIR"] = cache
         if side_by_side:
             os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         try:
@@ -122,8 +126,15 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
     if ready := results.get("ready"):
         slowest = max(ready["breakable"]["sizes"].values())
         yield "breakable, slowest size to get ready, over 0.5 s", slowest / 0.5, "at most", 1
-    if cold := results.get("cold"):
-        yield "cold start, time over stock's", cold["graphsplit"] / cold["stock"], "at most", 1
+    yield from starting.targets(results)
+    if views := results.get("viewer"):
+        yield "48 layers in the terminal, over 1 s", views["48 layers"]["terminal, s"], "at most", 1
+        yield (
+            "480 layers in the browser, over 2 s",
+            views["480 layers"]["page, s"] / 2,
+            "at most",
+            1,
+        )
     if memory := results.get("memory"):
         for kind in ("allocator", "device"):
             ratio = memory["largest first"][kind] / memory["largest alone"][kind]
@@ -165,7 +176,7 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
             table.add_row(f"{size} tokens", f"{seconds:.2f}")
         table.add_row("the padding check", f"{row['padding check']:.2f}")
         yield table
-    for section in ("traffic", "gdn", "loading"):
+    for section in ("traffic", "gdn", "loading", "start", "qwen4exp-start", "viewer"):
         if rows := results.get(section):
             table = Table(section, *next(iter(rows.values())))
             for name, row in rows.items():
@@ -180,12 +191,11 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
         for order, row in results["memory"].items():
             table.add_row(order, f"{row['allocator']:.0f}", f"{row['device']:.0f}")
         yield table
-    for section, title in (("cold", "cold start"), ("splitting", "splitting")):
-        if section in results:
-            table = Table(title, "seconds")
-            for name, seconds in results[section].items():
-                table.add_row(name, f"{seconds:.2f}")
-            yield table
+    if "splitting" in results:
+        table = Table("splitting", "seconds")
+        for name, seconds in results["splitting"].items():
+            table.add_row(name, f"{seconds:.2f}")
+        yield table
 
 
 def main() -> None:
@@ -194,8 +204,10 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
-    if not has_gpu and not set(arguments.only) <= {"splitting", "loading"}:
-        parser.error("there is no GPU here. Only `--only splitting loading` runs without one.")
+    if not has_gpu and not set(arguments.only) <= set(WITHOUT_GPU):
+        parser.error(
+            f"there is no GPU here. Only `--only {' '.join(WITHOUT_GPU)}` runs without one."
+        )
 
     results = measure(arguments.only)
     setup = f"{torch.cuda.get_device_name() if has_gpu else 'CPU'}, torch {torch.__version__}"

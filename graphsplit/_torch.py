@@ -613,11 +613,14 @@ def portable_name(name: str) -> str:
 
 
 def portable_source(value: Any) -> tuple[Any, ...] | None:
-    """How to pickle `value`, if it is the source of such a global."""
+    """How to pickle `value`, if it is a source. torch 2.11's own way fails on some."""
     from torch._dynamo.source import GlobalSource
 
-    is_global = type(value) is GlobalSource
-    return (GlobalSource, (portable_name(value.global_name),)) if is_global else None
+    if type(value) is GlobalSource:
+        return GlobalSource, (portable_name(value.global_name),)
+    if not isinstance(value, torch._guards.Source):
+        return None
+    return type(value), tuple(getattr(value, f.name) for f in dataclasses.fields(value) if f.init)
 
 
 def _path_to(value: Any) -> str | None:
@@ -637,6 +640,7 @@ class Frame:
         self._values: dict[Any, Any] = {}
         self.code: CodeType = given["code"]
         self.locals: dict[str, Any] = given["locals"]
+        self.globals: dict[str, Any] = given["globals"]
         self.backend, self.options = _backend_and_options(given["compiler_fn"])
         self.breaks: list[tuple[str, Any]] = []
         """Each graph break's reason and stack."""
@@ -682,7 +686,7 @@ class Frame:
 
         earlier, backend = self._earlier_entries, self._given["compiler_fn"]
         found = reasons(earlier, self._given["frame"], backend, True) if earlier else []
-        return [re.sub(r"^\d+/\d+(_\d+)?: ", "", reason) for reason in found]
+        return [re.sub(r"^\d+/\d+(_\d+)?: |(?s:  # .*)", "", reason) for reason in found]
 
     @property
     def _earlier_entries(self) -> Any:
@@ -731,7 +735,13 @@ class Frame:
     def _keep_trace(self, bytecode: CodeType, output: Any, guards: list[Any]) -> None:
         from torch._dynamo.guards import convert_to_concrete_values
 
-        paths = {name: _path_to(output.global_scope[name]) for name in output.installed_globals}
+        added = {name: output.global_scope[name] for name in output.installed_globals}
+        # The globals of a named tuple's `__new__`, which Python generates and nobody edits.
+        for name in [name for name, x in added.items() if type(x) is dict and "_tuple_new" in x]:
+            if name not in bytecode.co_names:
+                guards = [guard for guard in guards if name not in guard.name]
+                del added[name]
+        paths = {name: _path_to(value) for name, value in added.items()}
         others = sorted(portable_name(name) for name, path in paths.items() if path is None)
         if others != [_BUILTINS, _COMPILED] or self.is_resumed:
             return
@@ -772,7 +782,7 @@ class Frame:
         """Add the globals that its sources start from. Imports no module but torch's."""
         from torch._dynamo.symbolic_convert import _import_module
 
-        scope = self._given["globals"]
+        scope = self.globals
         scope[_BUILTINS] = self._given["builtins"]
         for alias, path in trace.imports.items():
             name, _, member = path.partition(":")
@@ -783,7 +793,7 @@ class Frame:
     def value(self, source: Any) -> Any:
         from torch._dynamo.guards import _get_closure_vars
 
-        scope = {"L": self.locals, "G": self._given["globals"]}
+        scope = {"L": self.locals, "G": self.globals}
         return source.get_value(scope, _get_closure_vars(), self._values)
 
     def guards_for(self, trace: Trace) -> Any:
@@ -801,7 +811,7 @@ class Frame:
             guards.add(torch._guards.Guard(source, create), collect_debug_stack=False)
         state = OutputGraphGuardsState(
             local_scope=self.locals,
-            global_scope=self._given["globals"],
+            global_scope=self.globals,
             torch_function_mode_stack=_get_current_function_mode_stack(),
             guard_on_key_order=trace.ordered,
             input_source_to_sizes_strides=trace.layouts,  # type: ignore[arg-type]
@@ -837,7 +847,7 @@ class Frame:
             co_name=self.code.co_name,
             co_names=tuple(name if x == _COMPILED else x for x in trace.bytecode.co_names),
         )
-        added = CleanupHook.create(self._given["globals"], name, torch._dynamo.disable(function))
+        added = CleanupHook.create(self.globals, name, torch._dynamo.disable(function))
         CleanupManager.instance[code], orig_code_map[code] = [added], self.code
         output_codes.add(code)
         seen = self._sizes_seen()

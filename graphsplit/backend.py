@@ -1,6 +1,6 @@
 """The Dynamo entry: `torch.compile(model, backend="graphsplit")` calls `compile_graph`.
 
-Before Dynamo traces a frame for it, `_compile_frame` is asked, and may have the result in the cache.
+Before Dynamo traces a frame for it, `_compile_frame` looks for the result in the cache.
 """
 
 import functools

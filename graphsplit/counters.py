@@ -44,7 +44,7 @@ def stats() -> Stats:
 
 
 def announce(work: str) -> None:
-    """Tell of a compilation or a recording, which a model in its steady state has none of."""
+    """Tell of a compilation, a trial or a recording. A model in its steady state has none."""
     for heard in list(_listeners.values()):
         heard.append(work)
 

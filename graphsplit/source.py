@@ -62,8 +62,8 @@ def name_and_line(subject: Any) -> tuple[str, str | None]:
     if isinstance(subject, torch.nn.Module):
         return f"{type(subject).__name__}.forward", line
     name = code.co_qualname if line else type(subject).__name__
-    name = re.sub(r"^torch_dynamo_resume_in_(.+)_at_\d+$", r"\1, after a graph break", name)
-    return name.rpartition("<locals>.")[2], line
+    name = name.rpartition("<locals>.")[2]
+    return re.sub(r"torch_dynamo_resume_in_(.+)_at_\d+$", r"\1, after a graph break", name), line
 
 
 def calling_from(source: str | None, function: Callable[..., Any]) -> Callable[..., Any]:

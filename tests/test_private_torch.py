@@ -486,3 +486,89 @@ def test_refusing_guards(capfd):
         bool(size > 4)
     assert (_torch.guard_count(mode), capfd.readouterr().err) == (0, "")
     assert (bool(size > 4), _torch.guard_count(mode)) == (True, 1)
+
+
+def test_an_artifact_runs_again_and_keeps_its_guards():
+    mode = _torch.symbolic_mode()
+    rows = _torch.new_size(mode, 5)
+    with mode:
+        inputs = [rows, torch.empty(rows)]
+    module = torch.fx.symbolic_trace(lambda rows, x: (x + 1,))
+    _, artifact = _torch.compile_with_inductor(module, inputs, "key")
+    assert "def call(" in artifact.source
+    assert _torch.load_artifact(artifact)(3, torch.zeros(3))[0].tolist() == [1, 1, 1]
+
+    before = _torch.guard_count(mode)
+    assert not _torch.adopt_guards(_torch.Artifact("", b"", "L['t0'] > 9"), inputs)
+    assert _torch.guard_count(mode) == before
+    assert _torch.adopt_guards(_torch.Artifact("", b"", "L['t0'] < 9"), inputs)
+    assert _torch.guard_count(mode) == before + 1
+
+
+def test_settings_that_a_cache_must_follow():
+    before = _torch.compiler_settings()
+    with torch._inductor.config.patch(size_asserts=False):
+        assert _torch.compiler_settings() != before
+    with torch.enable_grad():
+        assert _torch.compiler_settings() != before
+    assert not _torch.inductor_has_custom_passes()
+    with torch._inductor.config.patch(post_grad_custom_post_pass=print):
+        assert _torch.inductor_has_custom_passes()
+    assert not _torch.caches_are_disabled()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert _torch.caches_are_disabled()
+
+
+def test_a_frame_adopts_the_trace_of_another(monkeypatch):
+    from torch._dynamo import convert_frame
+
+    frames = []
+
+    def backend(graph, inputs):
+        frames[-1].note_backend_call()
+        return graph
+
+    def handle(frame):
+        frames.append(frame)
+        if frames[0] is frame:
+            return frame.compile()
+        frame.prepare(trace := frames[0].trace)
+        return frame.adopt(trace, frame.guards_for(trace), lambda x: (x - 1,))
+
+    def function(x):
+        return x + len(x)
+
+    monkeypatch.setattr(convert_frame, "_compile", convert_frame._compile)
+    _torch.intercept_frames(backend, handle)
+    for expected in (1, -1):
+        torch.compiler.reset()
+        assert torch.compile(function, backend=backend)(torch.zeros(1)).item() == expected
+    assert type(frames[0]) is _torch.Frame
+    assert type(trace := frames[0].trace) is _torch.Trace
+    assert _torch.portable_name("__compiled_fn_1_a") in trace.bytecode.co_names
+
+    (guard,) = (guard for guard in trace.guards if guard.kind == "TENSOR_MATCH")
+    assert guard == _torch.Guard(guard.source, "TENSOR_MATCH", {})
+    kind, fields = _torch.portable_source(guard.source)
+    assert kind(*fields) == guard.source
+    assert _torch.portable_source("no source") is None
+    plain = _torch.tensor_traits(tensor := torch.zeros(3), guard.source)
+    _torch.mark_dynamic(tensor, 0)
+    assert _torch.tensor_traits(tensor, guard.source) != plain
+
+
+def test_what_a_compiler_sees_of_functions_and_ops():
+    assert _torch.is_assumed_constant(torch.compiler.assume_constant_result(lambda: 1))
+    assert not _torch.is_assumed_constant(body)
+    assert _torch.fake_function(torch.ops.private.op.default) is torch.empty_like
+    assert _torch.is_opaque(torch.ops.private.op.default)
+    assert not _torch.is_opaque(torch.ops.aten.linear.default)
+    inlined = torch.library.triton_op("private::inlined", body, mutates_args=())
+    assert not _torch.is_opaque(_torch.overload_of(inlined))
+
+
+def test_keep_gpu_busy(gpu):
+    torch.cuda.synchronize()
+    _torch.keep_gpu_busy(2 * 10**9)
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()

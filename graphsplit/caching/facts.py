@@ -5,6 +5,7 @@ Here each becomes a fact: a name for the part of its value that it checks.
 """
 
 import os
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from graphsplit.splitting.tokens import TOKEN_DIM
 from graphsplit.targets import is_custom_op, sole_overload
 from graphsplit.tensors import SYMBOLIC, map_leaves
 
-_BY_VALUE = "BOOL BUILTIN CLASS CLOSURE CONSTANT EQUALS FUNCTION ID MODULE NONE"
+_BY_VALUE = "BOOL BUILTIN CLASS CLOSURE CONSTANT EQUALS FUNCTION ID NONE"
 _BY_KEYS = "DICT_KEYS_MATCH DICT_VERSION MAPPING_KEYS_CHECK"
 # These carry what they expect, so they hold or fail when they are made again.
 _SELF_CONTAINED = (
@@ -44,8 +45,8 @@ _PARTS: dict[str, Callable[[Any], Any]] = {
     **{f"{kind}_MATCH": lambda value: value for kind in _BY_VALUE.split()},
     **dict.fromkeys(_BY_KEYS.split(), lambda value: (type(value), [*value])),
     **dict.fromkeys(_SELF_CONTAINED.split(), type),
-    # Dynamo takes it for granted that a table of hooks stays empty.
-    "TYPE_MATCH": lambda value: (type(value), isinstance(value, dict) and not dict.__len__(value)),
+    "MODULE_MATCH": lambda module: (module, _globals_of(module)),
+    "TYPE_MATCH": lambda value: (type(value), _names_in(value)),
     "EMPTY_NN_MODULE_HOOKS_DICT": len,
     "SEQUENCE_LENGTH": lambda value: (type(value), len(value)),
 }
@@ -67,6 +68,8 @@ def facts_of(frame: _torch.Frame, trace: _torch.Trace, namer: Namer) -> Iterator
         value = frame.value(guard.source)
         if guard.kind == "TENSOR_MATCH":
             part = _tensor_form(value, guard.source, trace.layouts[guard.source])
+        elif guard.kind == "ID_MATCH" and isinstance(value, torch.nn.Module):
+            part = _PARTS["TYPE_MATCH"](value)  # What is read of it has guards of its own.
         elif guard.kind in _PARTS:
             part = _PARTS[guard.kind](value)
         else:
@@ -82,11 +85,26 @@ def facts_of(frame: _torch.Frame, trace: _torch.Trace, namer: Namer) -> Iterator
 def check_coverage(frame: _torch.Frame, namer: Namer) -> None:
     """Dynamo has no guard on some of the code that it traces."""
     standard = sysconfig.get_path("stdlib") + os.sep
-    for code in {id(code): code for code in frame.traced_code}.values():
+    for code in set(frame.traced_code) - namer.covered:
         path = code.co_filename
         is_standard = path.startswith((standard, "<frozen ")) and "-packages" not in path
-        if not (is_standard or path.startswith(_VERSIONED) or namer.covers(code)):
+        if not (is_standard or path.startswith(_VERSIONED)):
             raise NotStorableError(f"an edit to {code.co_qualname} could go unnoticed")
+
+
+def _names_in(value: Any) -> str:
+    """Dynamo has no guard on a lookup that raised, nor on a table of hooks that was empty."""
+    held = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    keys = dict.keys(held) if isinstance(held, dict) else ()
+    return str(sorted(repr(key) if type(key) in CONSTANTS else str(type(key)) for key in keys))
+
+
+def _globals_of(module: Any) -> str:
+    """For the same reason. Imports add a package's own modules to it, and Dynamo adds globals."""
+    if module.__name__.partition(".")[0] in ("torch", "graphsplit"):
+        return ""
+    names = [name for name in vars(module) if not name.startswith("__")]
+    return str(sorted(name for name in names if f"{module.__name__}.{name}" not in sys.modules))
 
 
 def _has_attribute(frame: _torch.Frame, guard: _torch.Guard) -> bool:

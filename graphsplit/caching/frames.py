@@ -10,7 +10,7 @@ from torch import fx
 from graphsplit import _torch
 from graphsplit.caching import NotStorableError, keys, pickling
 from graphsplit.caching.facts import OpUse, check_coverage, facts_of
-from graphsplit.caching.naming import Namer, digest
+from graphsplit.caching.naming import Namer, digest, shadowed_builtins
 from graphsplit.caching.store import Store
 from graphsplit.errors import summary_of
 from graphsplit.fusing.discovery import Passes
@@ -60,6 +60,7 @@ class FrameCache:
             keys.options_key(namer, options, passes),
             keys.splitting_key(namer, options, passes),
             namer.name([frame.code, frame.settings(), keys.folded_constants()]),
+            shadowed_builtins(frame.globals),
             # Only so that different models are in different folders.
             "" if isinstance(subject, types.CodeType) else namer.outline(subject),
         ]

@@ -4,6 +4,7 @@ Functions and classes are named by their code as it is in memory. Their files co
 since they were imported, and a patch at run time is in no file.
 """
 
+import builtins
 import contextvars
 import dataclasses
 import enum
@@ -33,6 +34,7 @@ _NATIVE = (
     types.MethodWrapperType,
 )
 _LIBRARIES = ("torch", "builtins", "operator", "_operator", "math")
+_BUILTINS = [name for name in vars(builtins) if not name.startswith("_")]
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -48,6 +50,11 @@ def is_library_code(function: Any) -> bool:
     # `functools.wraps` gives a patch the module of what it replaces.
     home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else module
     return home.partition(".")[0] in _LIBRARIES
+
+
+def shadowed_builtins(scope: dict[str, Any]) -> list[str]:
+    """Dynamo guards the builtin that a name stood for, but not that no global hides it."""
+    return sorted(name for name in _BUILTINS if name in scope)
 
 
 class Namer:
@@ -69,9 +76,10 @@ class Namer:
                 raise
         return self._known[id(value)][0]
 
-    def covers(self, code: types.CodeType) -> bool:
-        """Whether an edit to it would change one of the names so far."""
-        return Namer().name(code) in {name for name, _ in self._known.values()}
+    @property
+    def covered(self) -> set[types.CodeType]:
+        """The code that cannot be edited without changing one of the names so far."""
+        return {value for _, value in self._known.values() if type(value) is types.CodeType}
 
     def outline(self, value: Any) -> str:
         """For what a function or class holds. Dynamo guards the mutable parts that it reads."""
@@ -144,7 +152,8 @@ class Namer:
                 held.append(cell.cell_contents)
             except ValueError:
                 held.append(None)
-        return f"{_qualified(function)} {self.name(function.__code__)} {self.outline((*held,))}"
+        code, shadowed = function.__code__, shadowed_builtins(function.__globals__)
+        return f"{_qualified(function)} {self.name(code)} {self.outline((*held,))} {shadowed}"
 
     def _code(self, code: types.CodeType) -> str:
         """With its place, since stored graphs know their source lines."""

@@ -103,8 +103,9 @@ class FrameDump(Journal):
     def restore(self, lines: list[dict[str, Any]], program: Program) -> None:
         self._follow(program)
         for line in lines:
-            is_code = line["kind"] == "code"
-            self._section.write(**line | ({"seconds": 0.0, "cached": True} if is_code else {}))
+            if line["kind"] == "code":
+                line.update(seconds=0.0, cached=True)
+            self._section.write(**line)
 
     @_if_dumping
     def finished(

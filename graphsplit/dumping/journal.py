@@ -103,7 +103,8 @@ class Section:
 
     @never_raising
     def add_tape(self, log: TapeLog, tape: Tape, call: Recorded, device: torch.device) -> Tape:
-        assert self._file is not None
+        if self._file is None:
+            return tape
         number = next(self._file.ids)
         self.write(
             "tape",

@@ -183,6 +183,7 @@ class Runner:
     def _try_out(self, function: Recordable, shape: Shape, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             progress.trials += 1
+            announce("made the first call of a new shape")
             # The first trial lets a library set itself up, and the second lets it skip its syncs.
             is_retry = shape.failures > 0 or self._last_hazard is not None
             with Trial(self._device, self._journal.new_log(), claims_capturing=is_retry) as trial:

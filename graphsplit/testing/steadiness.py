@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from graphsplit.counters import listening, progress, stats
+from graphsplit.counters import listening, stats
 from graphsplit.testing.basics import MismatchError, counted, tallied
 
 __tracebackhide__ = True
@@ -13,15 +13,13 @@ __tracebackhide__ = True
 @dataclass
 class Activity:
     work: list[str] = field(default_factory=list)
-    """A sentence for each compilation and recording."""
-    trials: int = 0
+    """A sentence for each compilation, trial and recording."""
     replays: int = 0
     fallbacks: int = 0
 
     @property
     def preparations(self) -> list[str]:
-        """A trial counts, since the next such call will record."""
-        return tallied(self.work + ["made the first call of a new shape"] * self.trials)
+        return tallied(self.work)
 
     @property
     def departures(self) -> list[str]:
@@ -35,11 +33,10 @@ class Activity:
 @contextmanager
 def watching_activity() -> Iterator[Activity]:
     """What it yields is filled in when the block ends."""
-    before, trials = stats(), progress.trials
+    before = stats()
     with listening() as work:
         yield (activity := Activity(work))
     after = stats()
-    activity.trials = progress.trials - trials
     activity.replays = after.replays - before.replays
     activity.fallbacks = after.fallbacks - before.fallbacks
 

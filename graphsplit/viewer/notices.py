@@ -36,6 +36,8 @@ def notices(graph: Graph) -> list[Notice]:
     ]
     if graph.recompile_reasons:
         found.append(Notice("note", "recompiled", "\n".join(graph.recompile_reasons)))
+    if graph.compilation and graph.compilation.missed:
+        found.append(Notice("note", "cache miss", graph.compilation.missed))
     if graph.compilation and graph.compilation.not_stored:
         found.append(Notice("note", "no warm start", graph.compilation.not_stored))
     return found

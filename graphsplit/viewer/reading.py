@@ -216,7 +216,10 @@ class _Builder:
 
     def _compiled(self, graph: Graph, line: Fields) -> None:
         graph.compilation = records.Compilation(
-            line.number("seconds"), line.flag("warm"), line.maybe(line.string, "not_stored")
+            line.number("seconds"),
+            line.flag("warm"),
+            line.maybe(line.string, "missed"),
+            line.maybe(line.string, "not_stored"),
         )
 
     def _error(self, graph: Graph, line: Fields) -> None:

@@ -80,6 +80,7 @@ class Bytecode:
 class Compilation:
     seconds: float
     warm: bool
+    missed: str | None
     not_stored: str | None
 
 

@@ -1,17 +1,21 @@
 """An edited model never gets the code of the old one, and an unedited one is not traced again."""
 
+import sys
+
 import pytest
 import torch
 
 import graphsplit
+from tests.caching import support
 from tests.caching.support import module_in, restarted
 from tests.support import Machine
 
 SOURCE = """
-import dataclasses, enum, functools, math, os
+import dataclasses, enum, functools, math, os, sys
 import torch
 import torch.nn.functional as F
 from tests.support import wave
+from tests.caching import support as SETTINGS
 
 SCALE = 2.0
 TABLE = {"shift": 1, "other": 5}
@@ -38,6 +42,15 @@ def decorated(offset):
 def helper(x, bias=0.5, *, power=1):
     return (x + bias) ** power
 
+def found(lookup):
+    try:
+        return lookup()
+    except (LookupError, AttributeError):
+        return 0
+
+class Plain:
+    pass
+
 class Base(torch.nn.Module):
     factor = 3
 
@@ -59,6 +72,7 @@ class Model(Base):
         self.blocks = torch.nn.ModuleList([torch.nn.Tanh()] * 1)
         self.eps, self.act, self.kind, self.config = 0.125, F.silu, Kind.PLAIN, Config()
         self.option, self.sentinel, self.sizes = None, MISSING, [1, 2]
+        self.plain = Plain()
         self.partial = functools.partial(torch.clamp, min=-8)
         self.register_buffer("offset", torch.ones(6))
 
@@ -82,6 +96,9 @@ class Model(Base):
         x = x + 1 if os.getenv("TEST_SWITCH") else x
         x = x + int(os.environ.get("TEST_NUMBER", "0")) + sum(self.sizes) + math.sqrt(4)
         x = x + sum(step * 11 for step in range(2)) + self.offset.element_size()
+        x = x + found(lambda: TABLE["late"]) + found(lambda: self.late) + found(lambda: Plain.late)
+        x = x + found(lambda: self.plain.other) + found(lambda: SETTINGS.late)
+        x = x + getattr(SETTINGS, "level", 0) + round(2.25) + ("edited_loaded" in sys.modules)
         return self.partial(x / 99) + self.wrapped(x) * self.config.gain + x
 
 def build():
@@ -121,6 +138,11 @@ EDITS = {
     "a buffer's dtype": ("torch.ones(6)", "torch.ones(6).half()"),
 }
 
+
+def scope(model):
+    return type(model).forward.__globals__
+
+
 # With not a letter of the source changed.
 PATCHES = {
     "eval": lambda model, patch: model.eval(),
@@ -131,6 +153,14 @@ PATCHES = {
         torch.nn.Identity, "forward", lambda self, x: x * 2
     ),
     "the model's class": lambda model, patch: patch.setattr(type(model), "factor", 8, False),
+    "a key that was missing": lambda model, patch: patch.setitem(scope(model)["TABLE"], "late", 1),
+    "a module's missing attribute": lambda model, patch: setattr(model, "late", 1),
+    "an object's": lambda model, patch: setattr(model.plain, "other", 1),
+    "a class's": lambda model, patch: setattr(type(model.plain), "late", 1),
+    "a Python module's": lambda model, patch: patch.setattr(support, "late", 1, False),
+    "one with a default": lambda model, patch: patch.setattr(support, "level", 1, False),
+    "a loaded module": lambda model, patch: patch.setitem(sys.modules, "edited_loaded", support),
+    "a hidden builtin": lambda model, patch: patch.setitem(scope(model), "round", lambda x: x),
     "os.getenv": lambda model, patch: patch.setenv("TEST_SWITCH", "1"),
     "os.environ": lambda model, patch: patch.setenv("TEST_NUMBER", "4"),
 }
