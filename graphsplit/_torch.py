@@ -11,6 +11,7 @@ import logging
 import os
 import pickle
 import pkgutil
+import random
 import re
 import sys
 import uuid
@@ -519,12 +520,16 @@ def compile_with_inductor(
     tag = torch.compiler.config.cache_key_tag + (key or "")
     sources: list[str] = []
     hook, GraphLowering.save_output_code = GraphLowering.save_output_code, sources.append
+    # Where torch can make no key it draws one, and a seeded program would draw the same again.
+    draws = random.getstate()
+    random.seed()
     try:
         # The outer context describes the whole graph's inputs, not this piece's.
         with tracing(None), config.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
             compiled: Any = compile_fx(module, inputs, config_patches={"triton.cudagraphs": False})
     finally:
         GraphLowering.save_output_code = hook
+        random.setstate(draws)
     artifact = Artifact("\n".join(dict.fromkeys(sources)))
     with suppress(Exception):  # torch keeps no entry for some graphs, and cannot pickle others.
         if key and (entry := compiled.serialize()) is not None:
@@ -866,6 +871,7 @@ def intercept_frames(backend: Any, handle: Callable[[Frame], Any]) -> None:
     compile_frame = convert_frame._compile
     signature = inspect.signature(compile_frame)
 
+    @functools.wraps(compile_frame)
     def _compile(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         if _backend_and_options(given["compiler_fn"])[0] is not backend or not given.get("frame"):

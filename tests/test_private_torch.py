@@ -220,7 +220,8 @@ def test_compile_with_inductor():
     def look(graph):
         with _torch.backend_fake_mode():
             example = torch.empty(2)
-        return _torch.compile_with_inductor(torch.fx.symbolic_trace(lambda x: (x * 3,)), [example])
+        module = torch.fx.symbolic_trace(lambda x: (x * 3,))
+        return _torch.compile_with_inductor(module, [example], None)[0]
 
     (compiled,) = traced(torch.cos, torch.ones(1), look=look)
     assert compiled(torch.ones(2))[0].tolist() == [3, 3]

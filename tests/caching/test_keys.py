@@ -1,5 +1,6 @@
 """What a warm start reuses, and what makes it miss."""
 
+import random
 from collections import namedtuple
 
 import pytest
@@ -78,6 +79,21 @@ def test_global_modes(change):
     assert work(machine) == (1, 0)
     with change():
         assert [work(machine), work(machine)] == [(1, 0), (0, 0)]
+
+
+def test_pieces_in_a_region_are_kept_apart_in_a_seeded_program(inductor):
+    def in_autocast(function):
+        def model(x):
+            with torch.autocast(x.device.type):
+                return function(x)
+
+        return model
+
+    found = []
+    for function in (torch.sin, torch.cos, torch.sin):
+        random.seed(0)
+        found.append(work(inductor, in_autocast(function)))
+    assert found == [(1, 1), (1, 1), (0, 0)]
 
 
 def test_a_branch_on_a_symbolic_size(machine):
