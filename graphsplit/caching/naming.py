@@ -36,6 +36,8 @@ _NATIVE = (
 _LIBRARIES = ("torch", "builtins", "operator", "_operator", "math")
 _BUILTINS = [name for name in vars(builtins) if not name.startswith("_")]
 _IMMUTABLE_TYPE = 1 << 8
+# Python, pickle and Dynamo add these to a class or an enum's member as they go.
+_ADDED_LATER = ("__slotnames__", "__annotat", "___", "_inverted_")
 
 
 def digest(text: str | bytes) -> str:
@@ -82,11 +84,12 @@ class Namer:
         return {value for _, value in self._known.values() if type(value) is types.CodeType}
 
     def outline(self, value: Any) -> str:
-        """For what a function or class holds. Dynamo guards the mutable parts that it reads."""
+        """For what a function or class holds. Dynamo guards what it reads of all but literals."""
+        if isinstance(value, enum.Enum):
+            return f"{_qualified(type(value))}.{value.name}"
         if isinstance(value, tuple):
             return f"({', '.join(map(self.outline, value))})"
-        is_constant = type(value) in _BY_REPR or isinstance(value, enum.Enum)
-        if is_constant or isinstance(value, (types.FunctionType, *_NATIVE)):
+        if _is_literal(value) or isinstance(value, (types.FunctionType, *_NATIVE)):
             return self.name(value)
         if (parts := _functions_in(value)) is not None:
             return f"{type(value).__name__}{self.outline(parts)}"
@@ -97,7 +100,7 @@ class Namer:
     def _describe(self, value: Any) -> str:
         kind = type(value)
         if isinstance(value, enum.Enum):
-            return f"{self.name(kind)}.{value.name} = {self.outline(value.value)}"
+            return f"{self.name(kind)}.{value.name} = {self.name(_attributes(value))}"
         if isinstance(value, tuple | list):
             return f"{_qualified(kind)}{[*map(self.name, value)]}"
         if isinstance(value, set | frozenset):
@@ -135,13 +138,19 @@ class Namer:
     def _class(self, kind: type) -> str:
         if kind.__flags__ & _IMMUTABLE_TYPE:
             return _qualified(kind)
-        # Python, pickle and Dynamo add attributes of their own to a class as they go.
-        members = [
-            (name, self.outline(member))
-            for name, member in sorted(vars(kind).items())
-            if not name.startswith("__") or callable(member) or _functions_in(member)
-        ]
+        members = [(name, self.outline(member)) for name, member in _attributes(kind)]
+        if isinstance(kind, enum.EnumMeta):
+            members += self._enum_members(kind)
         return f"{_qualified(kind)}{members}{self.name((*kind.__bases__, type(kind)))}"
+
+    def _enum_members(self, kind: Any) -> list[tuple[str, str]]:
+        """Dynamo can read a member's attributes for real, and then guards nothing."""
+        for base in kind.__mro__:
+            for name, member in vars(base).items() if base.__module__ != "enum" else ():
+                is_computed = getattr(member, "fget", None) or name == "__getattr__"
+                if is_computed or isinstance(member, functools.cached_property):
+                    raise NotStorableError(f"it uses {_qualified(kind)}, an enum with a property")
+        return [(name, self.name(_attributes(x))) for name, x in kind.__members__.items()]
 
     def _function(self, function: types.FunctionType) -> str:
         if _torch.is_assumed_constant(function):
@@ -188,6 +197,16 @@ class Namer:
 def _qualified(value: Any) -> str:
     name = getattr(value, "__qualname__", None) or type(value).__qualname__
     return f"{getattr(value, '__module__', None) or ''}.{name}".removeprefix("builtins.")
+
+
+def _attributes(holder: Any) -> list[tuple[str, Any]]:
+    return sorted(item for item in vars(holder).items() if not item[0].startswith(_ADDED_LATER))
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) in (list, tuple, set, frozenset):
+        return all(map(_is_literal, value))
+    return type(value) in _BY_REPR
 
 
 def _functions_in(value: Any) -> tuple[Any, ...] | None:

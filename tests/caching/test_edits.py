@@ -27,6 +27,13 @@ class Kind(enum.Enum):
     PLAIN = 1
     SQUARED = 2
 
+class Preset(enum.Enum):
+    SMALL = {"width": 14}
+
+class Limits:
+    __level__ = 16
+    WINDOWS, KINDS, NESTED = [1, 12], {"near"}, ([13], 0)
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     gain: float = 1.25
@@ -41,6 +48,9 @@ def decorated(offset):
 
 def helper(x, bias=0.5, *, power=1):
     return (x + bias) ** power
+
+def shifted(x, by=[15]):
+    return x + by[0]
 
 def found(lookup):
     try:
@@ -99,6 +109,8 @@ class Model(Base):
         x = x + found(lambda: TABLE["late"]) + found(lambda: self.late) + found(lambda: Plain.late)
         x = x + found(lambda: self.plain.other) + found(lambda: SETTINGS.late)
         x = x + getattr(SETTINGS, "level", 0) + round(2.25) + ("edited_loaded" in sys.modules)
+        x = shifted(x) + Limits.WINDOWS[1] + ("far" in Limits.KINDS) + Limits.NESTED[0][0]
+        x = x + Limits.__level__ + Preset.SMALL.value["width"]
         return self.partial(x / 99) + self.wrapped(x) * self.config.gain + x
 
 def build():
@@ -127,6 +139,12 @@ EDITS = {
     "a function in an attribute": ("F.silu", "F.gelu"),
     "an enum member": ("F.silu, Kind.PLAIN", "F.silu, Kind.SQUARED"),
     "an enum value": ("PLAIN = 1", "PLAIN = 5"),
+    "a dict in an enum": ('"width": 14', '"width": 24'),
+    "a class's list": ("[1, 12]", "[1, 22]"),
+    "a class's set": ('{"near"}', '{"far"}'),
+    "a list in a class's tuple": ("[13]", "[23]"),
+    "a class's dunder": ("__level__ = 16", "__level__ = 26"),
+    "a list as a default": ("[15]", "[25]"),
     "a dataclass": ("gain: float = 1.25", "gain: float = 1.75"),
     "a partial": ("min=-8", "min=1"),
     "a list": ("[1, 2]", "[1, 3]"),
@@ -205,6 +223,22 @@ def test_every_edit_misses(tmp_path, monkeypatch):
             traces[name] = traces_for(machine, model)
     assert traces == dict.fromkeys(traces, 1)
     assert traces_for(machine, load(SOURCE).build()) == 0
+
+
+def test_an_enum_with_a_property_is_always_traced(cpu, tmp_path):
+    source = """
+import enum
+SCALES = {"small": 2}
+class Size(enum.Enum):
+    SMALL = "small"
+    @property
+    def scale(self):
+        return SCALES[self.value]
+def model(x):
+    return x * Size.SMALL.scale
+"""
+    load = module_in(tmp_path)
+    assert [traces_for(cpu, load(source.replace("2", n)).model) for n in "23"] == [1, 1]
 
 
 def test_an_edit_after_a_warm_start_compiles_again(cpu, tmp_path):
