@@ -15,6 +15,7 @@ import random
 import re
 import sys
 import uuid
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
@@ -31,7 +32,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
-from torch._subclasses.fake_tensor import in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
@@ -420,6 +421,15 @@ def _attention_backends(*state: int) -> list[str]:
     return [backend.name for backend in backends]
 
 
+def settle_attention_order() -> None:
+    """torch reorders the backends at a process's first attention on a GPU. Have that behind us."""
+    if torch.cuda.is_initialized():
+        empty = torch.empty(0, 1, 1, 8, device="cuda")
+        with suppress(RuntimeError), warnings.catch_warnings():  # If no backend takes it.
+            warnings.simplefilter("ignore")
+            torch._fused_sdp_choice(empty, empty, empty)
+
+
 def kernel_choices() -> tuple[Any, ...]:
     """Determinism, TF32 and the attention backends, without their public getters' Python."""
     c = torch._C
@@ -511,7 +521,10 @@ def compile_with_inductor(
 ) -> tuple[Callable[..., Any], Artifact]:
     """Only with a `key` has the artifact data. torch's own cache of graphs goes by that key too:
     it would miss an edit to what an op does on fake tensors."""
+    from unittest import mock
+
     from torch._functorch import config
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.graph import GraphLowering
 
@@ -519,16 +532,21 @@ def compile_with_inductor(
     settings = dict.fromkeys(names, True) if key else {"enable_autograd_cache": False}
     tag = torch.compiler.config.cache_key_tag + (key or "")
     sources: list[str] = []
-    hook, GraphLowering.save_output_code = GraphLowering.save_output_code, sources.append
+    # torch saves in fake mode, where pickling a constant on a GPU ends the process.
+    save = staticmethod(unset_fake_temporarily()(AOTAutogradCache.save))
     # Where torch can make no key it draws one, and a seeded program would draw the same again.
     draws = random.getstate()
     random.seed()
     try:
-        # The outer context describes the whole graph's inputs, not this piece's.
-        with tracing(None), config.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        with (
+            tracing(None),  # The outer context describes the whole graph's inputs, not these.
+            config.patch(settings),
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+            mock.patch.object(GraphLowering, "save_output_code", sources.append),
+            mock.patch.object(AOTAutogradCache, "save", save),
+        ):
             compiled: Any = compile_fx(module, inputs, config_patches={"triton.cudagraphs": False})
     finally:
-        GraphLowering.save_output_code = hook
         random.setstate(draws)
     artifact = Artifact("\n".join(dict.fromkeys(sources)))
     with suppress(Exception):  # torch keeps no entry for some graphs, and cannot pickle others.

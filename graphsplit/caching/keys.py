@@ -47,6 +47,7 @@ def compiler_key(namer: Namer) -> str:
     if _torch.inductor_has_custom_passes():
         raise NotStorableError("Inductor is configured with a custom pass")
     build = torch.version.git_version, torch.version.cuda, _source_of("graphsplit")
+    _torch.settle_attention_order()
     state = settings_key(), Modes.current()
     return namer.name(
         [versions(), build, hardware(), state, _plain(_torch.compiler_settings(), namer)]

@@ -96,6 +96,13 @@ def test_pieces_in_a_region_are_kept_apart_in_a_seeded_program(inductor):
     assert found == [(1, 1), (1, 1), (0, 0)]
 
 
+def test_a_piece_with_a_constant(inductor):
+    def with_constant(x):
+        return wave(x) * torch.tensor([float(n) for n in range(24)], device=x.device).view(4, 6)
+
+    assert [work(inductor, with_constant) for _ in range(2)] == [(1, 1), (0, 0)]
+
+
 def test_a_branch_on_a_symbolic_size(machine):
     def branching(x):
         return wave(x) + 1 if len(x) > 4 else wave(x) - 1
