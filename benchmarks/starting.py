@@ -36,7 +36,7 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "GRAPHSPLIT_CACHE_DIR"
 
 
 def cold_and_warm(alone: Alone, name: str) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, alone():
         caches = {variable: os.path.join(folder, variable) for variable in _CACHES}
         for start in ("cold", "warm"):
@@ -59,7 +59,7 @@ def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
 
 def _decoder(name: str) -> dict[str, float]:
     """From wrapping the model to the end of its first replay."""
-    model, ids, results = new_decoder(), random_ids(1), []
+    model, ids, results = new_decoder(), random_ids(1), list[torch.Tensor]()
     expected = decoder_step(model, ids)().float()
 
     def start() -> None:

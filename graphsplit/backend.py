@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from torch import fx
 
 from graphsplit import _torch, opaque, registry
+from graphsplit._torch.frames import Frame, intercept_frames
 from graphsplit.caching import NotStorableError, keys
 from graphsplit.caching.facts import op_uses
 from graphsplit.caching.frames import Built, FrameCache
@@ -34,7 +35,7 @@ from graphsplit.splitting.nodes import copy_graph
 class _Attempt:
     """What the backend call shares with the compilation of the frame around it."""
 
-    frame: _torch.Frame | None
+    frame: Frame | None
     dump: FrameDump
     built: Built | str = "Dynamo made no graph of it"
     """Or why it cannot be stored."""
@@ -99,7 +100,7 @@ def _build(
     return Built(program, graph if program.notes.apart else None, artifacts, uses)
 
 
-def _compile_frame(frame: _torch.Frame) -> Any:
+def _compile_frame(frame: Frame) -> Any:
     start = time.perf_counter()
     try:
         options = Options.parse(frame.options)
@@ -127,7 +128,7 @@ def _compile_frame(frame: _torch.Frame) -> Any:
 
 
 def _load_or_compile(
-    frame: _torch.Frame, options: Options, attempt: _Attempt
+    frame: Frame, options: Options, attempt: _Attempt
 ) -> tuple[Any, bool, str | None]:
     """Returns Dynamo's result, whether it is from the cache, and why it is not in the cache."""
     if store := keys.store_for(options):
@@ -168,6 +169,6 @@ def _raise(message: str, *inputs: Any) -> NoReturn:
 
 # torch.compile imports this module when it looks the backend up, which is before it traces.
 opaque.serve(compile_graph)
-_torch.intercept_frames(compile_graph, _compile_frame)
+intercept_frames(compile_graph, _compile_frame)
 # torch.compiler.reset() calls this. Dynamo itself can keep a compiled function for good.
 compile_graph.reset = Recordings.drop_all  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from graphsplit import _torch
+from graphsplit._torch.frames import in_own_frame
 from graphsplit.holders import modules_in, state_of
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.splitting.tokens import TOKEN_DIM
@@ -47,7 +48,7 @@ class Compiled:
         }
         if self._hooks is None or not hooks <= self._hooks:
             self._compiled = torch.compile(
-                _torch.in_own_frame(self._model),
+                in_own_frame(self._model),
                 backend=compile_graph,
                 options=self._options or None,
             )

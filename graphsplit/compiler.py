@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit._torch.inductor import Artifact, compile_with_inductor
 from graphsplit.caching import NotStorableError
 from graphsplit.caching.pieces import PieceCache
 from graphsplit.counters import totals
@@ -19,7 +20,7 @@ from graphsplit.steps import Piece
 @dataclass(frozen=True)
 class Code:
     function: Callable[..., Any]
-    artifact: _torch.Artifact
+    artifact: Artifact
     was_cached: bool
     seconds: float
     not_stored: str | None
@@ -62,7 +63,7 @@ def _code_for(piece: Piece, cache: PieceCache) -> Code:
         not_stored = str(error)
     if name and (found := cache.load(name, inputs)):
         return Code(*found, True, time.perf_counter() - start, None)
-    function, artifact = _torch.compile_with_inductor(_own_copy(piece), inputs, name)
+    function, artifact = compile_with_inductor(_own_copy(piece), inputs, name)
     try:
         if name:
             cache.save(name, artifact)

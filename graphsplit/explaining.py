@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from graphsplit import _torch, opaque
+from graphsplit._torch.frames import in_own_frame
 from graphsplit.breakable.describing import describe
 from graphsplit.breakable.forward import Model, ModelCall
 from graphsplit.compiled_mode import symbolic
@@ -65,7 +66,7 @@ def explain(
     is_padded = engine and parsed.capture_sizes
     token_dims = TokenArguments(model, parsed).candidates(args, kwargs) if is_padded else []
     opaque.serve(_describe)
-    call = _torch.in_own_frame(model)
+    call = in_own_frame(model)
     findings = _Findings()
     token = _findings.set(findings)
     try:

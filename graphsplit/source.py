@@ -40,6 +40,12 @@ def source_of_stack(stack: Iterable[traceback.FrameSummary]) -> str | None:
     return _innermost_user_line((frame.filename, frame.lineno) for frame in stack)
 
 
+def source_of_error(error: BaseException) -> str | None:
+    """Dynamo's errors have the stack that it was tracing."""
+    traced = getattr(error, "real_stack", None)
+    return source_of_stack(traced or traceback.extract_tb(error.__traceback__))
+
+
 def calling_line() -> str | None:
     frame = inspect.currentframe()
     while frame is not None and not _is_users(frame.f_code.co_filename):
@@ -50,7 +56,8 @@ def calling_line() -> str | None:
 def source_of_node(node: fx.Node) -> str | None:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # A model made of torch's own modules has no other line to offer.
-    return _innermost_user_line(frames) or (":".join(frames[-1]) if frames else None)
+    others = [":".join(frame) for frame in frames if not frame[0].startswith(_LIBRARIES[0])]
+    return _innermost_user_line(frames) or (others[-1] if others else None)
 
 
 def name_and_line(subject: Any) -> tuple[str, str | None]:

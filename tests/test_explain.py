@@ -66,7 +66,7 @@ def test_explain_counts_each_run_of_a_graph_and_leaves_dynamo_as_it_was():
         return x
 
     for size in range(2, 14):
-        assert_splits(stack, torch.ones(size), ["test::wave"] * 3)
+        assert_splits(stack, torch.ones(size), ["test::wave"] * 3, strict=False)
     fast = torch.compile(
         stack, backend="graphsplit", options={"simulate": True, "compiler": "eager"}
     )

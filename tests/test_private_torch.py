@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import re
 import weakref
 from pathlib import Path
 
@@ -14,6 +13,25 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsplit
 from graphsplit import _torch
+from graphsplit._torch.frames import (
+    Frame,
+    Guard,
+    Trace,
+    in_own_frame,
+    intercept_frames,
+    portable_name,
+    portable_source,
+    tensor_traits,
+)
+from graphsplit._torch.inductor import (
+    Artifact,
+    adopt_guards,
+    caches_are_disabled,
+    compile_with_inductor,
+    compiler_settings,
+    inductor_has_custom_passes,
+    load_artifact,
+)
 from graphsplit.diverting import Diversions
 from tests.support import line_of
 
@@ -26,7 +44,7 @@ def test_no_other_module_touches_private_names():
         return name.startswith("_") and not name.endswith("__")
 
     found = []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_torch.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("_torch/*")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
@@ -43,10 +61,16 @@ def test_no_other_module_touches_private_names():
 
 
 def test_each_export_is_tested_here():
-    exported = set()
-    for path in set(PACKAGE.rglob("*.py")):
-        exported |= set(re.findall(r"\b_torch\.(\w+)", path.read_text()))
-    assert exported - set(re.findall(r"\b_torch\.(\w+)", Path(__file__).read_text())) == set()
+    def used_in(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and "._torch." in node.module:
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "_torch":
+                yield node.attr
+
+    exported = {name for path in PACKAGE.rglob("*.py") for name in used_in(path)}
+    assert exported > {"Frame", "schema_of"}
+    assert exported - {*used_in(Path(__file__))} == set()
 
 
 def body(x: Tensor) -> Tensor:
@@ -221,7 +245,7 @@ def test_compile_with_inductor():
         with _torch.backend_fake_mode():
             example = torch.empty(2)
         module = torch.fx.symbolic_trace(lambda x: (x * 3,))
-        return _torch.compile_with_inductor(module, [example], None)[0]
+        return compile_with_inductor(module, [example], None)[0]
 
     (compiled,) = traced(torch.cos, torch.ones(1), look=look)
     assert compiled(torch.ones(2))[0].tolist() == [3, 3]
@@ -456,7 +480,7 @@ def test_own_frames_do_not_share_what_dynamo_learns():
         return len(graph.graph.find_nodes(op="placeholder"))
 
     for size in range(2, 12):
-        assert traced(_torch.in_own_frame(body), torch.ones(size), look=placeholders) == [1]
+        assert traced(in_own_frame(body), torch.ones(size), look=placeholders) == [1]
 
 
 def test_a_hollow_tensor_turns_into_a_real_one():
@@ -495,29 +519,29 @@ def test_an_artifact_runs_again_and_keeps_its_guards():
     with mode:
         inputs = [rows, torch.empty(rows)]
     module = torch.fx.symbolic_trace(lambda rows, x: (x + 1,))
-    _, artifact = _torch.compile_with_inductor(module, inputs, "key")
+    _, artifact = compile_with_inductor(module, inputs, "key")
     assert "def call(" in artifact.source
-    assert _torch.load_artifact(artifact)(3, torch.zeros(3))[0].tolist() == [1, 1, 1]
+    assert load_artifact(artifact)(3, torch.zeros(3))[0].tolist() == [1, 1, 1]
 
     before = _torch.guard_count(mode)
-    assert not _torch.adopt_guards(_torch.Artifact("", b"", "L['t0'] > 9"), inputs)
+    assert not adopt_guards(Artifact("", b"", "L['t0'] > 9"), inputs)
     assert _torch.guard_count(mode) == before
-    assert _torch.adopt_guards(_torch.Artifact("", b"", "L['t0'] < 9"), inputs)
+    assert adopt_guards(Artifact("", b"", "L['t0'] < 9"), inputs)
     assert _torch.guard_count(mode) == before + 1
 
 
 def test_settings_that_a_cache_must_follow():
-    before = _torch.compiler_settings()
+    before = compiler_settings()
     with torch._inductor.config.patch(size_asserts=False):
-        assert _torch.compiler_settings() != before
+        assert compiler_settings() != before
     with torch.enable_grad():
-        assert _torch.compiler_settings() != before
-    assert not _torch.inductor_has_custom_passes()
+        assert compiler_settings() != before
+    assert not inductor_has_custom_passes()
     with torch._inductor.config.patch(post_grad_custom_post_pass=print):
-        assert _torch.inductor_has_custom_passes()
-    assert not _torch.caches_are_disabled()
+        assert inductor_has_custom_passes()
+    assert not caches_are_disabled()
     with torch.compiler.config.patch(force_disable_caches=True):
-        assert _torch.caches_are_disabled()
+        assert caches_are_disabled()
 
 
 def test_a_frame_adopts_the_trace_of_another(monkeypatch):
@@ -540,22 +564,23 @@ def test_a_frame_adopts_the_trace_of_another(monkeypatch):
         return x + len(x)
 
     monkeypatch.setattr(convert_frame, "_compile", convert_frame._compile)
-    _torch.intercept_frames(backend, handle)
+    intercept_frames(backend, handle)
     for expected in (1, -1):
         torch.compiler.reset()
         assert torch.compile(function, backend=backend)(torch.zeros(1)).item() == expected
-    assert type(frames[0]) is _torch.Frame
-    assert type(trace := frames[0].trace) is _torch.Trace
-    assert _torch.portable_name("__compiled_fn_1_a") in trace.bytecode.co_names
+    assert type(frames[0]) is Frame
+    trace = frames[0].trace
+    assert type(trace) is Trace
+    assert portable_name("__compiled_fn_1_a") in trace.bytecode.co_names
 
     (guard,) = (guard for guard in trace.guards if guard.kind == "TENSOR_MATCH")
-    assert guard == _torch.Guard(guard.source, "TENSOR_MATCH", {})
-    kind, fields = _torch.portable_source(guard.source)
+    assert guard == Guard(guard.source, "TENSOR_MATCH", {})
+    kind, fields = portable_source(guard.source)
     assert kind(*fields) == guard.source
-    assert _torch.portable_source("no source") is None
-    plain = _torch.tensor_traits(tensor := torch.zeros(3), guard.source)
+    assert portable_source("no source") is None
+    plain = tensor_traits(tensor := torch.zeros(3), guard.source)
     _torch.mark_dynamic(tensor, 0)
-    assert _torch.tensor_traits(tensor, guard.source) != plain
+    assert tensor_traits(tensor, guard.source) != plain
 
 
 def test_what_a_compiler_sees_of_functions_and_ops():
@@ -566,6 +591,17 @@ def test_what_a_compiler_sees_of_functions_and_ops():
     assert not _torch.is_opaque(torch.ops.aten.linear.default)
     inlined = torch.library.triton_op("private::inlined", body, mutates_args=())
     assert not _torch.is_opaque(_torch.overload_of(inlined))
+    casting = torch.library.custom_op("private::casting", body, mutates_args=())
+    casting.register_autocast("cpu", torch.float16)
+    assert not _torch.is_opaque(_torch.overload_of(casting))
+
+
+def test_the_order_of_attention_backends_stays_once_settled(device):
+    query = torch.randn(1, 2, 4, 8, device=device, dtype=torch.bfloat16)
+    _torch.settle_attention_order()
+    before = _torch.kernel_choices()
+    torch.nn.functional.scaled_dot_product_attention(query, query, query)
+    assert _torch.kernel_choices() == before
 
 
 def test_keep_gpu_busy(gpu):

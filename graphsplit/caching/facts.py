@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, fx
 
 import graphsplit
 from graphsplit import _torch
+from graphsplit._torch.frames import Frame, Guard, Trace, tensor_traits
 from graphsplit.caching import NotStorableError
 from graphsplit.caching.naming import Namer
 from graphsplit.errors import summary_of
@@ -50,12 +52,13 @@ _PARTS: dict[str, Callable[[Any], Any]] = {
     "EMPTY_NN_MODULE_HOOKS_DICT": len,
     "SEQUENCE_LENGTH": lambda value: (type(value), len(value)),
 }
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
 _VERSIONED = tuple(
     os.path.dirname(module.__file__ or "") + os.sep for module in (torch, graphsplit)
 )
 
 
-def facts_of(frame: _torch.Frame, trace: _torch.Trace, namer: Namer) -> Iterator[tuple[Any, str]]:
+def facts_of(frame: Frame, trace: Trace, namer: Namer) -> Iterator[tuple[Any, str]]:
     """Each with its source, and one by one, so that a comparison can stop at the first change."""
     frame.prepare(trace)
     first_seen: dict[int, int] = {}
@@ -82,14 +85,22 @@ def facts_of(frame: _torch.Frame, trace: _torch.Trace, namer: Namer) -> Iterator
         yield source, namer.name([*frame.value(source)])
 
 
-def check_coverage(frame: _torch.Frame, namer: Namer) -> None:
-    """Dynamo has no guard on some of the code that it traces."""
-    standard = sysconfig.get_path("stdlib") + os.sep
-    for code in set(frame.traced_code) - namer.covered:
-        path = code.co_filename
-        is_standard = path.startswith((standard, "<frozen ")) and "-packages" not in path
-        if not (is_standard or path.startswith(_VERSIONED)):
-            raise NotStorableError(f"an edit to {code.co_qualname} could go unnoticed")
+def check_coverage(frame: Frame, namer: Namer) -> None:
+    """Dynamo has no guard on some of the code that it traces, nor on some classes and modules."""
+    for value in frame.unguarded:
+        if not (namer.covers(value) or _has_version(value)):
+            name = value.co_qualname if isinstance(value, CodeType) else value.__name__
+            raise NotStorableError(f"an edit to {name} could go unnoticed")
+
+
+def _has_version(value: Any) -> bool:
+    """Whether it is Python's, torch's or graphsplit's."""
+    if isinstance(value, CodeType):
+        path = value.co_filename
+        is_standard = path.startswith((_STANDARD, "<frozen ")) and "-packages" not in path
+        return is_standard or path.startswith(_VERSIONED)
+    module = value.__module__ if isinstance(value, type) else value.__name__
+    return module.partition(".")[0] in {*sys.stdlib_module_names, "torch", "graphsplit"}
 
 
 def _names_in(value: Any) -> str:
@@ -107,7 +118,7 @@ def _globals_of(module: Any) -> str:
     return str(sorted(name for name in names if f"{module.__name__}.{name}" not in sys.modules))
 
 
-def _has_attribute(frame: _torch.Frame, guard: _torch.Guard) -> bool:
+def _has_attribute(frame: Frame, guard: Guard) -> bool:
     if "attr" in guard.settings:
         return hasattr(frame.value(guard.source), guard.settings["attr"])
     try:
@@ -122,7 +133,7 @@ def _tensor_form(tensor: Tensor, source: Any, traced: dict[str, list[int | None]
         [None if fixed is None else size for size, fixed in zip(real, traced[name], strict=True)]
         for name, real in (("size", tensor.shape), ("stride", tensor.stride()))
     ]
-    marks = getattr(tensor, TOKEN_DIM, None), _torch.tensor_traits(tensor, source)
+    marks = getattr(tensor, TOKEN_DIM, None), tensor_traits(tensor, source)
     return [type(tensor), tensor.dtype, tensor.device, dims, marks]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from torch import fx
 
 from graphsplit import _torch
+from graphsplit._torch.frames import Frame, Trace
+from graphsplit._torch.inductor import Artifact, load_artifact
 from graphsplit.caching import NotStorableError, keys, pickling
 from graphsplit.caching.facts import OpUse, check_coverage, facts_of
 from graphsplit.caching.naming import Namer, digest, shadowed_builtins
@@ -18,6 +20,7 @@ from graphsplit.options import Options
 from graphsplit.program import Program
 
 _OWN_GLOBALS = "Dynamo's bytecode for it holds objects of this process"
+_NO_ENTRY = "no intact entry for this code, options and versions"
 
 
 @dataclass
@@ -27,7 +30,7 @@ class Built:
     program: Program
     unsplit: fx.GraphModule | None
     """Dynamo's graph, where some calls may need it."""
-    artifacts: dict[int, _torch.Artifact]
+    artifacts: dict[int, Artifact]
     """By the number of a piece's code."""
     op_uses: list[OpUse]
     dump_lines: list[dict[str, Any]] | None = None
@@ -36,7 +39,7 @@ class Built:
 
 @dataclass(frozen=True)
 class _Entry:
-    trace: _torch.Trace
+    trace: Trace
     facts: list[str]
     op_facts: list[str]
     has_dump: bool
@@ -49,10 +52,10 @@ class _MissError(Exception):
 
 
 class FrameCache:
-    def __init__(self, frame: _torch.Frame, store: Store, options: Options, passes: Passes) -> None:
+    def __init__(self, frame: Frame, store: Store, options: Options, passes: Passes) -> None:
         """Raises NotStorableError."""
         self._frame, self._store, self._needs_dump = frame, store, options.dump_dir is not None
-        self.missed: str | None = None
+        self.missed: str | None = _NO_ENTRY
         """Why the last of the stored traces would not do."""
         namer, subject = Namer(), frame.subject
         parts = [
@@ -66,7 +69,7 @@ class FrameCache:
         ]
         self._key = f"frame-{digest(str(parts))}"
 
-    def load(self) -> tuple[Built, _torch.Trace, Any] | None:
+    def load(self) -> tuple[Built, Trace, Any] | None:
         """With Dynamo's guards for it."""
         namer = Namer()
         for path, data in self._store.variants(self._key):
@@ -80,7 +83,7 @@ class FrameCache:
             return found
         return None
 
-    def _checked(self, entry: _Entry, namer: Namer) -> tuple[Built, _torch.Trace, Any]:
+    def _checked(self, entry: _Entry, namer: Namer) -> tuple[Built, Trace, Any]:
         facts = facts_of(self._frame, entry.trace, namer)
         for (source, now), then in zip(facts, entry.facts, strict=True):
             if now != then:
@@ -95,7 +98,7 @@ class FrameCache:
         ):
             if now != then:
                 raise _MissError(f"the op {use.op.name()} differs")
-        code = {n: _torch.load_artifact(each) for n, each in built.artifacts.items()}
+        code = {n: load_artifact(each) for n, each in built.artifacts.items()}
         for piece in built.program.pieces:
             piece.compiled = code.get(piece.fingerprint)  # type: ignore[call-overload]
         return built, entry.trace, guards
@@ -107,7 +110,7 @@ class FrameCache:
             is_part = frame.breaks or frame.is_resumed
             raise NotStorableError("it has a graph break" if is_part else _OWN_GLOBALS)
         # As the next process will have it.
-        trace: _torch.Trace = pickle.loads(pickling.dumps(frame.trace))
+        trace: Trace = pickle.loads(pickling.dumps(frame.trace))
         namer.name([frame.code, frame.settings()])
         facts, op_facts = (
             [fact for _, fact in facts_of(frame, trace, namer)],

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import platform
 import sys
 from pathlib import Path
@@ -11,8 +12,13 @@ from typing import Any
 import torch
 
 from graphsplit import _torch, registry
+from graphsplit._torch.inductor import (
+    caches_are_disabled,
+    compiler_settings,
+    inductor_has_custom_passes,
+)
 from graphsplit.caching import NotStorableError
-from graphsplit.caching.naming import Namer, digest
+from graphsplit.caching.naming import Namer, digest, is_library_code
 from graphsplit.caching.store import Store
 from graphsplit.fusing.discovery import Passes
 from graphsplit.modes import Modes, settings_key
@@ -21,7 +27,7 @@ from graphsplit.targets import Target
 
 
 def store_for(options: Options) -> Store | None:
-    is_on = options.cache_dir is not None and not _torch.caches_are_disabled()
+    is_on = options.cache_dir is not None and not caches_are_disabled()
     return Store(str(options.cache_dir)) if is_on else None
 
 
@@ -44,14 +50,13 @@ def hardware() -> list[Any]:
 
 def compiler_key(namer: Namer) -> str:
     """All that decides what torch makes of a given graph."""
-    if _torch.inductor_has_custom_passes():
+    if inductor_has_custom_passes():
         raise NotStorableError("Inductor is configured with a custom pass")
     build = torch.version.git_version, torch.version.cuda, _source_of("graphsplit")
     _torch.settle_attention_order()
     state = settings_key(), Modes.current()
-    return namer.name(
-        [versions(), build, hardware(), state, _plain(_torch.compiler_settings(), namer)]
-    )
+    settings = namer.outline([compiler_settings(), _patches()])
+    return namer.name([versions(), build, hardware(), state, settings])
 
 
 def options_key(namer: Namer, options: Options, passes: Passes) -> str:
@@ -94,14 +99,14 @@ def _pass(namer: Namer, run: Any) -> list[Any]:
         return [_source_of(package)]
 
 
-def _plain(settings: Any, namer: Namer) -> Any:
-    """torch's settings hold a few objects, such as sets of loggers to ignore."""
-    if isinstance(settings, dict):
-        return sorted((str(name), _plain(value, namer)) for name, value in settings.items())
-    if isinstance(settings, list | set):
-        items = [str(_plain(item, namer)) for item in settings]
-        return items if isinstance(settings, list) else sorted(items)
-    return namer.outline(settings)
+def _patches() -> list[Any]:
+    """Replaced functions of torch's. Its other functions call them where Dynamo does not look."""
+    return [
+        (name, function)
+        for holder in (torch, torch.nn.functional, torch.Tensor)
+        for name, function in sorted(vars(holder).items())
+        if inspect.isfunction(function) and not is_library_code(function)
+    ]
 
 
 @functools.cache

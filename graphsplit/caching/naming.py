@@ -14,6 +14,7 @@ import inspect
 import logging
 import re
 import types
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -36,8 +37,8 @@ _NATIVE = (
 _LIBRARIES = ("torch", "builtins", "operator", "_operator", "math")
 _BUILTINS = [name for name in vars(builtins) if not name.startswith("_")]
 _IMMUTABLE_TYPE = 1 << 8
-# Python, pickle and Dynamo add these to a class or an enum's member as they go.
-_ADDED_LATER = ("__slotnames__", "__annotat", "___", "_inverted_")
+# Python, pickle and Dynamo add these to a class, a function or an enum's member as they go.
+_ADDED_LATER = ("__slotnames__", "__annotat", "___", "_inverted_", "_torchdynamo")
 
 
 def digest(text: str | bytes) -> str:
@@ -64,6 +65,7 @@ class Namer:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, Any]] = {}
+        self._codes: set[types.CodeType] = set()
 
     def name(self, value: Any) -> str:
         """Raises NotStorableError for an object whose state could matter."""
@@ -78,35 +80,32 @@ class Namer:
                 raise
         return self._known[id(value)][0]
 
-    @property
-    def covered(self) -> set[types.CodeType]:
-        """The code that cannot be edited without changing one of the names so far."""
-        return {value for _, value in self._known.values() if type(value) is types.CodeType}
+    def covers(self, value: Any) -> bool:
+        """Whether an edit to this code or class would change one of the names so far."""
+        if isinstance(value, types.CodeType):
+            return value in self._codes
+        return isinstance(value, type) and id(value) in self._known
 
     def outline(self, value: Any) -> str:
-        """For what a function or class holds. Dynamo guards what it reads of all but literals."""
+        """For what a function or class holds. Dynamo reads containers of it with no guard."""
         if isinstance(value, enum.Enum):
             return f"{_qualified(type(value))}.{value.name}"
-        if isinstance(value, tuple):
-            return f"({', '.join(map(self.outline, value))})"
-        if _is_literal(value) or isinstance(value, (types.FunctionType, *_NATIVE)):
+        if type(value) in _BY_REPR or isinstance(value, (types.FunctionType, *_NATIVE)):
             return self.name(value)
+        if (text := _container(value, self.outline)) is not None:
+            return text
         if (parts := _functions_in(value)) is not None:
             return f"{type(value).__name__}{self.outline(parts)}"
-        if isinstance(value, frozenset):
-            return str(sorted(map(self.outline, value)))
+        if isinstance(value, types.ModuleType):
+            return f"module {value.__name__}"
         return _qualified(value if isinstance(value, type) else type(value))
 
     def _describe(self, value: Any) -> str:
         kind = type(value)
         if isinstance(value, enum.Enum):
             return f"{self.name(kind)}.{value.name} = {self.name(_attributes(value))}"
-        if isinstance(value, tuple | list):
-            return f"{_qualified(kind)}{[*map(self.name, value)]}"
-        if isinstance(value, set | frozenset):
-            return f"{_qualified(kind)}{sorted(map(self.name, value))}"
-        if isinstance(value, dict):
-            return f"{_qualified(kind)}{[*map(self.name, value.items())]}"
+        if (text := _container(value, self.name)) is not None:
+            return text
         if isinstance(value, type):
             return self._class(value)
         if kind is types.FunctionType:
@@ -155,17 +154,19 @@ class Namer:
     def _function(self, function: types.FunctionType) -> str:
         if _torch.is_assumed_constant(function):
             raise NotStorableError(f"the result of {_qualified(function)} is assumed constant")
-        held = [*(function.__defaults__ or ()), *sorted((function.__kwdefaults__ or {}).items())]
+        held = [function.__name__, function.__defaults__, function.__kwdefaults__]
+        held += _attributes(function)
         for cell in function.__closure__ or ():
             try:
                 held.append(cell.cell_contents)
             except ValueError:
                 held.append(None)
         code, shadowed = function.__code__, shadowed_builtins(function.__globals__)
-        return f"{_qualified(function)} {self.name(code)} {self.outline((*held,))} {shadowed}"
+        return f"{_qualified(function)} {self.name(code)} {self.outline(held)} {shadowed}"
 
     def _code(self, code: types.CodeType) -> str:
         """With its place, since stored graphs know their source lines."""
+        self._codes.add(code)
         place = code.co_filename, code.co_firstlineno, code.co_linetable
         names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
         counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
@@ -180,7 +181,7 @@ class Namer:
         if not is_custom_op(op):
             return str(op)
         if not _torch.is_opaque(op):
-            raise NotStorableError(f"the body of {op.name()} is compiled in")
+            raise NotStorableError(f"a kernel of {op.name()} is compiled in")
         tags = sorted(map(str, op.tags))
         return f"{_torch.schema_of(op)} {tags} {self.outline(_torch.fake_function(op))}"
 
@@ -203,10 +204,16 @@ def _attributes(holder: Any) -> list[tuple[str, Any]]:
     return sorted(item for item in vars(holder).items() if not item[0].startswith(_ADDED_LATER))
 
 
-def _is_literal(value: Any) -> bool:
-    if type(value) in (list, tuple, set, frozenset):
-        return all(map(_is_literal, value))
-    return type(value) in _BY_REPR
+def _container(value: Any, name: Callable[[Any], str]) -> str | None:
+    if isinstance(value, tuple | list):
+        items = [*map(name, value)]
+    elif isinstance(value, set | frozenset):
+        items = sorted(map(name, value))
+    elif isinstance(value, dict | types.MappingProxyType):
+        items = [*map(name, value.items())]
+    else:
+        return None
+    return f"{_qualified(type(value))}[{', '.join(items)}]"
 
 
 def _functions_in(value: Any) -> tuple[Any, ...] | None:

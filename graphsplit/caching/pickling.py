@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit._torch.frames import portable_source
 from graphsplit.caching import NotStorableError
 from graphsplit.caching.naming import is_library_code
 from graphsplit.errors import summary_of
@@ -69,7 +70,7 @@ class _Pickler(pickle.Pickler):
             raise NotStorableError("its graph holds a tensor or a size as a constant")
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
             return _function(value)
-        return _torch.portable_source(value) or NotImplemented
+        return portable_source(value) or NotImplemented
 
 
 def _function(function: Any) -> Any:

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphsplit import _torch
+from graphsplit._torch.inductor import Artifact, adopt_guards, load_artifact
 from graphsplit.caching import NotStorableError, keys
 from graphsplit.caching.naming import Namer, digest
 from graphsplit.fusing.discovery import Passes
@@ -23,24 +23,22 @@ class PieceCache:
         if self._context is None:
             options = keys.options_key(self._namer, self._options, self._passes)
             self._context = keys.compiler_key(self._namer), options
-        return self._namer.name(piece.fingerprint)
+        return self._namer.name([self._context[0], piece.fingerprint])
 
-    def load(
-        self, name: str, inputs: Sequence[Any]
-    ) -> tuple[Callable[..., Any], _torch.Artifact] | None:
+    def load(self, name: str, inputs: Sequence[Any]) -> tuple[Callable[..., Any], Artifact] | None:
         if self._store is None:
             return None
         for path, data in self._store.variants(self._key(name)):
             try:
                 artifact = pickle.loads(data)
-                if _torch.adopt_guards(artifact, inputs):
+                if adopt_guards(artifact, inputs):
                     self._store.note_use(path)
-                    return _torch.load_artifact(artifact), artifact
+                    return load_artifact(artifact), artifact
             except Exception:
                 self._store.discard(path)
         return None
 
-    def save(self, name: str, artifact: _torch.Artifact) -> None:
+    def save(self, name: str, artifact: Artifact) -> None:
         if artifact.data is None:
             raise NotStorableError("torch cannot save Inductor's code for one of its pieces")
         if self._store is not None:

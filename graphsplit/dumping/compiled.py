@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import torch
 from torch import fx
 
-from graphsplit import _torch
+from graphsplit._torch.frames import Frame
 from graphsplit.dumping.files import Text, never_raising
 from graphsplit.dumping.journal import Section, TapeLog, fusion_fields, watched
 from graphsplit.dumping.rendering import bytecode_texts, graph_text
@@ -86,7 +86,7 @@ class FrameDump(Journal):
         )
 
     @_if_dumping
-    def broke(self, frame: _torch.Frame) -> None:
+    def broke(self, frame: Frame) -> None:
         if frame.subject is not frame.code and frame.bytecode and not self._section.is_started:
             return  # This frame only calls the model, whose own frame will meet the break again.
         breaks = [(reason, source_of_stack(stack)) for reason, stack in frame.breaks]

@@ -20,9 +20,10 @@ from graphsplit.fusing.rewriting import Rewriting
 from graphsplit.options import Options
 from graphsplit.runtime.journal import Log, Recorded
 from graphsplit.runtime.tape import Tape
-from graphsplit.source import name_and_line
+from graphsplit.source import name_and_line, source_of_error
 
 _ENTRY_NAMES = {"input": "input", "result": "result", "back": "input, back"}
+_MAX_ERRORS = 16
 _with_fallbacks: "weakref.WeakSet[Section]" = weakref.WeakSet()
 
 
@@ -64,6 +65,7 @@ class Section:
         """A line that is worth writing only if there is another."""
         self._fallbacks: dict[tuple[Reason, str], list[int]] = {}
         """How many calls there were, and how many the dump knows of."""
+        self._errors: set[str] = set()
 
     @property
     def is_started(self) -> bool:
@@ -84,8 +86,11 @@ class Section:
     @never_raising
     def add_error(self, error: BaseException) -> None:
         message = f"{type(error).__name__}: {str(error).strip()}"
-        stack = Text("".join(traceback.format_exception(error)))
-        self.write("error", message=message, traceback=stack)
+        # A caller that retries would grow the dump without end.
+        if message not in self._errors and len(self._errors) < _MAX_ERRORS:
+            self._errors.add(message)
+            stack = Text("".join(traceback.format_exception(error)))
+            self.write("error", message=message, source=source_of_error(error), traceback=stack)
 
     def add_fallback(self, reason: Reason, headline: str, calls: int) -> None:
         counts = self._fallbacks.setdefault((reason, headline), [0, -1])

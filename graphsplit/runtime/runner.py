@@ -189,9 +189,8 @@ class Runner:
             with Trial(self._device, self._journal.new_log(), claims_capturing=is_retry) as trial:
                 results = function.execute(trial, trial.inputs(inputs))
             self._learn(shape, inputs, trial.seen)
-        except CaptureError as error:
-            shape.note_failure(error.reason)
-            self._journal.failed(error)
+        except Exception as error:
+            self._note_failure(shape, error)
             raise
         self._journal.tried(trial.log)
 
@@ -206,6 +205,11 @@ class Runner:
             self._unpromising = last_hazard
             self.say_once(last_hazard)
         return results
+
+    def _note_failure(self, shape: Shape, error: Exception) -> None:
+        self._journal.failed(error)
+        if isinstance(error, CaptureError):  # Any other is the model's own, as in eager.
+            shape.note_failure(error.reason)
 
     def _learn(self, shape: Shape, inputs: Sequence[Any], seen: Sightings) -> None:
         """Uncompiled code declares no writes, so its trial is the first to show them."""
@@ -247,10 +251,10 @@ class Runner:
                 recording.tape is None and any(pool.holds(inputs[i]) for i in shape.bound)
             ):
                 return self._record_or_replay(function, recording, pool, inputs)
-        except CaptureError as error:
-            self._recordings.remove(recording)
-            shape.note_failure(error.reason)
-            self._journal.failed(error)
+        except Exception as error:
+            if isinstance(error, CaptureError):
+                self._recordings.remove(recording)
+            self._note_failure(shape, error)
             raise
         finally:
             if shape.written:

@@ -18,6 +18,7 @@ from graphsplit.tensors import have_same_bits
 
 # A few units in the last place. A fused op rounds at other points than its parts.
 _ROUNDING = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
+_MASK_SIZE, _MASK_RATIO = 1000, 100
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def difference(
             before = before.to(wide)
             is_right |= got.isnan() & wanted.isnan() & before.isnan()
         # What the rest of a cache holds says nothing of the size of what was written.
-        written = sizes if before is None else sizes[wanted != before]
+        counts = ~_is_mask(wanted.real)
+        written = sizes[counts if before is None else counts & (wanted != before)]
         is_right |= (got - wanted).abs() <= bound * (sizes + written.nanmean().nan_to_num())
     if not len(wrong := (~is_right).nonzero()):
         return None
@@ -78,6 +80,12 @@ def difference(
         f"differs in {len(wrong):,} of {got.numel():,} elements. At {[*first]} it is "
         f"{_shown(got[first].item())}, and should be {_shown(wanted[first].item())}."
     )
+
+
+def _is_mask(values: Tensor) -> Tensor:
+    """A stand-in for minus infinity says nothing of the size of the other values."""
+    largest = values.nan_to_num(0, 0, 0).max().item() if values.numel() else 0
+    return values < -max(_MASK_SIZE, _MASK_RATIO * largest)
 
 
 def first_difference(

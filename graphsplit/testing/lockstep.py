@@ -33,6 +33,7 @@ __tracebackhide__ = True
 _RESULT = "<result>"
 _UNSEEN_STATE = "If the call changes state outside the model and its arguments, pass it as `state`."
 _FROZEN = "A replay runs no Python but the bodies of split ops, and a full graph not even those."
+_PADDED = "The call was padded. An op that is taken to be safe for that may be mixing rows."
 
 
 @dataclass
@@ -47,6 +48,12 @@ class Run:
     activity: Activity | None = None
     token_count: int | None = None
     """What padding took it to be."""
+    capture_sizes: Sequence[int] = ()
+
+    @property
+    def is_padded(self) -> bool:
+        count, sizes = self.token_count, self.capture_sizes
+        return count is not None and count not in sizes and 1 < count < max(sizes, default=0)
 
     @property
     def is_replay(self) -> bool:
@@ -103,6 +110,7 @@ class Lockstep:
             run = Run(
                 mode, "none" if mode == "eager" else graphs, len(self._starts), tokens, source
             )
+            run.capture_sizes = self._options.capture_sizes
             self.runs.append(run)
             got = Saved(roots | {_RESULT: _watched(run, wrapper, args, kwargs)}, wanted)
             problem = first_difference(got.values, wanted.values, start, self._tolerance)
@@ -167,4 +175,5 @@ def _disagreement(run: Run, problem: str) -> str:
     if run.mode == "eager":
         headline = f"there is no sound result to compare with in {run}"
         return f"{headline}:\n{problem}\nEager must repeat itself, with no NaN. {_UNSEEN_STATE}"
-    return f"{run} disagrees with eager:\n{problem}" + (f"\n{_FROZEN}" if run.is_replay else "")
+    hints = [_PADDED] * run.is_padded + [_FROZEN] * run.is_replay
+    return "\n".join([f"{run} disagrees with eager:", problem, *hints])

@@ -83,6 +83,9 @@ def _check_call(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[str | No
                 or _undeclared_write(written_by(op, args, kwargs), before, seen)
                 or fake_problem(op, args, kwargs, returned)
             )
+            if not problem:  # A workspace that the body keeps shows only in a second call.
+                before.restore()
+                problem = _aliasing(op, body(*args, **kwargs), before, returned)
     finally:
         before.restore()
     declared = [n for n in written_arguments(op) if any(x.numel() for x in tensors_in(named[n]))]
@@ -93,11 +96,12 @@ def _root(path: str) -> str:
     return path.partition("[")[0]
 
 
-def _aliasing(op: _torch.OpOverload, returned: Any, before: Saved) -> str | None:
+def _aliasing(op: _torch.OpOverload, returned: Any, before: Saved, earlier: Any = ()) -> str | None:
     results = [] if declares_alias(op) else tensors_in(returned)
     names = [f"result {index}" for index in range(len(results))] if results[1:] else ["its result"]
     ours = [(name, x) for name, x in zip(names, results, strict=False) if x.numel()]
-    given = [(f"`{p}`", x) for p, x in before.tensors.items() if not p.startswith(METADATA_PREFIX)]
+    given = [(f"`{path}`", tensor) for path, tensor in before.tensors.items()]
+    given += [("a result of the call before", tensor) for tensor in tensors_in(earlier)]
     pairs = [*itertools.product(ours, given), *itertools.combinations(ours, 2)]
     for (name, result), (other_name, other) in pairs:
         if storage_ids(result) == storage_ids(other) or _starts_inside(result, other):

@@ -44,6 +44,7 @@ class Pins:
         kwargs: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
+        strict: bool = True,
     ) -> None:
         if name is not None and not (isinstance(name, str) and name):
             raise GraphsplitError(f"a pin's name must be a string that is not empty, not {name!r}.")
@@ -57,7 +58,7 @@ class Pins:
             self._updated.add(path)
             _write(path, found)
         pinned = _read(path)
-        differences = split_differences(pinned.split_points, report)
+        differences = split_differences(pinned.split_points, report, strict)
         differences += fusion_differences(pinned.fusions, report)
         fail_on(differences, report, f"The pin is {path}", advice)
 

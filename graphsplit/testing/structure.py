@@ -13,6 +13,8 @@ from graphsplit.testing.diffs import diff, shared_start
 
 __tracebackhide__ = True
 
+_OTHER_CUTS = "the split points match, but the model has other cuts (`strict=False` allows them)"
+
 
 def assert_splits(
     model: Callable[..., Any],
@@ -21,14 +23,16 @@ def assert_splits(
     *,
     kwargs: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
+    strict: bool = True,
 ) -> None:
     """Call `model(*args, **kwargs)` once, and check that it is cut at `expected`, in that order.
 
     Each expected item is a name as `explain` gives it, or the op or function itself.
+    Graph breaks and uncaptured code are cuts too, and fail unless `strict` is off.
     """
     wanted = _names(expected, "split points")
     report = report_of(model, args, kwargs, options)
-    fail_on(split_differences(wanted, report), report)
+    fail_on(split_differences(wanted, report, strict), report)
 
 
 def assert_fusions(
@@ -57,9 +61,9 @@ def report_of(
     return explain(model, *as_arguments(args), options=options, **(kwargs or {}))
 
 
-def split_differences(wanted: Sequence[str], report: Report) -> list[str]:
+def split_differences(wanted: Sequence[str], report: Report, strict: bool) -> list[str]:
     if (found := [point.op for point in report.split_points]) == wanted:
-        return []
+        return [_OTHER_CUTS] if strict and (report.uncaptured or report.graph_breaks) else []
     headline = (
         f"split points differ from number {shared_start(wanted, found) + 1} on: "
         f"expected {len(wanted)}, found {len(found)} (- missing, + unexpected)"

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from graphsplit.viewer.records import Graph
 
 LEVELS = ("error", "warning", "note")
+_SKIPPED = "Dynamo made no graph of this function, so its own lines run eagerly."
+_SKIPPED_FIX = "remove the graph break, or move it out of any loop or `with` block."
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Notice:
 
 def notices(graph: Graph) -> list[Notice]:
     found = [
-        Notice("error", "error", error.message, traceback=error.traceback) for error in graph.errors
+        Notice("error", "error", error.message, error.source, traceback=error.traceback)
+        for error in graph.errors
     ]
     found += [
         Notice("warning", each.headline, each.cause, each.source, each.fix, max(each.calls, 1))
@@ -34,10 +37,13 @@ def notices(graph: Graph) -> list[Notice]:
         Notice("warning", "graph break", each.reason, each.source, times=times)
         for each, times in Counter(graph.graph_breaks).items()
     ]
+    if graph.graph_breaks and graph.traced is None and not graph.errors:
+        found.append(Notice("warning", "uncaptured", _SKIPPED, graph.source, _SKIPPED_FIX))
     if graph.recompile_reasons:
         found.append(Notice("note", "recompiled", "\n".join(graph.recompile_reasons)))
-    if graph.compilation and graph.compilation.missed:
-        found.append(Notice("note", "cache miss", graph.compilation.missed))
     if graph.compilation and graph.compilation.not_stored:
         found.append(Notice("note", "no warm start", graph.compilation.not_stored))
+    # After a recompile, the entry that missed is mostly the one that this process has just stored.
+    elif graph.compilation and graph.compilation.missed and not graph.recompile_reasons:
+        found.append(Notice("note", "cache miss", graph.compilation.missed))
     return found

@@ -223,7 +223,8 @@ class _Builder:
         )
 
     def _error(self, graph: Graph, line: Fields) -> None:
-        graph.errors.append(records.Failure(line.string("message"), self._text(line, "traceback")))
+        stack, source = self._text(line, "traceback"), line.source()
+        graph.errors.append(records.Failure(line.string("message"), stack, source))
 
     def _fallback(self, graph: Graph, line: Fields) -> None:
         headline, cause, source = line.string("headline"), line.string("cause"), line.source()

@@ -88,6 +88,7 @@ class Compilation:
 class Failure:
     message: str
     traceback: str
+    source: str | None
 
 
 @dataclass(frozen=True)

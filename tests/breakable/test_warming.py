@@ -170,6 +170,16 @@ def test_a_hazard_at_one_size_is_still_found_by_its_trial(case):
     assert (grown.replays, grown.fallbacks) == (1, 1)
 
 
+def test_a_sync_in_an_unwatched_layer_fails_the_capture(case):
+    if case.device != "cuda":
+        pytest.skip("a simulated graph runs the body again, sync and all")
+    last = case.model[-1].bias.data_ptr()
+    hooks.inside = lambda x, weight: (len(x), weight.data_ptr()) == (4, last) and x.sum().item()
+    with pytest.raises(graphsplit.CaptureError, match=r"test_warming\.py"):
+        case.warm_up()
+    case.check(8)
+
+
 def test_a_new_call_at_the_end_keeps_the_trial_whole(case):
     class WithHead(Stack):
         def forward(self, x, states):

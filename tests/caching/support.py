@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from graphsplit import _torch
+from graphsplit._torch.frames import Frame
 from tests.support import counting
 
 _numbers = itertools.count()
@@ -19,18 +19,18 @@ _numbers = itertools.count()
 def restarted():
     """Like `counting`, with nothing compiled at its start. `traces` counts Dynamo's."""
     torch.compiler.reset()
-    compile_frame, traces = _torch.Frame.compile, []
+    compile_frame, traces = Frame.compile, []
 
     def tracing(frame):
         traces.append(frame.code)
         return compile_frame(frame)
 
-    _torch.Frame.compile = tracing
+    Frame.compile = tracing
     try:
         with counting() as grown:
             yield grown
     finally:
-        _torch.Frame.compile = compile_frame
+        Frame.compile = compile_frame
     grown.traces = len(traces)
 
 

@@ -241,6 +241,63 @@ def model(x):
     assert [traces_for(cpu, load(source.replace("2", n)).model) for n in "23"] == [1, 1]
 
 
+# Dynamo guards nothing that a method holds, if the model makes the object as it runs.
+HELD = """
+import collections, dataclasses, functools, types, torch
+class Plain:
+    number = NUMBER
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    number: int
+Pair = collections.namedtuple("Pair", "number")
+def module():
+    made = types.ModuleType("made")
+    made.number = NUMBER
+    return made
+def made(enclosed):
+    class Made:
+        def __init__(self, default=VALUE):
+            held = WHICH
+            self.number = READ
+    return Made
+Made = made(VALUE)
+def model(x):
+    return x * Made().number
+"""
+
+
+@pytest.mark.parametrize("which", ["default", "enclosed"])
+@pytest.mark.parametrize(
+    ("value", "read"),
+    [
+        ("{'a': [NUMBER]}", "held['a'][0]"),
+        ("collections.OrderedDict(a=NUMBER)", "held['a']"),
+        ("types.MappingProxyType({'a': NUMBER})", "held['a']"),
+        ("collections.deque([NUMBER])", "held[0]"),
+        ("[len, NUMBER]", "held[1]"),
+        ("[lambda n=NUMBER: n]", "held[0]()"),
+        ("Plain", "held.number"),
+        ("{'a': [Plain]}", "held['a'][0].number"),
+        ("type('Outer', (), {'inner': Plain})", "held.inner.number"),
+        ("functools.wraps(Plain)(lambda: 0)", "held.number"),
+        ("functools.wraps(type('nNUMBER', (), {}))(lambda: 0)", "int(held.__name__[1:])"),
+        ("Plain()", "held.number"),
+        ("Frozen(NUMBER)", "held.number"),
+        ("Pair(NUMBER)", "held.number"),
+        ("types.SimpleNamespace(number=NUMBER)", "held.number"),
+        ("module()", "held.number"),
+        ("torch.tensor(NUMBER)", "held"),
+    ],
+)
+def test_what_a_method_holds(tmp_path, value, read, which):
+    load, machine = module_in(tmp_path), Machine("cpu", "eager", None)
+    source = HELD.replace("VALUE", value).replace("READ", read).replace("WHICH", which)
+    for number in (2, 3):
+        with restarted():
+            model = load(source.replace("NUMBER", str(number))).model
+            assert machine.compile(model)(torch.ones(1)).item() == number
+
+
 def test_an_edit_after_a_warm_start_compiles_again(cpu, tmp_path):
     module = module_in(tmp_path)(SOURCE)
     traces_for(cpu, module.build())
@@ -313,6 +370,21 @@ def test_code_that_nothing_guards(device, tmp_path, kind):
     load, machine = module_in(tmp_path), Machine(device, "inductor", "compiled")
     for number in "23":
         assert traces_for(machine, load(UNGUARDED[kind].replace("NUMBER", number)).model) == 1
+
+
+def test_a_patch_under_one_of_torchs_functions(device, monkeypatch):
+    machine = Machine(device, "inductor", "compiled")
+    for function in (torch.relu, lambda x: x * 2, lambda x: x * 3):
+        monkeypatch.setattr(torch, "relu", function)
+        assert traces_for(machine, lambda x: torch.nn.functional.relu(x) + 1) == 1
+
+
+def test_a_new_autocast_rule(device, tmp_path):
+    source = OPS + "def casting(x):\n    with torch.autocast(x.device.type): return model(x)\n"
+    module, machine = module_in(tmp_path)(source), Machine(device, "inductor", "compiled")
+    assert [traces_for(machine, module.casting) for _ in range(2)] == [1, 0]
+    module.inner.register_autocast(device, torch.bfloat16)
+    assert traces_for(machine, module.casting) == 1
 
 
 def test_a_rank_gets_its_own_trace(cpu, tmp_path):

@@ -18,11 +18,11 @@ from tests.support import Machine, wave
 
 PROGRAM = """
 import json, sys, torch, graphsplit
-from graphsplit import _torch
+from graphsplit._torch.frames import Frame
 from benchmarks.decoder import Decoder
 
 if sys.argv[2] == "warm":
-    _torch.Frame.compile = None
+    Frame.compile = None
 model = Decoder(layers=2, hidden=64, vocabulary=50, context=8).to(sys.argv[1])
 fast = graphsplit.wrap(model, simulate=sys.argv[1] == "cpu")
 with torch.no_grad(), graphsplit.metadata(start=0):

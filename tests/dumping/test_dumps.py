@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit import _torch
 from graphsplit.dumping import files, journal, timing
 from graphsplit.fusing import discovery
 from graphsplit.viewer import cli
+from graphsplit.viewer.notices import notices
+from graphsplit.viewer.reading import read_run
 from tests.caching.support import restarted
 from tests.support import Machine, accumulate, like_input, line_of, ramp, warned, wave
 
@@ -208,6 +209,10 @@ def test_graph_breaks_and_recompiles(machine, tmp_path):
     assert "dtype mismatch" in dump.all("recompile")[0]["reasons"][0]
     assert dump.all("compiled")[0]["not_stored"] == "it has a graph break"
     assert not dump.all("error")
+    skipped = [
+        "no graph" in str(notices(graph)) for graph in read_run(*tmp_path.glob("*.jsonl")).graphs
+    ]
+    assert skipped == [False] * 4 + [True]
 
 
 def test_fallbacks_are_counted(wrapped, tmp_path):
@@ -239,10 +244,23 @@ def test_uncaptured_code(machine, tmp_path):
     )
 
 
-def test_a_failed_trace(machine, tmp_path):
+def test_a_model_that_raises(wrapped, tmp_path):
+    def model(x):
+        return wave(x) + x.new_ones(7)
+
     with pytest.raises(RuntimeError):
-        machine.compile(lambda x: x @ x.new_ones(7, 7), dump_dir=tmp_path)(machine.randn(3))
-    assert "reduction dim" in Dump(tmp_path).one("error")["message"]
+        wrapped.compile(model, dump_dir=tmp_path)(wrapped.randn(3))
+    error = Dump(tmp_path).one("error")
+    assert "must match the size" in error["message"] or "broadcast" in error["message"]
+    assert error["source"] == line_of(model, "new_ones")
+
+
+def test_an_error_is_written_once(breakable, tmp_path):
+    fast = breakable.compile(lambda x: wave(x) + x.new_ones(7), dump_dir=tmp_path)
+    for _ in range(3):
+        with pytest.raises(RuntimeError):
+            fast(breakable.randn(3))
+    assert len(Dump(tmp_path).all("error")) == 1
 
 
 def test_a_failed_pass(machine, tmp_path, monkeypatch):
@@ -260,7 +278,7 @@ def test_a_failure_in_inductor(device, tmp_path, monkeypatch):
     def fail(*args):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(_torch, "compile_with_inductor", fail)
+    monkeypatch.setattr("graphsplit.compiler.compile_with_inductor", fail)
     with pytest.raises(RuntimeError, match="no compiler"):
         Machine(device, "inductor").compile(layers, dump_dir=tmp_path)(torch.ones(3, device=device))
     dump = Dump(tmp_path)

@@ -158,6 +158,16 @@ def test_a_replay_that_froze_something_fails(device, fault, place):
     assert (cache.keys == 1).all()
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo().min])
+@pytest.mark.parametrize("kept", [1, 5])
+def test_a_mask_hides_no_fault(device, mask, kept):
+    added = torch.tensor([0] * kept + [mask] * (6 - kept), device=device)
+    with pytest.raises(AssertionError, match="`<result>` differs"):
+        assert_modes_agree(
+            lambda x: wave(x) + Frozen.value / 100 + added, with_frozen_value(device), **BREAKABLE
+        )
+
+
 def test_a_tensor_in_the_metadata_is_compared(device):
     seen = torch.zeros(6, device=device)
     with (

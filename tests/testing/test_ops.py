@@ -81,6 +81,18 @@ def test_a_body_that_departs_from_its_declaration_fails(device, body, message):
     torch.testing.assert_close((x, pool), before, rtol=0, atol=0)
 
 
+def test_a_result_in_memory_that_is_kept_fails(device):
+    args, kept = torch.randn(2, 4, 6, device=device).unbind(), torch.empty(8, 6, device=device)
+    op = define(lambda x, cache: kept[:4].copy_(x))
+    with pytest.raises(AssertionError, match="shares memory with a result of the call before"):
+        assert_op(op, args)
+    with (
+        graphsplit.metadata(out=kept),
+        pytest.raises(AssertionError, match=r"shares memory with `metadata\.out`"),
+    ):
+        assert_op(op, args)
+
+
 def test_a_write_that_torch_never_sees_fails():
     def body(x, cache):
         x.numpy()[1, 2] = 7

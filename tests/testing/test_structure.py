@@ -29,6 +29,19 @@ def test_split_points_by_name_or_op_and_in_order():
         )
 
 
+@pytest.mark.parametrize(
+    ("model", "mode", "cause"),
+    [
+        (lambda x: [y := wave(x), print(end=""), y + 1][2], "compiled", "1 graph break"),
+        (lambda x: wave(x) + x.sum().item(), "breakable", "uncaptured at"),
+    ],
+)
+def test_cuts_that_are_no_split_points(model, mode, cause):
+    fast = graphsplit.wrap(model, mode)
+    assert cause in failure(assert_splits, fast, torch.ones(3), [wave])[1]
+    assert_splits(fast, torch.ones(3), [wave], strict=False)
+
+
 @graphsplit.fusible
 def layer(x, cache, leaks):
     for _ in range(3):
