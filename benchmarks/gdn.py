@@ -54,7 +54,9 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
 
     def ours(layer: int) -> Tensor:
         weights = conv[:, None], a_log, dt_bias, norm
-        return gdn_triton(qkv, z, a, b, *weights, rings[layer], states[layer], "sigmoid", 1e-6)
+        return gdn_triton(
+            qkv, z, a, b, *weights, rings[layer], states[layer], None, "sigmoid", 1e-6
+        )
 
     def convolve(layer: int) -> Tensor:
         if length == 1:

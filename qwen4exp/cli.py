@@ -16,7 +16,7 @@ from qwen4exp.bench.report import report
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.llm import LLM
 from qwen4exp.presets import PRESETS
-from qwen4exp.settings import DTYPES
+from qwen4exp.settings import DTYPES, INDEXER_DTYPES
 
 _Command = Callable[[dict[str, Any]], None]
 
@@ -67,6 +67,8 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
                 print(_printable(completion.text or ""))
             else:
                 print(*completion.token_ids, sep=",")
+        if llm.acceptance_rate is not None:
+            print(f"Drafts accepted: {llm.acceptance_rate:.1%}", file=sys.stderr)
 
     return run
 
@@ -107,6 +109,8 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--mode", choices=["eager", "compiled", "breakable"], help="default: compiled"),
         add("--dtype", choices=DTYPES, help="default: bfloat16"),
         add("--device", help="default: cuda if there is a GPU, or else cpu"),
+        add("--draft-tokens", type=int, metavar="K", help="draft 1 to 4 tokens a step, with MTP"),
+        add("--indexer-dtype", choices=INDEXER_DTYPES, help="of its cache; default: bf16"),
         add("--max-model-len", type=int, metavar="N", help="tokens of a prompt and its completion"),
         add("--max-num-seqs", type=int, metavar="N", help="requests that run at once; default: 64"),
         add("--max-num-batched-tokens", type=int, metavar="N", help="in one step; default: 2048"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
+from qwen4exp.ops.fp8 import BLOCK
 
 _GDN = "linear_attention"
 _QSA = ("full_attention", "qwen_sparse_attention", "indexed_attention")
@@ -71,6 +72,18 @@ class Config:
     split_ngram_parts: int = 512
     seed: int = 1234
 
+    fp8_experts: bool
+    fp8_table: bool
+    """Both follow `quantization_config`. What a checkpoint stores overrules them."""
+
+    @property
+    def draft_layer(self) -> int:
+        """The index of MTP's one layer."""
+        return self.num_hidden_layers
+
+    def is_qsa(self, layer: int) -> bool:
+        return layer in self.qsa_layers or layer == self.draft_layer
+
     @property
     def ngram_heads(self) -> int:
         return (self.ngram_size - 1) * self.heads_per_ngram
@@ -103,14 +116,14 @@ def parse_config(whole: Mapping[str, Any]) -> Config:
     """From a flat config, or one with a `text_config`. Keys of no use here are ignored."""
     one_of("model_type", whole.get("model_type", "qwen4_exp"), ("qwen4_exp", "qwen4_exp_text"))
     text = _mapping("text_config", whole.get("text_config") or whole)
-    if whole.get("quantization_config") or text.get("quantization_config"):
-        raise Qwen4ExpError("quantized checkpoints are not supported. Use the BF16 one.")
     given: dict[str, Any] = {f.name: f.default for f in fields(Config) if f.default is not MISSING}
     given |= {name: value for name, value in text.items() if value is not None}
     for name, supported in _SUPPORTED.items():
         one_of(name, given.get(name, supported), [supported])
     given.setdefault("ple_embed_dim", given["hidden_size"])
     given["tie_word_embeddings"] = whole.get("tie_word_embeddings") or given["tie_word_embeddings"]
+    quantization = whole.get("quantization_config") or text.get("quantization_config")
+    given["fp8_experts"] = given["fp8_table"] = _is_fp8(quantization)
 
     values: dict[str, Any] = {}
     for field in fields(Config):
@@ -148,6 +161,20 @@ def _mapping(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise Qwen4ExpError(f"{name} must be a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def _is_fp8(quantization: Any) -> bool:
+    if not quantization:
+        return False
+    supported = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]}
+    given = supported | {"quant_method": None} | {**_mapping("quantization_config", quantization)}
+    for name, wanted in supported.items():
+        if given[name] not in (wanted, tuple(wanted)):
+            raise Qwen4ExpError(
+                f"quantization_config has {name} {given[name]!r:.80}, but only {wanted!r} is "
+                "supported. Use the official FP8 checkpoint, or the BF16 one."
+            )
+    return True
 
 
 def _qsa_layers(given: Mapping[str, Any]) -> tuple[int, ...]:

@@ -39,9 +39,9 @@ class Completion:
 class LLM:
     """Qwen4Exp from a checkpoint's folder or hub name, in a mode of `graphsplit.wrap`.
 
-    The options are `device`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`,
-    `pool_bytes`, `recurrent_dtype`, `ple_on_host`, `kernels` and `progress_bar`, and those of
-    graphsplit.
+    The options are `device`, `draft_tokens`, `indexer_dtype`, `max_model_len`, `max_num_seqs`,
+    `max_num_batched_tokens`, `pool_bytes`, `recurrent_dtype`, `ple_on_host`, `kernels` and
+    `progress_bar`, and those of graphsplit.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class LLM:
     ) -> None:
         settings = Settings.parse(mode=mode, dtype=dtype, **options)
         folder = files.folder_of(checkpoint)
-        model, stored = loading.inspect(folder)
+        model, stored = loading.inspect(folder, with_mtp=settings.draft_tokens > 0)
         tokenizer, stop_ids = tokenizer_in(folder), files.stop_ids_in(folder)
         _allocate(model, settings)
         loading.load(model, stored, settings.progress_bar)
@@ -66,7 +66,7 @@ class LLM:
         It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
         """
         settings, seed = Settings.parse(**options), integer("seed", seed, least=0)
-        model = Qwen4Exp(config_from(config))
+        model = Qwen4Exp(config_from(config), with_mtp=settings.draft_tokens > 0)
         _allocate(model, settings)
         weights.randomize(model, seed)
         llm = cls.__new__(cls)
@@ -84,6 +84,12 @@ class LLM:
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its completion may have together."""
         return self._engine.max_len
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of all drafts so far that were right. None until one has been verified."""
+        engine = self._engine
+        return engine.accepted / engine.drafted if engine.drafted else None
 
     def generate(
         self,
@@ -177,6 +183,5 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _allocate(model: Qwen4Exp, settings: Settings) -> None:
-    if settings.max_model_len is not None:
-        integer("max_model_len", settings.max_model_len, 2, model.config.max_position_embeddings)
+    settings.check_against(model.config)
     weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)

@@ -1,38 +1,20 @@
-"""Qwen4Exp's text model, on a flat batch of tokens from any number of requests.
+"""Qwen4Exp's text model."""
 
-Modules carry the checkpoint's names, or list them where projections are merged. Only the split ops
-`gdn`, `qsa` and `ple` look beyond a token's own row: they learn of requests from the call's
-metadata, and keep their state in the pool. What follows an op in a `fusible` method is plain torch,
-which the passes fuse into that op.
-"""
-
-import itertools
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import graphsplit
-from qwen4exp import ngrams
 from qwen4exp.config import Config
-from qwen4exp.modules import Conv, Linear, Merged, Weight, constant, parameter
-from qwen4exp.ops import tail  # noqa: F401 - it declares an epilogue
-from qwen4exp.ops.experts import experts
-from qwen4exp.ops.gdn import gdn
-from qwen4exp.ops.hyper import hyper, written_back
+from qwen4exp.layers import HyperConnection, Layer, Rotary
+from qwen4exp.modules import Weight
+from qwen4exp.mtp import Drafter
 from qwen4exp.ops.linear import linear
-from qwen4exp.ops.ple import ple
-from qwen4exp.ops.qsa import qsa
-from qwen4exp.ops.routing import route
 from qwen4exp.state import LayerState
-
-Update = tuple[Tensor, Tensor]
-"""A block's result, and its weight for each stream. The next hyper-connection writes it back."""
 
 
 class Qwen4Exp(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, with_mtp: bool = False) -> None:
         super().__init__()
         self.config = config
         self.embed_tokens = Weight(config.vocab_size, config.hidden_size)
@@ -41,6 +23,7 @@ class Qwen4Exp(nn.Module):
         self.hyper_connection_mixer = HyperConnection(config, injects=False)
         if not config.tie_word_embeddings:
             self.lm_head = Weight(config.vocab_size, config.hidden_size)
+        self.mtp = Drafter(config) if with_mtp else None
 
     def forward(
         self,
@@ -48,8 +31,8 @@ class Qwen4Exp(nn.Module):
         positions: Tensor,
         state: Sequence[LayerState],
         embeddings: Tensor | None = None,
-    ) -> Tensor:
-        """[tokens] ids at [tokens, 3] positions -> [tokens, hidden], for `logits`.
+    ) -> tuple[Tensor, Tensor]:
+        """[tokens] ids at [tokens, 3] positions -> the streams, for `mtp`, and `logits`'s input.
 
         `embeddings` stand in for those of the ids. PLE hashes the ids either way.
         """
@@ -58,7 +41,7 @@ class Qwen4Exp(nn.Module):
         turns, update = self.rotary(positions).to(x.dtype), None
         for layer, layer_state in zip(self.layers, state, strict=True):
             streams, update = layer(streams, update, ids, turns, layer_state)
-        return self.hyper_connection_mixer(streams, update)[1]
+        return self.hyper_connection_mixer(streams, update)[:2]
 
     def embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.embed_tokens.weight)
@@ -67,182 +50,3 @@ class Qwen4Exp(nn.Module):
         """Apart from `forward`, because most rows of a prefill need none."""
         head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
         return linear(hidden, head.weight, False)
-
-
-class Layer(nn.Module):
-    def __init__(self, config: Config, index: int) -> None:
-        super().__init__()
-        self.ple = PLE(config, index) if index in config.ple_layers else None
-        self.attn_hyper_connection = HyperConnection(config)
-        self.is_qsa = index in config.qsa_layers
-        if self.is_qsa:
-            self.self_attn = QSA(config)
-        else:
-            self.linear_attn = GDN(config)
-        self.mlp_hyper_connection = HyperConnection(config)
-        self.mlp = MoE(config)
-
-    def forward(
-        self, streams: Tensor, update: Update | None, ids: Tensor, turns: Tensor, state: LayerState
-    ) -> tuple[Tensor, Update]:
-        if self.ple is not None:
-            streams = written_back(streams, *update) if update else streams
-            streams, update = self.ple(streams, ids, state), None
-        streams, x, inject = self.attn_hyper_connection(streams, update)
-        y = self.self_attn(x, turns, state) if self.is_qsa else self.linear_attn(x, state)
-        streams, x, inject = self.mlp_hyper_connection(streams, (y, inject))
-        return streams, (self.mlp(x), inject)
-
-
-class HyperConnection(nn.Module):
-    """Brings the streams up to date, and reads one vector from them: their gated mean."""
-
-    def __init__(self, config: Config, injects: bool = True) -> None:
-        super().__init__()
-        count, rank, self.eps = config.hc_count, config.hc_lowrank, config.rms_norm_eps
-        width = count * config.hidden_size
-        self.hc_norm = Weight(width)
-        inject = "block_inject_weight" if injects else None
-        self.down = Merged(width, {"input_mix_weight_down": rank, inject: count})
-        self.input_mix_weight_up = Weight(width, rank)
-
-    def forward(self, streams: Tensor, update: Update | None) -> tuple[Tensor, Tensor, Tensor]:
-        weights = self.hc_norm.weight, self.down.weight, self.input_mix_weight_up.weight
-        return hyper(streams, *(update or (None, None)), *weights, self.eps)
-
-
-class GDN(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        heads, self.dim = config.linear_num_value_heads, config.linear_value_head_dim
-        self.gate_type, self.eps = config.output_gate_type, config.rms_norm_eps
-        sizes = {"qkv": config.gdn_conv_dim, "z": heads * self.dim, "a": heads, "b": heads}
-        self.in_proj = Merged(config.hidden_size, {f"in_proj_{n}": s for n, s in sizes.items()})
-        self.conv1d = Conv(config.gdn_conv_dim, config.linear_conv_kernel_dim)
-        self.A_log, self.dt_bias = parameter(heads), parameter(heads)
-        self.norm = Weight(self.dim)
-        self.out_proj = Linear(heads * self.dim, config.hidden_size)
-
-    def forward(self, x: Tensor, state: LayerState) -> Tensor:
-        qkv, z, a, b = self.in_proj(x)
-        inputs = qkv, z.unflatten(1, (-1, self.dim)), a, b
-        weights = self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight
-        y = gdn(*inputs, *weights, state["conv_ring"], state["recurrent"], self.gate_type, self.eps)
-        return self.out_proj(y.flatten(1))
-
-
-class QSA(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.dim, self.index_dim = config.head_dim, config.indexer_head_dim
-        self.budget, self.eps = config.indexer_budget, config.rms_norm_eps
-        width, kv_width = (
-            config.num_attention_heads * self.dim,
-            config.num_key_value_heads * self.dim,
-        )
-        parts: dict[str | None, int] = {"q_proj": 2 * width, "k_proj": kv_width, "v_proj": kv_width}
-        parts["indexer.index_qk_proj"] = (config.indexer_n_heads + 1) * self.index_dim
-        self.in_proj = Merged(config.hidden_size, parts)
-        self.o_proj = Linear(width, config.hidden_size)
-        self.q_norm, self.k_norm = Weight(self.dim), Weight(self.dim)
-        self.indexer = nn.ModuleDict(
-            {name: Weight(self.index_dim) for name in ("q_layernorm", "k_layernorm")}
-        )
-
-    @graphsplit.fusible
-    def forward(self, x: Tensor, turns: Tensor, state: LayerState) -> Tensor:
-        q, k, v, index = self.in_proj(x)
-        q, gate = q.unflatten(1, (-1, 2, self.dim)).unbind(2)
-        k, v = k.unflatten(1, (-1, self.dim)), v.unflatten(1, (-1, self.dim))
-        index = index.unflatten(1, (-1, self.index_dim))
-        norms = [norm.weight for norm in (self.q_norm, self.k_norm, *self.indexer.values())]
-        caches = state["kv_cache"], state["index_cache"], state["index_ring"]
-        o = qsa(q, k, v, index[:, :-1], index[:, -1], turns, *norms, *caches, self.budget, self.eps)
-        return self.o_proj((o * gate.sigmoid()).flatten(1))
-
-
-class Rotary(nn.Module):
-    """[tokens, 3] positions in time, height and width -> float32 [tokens, cosines + sines]."""
-
-    frequencies: Tensor
-    axes: Tensor
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        pairs = range(config.rotary_dim // 2)
-        axes = [i % 3 if i // 3 < config.mrope_section[i % 3] else 0 for i in pairs]
-        frequencies = 1 / config.rope_theta ** (constant(pairs).float() / len(pairs))
-        self.register_buffer("frequencies", frequencies, persistent=False)
-        self.register_buffer("axes", constant(axes), persistent=False)
-
-    def forward(self, positions: Tensor) -> Tensor:
-        angles = positions.index_select(1, self.axes) * self.frequencies
-        return torch.cat([angles.cos(), angles.sin()], 1)
-
-
-class PLE(nn.Module):
-    def __init__(self, config: Config, index: int) -> None:
-        super().__init__()
-        width = config.hc_count * config.hidden_size
-        self.eos, self.eps = config.eos_token_ids[0], config.rms_norm_eps
-        self.ple_embedding = NgramTable(config, config.ple_layers.index(index))
-        parts: dict[str | None, int] = {"key_proj": width, "value_proj": config.hidden_size}
-        self.in_proj = Merged(config.ple_embed_dim, parts)
-        self.norm_key, self.norm_query, self.norm_conv = Weight(width), Weight(width), Weight(width)
-        self.conv1d = Conv(width, config.ple_conv_kernel_size)
-
-    @graphsplit.fusible
-    def forward(self, streams: Tensor, ids: Tensor, state: LayerState) -> Tensor:
-        norms = self.norm_key.weight, self.norm_query.weight, self.norm_conv.weight
-        weights = *self.ple_embedding.tensors(), self.in_proj.weight, *norms, self.conv1d.weight
-        rings = state["id_ring"], state["ple_ring"]
-        return streams + ple(streams, ids, *weights, *rings, self.eos, self.eps)
-
-
-class NgramTable(nn.Module):
-    def __init__(self, config: Config, ordinal: int) -> None:
-        super().__init__()
-        sizes = ngrams.head_sizes(config, ordinal)
-        *offsets, rows = itertools.accumulate(sizes, initial=0)
-        rows += -rows % config.make_ngram_vocab_size_divisible_by
-        self.ngram_embedding = Weight(rows, config.ple_embed_dim // config.ngram_heads)
-        self.layer_multipliers = nn.Buffer(constant(ngrams.multipliers(config, ordinal)))
-        self.ngram_heads_vocab_sizes = nn.Buffer(constant(sizes))
-        self.ngram_heads_offsets = nn.Buffer(constant(offsets))
-
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        sizes, offsets = self.ngram_heads_vocab_sizes, self.ngram_heads_offsets
-        return self.ngram_embedding.weight, self.layer_multipliers, sizes, offsets
-
-
-class MoE(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.top_k, self.renormalizes = config.num_experts_per_tok, config.norm_topk_prob
-        hidden, width = config.hidden_size, config.shared_expert_intermediate_size
-        shared: dict[str | None, int] = {f"shared_expert.{n}_proj": width for n in ("gate", "up")}
-        self.in_proj = Merged(
-            hidden, {**shared, "gate": config.num_experts, "shared_expert_gate": 1}
-        )
-        self.widths = 2 * width, config.num_experts, 1
-        self.experts = Experts(config)
-        self.shared_expert = nn.ModuleDict({"down_proj": Linear(width, hidden, gated=True)})
-
-    @graphsplit.fusible
-    def forward(self, x: Tensor) -> Tensor:
-        gate_up, logits, gate = self.in_proj(x, self.widths)
-        p, chosen = route(logits, self.top_k, self.renormalizes)
-        routed = self.experts(x, chosen)
-        shared = self.shared_expert["down_proj"](gate_up)
-        return (p[..., None] * routed).sum(1).addcmul(gate.sigmoid(), shared)
-
-
-class Experts(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        count, hidden, width = config.num_experts, config.hidden_size, config.moe_intermediate_size
-        self.gate_up_proj = parameter(count, 2 * width, hidden)
-        self.down_proj = parameter(count, hidden, width)
-
-    def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
-        return experts(x, chosen, self.gate_up_proj, self.down_proj)

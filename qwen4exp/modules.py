@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.linear import linear
 
 # cuBLAS and Triton both need this to read and write whole vectors.
@@ -59,9 +60,14 @@ def _cut(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
     return x.split([*sizes, x.shape[dim] - sum(sizes)], dim)[:-1]
 
 
-def parameter(*shape: int) -> nn.Parameter:
+def parameter(*shape: int, is_fp8: bool = False) -> nn.Parameter:
     """On the meta device, like all parameters until `weights.allocate` gives them memory."""
-    return nn.Parameter(torch.empty(shape, device="meta"))
+    return nn.Parameter(torch.empty(shape, dtype=FP8 if is_fp8 else None, device="meta"))
+
+
+def scales(*shape: int) -> Tensor:
+    """Those of an FP8 parameter, whose name they take, with `_scale`. They stay float32."""
+    return nn.Buffer(torch.empty(shape, dtype=torch.float32, device="cpu"))
 
 
 def constant(values: Sequence[int]) -> Tensor:

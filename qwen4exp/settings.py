@@ -9,14 +9,16 @@ import torch
 import graphsplit
 from graphsplit.errors import suggest
 from graphsplit.options import Options
+from qwen4exp.config import Config
 from qwen4exp.errors import Qwen4ExpError, integer, one_of
-from qwen4exp.ops.batch import PER_TOKEN
+from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import why_no_kernels
+from qwen4exp.state import Layout
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_TOKEN_DIMS = dict.fromkeys(
-    ["ids", "positions", "embeddings", *(f"metadata.{name}" for name in PER_TOKEN)], 0
-)
+INDEXER_DTYPES = {"bf16": None, "fp8": FP8}
+"""None stands for the model's own."""
+MOST_DRAFTS = 4
 _SIZE_STEP = 256
 _log = logging.getLogger("qwen4exp")
 
@@ -28,6 +30,8 @@ class Settings:
     device: torch.device = field(
         default_factory=lambda: torch.device("cuda" if torch.cuda.is_available() else "cpu")
     )
+    draft_tokens: int = 0
+    indexer_dtype: str = "bf16"
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 2048
@@ -44,13 +48,20 @@ class Settings:
         self.device = _device(self.device)
         self.max_num_seqs = integer("max_num_seqs", self.max_num_seqs)
         self.max_num_batched_tokens = integer("max_num_batched_tokens", self.max_num_batched_tokens)
+        self.draft_tokens = integer("draft_tokens", self.draft_tokens, 0, MOST_DRAFTS)
+        if self.max_num_batched_tokens < self.width:
+            raise Qwen4ExpError(
+                f"with {self.draft_tokens} draft_tokens, a request's step has {self.width} tokens. "
+                "Raise max_num_batched_tokens to that, or more."
+            )
+        one_of("indexer_dtype", self.indexer_dtype, INDEXER_DTYPES)
         if self.max_model_len is not None:
             self.max_model_len = integer("max_model_len", self.max_model_len, least=2)
         if self.pool_bytes is not None:
             self.pool_bytes = integer("pool_bytes", self.pool_bytes)
         one_of("ple_on_host", self.ple_on_host, (True, False))
         sizes = _capture_sizes(self.max_num_batched_tokens)
-        self.wrap_options = {"graphs": "full", "capture_sizes": sizes, "token_dims": _TOKEN_DIMS}
+        self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
 
     @classmethod
     def parse(cls, **given: Any) -> "Settings":
@@ -71,6 +82,22 @@ class Settings:
         graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # Checks them.
         settings.kernels = _kernels(settings)
         return settings
+
+    def check_against(self, config: Config) -> None:
+        if self.max_model_len is not None:
+            integer("max_model_len", self.max_model_len, 2, config.max_position_embeddings)
+        has_fp8 = config.fp8_experts or config.fp8_table
+        if has_fp8 and self.kernels and (obstacle := why_no_kernels(self.device, [FP8], False)):
+            raise Qwen4ExpError(f"the kernels cannot read these FP8 weights: {obstacle}.")
+
+    def layout(self, config: Config) -> Layout:
+        dtypes = self.dtype, self.recurrent_dtype, INDEXER_DTYPES[self.indexer_dtype]
+        return Layout(config, *dtypes, self.draft_tokens)
+
+    @property
+    def width(self) -> int:
+        """The rows of a decode."""
+        return 1 + self.draft_tokens
 
     @property
     def uses_graphs(self) -> bool:
@@ -98,7 +125,7 @@ def _device(given: Any) -> torch.device:
 
 def _kernels(settings: Settings) -> bool:
     given, device = settings.kernels, settings.device
-    dtypes = settings.dtype, settings.recurrent_dtype
+    dtypes = {settings.dtype, settings.recurrent_dtype, INDEXER_DTYPES[settings.indexer_dtype]}
     obstacle = why_no_kernels(device, dtypes, settings.uses_graphs)
     refusal = f"the kernels cannot run on {device}: {obstacle}."
     if given is None:

@@ -36,11 +36,20 @@ class Part:
 
 
 class Layout:
-    def __init__(self, config: Config, dtype: torch.dtype, recurrent_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dtype: torch.dtype,
+        recurrent_dtype: torch.dtype,
+        indexer_dtype: torch.dtype | None = None,
+        drafts: int = 0,
+    ) -> None:
+        """With `drafts`, the draft layer follows the model's own."""
         self.page_tokens = _INDEX_KEYS_PER_PAGE * config.indexer_compress_ratio
+        self.drafts = drafts
         self.layers = [
-            [*self._parts(config, index, dtype, recurrent_dtype)]
-            for index in range(config.num_hidden_layers)
+            [*self._parts(config, index, dtype, recurrent_dtype, indexer_dtype or dtype)]
+            for index in range(config.num_hidden_layers + bool(drafts))
         ]
         self.slot_bytes, self.page_bytes = (
             sum(part.bytes for parts in self.layers for part in parts if part.block == block)
@@ -66,20 +75,26 @@ class Layout:
         return slots, min(pages, slots * longest) if self.page_bytes else slots * longest
 
     def _parts(
-        self, c: Config, layer: int, dtype: torch.dtype, recurrent_dtype: torch.dtype
+        self,
+        c: Config,
+        layer: int,
+        dtype: torch.dtype,
+        recurrent_dtype: torch.dtype,
+        indexer_dtype: torch.dtype,
     ) -> Iterator[Part]:
         def ring(name: str, reach: int, width: int, dtype: torch.dtype = dtype) -> Part:
-            # The spare row is where a kernel can write while its other programs read.
-            return Part("slot", name, (reach + 1, width), dtype)
+            # The spare rows are where a decode writes. See `ops.history`.
+            return Part("slot", name, (reach + 1 + self.drafts, width), dtype)
 
         if layer in c.ple_layers:
             reach = (c.ple_conv_kernel_size - 1) * c.ngram_size
             yield ring("id_ring", c.ngram_size - 1, 1, torch.int64)
             yield ring("ple_ring", reach, c.hc_count * c.hidden_size)
-        if layer in c.qsa_layers:
+        if c.is_qsa(layer):
             kv_shape = self.page_tokens, 2, c.num_key_value_heads, c.head_dim
             yield Part("page", "kv_cache", kv_shape, dtype)
-            yield Part("page", "index_cache", (_INDEX_KEYS_PER_PAGE, c.indexer_head_dim), dtype)
+            keys_shape = _INDEX_KEYS_PER_PAGE, c.indexer_head_dim
+            yield Part("page", "index_cache", keys_shape, indexer_dtype)
             # Raw keys wait here for the rest of their block, each with its rotary turn.
             yield ring(
                 "index_ring", c.indexer_compress_ratio - 1, c.indexer_head_dim + c.rotary_dim
@@ -88,6 +103,9 @@ class Layout:
             shape = c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
             yield Part("slot", "recurrent", shape, recurrent_dtype)
             yield ring("conv_ring", c.linear_conv_kernel_dim - 1, c.gdn_conv_dim)
+            if self.drafts:
+                update = c.linear_key_head_dim + c.linear_value_head_dim + 1
+                yield Part("slot", "updates", (self.drafts, shape[0], update), torch.float32)
 
 
 class Pool:

@@ -9,24 +9,31 @@ from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import empty_on_host, free_bytes
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.modules import Merged
+from qwen4exp.ops.fp8 import FP8, cast
 from qwen4exp.slicing import ELEMENTS
 
 TABLE = "ngram_embedding.weight"
+SCALE = "_scale"
+"""It follows an FP8 parameter's name, in that of its scales."""
+_FP8_DEVIATION = 64
 
 
 def allocate(
     model: Qwen4Exp, device: torch.device, dtype: torch.dtype, ple_on_host: bool = False
 ) -> None:
-    """Values are left unset. Buffers keep their dtypes: rotary frequencies must stay float32."""
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    on_host = {name for name in shapes if name.endswith(TABLE) and ple_on_host}
-    for place, names in ((device, shapes.keys() - on_host), (torch.device("cpu"), on_host)):
-        _check_room(place, sum(shapes[name].numel() for name in names) * dtype.itemsize)
-    for name, shape in shapes.items():
+    """Values are left unset. FP8 parameters keep their dtype, and so do all buffers."""
+    wanted = {
+        name: torch.empty_like(parameter, dtype=FP8 if parameter.dtype == FP8 else dtype)
+        for name, parameter in model.named_parameters()
+    }
+    on_host = {name for name in wanted if name.endswith(TABLE) and ple_on_host}
+    for place, names in ((device, wanted.keys() - on_host), (torch.device("cpu"), on_host)):
+        _check_room(place, sum(wanted[name].nbytes for name in names))
+    for name, like in wanted.items():
         if name in on_host and device.type == "cuda":
-            memory = empty_on_host(shape, dtype, device)
+            memory = empty_on_host(like.shape, like.dtype, device)
         else:
-            memory = torch.empty_like(model.get_parameter(name), dtype=dtype, device=device)
+            memory = torch.empty_like(like, device=device)
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(memory, requires_grad=False))
     for module in model.modules():
@@ -48,11 +55,14 @@ def randomize(model: Qwen4Exp, seed: int) -> None:
     """A tensor's values depend on the seed, its name and its device; a dtype only rounds them."""
     for name, parameter in model.named_parameters():
         mean, deviation = _distribution(name, parameter)
+        if parameter.dtype == FP8:
+            model.get_buffer(name + SCALE).fill_(deviation / _FP8_DEVIATION)
+            deviation = _FP8_DEVIATION
         generator = torch.Generator(parameter.device)
         generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         for part in parameter.as_strided([parameter.numel()], [1]).split(ELEMENTS):
             drawn = torch.empty_like(part, dtype=torch.float32)
-            part.copy_(drawn.normal_(mean, deviation, generator=generator))
+            part.copy_(cast(drawn.normal_(mean, deviation, generator=generator), part.dtype))
 
 
 def _distribution(name: str, parameter: Tensor) -> tuple[float, float]:

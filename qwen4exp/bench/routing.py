@@ -6,15 +6,19 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 
-from qwen4exp.model import Experts, Qwen4Exp
+from qwen4exp.layers import Experts
+from qwen4exp.model import Qwen4Exp
 
 
 @contextmanager
 def watching_routers(model: Qwen4Exp) -> Iterator[list[Tensor]]:
-    """Lists the [tokens, top_k] choices of each call of each layer, in eager mode."""
+    """Lists the [tokens, top_k] choices of each call of each layer, in eager mode.
+
+    The draft layer is left out.
+    """
     choices: list[Tensor] = []
     with ExitStack() as hooks:
-        for module in model.modules():
+        for module in model.layers.modules():
             if isinstance(module, Experts):
                 hook = module.register_forward_pre_hook(lambda _, args: choices.append(args[1]))
                 hooks.enter_context(hook)

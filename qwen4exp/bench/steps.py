@@ -19,7 +19,6 @@ from qwen4exp.engine.requests import Sampling
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.settings import Settings
-from qwen4exp.state import Layout
 
 Figures = dict[str, Any]
 
@@ -47,7 +46,7 @@ class Workloads:
 
     def options(self, config: Config, settings: Settings) -> dict[str, int]:
         """For an engine that holds just these."""
-        layout = Layout(config, settings.dtype, settings.recurrent_dtype)
+        layout = settings.layout(config)
         slots = max(batch for batch, _ in self.decodes)
         pages = max(
             batch * layout.pages_for(length + _NEW_TOKENS) for batch, length in self.decodes

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.modules import Merged
-from qwen4exp.weights import TABLE
+from qwen4exp.weights import SCALE, TABLE
 
 _OFFICIAL_PREFIX, _TEXT_ONLY_PREFIX = "model.language_model.", "model."
+MTP_PREFIX = "mtp."
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -19,14 +20,19 @@ def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Ten
     stored = stored or {}
     is_text_only = any(name.startswith(_TEXT_ONLY_PREFIX + "layers.") for name in stored)
     prefix = _TEXT_ONLY_PREFIX if is_text_only else _OFFICIAL_PREFIX
-    splits_experts = any(name.startswith(prefix) and ".experts.0." in name for name in stored)
+    # By the first word of their names: the draft layer may have been saved apart from the model.
+    with_single_experts = {name.partition(".")[0] for name in stored if ".experts.0." in name}
 
     views: dict[str, Tensor] = {}
     for own_name, tensor in _unmerged(model):
-        name = own_name if own_name.startswith("lm_head.") else prefix + own_name
+        name = own_name if own_name.startswith(("lm_head.", MTP_PREFIX)) else prefix + own_name
         if name.endswith(TABLE) and name not in stored:
             views |= _table_shards(name, tensor, model.config.split_ngram_parts, stored)
-        elif ".experts." in name and splits_experts:
+        elif name.endswith(TABLE + SCALE) and stored.get(name) == ():
+            views[name] = tensor[0]
+        elif ".experts." in name and (
+            model.config.fp8_experts or name.partition(".")[0] in with_single_experts
+        ):
             views |= _single_experts(name, tensor)
         else:
             views[name] = tensor
@@ -55,10 +61,11 @@ def _table_shards(name: str, table: Tensor, parts: int, stored: Shapes) -> dict[
 
 
 def _single_experts(name: str, stacked: Tensor) -> dict[str, Tensor]:
-    owner, _, kind = name.rpartition(".")
+    owner, _, kind = name.removesuffix(SCALE).rpartition(".")
+    suffix = "weight_scale_inv" if name.endswith(SCALE) else "weight"
     kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
     return {
-        f"{owner}.{index}.{kind}.weight": matrix
+        f"{owner}.{index}.{kind}.{suffix}": matrix
         for index, expert in enumerate(stacked)
         for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True)
     }

@@ -6,20 +6,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
+from torch import Tensor
 
 from qwen4exp.config import Config
 from qwen4exp.engine.prompts import Prompt, checked_prompt
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
-from qwen4exp.engine.sampling import Choice, Choices
+from qwen4exp.engine.sampling import Choice, Outcome
 from qwen4exp.engine.scheduler import Chunk, Scheduler
-from qwen4exp.engine.transfers import upload
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import free_bytes
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.ops.frontier import Frontier
 from qwen4exp.ops.launching import use_kernels
 from qwen4exp.settings import Settings
-from qwen4exp.state import Layout, Pool
+from qwen4exp.state import Pool
 
 _SHARE_OF_FREE_MEMORY = 0.9
 # A step's intermediates, in and out of graphs, as a count of float32 copies of its streams.
@@ -34,8 +35,11 @@ class Engine:
         self.model, self.settings = model, settings
         self.pool, self.max_len = _make_pool(model.config, settings)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
-        self._runner = Runner(model, self.pool, settings, self.max_len)
-        self._choices: Choices | None = None
+        self.frontier = Frontier.empty(self.pool.slots + 1, settings.width, settings.device)
+        self.drafted = self.accepted = 0
+        """Counts of drafts, but for those past a request's length limit."""
+        self._runner = Runner(model, self.pool, self.frontier, settings, self.max_len)
+        self._outcome: Outcome | None = None
         with self._own_modes():
             self._runner.warm_up()
         self.drain()
@@ -55,20 +59,22 @@ class Engine:
         """Queue a call of the model, then take the tokens of the call before it.
 
         So the host prepares a step while the device runs the last one. A request that meets a stop
-        token has then been given one more row, which is harmless: the device works in order.
+        token has then been given one more step, which is harmless: the device works in order.
 
         If this raises, the running requests' state is lost: cancel them.
         """
         chunks = self.scheduler.next_batch()
-        chunks.sort(key=lambda chunk: (chunk.length > 1, not chunk.is_on_device))
-        last, self._choices = self._choices, None
+        last, self._outcome = self._outcome, None
         if chunks:
             with self._own_modes():
-                self._choices = self._compute(chunks, last)
-        if last is not None:
-            for request, choice in zip(last.requests, last.wait(), strict=True):
-                if request.finish_reason is None:
-                    self._extend(request, choice)
+                self._outcome = self._compute(chunks)
+        for request, choices in (last.wait() if last else {}).items():
+            request.awaited -= 1
+            if request.finish_reason is None:
+                self._extend(request, choices)
+        for chunk in chunks:
+            if chunk.chooses and chunk.request.needs_no_step:
+                self.scheduler.remove(chunk.request)
 
     def drain(self) -> None:
         """Wait for all that is queued, so that the next step may use another CUDA stream."""
@@ -88,38 +94,39 @@ class Engine:
         ):
             yield
 
-    def _compute(self, chunks: Sequence[Chunk], last: Choices | None) -> Choices | None:
-        hidden = self._runner.run(chunks, last)
-        last_rows: dict[Request, int] = {}
+    def _compute(self, chunks: Sequence[Chunk]) -> Outcome | None:
+        hidden, outcome = self._runner.run(chunks)
         for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
             request = chunk.request
-            request.computed = chunk.end
+            request.awaited += chunk.chooses
             if request.logits is not None:
-                parts = hidden[end - chunk.length : end].split(_LOGIT_ROWS_AT_ONCE)
-                request.logits += [self.model.logits(part).cpu() for part in parts]
-            if request.computed == request.limit:
-                self._finish(request, "length")
-            elif request.computed == request.length:
-                last_rows[request] = end - 1
-                request.chosen += 1
-                if request.length == request.limit:
-                    self.scheduler.remove(request)
-        if not last_rows:
-            return None
-        if len(last_rows) < len(hidden):
-            hidden = hidden[upload([*last_rows.values()], hidden.device)]
-        return Choices(self.model.logits(hidden), [*last_rows])
+                request.logits += self._logits(chunk, hidden[end - chunk.length : end])
+            if not chunk.is_decode:
+                request.computed = chunk.end
+                if request.computed == request.limit:
+                    self._finish(request, "length")
+        return outcome
 
-    def _extend(self, request: Request, choice: Choice) -> None:
-        if not math.isfinite(choice.logprob):
-            return self._finish(request, "not finite")
-        request.tokens.append(choice.token)
-        request.logprobs.append(choice.logprob)
-        request.top_logprobs.append(choice.top_logprobs)
-        if choice.token in request.sampling.stop_ids:
-            self._finish(request, "stop")
-        elif len(request.tokens) == request.limit:
-            self._finish(request, "length")
+    def _logits(self, chunk: Chunk, hidden: Tensor) -> list[Tensor]:
+        if chunk.is_decode:
+            hidden = hidden[: 1 + int(self.frontier.accepted[chunk.request.slot])]
+        return [self.model.logits(part).cpu() for part in hidden.split(_LOGIT_ROWS_AT_ONCE)]
+
+    def _extend(self, request: Request, choices: Sequence[Choice]) -> None:
+        if request.logprobs:  # A first token comes from the prompt's step, which has no drafts.
+            room = request.limit - len(request.tokens)
+            self.drafted += min(self.settings.draft_tokens, room)
+            self.accepted += min(len(choices) - 1, room)
+        for choice in choices:
+            if not math.isfinite(choice.logprob):
+                return self._finish(request, "not finite")
+            request.tokens.append(choice.token)
+            request.logprobs.append(choice.logprob)
+            request.top_logprobs.append(choice.top_logprobs)
+            if choice.token in request.sampling.stop_ids:
+                return self._finish(request, "stop")
+            if len(request.tokens) == request.limit:
+                return self._finish(request, "length")
 
     def _finish(self, request: Request, reason: str) -> None:
         request.finish_reason = reason
@@ -128,7 +135,7 @@ class Engine:
 
 def _make_pool(config: Config, settings: Settings) -> tuple[Pool, int]:
     """Also returns the length of the longest request that it serves."""
-    layout = Layout(config, settings.dtype, settings.recurrent_dtype)
+    layout = settings.layout(config)
     wanted = settings.max_model_len or config.max_position_embeddings
     tokens = max(settings.max_num_batched_tokens, _WORKSPACE_MIN_TOKENS)
     workspace = _WORKSPACE_COPIES * tokens * config.hc_count * config.hidden_size * 4

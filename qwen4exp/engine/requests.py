@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qwen4exp.engine.prompts import Prompt
 from qwen4exp.errors import integer, number
+from qwen4exp.ops.sampling import SEED_BITS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,9 @@ class Request:
     """If a list, it is given the logits of every row that is computed."""
 
     computed: int = 0
-    chosen: int = 0
-    """How many new tokens the device has been asked for. The last may not be in `tokens` yet."""
+    """How many of the prompt's tokens the device has been given."""
+    awaited: int = 0
+    """How many steps the host has yet to read. Each adds at least one token."""
     slot: int = 0
     pages: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -50,23 +52,22 @@ class Request:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
-        # Its own stream of numbers, so that its draws do not depend on its neighbours.
         seed = self.sampling.seed
         if seed is None and self.sampling.temperature:
             seed = int(torch.randint(2**62, ()))
-        self.random = random.Random(int(seed or 0))
+        self.seed = random.Random(int(seed or 0)).getrandbits(SEED_BITS)
         positions = self.prompt.positions
         self._given_positions = [] if positions is None else positions.T.tolist()
-        self._shift = 0 if positions is None else int(positions.max()) + 1 - len(self.tokens)
+        self.shift = 0 if positions is None else int(positions.max()) + 1 - len(self.tokens)
+        """A new token's position, less its index."""
 
     @property
-    def length(self) -> int:
-        return len(self.prompt.token_ids) + self.chosen
+    def needs_no_step(self) -> bool:
+        return len(self.tokens) + self.awaited >= self.limit
 
     @property
     def generated(self) -> list[int]:
         return self.tokens[len(self.prompt.token_ids) :]
 
     def position(self, index: int) -> list[int]:
-        is_given = index < len(self._given_positions)
-        return self._given_positions[index] if is_given else [index + self._shift] * 3
+        return self._given_positions[index] if self._given_positions else [index] * 3

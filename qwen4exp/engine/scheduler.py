@@ -12,25 +12,31 @@ from qwen4exp.state import Pool
 
 
 class Chunk(NamedTuple):
-    """The tokens of a request from `start` up to `end`."""
+    """The tokens of a request from `start` up to `end`.
+
+    Those of a decode count from the request's newest token, whose index only the device knows.
+    """
 
     request: Request
     start: int
     end: int
+    is_decode: bool = False
 
     @property
     def length(self) -> int:
         return self.end - self.start
 
     @property
-    def is_on_device(self) -> bool:
-        """Its one token is the last step's choice, which the host has not seen."""
-        return self.end > len(self.request.tokens)
+    def chooses(self) -> bool:
+        """New tokens follow it."""
+        prompt = len(self.request.prompt.token_ids)
+        return self.is_decode or self.end == prompt < self.request.limit
 
 
 class Scheduler:
     def __init__(self, pool: Pool, step_tokens: int) -> None:
         self._pages_for, self._step_tokens = pool.layout.pages_for, step_tokens
+        self._width = 1 + pool.layout.drafts
         # Stacks: on a CPU, memory that is never used is never committed.
         self.free_slots = list(range(pool.slots, 0, -1))
         self.free_pages = list(range(pool.pages, 0, -1))
@@ -43,8 +49,12 @@ class Scheduler:
         room = self._step_tokens
         while room and (len(chunks) < len(self.running) or self._admit()):
             request = self.running[len(chunks)]
-            end = min(request.length, request.computed + room)
-            chunks.append(Chunk(request, request.computed, end))
+            if left := len(request.prompt.token_ids) - request.computed:
+                chunks.append(Chunk(request, request.computed, request.computed + min(left, room)))
+            elif self._width <= room:
+                chunks.append(Chunk(request, 0, self._width, is_decode=True))
+            else:
+                break
             room -= chunks[-1].length
         return chunks
 

@@ -1,6 +1,6 @@
 """QSA's attention: each row attends to the tokens of its chosen blocks, and to its tail.
 
-A program gathers one row's tokens for the heads that share them. Singles are few, so their tokens
+A program gathers one row's tokens for the heads that share them. Decodes are few, so their tokens
 are split among programs and merged. A prefill in a short context does better to sweep all its pages
 for several rows at once, and mask out what each has not chosen.
 """
@@ -12,7 +12,7 @@ from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.tiles import at, dot, read, read_float, rounded, span, take_turn
 
-_GATHER_SINGLES = Tiles(cols=64, warps=4, stages=2)
+_GATHER_DECODES = Tiles(cols=64, warps=4, stages=2)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
 _SWEEP = Tiles(128, 64, warps=8, stages=2)
 _MERGE = Tiles(64, 64)
@@ -246,7 +246,7 @@ def attend_triton(
     ratio: int,
     gate: Tensor | None = None,
 ) -> None:
-    """The rows must all be singles, or all be of prefills. The sigmoid of a `gate` scales `out`."""
+    """The rows must all be of one kind of request. The sigmoid of a `gate` scales `out`."""
     (_, heads, dim), (_, page_tokens, _, kv_heads, _), (count, kept) = (
         q.shape,
         cache.shape,
@@ -254,8 +254,8 @@ def attend_triton(
     )
     group, views = heads // kv_heads, batch.views()
     sizes, where = (group, dim, page_tokens, ratio), (views, batch.prefills, rows.start)
-    if rows.start < batch.singles:
-        tiles = _GATHER_SINGLES.fitted(q)
+    if rows.start < batch.decode_rows:
+        tiles = _GATHER_DECODES.fitted(q)
         most = min(_MERGE.rows, ceil_div((kept + 1) * ratio - 1, tiles.cols))
         splits = min(most, ceil_div(_PROGRAMS, count * kv_heads))
         parts = q.new_empty(count * splits, heads, dim, dtype=torch.float32)

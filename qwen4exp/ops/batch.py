@@ -27,8 +27,9 @@ class BatchViews(NamedTuple):
 class Batch(NamedTuple):
     """The metadata of a call. Its tensors are int32, on the device.
 
-    Requests with one row, *singles*, come first. Each of the others, *prefills*, has its rows
-    together and in order. In a full graph, padding rows follow, which may hold anything.
+    Each request has its rows together and in order. *Decodes* come first, with `width` rows each,
+    and then *prefills*, with any number. In a full graph, padding rows follow, which may hold
+    anything.
     """
 
     slots: Tensor
@@ -43,19 +44,27 @@ class Batch(NamedTuple):
     """Of all prefills together. It sizes launches, which must not wait for the device."""
     prefill_context: int = 0
     """The most tokens that a prefill's request has after this call."""
+    width: int = 1
+    """A decode's rows are its newest token, and then drafts, which may turn out to be wrong."""
+    accepted: Tensor | None = None
+    """[slots]: with drafts, how many of those in each slot's last call were right."""
 
     @property
     def prefills(self) -> int:
         return len(self.prefill_starts) - 1
 
     @property
-    def singles(self) -> int:
+    def decode_rows(self) -> int:
         """With the padding rows."""
         return len(self.slots) - self.prefill_rows
 
     @property
+    def decodes(self) -> int:
+        """With as many as fit in the padding rows."""
+        return self.decode_rows // self.width
+
+    @property
     def is_decode(self) -> bool:
-        """Every request has one row. That may be a prompt's: a first token shows by its index."""
         return not self.prefill_rows
 
     def prefill_bounds(self) -> list[int]:
@@ -70,8 +79,8 @@ class Batch(NamedTuple):
         )
 
     def pages_in_reach(self, rows: slice, page_tokens: int) -> int:
-        """A bound for rows of one kind. That of singles is fixed, since a graph may hold it."""
-        if rows.start < self.singles:
+        """A bound for rows of one kind. That of decodes is fixed, since a graph may hold it."""
+        if rows.start < self.decode_rows:
             return self.page_table.shape[1]
         # Workspaces that grew with every chunk of a long prompt would pile up in torch's cache.
         return 1 << (ceil_div(self.prefill_context, page_tokens) - 1).bit_length()
@@ -91,7 +100,7 @@ def current_batch() -> Batch:
 
 @inline
 def start_of(batch: tl.tuple, prefill: tl.tensor) -> tl.tensor:
-    """That of the first is the count of singles, and that past the last the count of real rows."""
+    """That of the first is where the decodes end, and that past the last where real rows do."""
     return tl.load(at(batch.prefill_starts, prefill))
 
 
@@ -110,14 +119,14 @@ def work_item(
     Prefill `p` has the items from `rows before it // ROWS + p` on. That wastes at most one for each
     prefill, and needs no running sum, so a program finds its own by bisection.
     """
-    singles = start_of(batch, 0)
-    low, high, start = prefills * 0, prefills, singles
+    base = start_of(batch, 0)
+    low, high, start = prefills * 0, prefills, base
     while high - low > 1:
         middle = (low + high) // 2
         its_start = start_of(batch, middle)
-        if (its_start - singles) // ROWS + middle <= item:
+        if (its_start - base) // ROWS + middle <= item:
             low, start = middle, its_start
         else:
             high = middle
-    first = start + (item - (start - singles) // ROWS - low) * ROWS
+    first = start + (item - (start - base) // ROWS - low) * ROWS
     return first, tl.minimum(first + ROWS, start_of(batch, low + 1))

@@ -17,12 +17,19 @@ _TILES = Tiles(64, 64, warps=4, stages=2)
 
 def delta_step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One token of each request: [requests, heads, ...] -> the outputs and the new states."""
-    state = state * log_decay.exp()[..., None, None]
-    correction = beta[..., None] * (v - torch.einsum("rhkv,rhk->rhv", state, k))
-    state = state + k[..., None] * correction[..., None, :]
-    return torch.einsum("rhkv,rhk->rhv", state, q), state
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One token of each request: [requests, heads, ...] -> outputs, new states and updates."""
+    decay = log_decay.exp()[..., None]
+    recalled = torch.einsum("rhkv,rhk->rhv", state * decay[..., None], k)
+    update = torch.cat([k, beta[..., None] * (v - recalled), decay], -1)
+    state = updated(state, update)
+    return torch.einsum("rhkv,rhk->rhv", state, q), state, update
+
+
+def updated(state: Tensor, update: Tensor) -> Tensor:
+    """An update is all that a token does to a state: its key, its correction and its decay."""
+    k, correction, decay = update.split([*state.shape[-2:], 1], -1)
+    return state * decay[..., None] + k[..., None] * correction[..., None, :]
 
 
 def delta_chunk(

@@ -5,11 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
+from qwen4exp.ops.fp8 import BLOCK, dequantized
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
 from qwen4exp.ops.tiles import (
     add_products,
     at,
     below,
+    dot,
     no_products,
     read,
     rounded,
@@ -32,6 +34,18 @@ _DOWN = {
     16: Tiles(cols=64, depth=128, warps=4, stages=4),
     256: Tiles(cols=128, depth=64, warps=4, stages=3),
     torch.inf: Tiles(cols=256, depth=64, warps=8, stages=4),
+}
+_FP8_GATE_UP = {
+    1: Tiles(1, 4, 128, 1),
+    16: Tiles(16, 64, 128, 4, 4, variant=1),
+    256: Tiles(64, 64, 128, 4, 3, variant=1),
+    torch.inf: Tiles(128, 128, 64, 8, 4, variant=1),
+}
+_FP8_DOWN = {
+    1: Tiles(cols=16, depth=128, warps=4),
+    16: Tiles(cols=64, depth=128, warps=4, stages=4, variant=1),
+    256: Tiles(cols=128, depth=64, warps=4, stages=3, variant=1),
+    torch.inf: Tiles(cols=256, depth=64, warps=8, stages=4, variant=1),
 }
 _SORT = Tiles(cols=8192, warps=16)
 _UNSORTED_TOKENS = 16
@@ -56,19 +70,33 @@ def tile_by_expert(chosen: Tensor, expert_count: int, tile_rows: int) -> tuple[T
     return rows.scatter(0, order, rows).view(chosen.shape), owners
 
 
-def experts_reference(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def experts_reference(
+    x: Tensor,
+    chosen: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_scales: Tensor | None,
+    down_scales: Tensor | None,
+) -> Tensor:
     """[tokens, hidden] and [tokens, top_k] -> each chosen expert's output: [tokens, top_k, hidden].
 
     `gate_up` is [experts, 2 * width, hidden], and `down` [experts, hidden, width]. A token's
-    experts are distinct.
+    experts are distinct. FP8 weights have float32 scales, in which the gate's blocks come first.
     """
+
+    def transposed(weight: Tensor, scales: Tensor | None, owners: Tensor, parts: int) -> Tensor:
+        if scales is None:
+            return weight[owners].mT
+        matrices, scales = (each[owners].unflatten(1, (parts, -1)) for each in (weight, scales))
+        return dequantized(matrices, scales, x.dtype).flatten(1, 2).mT
+
     tile_rows = max(1, ceil_div(chosen.numel(), len(down)))
     rows, owners = tile_by_expert(chosen, len(down), tile_rows)
     tiles = x.new_zeros(len(owners), tile_rows, x.shape[1])
     tiles.flatten(0, 1)[rows] = x[:, None]
     for some in slices(len(owners), gate_up[0].numel()):
-        gate, up = (tiles[some] @ gate_up[owners[some]].mT).chunk(2, -1)
-        tiles[some] = (F.silu(gate) * up) @ down[owners[some]].mT
+        gate, up = (tiles[some] @ transposed(gate_up, gate_up_scales, owners[some], 2)).chunk(2, -1)
+        tiles[some] = (F.silu(gate) * up) @ transposed(down, down_scales, owners[some], 1)
     return tiles.flatten(0, 1)[rows]
 
 
@@ -137,10 +165,57 @@ def _unsorted_item(
         return tl.where(is_first, expert, -1), choices
 
 
+@inline
+def _accumulate(
+    total: tl.tensor,
+    inputs: tl.tensor,
+    weight: tl.tuple,
+    scales: tl.tuple,
+    expert: tl.tensor,
+    first: tl.tensor,
+    start: tl.tensor,
+    mask: tl.tensor,
+    PART: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tl.tensor:
+    COLS: tl.constexpr = mask.shape[0]
+    DEPTH: tl.constexpr = mask.shape[1]
+    cols, inner = first + tl.arange(0, COLS)[:, None], start + tl.arange(0, DEPTH)[None, :]
+    weights = read(at(weight, expert, PART * OUTPUTS + cols, inner), mask)
+    if scales is not None:
+        LAST: tl.constexpr = (OUTPUTS - 1) // BLOCK
+        block_row = PART * (LAST + 1) + (
+            first // BLOCK if COLS <= BLOCK else tl.minimum(cols // BLOCK, LAST)
+        )
+        block_col = start // BLOCK if DEPTH <= BLOCK else tl.minimum(inner, INPUTS - 1) // BLOCK
+        scale = tl.load(at(scales, expert, block_row, block_col))
+        if VARIANT >= 4:
+            weights = weights.to(tl.float16)
+            inputs = inputs.to(tl.float16)
+        elif VARIANT >= 2:
+            weights = weights.to(tl.float32).to(inputs.dtype)
+        else:
+            weights = weights.to(tl.float32) * scale
+            if inputs.shape[0] > 1:
+                weights = weights.to(inputs.dtype)
+    if VARIANT == 0:
+        return add_products(total, inputs, weights)
+    elif VARIANT == 1:
+        return dot(weights, tl.trans(inputs), total)
+    elif VARIANT % 2 == 0:
+        return total + dot(inputs, tl.trans(weights)) * scale
+    else:
+        return total + dot(weights, tl.trans(inputs)) * scale
+
+
 @Kernel
 def _expert_products(
     x: tl.tuple,
     weight: tl.tuple,
+    scales: tl.tuple,
     out: tl.tuple,
     chosen: tl.tuple,
     order: tl.tuple,
@@ -150,15 +225,18 @@ def _expert_products(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
     """`out` has a row for each choice. So has `x`, except in the first, `GATED`, product."""
     take_turn()
     # Neighbouring programs share their rows of `x`, and then their expert.
     BLOCKS: tl.constexpr = (OUTPUTS + COLS - 1) // COLS
-    item, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + tl.arange(0, COLS)
+    item, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS
+    cols = first + tl.arange(0, COLS)
     if order is None:
         expert, choices = _unsorted_item(chosen, item, tokens, TOP_K, ROWS)
     else:
@@ -168,15 +246,45 @@ def _expert_products(
     rows = (choices // TOP_K if GATED else choices)[:, None]
     is_row, is_col = choices[:, None] >= 0, below(cols, OUTPUTS, COLS)
     total, up = no_products(ROWS, COLS, DEPTH), no_products(ROWS, COLS, DEPTH)
+    if VARIANT % 2 == 1:
+        total, up = tl.trans(total), tl.trans(up)
     for start in range(0, INPUTS, DEPTH):
         inner = start + tl.arange(0, DEPTH)[None, :]
         is_inner = below(inner, INPUTS, DEPTH)
         inputs, mask = read(at(x, rows, inner), is_row & is_inner), is_col[:, None] & is_inner
-        weights = read(at(weight, expert, cols[:, None], inner), mask)
+        total = _accumulate(
+            total,
+            inputs,
+            weight,
+            scales,
+            expert,
+            first,
+            start,
+            mask,
+            0,
+            OUTPUTS,
+            INPUTS,
+            BLOCK,
+            VARIANT,
+        )
         if GATED:
-            up_weights = read(at(weight, expert, OUTPUTS + cols[:, None], inner), mask)
-            up = add_products(up, inputs, up_weights)
-        total = add_products(total, inputs, weights)
+            up = _accumulate(
+                up,
+                inputs,
+                weight,
+                scales,
+                expert,
+                first,
+                start,
+                mask,
+                1,
+                OUTPUTS,
+                INPUTS,
+                BLOCK,
+                VARIANT,
+            )
+    if VARIANT % 2 == 1:
+        total, up = tl.trans(total), tl.trans(up)
     result = summed(total, ROWS)
     if GATED:
         result = silu(result) * summed(up, ROWS)
@@ -185,11 +293,18 @@ def _expert_products(
     )
 
 
-def experts_triton(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def experts_triton(
+    x: Tensor,
+    chosen: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_scales: Tensor | None,
+    down_scales: Tensor | None,
+) -> Tensor:
     """A choice of -1 is skipped, and its output is left unset."""
     (tokens, top_k), (expert_count, hidden, width) = chosen.shape, down.shape
-    first = tiles_for(_GATE_UP, tokens, x)
-    second = tiles_for(_DOWN, tokens, x)._replace(rows=first.rows)
+    tables = (_GATE_UP, _DOWN) if down_scales is None else (_FP8_GATE_UP, _FP8_DOWN)
+    first, second = (tiles_for(table, tokens, x) for table in tables)
     order = items = None
     item_count = choices = tokens * top_k
     if tokens > min(_UNSORTED_TOKENS, first.rows):
@@ -198,14 +313,18 @@ def experts_triton(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> 
         tiles = _SORT._replace(rows=first.rows)
         _sort_choices((expert_count,), tiles, chosen, order, items, choices, item_count, top_k)
 
-    def product(x: Tensor, weight: Tensor, outputs: int, tiles: Tiles, gated: bool) -> Tensor:
+    def product(
+        x: Tensor, weight: Tensor, scales: Tensor | None, tiles: Tiles, gated: bool
+    ) -> Tensor:
+        outputs = width if gated else hidden
         out, grid = x.new_empty(choices, outputs), (item_count * ceil_div(outputs, tiles.cols),)
-        sizes = tokens, top_k, outputs, x.shape[1]
-        _expert_products(grid, tiles, x, weight, out, chosen, order, items, *sizes, gated)
+        tensors, sizes = (x, weight, scales, out, chosen, order, items), (outputs, x.shape[1])
+        _expert_products(grid, tiles, *tensors, tokens, top_k, *sizes, gated, BLOCK)
         return out
 
-    inner = product(x, gate_up, width, first, gated=True)
-    return product(inner, down, hidden, second, gated=False).view(tokens, top_k, hidden)
+    inner = product(x, gate_up, gate_up_scales, first, gated=True)
+    out = product(inner, down, down_scales, second._replace(rows=first.rows), gated=False)
+    return out.view(tokens, top_k, hidden)
 
 
 experts = torch.library.custom_op(

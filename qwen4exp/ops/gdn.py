@@ -1,6 +1,9 @@
 """Gated delta net: a causal conv, the delta rule, and a gated norm.
 
-A single does all three in one launch, with one head's whole state in a program.
+A decode does all three in one launch, with one head's whole state in a program.
+
+A state cannot be rolled back, so drafts never reach the stored one. Each leaves its update beside
+it, which is far smaller than a copy, and the next call first applies those that were accepted.
 """
 
 import itertools
@@ -11,14 +14,15 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.batch import current_batch, place_of, start_of
-from qwen4exp.ops.delta import delta_chunk, delta_prefills, delta_step, rates
+from qwen4exp.ops.delta import delta_chunk, delta_prefills, delta_step, rates, updated
 from qwen4exp.ops.history import causal_conv, convolved, remember, remember_prefills
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
 from qwen4exp.ops.norm import rms
-from qwen4exp.ops.tiles import at, read_float, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
 
 _CHUNK = 64
 _STEP = Tiles(warps=4)
+_STEP_WITH_DRAFTS = Tiles(warps=8)
 _CONV = Tiles(16, warps=2)
 _NORM = Tiles(16)
 
@@ -34,12 +38,14 @@ def gdn_reference(
     norm_weight: Tensor,
     conv_ring: Tensor,
     recurrent: Tensor,
+    updates: Tensor | None,
     gate_type: str,
     eps: float,
 ) -> Tensor:
     """[tokens, q + k + v], the gate `z` and twice [tokens, heads] -> like `z`.
 
     `z` is [tokens, heads, value_dim], and `recurrent` [slots, heads, key_dim, value_dim].
+    With drafts, `updates` is float32 [slots, drafts, heads, key_dim + value_dim + 1].
     """
     batch = current_batch().without_padding()
     _, heads, key_dim, value_dim = recurrent.shape
@@ -54,11 +60,24 @@ def gdn_reference(
         is_first = (batch.indices[rows] == 0).view(-1, 1, 1, 1)
         return recurrent[batch.slots[rows]].float().masked_fill(is_first, 0)
 
+    def as_stored(state: Tensor) -> Tensor:
+        return state.to(recurrent.dtype).float()
+
     out, bounds = v.new_empty(len(qkv), heads, value_dim), batch.prefill_bounds()
-    if bounds[0]:
-        rows = slice(bounds[0])
-        out[rows], state = delta_step(states_before(rows), *(x[rows] for x in inputs))
-        recurrent[batch.slots[rows]] = state.to(recurrent.dtype)
+    if end := batch.decodes * batch.width:
+        rows, *drafts = (slice(offset, end, batch.width) for offset in range(batch.width))
+        slots, state = batch.slots[rows], states_before(rows)
+        for draft in range(len(drafts)):
+            assert updates is not None
+            assert batch.accepted is not None
+            is_accepted = (batch.accepted[slots] > draft).view(-1, 1, 1, 1)
+            state = as_stored(updated(state, updates[slots, draft])).where(is_accepted, state)
+        out[rows], state, _ = delta_step(state, *(x[rows] for x in inputs))
+        recurrent[slots] = state.to(recurrent.dtype)
+        for draft, rows in enumerate(drafts):
+            assert updates is not None
+            step = delta_step(as_stored(state), *(x[rows] for x in inputs))
+            out[rows], state, updates[slots, draft] = step
     for start, end in itertools.pairwise(bounds):
         first_row = slice(start, start + 1)
         state = states_before(first_row)[0]
@@ -89,6 +108,12 @@ def _gated_norm(
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + EPS) * weight * gate
 
 
+@inline
+def _corrected(decayed: tl.tensor, k: tl.tensor, correction: tl.tensor) -> tl.tensor:
+    """Spelt out, so that an update rounds alike when it is made and when it is applied again."""
+    return tl.fma(k[:, None], correction[None, :], decayed)
+
+
 @Kernel
 def _gdn_step(
     qkv: tl.tuple,
@@ -101,8 +126,11 @@ def _gdn_step(
     norm_weight: tl.tuple,
     ring: tl.tuple,
     recurrent: tl.tuple,
+    updates: tl.tuple,
+    accepted: tl.tuple,
     out: tl.tuple,
     batch: tl.tuple,
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -112,7 +140,7 @@ def _gdn_step(
     SIGMOID: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
-    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    first, head = tl.program_id(0) // HEADS * WIDTH, tl.program_id(0) % HEADS
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     dims, part = span(max(KEY_DIM, VALUE_DIM)), tl.arange(0, 4)[:, None]
     is_key, is_value = dims < KEY_DIM, dims < VALUE_DIM
@@ -124,30 +152,56 @@ def _gdn_step(
         tl.where(part < 2, is_key[None, :], (part == 2) & is_value),
     )
     take_turn()
-    slot, index = place_of(batch, row)
-    is_real = row < start_of(batch, 0)
+    slot, index = place_of(batch, first)
+    is_real = first < start_of(batch, 0)
     if not is_real:
         return
     place = at(recurrent, slot, head, dims[:, None], dims[None, :])
     is_state = is_key[:, None] & is_value[None, :]
     state = read_float(place, is_state & (index > 0))
-    gate = read_float(at(z, row, head, dims), is_value)
     weight = read_float(at(norm_weight, dims), is_value)
-    log_decay, beta = rates(a, b, a_log, dt_bias, row, head, is_real)
-    x = convolved(qkv, conv_weight, ring, batch, row, cols, is_real, is_col, TAPS, 1, LENGTH, True)
-    remember(qkv, ring, batch, row, cols, is_col & ((part == 2) | (head % GROUP == 0)), LENGTH)
-    x = tl.trans(tl.where(part < 2, _unit(x), x)).reshape(dims.shape[0], 2, 2)
-    q_and_v, k_and_nothing = tl.split(x)
-    q, v = tl.split(q_and_v)
-    k, _ = tl.split(k_and_nothing)
+    # No load can be moved past a store, so all come first, and wait for memory together.
+    inputs: tl.tuple = ()
+    for step in tl.static_range(WIDTH):
+        row = first + step
+        gate = read_float(at(z, row, head, dims), is_value)
+        log_decay, beta = rates(a, b, a_log, dt_bias, row, head, is_real)
+        x = convolved(
+            qkv, conv_weight, ring, batch, row, cols, is_real, is_col, TAPS, 1, LENGTH, step
+        )
+        inputs += ((x, gate, tl.exp(log_decay), beta),)
+    for draft in tl.static_range(WIDTH - 1):
+        applies = draft < tl.load(at(accepted, slot))
+        k = read(at(updates, slot, draft, head, dims), applies & is_key)
+        correction = read(at(updates, slot, draft, head, KEY_DIM + dims), applies & is_value)
+        decay = tl.load(at(updates, slot, draft, head, KEY_DIM + VALUE_DIM), applies, 1)
+        state = rounded(_corrected(state * decay, k, correction), recurrent).to(tl.float32)
+    for step in tl.static_range(WIDTH):
+        is_own = is_col & ((part == 2) | (head % GROUP == 0))
+        remember(qkv, ring, batch, first + step, cols, is_own, LENGTH)
+    if WIDTH > 1:
+        tl.debug_barrier()  # The updates have been read.
 
-    state *= tl.exp(log_decay)
-    correction = beta * (v - tl.sum(state * k[:, None], 0))
-    state += k[:, None] * correction[None, :]
-    tl.store(place, rounded(state, recurrent), is_state)
-    result = tl.sum(state * q[:, None], 0) * KEY_DIM**-0.5
-    result = _gated_norm(result, gate, weight, VALUE_DIM, SIGMOID, EPS)
-    tl.store(at(out, row, head, dims), rounded(result, out), is_value)
+    for step in tl.static_range(WIDTH):
+        x, gate, decay, beta = inputs[step]
+        x = tl.trans(tl.where(part < 2, _unit(x), x)).reshape(dims.shape[0], 2, 2)
+        q_and_v, k_and_nothing = tl.split(x)
+        q, v = tl.split(q_and_v)
+        k, _ = tl.split(k_and_nothing)
+
+        state *= decay
+        correction = beta * (v - tl.sum(state * k[:, None], 0))
+        state = _corrected(state, k, correction)
+        if step == 0:
+            tl.store(place, rounded(state, recurrent), is_state)
+        else:
+            tl.store(at(updates, slot, step - 1, head, dims), k, is_key)
+            tl.store(at(updates, slot, step - 1, head, KEY_DIM + dims), correction, is_value)
+            tl.store(at(updates, slot, step - 1, head, KEY_DIM + VALUE_DIM), decay)
+        result = tl.sum(state * q[:, None], 0) * KEY_DIM**-0.5
+        result = _gated_norm(result, gate, weight, VALUE_DIM, SIGMOID, EPS)
+        tl.store(at(out, first + step, head, dims), rounded(result, out), is_value)
+        state = rounded(state, recurrent).to(tl.float32)
 
 
 @Kernel
@@ -157,7 +211,7 @@ def _gdn_conv(
     ring: tl.tuple,
     out: tl.tuple,
     batch: tl.tuple,
-    singles: tl.int32,
+    decode_rows: tl.int32,
     tokens: tl.int32,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -171,7 +225,7 @@ def _gdn_conv(
     take_turn()
     ALL: tl.constexpr = 2 * KEY_HEADS + HEADS
     head = tl.program_id(0) % ALL
-    rows = singles + tl.program_id(0) // ALL * ROWS + tl.arange(0, ROWS)[:, None]
+    rows = decode_rows + tl.program_id(0) // ALL * ROWS + tl.arange(0, ROWS)[:, None]
     dims, value_head = span(max(KEY_DIM, VALUE_DIM))[None, :], tl.maximum(head - 2 * KEY_HEADS, 0)
     cols = (head - value_head) * KEY_DIM + value_head * VALUE_DIM + dims
     is_row, is_col = rows < tokens, dims < tl.where(head < 2 * KEY_HEADS, KEY_DIM, VALUE_DIM)
@@ -186,7 +240,7 @@ def _gdn_norm(
     x: tl.tuple,
     z: tl.tuple,
     weight: tl.tuple,
-    singles: tl.int32,
+    decode_rows: tl.int32,
     tokens: tl.int32,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -195,7 +249,7 @@ def _gdn_norm(
     ROWS: tl.constexpr,
 ) -> None:
     take_turn()
-    pairs = singles * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    pairs = decode_rows * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, heads, dims = pairs // HEADS, pairs % HEADS, span(DIM)[None, :]
     place, mask = at(x, rows, heads, dims), (rows < tokens) & (dims < DIM)
     gate, factors = (
@@ -217,6 +271,7 @@ def gdn_triton(
     norm_weight: Tensor,
     conv_ring: Tensor,
     recurrent: Tensor,
+    updates: Tensor | None,
     gate_type: str,
     eps: float,
 ) -> Tensor:
@@ -225,26 +280,27 @@ def gdn_triton(
     key_heads = (width - heads * value_dim) // (2 * key_dim)
     sizes = heads, key_heads, key_dim, value_dim, conv_weight.shape[2], conv_ring.shape[1]
     gating, rate_inputs = (gate_type == "sigmoid", eps), (a, b, a_log, dt_bias)
-    singles, views = batch.singles, batch.views()
+    decode_rows, views = batch.decode_rows, batch.views()
 
-    tensors = qkv, z, *rate_inputs, conv_weight, norm_weight, conv_ring, recurrent, out
-    _gdn_step((singles * heads,), _STEP, *tensors, views, *sizes, *gating)
+    tensors = qkv, z, *rate_inputs, conv_weight, norm_weight, conv_ring, recurrent, updates
+    grid, tiles = (batch.decodes * heads,), _STEP if batch.width == 1 else _STEP_WITH_DRAFTS
+    _gdn_step(grid, tiles, *tensors, batch.accepted, out, views, batch.width, *sizes, *gating)
     if batch.is_decode:
         return out
 
     mixed = qkv.new_empty(qkv.shape)
     grid = (ceil_div(batch.prefill_rows, _CONV.rows) * (2 * key_heads + heads),)
-    _gdn_conv(grid, _CONV, qkv, conv_weight, conv_ring, mixed, views, singles, tokens, *sizes)
+    _gdn_conv(grid, _CONV, qkv, conv_weight, conv_ring, mixed, views, decode_rows, tokens, *sizes)
     remember_prefills(qkv, conv_ring, batch)
     qk, v = mixed.tensor_split([2 * key_heads * key_dim], 1)
     q, k = qk.view(tokens, 2, key_heads, key_dim).unbind(1)
     delta_prefills(q, k, v.view(out.shape), rate_inputs, recurrent, out, batch)
     grid = (ceil_div(batch.prefill_rows * heads, _NORM.rows),)
-    _gdn_norm(grid, _NORM, out, z, norm_weight, singles, tokens, heads, value_dim, *gating)
+    _gdn_norm(grid, _NORM, out, z, norm_weight, decode_rows, tokens, heads, value_dim, *gating)
     return out
 
 
-gdn = graphsplit.split_op("qwen4exp::gdn", mutates_args=("conv_ring", "recurrent"))(
+gdn = graphsplit.split_op("qwen4exp::gdn", mutates_args=("conv_ring", "recurrent", "updates"))(
     either(gdn_reference, gdn_triton)
 )
 gdn.register_fake(lambda qkv, z, *_: z.new_empty(z.shape))

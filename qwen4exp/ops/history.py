@@ -3,9 +3,9 @@
 Those rows live in a ring, at their index modulo its length. So nothing is shifted, and a reused
 slot needs no clearing: what lies before index 0 is never taken from it.
 
-Programs of a kernel run in any order. So a ring has a spare row, which lets the kernel that reads
-it store a single's row too. A prefill's rows would overwrite what others read, and wait for
-`remember_prefills`.
+Programs of a kernel run in any order. So a ring has a spare row for each row of a decode, which
+lets the kernel that reads it store those too. Rejected drafts then overwrite nothing that is needed
+again. A prefill's rows would overwrite what others read, and wait for `remember_prefills`.
 """
 
 import torch
@@ -60,17 +60,20 @@ def earlier(
     is_col: tl.tensor,
     LAG: tl.constexpr,
     LENGTH: tl.constexpr,
-    ALONE: tl.constexpr = False,
+    BEFORE: tl.constexpr = -1,
 ) -> tl.tensor:
-    """What `x` held `LAG` tokens before these rows, or 0. `ALONE` says that they are singles."""
-    if LAG == 0:
-        return read(at(x, rows, cols), is_row & is_col)
+    """What `x` held `LAG` tokens before these rows, or 0.
+
+    `BEFORE` is how many of their request's rows precede them in the batch, where that is known.
+    """
+    if max(BEFORE, 0) >= LAG:
+        return read(at(x, rows - LAG, cols), is_row & is_col)
     else:
         slots = read(at(batch.slots, rows), is_row)
         indices = read(at(batch.indices, rows), is_row) - LAG
         exists = is_row & (indices >= 0)
         kept = at(ring, slots, tl.maximum(indices, 0) % LENGTH, cols)
-        if ALONE:
+        if BEFORE >= 0:
             return read(kept, exists & is_col)
         else:
             is_near = tl.load(at(batch.slots, rows - LAG), is_row & (rows >= LAG), -1) == slots
@@ -91,13 +94,13 @@ def convolved(
     TAPS: tl.constexpr,
     DILATION: tl.constexpr,
     LENGTH: tl.constexpr,
-    ALONE: tl.constexpr = False,
+    BEFORE: tl.constexpr = -1,
 ) -> tl.tensor:
     """`causal_conv` of a tile."""
     total = 0.0
     for tap in tl.static_range(TAPS):
         values = earlier(
-            x, ring, batch, rows, cols, is_row, is_col, (TAPS - 1 - tap) * DILATION, LENGTH, ALONE
+            x, ring, batch, rows, cols, is_row, is_col, (TAPS - 1 - tap) * DILATION, LENGTH, BEFORE
         )
         total += values.to(tl.float32) * read_float(at(weight, cols, 0, tap), is_col)
     return silu(total)

@@ -1,17 +1,41 @@
-"""QSA's indexer: score the complete blocks of a row's context, and keep the best."""
+"""QSA's indexer: score the complete blocks of a row's context, and keep the best.
+
+No score is negative, so its bits order as it does, and scores are kept as integers. Those of FP8
+keys keep their upper 16 bits, which is still a tenth of the error that the keys bring. In a prefill
+it is the scores, not the keys, that take the bandwidth.
+"""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
+from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, dot, padded, read, span, take_turn
+from qwen4exp.ops.tiles import at, dot, padded, read, rounded, span, take_turn
+from qwen4exp.slicing import slices
 
-_SCORE_SINGLES = Tiles(1, 64, warps=4, stages=3)
-_SCORE_PREFILLS = Tiles(256, 64, warps=4, stages=3)
-_SELECT = Tiles(cols=2048, warps=8)
+# By the bytes of a key's element. A prefill's rows are its tokens times their heads.
+_SCORE_DECODES = {1: Tiles(cols=128, warps=4, stages=3), 2: Tiles(cols=64, warps=4, stages=3)}
+_SCORE_PREFILLS = {1: Tiles(256, 64, warps=4, stages=3), 2: Tiles(256, 64, warps=4, stages=3)}
+_SELECT_DECODES = {1: Tiles(cols=2048, warps=8), 2: Tiles(cols=2048, warps=8)}
+_SELECT_PREFILLS = {1: Tiles(cols=2048, warps=8), 2: Tiles(cols=2048, warps=8)}
 _PROGRAMS = 528
 """Enough to fill a GPU. A launch with fewer rows splits their blocks among programs."""
+
+
+def _check_dtypes(queries: Tensor, cache: Tensor) -> None:
+    if queries.dtype != cache.dtype:
+        raise Qwen4ExpError(
+            f"the indexer's queries are {queries.dtype}, but its cache is {cache.dtype}. "
+            "Both must have the dtype that indexer_dtype names."
+        )
+
+
+def _score_dtype(cache: Tensor) -> torch.dtype:
+    return torch.int16 if cache.dtype == FP8 else torch.int32
 
 
 def select_reference(
@@ -22,13 +46,20 @@ def select_reference(
     Ties, which are common at 0, go to the earlier block. A row with fewer complete blocks lists
     them all, and the rest of it is undefined.
     """
+    _check_dtypes(queries, cache)
     keys = cache[batch.page_table[batch.slots[rows]]].flatten(1, 2)
     complete = (batch.indices[rows, None] + 1) // ratio
     # The model also divides by a constant here, which changes no rank.
     scores = (queries[rows].float() @ keys.float().mT).relu().sum(1)
-    scores = scores.where(torch.arange(keys.shape[1], device=keys.device) < complete, -torch.inf)
+    scores = (scores.view(torch.int32) & 0x7FFFFFFF) >> 32 - 8 * _score_dtype(cache).itemsize
+    scores = scores.where(torch.arange(keys.shape[1], device=keys.device) < complete, -1)
     best = scores.sort(descending=True, stable=True).indices[:, :kept].sort().values
     return torch.nn.functional.pad(best.int(), (0, kept - best.shape[1]))
+
+
+@inline
+def _bits_of(scores: tl.tuple) -> tl.constexpr:
+    return scores[0].dtype.element_ty.primitive_bitwidth
 
 
 @Kernel
@@ -46,17 +77,21 @@ def _index_scores(
     RATIO: tl.constexpr,
     KEPT: tl.constexpr,
     TOKENS: tl.constexpr,
-    SINGLES: tl.constexpr,
+    WIDTH: tl.constexpr,
     COLS: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
-    """For the rows from `start` up to `stop`. A row that keeps all its blocks needs no scores."""
+    """For the rows from `start` up to `stop`: decodes of `WIDTH` rows, or if that is 0, prefills.
+
+    A program reads each key once for all its rows. A row that keeps all its blocks needs no scores.
+    """
     take_turn()
-    if SINGLES:
-        first = start + tl.program_id(0)
-        end = tl.minimum(first + 1, start_of(batch, 0))
+    if WIDTH > 0:
+        first = (start // WIDTH + tl.program_id(0)) * WIDTH
+        end = tl.minimum(first + WIDTH, start_of(batch, 0))
     else:
         first, end = work_item(batch, prefills, tl.program_id(0), TOKENS)
-        first, end = tl.maximum(first, start), tl.minimum(end, stop)
+    first, end = tl.maximum(first, start), tl.minimum(end, stop)
     if first >= end:
         return
     slot, index = place_of(batch, end - 1)
@@ -64,8 +99,11 @@ def _index_scores(
     if complete <= KEPT:
         return
     LANES: tl.constexpr = padded(HEADS, (TOKENS + 15) // TOKENS)
-    lanes, dims = tl.arange(0, TOKENS * LANES)[:, None], span(DIM, 16)[None, :]
-    owners, heads = first + lanes // LANES, lanes % LANES
+    lanes, dims = tl.arange(0, TOKENS * LANES)[:, None], span(DIM, 32)[None, :]
+    if VARIANT == 0:
+        owners, heads = first + lanes // LANES, lanes % LANES
+    else:
+        owners, heads = first + lanes % TOKENS, lanes // TOKENS
     q = read(at(queries, owners, heads, dims), (owners < end) & (heads < HEADS) & (dims < DIM))
     rows = first + tl.arange(0, TOKENS)[None, :]
     for block in range(tl.program_id(1) * COLS, complete, tl.num_programs(1) * COLS):
@@ -73,15 +111,21 @@ def _index_scores(
         is_block = blocks < complete
         pages = read(at(batch.page_table, slot, blocks // PAGE_BLOCKS), is_block)
         keys = read(at(cache, pages, blocks % PAGE_BLOCKS, dims), is_block & (dims < DIM))
-        products = tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, TOKENS, LANES)
-        tl.store(at(scores, rows - start, blocks), tl.sum(products, 2), is_block & (rows < end))
+        if VARIANT == 0:
+            total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, TOKENS, LANES), 2)
+        elif VARIANT == 1:
+            total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, LANES, TOKENS), 1)
+        else:
+            total = tl.trans(
+                tl.sum(tl.maximum(dot(q, tl.trans(keys)), 0).reshape(LANES, TOKENS, COLS), 0)
+            )
+        bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_of(scores)
+        tl.store(at(scores, rows - start, blocks), rounded(bits, scores), is_block & (rows < end))
 
 
 @inline
 def _keys(scores: tl.tuple, row: tl.tensor, blocks: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """No score is negative, so its bits order as it does. -1 where the mask is off."""
-    bits = read(at(scores, row, blocks), mask).to(tl.int32, bitcast=True)
-    return tl.where(mask, bits & 0x7FFFFFFF, -1)
+    return tl.load(at(scores, row, blocks), mask, -1).to(tl.int32)
 
 
 @inline
@@ -113,7 +157,7 @@ def _cutoff(
     KEPT: tl.constexpr,
 ) -> tl.tensor:
     """A key that `KEPT` candidates reach, and at most `KEPT` exceed. It is found bit by bit."""
-    cutoff, bit = count * 0, count * 0 + 2**30
+    cutoff, bit = count * 0, count * 0 + (1 << _bits_of(scores) - 2)
     while bit > 0:
         found = _count_above(cutoff + bit - 1, keys, scores, candidates, row, count)
         cutoff += tl.where(found >= KEPT, bit, 0)
@@ -169,25 +213,47 @@ def _index_select(
         higher, ties = higher + tl.sum(is_higher), ties + tl.sum(is_tie)
 
 
+def row_groups(cache: Tensor, batch: Batch, ratio: int) -> Iterator[slice]:
+    """The rows to take at a time: all of one kind, and few enough to bound the workspace."""
+    for kind in slice(0, batch.decode_rows), slice(batch.decode_rows, len(batch.slots)):
+        blocks = cache.shape[1] * batch.pages_in_reach(kind, cache.shape[1] * ratio)
+        yield from slices(kind.stop, 2 * blocks, kind.start)  # Scores, and candidates.
+
+
+def scores_triton(
+    queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, kept: int
+) -> Tensor:
+    """[rows, blocks], of which only those that `select_triton` needs are set."""
+    (_, heads, dim), page_blocks, count = queries.shape, cache.shape[1], rows.stop - rows.start
+    blocks = batch.pages_in_reach(rows, page_blocks * ratio) * page_blocks
+    scores = queries.new_empty(count, blocks, dtype=_score_dtype(cache))
+    width = batch.width if rows.start < batch.decode_rows else 0
+    tiles = (_SCORE_DECODES if width else _SCORE_PREFILLS)[min(cache.itemsize, 2)].fitted(cache)
+    if width:
+        tokens, items = 1 << (width - 1).bit_length(), ceil_div(rows.stop, width)
+        items -= rows.start // width
+    else:
+        tokens = max(1, tiles.rows >> (heads - 1).bit_length())
+        items = batch.work_items(tokens)
+    splits = min(ceil_div(_PROGRAMS * (width or tokens), count), ceil_div(blocks, tiles.cols))
+    _index_scores(
+        (items, splits),
+        tiles,
+        *(queries, cache, scores, batch.views(), batch.prefills, rows.start, rows.stop),
+        *(heads, dim, page_blocks, ratio, kept, tokens, width),
+    )
+    return scores
+
+
 def select_triton(
     queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, kept: int
 ) -> Tensor:
-    """The rows must all be singles, or all be of prefills."""
-    (_, heads, dim), page_blocks = queries.shape, cache.shape[1]
-    count, are_singles, views = rows.stop - rows.start, rows.start < batch.singles, batch.views()
-    blocks = batch.pages_in_reach(rows, page_blocks * ratio) * page_blocks
-    scores = queries.new_empty(count, blocks, dtype=torch.float32)
-    tiles = (_SCORE_SINGLES if are_singles else _SCORE_PREFILLS).fitted(queries)
-    tokens = max(1, tiles.rows >> (heads - 1).bit_length())
-    splits = min(ceil_div(_PROGRAMS * tokens, count), ceil_div(blocks, tiles.cols))
-    _index_scores(
-        (count if are_singles else batch.work_items(tokens), splits),
-        tiles,
-        *(queries, cache, scores, views, batch.prefills, rows.start, rows.stop),
-        *(heads, dim, page_blocks, ratio, kept, tokens, are_singles),
-    )
-    candidates, out = batch.slots.new_empty(count, blocks), batch.slots.new_empty(count, kept)
-    _index_select(
-        (count,), _SELECT, scores, candidates, out, views, batch.prefills, rows.start, ratio, kept
-    )
+    """For one of the `row_groups`."""
+    _check_dtypes(queries, cache)
+    scores = scores_triton(queries, cache, batch, rows, ratio, kept)
+    candidates, out = batch.slots.new_empty(scores.shape), batch.slots.new_empty(len(scores), kept)
+    table = _SELECT_DECODES if rows.start < batch.decode_rows else _SELECT_PREFILLS
+    tiles = table[min(cache.itemsize, 2)]
+    where = batch.views(), batch.prefills, rows.start
+    _index_select((len(scores),), tiles, scores, candidates, out, *where, ratio, kept)
     return out

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.ops.fp8 import FP8
 
 
 def _version(package: str) -> tuple[int, ...]:
@@ -79,7 +80,7 @@ def followed_by(
 
 
 def why_no_kernels(
-    device: torch.device, dtypes: Collection[torch.dtype], uses_graphs: bool
+    device: torch.device, dtypes: Collection[torch.dtype | None], uses_graphs: bool
 ) -> str | None:
     """The cause and its remedy."""
     if not HAS_TRITON:
@@ -90,13 +91,19 @@ def why_no_kernels(
             return fault("Triton 3.6 fails on this numpy", "install 'numpy<2.4'")
         if torch.bfloat16 in dtypes:
             return fault("bfloat16 comes out wrong", "use float32")
+        if FP8 in dtypes:
+            return fault("FP8 comes out wrong", "pass kernels=False")
         if uses_graphs:
             return fault("they run on the host, which no graph can record", "pass mode='eager'")
         return None
     if device.type == "cpu":
         return "they need a GPU, or TRITON_INTERPRET=1 and float32. Otherwise leave kernels unset"
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "they need an NVIDIA GPU of compute capability 8.0 or later. Pass kernels=False"
+    minor, where = (9, " for FP8") if FP8 in dtypes else (0, "")
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, minor):
+        return (
+            f"they need an NVIDIA GPU of compute capability 8.{minor} or later{where}. "
+            "Pass kernels=False"
+        )
     return None
 
 
@@ -110,13 +117,14 @@ class Tiles(NamedTuple):
     stages: int = 1
     unroll: int = 1
     prefetches: bool = False
+    variant: int = 0
 
     def fitted(self, x: Tensor) -> "Tiles":
-        """Smaller, unless the operands have 16 bits and the GPU has a Hopper's shared memory.
+        """Smaller for 32-bit operands, and for a GPU with less shared memory than a Hopper.
 
         A launch with one stage keeps no operands there.
         """
-        if self.stages == 1 or (x.itemsize == 2 and _is_roomy(x.device)):
+        if self.stages == 1 or (x.itemsize <= 2 and _is_roomy(x.device)):
             return self
         return Tiles(min(self.rows, 32), min(self.cols, 32), min(self.depth, 64), 4, 2)
 

@@ -44,6 +44,7 @@ def ple_reference(
     streams: Tensor,
     ids: Tensor,
     table: Tensor,
+    table_scale: Tensor | None,
     multipliers: Tensor,
     sizes: Tensor,
     offsets: Tensor,
@@ -61,10 +62,13 @@ def ple_reference(
 
     `projection` has the rows of the keys, then those of the value. The hash and the conv both need
     request boundaries. With the projection between them in here too, they are one split point.
+    An FP8 `table` has a `table_scale`, of one element.
     """
     batch, n = current_batch().without_padding(), len(multipliers)
     ngrams = look_back(ids[:, None].long(), id_ring, batch, n, before_start=eos)[..., 0].flip(1)
     embedding = table[ngram_rows(ngrams, multipliers, sizes, offsets, eos)].flatten(1)
+    if table_scale is not None:
+        embedding = (embedding.float() * table_scale).to(streams.dtype)
 
     keys, value = _keys_and_value(F.linear(embedding, projection), streams)
     keys = norm(keys, key_norm, eps)
@@ -87,6 +91,7 @@ def _keys_and_value(projected: Tensor, streams: Tensor) -> tuple[Tensor, Tensor]
 def _ple_gather(
     ids: tl.tuple,
     table: tl.tuple,
+    table_scale: tl.tuple,
     multipliers: tl.tuple,
     sizes: tl.tuple,
     offsets: tl.tuple,
@@ -117,7 +122,10 @@ def _ple_gather(
     remainder = hashes % size  # It has the sign of the hash.
     rows = read(at(offsets, heads), is_head) + tl.where(remainder < 0, remainder + size, remainder)
     mask = is_head & (dims < DIM)
-    tl.store(at(out, row, heads, dims), read(at(table, rows, dims), mask), mask)
+    values = read_float(at(table, rows, dims), mask)
+    if table_scale is not None:
+        values *= tl.load(at(table_scale, 0))
+    tl.store(at(out, row, heads, dims), rounded(values, out), mask)
     remember(ids, ring, batch, row, 0, row < start_of(batch, 0), LENGTH)
 
 
@@ -191,6 +199,7 @@ def ple_triton(
     streams: Tensor,
     ids: Tensor,
     table: Tensor,
+    table_scale: Tensor | None,
     multipliers: Tensor,
     sizes: Tensor,
     offsets: Tensor,
@@ -207,8 +216,8 @@ def ple_triton(
 ) -> Tensor:
     batch, (tokens, count, hidden), n = current_batch(), streams.shape, len(multipliers)
     ids, where = ids[:, None], (batch.views(), batch.prefills)
-    embedding = table.new_empty(tokens, len(sizes), table.shape[1])
-    tensors = ids, table, multipliers, sizes, offsets, id_ring, embedding
+    embedding = streams.new_empty(tokens, len(sizes), table.shape[1])
+    tensors = ids, table, table_scale, multipliers, sizes, offsets, id_ring, embedding
     _ple_gather(
         (tokens,), _GATHER, *tensors, *where, *embedding.shape[1:], n, id_ring.shape[1], eos
     )

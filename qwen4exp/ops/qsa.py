@@ -8,7 +8,7 @@ from torch import Tensor
 import graphsplit
 from qwen4exp.ops.attention import attend_reference, attend_triton
 from qwen4exp.ops.batch import current_batch
-from qwen4exp.ops.indexer import select_reference, select_triton
+from qwen4exp.ops.indexer import row_groups, select_reference, select_triton
 from qwen4exp.ops.launching import either, followed_by
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
 from qwen4exp.slicing import slices
@@ -64,16 +64,13 @@ def qsa_triton(
     eps: float,
     gate: Tensor | None = None,
 ) -> Tensor:
-    batch, out, page_blocks = current_batch(), q.new_empty(q.shape), index_cache.shape[1]
+    batch, out = current_batch(), q.new_empty(q.shape)
     projections, norms = (q, k, v, index_q, index_k), (q_norm, k_norm, index_q_norm, index_k_norm)
-    caches, ratio = (kv_cache, index_cache, index_ring), kv_cache.shape[1] // page_blocks
+    caches, ratio = (kv_cache, index_cache, index_ring), kv_cache.shape[1] // index_cache.shape[1]
     q, index_q = prepare_triton(projections, turns, norms, caches, batch, eps)
-    for kind in slice(0, batch.singles), slice(batch.singles, len(q)):
-        # A row's scores and its candidates are each as long as its context's blocks.
-        workspace = 2 * page_blocks * batch.pages_in_reach(kind, kv_cache.shape[1])
-        for rows in slices(kind.stop, workspace, kind.start):
-            blocks = select_triton(index_q, index_cache, batch, rows, ratio, budget // ratio)
-            attend_triton(q, kv_cache, blocks, out, batch, rows, ratio, gate)
+    for rows in row_groups(index_cache, batch, ratio):
+        blocks = select_triton(index_q, index_cache, batch, rows, ratio, budget // ratio)
+        attend_triton(q, kv_cache, blocks, out, batch, rows, ratio, gate)
     return out
 
 

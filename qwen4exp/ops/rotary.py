@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
+from qwen4exp.ops.fp8 import cast
 from qwen4exp.ops.history import earlier, look_back, remember, remember_prefills
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.norm import norm
@@ -36,7 +37,8 @@ def store_block_keys(
     blocks, per_page = batch.indices // ratio, cache.shape[1]
     pages = batch.page_table[batch.slots, blocks // per_page]
     pages = pages.where(batch.indices % ratio == ratio - 1, SCRATCH)
-    cache[pages, blocks % per_page] = rotate(norm(mean, weight, eps), turns[:, 0])[:, 0]
+    key = rotate(norm(mean, weight, eps), turns[:, 0])[:, 0]
+    cache[pages, blocks % per_page] = cast(key, cache.dtype)
 
 
 def prepare_reference(
@@ -47,7 +49,10 @@ def prepare_reference(
     batch: Batch,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """Takes the `qsa` op's arguments, in groups. Returns its queries and the indexer's."""
+    """Takes the `qsa` op's arguments, in groups.
+
+    Returns its queries, and the indexer's in the dtype of the indexer's cache.
+    """
     q, k, v, index_q, index_k = projections
     q_norm, k_norm, index_q_norm, index_k_norm = norms
     kv_cache, index_cache, index_ring = caches
@@ -57,7 +62,8 @@ def prepare_reference(
     kv_cache[pages, batch.indices % page_tokens] = torch.stack([k, v], 1)
     ratio = page_tokens // index_cache.shape[1]
     store_block_keys(index_k, turns, index_k_norm, index_ring, index_cache, batch, ratio, eps)
-    return rotate(norm(q, q_norm, eps), turns), rotate(norm(index_q, index_q_norm, eps), turns)
+    index_q = rotate(norm(index_q, index_q_norm, eps), turns)
+    return rotate(norm(q, q_norm, eps), turns), cast(index_q, index_cache.dtype)
 
 
 @inline
@@ -108,7 +114,7 @@ def _turn_heads(
     cos = read_float(at(turns, row, dims % PAIRS), is_turned)
     sin = read_float(at(turns, row, PAIRS + dims % PAIRS), is_turned)
     result = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
-    tl.store(at((targets, target_stride), dims), result, mask)
+    tl.store(at((targets, target_stride), dims), rounded(result, (targets,)), mask)
 
 
 @inline
@@ -146,11 +152,11 @@ def _store_block_key(
         turns, turn_ring, batch, row, PAIRS + pairs, is_last, is_turned, RATIO - 1, LENGTH
     )
     key = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
-    tl.store(at(cache, page, offset // RATIO, dims), key, is_last & is_dim)
+    tl.store(at(cache, page, offset // RATIO, dims), rounded(key, cache), is_last & is_dim)
 
-    is_single = row < start_of(batch, 0)
-    remember(keys, key_ring, batch, row, dims, is_single & is_dim, LENGTH)
-    remember(turns, turn_ring, batch, row, dims, is_single & is_turned, LENGTH)
+    is_decode = row < start_of(batch, 0)
+    remember(keys, key_ring, batch, row, dims, is_decode & is_dim, LENGTH)
+    remember(turns, turn_ring, batch, row, dims, is_decode & is_turned, LENGTH)
 
 
 @Kernel
@@ -225,7 +231,7 @@ def prepare_triton(
     (q, k, _, index_q, index_k), (kv_cache, index_cache, ring) = projections, caches
     (tokens, heads, dim), page_tokens = q.shape, kv_cache.shape[1]
     rings = ring.tensor_split([index_k.shape[1]], 2)
-    queries = q.new_empty(q.shape), q.new_empty(index_q.shape)
+    queries = q.new_empty(q.shape), index_cache.new_empty(index_q.shape)
     _qsa_prepare(
         (tokens, 3 + ceil_div(heads, _TILES.rows)),
         _TILES,

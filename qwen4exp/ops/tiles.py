@@ -54,17 +54,17 @@ def at(
 @inline
 def read(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Zero where the mask is off."""
-    return tl.load(address, mask, 0)
+    return tl.load(address, mask, 0.0)
 
 
 @inline
 def read_float(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(address, mask, 0).to(tl.float32)
+    return read(address, mask).to(tl.float32)
 
 
 @inline
 def rounded(value: tl.tensor, like: tl.tuple) -> tl.tensor:
-    """To the dtype of a tensor."""
+    """To the dtype of a tensor. FP8 saturates."""
     return value.to(like[0].dtype.element_ty)
 
 

@@ -1,11 +1,13 @@
 """transformers as the oracle, and small engines to hold against it."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import qwen4exp
 from qwen4exp.engine.requests import Sampling
@@ -16,6 +18,14 @@ from qwen4exp.presets import PRESETS
 OFFICIAL_CONFIG = Path(__file__).with_name("official_config.json")
 TINY = PRESETS["tiny"]
 EOS = TINY["eos_token_id"]
+INDEX = "model.safetensors.index.json"
+FP8_CONFIG = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+}
 ODD_SIZES = {
     "hidden_size": 44,
     "hc_count": 3,
@@ -66,6 +76,20 @@ def make_oracle(**changes):
 
 def oracle_logits(oracle, ids):
     return oracle(torch.tensor([ids], device=oracle.device), use_cache=False).logits[0].cpu()
+
+
+def write(folder, tensors, shards=3):
+    for old in folder.glob("model*.safetensors*"):
+        old.unlink()
+    files = {name: f"model-{n % shards}.safetensors" for n, name in enumerate(sorted(tensors))}
+    for file in set(files.values()):
+        save_file({n: t.clone() for n, t in tensors.items() if files[n] == file}, folder / file)
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def read(folder):
+    shards = [load_file(shard) for shard in folder.glob("*.safetensors")]
+    return {name: tensor.clone() for shard in shards for name, tensor in shard.items()}
 
 
 def small(device="cpu", **options):
@@ -119,6 +143,15 @@ def assert_rows_close(got, wanted, bound=1e-4):
     assert got.shape == wanted.shape
     got, wanted = got.flatten(1).double().cpu(), wanted.flatten(1).double().cpu()
     assert ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max() <= bound
+
+
+def assert_within_one_code(got, wanted):
+    """Of e4m3. A step is an eighth of the power of two below, and 2**-9 among the denormals."""
+    assert got.dtype == wanted.dtype == torch.float8_e4m3fn
+    assert got.shape == wanted.shape
+    got, wanted = got.float(), wanted.float()
+    step = torch.minimum(got.abs(), wanted.abs()).clamp(min=2**-6).log2().floor().exp2() / 8
+    assert ((got - wanted).abs() <= step).all(), "NaN fails too"
 
 
 def is_idle(llm):

@@ -11,10 +11,12 @@ from safetensors.torch import load_file, save_file
 import qwen4exp
 from qwen4exp import Qwen4ExpError, slicing, weights
 from qwen4exp.checkpoint.names import destinations
-from qwen4exp.config import read_config
+from qwen4exp.config import parse_config, read_config
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.tokenizer import tokenizer_in
 from tests.qwen4exp.support import (
+    FP8_CONFIG,
+    INDEX,
     OFFICIAL_CONFIG,
     TINY,
     assert_rows_close,
@@ -23,17 +25,18 @@ from tests.qwen4exp.support import (
     oracle_config,
     oracle_logits,
     randomized,
+    read,
     small,
     tokens,
+    write,
 )
 
 IDS = ids_of(40)
-INDEX = "model.safetensors.index.json"
 PLE = "model.layers.1.ple.ple_embedding."
 
 
 def official_shapes():
-    """The published text model, written out apart from the code that builds it."""
+    """The published model and its draft layer, written apart from the code that builds them."""
 
     def weights(prefix, **shapes):
         return {f"{prefix}{name.replace('__', '.')}.weight": s for name, s in shapes.items()}
@@ -74,30 +77,35 @@ def official_shapes():
     text |= {f"{table}ngram_heads_{name}": (16,) for name in ("vocab_sizes", "offsets")}
     text[f"{table}layer_multipliers"] = (3,)
     named = {f"model.language_model.{name}": shape for name, shape in text.items()}
+    draft = {n.replace(".47.", ".0."): s for n, s in text.items() if n.startswith("layers.47.")}
+    draft |= weights("", fc_embedding=(2560, 2560), fc_hidden=(2560, 2560))
+    draft |= weights("", pre_fc_norm_embedding=(2560,), pre_fc_norm_hidden=(10240,))
+    draft |= weights("hyper_connection_mixer.", **mixer)
+    named |= {f"mtp.{name}": shape for name, shape in draft.items()}
     return named | {"lm_head.weight": (248320, 2560)}
 
 
 def test_official_names_and_shapes():
     with torch.device("meta"):
-        model = Qwen4Exp(read_config(OFFICIAL_CONFIG))
+        model = Qwen4Exp(read_config(OFFICIAL_CONFIG), with_mtp=True)
     assert all(parameter.is_meta for parameter in model.parameters())
     shapes = {name: view.shape for name, view in destinations(model).items()}
     assert shapes == official_shapes()
-    assert len(shapes) == 1658 - 333 - 31, "all published tensors but the vision and MTP ones"
+    assert len(shapes) == 1658 - 333, "all published tensors but the vision ones"
 
 
-def write(folder, tensors, shards=3):
-    for old in folder.glob("model*.safetensors*"):
-        old.unlink()
-    files = {name: f"model-{n % shards}.safetensors" for n, name in enumerate(sorted(tensors))}
-    for file in set(files.values()):
-        save_file({n: t.clone() for n, t in tensors.items() if files[n] == file}, folder / file)
-    (folder / INDEX).write_text(json.dumps({"weight_map": files}))
-
-
-def read(folder):
-    shards = [load_file(shard) for shard in folder.glob("*.safetensors")]
-    return {name: tensor.clone() for shard in shards for name, tensor in shard.items()}
+def test_official_fp8_names_and_shapes():
+    config = json.loads(OFFICIAL_CONFIG.read_text()) | FP8_CONFIG
+    model = Qwen4Exp(parse_config(config), with_mtp=True)
+    views = destinations(model)
+    assert len(views) == 152_089 - 333
+    for owner in ("model.language_model.layers.47", "mtp.layers.0"):
+        for kind, shape in {"gate": (5, 20), "up": (5, 20), "down": (20, 5)}.items():
+            name = f"{owner}.mlp.experts.511.{kind}_proj.weight"
+            assert views[name].dtype == torch.float8_e4m3fn
+            assert views[f"{name}_scale_inv"].shape == shape
+    size = sum(p.numel() * min(p.itemsize, 2) for p in model.parameters())
+    assert size / 1e9 == pytest.approx(185.5 - 0.9, abs=0.1), "less the vision tensors"
 
 
 @pytest.mark.parametrize("cut", [torch.chunk, torch.tensor_split])

@@ -27,6 +27,14 @@ def test_json_and_sampling(capsys):
     assert (len(printed["logprobs"]), len(printed["top_logprobs"][0])) == (32, 2)
 
 
+def test_drafts_and_fp8_indexer(capsys):
+    flags = "--draft-tokens", 2, "--indexer-dtype", "fp8", "--ignore-eos"
+    assert generate("tiny", "--random-weights", "--ids", "5,6", *flags) == 0
+    (out, error), llm = capsys.readouterr(), tiny(draft_tokens=2, indexer_dtype="fp8")
+    assert [json.loads(f"[{out}]")] == tokens(llm, [[5, 6]], 32)
+    assert error == f"Drafts accepted: {llm.acceptance_rate:.1%}\n"
+
+
 def test_control_characters_are_shown_and_not_sent(capsys):
     generate("tiny", "--random-weights", "--prompt", "a", "--max-tokens", 400, "--ignore-eos")
     printed = capsys.readouterr().out

@@ -6,7 +6,8 @@ import torch
 
 from qwen4exp import Qwen4ExpError, ngrams
 from qwen4exp.config import Config, parse_config, read_config
-from qwen4exp.model import NgramTable, Qwen4Exp
+from qwen4exp.layers import NgramTable
+from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.ple import ngram_rows
 from qwen4exp.presets import config_from
 from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, oracle_config
@@ -29,7 +30,7 @@ def test_bench_is_the_official_model_with_fewer_experts_and_ngrams():
 def test_official_hash():
     config = read_config(OFFICIAL_CONFIG)
     assert ngrams.multipliers(config, 0) == [23703573157769, 20109073645365, 8052911324071]
-    table, *constants = NgramTable(config, 0).tensors()
+    table, _, *constants = NgramTable(config, 0).tensors()
     assert table.shape == (320_001_536, 160)
     rows = ngram_rows(torch.tensor([[5, 4, 3]]), *constants, eos=248_044)
     assert rows[0, [0, 8, 15]].tolist() == [8807125, 171649727, 319013232]
@@ -82,7 +83,13 @@ def test_ordinary_files(tmp_path, encoding):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "not 'yarn'"),
         ({"rope_scaling": {"rope_type": "default"}}, "rope_parameters and rope_scaling differ"),
         ({"rope_parameters": {}}, "partial_rotary_factor is 64"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq', but only 'fp8'"),
+        ({"quantization_config": {"bits": 4}}, "quant_method None"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt 'e5m2'"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
+            r"weight_block_size \[64, 64\], but only \[128, 128\]",
+        ),
     ],
 )
 def test_bad_config(tmp_path, changes, message):

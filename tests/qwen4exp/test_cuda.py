@@ -12,6 +12,7 @@ from qwen4exp.bench.timing import triton_compilations
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.presets import PRESETS
 from tests.qwen4exp.support import (
+    FP8_CONFIG,
     TINY,
     assert_rows_close,
     decoded,
@@ -64,6 +65,11 @@ def test_table_in_host_memory(saved, mode):
     assert (grown.recordings, grown.fallbacks) == (0, 0)
 
 
+def test_fp8_table_in_host_memory():
+    on_host, plain = (tiny("cuda", TINY | FP8_CONFIG, ple_on_host=flag) for flag in (True, False))
+    assert torch.equal(on_host.logits(ids_of(50)), plain.logits(ids_of(50)))
+
+
 def test_table_in_host_memory_takes_no_device_memory():
     config, table_bytes = TINY | {"ngram_vocab_size_base": 1_000_000}, 16 * 1_000_000 * 4 * 4
     grown, logits = {}, {}
@@ -88,14 +94,18 @@ def test_pages_past_32_bit_offsets():
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled", "breakable"])
-def test_nothing_compiles_over_mixed_traffic(mode):
+@pytest.mark.parametrize(("drafts", "is_fp8"), [(0, False), (2, False), (2, True)])
+def test_nothing_compiles_over_mixed_traffic(mode, drafts, is_fp8):
     """At real widths. Prompts of 17,000 tokens take the prefill past the sweep."""
     config = PRESETS["bench"] | {"num_hidden_layers": 4, "vocab_size": 8192, "eos_token_id": 1}
     sizes = {"max_model_len": 20_000, "max_num_seqs": 20, "max_num_batched_tokens": 700}
+    config |= FP8_CONFIG if is_fp8 else {}
     with triton_compilations() as warming:
         llm = tiny(
             "cuda",
-            config | {"rms_norm_eps": 1e-6 + len(mode) * 1e-9},
+            config | {"rms_norm_eps": 1e-6 + len(mode) * 1e-9 + (drafts + is_fp8) * 1e-7},
+            draft_tokens=drafts,
+            indexer_dtype="fp8" if is_fp8 else "bf16",
             mode=mode,
             dtype="bfloat16",
             **sizes,
@@ -125,9 +135,10 @@ def test_no_step_outlasts_its_call():
 
 
 @pytest.mark.parametrize("mode", ["eager", "breakable"])
-def test_no_step_waits_for_the_device(mode):
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_no_step_waits_for_the_device(mode, drafts):
     """But for the tokens of the step before, which is an event's wait."""
-    llm = tiny("cuda", mode=mode, max_num_batched_tokens=32)
+    llm = tiny("cuda", mode=mode, draft_tokens=drafts, max_num_batched_tokens=32)
     torch.cuda.set_sync_debug_mode("error")
     try:
         got = tokens(llm, [ids_of(70), [3], ids_of(9)], temperature=1, top_k=5, seed=0)

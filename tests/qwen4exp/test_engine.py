@@ -97,8 +97,8 @@ def test_step_is_queued_before_the_last_one_is_read():
     request, progress = engine.add(Prompt([5, 6, 7]), Sampling(max_tokens=3)), []
     while request.finish_reason is None:
         engine.step()
-        progress.append((request.computed, len(request.generated)))
-    assert progress == [(3, 0), (4, 1), (5, 2), (5, 3)]
+        progress.append((request.awaited, len(request.generated)))
+    assert progress == [(1, 0), (1, 1), (1, 2), (0, 3)]
 
 
 def test_eos():
@@ -222,6 +222,10 @@ def test_bad_sampling(sampling):
         ({"max_num_seqs": 0}, "max_num_seqs must be an integer of at least 1"),
         ({"max_model_len": 5000}, "from 2 to 4096"),
         ({"token_dims": {"ids": 0}}, "sets token_dims itself"),
+        ({"draft_tokens": 5}, "draft_tokens must be an integer from 0 to 4, not 5"),
+        ({"draft_tokens": True}, "draft_tokens must be an integer"),
+        ({"draft_tokens": 2, "max_num_batched_tokens": 2}, "step has 3 tokens. Raise max_num_b"),
+        ({"indexer_dtype": "e5m2"}, "indexer_dtype must be 'bf16' or 'fp8'"),
         ({"kernels": "yes"}, "kernels must be True or False"),
         ({"device": "gpu"}, "device must be like"),
         ({"device": "cuda:99"}, "there is no device cuda:99"),

@@ -6,6 +6,7 @@ import torch
 import graphsplit
 from qwen4exp import Prompt
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.routing import route
 from qwen4exp.presets import config_from
 from qwen4exp.state import Layout, Pool
@@ -82,15 +83,11 @@ def test_ids_alone(oracle, saved):
     """The engine always passes embeddings."""
     engine, ids = load(saved)._engine, ids_of(40)
     indices = torch.arange(40, dtype=torch.int32)
-    with graphsplit.metadata(
-        slots=torch.ones_like(indices),
-        indices=indices,
-        page_table=indices[:2, None],
-        prefill_starts=indices.new_tensor([0, 40]),
-        prefill_rows=40,
-        prefill_context=40,
-    ):
-        hidden = engine.model(torch.tensor(ids), indices[:, None].expand(-1, 3), engine.pool.layers)
+    starts = indices.new_tensor([0, 40])
+    batch = Batch(torch.ones_like(indices), indices, indices[:2, None], starts, 40, 40)
+    with graphsplit.metadata(**batch._asdict()):
+        positions = indices[:, None].expand(-1, 3)
+        _, hidden = engine.model(torch.tensor(ids), positions, engine.pool.layers)
     assert_rows_close(engine.model.logits(hidden), oracle_logits(oracle, ids))
 
 

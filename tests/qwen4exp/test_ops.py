@@ -91,7 +91,7 @@ def test_chunk_equals_steps(device, length, rate):
     first = torch.randn(3, 8, 5, device=device)
     state, outs = first[None], []
     for token in zip(*(x.split(1) for x in inputs), strict=True):
-        out, state = delta_step(state, *token)
+        out, state, _ = delta_step(state, *token)
         outs.append(out)
     got, last = delta_chunk(first, *inputs)
     assert_rows_close(got, torch.cat(outs))
@@ -107,11 +107,11 @@ def test_experts(device, count, top_k, routing):
     chosen = scores.topk(top_k).indices.expand(count, -1)
     gate, up = torch.einsum("tkwh,th->tkw", gate_up[chosen], x).chunk(2, -1)
     wanted = torch.einsum("tkhw,tkw->tkh", down[chosen], F.silu(gate) * up)
-    assert_rows_close(experts(x, chosen, gate_up, down), wanted)
+    assert_rows_close(experts(x, chosen, gate_up, down, None, None), wanted)
 
     x[-1] = torch.nan
     torch.testing.assert_close(
-        experts(x, chosen, gate_up, down)[:-1], wanted[:-1], rtol=1e-4, atol=1e-4
+        experts(x, chosen, gate_up, down, None, None)[:-1], wanted[:-1], rtol=1e-4, atol=1e-4
     )
 
 
@@ -162,8 +162,8 @@ def test_gdn_computes_and_keeps_float32_from_bfloat16(device):
     full = half.clone()
     slots, indices = torch.tensor([[1, 2, 2, 2, 2, 2], [9, 4, 5, 6, 7, 8]], device=device)
     with graphsplit.metadata(**Batch(slots, indices, None, slots.new_tensor([1, 6]), 5)._asdict()):
-        wanted = gdn(*(x.float() for x in inputs), full, "silu", 1e-6)
-        assert torch.equal(gdn(*inputs, half, "silu", 1e-6), wanted.bfloat16())
+        wanted = gdn(*(x.float() for x in inputs), full, None, "silu", 1e-6)
+        assert torch.equal(gdn(*inputs, half, None, "silu", 1e-6), wanted.bfloat16())
     assert_rows_close(half, full, 1e-6)
 
 
@@ -184,10 +184,11 @@ def test_padding_rows_of_nan_change_no_live_byte(device):
         slots, indices = torch.tensor([slots, indices], dtype=torch.int32, device=device)
         embeddings = engine.model.embed(slots)
         embeddings[real:] = torch.nan
-        batch = Batch(slots, indices, engine._runner._page_table, slots.new_tensor([real]))
+        batch = Batch(slots, indices, engine._runner._inputs.page_table, slots.new_tensor([real]))
         before = [view.clone() for views in engine.pool.layers for view in views.values()]
         with engine._own_modes(), graphsplit.metadata(**batch._asdict()):
-            out = engine.model(slots, indices[:, None].repeat(1, 3), engine.pool.layers, embeddings)
+            positions = indices[:, None].repeat(1, 3)
+            _, out = engine.model(slots, positions, engine.pool.layers, embeddings)
         after = [view for views in engine.pool.layers for view in views.values()]
         changed = [
             (old.view(torch.uint8) != new.view(torch.uint8)).flatten(1).any(1)[1:].tolist()

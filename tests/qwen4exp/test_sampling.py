@@ -4,6 +4,7 @@ import torch
 from qwen4exp import Prompt
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.sampling import Choices
+from qwen4exp.ops.sampling import uniform_numbers
 from tests.qwen4exp.support import tiny, tokens
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15, 0.0])
@@ -11,7 +12,8 @@ DRAWS = 8000
 
 
 def choose(logits, requests):
-    return Choices(logits, requests).wait()
+    indices = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
+    return Choices(logits, requests, indices).wait()
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,12 @@ def test_distribution(device, settings, weights):
     wanted = torch.as_tensor(weights) / sum(weights)
     deviation = (DRAWS * wanted * (1 - wanted)).sqrt()
     assert ((counts - DRAWS * wanted).abs() <= 4 * deviation).all()
+
+
+def test_uniform_numbers_are_those_of_splitmix64(device):
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    got = uniform_numbers(torch.tensor(1234567.0, device=device), torch.arange(3, device=device))
+    assert got.tolist() == [(value >> 11) / 2**53 for value in published]
 
 
 def test_each_request_has_its_own_settings(device):

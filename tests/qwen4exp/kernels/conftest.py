@@ -1,8 +1,10 @@
 import dataclasses
 
+import numpy
 import pytest
 import torch
 
+from qwen4exp.ops.fp8 import FP8, cast
 from qwen4exp.ops.launching import IS_INTERPRETED
 from tests.qwen4exp.kernels.support import Case
 from tests.qwen4exp.support import runs_kernels
@@ -24,6 +26,21 @@ CASES = [
 def case(request):
     yield Case(*request.param)
     torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _fp8_in_the_interpreter(monkeypatch):
+    """Its own casts neither round, saturate nor keep NaN as a GPU's do."""
+    if not IS_INTERPRETED:
+        return
+    dtypes = {"fp8e4nv": FP8, "fp16": torch.float16, "fp32": torch.float32}
+
+    def convert(data, source, target, _):
+        x = torch.from_numpy(numpy.array(data).reshape(-1)).view(dtypes[source.name])
+        x = cast(x.float(), dtypes[target.name])
+        return (x.view(torch.uint8) if x.dtype == FP8 else x).numpy().reshape(data.shape)
+
+    monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
     python -m tests.qwen4exp.kernels.dry_run
 
 It has real widths, on the meta device. It prints each compilation as a line of JSON: those of the
-warm-up and then those of mixed traffic, first with the passes and then without.
+warm-up and then those of mixed traffic, for each of the `ENGINES`.
 """
 
 import json
@@ -19,10 +19,11 @@ from qwen4exp.config import parse_config
 from qwen4exp.engine import sampling
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
-from qwen4exp.engine.sampling import Choices
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.experts import experts_triton
+from qwen4exp.ops.fp8 import FP8
+from qwen4exp.ops.frontier import Frontier
 from qwen4exp.ops.gdn import gdn_triton
 from qwen4exp.ops.hyper import hyper_triton
 from qwen4exp.ops.launching import use_kernels
@@ -33,9 +34,15 @@ from qwen4exp.ops.routing import route_triton
 from qwen4exp.ops.tail import moe_tail_triton
 from qwen4exp.presets import PRESETS
 from qwen4exp.settings import Settings
-from qwen4exp.state import Layout, Pool
+from qwen4exp.state import Pool
+from tests.qwen4exp.support import FP8_CONFIG
 
 LONGEST, STEP_TOKENS, SLOTS = 140_000, 3000, 40
+ENGINES = [
+    ({}, {"mode": "breakable"}),
+    ({}, {"mode": "eager"}),
+    (FP8_CONFIG, {"mode": "breakable", "draft_tokens": 2, "indexer_dtype": "fp8"}),
+]
 LAUNCHERS = {
     "experts": experts_triton,
     "gdn": gdn_triton,
@@ -82,16 +89,17 @@ def compile_only(on_compiled):
     triton.JITFunction.run = compiled
 
 
-def mixed_chunks(draw):
-    lengths = [1] * draw.choice([0, 1, 1, 2, 5, 16, 17, 33])
+def mixed_chunks(draw, width):
+    lengths = [0] * draw.choice([0, 1, 1, 2, 5, 16, 17, 33])
     for _ in range(draw.choice([0, 0, 1, 1, 2, 5]) or not lengths):
-        lengths.append(draw.choice([2, 3, 16, 31, 64, 200, 577]))
+        lengths.append(draw.choice([1, 2, 3, 16, 31, 64, 200, 577]))
     if draw.random() < 0.2:
-        lengths.append(max(2, STEP_TOKENS - sum(lengths)))
+        lengths.append(max(2, STEP_TOKENS - sum(length or width for length in lengths)))
     for slot, length in enumerate(lengths, 1):
         start = draw.choice([0, 1, 64, 2500, 16_384, 131_000])
-        request = Request(Prompt([0] * (start + length)), Sampling(), LONGEST, slot=slot, pages=[1])
-        yield Chunk(request, start, start + length)
+        prompt = Prompt([0] * (start + length + draw.choice([0, 0, 1])))
+        request = Request(prompt, Sampling(), LONGEST, slot=slot, pages=[1])
+        yield Chunk(request, start, start + length) if length else Chunk(request, 0, width, True)
 
 
 def main():
@@ -102,24 +110,23 @@ def main():
 
     compile_only(report)
     sampling.Download = lambda *tensors: None
-    config, meta = parse_config(PRESETS["bench"] | {"num_hidden_layers": 4}), torch.device("meta")
-    model = Qwen4Exp(config).to(meta)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16()
-    pool = Pool(Layout(config, torch.bfloat16, torch.float32), SLOTS, 5000, meta)
-    draw = random.Random(0)
-    for mode in ("breakable", "eager"):
-        settings = Settings(mode=mode, device="cpu", max_num_batched_tokens=STEP_TOKENS)
+    meta, draw = torch.device("meta"), random.Random(0)
+    for quantization, options in ENGINES:
+        config = parse_config(PRESETS["bench"] | {"num_hidden_layers": 4} | quantization)
+        model = Qwen4Exp(config, with_mtp=True).to(meta)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(FP8 if parameter.dtype == FP8 else torch.bfloat16)
+        settings = Settings(device="cpu", max_num_batched_tokens=STEP_TOKENS, **options)
         settings.device, settings.kernels = meta, True
-        runner = Runner(model, pool, settings, LONGEST)
+        pool = Pool(settings.layout(config), SLOTS, 5000, meta)
+        frontier = Frontier.empty(SLOTS + 1, settings.width, meta)
+        runner = Runner(model, pool, frontier, settings, LONGEST)
         with torch.inference_mode(), use_kernels(True), Launchers():
             phase = "warm-up"
             runner.warm_up()
             phase = "traffic"
             for _ in range(30):
-                chunks = [*mixed_chunks(draw)]
-                logits = model.logits(runner.run(chunks)[: len(chunks)].clone())
-                Choices(logits, [chunk.request for chunk in chunks])
+                runner.run([*mixed_chunks(draw, settings.width)])
 
 
 if __name__ == "__main__":

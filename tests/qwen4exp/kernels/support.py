@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import graphsplit
 from qwen4exp.config import parse_config
 from qwen4exp.ops.batch import Batch
+from qwen4exp.ops.fp8 import FP8, cast
 from qwen4exp.presets import PRESETS
 from qwen4exp.state import Layout, Pool
-from tests.qwen4exp.support import ODD_SIZES, TINY
+from tests.qwen4exp.support import ODD_SIZES, TINY, assert_within_one_code
 
 CONFIGS = {
     "odd": parse_config(TINY | ODD_SIZES | {"head_dim": 40, "indexer_n_heads": 3}),
@@ -36,7 +37,8 @@ def far_apart(tensors):
     """The later entries of each first dim lie past 2**31 elements. Few pages are ever touched."""
     wide = [x for x in tensors if x.dtype == torch.float16 and len(x) > 1]
     period = sum(x[0].numel() for x in wide)
-    space = wide[0].new_empty(2**31 + 2**30 + period * (max(map(len, wide)) + 1))
+    size = 2**31 + 2**30 + period * (max(map(len, wide), default=0) + 1)
+    space = tensors[0].new_empty(size, dtype=torch.float16)
     offset = 0
     for x in tensors:
         if not any(x is other for other in wide):
@@ -94,7 +96,7 @@ class Case:
     def check(self, reference, launcher, *args, batch=None, rows=slice(None)):
         """Results must be close in these `rows`, and so must all that was written to `args`."""
         exact = tree_map_only(
-            torch.Tensor, lambda x: (x.float() if x.is_floating_point() else x).clone(), args
+            torch.Tensor, lambda x: (x.float() if x.dtype in BOUNDS else x).clone(), args
         )
         given = self.laid_out(args)
         with graphsplit.metadata(**(batch._asdict() if batch else {})):
@@ -104,7 +106,7 @@ class Case:
         for ours, theirs in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
             if theirs is not None:
                 assert ours.is_contiguous(), "as its fake function says"
-                assert theirs[rows].isfinite().all()
+                assert theirs[rows].float().isfinite().all()
                 self.assert_close(ours[rows], theirs[rows])
         for ours, theirs in zip(tree_leaves(given), tree_leaves(exact), strict=True):
             if isinstance(ours, torch.Tensor):
@@ -117,17 +119,21 @@ class Case:
             assert torch.equal(got, wanted)
         elif got.numel():
             assert torch.equal(got.isnan(), wanted.isnan())
+            if got.dtype == FP8:
+                got, wanted = (x.float().nan_to_num().to(FP8) for x in (got, wanted))
+                return assert_within_one_code(got, wanted)
             got, wanted = (x.float().nan_to_num().reshape(len(x), -1) for x in (got, wanted))
             errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
             assert errors.max() <= BOUNDS[self.dtype], f"row {errors.argmax()}: {errors.max()}"
 
-    def traffic(self, requests, layer, padding=0):
+    def traffic(self, requests, layer, padding=0, width=1, indexer_dtype=None):
         """A batch of (tokens before, rows), and a layer's state, which is NaN where it is not live.
 
-        Padding rows claim to be a live request's, or far out of range.
+        The first requests, as far as they have `width` rows, are decodes. Padding rows claim to be
+        a live request's, or far out of range.
         """
         recurrent = self.dtype if self.layout == "far" else torch.float32
-        layout = Layout(self.config, self.dtype, recurrent)
+        layout = Layout(self.config, self.dtype, recurrent, indexer_dtype, width - 1)
         needs = [layout.pages_for(before + rows) for before, rows in requests]
         pool = Pool(layout, len(requests) + 1, sum(needs) + 1, torch.device(self.device))
         pool.memory.fill_(0xFF)
@@ -142,19 +148,25 @@ class Case:
                 if name.endswith("cache"):
                     live = torch.arange(before * part.shape[1] // layout.page_tokens)
                     places = table[slot, live // part.shape[1]], live % part.shape[1]
-                    part[places] = self.random(len(live), *part.shape[2:])
+                    part[places] = cast(self.random(len(live), *part.shape[2:]), part.dtype)
                 elif before and part.is_floating_point():
                     part[slot] = self.random(*part.shape[1:])
                 elif before:
                     part[slot] = torch.randint_like(part[slot], 4)
 
-        prefills = [(before, rows) for before, rows in requests if rows > 1]
+        prefills = [*itertools.dropwhile(lambda request: request[1] == width, requests)]
         lengths = [rows for _, rows in prefills]
-        starts = [*itertools.accumulate(lengths, initial=len(requests) - len(prefills))]
+        starts = [*itertools.accumulate(lengths, initial=len(slots) - sum(lengths))]
         slots += [(owned[0], 10**8)[row % 2] for row in range(padding)]
         indices += [(requests[0][0], -(10**8))[row % 2] for row in range(padding)]
         tensors = [
             torch.tensor(x, dtype=torch.int32) for x in (slots, indices, table.tolist(), starts)
         ]
         context = max(map(sum, prefills), default=0)
-        return Batch(*(x.to(self.device) for x in tensors), sum(lengths), context), state
+        accepted = torch.zeros(pool.slots + 1, dtype=torch.int32)
+        accepted[owned] = torch.arange(pool.slots, dtype=torch.int32) % width
+        for slot, count in enumerate(accepted.tolist() if "updates" in state else ()):
+            state["updates"][slot] *= 0.1
+            state["updates"][slot, count:] = torch.nan
+        drafts = (width, accepted.to(self.device)) if width > 1 else ()
+        return Batch(*(x.to(self.device) for x in tensors), sum(lengths), context, *drafts), state

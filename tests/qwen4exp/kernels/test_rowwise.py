@@ -6,6 +6,7 @@ import torch
 import graphsplit
 from qwen4exp.ops import hyper
 from qwen4exp.ops.experts import experts_reference, experts_triton
+from qwen4exp.ops.fp8 import FP8, blocks
 from qwen4exp.ops.hyper import hyper_reference, hyper_triton
 from qwen4exp.ops.linear import linear_reference, linear_triton
 from qwen4exp.ops.routing import route_reference, route_triton
@@ -75,9 +76,12 @@ def test_padding_rows_choose_no_expert(case, monkeypatch):
         (300, "crowded"),
     ],
 )
-def test_experts(case, tokens, routing):
+@pytest.mark.parametrize("is_fp8", [False, True], ids=["plain", "fp8"])
+def test_experts(case, tokens, routing, is_fp8):
     c = case.config
     count, hidden, width = c.num_experts, c.hidden_size, case.pick(18, c.moe_intermediate_size)
+    if is_fp8 and tokens in (1, 3, 17):  # Several blocks, the last one short.
+        hidden, width = case.pick((260, 130), (hidden, width))
     tokens = case.pick(tokens, {300: 2100}.get(tokens, tokens))
     scores = torch.rand(tokens, count, device=case.device)
     if routing == "crowded":
@@ -90,7 +94,13 @@ def test_experts(case, tokens, routing):
         return experts_reference(x, chosen.clamp(min=0), *weights)
 
     weights = case.matrix(count, 2 * width, hidden), case.matrix(count, hidden, width)
-    case.check(reference, experts_triton, x, chosen, *weights, rows=slice(real))
+    scales = None, None
+    if is_fp8:
+        weights = [case.random(*weight.shape, scale=50).to(FP8) for weight in weights]
+        rows, cols = blocks(width), blocks(hidden)
+        shapes = (count, 2 * rows, cols), (count, cols, rows)
+        scales = [case.random(*shape, scale=0.5).float().exp() / 2000 for shape in shapes]
+    case.check(reference, experts_triton, x, chosen, *weights, *scales, rows=slice(real))
 
 
 @pytest.mark.parametrize(
@@ -115,10 +125,12 @@ def test_sample(case, top_k):
     settings = torch.rand(6, 4, dtype=torch.float64, device=case.device)
     settings[:, 0], settings[:, 1] = settings.new_tensor([1, 5, 1, 2, 1, 1e-300]), top_k
     settings[::2, 2], settings[0, 1] = 1, (top_k + 1) // 2
+    settings[:, 3] = (settings[:, 3] * 2**53).floor()
     case.check(
-        lambda logits: sample_reference(logits, settings, top_k),
-        lambda logits: sample_triton(logits, settings, top_k),
+        lambda logits, indices: sample_reference(logits, settings, indices, top_k),
+        lambda logits, indices: sample_triton(logits, settings, indices, top_k),
         logits,
+        torch.randint(300_000, (6,), dtype=torch.int32, device=case.device),
     )
 
 
@@ -126,7 +138,7 @@ def test_sample_of_nan_gives_a_valid_token_and_shows(case):
     logits = case.random(5, 700)
     logits[0], logits[1], logits[2, 600], logits[3, 1] = torch.nan, -torch.inf, torch.nan, torch.inf
     logits[4, 2] = -logits[0, 0]
-    settings = torch.tensor([[1, 3, 1, 0.9]] * 5, dtype=torch.float64, device=case.device)
-    tokens, logprobs = sample_triton(logits, settings, 3)
+    settings = torch.tensor([[1, 3, 1, 9]] * 5, dtype=torch.float64, device=case.device)
+    tokens, logprobs = sample_triton(logits, settings, settings[:, 0].int(), 3)
     assert not logprobs.isfinite().any()
     assert all(0 <= token < 700 for token in tokens.tolist())

@@ -1,6 +1,7 @@
 """The kernels of the split ops, on several requests whose lengths miss every block boundary."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -8,26 +9,33 @@ import torch
 from qwen4exp import ngrams, slicing
 from qwen4exp.ops import attention, indexer
 from qwen4exp.ops.attention import attend_reference, attend_triton
+from qwen4exp.ops.fp8 import FP8, cast
 from qwen4exp.ops.gdn import gdn_reference, gdn_triton
 from qwen4exp.ops.indexer import select_reference, select_triton
+from qwen4exp.ops.launching import Tiles
 from qwen4exp.ops.ple import ple_added_reference, ple_reference, ple_triton
 from qwen4exp.ops.qsa import output_gate, qsa_gated_reference, qsa_reference, qsa_triton
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
 from tests.qwen4exp.kernels.support import poisoned_allocations
+from tests.qwen4exp.support import assert_within_one_code
 
 PLE_LAYER, GDN_LAYER, QSA_LAYER = 1, 2, 3
-kinds = pytest.mark.parametrize("kind", ["decode", "mixed"])
+kinds = pytest.mark.parametrize("kind", ["decode", "mixed", "verify", "mixed verify"])
 fused = pytest.mark.parametrize("is_fused", [False, True], ids=["alone", "fused"])
 
 
-def traffic(case, kind, layer, long=11):
+def traffic(case, kind, layer, long=11, **options):
     """Returns the real rows too. `long` is the longest prefill at odd sizes."""
-    singles = case.pick([(0, 1), (2, 1), (131, 1)], [(0, 1), (2, 1), (2051, 1), (70_002, 1)])
+    is_mixed = kind not in ("decode", "verify")
+    width = {"verify": 3, "mixed verify": 5}.get(kind, 1)
+    contexts = case.pick([int(width > 1), 2, 131], [int(width > 1), 2, 2049, 70_002])
     prefills = case.pick(
-        [(0, 2), (44, long), (1, 3)], [(0, 2), (1990, 333), (1, 3), (0, 128), (5001, 65)]
+        [(0, 2), (44, long), (1, 3), (7, 1)],
+        [(0, 2), (1990, 333), (1, 3), (0, 128), (5001, 65), (4000, 1)],
     )
-    requests = singles if kind == "decode" else singles[1:] + prefills
-    batch, state = case.traffic(requests, layer, padding=2 * (kind == "decode"))
+    requests = [(before, width) for before in contexts[is_mixed:]] + prefills * is_mixed
+    padding = 0 if is_mixed else width + 1
+    batch, state = case.traffic(requests, layer, padding, width, **options)
     return batch, state, slice(sum(rows for _, rows in requests))
 
 
@@ -41,8 +49,14 @@ def inputs(case, batch, rows, *shape, scale=1):
     return x
 
 
-@kinds
-@pytest.mark.parametrize("gate_type", ["sigmoid", "silu"])
+@pytest.mark.parametrize(
+    ("kind", "gate_type"),
+    [
+        *itertools.product(["decode", "mixed"], ["sigmoid", "silu"]),
+        ("verify", "silu"),
+        ("mixed verify", "sigmoid"),
+    ],
+)
 def test_gdn(case, kind, gate_type):
     c = case.config
     batch, state, rows = traffic(case, kind, GDN_LAYER, long=70 if gate_type == "silu" else 32)
@@ -52,7 +66,7 @@ def test_gdn(case, kind, gate_type):
     a_log = torch.linspace(-6, 4, heads).to(case.device, case.dtype)
     conv = conv_weight(case, c.gdn_conv_dim, c.linear_conv_kernel_dim)
     args = *projections, conv, a_log, case.random(heads), case.random(dim)
-    args += state["conv_ring"], state["recurrent"], gate_type, 1e-4
+    args += state["conv_ring"], state["recurrent"], state.get("updates"), gate_type, 1e-4
     case.check(gdn_reference, gdn_triton, *args, batch=batch, rows=rows)
 
 
@@ -65,13 +79,13 @@ def test_gdn_of_one_token_repeated(case):
     a, b = qkv.new_full((67, heads), -9), qkv.new_full((67, heads), 9)
     conv = conv_weight(case, c.gdn_conv_dim, c.linear_conv_kernel_dim)
     args = qkv, z, a, b, conv, case.random(heads), case.random(heads), case.random(dim)
-    args += state["conv_ring"], state["recurrent"], "sigmoid", 1e-2
+    args += state["conv_ring"], state["recurrent"], None, "sigmoid", 1e-2
     case.check(gdn_reference, gdn_triton, *args, batch=batch)
 
 
 @kinds
-@fused
-def test_ple(case, kind, is_fused):
+@pytest.mark.parametrize(("is_fused", "is_fp8"), [(False, False), (True, False), (True, True)])
+def test_ple(case, kind, is_fused, is_fp8):
     c = case.config
     batch, state, rows = traffic(case, kind, PLE_LAYER, long=14)
     width, sizes = c.hc_count * c.hidden_size, torch.tensor(ngrams.head_sizes(c, 0))
@@ -79,10 +93,9 @@ def test_ple(case, kind, is_fused):
     ids[ids == 3] = 248_319  # At odd sizes its products wrap, and some hashes are negative.
     hashing = torch.tensor(ngrams.multipliers(c, 0)), sizes, sizes.cumsum(0) - sizes
     args = inputs(case, batch, rows, c.hc_count, c.hidden_size), ids
-    args += (
-        case.random(sizes.sum(), c.ple_embed_dim // c.ngram_heads),
-        *(x.to(case.device) for x in hashing),
-    )
+    table = case.random(sizes.sum(), c.ple_embed_dim // c.ngram_heads)
+    args += ((table * 50).to(FP8), table.new_tensor([0.03]).float()) if is_fp8 else (table, None)
+    args += tuple(x.to(case.device) for x in hashing)
     args += (case.matrix(width + c.hidden_size, c.ple_embed_dim),)
     args += *case.random(3, width, scale=0.3), conv_weight(case, width, c.ple_conv_kernel_size)
     args += state["id_ring"], state["ple_ring"], 1, 1e-2
@@ -113,29 +126,62 @@ def test_qsa_prepare(case, kind):
     )
 
 
+@pytest.mark.parametrize("scale", [2**-8, 1, 1000], ids=["denormal", "usual", "saturating"])
+def test_qsa_prepare_in_fp8(case, scale):
+    """Unlike the other kernels' references, this one runs in the kernel's own dtype."""
+    batch, state, rows = traffic(case, "mixed verify", QSA_LAYER, indexer_dtype=FP8)
+    projections, turns, norms, caches = qsa_arguments(case, batch, state, rows)
+    norms = *norms[:2], *((1 + norm) * scale - 1 for norm in norms[2:])
+    args = projections, turns, norms, caches
+    given, ratio = case.laid_out(args), case.config.indexer_compress_ratio
+    _, wanted = prepare_reference(*args, batch, 1e-2)
+    with poisoned_allocations():
+        _, got = prepare_triton(*given, batch, 1e-2)
+    assert_within_one_code(got, wanted)
+
+    ends = batch.indices % ratio == ratio - 1
+    blocks, per_page = batch.indices[ends] // ratio, caches[1].shape[1]
+    places = batch.page_table[batch.slots[ends], blocks // per_page], blocks % per_page
+    keys = given[3][1][places]
+    assert_within_one_code(keys, caches[1][places])
+    assert [x.float().abs().max() == 448 for x in (got, keys)] == [scale == 1000] * 2
+
+
 def parts_of(batch):
-    """The singles, and the prefills cut in the middle of a request."""
-    cuts = sorted({0, batch.singles, min(batch.singles + 7, len(batch.slots)), len(batch.slots)})
+    """The decodes and the prefills, each cut in the middle of a request."""
+    cuts = sorted(
+        {
+            0,
+            batch.width + 1,
+            batch.decode_rows,
+            min(batch.decode_rows + 7, len(batch.slots)),
+            len(batch.slots),
+        }
+    )
     return [*map(slice, cuts, cuts[1:])]
 
 
-def stored(case, kind):
+def stored(case, kind, **options):
     """A batch whose own keys and values are in the caches."""
-    batch, state, rows = traffic(case, kind, QSA_LAYER)
+    batch, state, rows = traffic(case, kind, QSA_LAYER, **options)
     prepare_reference(*qsa_arguments(case, batch, state, rows), batch.without_padding(), 1e-6)
     return batch, state, rows
 
 
 @kinds
-@pytest.mark.parametrize("scores", ["spread", "tied", "zero"])
-def test_select(case, kind, scores, monkeypatch):
+@pytest.mark.parametrize(
+    ("scores", "dtype"), [("spread", None), ("tied", None), ("zero", None), ("small", FP8)]
+)
+def test_select(case, kind, scores, dtype, monkeypatch):
     """Small integers make every score exact, so the blocks must be the very same."""
-    c, (batch, state, rows) = case.config, stored(case, kind)
+    c, (batch, state, rows) = case.config, stored(case, kind, indexer_dtype=dtype)
     if case.sizes == "odd":  # So that there are more blocks, and more candidates, than lanes.
-        monkeypatch.setattr(indexer, "_SELECT", indexer._SELECT._replace(cols=8))
-    scale = {"spread": 8, "tied": 0.3, "zero": 0}[scores]
-    cache = (state["index_cache"] * 3).round()
+        for name in ("_SELECT_DECODES", "_SELECT_PREFILLS"):
+            monkeypatch.setattr(indexer, name, dict.fromkeys((1, 2), Tiles(cols=8)))
+    scale = {"spread": 8, "small": 2, "tied": 0.3, "zero": 0}[scores]
+    cache = cast((state["index_cache"].float() * 3).round(), dtype or case.dtype)
     queries = inputs(case, batch, rows, c.indexer_n_heads, c.indexer_head_dim, scale=scale).round()
+    queries = cast(queries, cache.dtype)
     ratio = c.indexer_compress_ratio
     kept = c.indexer_budget // ratio
     for part in parts_of(batch):
@@ -181,7 +227,9 @@ def test_attend(case, kind, is_fused, monkeypatch):
     case.check(reference, launcher, q, state["kv_cache"], blocks, *gate, rows=rows)
 
 
-@pytest.mark.parametrize(("kind", "is_fused"), [("decode", False), ("mixed", True)])
+@pytest.mark.parametrize(
+    ("kind", "is_fused"), [("decode", False), ("mixed", True), ("verify", True)]
+)
 def test_qsa_in_slices(case, kind, is_fused, monkeypatch):
     """In float32, since rounding would change which blocks are chosen."""
     if case.layout == "far":

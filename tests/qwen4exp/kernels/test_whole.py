@@ -19,8 +19,11 @@ from qwen4exp import Prompt, Qwen4ExpError, ops
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.ops import launching
 from qwen4exp.settings import Settings
+from tests.qwen4exp.scripted import generated, run, scripted
 from tests.qwen4exp.support import (
+    FP8_CONFIG,
     ODD_SIZES,
+    TINY,
     assert_rows_close,
     ids_of,
     load,
@@ -112,6 +115,8 @@ def test_kernels_on_a_cpu_need_the_interpreter(monkeypatch):
     [
         ({"dtype": "bfloat16"}, "bfloat16 comes out wrong.*use float32"),
         ({"recurrent_dtype": "bfloat16"}, "bfloat16 comes out wrong.*use float32"),
+        ({"indexer_dtype": "fp8"}, "FP8 comes out wrong.*kernels=False"),
+        ({"config": TINY | FP8_CONFIG}, "FP8 comes out wrong.*kernels=False"),
         ({"mode": "breakable"}, "no graph can record.*mode='eager'"),
     ],
 )
@@ -147,5 +152,23 @@ def test_a_gpu_that_gets_no_kernels_is_told_why(monkeypatch, capability, given, 
     assert ["compute capability 8.0" in each.getMessage() for each in logged] == [True] * notices
 
 
+def test_fp8_needs_a_later_gpu(monkeypatch):
+    monkeypatch.setattr(launching, "HAS_TRITON", True)
+    monkeypatch.setattr(launching, "IS_INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    gpu, dtypes = torch.device("cuda"), [torch.bfloat16, torch.float8_e4m3fn]
+    assert launching.why_no_kernels(gpu, dtypes[:1], uses_graphs=True) is None
+    assert "8.9 or later for FP8" in launching.why_no_kernels(gpu, dtypes, uses_graphs=True)
+
+
 def test_default(device):
     assert tiny(device)._engine.settings.kernels == (device == "cuda")
+
+
+@runs_kernels("cpu")
+def test_drafts_in_the_interpreter():
+    config, prompts = TINY | {"num_hidden_layers": 2, "full_attention_interval": 2}, [ids_of(18)]
+    wanted = tokens(tiny(config=config), prompts, 7)
+    llm = tiny(config=config, draft_tokens=2, kernels=True)
+    assert run(llm, scripts := scripted(llm, prompts, wanted, [1, 2, 0])) == [[1, 2, 3, 1]]
+    assert generated(scripts) == wanted

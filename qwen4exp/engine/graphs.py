@@ -1,0 +1,63 @@
+"""Call the model, or the draft layer, under the right kind of graphs, and record them all."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+import graphsplit
+from qwen4exp.ops.batch import PER_TOKEN, Batch
+from qwen4exp.settings import Settings
+
+Blank = Callable[[int, int | None], tuple[Batch, Tensor, Tensor, Tensor]]
+"""Makes a call's arguments on the scratch slot, for so many tokens. See `Inputs.blank`."""
+
+
+class Graphed:
+    """`module` takes `first`, positions, its state and embeddings."""
+
+    def __init__(self, module: nn.Module, first: str, state: Any, settings: Settings) -> None:
+        self._state, self._settings, self._is_plain = state, settings, False
+        # The same kernels, fused ones included, with neither graphs nor a compiler.
+        plain_mode = "eager" if settings.mode == "eager" else "breakable"
+        passes = settings.wrap_options.get("passes")
+        self._plain = graphsplit.wrap(module, plain_mode, graphs="none", passes=passes)
+        names = first, "positions", "embeddings", *(f"metadata.{name}" for name in PER_TOKEN)
+        options = settings.wrap_options | {"token_dims": dict.fromkeys(names, 0)}
+        self._module = graphsplit.wrap(module, settings.mode, **options)
+        self._decode_graphs = settings.wrap_options["graphs"]
+        self._prefill_graphs = "none" if self._decode_graphs == "none" else "piecewise"
+
+    def __call__(
+        self, batch: Batch, first: Tensor, positions: Tensor, embeddings: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        graphs = self._decode_graphs if batch.is_decode else self._prefill_graphs
+        module, graphs = (self._plain, "none") if self._is_plain else (self._module, graphs)
+        with graphsplit.metadata(**batch._asdict()), graphsplit.use_graphs(graphs):
+            return module(first, positions, self._state, embeddings)
+
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        self._is_plain = True
+        try:
+            yield
+        finally:
+            self._is_plain = False
+
+    def record(self, blank: Blank, widths: Sequence[int], requests: int) -> None:
+        """Piecewise graphs, and full ones for up to so many decodes of each of these widths."""
+        sizes = sorted({1, *self._settings.wrap_options["capture_sizes"]})
+        # The graphs that each pass records. It replays the other sizes, as prefills.
+        passes: list[dict[int, int]] = [{}]
+        for width in widths if self._decode_graphs == "full" else ():
+            widest = next((size for size in sizes if size >= requests * width), sizes[-1])
+            passes.append({size: width for size in sizes if width <= size <= widest})
+
+        def step(widths: dict[int, int], tokens: int) -> None:
+            self(*blank(tokens, widths.get(tokens)))
+
+        for each in passes:
+            shown = self._settings.progress_bar
+            graphsplit.warm_up(self._module, functools.partial(step, each), progress_bar=shown)

@@ -1,0 +1,98 @@
+"""Turn chunks into the tensors of a call."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qwen4exp.engine.requests import Request
+from qwen4exp.engine.scheduler import Chunk
+from qwen4exp.engine.transfers import upload, upload_together
+from qwen4exp.ops.batch import SCRATCH, Batch
+from qwen4exp.ops.frontier import Frontier, place
+from qwen4exp.state import Pool
+
+
+class Rows(NamedTuple):
+    ids: Tensor
+    positions: Tensor
+    batch: Batch
+    choosing: Tensor
+    """The rows that a token is chosen after: all of a decode's, and the last of a prompt."""
+
+
+class Inputs:
+    def __init__(self, pool: Pool, frontier: Frontier, max_len: int) -> None:
+        self._frontier, self._device = frontier, pool.memory.device
+        self._pages_for, self._width = pool.layout.pages_for, 1 + pool.layout.drafts
+        # A request can pass its limit by the drafts of the step that the host has not read, by
+        # those of the next step, and by the drafting after that. Such rows go to the scratch page.
+        self._overrun = 3 * pool.layout.drafts
+        shape = pool.slots + 1, self._pages_for(max_len + self._overrun)
+        self.page_table = torch.full(shape, SCRATCH, dtype=torch.int32, device=self._device)
+
+    def of_step(self, chunks: Sequence[Chunk]) -> Rows:
+        """Decodes must come first."""
+        for request, start, _, is_decode in chunks:
+            if start == 0 and not is_decode:
+                spare = self._pages_for(request.limit + self._overrun) - len(request.pages)
+                pages = request.pages + [SCRATCH] * spare
+                self.page_table[request.slot, : len(pages)] = upload(pages, self._device)
+        return self._rows(chunks, self._width, lead=0)
+
+    def of_draft(self, requests: Sequence[Request], draft: int) -> Rows:
+        """For the draft layer, whose row holds the token after its own: that draft, from 0."""
+        return self._rows([Chunk(each, draft, draft + 1, True) for each in requests], 1, lead=1)
+
+    def blank(self, tokens: int, width: int | None) -> Rows:
+        """On the scratch slot: as many decodes of that width as fit, or with None, a prefill."""
+        starts = [tokens - tokens % width] if width else [0, tokens]
+        lists = [[SCRATCH] * tokens, [0] * tokens, starts, []]
+        *metadata, choosing = upload_together(lists, self._device)
+        sizes = (0, 0, width) if width else (tokens, 1, self._width)
+        positions = upload([[0, 0, 0]] * tokens, self._device)
+        batch = self._batch(metadata, self.page_table, *sizes)
+        return Rows(upload([0] * tokens, self._device), positions, batch, choosing)
+
+    def _rows(self, chunks: Sequence[Chunk], width: int, lead: int) -> Rows:
+        tokens: list[int] = []
+        slots: list[int] = []
+        indices: list[int] = []
+        positions: list[list[int]] = []
+        choosing: list[int] = []
+        for chunk in chunks:
+            request, own = chunk.request, range(chunk.start, chunk.end)
+            if chunk.is_decode:
+                choosing += range(len(tokens), len(tokens) + len(own))
+                tokens += [offset + lead for offset in own]
+                positions += [[offset + request.shift] * 3 for offset in own]
+            else:
+                tokens += request.tokens[chunk.start : chunk.end]
+                choosing += [len(tokens) - 1] * chunk.chooses
+                positions += map(request.position, own)
+            slots += [request.slot] * len(own)
+            indices += own
+        prefills = [chunk for chunk in chunks if not chunk.is_decode]
+        decode_rows = width * (len(chunks) - len(prefills))
+        starts = [*itertools.accumulate((c.length for c in prefills), initial=decode_rows)]
+        *metadata, chosen_rows = upload_together([slots, indices, starts, choosing], self._device)
+        context = max((chunk.end for chunk in prefills), default=0)
+        # A decode's metadata must keep its shape. Others are spared the pages that nobody has.
+        table = self.page_table[:, : self._pages_in_use(chunks)] if prefills else self.page_table
+        batch = self._batch(metadata, table, len(tokens) - decode_rows, context, width)
+        ids, places = upload(tokens, self._device), upload(positions, self._device)
+        place(self._frontier, ids, places, batch)
+        return Rows(ids, places, batch, chosen_rows)
+
+    def _pages_in_use(self, chunks: Sequence[Chunk]) -> int:
+        ends = (len(c.request.tokens) + 2 * self._width if c.is_decode else c.end for c in chunks)
+        return self._pages_for(max(ends))
+
+    def _batch(
+        self, metadata: Sequence[Tensor], table: Tensor, prefill_rows: int, context: int, width: int
+    ) -> Batch:
+        slots, indices, starts = metadata
+        accepted = self._frontier.accepted if width > 1 else None
+        return Batch(slots, indices, table, starts, prefill_rows, context, width, accepted)
