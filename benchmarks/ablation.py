@@ -11,19 +11,14 @@ import torch
 from rich.table import Table
 
 from benchmarks.cases import Alone
-from qwen4exp import weights
+from benchmarks.engines import MODES, decoding_engine, random_model
 from qwen4exp.bench import steps
 from qwen4exp.bench.timing import kernel_profile, median_ms
-from qwen4exp.config import parse_config
-from qwen4exp.engine.loop import Engine
-from qwen4exp.model import Qwen4Exp
 from qwen4exp.presets import PRESETS
-from qwen4exp.settings import Settings
 
 PASSES = {"gate": "qwen4exp::qsa_gated", "residual": "qwen4exp::ple_added"}
 PASSES["tail"] = "qwen4exp::moe_tail"
 CHOICES = {"none": [], **{name: [each] for name, each in PASSES.items()}, "all": [*PASSES.values()]}
-MODES = ("breakable", "compiled")
 TOKENS, BATCHES, ROUNDS = 1024, (1, 16), 15
 # The residual saves one launch of hundreds, which is less than two equal engines differ by.
 RESOLUTION = 1.01
@@ -33,19 +28,15 @@ Rows = dict[str, dict[str, Any]]
 
 def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Rows]:
     """By workload, and then by mode and passes."""
-    config, usual = parse_config(PRESETS[preset]), Settings.parse(**options)
-    model = Qwen4Exp(config)
-    weights.allocate(model, usual.device, usual.dtype)
-    weights.randomize(model, 0)
-    options |= steps.Workloads([(n, TOKENS) for n in BATCHES], [TOKENS]).options(config, usual)
-    options |= {"capture_sizes": [max(BATCHES), TOKENS], "progress_bar": False}
+    model = random_model(PRESETS[preset], **options)
+    device = model.embed_tokens.weight.device
     engines = {}
     for mode in MODES:
         for choice, passes in CHOICES.items():
             print(f"Preparing {mode}, {choice}", file=sys.stderr, flush=True)
-            settings = Settings.parse(mode=mode, passes=passes, **options)
-            engines[f"{mode}, {choice}"] = Engine(model, settings)
-            steps.release_memory(usual.device)
+            engines[f"{mode}, {choice}"] = decoding_engine(
+                model, max(BATCHES), TOKENS, TOKENS, mode=mode, passes=passes, **options
+            )
 
     results = {}
     with alone():
@@ -54,12 +45,12 @@ def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Ro
                 for engine in engines.values():
                     running.enter_context(steps.decoding(engine, batch, TOKENS))
                 work = {name: engine.step for name, engine in engines.items()}
-                results[f"decode of {batch}"] = _in_turns(work, usual.device, calls=12)
+                results[f"decode of {batch}"] = _in_turns(work, device, calls=12)
         prefills = {
             name: functools.partial(steps.first_token, engine, steps.prompt_of(engine, TOKENS, 0))
             for name, engine in engines.items()
         }
-        results[f"prefill of {TOKENS:,}"] = _in_turns(prefills, usual.device, calls=1)
+        results[f"prefill of {TOKENS:,}"] = _in_turns(prefills, device, calls=1)
     return results
 
 

@@ -13,12 +13,11 @@ from safetensors.torch import save_file
 
 import qwen4exp
 from benchmarks.cases import Alone
+from benchmarks.engines import MODES, random_model
 from qwen4exp import weights
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import floor_ms
 from qwen4exp.checkpoint.names import destinations
-from qwen4exp.config import parse_config
-from qwen4exp.model import Qwen4Exp
 from qwen4exp.presets import PRESETS
 
 SHARD_BYTES = 10**9
@@ -32,7 +31,7 @@ def steps(alone: Alone) -> dict[str, Any]:
 def targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
     spread = figures["modes"]["eager"]["decodes"][1]["experts"] / figures["even_experts"]
     yield "experts that a decode of 16 reaches, over an even router's", spread, "at least", 0.9
-    for mode in ("breakable", "compiled"):
+    for mode in MODES:
         own = figures["modes"][mode]
         short, wide, long = (row["ms"] for row in own["decodes"])
         yield f"{mode}: decode of 1 over its floor", short / floor_ms(figures, 0), "at most", 1.7
@@ -68,9 +67,7 @@ def _write_checkpoint(folder: Path, device: torch.device) -> int:
     """Returns the bytes that a load keeps on the host."""
     config = PRESETS["bench"] | {"num_hidden_layers": 4}
     (folder / "config.json").write_text(json.dumps(config))
-    model = Qwen4Exp(parse_config(config))
-    weights.allocate(model, device, torch.bfloat16)
-    weights.randomize(model, 0)
+    model = random_model(config, device=device)
     shards: list[dict[str, torch.Tensor]] = [{}]
     for name, view in destinations(model).items():
         if sum(tensor.nbytes for tensor in [view, *shards[-1].values()]) > SHARD_BYTES:

@@ -12,7 +12,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -23,7 +23,7 @@ import torch
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
-from benchmarks import ablation, cases, gdn, modes, qwen, starting, viewer
+from benchmarks import ablation, cases, drafts, fp8, gdn, indexer, modes, qwen, starting, viewer
 from qwen4exp.bench.report import report
 
 TOKENS = (1, 16, 256, 2048)
@@ -45,11 +45,31 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "viewer": {f"{layers} layers": (viewer.measure, layers) for layers in (48, 480)},
     "qwen4exp": {"bench": (qwen.steps,)},
     "passes": {"bench": (ablation.measure,)},
+    "drafts": {"bench": (drafts.measure,)},
+    "indexer": {"bench": (indexer.measure,)},
+    "fp8-experts": {"bench": (fp8.experts,)},
+    "fp8-accuracy": {"bench": (fp8.indexer_accuracy,)},
     "gdn": {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
     "loading": {"four layers": (qwen.loading,)},
 }
 # These compile while they are timed, or fill the card, so each job gets the machine to itself.
-SOLITARY = {"start", "qwen4exp-start", "qwen4exp", "passes"}
+SOLITARY = {
+    "start",
+    "qwen4exp-start",
+    "qwen4exp",
+    "passes",
+    "drafts",
+    "fp8-experts",
+    "fp8-accuracy",
+}
+# The sections of one job on the bench preset, each with what works out its targets.
+TARGETS: dict[str, Callable[[Any], Iterator[tuple[str, float, str, float]]]] = {
+    "qwen4exp": qwen.targets,
+    "passes": ablation.targets,
+    "drafts": drafts.targets,
+    "indexer": indexer.targets,
+    "fp8-experts": fp8.targets,
+}
 WITHOUT_GPU = ("splitting", "loading", "viewer")
 
 
@@ -142,10 +162,9 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
     if splitting := results.get("splitting"):
         ratio = splitting["320 layers"] / splitting["32 layers"] / 10
         yield "splitting time per layer, 320 layers over 32", ratio, "at most", 1.3
-    if "qwen4exp" in results:
-        yield from qwen.targets(results["qwen4exp"]["bench"])
-    if "passes" in results:
-        yield from ablation.targets(results["passes"]["bench"])
+    for section, own_targets in TARGETS.items():
+        if section in results:
+            yield from own_targets(results[section]["bench"])
     for name, row in results.get("gdn", {}).items():
         bound = 1 if name.startswith("decode") else 1.2
         yield (
@@ -157,6 +176,13 @@ def targets(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, st
     if row := results.get("loading", {}).get("four layers"):
         shards = (row["peak, GB"] - row["kept, GB"]) / row["shard, GB"]
         yield "loading, host memory above the weights, over one shard", shards, "at most", 1
+
+
+def _table_of(title: str, rows: dict[str, dict[str, float]], style: str) -> Table:
+    table = Table(title, *next(iter(rows.values())))
+    for name, row in rows.items():
+        table.add_row(name, *(format(figure, style) for figure in row.values()))
+    return table
 
 
 def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
@@ -178,10 +204,10 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
         yield table
     for section in ("traffic", "gdn", "loading", "start", "qwen4exp-start", "viewer"):
         if rows := results.get(section):
-            table = Table(section, *next(iter(rows.values())))
-            for name, row in rows.items():
-                table.add_row(name, *(f"{figure:.2f}" for figure in row.values()))
-            yield table
+            yield _table_of(section, rows, ".2f")
+    for section in ("drafts", "indexer", "fp8-experts", "fp8-accuracy"):
+        if section in results:
+            yield _table_of(section, results[section]["bench"]["rows"], ".4g")
     if "qwen4exp" in results:
         yield from report(results["qwen4exp"]["bench"], profiles=True)
     if "passes" in results:

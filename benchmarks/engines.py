@@ -1,0 +1,32 @@
+"""Qwen4Exp models with random weights, and engines that are quick to start."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qwen4exp import weights
+from qwen4exp.bench import steps
+from qwen4exp.config import parse_config
+from qwen4exp.engine.loop import Engine
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.settings import Settings
+
+MODES = ("breakable", "compiled")
+
+
+def random_model(config: Mapping[str, Any], with_mtp: bool = False, **options: Any) -> Qwen4Exp:
+    model, settings = Qwen4Exp(parse_config(config), with_mtp), Settings.parse(**options)
+    weights.allocate(model, settings.device, settings.dtype)
+    weights.randomize(model, 0)
+    return model
+
+
+def decoding_engine(
+    model: Qwen4Exp, batch: int, context: int, chunk: int = 1024, **options: Any
+) -> Engine:
+    """It holds so many requests, and records only their decode and a prefill of `chunk` tokens."""
+    settings = Settings.parse(**options)
+    options |= steps.Workloads([(batch, context)], [chunk]).options(model.config, settings)
+    sizes = sorted({batch * settings.width, chunk})
+    engine = Engine(model, Settings.parse(capture_sizes=sizes, progress_bar=False, **options))
+    steps.release_memory(settings.device)
+    return engine

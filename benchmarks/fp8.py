@@ -1,0 +1,119 @@
+"""FP8 in the whole model: the speed of FP8 experts, and what an FP8 indexer changes."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks.cases import Alone
+from benchmarks.engines import MODES, decoding_engine, random_model
+from qwen4exp.bench import steps
+from qwen4exp.bench.timing import kernel_profile, median_ms
+from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.requests import Sampling
+from qwen4exp.ops import qsa
+from qwen4exp.presets import PRESETS
+
+QUANTIZATION = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+BATCH, CONTEXT = 16, 8192
+CONTEXTS, CHUNK = (5120, 20_480, 40_960), 1024
+
+Rows = dict[str, dict[str, float]]
+
+
+def experts(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Any]:
+    """One model after the other, since a card need not hold both."""
+    rows: Rows = {mode: {} for mode in MODES}
+    profiles = {}
+    with alone():
+        for name, changes in {"bf16": {}, "fp8": {"quantization_config": QUANTIZATION}}.items():
+            model = random_model(PRESETS[preset] | changes, **options)
+            context = min(CONTEXT, model.config.max_position_embeddings // 32)
+            for mode in MODES:
+                engine = decoding_engine(model, BATCH, context, mode=mode, **options)
+                device = engine.settings.device
+                with steps.decoding(engine, BATCH, context):
+                    rows[mode][f"{name}: ms"] = median_ms(engine.step, device, calls=16)
+                    if device.type == "cuda":
+                        profiles[f"{mode}, {name}"] = kernel_profile(engine.step, 4)
+                size = sum(tensor.nbytes for tensor in model.state_dict().values())
+                rows[mode][f"{name}: weights, GB"] = size / 1e9
+            del model, engine
+            torch.compiler.reset()  # Compiled code keeps the weights alive.
+            steps.release_memory(device)
+    return {"rows": rows, "profiles": profiles}
+
+
+def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    for mode, row in results["rows"].items():
+        speed = row["bf16: ms"] / row["fp8: ms"]
+        yield f"{mode}: decode of {BATCH}, speed of FP8 experts over bf16", speed, "at least", 1.25
+
+
+class Tail(NamedTuple):
+    """Of a prompt's last rows."""
+
+    blocks: list[Tensor]
+    """[rows, kept], for each QSA layer."""
+    logprobs: Tensor
+    """[rows, vocabulary]"""
+
+
+def indexer_accuracy(
+    alone: Alone,
+    preset: str = "bench",
+    contexts: Sequence[int] = CONTEXTS,
+    chunk: int = CHUNK,
+    **options: Any,
+) -> dict[str, Any]:
+    """Against bf16. As a control, bf16 in chunks of half the size, which changes only rounding."""
+    model = random_model(PRESETS[preset], **options)
+    base, fp8, control = (
+        decoding_engine(model, 1, max(contexts), size, mode="eager", indexer_dtype=dtype, **options)
+        for size, dtype in ((chunk, "bf16"), (chunk, "fp8"), (chunk // 2, "bf16"))
+    )
+    rows = {}
+    with alone():
+        for context in contexts:
+            wanted = _tail(base, context, chunk // 2)
+            for name, engine in {"fp8": fp8, "control": control}.items():
+                rows[f"{context:,}, {name}"] = _changes(_tail(engine, context, chunk // 2), wanted)
+    return {"rows": rows}
+
+
+def _tail(engine: Engine, context: int, rows: int) -> Tail:
+    """`context` is a multiple of the engine's chunk, and `rows` at most one chunk."""
+    request = engine.add(steps.prompt_of(engine, context, 0), Sampling())
+    while context - request.computed > engine.settings.max_num_batched_tokens:
+        engine.step()
+    name = "select_triton" if engine.settings.kernels else "select_reference"
+    select, layers = getattr(qsa, name), dict[int, list[Tensor]]()
+
+    def watched(queries: Tensor, cache: Tensor, *others: Any) -> Tensor:
+        blocks = select(queries, cache, *others)
+        layers.setdefault(cache.data_ptr(), []).append(blocks)
+        return blocks
+
+    request.logits = []
+    with mock.patch.object(qsa, name, watched):
+        engine.step()
+    logits = torch.cat(request.logits)[-rows:].to(engine.settings.device, torch.float32)
+    return Tail([torch.cat(parts)[-rows:] for parts in layers.values()], logits.log_softmax(1))
+
+
+def _changes(got: Tail, wanted: Tail) -> dict[str, float]:
+    """A token's change in log-probability is weighted by its chance under bf16."""
+    overlaps = [
+        float((ours[:, :, None] == theirs[:, None]).any(2).float().mean())
+        for ours, theirs in zip(got.blocks, wanted.blocks, strict=True)
+    ]
+    weighted = wanted.logprobs.exp() * (got.logprobs - wanted.logprobs)
+    return {
+        "overlap in the first QSA layer, %": 100 * overlaps[0],
+        "in all, %": 100 * statistics.fmean(overlaps),
+        "log-probability: mean change": float(weighted.sum(1).mean()),
+        "mean absolute change": float(weighted.abs().sum(1).mean()),
+    }
