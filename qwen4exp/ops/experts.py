@@ -25,27 +25,29 @@ from qwen4exp.slicing import slices
 # By tokens. The second product has the rows of the first.
 _GATE_UP = {
     1: Tiles(1, 2, 256, 1),
+    4: Tiles(16, 32, 128, 2, 5),
     16: Tiles(16, 32, 128, 2, 3),
     256: Tiles(64, 64, 64, 4, 3),
     torch.inf: Tiles(128, 128, 64, 8, 4),
 }
 _DOWN = {
     1: Tiles(cols=16, depth=128, warps=4),
+    4: Tiles(cols=32, depth=128, warps=2, stages=6),
     16: Tiles(cols=64, depth=128, warps=4, stages=4),
     256: Tiles(cols=128, depth=64, warps=4, stages=3),
     torch.inf: Tiles(cols=256, depth=64, warps=8, stages=4),
 }
 _FP8_GATE_UP = {
-    1: Tiles(1, 4, 128, 1),
-    16: Tiles(16, 64, 128, 4, 4, variant=1),
-    256: Tiles(64, 64, 128, 4, 3, variant=1),
-    torch.inf: Tiles(128, 128, 64, 8, 4, variant=1),
+    1: Tiles(1, 4, 512, 1),
+    16: Tiles(16, 32, 128, 4, 5),
+    256: Tiles(64, 64, 128, 4, 3),
+    torch.inf: Tiles(128, 128, 128, 8, 3),
 }
 _FP8_DOWN = {
-    1: Tiles(cols=16, depth=128, warps=4),
-    16: Tiles(cols=64, depth=128, warps=4, stages=4, variant=1),
-    256: Tiles(cols=128, depth=64, warps=4, stages=3, variant=1),
-    torch.inf: Tiles(cols=256, depth=64, warps=8, stages=4, variant=1),
+    1: Tiles(cols=16, depth=128, warps=2),
+    16: Tiles(cols=64, depth=128, warps=4, stages=3),
+    256: Tiles(cols=128, depth=128, warps=8, stages=3),
+    torch.inf: Tiles(cols=128, depth=64, warps=4, stages=3),
 }
 _SORT = Tiles(cols=8192, warps=16)
 _UNSORTED_TOKENS = 16
@@ -171,44 +173,34 @@ def _accumulate(
     inputs: tl.tensor,
     weight: tl.tuple,
     scales: tl.tuple,
-    expert: tl.tensor,
-    first: tl.tensor,
-    start: tl.tensor,
+    corner: tl.tuple,
     mask: tl.tensor,
     PART: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    VARIANT: tl.constexpr,
+    SWAPPED: tl.constexpr,
 ) -> tl.tensor:
+    """`corner` is the tile's expert, first output and first input. `PART` 1 follows the gate."""
     COLS: tl.constexpr = mask.shape[0]
     DEPTH: tl.constexpr = mask.shape[1]
+    expert, first, start = corner
     cols, inner = first + tl.arange(0, COLS)[:, None], start + tl.arange(0, DEPTH)[None, :]
     weights = read(at(weight, expert, PART * OUTPUTS + cols, inner), mask)
-    if scales is not None:
-        LAST: tl.constexpr = (OUTPUTS - 1) // BLOCK
-        block_row = PART * (LAST + 1) + (
-            first // BLOCK if COLS <= BLOCK else tl.minimum(cols // BLOCK, LAST)
-        )
-        block_col = start // BLOCK if DEPTH <= BLOCK else tl.minimum(inner, INPUTS - 1) // BLOCK
-        scale = tl.load(at(scales, expert, block_row, block_col))
-        if VARIANT >= 4:
-            weights = weights.to(tl.float16)
-            inputs = inputs.to(tl.float16)
-        elif VARIANT >= 2:
-            weights = weights.to(tl.float32).to(inputs.dtype)
-        else:
-            weights = weights.to(tl.float32) * scale
-            if inputs.shape[0] > 1:
-                weights = weights.to(inputs.dtype)
-    if VARIANT == 0:
+    if scales is None:
         return add_products(total, inputs, weights)
-    elif VARIANT == 1:
-        return dot(weights, tl.trans(inputs), total)
-    elif VARIANT % 2 == 0:
-        return total + dot(inputs, tl.trans(weights)) * scale
     else:
-        return total + dot(weights, tl.trans(inputs)) * scale
+        tl.static_assert(COLS <= BLOCK)
+        block_row = PART * ((OUTPUTS + BLOCK - 1) // BLOCK) + first // BLOCK
+        block_col = start // BLOCK if DEPTH <= BLOCK else tl.minimum(inner, INPUTS - 1) // BLOCK
+        scale, weights = tl.load(at(scales, expert, block_row, block_col)), weights.to(tl.float32)
+        if inputs.shape[0] == 1:
+            return add_products(total, inputs, weights * scale)
+        elif SWAPPED:
+            return dot((weights * scale).to(inputs.dtype), tl.trans(inputs), total)
+        else:  # There are fewer products to scale than weights.
+            tl.static_assert(DEPTH <= BLOCK)
+            return total + dot(inputs, tl.trans(weights.to(inputs.dtype))) * scale
 
 
 @Kernel
@@ -229,7 +221,6 @@ def _expert_products(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
-    VARIANT: tl.constexpr,
 ) -> None:
     """`out` has a row for each choice. So has `x`, except in the first, `GATED`, product."""
     take_turn()
@@ -246,44 +237,22 @@ def _expert_products(
     rows = (choices // TOP_K if GATED else choices)[:, None]
     is_row, is_col = choices[:, None] >= 0, below(cols, OUTPUTS, COLS)
     total, up = no_products(ROWS, COLS, DEPTH), no_products(ROWS, COLS, DEPTH)
-    if VARIANT % 2 == 1:
+    # Hopper's large products take only their left operand from registers, where FP8 is widened.
+    SWAPPED: tl.constexpr = scales is not None and ROWS > 16
+    if SWAPPED:
         total, up = tl.trans(total), tl.trans(up)
     for start in range(0, INPUTS, DEPTH):
         inner = start + tl.arange(0, DEPTH)[None, :]
-        is_inner = below(inner, INPUTS, DEPTH)
+        is_inner, corner = below(inner, INPUTS, DEPTH), (expert, first, start)
         inputs, mask = read(at(x, rows, inner), is_row & is_inner), is_col[:, None] & is_inner
         total = _accumulate(
-            total,
-            inputs,
-            weight,
-            scales,
-            expert,
-            first,
-            start,
-            mask,
-            0,
-            OUTPUTS,
-            INPUTS,
-            BLOCK,
-            VARIANT,
+            total, inputs, weight, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, SWAPPED
         )
         if GATED:
             up = _accumulate(
-                up,
-                inputs,
-                weight,
-                scales,
-                expert,
-                first,
-                start,
-                mask,
-                1,
-                OUTPUTS,
-                INPUTS,
-                BLOCK,
-                VARIANT,
+                up, inputs, weight, scales, corner, mask, 1, OUTPUTS, INPUTS, BLOCK, SWAPPED
             )
-    if VARIANT % 2 == 1:
+    if SWAPPED:
         total, up = tl.trans(total), tl.trans(up)
     result = summed(total, ROWS)
     if GATED:

@@ -22,7 +22,6 @@ from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
 
 _CHUNK = 64
 _STEP = Tiles(warps=4)
-_STEP_WITH_DRAFTS = Tiles(warps=8)
 _CONV = Tiles(16, warps=2)
 _NORM = Tiles(16)
 
@@ -283,8 +282,8 @@ def gdn_triton(
     decode_rows, views = batch.decode_rows, batch.views()
 
     tensors = qkv, z, *rate_inputs, conv_weight, norm_weight, conv_ring, recurrent, updates
-    grid, tiles = (batch.decodes * heads,), _STEP if batch.width == 1 else _STEP_WITH_DRAFTS
-    _gdn_step(grid, tiles, *tensors, batch.accepted, out, views, batch.width, *sizes, *gating)
+    grid = (batch.decodes * heads,)
+    _gdn_step(grid, _STEP, *tensors, batch.accepted, out, views, batch.width, *sizes, *gating)
     if batch.is_decode:
         return out
 

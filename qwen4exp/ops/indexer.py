@@ -18,12 +18,13 @@ from qwen4exp.ops.tiles import at, dot, padded, read, rounded, span, take_turn
 from qwen4exp.slicing import slices
 
 # By the bytes of a key's element. A prefill's rows are its tokens times their heads.
-_SCORE_DECODES = {1: Tiles(cols=128, warps=4, stages=3), 2: Tiles(cols=64, warps=4, stages=3)}
-_SCORE_PREFILLS = {1: Tiles(256, 64, warps=4, stages=3), 2: Tiles(256, 64, warps=4, stages=3)}
+_SCORE_DECODES = {1: Tiles(cols=128, warps=4, stages=5), 2: Tiles(cols=128, warps=4, stages=5)}
+_SCORE_PREFILLS = {1: Tiles(128, 128, warps=4, stages=3), 2: Tiles(128, 128, warps=4, stages=3)}
 _SELECT_DECODES = {1: Tiles(cols=2048, warps=8), 2: Tiles(cols=2048, warps=8)}
-_SELECT_PREFILLS = {1: Tiles(cols=2048, warps=8), 2: Tiles(cols=2048, warps=8)}
-_PROGRAMS = 528
+_SELECT_PREFILLS = {1: Tiles(cols=1024, warps=4), 2: Tiles(cols=1024, warps=4)}
+_PROGRAMS = 1056
 """Enough to fill a GPU. A launch with fewer rows splits their blocks among programs."""
+_VECTOR = tl.constexpr(16)
 
 
 def _check_dtypes(queries: Tensor, cache: Tensor) -> None:
@@ -55,6 +56,12 @@ def select_reference(
     scores = scores.where(torch.arange(keys.shape[1], device=keys.device) < complete, -1)
     best = scores.sort(descending=True, stable=True).indices[:, :kept].sort().values
     return torch.nn.functional.pad(best.int(), (0, kept - best.shape[1]))
+
+
+@inline
+def _in_vectors(blocks: tl.tensor, complete: tl.tensor) -> tl.tensor:
+    """`blocks < complete`, widened to whole vectors. An exact mask makes every access a scalar."""
+    return blocks < (complete + _VECTOR - 1) // _VECTOR * _VECTOR
 
 
 @inline
@@ -120,12 +127,21 @@ def _index_scores(
                 tl.sum(tl.maximum(dot(q, tl.trans(keys)), 0).reshape(LANES, TOKENS, COLS), 0)
             )
         bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_of(scores)
-        tl.store(at(scores, rows - start, blocks), rounded(bits, scores), is_block & (rows < end))
+        mask = _in_vectors(blocks, complete) & (rows < end)
+        tl.store(at(scores, rows - start, blocks), rounded(bits, scores), mask)
 
 
 @inline
 def _keys(scores: tl.tuple, row: tl.tensor, blocks: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at(scores, row, blocks), mask, -1).to(tl.int32)
+
+
+@inline
+def _run_of_keys(
+    scores: tl.tuple, row: tl.tensor, blocks: tl.tensor, complete: tl.tensor
+) -> tl.tensor:
+    keys = _keys(scores, row, blocks, _in_vectors(blocks, complete))
+    return tl.where(blocks < complete, keys, -1)
 
 
 @inline
@@ -189,11 +205,11 @@ def _index_select(
 
     maxima = tl.full((COLS,), -1, tl.int32)
     for block in tl.range(0, complete, COLS, loop_unroll_factor=4):
-        maxima = tl.maximum(maxima, _keys(scores, row, block + lanes, block + lanes < complete))
+        maxima = tl.maximum(maxima, _run_of_keys(scores, row, block + lanes, complete))
     count = complete * 0
     floor = _cutoff(maxima, scores, candidates, row, count, KEPT)
     for block in range(0, complete, COLS):
-        passes = (_keys(scores, row, block + lanes, block + lanes < complete) >= floor).to(tl.int32)
+        passes = (_run_of_keys(scores, row, block + lanes, complete) >= floor).to(tl.int32)
         tl.store(at(candidates, row, count + tl.cumsum(passes) - 1), block + lanes, passes > 0)
         count += tl.sum(passes)
     tl.debug_barrier()
@@ -226,7 +242,7 @@ def scores_triton(
     """[rows, blocks], of which only those that `select_triton` needs are set."""
     (_, heads, dim), page_blocks, count = queries.shape, cache.shape[1], rows.stop - rows.start
     blocks = batch.pages_in_reach(rows, page_blocks * ratio) * page_blocks
-    scores = queries.new_empty(count, blocks, dtype=_score_dtype(cache))
+    scores = queries.new_empty(count, blocks + -blocks % _VECTOR.value, dtype=_score_dtype(cache))
     width = batch.width if rows.start < batch.decode_rows else 0
     tiles = (_SCORE_DECODES if width else _SCORE_PREFILLS)[min(cache.itemsize, 2)].fitted(cache)
     if width:

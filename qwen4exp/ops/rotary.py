@@ -13,11 +13,14 @@ from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
 _TILES = Tiles(rows=8, warps=8)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Turn the first dims of [tokens, heads, dim] by `turns`: [tokens, cosines + sines]."""
-    cos, sin = turns[:, None].chunk(2, -1)
-    a, b, rest = x.tensor_split([cos.shape[-1], turns.shape[-1]], -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+def turned(x: Tensor, weight: Tensor, turns: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Norm [tokens, heads, dim], and turn its first dims by `turns`: [tokens, cosines + sines].
+
+    It is rounded only at the end. Where a turn's terms cancel, their errors would be FP8 codes.
+    """
+    cos, sin = turns[:, None].float().chunk(2, -1)
+    a, b, rest = norm(x.float(), weight, eps).tensor_split([cos.shape[-1], turns.shape[-1]], -1)
+    return cast(torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1), dtype)
 
 
 def store_block_keys(
@@ -37,8 +40,7 @@ def store_block_keys(
     blocks, per_page = batch.indices // ratio, cache.shape[1]
     pages = batch.page_table[batch.slots, blocks // per_page]
     pages = pages.where(batch.indices % ratio == ratio - 1, SCRATCH)
-    key = rotate(norm(mean, weight, eps), turns[:, 0])[:, 0]
-    cache[pages, blocks % per_page] = cast(key, cache.dtype)
+    cache[pages, blocks % per_page] = turned(mean, weight, turns[:, 0], eps, cache.dtype)[:, 0]
 
 
 def prepare_reference(
@@ -58,12 +60,12 @@ def prepare_reference(
     kv_cache, index_cache, index_ring = caches
     page_tokens = kv_cache.shape[1]
     pages = batch.page_table[batch.slots, batch.indices // page_tokens]
-    k = rotate(norm(k, k_norm, eps), turns)
+    k = turned(k, k_norm, turns, eps, k.dtype)
     kv_cache[pages, batch.indices % page_tokens] = torch.stack([k, v], 1)
     ratio = page_tokens // index_cache.shape[1]
     store_block_keys(index_k, turns, index_k_norm, index_ring, index_cache, batch, ratio, eps)
-    index_q = rotate(norm(index_q, index_q_norm, eps), turns)
-    return rotate(norm(q, q_norm, eps), turns), cast(index_q, index_cache.dtype)
+    index_q = turned(index_q, index_q_norm, turns, eps, index_cache.dtype)
+    return turned(q, q_norm, turns, eps, q.dtype), index_q
 
 
 @inline
@@ -83,14 +85,12 @@ def _turned(
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
-    """`rotate(norm(x))`. `partner` holds, for each dim that turns, the other one of its pair."""
+    """As `turned`. `partner` holds, for each dim that turns, the other one of its pair."""
     turns = dims < 2 * PAIRS
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
     x *= scale * (1 + read_float(at(weight, dims), dims < DIM))
     partner *= scale * (1 + read_float(at(weight, _partners(dims, PAIRS)), turns))
-    x, partner = rounded(x, weight).to(tl.float32), rounded(partner, weight).to(tl.float32)
-    turned = x * cos + tl.where(dims < PAIRS, -partner, partner) * sin
-    return rounded(tl.where(turns, turned, x), weight)
+    return tl.where(turns, x * cos + tl.where(dims < PAIRS, -partner, partner) * sin, x)
 
 
 @inline
