@@ -80,8 +80,7 @@ def measure(alone: Alone) -> dict[str, Any]:
                 for label, stage in (("scoring", scores_triton), ("with top-k", select_triton)):
                     work = functools.partial(launch, stage, queries, cache, steps)
                     row[f"{name}: {label}, ms"] = replayed_ms(work)
-                rate = cache.nbytes * 1e3 / row[f"{name}: scoring, ms"]
-                row[f"{name}: keys over bandwidth"] = rate / peak
+                row[f"{name}: keys at the bandwidth, ms"] = cache.nbytes * 1e3 / peak
     return {"rows": rows, "bandwidth": peak}
 
 
@@ -89,7 +88,7 @@ def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
     for case, (*_, width) in CASES.items():
         row = results["rows"][case]
         if width:
-            share = row["bf16: keys over bandwidth"]
+            share = row["bf16: keys at the bandwidth, ms"] / row["bf16: scoring, ms"]
             yield f"indexer, {case}: bf16 scoring over the bandwidth", share, "at least", 0.8
         speed = row["bf16: with top-k, ms"] / row["fp8: with top-k, ms"]
         yield f"indexer, {case}: speed of FP8 over bf16", speed, "at least", SPEED_UPS[width]

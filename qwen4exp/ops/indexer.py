@@ -13,15 +13,16 @@ from torch import Tensor
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tiles_for, tl
 from qwen4exp.ops.tiles import at, dot, padded, read, rounded, span, take_turn
 from qwen4exp.slicing import slices
 
-# By the bytes of a key's element. A prefill's rows are its tokens times their heads.
-_SCORE_DECODES = {1: Tiles(cols=128, warps=4, stages=5), 2: Tiles(cols=128, warps=4, stages=5)}
-_SCORE_PREFILLS = {1: Tiles(128, 128, warps=4, stages=3), 2: Tiles(128, 128, warps=4, stages=3)}
-_SELECT_DECODES = {1: Tiles(cols=2048, warps=8), 2: Tiles(cols=2048, warps=8)}
-_SELECT_PREFILLS = {1: Tiles(cols=1024, warps=4), 2: Tiles(cols=1024, warps=4)}
+# Tuned for each dtype. Only the first came out different, and it goes by the bytes of an element.
+_SCORE_DECODES = {1: Tiles(cols=256, warps=4, stages=5), torch.inf: Tiles(cols=128, stages=5)}
+_SCORE_PREFILLS = Tiles(128, 64, warps=4, stages=3)
+"""Its rows are tokens times heads."""
+_SELECT_DECODES = Tiles(cols=2048, warps=8)
+_SELECT_PREFILLS = Tiles(cols=1024, warps=4)
 _PROGRAMS = 1056
 """Enough to fill a GPU. A launch with fewer rows splits their blocks among programs."""
 _VECTOR = tl.constexpr(16)
@@ -86,7 +87,6 @@ def _index_scores(
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLS: tl.constexpr,
-    VARIANT: tl.constexpr,
 ) -> None:
     """For the rows from `start` up to `stop`: decodes of `WIDTH` rows, or if that is 0, prefills.
 
@@ -107,10 +107,8 @@ def _index_scores(
         return
     LANES: tl.constexpr = padded(HEADS, (TOKENS + 15) // TOKENS)
     lanes, dims = tl.arange(0, TOKENS * LANES)[:, None], span(DIM, 32)[None, :]
-    if VARIANT == 0:
-        owners, heads = first + lanes // LANES, lanes % LANES
-    else:
-        owners, heads = first + lanes % TOKENS, lanes // TOKENS
+    # In this order a thread holds all heads of a token, and sums them without a shuffle.
+    owners, heads = first + lanes % TOKENS, lanes // TOKENS
     q = read(at(queries, owners, heads, dims), (owners < end) & (heads < HEADS) & (dims < DIM))
     rows = first + tl.arange(0, TOKENS)[None, :]
     for block in range(tl.program_id(1) * COLS, complete, tl.num_programs(1) * COLS):
@@ -118,14 +116,7 @@ def _index_scores(
         is_block = blocks < complete
         pages = read(at(batch.page_table, slot, blocks // PAGE_BLOCKS), is_block)
         keys = read(at(cache, pages, blocks % PAGE_BLOCKS, dims), is_block & (dims < DIM))
-        if VARIANT == 0:
-            total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, TOKENS, LANES), 2)
-        elif VARIANT == 1:
-            total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, LANES, TOKENS), 1)
-        else:
-            total = tl.trans(
-                tl.sum(tl.maximum(dot(q, tl.trans(keys)), 0).reshape(LANES, TOKENS, COLS), 0)
-            )
+        total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, LANES, TOKENS), 1)
         bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_of(scores)
         mask = _in_vectors(blocks, complete) & (rows < end)
         tl.store(at(scores, rows - start, blocks), rounded(bits, scores), mask)
@@ -244,11 +235,12 @@ def scores_triton(
     blocks = batch.pages_in_reach(rows, page_blocks * ratio) * page_blocks
     scores = queries.new_empty(count, blocks + -blocks % _VECTOR.value, dtype=_score_dtype(cache))
     width = batch.width if rows.start < batch.decode_rows else 0
-    tiles = (_SCORE_DECODES if width else _SCORE_PREFILLS)[min(cache.itemsize, 2)].fitted(cache)
     if width:
+        tiles = tiles_for(_SCORE_DECODES, cache.itemsize, cache)
         tokens, items = 1 << (width - 1).bit_length(), ceil_div(rows.stop, width)
         items -= rows.start // width
     else:
+        tiles = _SCORE_PREFILLS.fitted(cache)
         tokens = max(1, tiles.rows >> (heads - 1).bit_length())
         items = batch.work_items(tokens)
     splits = min(ceil_div(_PROGRAMS * (width or tokens), count), ceil_div(blocks, tiles.cols))
@@ -268,8 +260,7 @@ def select_triton(
     _check_dtypes(queries, cache)
     scores = scores_triton(queries, cache, batch, rows, ratio, kept)
     candidates, out = batch.slots.new_empty(scores.shape), batch.slots.new_empty(len(scores), kept)
-    table = _SELECT_DECODES if rows.start < batch.decode_rows else _SELECT_PREFILLS
-    tiles = table[min(cache.itemsize, 2)]
+    tiles = _SELECT_DECODES if rows.start < batch.decode_rows else _SELECT_PREFILLS
     where = batch.views(), batch.prefills, rows.start
     _index_select((len(scores),), tiles, scores, candidates, out, *where, ratio, kept)
     return out

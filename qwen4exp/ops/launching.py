@@ -117,7 +117,6 @@ class Tiles(NamedTuple):
     stages: int = 1
     unroll: int = 1
     prefetches: bool = False
-    variant: int = 0
 
     def fitted(self, x: Tensor) -> "Tiles":
         """Smaller for 32-bit operands, and for a GPU with less shared memory than a Hopper.

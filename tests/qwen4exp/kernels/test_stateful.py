@@ -177,7 +177,7 @@ def test_select(case, kind, scores, dtype, monkeypatch):
     c, (batch, state, rows) = case.config, stored(case, kind, indexer_dtype=dtype)
     if case.sizes == "odd":  # So that there are more blocks, and more candidates, than lanes.
         for name in ("_SELECT_DECODES", "_SELECT_PREFILLS"):
-            monkeypatch.setattr(indexer, name, dict.fromkeys((1, 2), Tiles(cols=8)))
+            monkeypatch.setattr(indexer, name, Tiles(cols=8))
     scale = {"spread": 8, "small": 2, "tied": 0.3, "zero": 0}[scores]
     cache = cast((state["index_cache"].float() * 3).round(), dtype or case.dtype)
     queries = inputs(case, batch, rows, c.indexer_n_heads, c.indexer_head_dim, scale=scale).round()
