@@ -8,6 +8,7 @@ from qwen4exp.bench import steps
 from qwen4exp.config import parse_config
 from qwen4exp.engine.loop import Engine
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.ops.tiles import padded
 from qwen4exp.settings import Settings
 
 MODES = ("breakable", "compiled")
@@ -26,7 +27,7 @@ def decoding_engine(
     """It holds so many requests, and records only their decode and a prefill of `chunk` tokens."""
     settings = Settings.parse(**options)
     options |= steps.Workloads([(batch, context)], [chunk]).options(model.config, settings)
-    sizes = sorted({batch * settings.width, chunk})
+    sizes = sorted({padded(batch * settings.width), chunk})  # As the default sizes would pad it.
     engine = Engine(model, Settings.parse(capture_sizes=sizes, progress_bar=False, **options))
     steps.release_memory(settings.device)
     return engine

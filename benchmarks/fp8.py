@@ -114,6 +114,6 @@ def _changes(got: Tail, wanted: Tail) -> dict[str, float]:
     return {
         "overlap in the first QSA layer, %": 100 * overlaps[0],
         "in all, %": 100 * statistics.fmean(overlaps),
-        "log-probability: mean change": float(weighted.sum(1).mean()),
-        "mean absolute change": float(weighted.abs().sum(1).mean()),
+        "log-probability: mean absolute change": float(weighted.abs().sum(1).mean()),
+        "KL divergence": -float(weighted.sum(1).mean()),
     }

@@ -6,12 +6,14 @@ The keys are those of one layer, in shuffled pages. The KV cache of such a batch
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from benchmarks.cases import Alone
 from qwen4exp.bench.timing import bandwidth, median_ms
+from qwen4exp.ops import indexer
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.indexer import row_groups, scores_triton, select_triton
@@ -81,6 +83,9 @@ def measure(alone: Alone) -> dict[str, Any]:
                     work = functools.partial(launch, stage, queries, cache, steps)
                     row[f"{name}: {label}, ms"] = replayed_ms(work)
                 row[f"{name}: keys at the bandwidth, ms"] = cache.nbytes * 1e3 / peak
+            # How much of the gain is the keys' alone.
+            with mock.patch.object(indexer, "_score_dtype", return_value=torch.int32):
+                row["fp8 with 32-bit scores and top-k, ms"] = replayed_ms(work)
     return {"rows": rows, "bandwidth": peak}
 
 

@@ -169,9 +169,10 @@ def _is_fp8(quantization: Any) -> bool:
     supported = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]}
     given = supported | {"quant_method": None} | {**_mapping("quantization_config", quantization)}
     for name, wanted in supported.items():
-        if given[name] not in (wanted, tuple(wanted)):
+        value = given[name]
+        if ([*value] if isinstance(value, tuple) else value) != wanted:
             raise Qwen4ExpError(
-                f"quantization_config has {name} {given[name]!r:.80}, but only {wanted!r} is "
+                f"quantization_config has {name} {value!r:.80}, but only {wanted!r} is "
                 "supported. Use the official FP8 checkpoint, or the BF16 one."
             )
     return True

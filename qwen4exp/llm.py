@@ -183,5 +183,5 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _allocate(model: Qwen4Exp, settings: Settings) -> None:
-    settings.check_against(model.config)
+    settings.fit_to(model.config)
     weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)

@@ -60,6 +60,7 @@ class Settings:
         if self.pool_bytes is not None:
             self.pool_bytes = integer("pool_bytes", self.pool_bytes)
         one_of("ple_on_host", self.ple_on_host, (True, False))
+        self._given_kernels = self.kernels
         sizes = _capture_sizes(self.max_num_batched_tokens)
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
 
@@ -80,15 +81,15 @@ class Settings:
                 )
         settings.wrap_options |= {name: value for name, value in given.items() if value is not None}
         graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # Checks them.
-        settings.kernels = _kernels(settings)
+        settings.kernels = _kernels(settings, settings.kernels)
         return settings
 
-    def check_against(self, config: Config) -> None:
+    def fit_to(self, config: Config) -> None:
+        """Settle what depends on the model."""
         if self.max_model_len is not None:
             integer("max_model_len", self.max_model_len, 2, config.max_position_embeddings)
-        has_fp8 = config.fp8_experts or config.fp8_table
-        if has_fp8 and self.kernels and (obstacle := why_no_kernels(self.device, [FP8], False)):
-            raise Qwen4ExpError(f"the kernels cannot read these FP8 weights: {obstacle}.")
+        if self.kernels and (config.fp8_experts or config.fp8_table):
+            self.kernels = _kernels(self, self._given_kernels, FP8)
 
     def layout(self, config: Config) -> Layout:
         dtypes = self.dtype, self.recurrent_dtype, INDEXER_DTYPES[self.indexer_dtype]
@@ -123,10 +124,10 @@ def _device(given: Any) -> torch.device:
     )
 
 
-def _kernels(settings: Settings) -> bool:
-    given, device = settings.kernels, settings.device
+def _kernels(settings: Settings, given: bool | None, *weights: torch.dtype) -> bool:
+    device = settings.device
     dtypes = {settings.dtype, settings.recurrent_dtype, INDEXER_DTYPES[settings.indexer_dtype]}
-    obstacle = why_no_kernels(device, dtypes, settings.uses_graphs)
+    obstacle = why_no_kernels(device, {*dtypes, *weights}, settings.uses_graphs)
     refusal = f"the kernels cannot run on {device}: {obstacle}."
     if given is None:
         if device.type == "cuda" and obstacle:

@@ -46,7 +46,7 @@ class Layout:
     ) -> None:
         """With `drafts`, the draft layer follows the model's own."""
         self.page_tokens = _INDEX_KEYS_PER_PAGE * config.indexer_compress_ratio
-        self.drafts = drafts
+        self.drafts, self.width = drafts, 1 + drafts
         self.layers = [
             [*self._parts(config, index, dtype, recurrent_dtype, indexer_dtype or dtype)]
             for index in range(config.num_hidden_layers + bool(drafts))
@@ -84,7 +84,7 @@ class Layout:
     ) -> Iterator[Part]:
         def ring(name: str, reach: int, width: int, dtype: torch.dtype = dtype) -> Part:
             # The spare rows are where a decode writes. See `ops.history`.
-            return Part("slot", name, (reach + 1 + self.drafts, width), dtype)
+            return Part("slot", name, (reach + self.width, width), dtype)
 
         if layer in c.ple_layers:
             reach = (c.ple_conv_kernel_size - 1) * c.ngram_size

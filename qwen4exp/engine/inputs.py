@@ -26,7 +26,7 @@ class Rows(NamedTuple):
 class Inputs:
     def __init__(self, pool: Pool, frontier: Frontier, max_len: int) -> None:
         self._frontier, self._device = frontier, pool.memory.device
-        self._pages_for, self._width = pool.layout.pages_for, 1 + pool.layout.drafts
+        self._pages_for, self._width = pool.layout.pages_for, pool.layout.width
         # A request can pass its limit by the drafts of the step that the host has not read, by
         # those of the next step, and by the drafting after that. Such rows go to the scratch page.
         self._overrun = 3 * pool.layout.drafts

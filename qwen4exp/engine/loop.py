@@ -14,6 +14,7 @@ from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.sampling import Choice, Outcome
 from qwen4exp.engine.scheduler import Chunk, Scheduler
+from qwen4exp.engine.warming import warm_up
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import free_bytes
 from qwen4exp.model import Qwen4Exp
@@ -37,11 +38,11 @@ class Engine:
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self.frontier = Frontier.empty(self.pool.slots + 1, settings.width, settings.device)
         self.drafted = self.accepted = 0
-        """Counts of drafts, but for those past a request's length limit."""
+        """Counts of drafts, but for those past a request's end."""
         self._runner = Runner(model, self.pool, self.frontier, settings, self.max_len)
         self._outcome: Outcome | None = None
         with self._own_modes():
-            self._runner.warm_up()
+            warm_up(self._runner, self.pool.slots, self.max_len)
         self.drain()
 
     def add(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
@@ -113,10 +114,14 @@ class Engine:
         return [self.model.logits(part).cpu() for part in hidden.split(_LOGIT_ROWS_AT_ONCE)]
 
     def _extend(self, request: Request, choices: Sequence[Choice]) -> None:
-        if request.logprobs:  # A first token comes from the prompt's step, which has no drafts.
-            room = request.limit - len(request.tokens)
+        before = len(request.tokens)
+        self._append(request, choices)
+        if before > len(request.prompt.token_ids):  # The prompt's own step has no drafts.
+            room = (len(request.tokens) if request.finish_reason else request.limit) - before
             self.drafted += min(self.settings.draft_tokens, room)
             self.accepted += min(len(choices) - 1, room)
+
+    def _append(self, request: Request, choices: Sequence[Choice]) -> None:
         for choice in choices:
             if not math.isfinite(choice.logprob):
                 return self._finish(request, "not finite")

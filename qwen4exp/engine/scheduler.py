@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
 class Scheduler:
     def __init__(self, pool: Pool, step_tokens: int) -> None:
         self._pages_for, self._step_tokens = pool.layout.pages_for, step_tokens
-        self._width = 1 + pool.layout.drafts
+        self._width = pool.layout.width
         # Stacks: on a CPU, memory that is never used is never committed.
         self.free_slots = list(range(pool.slots, 0, -1))
         self.free_pages = list(range(pool.pages, 0, -1))

@@ -26,6 +26,7 @@ _SELECT_PREFILLS = Tiles(cols=1024, warps=4)
 _PROGRAMS = 1056
 """Enough to fill a GPU. A launch with fewer rows splits their blocks among programs."""
 _VECTOR = tl.constexpr(16)
+"""A page's keys are a multiple of this, and so are a row's scores."""
 
 
 def _check_dtypes(queries: Tensor, cache: Tensor) -> None:
@@ -233,7 +234,8 @@ def scores_triton(
     """[rows, blocks], of which only those that `select_triton` needs are set."""
     (_, heads, dim), page_blocks, count = queries.shape, cache.shape[1], rows.stop - rows.start
     blocks = batch.pages_in_reach(rows, page_blocks * ratio) * page_blocks
-    scores = queries.new_empty(count, blocks + -blocks % _VECTOR.value, dtype=_score_dtype(cache))
+    assert page_blocks % _VECTOR.value == 0
+    scores = queries.new_empty(count, blocks, dtype=_score_dtype(cache))
     width = batch.width if rows.start < batch.decode_rows else 0
     if width:
         tiles = tiles_for(_SCORE_DECODES, cache.itemsize, cache)

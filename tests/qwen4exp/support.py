@@ -1,6 +1,7 @@
 """transformers as the oracle, and small engines to hold against it."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import qwen4exp
 from qwen4exp.engine.requests import Sampling
+from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import IS_INTERPRETED
 from qwen4exp.presets import PRESETS
 
@@ -90,6 +92,26 @@ def write(folder, tensors, shards=3):
 def read(folder):
     shards = [load_file(shard) for shard in folder.glob("*.safetensors")]
     return {name: tensor.clone() for shard in shards for name, tensor in shard.items()}
+
+
+def quantized(tensors, scale_shape=(1,)):
+    """The official FP8 layout, and the same tensors dequantised. No two blocks share a scale."""
+    stored, plain = dict(tensors), dict(tensors)
+    table_scale = torch.tensor(0.013).bfloat16()
+    for name, weight in tensors.items():
+        if ".ngram_embedding." in name:
+            stored[name] = (weight / table_scale).to(FP8)
+            stored[name.partition(".shard_")[0] + ".weight_scale"] = table_scale.view(scale_shape)
+            plain[name] = stored[name].float() * table_scale
+        elif ".experts." in name:
+            counts = [-(-size // 128) for size in weight.shape]
+            scales = (weight.abs().max() / 400 * (1 + 3 * torch.rand(counts))).bfloat16()
+            factors = torch.empty_like(weight)
+            for i, j in itertools.product(*map(range, counts)):
+                factors[128 * i : 128 * (i + 1), 128 * j : 128 * (j + 1)] = scales[i, j]
+            stored[name], stored[f"{name}_scale_inv"] = (weight / factors).to(FP8), scales
+            plain[name] = stored[name].float() * factors
+    return stored, plain
 
 
 def small(device="cpu", **options):

@@ -19,6 +19,7 @@ from tests.qwen4exp.support import (
     load,
     make_oracle,
     oracle_logits,
+    quantized,
     read,
     tiny,
     tokens,
@@ -180,6 +181,9 @@ def test_acceptance_rate():
     assert llm.acceptance_rate is None
     run(llm, scripted(llm, PROMPTS[:2], wanted, [3]))
     assert llm.acceptance_rate == 0.75
+    llm, stop_ids = tiny(draft_tokens=4), frozenset(wanted[0][2:3])
+    run(llm, scripted(llm, PROMPTS[:1], wanted[:1], [3], stop_ids=stop_ids))
+    assert llm.acceptance_rate == 1, "the wrong draft lies past the stop token"
     plain = tiny()
     tokens(plain, PROMPTS[:2])
     assert plain.acceptance_rate is None
@@ -248,15 +252,30 @@ def test_drafts_are_those_of_the_checkpoints_layer(oracle, folder, device, chunk
 
 
 def test_a_prompts_own_embeddings_reach_the_draft_layer(device):
-    def drafts(prompt):
-        engine = tiny(device, draft_tokens=4, max_num_batched_tokens=5)._engine
+    """Without PLE, nothing else reads a prompt's ids."""
+
+    def state(prompt):
+        config = TINY | {"ple_layer_ids": []}
+        engine = tiny(device, config, draft_tokens=4, max_num_batched_tokens=5)._engine
         request = engine.add(prompt, Sampling(max_tokens=9))
         while not request.awaited:
             engine.step()
         return engine.pool.layers[-1]["kv_cache"][1, :12].clone()
 
     ids, table = ids_of(12), tiny(device)._engine.model.embed_tokens.weight
-    assert torch.equal(drafts(Prompt(ids, table[ids])), drafts(Prompt(ids)))
+    assert torch.equal(state(Prompt([7] * 12, table[ids])), state(Prompt(ids)))
+
+
+def test_an_fp8_checkpoint_drafts_as_its_dequantised_one(folder, device):
+    plain, drafts = read(folder), []
+    plain |= {name: x for name, x in DraftOracle().tensors().items() if ".experts." not in name}
+    for name in [name for name in plain if "layers.0.mlp.experts." in name]:
+        plain["mtp." + name[name.index("layers.0.") :]] = plain[name].flip(0)
+    for tensors in quantized(plain):
+        write(folder, tensors)
+        llm = load(folder, device, draft_tokens=4)
+        drafts.append((tokens(llm, PROMPTS[1:3]), llm._engine.frontier.tokens[1:3].tolist()))
+    assert drafts[0] == drafts[1]
 
 
 def test_checkpoint_without_a_draft_layer(saved, tmp_path):

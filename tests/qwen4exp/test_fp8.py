@@ -1,6 +1,5 @@
 """FP8 checkpoints against their dequantised models, and the FP8 indexer."""
 
-import itertools
 import json
 
 import pytest
@@ -23,6 +22,7 @@ from tests.qwen4exp.support import (
     load,
     make_oracle,
     oracle_logits,
+    quantized,
     read,
     tiny,
     tokens,
@@ -34,26 +34,6 @@ SIZES = {"hidden_size": 272, "moe_intermediate_size": 144, "num_experts": 4}
 EXPERT = "model.layers.2.mlp.experts.1.up_proj.weight"
 TABLE_SCALE = "model.layers.1.ple.ple_embedding.ngram_embedding.weight_scale"
 IDS = ids_of(40)
-
-
-def quantized(tensors, scale_shape=(1,)):
-    """The official FP8 layout, and the same tensors dequantised. No two blocks share a scale."""
-    stored, plain = dict(tensors), dict(tensors)
-    table_scale = torch.tensor(0.013).bfloat16()
-    for name, weight in tensors.items():
-        if ".ngram_embedding." in name:
-            stored[name] = (weight / table_scale).to(FP8)
-            stored[name.partition(".shard_")[0] + ".weight_scale"] = table_scale.view(scale_shape)
-            plain[name] = stored[name].float() * table_scale
-        elif ".experts." in name:
-            counts = [-(-size // 128) for size in weight.shape]
-            scales = (weight.abs().max() / 400 * (1 + 3 * torch.rand(counts))).bfloat16()
-            factors = torch.empty_like(weight)
-            for i, j in itertools.product(*map(range, counts)):
-                factors[128 * i : 128 * (i + 1), 128 * j : 128 * (j + 1)] = scales[i, j]
-            stored[name], stored[f"{name}_scale_inv"] = (weight / factors).to(FP8), scales
-            plain[name] = stored[name].float() * factors
-    return stored, plain
 
 
 @pytest.fixture

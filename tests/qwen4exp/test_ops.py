@@ -184,7 +184,7 @@ def test_padding_rows_of_nan_change_no_live_byte(device):
         slots, indices = torch.tensor([slots, indices], dtype=torch.int32, device=device)
         embeddings = engine.model.embed(slots)
         embeddings[real:] = torch.nan
-        batch = Batch(slots, indices, engine._runner._inputs.page_table, slots.new_tensor([real]))
+        batch = Batch(slots, indices, engine._runner.inputs.page_table, slots.new_tensor([real]))
         before = [view.clone() for views in engine.pool.layers for view in views.values()]
         with engine._own_modes(), graphsplit.metadata(**batch._asdict()):
             positions = indices[:, None].repeat(1, 3)

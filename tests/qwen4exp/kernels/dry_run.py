@@ -20,6 +20,7 @@ from qwen4exp.engine import sampling
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.scheduler import Chunk
+from qwen4exp.engine.warming import warm_up
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.experts import experts_triton
 from qwen4exp.ops.fp8 import FP8
@@ -123,7 +124,7 @@ def main():
         runner = Runner(model, pool, frontier, settings, LONGEST)
         with torch.inference_mode(), use_kernels(True), Launchers():
             phase = "warm-up"
-            runner.warm_up()
+            warm_up(runner, SLOTS, LONGEST)
             phase = "traffic"
             for _ in range(30):
                 runner.run([*mixed_chunks(draw, settings.width)])

@@ -16,6 +16,8 @@ import pytest
 import torch
 
 from qwen4exp import Prompt, Qwen4ExpError, ops
+from qwen4exp.config import parse_config
+from qwen4exp.engine import warming
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.ops import launching
 from qwen4exp.settings import Settings
@@ -138,27 +140,30 @@ def test_an_interpreter_that_fails_on_its_numpy_is_refused(monkeypatch, triton, 
 
 
 @pytest.mark.parametrize(
-    ("capability", "given", "runs", "notices"),
-    [((7, 5), None, False, 1), ((7, 5), False, False, 0), ((9, 0), None, True, 0)],
+    ("capability", "options", "quantization", "runs", "needed"),
+    [
+        ((7, 5), {}, {}, False, "8.0"),
+        ((7, 5), {"kernels": False}, {}, False, None),
+        ((8, 6), {}, {}, True, None),
+        ((8, 6), {"indexer_dtype": "fp8"}, {}, False, "8.9"),
+        ((8, 6), {}, FP8_CONFIG, False, "8.9"),
+        ((9, 0), {"indexer_dtype": "fp8"}, FP8_CONFIG, True, None),
+    ],
 )
-def test_a_gpu_that_gets_no_kernels_is_told_why(monkeypatch, capability, given, runs, notices):
+def test_a_gpu_that_gets_no_kernels_is_told_why(
+    monkeypatch, capability, options, quantization, runs, needed
+):
     logged = []
     monkeypatch.setattr(launching, "HAS_TRITON", True)
     monkeypatch.setattr(launching, "IS_INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(logging.getLogger("qwen4exp"), "handle", logged.append)
-    assert Settings.parse(mode="eager", device="cuda:0", kernels=given).kernels is runs
-    assert ["compute capability 8.0" in each.getMessage() for each in logged] == [True] * notices
-
-
-def test_fp8_needs_a_later_gpu(monkeypatch):
-    monkeypatch.setattr(launching, "HAS_TRITON", True)
-    monkeypatch.setattr(launching, "IS_INTERPRETED", False)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
-    gpu, dtypes = torch.device("cuda"), [torch.bfloat16, torch.float8_e4m3fn]
-    assert launching.why_no_kernels(gpu, dtypes[:1], uses_graphs=True) is None
-    assert "8.9 or later for FP8" in launching.why_no_kernels(gpu, dtypes, uses_graphs=True)
+    settings = Settings.parse(mode="eager", device="cuda:0", **options)
+    settings.fit_to(parse_config(TINY | quantization))
+    assert settings.kernels is runs
+    notices = [f"compute capability {needed}" in each.getMessage() for each in logged]
+    assert notices == [True] * bool(needed)
 
 
 def test_default(device):
@@ -172,3 +177,11 @@ def test_drafts_in_the_interpreter():
     llm = tiny(config=config, draft_tokens=2, kernels=True)
     assert run(llm, scripts := scripted(llm, prompts, wanted, [1, 2, 0])) == [[1, 2, 3, 1]]
     assert generated(scripts) == wanted
+
+
+def test_rehearsals_reach_the_longest_context_and_no_further(monkeypatch):
+    """One token more can take a prefill to another kernel."""
+    monkeypatch.setattr(warming, "IS_INTERPRETED", False)
+    for max_len in (2, 100, 16_385):
+        steps = warming.rehearsals(Settings(kernels=True), max_len, records=False)
+        assert max(chunk.end for step in steps for chunk in step) == max_len
