@@ -13,7 +13,7 @@ from torch import Tensor
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tiles_for, tl
+from qwen4exp.ops.launching import Kernel, Tiles, at_compile_time, ceil_div, inline, tiles_for, tl
 from qwen4exp.ops.tiles import at, dot, padded, read, rounded, span, take_turn
 from qwen4exp.slicing import slices
 
@@ -66,9 +66,9 @@ def _in_vectors(blocks: tl.tensor, complete: tl.tensor) -> tl.tensor:
     return blocks < (complete + _VECTOR - 1) // _VECTOR * _VECTOR
 
 
-@inline
-def _bits_of(scores: tl.tuple) -> tl.constexpr:
-    return scores[0].dtype.element_ty.primitive_bitwidth
+@at_compile_time
+def _bits_at(pointer: tl.dtype) -> int:
+    return pointer.element_ty.primitive_bitwidth
 
 
 @Kernel
@@ -118,7 +118,7 @@ def _index_scores(
         pages = read(at(batch.page_table, slot, blocks // PAGE_BLOCKS), is_block)
         keys = read(at(cache, pages, blocks % PAGE_BLOCKS, dims), is_block & (dims < DIM))
         total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, LANES, TOKENS), 1)
-        bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_of(scores)
+        bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_at(scores[0].dtype)
         mask = _in_vectors(blocks, complete) & (rows < end)
         tl.store(at(scores, rows - start, blocks), rounded(bits, scores), mask)
 
@@ -165,7 +165,7 @@ def _cutoff(
     KEPT: tl.constexpr,
 ) -> tl.tensor:
     """A key that `KEPT` candidates reach, and at most `KEPT` exceed. It is found bit by bit."""
-    cutoff, bit = count * 0, count * 0 + (1 << _bits_of(scores) - 2)
+    cutoff, bit = count * 0, count * 0 + (1 << _bits_at(scores[0].dtype) - 2)
     while bit > 0:
         found = _count_above(cutoff + bit - 1, keys, scores, candidates, row, count)
         cutoff += tl.where(found >= KEPT, bit, 0)
