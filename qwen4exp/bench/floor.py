@@ -10,7 +10,7 @@ def decode_bytes(engine: Engine, batch: int, context: int, experts: float) -> fl
     Each draft reads the draft layer, with one token's experts, and the head once more.
     Activations, rings and the rows of the two tables are left out, being under a thousandth.
     """
-    config, drafts, total = engine.model.config, engine.settings.draft_tokens, 0.0
+    config, drafts, total = engine.model.config, engine.pool.layout.drafts, 0.0
     for name, weight in destinations(engine.model).items():
         is_drafters = name.startswith(MTP_PREFIX)
         if name.startswith("lm_head."):

@@ -46,3 +46,18 @@ def test_floor_at_real_widths():
     assert decode_bytes(engine, 1, 1024, experts=10) == pytest.approx(wanted, rel=1e-5)
     wanted += 1024 * 24_576 + 131_072 * 768
     assert decode_bytes(engine, 1, 131_072, experts=10) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_each_draft_adds_the_draft_layer_and_the_head_to_the_floor():
+    config, meta = parse_config(PRESETS["bench"]), torch.device("meta")
+    model = Qwen4Exp(config, with_mtp=True).bfloat16()
+
+    def floor(drafts):
+        pool = Pool(Layout(config, torch.bfloat16, torch.float32, drafts=drafts), 1, 1, meta)
+        return decode_bytes(SimpleNamespace(model=model, pool=pool), 1, 1024, experts=10)
+
+    # With all 512 experts and their router's rows, that would be the official 2.6 billion.
+    weights, unchosen_experts, head = 403_994_368, 54 * 3 * 2560 * 640, 248_320 * 2560
+    keys_and_values = 1024 * 2 * 2 * 256
+    each = 2 * (weights - unchosen_experts + head + keys_and_values)
+    assert floor(2) - floor(0) == pytest.approx(2 * each)
