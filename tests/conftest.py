@@ -19,6 +19,14 @@ if not torch.cuda.is_available():
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _scalar_cpu_kernels():
+    """They compile in a third less time. Tests that start a process keep Inductor's default."""
+    from torch._inductor import config  # This imports Triton.
+
+    config.cpp.simdlen = 1
+
+
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path_factory):
     """Each test starts with no compiled code, one seed, no gradients, and the marks of imports."""

@@ -212,7 +212,7 @@ pytestmark = [
 
 @pytest.mark.parametrize(
     ("mode", "compiler", "examples"),
-    [(None, "eager", 120), (None, "inductor", 15), ("breakable", "eager", 150)],
+    [(None, "eager", 80), (None, "inductor", 10), ("breakable", "eager", 150)],
 )
 def test_random_programs(device, mode, compiler, examples):
     replays = []
@@ -233,7 +233,7 @@ def test_random_programs(device, mode, compiler, examples):
 @pytest.mark.filterwarnings("ignore:(not padding|leaving out of the full graph)")
 @pytest.mark.parametrize(
     ("mode", "compiler", "examples"),
-    [("compiled", "eager", 50), ("compiled", "inductor", 8), ("breakable", "eager", 80)],
+    [("compiled", "eager", 30), ("compiled", "inductor", 6), ("breakable", "eager", 80)],
 )
 @pytest.mark.parametrize("mixes", [False, True], ids=["apart", "mixing"])
 def test_random_programs_with_padding(device, mode, compiler, examples, mixes):

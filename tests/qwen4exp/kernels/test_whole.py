@@ -50,7 +50,17 @@ def python(*words, **variables):
     return done.stdout
 
 
+@pytest.fixture
+def wide_tiles(monkeypatch):
+    """The interpreter takes its time for each program. Each kernel's test has the shipped tiles."""
+    fitted = launching.Tiles.fitted
+    monkeypatch.setattr(
+        launching.Tiles, "fitted", lambda t, x: fitted(t, x)._replace(cols=max(t.cols, 64))
+    )
+
+
 @runs_kernels("cpu")
+@pytest.mark.usefixtures("wide_tiles")
 @pytest.mark.parametrize("changes", [{}, ODD_SIZES], ids=["tiny", "odd sizes"])
 def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
     """Two chunks of a prefill, one of them beside another request's decode, and then decodes."""
@@ -171,6 +181,7 @@ def test_default(device):
 
 
 @runs_kernels("cpu")
+@pytest.mark.usefixtures("wide_tiles")
 def test_drafts_in_the_interpreter():
     config, prompts = TINY | {"num_hidden_layers": 2, "full_attention_interval": 2}, [ids_of(18)]
     wanted = tokens(tiny(config=config), prompts, 7)
