@@ -20,6 +20,21 @@ _MULTIPLES = {
 }
 
 
+@dataclass(frozen=True)
+class Shard:
+    """Which part of a model a rank holds."""
+
+    rank: int = 0
+    size: int = 1
+    splits_experts: bool = False
+    """It has some experts whole, and not a slice of each."""
+
+    def rows(self, count: int) -> tuple[int | None, int]:
+        """The first of its share of so many, or None if it has all, and how many it has."""
+        own = count // self.size
+        return self.rank * own if self.size > 1 else None, own
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """The defaults are what an absent key means to transformers. They are not the real model."""
@@ -75,6 +90,10 @@ class Config:
     fp8_experts: bool
     fp8_table: bool
     """Both follow `quantization_config`. What a checkpoint stores overrules them."""
+
+    shard: Shard = Shard()
+    whole: "Config | None" = None
+    """Set where the sizes above are those of one rank. See `parallel.shards`."""
 
     @property
     def draft_layer(self) -> int:

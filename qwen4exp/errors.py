@@ -13,6 +13,10 @@ class Qwen4ExpError(GraphsplitError, ValueError):
     """A config, checkpoint, option or request that cannot be used."""
 
 
+class RankError(Qwen4ExpError):
+    """One of the model's processes has ended, and with it all."""
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

@@ -4,6 +4,8 @@ Modules carry the checkpoint's names, or list them where projections are merged.
 `gdn`, `qsa` and `ple` look beyond a token's own row: they learn of requests from the call's
 metadata, and keep their state in the pool. What follows an op in a `fusible` method is plain torch,
 which the passes fuse into that op.
+
+On several ranks, each has the config of its own part, and a block's results add up to the whole.
 """
 
 import itertools
@@ -13,9 +15,10 @@ from torch import Tensor, nn
 
 import graphsplit
 from qwen4exp import ngrams
-from qwen4exp.config import Config
+from qwen4exp.config import Config, Shard
 from qwen4exp.modules import Conv, Linear, Merged, Weight, constant, parameter, scales
 from qwen4exp.ops import tail  # noqa: F401 - it declares an epilogue
+from qwen4exp.ops.collectives import all_reduce
 from qwen4exp.ops.experts import experts
 from qwen4exp.ops.fp8 import blocks
 from qwen4exp.ops.gdn import gdn
@@ -41,6 +44,7 @@ class Layer(nn.Module):
             self.linear_attn = GDN(config)
         self.mlp_hyper_connection = HyperConnection(config)
         self.mlp = MoE(config)
+        self.is_sharded = config.shard.size > 1
 
     def forward(
         self,
@@ -55,8 +59,13 @@ class Layer(nn.Module):
             streams, update = self.ple(streams, ids, state), None
         streams, x, inject = self.attn_hyper_connection(streams, update)
         y = self.self_attn(x, turns, state) if self.is_qsa else self.linear_attn(x, state)
-        streams, x, inject = self.mlp_hyper_connection(streams, (y, inject))
-        return streams, (self.mlp(x), inject)
+        streams, x, inject = self.mlp_hyper_connection(streams, (self._whole(y), inject))
+        return streams, (self._whole(self.mlp(x)), inject)
+
+    def _whole(self, result: Tensor) -> Tensor:
+        if self.is_sharded:
+            all_reduce(result)
+        return result
 
 
 class HyperConnection(nn.Module):
@@ -162,7 +171,8 @@ class PLE(nn.Module):
         norms = self.norm_key.weight, self.norm_query.weight, self.norm_conv.weight
         weights = *self.ple_embedding.tensors(), self.in_proj.weight, *norms, self.conv1d.weight
         rings = state["id_ring"], state["ple_ring"]
-        return streams + ple(streams, ids, *weights, *rings, self.eos, self.eps)
+        first_row = self.ple_embedding.first_row
+        return streams + ple(streams, ids, *weights, *rings, first_row, self.eos, self.eps)
 
 
 class NgramTable(nn.Module):
@@ -171,8 +181,9 @@ class NgramTable(nn.Module):
         sizes = ngrams.head_sizes(config, ordinal)
         *offsets, rows = itertools.accumulate(sizes, initial=0)
         rows += -rows % config.make_ngram_vocab_size_divisible_by
+        self.rows, (self.first_row, own_rows) = rows, config.shard.rows(rows)
         self.ngram_embedding = Table(
-            rows, config.ple_embed_dim // config.ngram_heads, config.fp8_table
+            own_rows, config.ple_embed_dim // config.ngram_heads, config.fp8_table
         )
         self.layer_multipliers = nn.Buffer(constant(ngrams.multipliers(config, ordinal)))
         self.ngram_heads_vocab_sizes = nn.Buffer(constant(sizes))
@@ -207,7 +218,8 @@ class MoE(nn.Module):
     @graphsplit.fusible
     def forward(self, x: Tensor) -> Tensor:
         gate_up, logits, gate = self.in_proj(x, self.widths)
-        p, chosen = route(logits, self.top_k, self.renormalizes)
+        held = self.experts.first or 0, self.experts.count
+        p, chosen = route(logits, self.top_k, self.renormalizes, *held)
         routed = self.experts(x, chosen)
         shared = self.shared_expert["down_proj"](gate_up)
         return (p[..., None] * routed).sum(1).addcmul(gate.sigmoid(), shared)
@@ -216,7 +228,9 @@ class MoE(nn.Module):
 class Experts(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        count, hidden, width = config.num_experts, config.hidden_size, config.moe_intermediate_size
+        shard = config.shard if config.shard.splits_experts else Shard()
+        self.first, self.count = shard.rows(config.num_experts)
+        count, hidden, width = self.count, config.hidden_size, config.moe_intermediate_size
         is_fp8, rows, cols = config.fp8_experts, blocks(width), blocks(hidden)
         self.gate_up_proj = parameter(count, 2 * width, hidden, is_fp8=is_fp8)
         self.down_proj = parameter(count, hidden, width, is_fp8=is_fp8)
@@ -224,5 +238,5 @@ class Experts(nn.Module):
         self.down_proj_scale = scales(count, cols, rows) if is_fp8 else None
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
-        factors = self.gate_up_proj_scale, self.down_proj_scale
-        return experts(x, chosen, self.gate_up_proj, self.down_proj, *factors)
+        weights = self.gate_up_proj, self.down_proj, self.gate_up_proj_scale, self.down_proj_scale
+        return experts(x, chosen, *weights, self.first is not None)

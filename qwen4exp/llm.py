@@ -9,16 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwen4exp import weights
-from qwen4exp.checkpoint import files, loading
-from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.prompts import Prompt, checked_ids, plain
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.errors import Qwen4ExpError, integer
-from qwen4exp.model import Qwen4Exp
-from qwen4exp.presets import config_from
 from qwen4exp.settings import Settings
-from qwen4exp.tokenizer import Bytes, Tokenizer, tokenizer_in
+from qwen4exp.sources import Checkpoint, Random, Source
+from qwen4exp.starting import start
+from qwen4exp.tokenizer import ids_of
 
 PromptLike = str | Sequence[int] | Tensor | Prompt
 
@@ -39,8 +36,9 @@ class Completion:
 class LLM:
     """Qwen4Exp from a checkpoint's folder or hub name, in a mode of `graphsplit.wrap`.
 
-    The options are `device`, `draft_tokens`, `indexer_dtype`, `max_model_len`, `max_num_seqs`,
-    `max_num_batched_tokens`, `pool_bytes`, `recurrent_dtype`, `ple_on_host`, `kernels` and
+    The options are `device`, `tensor_parallel_size`, `enable_expert_parallel`, `draft_tokens`,
+    `indexer_dtype`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`,
+    `gpu_memory_utilization`, `pool_bytes`, `recurrent_dtype`, `ple_on_host`, `kernels` and
     `progress_bar`, and those of graphsplit.
     """
 
@@ -52,12 +50,7 @@ class LLM:
         **options: Any,
     ) -> None:
         settings = Settings.parse(mode=mode, dtype=dtype, **options)
-        folder = files.folder_of(checkpoint)
-        model, stored = loading.inspect(folder, with_mtp=settings.draft_tokens > 0)
-        tokenizer, stop_ids = tokenizer_in(folder), files.stop_ids_in(folder)
-        _allocate(model, settings)
-        loading.load(model, stored, settings.progress_bar)
-        self._start(model, settings, tokenizer, stop_ids)
+        self._start(Checkpoint.find(checkpoint, settings), settings)
 
     @classmethod
     def random(cls, config: Any, seed: int = 0, **options: Any) -> "LLM":
@@ -65,19 +58,13 @@ class LLM:
 
         It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
         """
-        settings, seed = Settings.parse(**options), integer("seed", seed, least=0)
-        model = Qwen4Exp(config_from(config), with_mtp=settings.draft_tokens > 0)
-        _allocate(model, settings)
-        weights.randomize(model, seed)
-        llm = cls.__new__(cls)
-        llm._start(model, settings, Bytes(), ())
+        settings, llm = Settings.parse(**options), cls.__new__(cls)
+        llm._start(Random.find(config, seed), settings)
         return llm
 
-    def _start(
-        self, model: Qwen4Exp, settings: Settings, tokenizer: Tokenizer, stop_ids: Sequence[int]
-    ) -> None:
-        self._engine, self._tokenizer = Engine(model, settings), tokenizer
-        self._eos_ids = frozenset([*model.config.eos_token_ids, *stop_ids])
+    def _start(self, source: Source, settings: Settings) -> None:
+        self._tokenizer, self._eos_ids = source.tokenizer(), source.eos_ids
+        self._engine = start(source, settings)
         self._lock = threading.Lock()
 
     @property
@@ -127,45 +114,29 @@ class LLM:
 
     def _run(
         self, prompts: Sequence[Any], sampling: Sampling, keeps_logits: bool = False
-    ) -> list[Request]:
+    ) -> Sequence[Request]:
         requests: list[Request] = []
         with self._lock:
-            try:
-                for index, prompt in enumerate(prompts):
-                    try:
-                        requests.append(
-                            self._engine.add(self._prompt(prompt), sampling, keeps_logits)
-                        )
-                    except Qwen4ExpError as error:
-                        raise Qwen4ExpError(f"prompt {index}: {error}") from None
-                for request in requests:
-                    while request.finish_reason is None:
-                        self._engine.step()
-            finally:
-                for request in requests:
-                    self._engine.cancel(request)
-                self._engine.drain()
-        return requests
+            for index, prompt in enumerate(prompts):
+                try:
+                    requests.append(
+                        self._engine.request(self._prompt(prompt), sampling, keeps_logits)
+                    )
+                except Qwen4ExpError as error:
+                    raise Qwen4ExpError(f"prompt {index}: {error}") from None
+            return self._engine.complete(requests)
 
     def _prompt(self, given: Any) -> Prompt:
         if isinstance(given := plain(given), int):
             raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")
         if not isinstance(given, str):
             return given if isinstance(given, Prompt) else Prompt(given)
-        try:
-            given.encode()
-        except UnicodeEncodeError as error:
-            raise Qwen4ExpError(f"character {error.start} is not valid Unicode.") from None
-        return Prompt(self._tokenizer.encode(given) if given else [])
+        return Prompt(ids_of(given, self._tokenizer))
 
     def _completion(self, index: int, request: Request) -> Completion:
         ids, reason = request.generated, str(request.finish_reason)
-        if reason == "not finite":
-            raise Qwen4ExpError(
-                f"prompt {index}: the logits are not finite after {len(request.tokens):,} tokens. "
-                "Check the weights for NaN. If the dtype is float16, it may have overflowed: use "
-                "bfloat16."
-            )
+        if request.fault:
+            raise Qwen4ExpError(f"prompt {index}: {request.fault}")
         text = self._tokenizer.decode(ids[:-1] if reason == "stop" else ids)
         return Completion(ids, text, reason, request.logprobs, request.top_logprobs)
 
@@ -180,8 +151,3 @@ def _listed(prompts: Any) -> list[Any]:
     return (
         [prompts] if isinstance(prompts, str) or not isinstance(prompts, Iterable) else [*prompts]
     )
-
-
-def _allocate(model: Qwen4Exp, settings: Settings) -> None:
-    settings.fit_to(model.config)
-    weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)

@@ -9,6 +9,7 @@ from qwen4exp.config import Config
 from qwen4exp.layers import HyperConnection, Layer, Rotary
 from qwen4exp.modules import Weight
 from qwen4exp.mtp import Drafter
+from qwen4exp.ops.collectives import all_gather, all_reduce, held_rows
 from qwen4exp.ops.linear import linear
 from qwen4exp.state import LayerState
 
@@ -17,12 +18,13 @@ class Qwen4Exp(nn.Module):
     def __init__(self, config: Config, with_mtp: bool = False) -> None:
         super().__init__()
         self.config = config
-        self.embed_tokens = Weight(config.vocab_size, config.hidden_size)
+        self.first_token, tokens = config.shard.rows(config.vocab_size)
+        self.embed_tokens = Weight(tokens, config.hidden_size)
         self.rotary = Rotary(config)
         self.layers = nn.ModuleList(Layer(config, i) for i in range(config.num_hidden_layers))
         self.hyper_connection_mixer = HyperConnection(config, injects=False)
         if not config.tie_word_embeddings:
-            self.lm_head = Weight(config.vocab_size, config.hidden_size)
+            self.lm_head = Weight(tokens, config.hidden_size)
         self.mtp = Drafter(config) if with_mtp else None
 
     def forward(
@@ -44,9 +46,14 @@ class Qwen4Exp(nn.Module):
         return self.hyper_connection_mixer(streams, update)[:2]
 
     def embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.embed_tokens.weight)
+        if self.first_token is None:
+            return F.embedding(ids, self.embed_tokens.weight)
+        x = held_rows(self.embed_tokens.weight, ids, self.first_token)
+        all_reduce(x)
+        return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `forward`, because most rows of a prefill need none."""
         head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
-        return linear(hidden, head.weight, False)
+        logits = linear(hidden, head.weight, False)
+        return logits if self.first_token is None else all_gather(logits)

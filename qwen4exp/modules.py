@@ -49,15 +49,8 @@ class Merged(Weight):
 
     def forward(self, x: Tensor, widths: Sequence[int] | None = None) -> Sequence[Tensor]:
         """A view for each part, or for each of other `widths`."""
-        return _cut(linear(x, self.weight, False), widths or self.widths, 1)
-
-    def parts_of(self, weight: Tensor) -> dict[str, Tensor]:
-        parts = zip(self.names, _cut(weight, self.widths, 0), strict=True)
-        return {name: part for name, part in parts if name is not None}
-
-
-def _cut(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
-    return x.split([*sizes, x.shape[dim] - sum(sizes)], dim)[:-1]
+        out, widths = linear(x, self.weight, False), widths or self.widths
+        return out.split([*widths, out.shape[1] - sum(widths)], 1)[:-1]
 
 
 def parameter(*shape: int, is_fp8: bool = False) -> nn.Parameter:

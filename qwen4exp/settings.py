@@ -1,7 +1,8 @@
 """The options of an `LLM`, checked before any weight is read."""
 
 import logging
-from dataclasses import dataclass, field, fields
+import os
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ import torch
 import graphsplit
 from graphsplit.errors import suggest
 from graphsplit.options import Options
-from qwen4exp.config import Config
-from qwen4exp.errors import Qwen4ExpError, integer, one_of
+from qwen4exp.config import Config, Shard
+from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import why_no_kernels
 from qwen4exp.state import Layout
@@ -30,11 +31,14 @@ class Settings:
     device: torch.device = field(
         default_factory=lambda: torch.device("cuda" if torch.cuda.is_available() else "cpu")
     )
+    tensor_parallel_size: int | None = None
+    enable_expert_parallel: bool = False
     draft_tokens: int = 0
     indexer_dtype: str = "bf16"
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 2048
+    gpu_memory_utilization: float | None = None
     pool_bytes: int | None = None
     recurrent_dtype: torch.dtype = torch.float32
     ple_on_host: bool = False
@@ -45,7 +49,7 @@ class Settings:
     def __post_init__(self) -> None:
         self.dtype = _dtype("dtype", self.dtype)
         self.recurrent_dtype = _dtype("recurrent_dtype", self.recurrent_dtype)
-        self.device = _device(self.device)
+        self._take_rank()
         self.max_num_seqs = integer("max_num_seqs", self.max_num_seqs)
         self.max_num_batched_tokens = integer("max_num_batched_tokens", self.max_num_batched_tokens)
         self.draft_tokens = integer("draft_tokens", self.draft_tokens, 0, MOST_DRAFTS)
@@ -59,10 +63,46 @@ class Settings:
             self.max_model_len = integer("max_model_len", self.max_model_len, least=2)
         if self.pool_bytes is not None:
             self.pool_bytes = integer("pool_bytes", self.pool_bytes)
+        if (share := self.gpu_memory_utilization) is not None:
+            self.gpu_memory_utilization = number("gpu_memory_utilization", share, 0.01, 1)
         one_of("ple_on_host", self.ple_on_host, (True, False))
         self._given_kernels = self.kernels
         sizes = _capture_sizes(self.max_num_batched_tokens)
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
+
+    def _take_rank(self) -> None:
+        rank, world, local_rank = _torchrun() or (0, 1, None)
+        given = self.tensor_parallel_size
+        size = world if given is None else integer("tensor_parallel_size", given)
+        if world > 1 and size not in (1, world):
+            raise Qwen4ExpError(
+                f"tensor_parallel_size is {size}, but torchrun started {world} processes. "
+                "Make them equal, or leave it out."
+            )
+        self.is_under_torchrun = world > 1 and size > 1
+        splits_experts = one_of(
+            "enable_expert_parallel", self.enable_expert_parallel, (True, False)
+        )
+        self.shard = Shard(rank if self.is_under_torchrun else 0, size, splits_experts)
+        self.device = _device(self.device, local_rank, 1 if self.is_under_torchrun else size)
+        self.progress_bar = self.progress_bar and not self.shard.rank
+
+    def become(self, rank: int) -> None:
+        """From the settings of rank 0, in a process that it has started."""
+        self.shard, self.progress_bar = replace(self.shard, rank=rank), False
+        if self.device.type == "cuda":
+            self.device = torch.device("cuda", self.device.index + rank)
+            torch.cuda.set_device(self.device)
+
+    @property
+    def common(self) -> str:
+        """What all ranks must have alike."""
+        own = ("device", "tensor_parallel_size", "progress_bar", "ple_on_host", "wrap_options")
+        values = {
+            each.name: getattr(self, each.name) for each in fields(self) if each.name not in own
+        }
+        values |= {name: self.wrap_options[name] for name in ("graphs", "capture_sizes")}
+        return ", ".join(f"{name}={value}" for name, value in values.items())
 
     @classmethod
     def parse(cls, **given: Any) -> "Settings":
@@ -110,18 +150,37 @@ def _dtype(name: str, given: Any) -> torch.dtype:
     return DTYPES[one_of(name, str(given).removeprefix("torch."), DTYPES)]
 
 
-def _device(given: Any) -> torch.device:
+def _torchrun() -> tuple[int, int, int] | None:
+    """The rank, their count, and the rank on this machine."""
+    if not os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
+        return None
+    given = [os.environ.get(name, "0") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
+    if not all(map(str.isdecimal, given)):
+        raise Qwen4ExpError(f"RANK, WORLD_SIZE and LOCAL_RANK must be counts, not {given}.")
+    rank, world, local_rank = map(int, given)
+    return rank, world, local_rank
+
+
+def _device(given: Any, local_rank: int | None, needed: int) -> torch.device:
+    """The first of so many."""
     try:
         device = torch.device(given)
     except (RuntimeError, TypeError):
         raise Qwen4ExpError(f"device must be like 'cpu' or 'cuda:0', not {given!r}.") from None
     if one_of("the device's type", device.type, ("cpu", "cuda")) == "cpu":
         return torch.device("cpu")
-    if (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise Qwen4ExpError(f"there is no device {device}: torch sees {count} GPUs. Use 'cpu'.")
-    return torch.device(
-        "cuda", torch.cuda.current_device() if device.index is None else device.index
-    )
+    index = local_rank if device.index is None else device.index
+    if (index or 0) >= (count := torch.cuda.device_count()):
+        name = f"cuda:{index}" if index else device
+        raise Qwen4ExpError(f"there is no device {name}: torch sees {count} GPUs. Use 'cpu'.")
+    if index is None:
+        index = torch.cuda.current_device() if needed == 1 else 0
+    if index + needed > count:
+        raise Qwen4ExpError(
+            f"tensor_parallel_size is {needed}, but from cuda:{index} on, torch sees "
+            f"{count - index} GPUs. Lower it, or use torchrun on several machines."
+        )
+    return torch.device("cuda", index)
 
 
 def _kernels(settings: Settings, given: bool | None, *weights: torch.dtype) -> bool:

@@ -10,7 +10,8 @@ from qwen4exp.memory import empty_on_host, free_bytes
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.modules import Merged
 from qwen4exp.ops.fp8 import FP8, cast
-from qwen4exp.slicing import ELEMENTS
+from qwen4exp.parallel.cuts import Cuts, box_in
+from qwen4exp.slicing import slices
 
 TABLE = "ngram_embedding.weight"
 SCALE = "_scale"
@@ -47,22 +48,28 @@ def _check_room(device: torch.device, size: int) -> None:
         hint = ", or keep the PLE table off the GPU with ple_on_host" * (device.type == "cuda")
         raise Qwen4ExpError(
             f"the weights need {size / 1e9:.1f} GB on {device}, but {free / 1e9:.1f} GB are free. "
-            f"Use a device with more memory{hint}."
+            f"Use a device with more memory, or several with tensor_parallel_size{hint}."
         )
 
 
 def randomize(model: Qwen4Exp, seed: int) -> None:
-    """A tensor's values depend on the seed, its name and its device; a dtype only rounds them."""
-    for name, parameter in model.named_parameters():
-        mean, deviation = _distribution(name, parameter)
-        if parameter.dtype == FP8:
+    """A tensor's values depend on the seed, its name and its device; a dtype only rounds them.
+
+    Each rank draws the whole tensor, a slice at a time, and keeps its own part.
+    """
+    cuts = Cuts(model)
+    for name, whole in cuts.whole.named_parameters():
+        device, (mean, deviation) = model.get_parameter(name).device, _distribution(name, whole)
+        if whole.dtype == FP8:
             model.get_buffer(name + SCALE).fill_(deviation / _FP8_DEVIATION)
             deviation = _FP8_DEVIATION
-        generator = torch.Generator(parameter.device)
+        generator = torch.Generator(device)
         generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        for part in parameter.as_strided([parameter.numel()], [1]).split(ELEMENTS):
-            drawn = torch.empty_like(part, dtype=torch.float32)
-            part.copy_(cast(drawn.normal_(mean, deviation, generator=generator), part.dtype))
+        for rows in slices(len(whole), whole[0].numel()):
+            drawn = torch.empty_like(whole[rows], dtype=torch.float32, device=device)
+            drawn.as_strided([drawn.numel()], [1]).normal_(mean, deviation, generator=generator)
+            for source, target in cuts.pieces(name, box_in(whole, rows)):
+                target.copy_(cast(drawn[source], target.dtype))
 
 
 def _distribution(name: str, parameter: Tensor) -> tuple[float, float]:

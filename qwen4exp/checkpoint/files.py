@@ -1,5 +1,6 @@
 """Find a checkpoint's files, and read what their headers list."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from qwen4exp.config import read_config, read_json, token_ids
-from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.errors import Qwen4ExpError, integer, number
 from qwen4exp.presets import PRESETS
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -69,6 +70,22 @@ def stop_ids_in(folder: Path) -> list[int]:
     for path in filter(Path.exists, [folder / "config.json", folder / "generation_config.json"]):
         ids += token_ids(f"eos_token_id in {path}", read_json(path).get("eos_token_id"))
     return ids
+
+
+def sampling_in(folder: Path) -> dict[str, Any]:
+    """The settings that generation_config.json recommends."""
+    path = folder / "generation_config.json"
+    given = read_json(path) if path.exists() else {}
+    checks: dict[str, Any] = {
+        "temperature": number,
+        "top_k": functools.partial(integer, least=0),
+        "top_p": functools.partial(number, most=1),
+    }
+    return {
+        name: check(f"{name} in {path}", given[name])
+        for name, check in checks.items()
+        if given.get(name) is not None
+    }
 
 
 def list_tensors(folder: Path) -> list[Stored]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -14,26 +14,30 @@ from torch import Tensor
 
 from qwen4exp import slicing
 from qwen4exp.checkpoint.files import Stored, list_tensors, opened
-from qwen4exp.checkpoint.names import MTP_PREFIX, destinations
+from qwen4exp.checkpoint.names import MTP_PREFIX, Shapes, destinations, places
 from qwen4exp.config import Config, read_config
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.layers import NgramTable
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.fp8 import FP8
+from qwen4exp.parallel.cuts import Box, Cuts
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _E4M3 = "F8_E4M3"
 _OTHER_DTYPES = {FP8: (_E4M3,), torch.int64: ("I64",)}
 _PROBLEMS_SHOWN = 5
 
-_Read = tuple[str, slice | EllipsisType]
-"""A tensor's name, and some of its rows."""
-
 _log = logging.getLogger("qwen4exp")
 
 
-def inspect(folder: Path, with_mtp: bool = False) -> tuple[Qwen4Exp, list[Stored]]:
-    """The model, with no memory yet, and the tensors to load. So a fault is found at once."""
+class _Read(NamedTuple):
+    name: str
+    box: Box
+    target: Tensor
+
+
+def inspect(folder: Path, with_mtp: bool = False) -> tuple[Config, list[Stored]]:
+    """The config as stored, and the tensors to load. So a fault is found at once."""
     config, stored = read_config(folder / "config.json"), list_tensors(folder)
     if with_mtp and not any(tensor.name.startswith(MTP_PREFIX) for tensor in stored):
         raise Qwen4ExpError(
@@ -44,8 +48,9 @@ def inspect(folder: Path, with_mtp: bool = False) -> tuple[Qwen4Exp, list[Stored
     stored = _without(stored, "model.visual.", "vision", "the text model runs alone")
     if not with_mtp:
         stored = _without(stored, MTP_PREFIX, "MTP draft", "draft_tokens is 0")
-    model = Qwen4Exp(_as_stored(config, stored), with_mtp)
-    if problems := [*_problems(stored, _destinations(model, stored))]:
+    config = _as_stored(config, stored)
+    views = destinations(Qwen4Exp(config, with_mtp), _shapes(stored))
+    if problems := [*_problems(stored, views)]:
         if (more := len(problems) - _PROBLEMS_SHOWN) > 0:
             problems[_PROBLEMS_SHOWN:] = [f"and {more:,} more"]
         raise Qwen4ExpError(
@@ -53,7 +58,7 @@ def inspect(folder: Path, with_mtp: bool = False) -> tuple[Qwen4Exp, list[Stored
             + "\nCheck that all files come from one model, saved with its head, or copy or "
             "download it again."
         )
-    return model, stored
+    return config, stored
 
 
 def _without(stored: list[Stored], prefix: str, kind: str, why: str) -> list[Stored]:
@@ -78,32 +83,45 @@ def _as_stored(config: Config, stored: list[Stored]) -> Config:
 
 
 def load(model: Qwen4Exp, stored: list[Stored], progress_bar: bool = True) -> None:
-    views = _destinations(model, stored)
-    console = Console(stderr=True)
-    for shard, parts in track(_reads(stored), "Loading", console=console, disable=not progress_bar):
+    """Only what this rank holds is read."""
+    reads, console = _reads(model, stored), Console(stderr=True)
+    for shard, parts in track(reads, "Loading", console=console, disable=not progress_bar):
         with opened(shard) as file:
-            for name, rows in parts:
-                views[name][rows].copy_(file.get_slice(name)[rows])
+            for name, box, target in parts:
+                target.copy_(file.get_slice(name)[box or ...])
     for name, module in model.named_modules():
         if isinstance(module, NgramTable):
             _check_hash(name, module)
 
 
-def _reads(stored: list[Stored]) -> list[tuple[Path, list[_Read]]]:
+def _reads(model: Qwen4Exp, stored: list[Stored]) -> list[tuple[Path, list[_Read]]]:
     """What was read of a shard stays in memory until it is closed, so it is opened many times."""
+    cuts, done = Cuts(model), 0
+    where = places(cuts.whole, _shapes(stored))
     reads: dict[tuple[Path, int], list[_Read]] = {}
-    done = 0
     for shard, name, shape, _ in stored:
-        row = math.prod(shape[1:])
-        for rows in slicing.slices(shape[0] if shape else 1, row):
-            read = name, rows if shape else ...
-            reads.setdefault((shard, done // slicing.ELEMENTS), []).append(read)
-            done += (rows.stop - rows.start) * row
+        place, row = where[name], math.prod(shape[1:])
+        for box, target in cuts.pieces(place.name, place.box):
+            if place.is_one_row:
+                box, target = box[1:], target[0]
+            for read in _by_rows(_Read(name, box, target), row):
+                reads.setdefault((shard, done // slicing.ELEMENTS), []).append(read)
+                done += math.prod(read.target.shape[:1]) * row
     return [(shard, parts) for (shard, _), parts in reads.items()]
 
 
-def _destinations(model: Qwen4Exp, stored: list[Stored]) -> dict[str, Tensor]:
-    return destinations(model, {tensor.name: tensor.shape for tensor in stored})
+def _by_rows(read: _Read, row: int) -> list[_Read]:
+    if not read.box:
+        return [read]
+    name, (own, *others), target = read
+    return [
+        _Read(name, (rows, *others), target[rows.start - own.start : rows.stop - own.start])
+        for rows in slicing.slices(own.stop, row, own.start)
+    ]
+
+
+def _shapes(stored: list[Stored]) -> Shapes:
+    return {tensor.name: tensor.shape for tensor in stored}
 
 
 def _problems(stored: list[Stored], views: dict[str, Tensor]) -> Iterable[str]:
@@ -122,9 +140,9 @@ def _problems(stored: list[Stored], views: dict[str, Tensor]) -> Iterable[str]:
 
 
 def _check_hash(name: str, module: NgramTable) -> None:
-    table, *_, sizes, offsets = module.tensors()
-    if ((sizes < 1) | (offsets < 0) | (offsets + sizes > len(table))).any():
+    *_, sizes, offsets = module.tensors()
+    if ((sizes < 1) | (offsets < 0) | (offsets + sizes > module.rows)).any():
         raise Qwen4ExpError(
             f"ngram_heads_offsets and ngram_heads_vocab_sizes of {name} point outside its table of "
-            f"{len(table):,} rows. Copy or download the checkpoint again."
+            f"{module.rows:,} rows. Copy or download the checkpoint again."
         )

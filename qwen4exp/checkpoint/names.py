@@ -1,12 +1,14 @@
-"""Where each tensor of a checkpoint goes: a view of one of the model's, by the stored name."""
+"""Where each tensor of a checkpoint goes: a box in one of the model's, by the stored name."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.modules import Merged
+from qwen4exp.parallel.cuts import Box, box_in
 from qwen4exp.weights import SCALE, TABLE
 
 _OFFICIAL_PREFIX, _TEXT_ONLY_PREFIX = "model.language_model.", "model."
@@ -15,7 +17,23 @@ MTP_PREFIX = "mtp."
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+class Place(NamedTuple):
+    name: str
+    box: Box
+    is_one_row: bool = False
+    """It is stored without the first dim."""
+
+
 def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Tensor]:
+    """The `places`, as views."""
+    tensors = model.state_dict()
+    return {
+        name: tensors[own][box][0] if is_one_row else tensors[own][box]
+        for name, (own, box, is_one_row) in places(model, stored).items()
+    }
+
+
+def places(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Place]:
     """In the layout that the `stored` tensors are in, or else in the official one."""
     stored = stored or {}
     is_text_only = any(name.startswith(_TEXT_ONLY_PREFIX + "layers.") for name in stored)
@@ -23,49 +41,51 @@ def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Ten
     # By the first word of their names: the draft layer may have been saved apart from the model.
     with_single_experts = {name.partition(".")[0] for name in stored if ".experts.0." in name}
 
-    views: dict[str, Tensor] = {}
-    for own_name, tensor in _unmerged(model):
-        name = own_name if own_name.startswith(("lm_head.", MTP_PREFIX)) else prefix + own_name
-        if name.endswith(TABLE) and name not in stored:
-            views |= _table_shards(name, tensor, model.config.split_ngram_parts, stored)
-        elif name.endswith(TABLE + SCALE) and stored.get(name) == ():
-            views[name] = tensor[0]
+    found: dict[str, Place] = {}
+    for own, tensor in model.state_dict().items():
+        name = own if own.startswith(("lm_head.", MTP_PREFIX)) else prefix + own
+        if isinstance(module := model.get_submodule(own.rpartition(".")[0]), Merged):
+            parts = zip(module.names, _end_to_end(module.widths), strict=True)
+            owner = name.rsplit(".", 2)[0]
+            found |= {f"{owner}.{n}.weight": Place(own, box_in(tensor, r)) for n, r in parts if n}
+        elif name.endswith(TABLE) and name not in stored:
+            shards = _table_shards(name, tensor, model.config.split_ngram_parts, stored)
+            found |= {shard: Place(own, box) for shard, box in shards}
         elif ".experts." in name and (
             model.config.fp8_experts or name.partition(".")[0] in with_single_experts
         ):
-            views |= _single_experts(name, tensor)
+            found |= {one: Place(own, box, True) for one, box in _single_experts(name, tensor)}
         else:
-            views[name] = tensor
-    return views
+            is_scalar = name.endswith(TABLE + SCALE) and stored.get(name) == ()
+            found[name] = Place(own, box_in(tensor), is_scalar)
+    return found
 
 
-def _unmerged(model: Qwen4Exp) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in model.state_dict().items():
-        path = name.rpartition(".")[0]
-        if isinstance(module := model.get_submodule(path), Merged):
-            owner = path.rpartition(".")[0]
-            yield from ((f"{owner}.{n}.weight", p) for n, p in module.parts_of(tensor).items())
-        else:
-            yield name, tensor
+def _end_to_end(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
-def _table_shards(name: str, table: Tensor, parts: int, stored: Shapes) -> dict[str, Tensor]:
+def _table_shards(
+    name: str, table: Tensor, parts: int, stored: Shapes
+) -> Iterator[tuple[str, Box]]:
     def shard(index: int) -> str:
         return f"{name.removesuffix('weight')}shard_{index}.weight"
 
     present = itertools.takewhile(stored.__contains__, map(shard, itertools.count()))
-    rows = [stored[name][0] for name in present if stored[name]]
+    sizes = [stored[name][0] for name in present if stored[name]]
     # Any cut that covers the table will do. Failing that, the config's shows what is amiss.
-    pieces = table.split(rows) if sum(rows) == len(table) else table.chunk(parts)
-    return {shard(index): piece for index, piece in enumerate(pieces)}
+    if sum(sizes) != len(table):
+        sizes = [*map(len, table.chunk(parts))]
+    return ((shard(index), box_in(table, rows)) for index, rows in enumerate(_end_to_end(sizes)))
 
 
-def _single_experts(name: str, stacked: Tensor) -> dict[str, Tensor]:
+def _single_experts(name: str, stacked: Tensor) -> Iterator[tuple[str, Box]]:
     owner, _, kind = name.removesuffix(SCALE).rpartition(".")
     suffix = "weight_scale_inv" if name.endswith(SCALE) else "weight"
     kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-    return {
-        f"{owner}.{index}.{kind}.{suffix}": matrix
-        for index, expert in enumerate(stacked)
-        for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True)
-    }
+    matrices = _end_to_end([stacked.shape[1] // len(kinds)] * len(kinds))
+    return (
+        (f"{owner}.{index}.{kind}.{suffix}", box_in(stacked, slice(index, index + 1), rows))
+        for index in range(len(stacked))
+        for kind, rows in zip(kinds, matrices, strict=True)
+    )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import graphsplit
 from qwen4exp.ops.batch import PER_TOKEN, Batch
+from qwen4exp.parallel.ranks import Alone
 from qwen4exp.settings import Settings
 
 Blank = Callable[[int, int | None], tuple[Batch, Tensor, Tensor, Tensor]]
@@ -46,7 +47,7 @@ class Graphed:
         finally:
             self._is_plain = False
 
-    def record(self, blank: Blank, widths: Sequence[int], requests: int) -> None:
+    def record(self, blank: Blank, widths: Sequence[int], requests: int, ranks: Alone) -> None:
         """Piecewise graphs, and full ones for up to so many decodes of each of these widths."""
         sizes = sorted({1, *self._settings.wrap_options["capture_sizes"]})
         # The graphs that each pass records. It replays the other sizes, as prefills.
@@ -56,8 +57,11 @@ class Graphed:
             passes.append({size: width for size in sizes if width <= size <= widest})
 
         def step(widths: dict[int, int], tokens: int) -> None:
+            # Collectives pair up by their order alone, so no rank may make one call more.
+            ranks.agree(f"record {tokens} tokens, with decodes of width {widths.get(tokens)}")
             self(*blank(tokens, widths.get(tokens)))
 
         for each in passes:
             shown = self._settings.progress_bar
             graphsplit.warm_up(self._module, functools.partial(step, each), progress_bar=shown)
+            ranks.agree("end a pass of recordings")

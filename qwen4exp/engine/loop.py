@@ -8,33 +8,26 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from qwen4exp.config import Config
 from qwen4exp.engine.prompts import Prompt, checked_prompt
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.sampling import Choice, Outcome
 from qwen4exp.engine.scheduler import Chunk, Scheduler
+from qwen4exp.engine.sizing import make_pool
 from qwen4exp.engine.warming import warm_up
-from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.memory import free_bytes
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.frontier import Frontier
 from qwen4exp.ops.launching import use_kernels
+from qwen4exp.parallel.ranks import Alone
 from qwen4exp.settings import Settings
-from qwen4exp.state import Pool
 
-_SHARE_OF_FREE_MEMORY = 0.9
-# A step's intermediates, in and out of graphs, as a count of float32 copies of its streams.
-_WORKSPACE_COPIES = 48
-# What the ops gather takes as much room in a small step as in a large one.
-_WORKSPACE_MIN_TOKENS = 1024
 _LOGIT_ROWS_AT_ONCE = 256
 
 
 class Engine:
-    def __init__(self, model: Qwen4Exp, settings: Settings) -> None:
-        self.model, self.settings = model, settings
-        self.pool, self.max_len = _make_pool(model.config, settings)
+    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Alone | None = None) -> None:
+        self.model, self.settings, self.ranks = model, settings, ranks or Alone()
+        self.pool, self.max_len = make_pool(model.config, settings, self.ranks)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self.frontier = Frontier.empty(self.pool.slots + 1, settings.width, settings.device)
         self.drafted = self.accepted = 0
@@ -42,40 +35,63 @@ class Engine:
         self._runner = Runner(model, self.pool, self.frontier, settings, self.max_len)
         self._outcome: Outcome | None = None
         with self._own_modes():
-            warm_up(self._runner, self.pool.slots, self.max_len)
+            warm_up(self._runner, self.pool.slots, self.max_len, self.ranks)
         self.drain()
 
-    def add(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
-        """Queue a request. A bad one raises here, before it can meet any other."""
+    def request(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
+        """A bad one raises here, before it can meet any other. Any thread may call this."""
         prompt = checked_prompt(prompt, self.model.config, self.max_len - bool(sampling.max_tokens))
         limit = min(len(prompt.token_ids) + sampling.max_tokens, self.max_len)
-        request = Request(prompt, sampling, limit, [] if keeps_logits else None)
+        return Request(prompt, sampling, limit, [] if keeps_logits else None)
+
+    def submit(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
+
+    def add(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
+        self.submit(request := self.request(prompt, sampling, keeps_logits))
         return request
+
+    def complete(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Run them to their ends. However this returns, they hold no state afterwards."""
+        try:
+            for request in requests:
+                self.submit(request)
+            for request in requests:
+                while request.finish_reason is None:
+                    self.step()
+        finally:
+            for request in requests:
+                self.cancel(request)
+            self.drain()
+        return requests
 
     def cancel(self, request: Request) -> None:
         self._finish(request, request.finish_reason or "cancelled")
 
-    def step(self) -> None:
+    def step(self) -> list[Request]:
         """Queue a call of the model, then take the tokens of the call before it.
 
         So the host prepares a step while the device runs the last one. A request that meets a stop
         token has then been given one more step, which is harmless: the device works in order.
 
-        If this raises, the running requests' state is lost: cancel them.
+        Returns the requests that were given tokens. If this raises, the running requests' state is
+        lost: cancel them.
         """
         chunks = self.scheduler.next_batch()
         last, self._outcome = self._outcome, None
         if chunks:
             with self._own_modes():
                 self._outcome = self._compute(chunks)
+        extended = []
         for request, choices in (last.wait() if last else {}).items():
             request.awaited -= 1
             if request.finish_reason is None:
                 self._extend(request, choices)
+                extended.append(request)
         for chunk in chunks:
             if chunk.chooses and chunk.request.needs_no_step:
                 self.scheduler.remove(chunk.request)
+        return extended
 
     def drain(self) -> None:
         """Wait for all that is queued, so that the next step may use another CUDA stream."""
@@ -92,6 +108,7 @@ class Engine:
             torch.autocast(device.type, enabled=False),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             use_kernels(bool(self.settings.kernels)),
+            self.ranks.computing(),
         ):
             yield
 
@@ -136,35 +153,3 @@ class Engine:
     def _finish(self, request: Request, reason: str) -> None:
         request.finish_reason = reason
         self.scheduler.remove(request)
-
-
-def _make_pool(config: Config, settings: Settings) -> tuple[Pool, int]:
-    """Also returns the length of the longest request that it serves."""
-    layout = settings.layout(config)
-    wanted = settings.max_model_len or config.max_position_embeddings
-    tokens = max(settings.max_num_batched_tokens, _WORKSPACE_MIN_TOKENS)
-    workspace = _WORKSPACE_COPIES * tokens * config.hc_count * config.hidden_size * 4
-    free = free_bytes(settings.device)
-    size = settings.pool_bytes or int(free * _SHARE_OF_FREE_MEMORY) - workspace
-    if size < (least := layout.bytes_for(1, 1)):
-        fix = (
-            "Set a larger pool_bytes."
-            if settings.pool_bytes
-            else f"{free:,} are free, and a step's workspace takes {workspace:,}. Free some "
-            "memory, lower max_num_batched_tokens, or set pool_bytes."
-        )
-        raise Qwen4ExpError(
-            f"the state pool has {max(size, 0):,} bytes, but one request needs {least:,}. {fix}"
-        )
-    slots, pages = layout.divide(size, settings.max_num_seqs, wanted, settings.max_model_len or 1)
-    if (needed := layout.bytes_for(slots, pages)) > free:
-        raise Qwen4ExpError(
-            f"the state pool would take {needed:,} bytes, but {free:,} are free. Lower pool_bytes."
-        )
-    max_len = min(wanted, pages * layout.page_tokens)
-    if settings.max_model_len and max_len < wanted:
-        raise Qwen4ExpError(
-            f"max_model_len is {wanted:,}, but the state pool holds {max_len:,} tokens. Lower it, "
-            f"or set pool_bytes to {layout.bytes_for(1, layout.pages_for(wanted)):,} or more."
-        )
-    return Pool(layout, slots, pages, settings.device), max_len

@@ -29,6 +29,8 @@ def plain(given: Any) -> Any:
 def checked_ids(name: str, given: Any, config: Config) -> list[int]:
     if not isinstance(ids := plain(given), list | tuple | range):
         raise Qwen4ExpError(f"{name} must be a list of integers, not {given!r:.80}.")
+    if {*map(type, ids)} == {int} and min(ids) >= 0 and max(ids) < config.vocab_size:
+        return [*ids]  # A server's engine waits while its other thread checks a long prompt.
     ids = [plain(token) for token in ids]
     for index, token in enumerate(ids):
         if not is_integer(token) or not 0 <= token < config.vocab_size:

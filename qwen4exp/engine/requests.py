@@ -1,5 +1,6 @@
 """What is asked of the engine, and how far each request has come."""
 
+import itertools
 import random
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from qwen4exp.engine.prompts import Prompt
 from qwen4exp.errors import integer, number
 from qwen4exp.ops.sampling import SEED_BITS
+
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,8 @@ class Request:
     logits: list[Tensor] | None = None
     """If a list, it is given the logits of every row that is computed."""
 
+    number: int = field(default_factory=_numbers.__next__)
+    """By which other ranks know it."""
     computed: int = 0
     """How many of the prompt's tokens the device has been given."""
     awaited: int = 0
@@ -64,6 +69,16 @@ class Request:
     @property
     def needs_no_step(self) -> bool:
         return len(self.tokens) + self.awaited >= self.limit
+
+    @property
+    def fault(self) -> str | None:
+        """Why its tokens are no answer."""
+        if self.finish_reason != "not finite":
+            return None
+        return (
+            f"the logits are not finite after {len(self.tokens):,} tokens. Check the weights for "
+            "NaN. If the dtype is float16, it may have overflowed: use bfloat16."
+        )
 
     @property
     def generated(self) -> list[int]:

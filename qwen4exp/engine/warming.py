@@ -11,10 +11,11 @@ from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.ops.batch import SCRATCH, Batch
 from qwen4exp.ops.launching import IS_INTERPRETED
+from qwen4exp.parallel.ranks import Alone
 from qwen4exp.settings import Settings
 
 
-def warm_up(runner: Runner, slots: int, max_len: int) -> None:
+def warm_up(runner: Runner, slots: int, max_len: int, ranks: Alone) -> None:
     settings, target, drafter = runner.settings, runner.target, runner.drafter
     records = bool(settings.uses_graphs and settings.wrap_options["capture_sizes"])
     with target.plainly(), drafter.plainly() if drafter else nullcontext():
@@ -23,11 +24,11 @@ def warm_up(runner: Runner, slots: int, max_len: int) -> None:
             runner.run(chunks)
     if not records:
         return
-    target.record(functools.partial(_blank_ids, runner), [settings.width], slots)
+    target.record(functools.partial(_blank_ids, runner), [settings.width], slots, ranks)
     if drafter:
         # Each draft after the first comes from a single row.
         widths = [settings.width, 1] if settings.draft_tokens > 1 else [settings.width]
-        drafter.record(functools.partial(_blank_streams, runner), widths, slots)
+        drafter.record(functools.partial(_blank_streams, runner), widths, slots, ranks)
 
 
 def rehearsals(settings: Settings, max_len: int, records: bool) -> list[list[Chunk]]:

@@ -80,11 +80,13 @@ def experts_reference(
     down: Tensor,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
+    is_partial: bool,
 ) -> Tensor:
     """[tokens, hidden] and [tokens, top_k] -> each chosen expert's output: [tokens, top_k, hidden].
 
     `gate_up` is [experts, 2 * width, hidden], and `down` [experts, hidden, width]. A token's
     experts are distinct. FP8 weights have float32 scales, in which the gate's blocks come first.
+    If `is_partial`, other ranks have some experts: those choices are -1, and give zeros.
     """
 
     def transposed(weight: Tensor, scales: Tensor | None, owners: Tensor, parts: int) -> Tensor:
@@ -94,13 +96,13 @@ def experts_reference(
         return dequantized(matrices, scales, x.dtype).flatten(1, 2).mT
 
     tile_rows = max(1, ceil_div(chosen.numel(), len(down)))
-    rows, owners = tile_by_expert(chosen, len(down), tile_rows)
+    rows, owners = tile_by_expert(chosen.clamp(min=0), len(down), tile_rows)
     tiles = x.new_zeros(len(owners), tile_rows, x.shape[1])
     tiles.flatten(0, 1)[rows] = x[:, None]
     for some in slices(len(owners), gate_up[0].numel()):
         gate, up = (tiles[some] @ transposed(gate_up, gate_up_scales, owners[some], 2)).chunk(2, -1)
         tiles[some] = (F.silu(gate) * up) @ transposed(down, down_scales, owners[some], 1)
-    return tiles.flatten(0, 1)[rows]
+    return tiles.flatten(0, 1)[rows].masked_fill(chosen[..., None] < 0, 0)
 
 
 @Kernel
@@ -270,8 +272,9 @@ def experts_triton(
     down: Tensor,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
+    is_partial: bool,
 ) -> Tensor:
-    """A choice of -1 is skipped, and its output is left unset."""
+    """A choice of -1 is skipped, and unless `is_partial`, its output is left unset."""
     (tokens, top_k), (expert_count, hidden, width) = chosen.shape, down.shape
     tables = (_GATE_UP, _DOWN) if down_scales is None else (_FP8_GATE_UP, _FP8_DOWN)
     first, second = (tiles_for(table, tokens, x) for table in tables)
@@ -287,7 +290,8 @@ def experts_triton(
         x: Tensor, weight: Tensor, scales: Tensor | None, tiles: Tiles, gated: bool
     ) -> Tensor:
         outputs = width if gated else hidden
-        out, grid = x.new_empty(choices, outputs), (item_count * ceil_div(outputs, tiles.cols),)
+        allocate = x.new_zeros if is_partial and not gated else x.new_empty
+        out, grid = allocate(choices, outputs), (item_count * ceil_div(outputs, tiles.cols),)
         tensors, sizes = (x, weight, scales, out, chosen, order, items), (outputs, x.shape[1])
         _expert_products(grid, tiles, *tensors, tokens, top_k, *sizes, gated, BLOCK)
         return out

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.batch import current_batch, start_of
+from qwen4exp.ops.collectives import add_up, held_rows
 from qwen4exp.ops.history import (
     causal_conv,
     convolved,
@@ -55,6 +56,7 @@ def ple_reference(
     conv_weight: Tensor,
     id_ring: Tensor,
     conv_ring: Tensor,
+    first_row: int | None,
     eos: int,
     eps: float,
 ) -> Tensor:
@@ -62,13 +64,17 @@ def ple_reference(
 
     `projection` has the rows of the keys, then those of the value. The hash and the conv both need
     request boundaries. With the projection between them in here too, they are one split point.
-    An FP8 `table` has a `table_scale`, of one element.
+    An FP8 `table` has a `table_scale`, of one element. With a `first_row`, it is this rank's part,
+    and the ranks add up what they found.
     """
     batch, n = current_batch().without_padding(), len(multipliers)
     ngrams = look_back(ids[:, None].long(), id_ring, batch, n, before_start=eos)[..., 0].flip(1)
-    embedding = table[ngram_rows(ngrams, multipliers, sizes, offsets, eos)].flatten(1)
+    rows = ngram_rows(ngrams, multipliers, sizes, offsets, eos)
+    embedding = held_rows(table, rows, first_row or 0).flatten(1)
     if table_scale is not None:
         embedding = (embedding.float() * table_scale).to(streams.dtype)
+    if first_row is not None:
+        add_up(embedding)
 
     keys, value = _keys_and_value(F.linear(embedding, projection), streams)
     keys = norm(keys, key_norm, eps)
@@ -104,6 +110,8 @@ def _ple_gather(
     N: tl.constexpr,
     LENGTH: tl.constexpr,
     EOS: tl.constexpr,
+    FIRST: tl.constexpr,
+    HELD: tl.constexpr,
 ) -> None:
     take_turn()
     row, heads, dims = tl.program_id(0), span(HEADS)[:, None], span(DIM)[None, :]
@@ -122,7 +130,8 @@ def _ple_gather(
     remainder = hashes % size  # It has the sign of the hash.
     rows = read(at(offsets, heads), is_head) + tl.where(remainder < 0, remainder + size, remainder)
     mask = is_head & (dims < DIM)
-    values = read_float(at(table, rows, dims), mask)
+    is_held = (rows >= FIRST) & (rows < FIRST + HELD)
+    values = read_float(at(table, rows - FIRST, dims), mask & is_held)
     if table_scale is not None:
         values *= tl.load(at(table_scale, 0))
     tl.store(at(out, row, heads, dims), rounded(values, out), mask)
@@ -210,6 +219,7 @@ def ple_triton(
     conv_weight: Tensor,
     id_ring: Tensor,
     conv_ring: Tensor,
+    first_row: int | None,
     eos: int,
     eps: float,
     residual: Tensor | None = None,
@@ -218,9 +228,10 @@ def ple_triton(
     ids, where = ids[:, None], (batch.views(), batch.prefills)
     embedding = streams.new_empty(tokens, len(sizes), table.shape[1])
     tensors = ids, table, table_scale, multipliers, sizes, offsets, id_ring, embedding
-    _ple_gather(
-        (tokens,), _GATHER, *tensors, *where, *embedding.shape[1:], n, id_ring.shape[1], eos
-    )
+    constants = *embedding.shape[1:], n, id_ring.shape[1], eos, first_row or 0, len(table)
+    _ple_gather((tokens,), _GATHER, *tensors, *where, *constants)
+    if first_row is not None:
+        add_up(embedding)
 
     keys, value = _keys_and_value(linear_triton(embedding.flatten(1), projection, False), streams)
     out, normed = (streams.new_empty(tokens, count * hidden) for _ in range(2))

@@ -10,15 +10,19 @@ from qwen4exp.ops.tiles import LOWEST, at, from_ordered, ordered, rounded, span,
 _TILES = Tiles(warps=1)
 
 
-def route_reference(logits: Tensor, top_k: int, renormalizes: bool) -> tuple[Tensor, Tensor]:
+def route_reference(
+    logits: Tensor, top_k: int, renormalizes: bool, first: int, held: int
+) -> tuple[Tensor, Tensor]:
     """[tokens, experts] -> the weights and the experts, each [tokens, top_k], best first.
 
     Ties go to the lower expert. A row's experts are distinct even if its logits are NaN.
+    This rank has `held` experts, which are numbered from its `first`. Any other is given as -1.
     """
     chosen = logits.sort(descending=True, stable=True).indices[:, :top_k]
     weights = logits.float().softmax(-1).gather(1, chosen)
     if renormalizes:
         weights = weights / weights.sum(-1, keepdim=True)
+    chosen = (chosen - first).where((chosen >= first) & (chosen < first + held), -1)
     return weights.to(logits.dtype).contiguous(), chosen.int().contiguous()
 
 
@@ -32,6 +36,8 @@ def _route(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZES: tl.constexpr,
+    FIRST: tl.constexpr,
+    HELD: tl.constexpr,
 ) -> None:
     take_turn()
     row, experts, ranks = tl.program_id(0), span(EXPERTS, 32), span(TOP_K, 32)
@@ -53,16 +59,19 @@ def _route(
     if RENORMALIZES:
         whole = tl.where(whole == whole, tl.sum(mass), whole)  # A NaN anywhere must show.
     tl.store(at(weights, row, ranks), rounded(mass / whole, weights), ranks < TOP_K)
-    tl.store(at(chosen, row, ranks), tl.where(is_real, picks, -1), ranks < TOP_K)
+    is_held = is_real & (picks >= FIRST) & (picks < FIRST + HELD)
+    tl.store(at(chosen, row, ranks), tl.where(is_held, picks - FIRST, -1), ranks < TOP_K)
 
 
-def route_triton(logits: Tensor, top_k: int, renormalizes: bool) -> tuple[Tensor, Tensor]:
+def route_triton(
+    logits: Tensor, top_k: int, renormalizes: bool, first: int, held: int
+) -> tuple[Tensor, Tensor]:
     """Padding rows choose -1, so that no expert is read for them."""
     weights, chosen = _fake(logits, top_k)
     count = graphsplit.token_count()
     # Any int32 address will do for a count that is not read, and saves a second compilation.
     padding = ((chosen,), 0) if count is None else (count, 1)
-    sizes = logits.shape[1], top_k, renormalizes
+    sizes = logits.shape[1], top_k, renormalizes, first, held
     _route((len(logits),), _TILES, logits, weights, chosen, *padding, *sizes)
     return weights, chosen
 

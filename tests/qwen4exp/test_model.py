@@ -115,7 +115,7 @@ def test_random_weights_follow_the_seed(device):
 def test_router_ranks_in_float32():
     """In bfloat16, the probabilities of these eight logits would be equal."""
     logits = torch.tensor([[2, 0, 7, 1, 3, 6, 4, 5]]).bfloat16() / 2**14
-    assert route(logits, 2, True)[1].tolist() == [[2, 5]]
+    assert route(logits, 2, True, 0, 8)[1].tolist() == [[2, 5]]
 
 
 def test_rotary_frequencies_stay_float32():

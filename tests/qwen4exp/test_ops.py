@@ -39,7 +39,7 @@ def test_look_back_over_any_batches(steps, taps, dilation, spare):
         rows = [(slot, done[slot] + i) for slot, n in enumerate(lengths, 1) for i in range(n)]
         done = [before + n for before, n in zip(done, [0, *lengths], strict=True)]
         slots, indices = torch.tensor(rows, dtype=torch.int32).T
-        batch = Batch(slots, indices, None, None)
+        batch = Batch(slots, indices, None, None, False)
         got = look_back(whole[slots, indices], ring, batch, taps, dilation, before_start=7)
         wanted = [padded[slot, index : index + reach + 1 : dilation] for slot, index in rows]
         assert torch.equal(got, torch.stack(wanted))
@@ -107,11 +107,11 @@ def test_experts(device, count, top_k, routing):
     chosen = scores.topk(top_k).indices.expand(count, -1)
     gate, up = torch.einsum("tkwh,th->tkw", gate_up[chosen], x).chunk(2, -1)
     wanted = torch.einsum("tkhw,tkw->tkh", down[chosen], F.silu(gate) * up)
-    assert_rows_close(experts(x, chosen, gate_up, down, None, None), wanted)
+    assert_rows_close(experts(x, chosen, gate_up, down, None, None, False), wanted)
 
     x[-1] = torch.nan
     torch.testing.assert_close(
-        experts(x, chosen, gate_up, down, None, None)[:-1], wanted[:-1], rtol=1e-4, atol=1e-4
+        experts(x, chosen, gate_up, down, None, None, False)[:-1], wanted[:-1], rtol=1e-4, atol=1e-4
     )
 
 

@@ -38,20 +38,23 @@ def test_hyper(case, tokens, writes_back, monkeypatch):
     case.check(hyper_reference, hyper_triton, streams, *update, *weights, 1e-2)
 
 
-@pytest.mark.parametrize("renormalizes", [True, False])
-def test_route(case, renormalizes):
+@pytest.mark.parametrize(
+    ("renormalizes", "is_partial"), [(True, False), (False, False), (True, True)]
+)
+def test_route(case, renormalizes, is_partial):
     experts, top_k = case.pick((37, 3), (512, 10))
     logits = case.random(6, experts, scale=3)
     logits[1], logits[2], logits[3] = logits[1].round(), 0, -logits[3].abs() - 200
     logits[2, 0] = -0.0
-    case.check(route_reference, route_triton, logits, top_k, renormalizes)
+    held = (2, experts // 2) if is_partial else (0, experts)
+    case.check(route_reference, route_triton, logits, top_k, renormalizes, *held)
 
 
 def test_route_of_nan_picks_distinct_experts_and_shows(case):
     logits = case.random(4, 5)
     logits[0], logits[1], logits[2, 1] = torch.nan, -torch.inf, torch.nan
     logits[3, 2] = -logits[0, 0]
-    weights, chosen = route_triton(logits, 3, True)
+    weights, chosen = route_triton(logits, 3, True, 0, 5)
     assert weights.isnan().all()
     assert all(len({*row} & {*range(5)}) == 3 for row in chosen.tolist())
 
@@ -60,8 +63,8 @@ def test_padding_rows_choose_no_expert(case, monkeypatch):
     count = torch.tensor(2, dtype=torch.int32, device=case.device)
     monkeypatch.setattr(graphsplit, "token_count", lambda: count)
     logits = case.random(4, 5)
-    wanted = route_reference(logits, 3, True)[1].tolist()[:2] + [[-1] * 3] * 2
-    assert route_triton(logits, 3, True)[1].tolist() == wanted
+    wanted = route_reference(logits, 3, True, 0, 5)[1].tolist()[:2] + [[-1] * 3] * 2
+    assert route_triton(logits, 3, True, 0, 5)[1].tolist() == wanted
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,8 @@ def test_padding_rows_choose_no_expert(case, monkeypatch):
         (3, "even"),
         (16, "crowded"),
         (16, "padded"),
+        (5, "partial"),
+        (40, "partial"),
         (17, "even"),
         (70, "padded"),
         (300, "crowded"),
@@ -89,9 +94,8 @@ def test_experts(case, tokens, routing, is_fp8):
     x, chosen = case.random(tokens, hidden), scores.topk(c.num_experts_per_tok).indices.int()
     real = tokens // 2 if routing == "padded" else tokens
     x[real:], chosen[real:] = torch.nan, -1
-
-    def reference(x, chosen, *weights):
-        return experts_reference(x, chosen.clamp(min=0), *weights)
+    if is_partial := routing == "partial":
+        chosen[0], chosen[chosen % 2 == 1] = -1, -1
 
     weights = case.matrix(count, 2 * width, hidden), case.matrix(count, hidden, width)
     scales = None, None
@@ -100,7 +104,8 @@ def test_experts(case, tokens, routing, is_fp8):
         rows, cols = blocks(width), blocks(hidden)
         shapes = (count, 2 * rows, cols), (count, cols, rows)
         scales = [case.random(*shape, scale=0.5).float().exp() / 2000 for shape in shapes]
-    case.check(reference, experts_triton, x, chosen, *weights, *scales, rows=slice(real))
+    args = x, chosen, *weights, *scales, is_partial
+    case.check(experts_reference, experts_triton, *args, rows=slice(real))
 
 
 @pytest.mark.parametrize(

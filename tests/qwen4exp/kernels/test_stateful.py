@@ -84,8 +84,12 @@ def test_gdn_of_one_token_repeated(case):
 
 
 @kinds
-@pytest.mark.parametrize(("is_fused", "is_fp8"), [(False, False), (True, False), (True, True)])
-def test_ple(case, kind, is_fused, is_fp8):
+@pytest.mark.parametrize(
+    ("is_fused", "is_fp8", "first_row"),
+    [(False, False, None), (True, False, 200), (True, True, None)],
+)
+def test_ple(case, kind, is_fused, is_fp8, first_row, monkeypatch):
+    monkeypatch.setattr("qwen4exp.ops.ple.add_up", lambda x: x.mul_(2))
     c = case.config
     batch, state, rows = traffic(case, kind, PLE_LAYER, long=14)
     width, sizes = c.hc_count * c.hidden_size, torch.tensor(ngrams.head_sizes(c, 0))
@@ -94,11 +98,12 @@ def test_ple(case, kind, is_fused, is_fp8):
     hashing = torch.tensor(ngrams.multipliers(c, 0)), sizes, sizes.cumsum(0) - sizes
     args = inputs(case, batch, rows, c.hc_count, c.hidden_size), ids
     table = case.random(sizes.sum(), c.ple_embed_dim // c.ngram_heads)
+    table = table[first_row:-first_row] if first_row else table
     args += ((table * 50).to(FP8), table.new_tensor([0.03]).float()) if is_fp8 else (table, None)
     args += tuple(x.to(case.device) for x in hashing)
     args += (case.matrix(width + c.hidden_size, c.ple_embed_dim),)
     args += *case.random(3, width, scale=0.3), conv_weight(case, width, c.ple_conv_kernel_size)
-    args += state["id_ring"], state["ple_ring"], 1, 1e-2
+    args += state["id_ring"], state["ple_ring"], first_row, 1, 1e-2
     args += (inputs(case, batch, rows, c.hc_count, c.hidden_size),) * is_fused
     reference = ple_added_reference if is_fused else ple_reference
     case.check(reference, ple_triton, *args, batch=batch, rows=rows)

@@ -1,0 +1,156 @@
+"""The engines of several ranks take the same steps.
+
+Before each step, rank 0 tells the others which requests came and went. The rest follows from that,
+since all ranks have pools of one size and see the same logits. They check that it does.
+"""
+
+import collections
+import copy
+import dataclasses
+import signal
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any, NamedTuple
+
+from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.requests import Request
+from qwen4exp.errors import Qwen4ExpError, RankError
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.parallel.ranks import Ranks
+from qwen4exp.settings import Settings
+
+
+class _Turn(NamedTuple):
+    news: list[Request | int]
+    """Requests that were submitted, and the numbers of those that were cancelled."""
+    running: list[tuple[int, ...]]
+    takes_a_step: bool
+    """If not, a call of `complete` is over."""
+
+
+class _OneOfSeveral(Engine):
+    ranks: Ranks
+
+    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Ranks) -> None:
+        super().__init__(model, settings, ranks)
+        self._news: list[Request | int] = []
+        weakref.finalize(self, ranks.close)
+
+    def _running(self) -> list[tuple[int, ...]]:
+        return [(r.number, r.slot, len(r.tokens), r.tokens[-1]) for r in self.scheduler.running]
+
+
+class Leader(_OneOfSeveral):
+    def submit(self, request: Request) -> None:
+        with _uninterrupted():
+            super().submit(request)
+            self._news.append(_portable(request))
+
+    def cancel(self, request: Request) -> None:
+        with _uninterrupted():
+            if request.finish_reason is None:
+                self._news.append(request.number)
+            super().cancel(request)
+
+    def step(self) -> list[Request]:
+        with _uninterrupted(), self.ranks.together():
+            self._tell(takes_a_step=True)
+            extended = super().step()
+            self.ranks.check()
+        return extended
+
+    def complete(self, requests: Sequence[Request]) -> Sequence[Request]:
+        try:
+            return super().complete(requests)
+        finally:
+            with _uninterrupted():
+                self._tell(takes_a_step=False)
+
+    def _tell(self, takes_a_step: bool) -> None:
+        news, self._news = self._news, []
+        self.ranks.send(_Turn(news, self._running(), takes_a_step))
+
+
+class Follower(_OneOfSeveral):
+    def follow(self) -> Iterator[Request]:
+        """Until rank 0's call of `complete` is over. Yields each request as it comes."""
+        unfinished: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
+        with self.ranks.together():
+            while True:
+                turn: _Turn = self.ranks.receive()
+                for news in turn.news:
+                    if isinstance(news, Request):
+                        self.submit(unfinished.setdefault(news.number, news))
+                        yield news
+                    elif request := unfinished.get(news):
+                        self.cancel(request)
+                if self._running() != turn.running:
+                    raise Qwen4ExpError(
+                        "it has chosen other tokens than rank 0. Give all ranks the same kind of "
+                        "GPU and the same versions."
+                    )
+                if not turn.takes_a_step:
+                    return self.drain()
+                self.step()
+
+    def follow_to_the_end(self) -> None:
+        """Rank 0's. If that is a failure, this process exits."""
+        with suppress(RankError):
+            while True:
+                collections.deque(self.follow(), maxlen=0)
+
+    def complete(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Under torchrun, each rank's script makes the same call, and gets rank 0's results."""
+        followed = [*self.follow()]
+        if [*map(_asked, followed)] != [*map(_asked, requests)]:
+            raise Qwen4ExpError(
+                f"rank {self.ranks.rank} was given other prompts or settings than rank 0. Under "
+                "torchrun, all ranks run one model: make the same calls on each. For a model of "
+                "its own on each, pass tensor_parallel_size=1."
+            )
+        if any(request.finish_reason == "cancelled" for request in followed):
+            raise Qwen4ExpError("the call was interrupted on rank 0.")
+        return followed
+
+
+def _asked(request: Request) -> tuple[Any, ...]:
+    tensors = request.prompt.embeddings, request.prompt.positions
+    values = [None if tensor is None else tensor.tolist() for tensor in tensors]
+    return request.prompt.token_ids, values, request.sampling
+
+
+def _portable(request: Request) -> Request:
+    """As it is now, and with its tensors on no rank's GPU."""
+    sent, tensors = copy.copy(request), {}
+    for name in ("embeddings", "positions"):
+        if (tensor := getattr(request.prompt, name)) is not None:
+            tensors[name] = tensor.detach().to("cpu", copy=True)
+    sent.prompt = dataclasses.replace(request.prompt, **tensors)
+    return sent
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for the end of the block, which keeps the ranks in step. A second does not."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    is_pending = False
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        nonlocal is_pending
+        if is_pending:
+            raise KeyboardInterrupt
+        is_pending = True
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if is_pending:
+        raise KeyboardInterrupt

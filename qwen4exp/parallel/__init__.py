@@ -1,0 +1,1 @@
+"""One model on several processes: what each rank holds, how they start, and how they end."""

@@ -1,0 +1,61 @@
+"""A connection from rank 0 to each other rank. It carries the steps, and tells of a rank's end.
+
+A collective cannot do that: NCCL waits for a dead rank for good, inside a kernel. So a thread on
+each rank reads the connections, which the system closes however a process ends.
+"""
+
+import pickle
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+
+class Ending(NamedTuple):
+    """The last message on a connection."""
+
+    reason: str
+    is_orderly: bool = False
+
+
+class Links:
+    def __init__(
+        self,
+        connections: Mapping[int, Connection],
+        how_it_died: Callable[[int], str],
+        on_ending: Callable[[Ending], None],
+    ) -> None:
+        """`connections` are by the rank at the other end. `on_ending` runs in another thread."""
+        self._connections, self._how_it_died, self._on_ending = connections, how_it_died, on_ending
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._sending = threading.RLock()
+
+    def listen(self) -> None:
+        for rank in self._connections:
+            threading.Thread(target=self._read, args=(rank,), daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        # `Connection.send` would move tensors to shared memory, which other machines lack.
+        data = pickle.dumps(message)
+        with self._sending:
+            for connection in self._connections.values():
+                with suppress(OSError):  # Its reader reports that.
+                    connection.send_bytes(data)
+
+    def receive(self) -> Any:
+        return self._inbox.get()
+
+    def _read(self, rank: int) -> None:
+        message = None
+        while not isinstance(message, Ending):
+            try:
+                message = pickle.loads(self._connections[rank].recv_bytes())
+            except (EOFError, OSError):
+                message = Ending(f"rank {rank} {self._how_it_died(rank)}")
+            except Exception as error:
+                message = Ending(f"a message of rank {rank} cannot be read ({error!r})")
+            if isinstance(message, Ending):
+                self._on_ending(message)
+            self._inbox.put(message)

@@ -1,0 +1,171 @@
+"""One rank's view of them all: their collectives, their messages, and their common end."""
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import graphsplit
+from qwen4exp.errors import Qwen4ExpError, RankError
+from qwen4exp.ops.collectives import all_gather, use_group
+from qwen4exp.parallel.links import Ending, Links
+
+PATIENCE = timedelta(minutes=30)
+"""For a rank that lives but does not come. One may load or compile far longer than another."""
+_NEWS_SECONDS = 2
+_EXIT_SECONDS = 10
+_log = logging.getLogger("qwen4exp")
+
+
+class Alone:
+    """The only rank."""
+
+    def computing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def least(self, value: int) -> int:
+        return value
+
+    def agree(self, what: str, *details: object) -> None:
+        """Raise unless all ranks are about to do that."""
+
+    def check(self) -> None:
+        """Raise if a rank has ended. What was computed since cannot be trusted."""
+
+
+class Ranks(Alone):
+    def __init__(
+        self,
+        rank: int,
+        connections: Mapping[int, Connection],
+        workers: Mapping[int, "subprocess.Popen[bytes]"],
+    ) -> None:
+        """`workers` are the processes that this one has started, by their ranks."""
+        self.rank, self._workers = rank, workers
+        self._links = Links(connections, self._how_it_died, self._on_ending)
+        self._group: Any = None
+        self._device = torch.device("cpu")
+        self._endings: list[Ending] = []
+        """Any but the first follows from that one."""
+        self._has_ended = threading.Event()
+        self._links.listen()
+
+    def form_group(self, store: "dist.Store", size: int, device: torch.device) -> None:
+        """It is not torch's default group, which stays the user's."""
+        self._meet(size)
+        kind = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        self._group, self._device = kind(store, self.rank, size, PATIENCE), device
+        self.agree("start")  # NCCL takes its memory now, before the pool is sized.
+
+    def _meet(self, size: int) -> None:
+        """Unlike a group's constructor, this notices a rank that has failed to start."""
+        if self.rank:
+            self.send(None)
+        for _ in range(1 if self.rank else size - 1):
+            self.receive()
+        if not self.rank:
+            self.send(None)
+
+    def computing(self) -> AbstractContextManager[None]:
+        return use_group(self._group)
+
+    def least(self, value: int) -> int:
+        return min(self._gathered(value))
+
+    def agree(self, what: str, *details: object) -> None:
+        if len({*self._gathered(zlib.crc32(repr((what, details)).encode()))}) > 1:
+            raise Qwen4ExpError(
+                f"rank {self.rank} is about to {what}, but another rank is not. Give all ranks the "
+                "same versions, checkpoint and options."
+            )
+
+    def _gathered(self, value: int) -> list[int]:
+        with self.computing():
+            values = all_gather(torch.tensor([[value]], device=self._device))[0].tolist()
+        if not all(ending.is_orderly for ending in self._endings):
+            self.check()
+        return values
+
+    def send(self, message: Any) -> None:
+        """From rank 0 to all others, or from one of those to rank 0."""
+        self.check()
+        self._links.send(message)
+
+    def receive(self) -> Any:
+        self.check()
+        message = self._links.receive()
+        if isinstance(message, Ending):
+            self._endings.append(message)
+            self.check()
+        return message
+
+    def check(self) -> None:
+        if self._endings:
+            reason = self._endings[0].reason
+            raise RankError(f"{reason}, so all ranks have stopped. Start the model again.")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A rank that leaves this block early is out of step with the others, so it ends them."""
+        try:
+            yield
+        except BaseException as error:
+            # A collective can fail before the news of its cause has come.
+            if isinstance(error, RuntimeError):
+                self._has_ended.wait(_NEWS_SECONDS)
+            earlier = self._endings[:1]
+            why = str(error) if isinstance(error, graphsplit.GraphsplitError) else repr(error)
+            self._end(*earlier or [Ending(f"rank {self.rank} failed ({why.rstrip('.')})")])
+            if earlier:
+                self.check()
+            raise
+
+    def close(self) -> None:
+        self._end(Ending(f"rank {self.rank} has finished", is_orderly=True))
+
+    def _end(self, ending: Ending) -> None:
+        self._endings.append(ending)
+        self._links.send(ending)
+        group, self._group = self._group, None
+        if group is not None and self._device.type == "cuda":
+            graphsplit.drop_recordings()  # NCCL would wait for the graphs that hold its kernels.
+            group.abort()
+        for worker in self._workers.values():
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(_EXIT_SECONDS if ending.is_orderly else 0)
+            worker.kill()
+            worker.wait()
+
+    def _on_ending(self, ending: Ending) -> None:
+        """The rank's own thread may be waiting in a collective, where nothing can raise."""
+        if ending.is_orderly and self.rank:
+            return  # The steps that came before it are still to be taken.
+        self._endings.append(ending)
+        self._has_ended.set()
+        if self._endings[0] is not ending:
+            return
+        if not ending.is_orderly:
+            _log.error("Rank %d is stopping: %s.", self.rank, ending.reason)
+            if self.rank:
+                os._exit(1)
+            self._links.send(ending)
+        if self._device.type == "cuda" and (group := self._group) is not None:
+            group.abort()  # Its kernels give up at once, though the call waits for `_end`.
+
+    def _how_it_died(self, rank: int) -> str:
+        with suppress(KeyError, ValueError, subprocess.TimeoutExpired):
+            if (status := self._workers[rank].wait(1)) >= 0:
+                return f"exited with status {status}"
+            hint = ", as it is when memory runs out" * (-status == signal.SIGKILL)
+            return f"was killed by {signal.Signals(-status).name}{hint}"
+        return "died, or its connection was lost"

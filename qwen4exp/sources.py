@@ -1,0 +1,75 @@
+"""Where a model comes from: a checkpoint, or a seed. Finding one reads no weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from qwen4exp import weights
+from qwen4exp.checkpoint import files, loading
+from qwen4exp.config import Config
+from qwen4exp.errors import integer
+from qwen4exp.model import Qwen4Exp
+from qwen4exp.presets import config_from
+from qwen4exp.settings import Settings
+from qwen4exp.tokenizer import Bytes, Tokenizer, tokenizer_in
+
+
+class Source(Protocol):
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def eos_ids(self) -> frozenset[int]: ...
+
+    def tokenizer(self) -> Tokenizer: ...
+
+    def sampling_defaults(self) -> dict[str, Any]: ...
+
+    def fill(self, model: Qwen4Exp, settings: Settings) -> None: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    eos_ids: frozenset[int]
+    folder: Path
+    stored: list[files.Stored]
+
+    @classmethod
+    def find(cls, name: Any, settings: Settings) -> "Checkpoint":
+        folder = files.folder_of(name)
+        config, stored = loading.inspect(folder, with_mtp=settings.draft_tokens > 0)
+        eos_ids = frozenset([*config.eos_token_ids, *files.stop_ids_in(folder)])
+        return cls(config, eos_ids, folder, stored)
+
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_in(self.folder)
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        return files.sampling_in(self.folder)
+
+    def fill(self, model: Qwen4Exp, settings: Settings) -> None:
+        loading.load(model, self.stored, settings.progress_bar)
+
+
+@dataclass(frozen=True)
+class Random:
+    config: Config
+    seed: int
+
+    @classmethod
+    def find(cls, config: Any, seed: int = 0) -> "Random":
+        return cls(config_from(config), integer("seed", seed, least=0))
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return frozenset(self.config.eos_token_ids)
+
+    def tokenizer(self) -> Tokenizer:
+        return Bytes()
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        return {}
+
+    def fill(self, model: Qwen4Exp, settings: Settings) -> None:
+        weights.randomize(model, self.seed)
