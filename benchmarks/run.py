@@ -23,7 +23,19 @@ import torch
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
-from benchmarks import ablation, cases, drafts, fp8, gdn, indexer, modes, qwen, starting, viewer
+from benchmarks import (
+    ablation,
+    cases,
+    drafts,
+    fp8,
+    gdn,
+    indexer,
+    modes,
+    qwen,
+    serving,
+    starting,
+    viewer,
+)
 from qwen4exp.bench.report import report
 
 TOKENS = (1, 16, 256, 2048)
@@ -49,6 +61,7 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "indexer": {"bench": (indexer.measure,)},
     "fp8-experts": {"bench": (fp8.experts,)},
     "fp8-accuracy": {"bench": (fp8.indexer_accuracy,)},
+    "serving": {"bench": (serving.measure,)},
     "gdn": {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
     "loading": {"four layers": (qwen.loading,)},
 }
@@ -61,6 +74,7 @@ SOLITARY = {
     "drafts",
     "fp8-experts",
     "fp8-accuracy",
+    "serving",
 }
 # The sections of one job on the bench preset, each with what works out its targets.
 TARGETS: dict[str, Callable[[Any], Iterator[tuple[str, float, str, float]]]] = {
@@ -69,6 +83,7 @@ TARGETS: dict[str, Callable[[Any], Iterator[tuple[str, float, str, float]]]] = {
     "drafts": drafts.targets,
     "indexer": indexer.targets,
     "fp8-experts": fp8.targets,
+    "serving": serving.targets,
 }
 WITHOUT_GPU = ("splitting", "loading", "viewer")
 
@@ -208,6 +223,9 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
     for section in ("drafts", "indexer", "fp8-experts", "fp8-accuracy"):
         if section in results:
             yield _table_of(section, results[section]["bench"]["rows"], ".4g")
+    if "serving" in results:
+        yield _table_of("serving", results["serving"]["bench"]["rows"], ".4g")
+        yield _table_of("through HTTP", results["serving"]["bench"]["decodes"], ".3g")
     if "qwen4exp" in results:
         yield from report(results["qwen4exp"]["bench"], profiles=True)
     if "passes" in results:

@@ -98,7 +98,9 @@ def custom_op(wanted: object) -> _torch.OpOverload:
 def written_arguments(op: _torch.OpOverload) -> list[str]:
     arguments = _torch.schema_of(op).arguments
     names = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
-    # These ops do not declare that they update the running statistics.
+    # These ops do not declare that they fill their first argument, or update running statistics.
+    if op.namespace == "c10d" and op.overloadpacket.__name__.endswith("_"):
+        return [arguments[0].name]
     return [*names, *_STATISTICS] if "batch_norm" in op.__name__ else names
 
 

@@ -3,23 +3,30 @@
 import argparse
 import dataclasses
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
 
 from graphsplit import GraphsplitError
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import report
 from qwen4exp.engine.requests import Sampling
+from qwen4exp.errors import Qwen4ExpError, integer
 from qwen4exp.llm import LLM
-from qwen4exp.presets import PRESETS
-from qwen4exp.settings import DTYPES, INDEXER_DTYPES
+from qwen4exp.parallel.footprint import footprint
+from qwen4exp.presets import PRESETS, config_from
+from qwen4exp.settings import DTYPES, INDEXER_DTYPES, Settings
+from qwen4exp.sources import Checkpoint, Random, Source
 
 _Command = Callable[[dict[str, Any]], None]
 
+_KEY_VARIABLE = "QWEN4EXP_API_KEY"
 # All control characters but tab and newline: a terminal would act on them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -31,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     style: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
     run = {
         "generate": _generate(commands.add_parser("generate", help="complete prompts", **style)),
+        "serve": _serve(commands.add_parser("serve", help="answer OpenAI's clients", **style)),
+        "memory": _memory(commands.add_parser("memory", help="what each GPU would hold", **style)),
         "bench": _bench(commands.add_parser("bench", help="time steps on random weights", **style)),
     }
     given = vars(parser.parse_args(argv))
@@ -54,12 +63,12 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
     def run(given: dict[str, Any]) -> None:
         if "prompts" not in given:
             parser.error("give at least one --prompt or --ids")
-        options, asked = (
-            {n: given[n] for n in names if n in given} for names in (engine, sampling)
-        )
+        options, asked = _picked(given, engine), _picked(given, sampling)
         _check_early(asked)
         llm = (LLM.random if "random_weights" in given else LLM)(given["model"], **options)
         completions = llm.generate(given["prompts"], **asked)
+        if llm._engine.settings.shard.rank:  # Under torchrun, each has the same results.
+            return
         for prompt, completion in zip(given["prompts"], completions, strict=True):
             if "json" in given:
                 print(json.dumps(dataclasses.asdict(completion)))
@@ -69,6 +78,69 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
                 print(*completion.token_ids, sep=",")
         if llm.acceptance_rate is not None:
             print(f"Drafts accepted: {llm.acceptance_rate:.1%}", file=sys.stderr)
+
+    return run
+
+
+def _serve(parser: argparse.ArgumentParser) -> _Command:
+    engine, add = _add_engine_flags(parser), parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine reaches")
+    add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
+    add("--api-key", metavar="KEY", help=f"that /v1 asks for; default: ${_KEY_VARIABLE}, or none")
+    add("--served-model-name", nargs="+", metavar="NAME", help="default: the model, as given")
+    add("--max-queued-requests", type=int, default=256, metavar="N", help="default: 256")
+
+    def run(given: dict[str, Any]) -> None:
+        try:
+            from qwen4exp.server.app import Terms
+            from qwen4exp.server.lifetime import serve
+        except ModuleNotFoundError as error:
+            raise Qwen4ExpError(
+                f"serving needs {error.name}. Run `pip install 'graphsplit[serve]'`."
+            ) from None
+        key = given.get("api_key", os.environ.get(_KEY_VARIABLE))
+        if key is not None and not re.fullmatch("[!-~]+", key):
+            raise Qwen4ExpError(
+                "the API key must be printable ASCII, with no spaces, and not empty."
+            )
+        queued = integer("--max-queued-requests", given["max_queued_requests"], least=0)
+        terms = Terms(given.get("served_model_name", [given["model"]]), key, queued)
+        settings, port = Settings.parse(**_picked(given, engine)), given["port"]
+
+        def find() -> Source:
+            if "random_weights" in given:
+                return Random.find(given["model"])
+            return Checkpoint.find(given["model"], settings)
+
+        serve(find, settings, terms, given["host"], integer("--port", port, 0, 65_535))
+
+    return run
+
+
+def _memory(parser: argparse.ArgumentParser) -> _Command:
+    parser.add_argument("model", help="a checkpoint's folder, a config's path or a preset")
+    flags = [flag.dest for flag in _add_size_flags(parser.add_argument)]
+
+    def run(given: dict[str, Any]) -> None:
+        config, settings = (
+            config_from(given["model"]),
+            Settings.parse(device="cpu", **_picked(given, flags)),
+        )
+        sizes = "weights, GB", "n-gram table, GB", "a request, MB", "a token, kB"
+        table, refusals = Table("ranks", "experts", *sizes, title="On each rank"), []
+        for ranks in (1, 2, 4, 8):
+            try:
+                experts, *held = footprint(
+                    config, dataclasses.replace(settings.shard, size=ranks), settings
+                )
+            except Qwen4ExpError as error:
+                refusals.append(Text(str(error)))
+                continue
+            cells = (
+                f"{size / unit:.1f}" for size, unit in zip(held, (1e9, 1e9, 1e6, 1e3), strict=True)
+            )
+            table.add_row(str(ranks), f"{experts} of {config.num_experts}", *cells)
+        Console(highlight=False).print(table, *refusals, sep="\n")
 
     return run
 
@@ -107,20 +179,31 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
     add("--random-weights", action="store_true", help="the model is tiny, bench or a config's path")
     flags = [
         add("--mode", choices=["eager", "compiled", "breakable"], help="default: compiled"),
-        add("--dtype", choices=DTYPES, help="default: bfloat16"),
         add("--device", help="default: cuda if there is a GPU, or else cpu"),
-        add("--draft-tokens", type=int, metavar="K", help="draft 1 to 4 tokens a step, with MTP"),
-        add("--indexer-dtype", choices=INDEXER_DTYPES, help="of its cache; default: bf16"),
+        add(
+            "--tensor-parallel-size", type=int, metavar="N", help="GPUs; default: 1, or torchrun's"
+        ),
+        *_add_size_flags(add),
         add("--max-model-len", type=int, metavar="N", help="tokens of a prompt and its completion"),
         add("--max-num-seqs", type=int, metavar="N", help="requests that run at once; default: 64"),
         add("--max-num-batched-tokens", type=int, metavar="N", help="in one step; default: 2048"),
+        add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of each GPU, in all"),
         add("--pool-bytes", type=int, metavar="N", help="for state; default: from free memory"),
-        add("--recurrent-dtype", choices=DTYPES, help="default: float32"),
         add("--ple-on-host", action="store_true", help="keep the n-gram table in pinned memory"),
         _add_kernels_flag(add),
         add("--simulate", action="store_true", help="record and replay graphs without a GPU"),
     ]
     return [flag.dest for flag in flags]
+
+
+def _add_size_flags(add: Callable[..., argparse.Action]) -> list[argparse.Action]:
+    return [
+        add("--enable-expert-parallel", action="store_true", help="give each rank whole experts"),
+        add("--dtype", choices=DTYPES, help="default: bfloat16"),
+        add("--draft-tokens", type=int, metavar="K", help="draft 1 to 4 tokens a step, with MTP"),
+        add("--indexer-dtype", choices=INDEXER_DTYPES, help="of its cache; default: bf16"),
+        add("--recurrent-dtype", choices=DTYPES, help="default: float32"),
+    ]
 
 
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> list[str]:
@@ -136,6 +219,10 @@ def _add_sampling_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--logprobs", type=int, metavar="N", help="with --json, list the N likeliest tokens"),
     ]
     return [flag.dest for flag in flags]
+
+
+def _picked(given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: given[name] for name in names if name in given}
 
 
 def _check_early(asked: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -101,7 +102,7 @@ class Settings:
         values = {
             each.name: getattr(self, each.name) for each in fields(self) if each.name not in own
         }
-        values |= {name: self.wrap_options[name] for name in ("graphs", "capture_sizes")}
+        values |= {"graphs": self.wrap_options["graphs"], "capture_sizes": self.capture_sizes}
         return ", ".join(f"{name}={value}" for name, value in values.items())
 
     @classmethod
@@ -139,6 +140,11 @@ class Settings:
     def width(self) -> int:
         """The rows of a decode."""
         return 1 + self.draft_tokens
+
+    @property
+    def capture_sizes(self) -> Sequence[int]:
+        """Those that are recorded."""
+        return self.wrap_options["capture_sizes"] if self.uses_graphs else ()
 
     @property
     def uses_graphs(self) -> bool:

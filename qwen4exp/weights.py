@@ -22,11 +22,8 @@ _FP8_DEVIATION = 64
 def allocate(
     model: Qwen4Exp, device: torch.device, dtype: torch.dtype, ple_on_host: bool = False
 ) -> None:
-    """Values are left unset. FP8 parameters keep their dtype, and so do all buffers."""
-    wanted = {
-        name: torch.empty_like(parameter, dtype=FP8 if parameter.dtype == FP8 else dtype)
-        for name, parameter in model.named_parameters()
-    }
+    """Values are left unset."""
+    wanted = as_allocated(model, dtype)
     on_host = {name for name in wanted if name.endswith(TABLE) and ple_on_host}
     for place, names in ((device, wanted.keys() - on_host), (torch.device("cpu"), on_host)):
         _check_room(place, sum(wanted[name].nbytes for name in names))
@@ -41,6 +38,14 @@ def allocate(
         if isinstance(module, Merged):
             module.weight.zero_()  # A checkpoint does not fill all of it.
     model.to(device)
+
+
+def as_allocated(model: Qwen4Exp, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Meta tensors. FP8 parameters keep their dtype, and so do all buffers."""
+    return {
+        name: torch.empty_like(parameter, dtype=FP8 if parameter.dtype == FP8 else dtype)
+        for name, parameter in model.named_parameters()
+    }
 
 
 def _check_room(device: torch.device, size: int) -> None:

@@ -7,9 +7,10 @@ modelled.
 
 import contextvars
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphsplit.devices.interface import Capture, Device, Pool, Replay
@@ -43,6 +44,8 @@ class SimulatedCapture(Capture):
             for target, new in zip(targets, results, strict=True):
                 if target is not None:
                     copy_into(target, new)
+                elif isinstance(new, torch.ScriptObject):
+                    _finish_collective(new)
 
         self._calls.append(repeat)
 
@@ -57,6 +60,15 @@ class SimulatedCapture(Capture):
 
     def abort(self) -> None:
         pass
+
+
+def _finish_collective(result: torch.ScriptObject) -> None:
+    """The model's own wait is no op, so it was not recorded. A CUDA graph would hold it."""
+    work = None
+    with suppress(AttributeError, RuntimeError):  # Another kind of object.
+        work = torch.distributed.Work.unbox(result)
+    if work is not None:
+        work.wait()
 
 
 class SimulatedPool(Pool):

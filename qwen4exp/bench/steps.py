@@ -26,7 +26,7 @@ _DECODES = ((1, 1024), (16, 8192), (1, 131_072))
 _PREFILLS = (128, 1024, 2048, 4096)
 _FULL_CONTEXT = 262_144
 _NEW_TOKENS = 256
-_SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
+SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def decoding(engine: Engine, batch: int, context: int) -> Iterator[None]:
     requests = [
         engine.add(
             prompt_of(engine, context, seed),
-            Sampling(max_tokens=_NEW_TOKENS, seed=seed, **_SAMPLED),
+            Sampling(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED),
         )
         for seed in range(batch)
     ]
@@ -134,7 +134,7 @@ def decoding(engine: Engine, batch: int, context: int) -> Iterator[None]:
 
 
 def first_token(engine: Engine, prompt: Prompt) -> None:
-    request = engine.add(prompt, Sampling(max_tokens=1, seed=0, **_SAMPLED))
+    request = engine.add(prompt, Sampling(max_tokens=1, seed=0, **SAMPLED))
     while request.finish_reason is None:
         engine.step()
 

@@ -108,7 +108,7 @@ class Engine:
             torch.autocast(device.type, enabled=False),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             use_kernels(bool(self.settings.kernels)),
-            self.ranks.computing(),
+            self.ranks.computing(self.settings.capture_sizes),
         ):
             yield
 

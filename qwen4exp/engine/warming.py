@@ -17,7 +17,7 @@ from qwen4exp.settings import Settings
 
 def warm_up(runner: Runner, slots: int, max_len: int, ranks: Alone) -> None:
     settings, target, drafter = runner.settings, runner.target, runner.drafter
-    records = bool(settings.uses_graphs and settings.wrap_options["capture_sizes"])
+    records = bool(settings.capture_sizes)
     with target.plainly(), drafter.plainly() if drafter else nullcontext():
         for chunks in rehearsals(settings, max_len, records):
             runner.frontier.indices[SCRATCH] = 0

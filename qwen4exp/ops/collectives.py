@@ -1,8 +1,9 @@
 """What ranks compute together. `all_reduce` is an op like any other, captured with its piece."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,23 +12,23 @@ from torch import Tensor
 
 import graphsplit
 
-_group: ContextVar["dist.ProcessGroup | None"] = ContextVar("group", default=None)
+
+class Group(NamedTuple):
+    backend: Any
+    capture_sizes: Sequence[int] = ()
+
+
+_group: ContextVar[Group] = ContextVar("group")
 
 
 @contextmanager
-def use_group(group: "dist.ProcessGroup | None") -> Iterator[None]:
+def use_group(group: Group) -> Iterator[None]:
     """As an argument, the group would tie compiled code to one process."""
     token = _group.set(group)
     try:
         yield
     finally:
         _group.reset(token)
-
-
-def _current_group() -> "dist.ProcessGroup":
-    group = _group.get()
-    assert group is not None, "a rank's part of the model runs under `use_group`"
-    return group
 
 
 def held_rows(table: Tensor, rows: Tensor, first: int) -> Tensor:
@@ -38,18 +39,27 @@ def held_rows(table: Tensor, rows: Tensor, first: int) -> Tensor:
 
 
 def add_up(x: Tensor) -> None:
-    """Over all ranks, in place."""
-    dense = x.contiguous()
-    dist.all_reduce(dense, group=_current_group())
-    if dense is not x:
-        x.copy_(dense)
+    """[tokens, ...], over all ranks and in place.
+
+    One rank may run a call uncaptured, and so unpadded, while the others replay it. NCCL would not
+    notice that their sizes differ. So all but a single token always travel at their capture size.
+    """
+    group, tokens = _group.get(), len(x)
+    size = min((size for size in group.capture_sizes if size >= tokens > 1), default=tokens)
+    sent = x
+    if size > tokens or not x.is_contiguous():
+        sent = x.new_zeros(size, *x.shape[1:])
+        sent[:tokens] = x
+    dist.all_reduce(sent, group=group.backend)
+    if sent is not x:
+        x.copy_(sent[:tokens])
 
 
 def all_gather(x: Tensor) -> Tensor:
-    """[rows, cols] -> [rows, ranks * cols]."""
-    group = _current_group()
-    parts = x.new_empty(group.size(), *x.shape)
-    dist.all_gather([*parts], x.contiguous(), group)
+    """[rows, cols] -> [rows, ranks * cols]. It is for code outside graphs."""
+    backend = _group.get().backend
+    parts = x.new_empty(backend.size(), *x.shape)
+    dist.all_gather([*parts], x.contiguous(), backend)
     return parts.transpose(0, 1).flatten(1)
 
 

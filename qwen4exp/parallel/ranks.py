@@ -6,7 +6,7 @@ import signal
 import subprocess
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import graphsplit
 from qwen4exp.errors import Qwen4ExpError, RankError
-from qwen4exp.ops.collectives import all_gather, use_group
+from qwen4exp.ops.collectives import Group, all_gather, use_group
 from qwen4exp.parallel.links import Ending, Links
 
 PATIENCE = timedelta(minutes=30)
@@ -30,7 +30,7 @@ _log = logging.getLogger("qwen4exp")
 class Alone:
     """The only rank."""
 
-    def computing(self) -> AbstractContextManager[None]:
+    def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
         return nullcontext()
 
     def least(self, value: int) -> int:
@@ -63,7 +63,7 @@ class Ranks(Alone):
     def form_group(self, store: "dist.Store", size: int, device: torch.device) -> None:
         """It is not torch's default group, which stays the user's."""
         self._meet(size)
-        kind = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         self._group, self._device = kind(store, self.rank, size, PATIENCE), device
         self.agree("start")  # NCCL takes its memory now, before the pool is sized.
 
@@ -76,8 +76,8 @@ class Ranks(Alone):
         if not self.rank:
             self.send(None)
 
-    def computing(self) -> AbstractContextManager[None]:
-        return use_group(self._group)
+    def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
+        return use_group(Group(self._group, capture_sizes))
 
     def least(self, value: int) -> int:
         return min(self._gathered(value))

@@ -1,0 +1,166 @@
+"""Three loads in each mode: on the engine alone, and through the server, from another process."""
+
+import gc
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+from benchmarks import clients
+from benchmarks.cases import Alone
+from benchmarks.clients import Times
+from benchmarks.engines import MODES, random_model
+from qwen4exp.bench import steps
+from qwen4exp.bench.timing import kernel_profile
+from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.requests import Request, Sampling
+from qwen4exp.presets import PRESETS
+from qwen4exp.settings import Settings
+from qwen4exp.tokenizer import Pretrained
+
+
+class Load(NamedTuple):
+    inputs: int
+    outputs: int
+    concurrency: int
+    requests: int
+
+    def __str__(self) -> str:
+        return f"{self.inputs:,}/{self.outputs:,} at {self.concurrency}"
+
+
+LOADS = Load(8192, 1024, 16, 16), Load(8192, 32, 4, 12), Load(128, 512, 16, 16)
+_PROFILED_STEPS = {"eager": 4, "breakable": 32, "compiled": 32}
+
+
+def measure(
+    alone: Alone,
+    preset: str = "bench",
+    loads: Sequence[Load] = LOADS,
+    modes: Sequence[str] = (*MODES, "eager"),
+    **options: Any,
+) -> dict[str, Any]:
+    model, rows, decodes = random_model(PRESETS[preset], **options), {}, {}
+    options["max_num_seqs"] = max(load.concurrency for load in loads)
+    options["max_model_len"] = max(load.inputs + load.outputs for load in loads)
+    tokenizer = _tokenizer(model.config.vocab_size)
+    with alone(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
+        for mode in modes:
+            engine = Engine(model, Settings.parse(mode=mode, progress_bar=False, **options))
+            server = _Server(engine, tokenizer, outside)
+            server.serve(Load(loads[-1].inputs, 4, 2, 2))  # Also starts the clients' process.
+            for load in loads:
+                for path, run in (("engine", server.bypass), ("HTTP", server.serve)):
+                    rows[name := f"{load}, {mode}, {path}"] = _figures(load, run(load))
+                    print(name, rows[name], file=sys.stderr, flush=True)
+            if engine.settings.device.type == "cuda":
+                for batch in (1, 4, 16):
+                    decodes[f"decode of {batch}, {mode}"] = server.decode(batch)
+            server.close()
+            del engine, server
+            steps.release_memory(model.embed_tokens.weight.device)
+    return {"rows": rows, "decodes": decodes}
+
+
+class _Server:
+    """The parts of `qwen4exp serve`, around an engine that is timed without them too."""
+
+    def __init__(self, engine: Engine, tokenizer: Pretrained, outside: ProcessPoolExecutor) -> None:
+        # The other sections run without the server's packages.
+        from qwen4exp.server.app import Api, Terms
+        from qwen4exp.server.calls import Language
+        from qwen4exp.server.listening import Listening
+        from qwen4exp.server.service import Service
+
+        self._engine, self._outside = engine, outside
+        api = Api(Terms(["bench"], None, 256), Language(tokenizer, frozenset(), steps.SAMPLED))
+        self._listening = Listening("127.0.0.1", 0)
+        self._listening.start(api.app)
+        self._service = api.service = Service(engine, self._listening.loop)
+        gc.freeze()
+
+    def close(self) -> None:
+        self._listening.stop_accepting()
+        while self._listening.is_open:
+            self._service.turn()
+        gc.unfreeze()
+
+    def bypass(self, load: Load) -> list[Times]:
+        engine, done = self._engine, list[Times]()
+        prompts = [steps.prompt_of(engine, load.inputs, seed) for seed in range(load.requests)]
+        running: dict[Request, list[float]] = {}
+        while len(done) < load.requests:
+            while len(running) < load.concurrency and (seed := len(done) + len(running)) < len(
+                prompts
+            ):
+                sampling = Sampling(max_tokens=load.outputs, seed=seed, **steps.SAMPLED)
+                running[engine.add(prompts[seed], sampling)] = [time.perf_counter()]
+            for request in engine.step():
+                running[request].append(now := time.perf_counter())
+                if request.fault:
+                    raise RuntimeError(request.fault)
+                if request.finish_reason:
+                    sent, first, *_ = running.pop(request)
+                    done.append(Times(sent, first, now))
+        return done
+
+    def serve(self, load: Load) -> list[Times]:
+        return self._finish(self._start(load))
+
+    def decode(self, batch: int) -> dict[str, float]:
+        """From the profile of some steps, while so many clients read their streams."""
+        count, scheduler = _PROFILED_STEPS[self._engine.settings.mode], self._engine.scheduler
+        future = self._start(Load(128, count + 12, batch, batch))
+        while not future.done() and sum(bool(r.generated) for r in scheduler.running) < batch:
+            self._service.turn()
+        profile = kernel_profile(self._service.turn, count)
+        self._finish(future)
+        ms = sum(ms for _, ms in profile.values())
+        return {"ms": ms, "GPU idle, %": 100 * profile["(idle)"][1] / ms}
+
+    def _start(self, load: Load) -> Future[list[Times]]:
+        calls = [
+            {"prompt": steps.prompt_of(self._engine, load.inputs, seed).token_ids, "seed": seed}
+            | {"max_tokens": load.outputs, "stream": True}
+            for seed in range(load.requests)
+        ]
+        port = int(self._listening.url.rpartition(":")[2])
+        return self._outside.submit(clients.run, port, calls, load.concurrency)
+
+    def _finish(self, future: Future[list[Times]]) -> list[Times]:
+        while not future.done():
+            self._service.turn()
+        return future.result()
+
+
+def _tokenizer(size: int) -> Pretrained:
+    """Made-up words, so that text is decoded by the code that a checkpoint's would be."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({f"Ġw{n}": n for n in range(size)}, []))
+    words.decoder = tokenizers.decoders.ByteLevel()
+    return Pretrained(transformers.PreTrainedTokenizerFast(tokenizer_object=words))
+
+
+def _figures(load: Load, times: Sequence[Times]) -> dict[str, float]:
+    seconds = max(each.last_token for each in times) - min(each.sent for each in times)
+    decoding = statistics.fmean(each.last_token - each.first_token for each in times)
+    return {
+        "output tokens/s": load.requests * load.outputs / seconds,
+        "first token, ms": 1e3 * statistics.fmean(each.first_token - each.sent for each in times),
+        "per output token, ms": 1e3 * decoding / (load.outputs - 1),
+    }
+
+
+def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    rates = {name: row["output tokens/s"] for name, row in results["rows"].items()}
+    for name in (name.removesuffix(", HTTP") for name in rates if name.endswith("HTTP")):
+        share = rates[f"{name}, HTTP"] / rates[f"{name}, engine"]
+        yield f"{name}: HTTP over the engine alone", share, "at least", 0.95
+    for name, row in results["decodes"].items():
+        if not name.endswith("eager"):  # Launches bound it, which is what graphs are for.
+            yield f"{name}: the GPU's idle share, over 5%", row["GPU idle, %"] / 5, "at most", 1

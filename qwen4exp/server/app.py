@@ -1,0 +1,151 @@
+"""The routes, and the checks that a call passes on its way to the engine."""
+
+import asyncio
+import functools
+import secrets
+import time
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
+
+from qwen4exp.server.calls import Call, Language, requests_for
+from qwen4exp.server.formats import Chats, Completions, Json
+from qwen4exp.server.metrics import Metrics
+from qwen4exp.server.protocol import ApiError, Ask, ChatAsk, CompletionAsk, parse
+from qwen4exp.server.replies import WhileConnected, json_response, send_events, send_whole
+from qwen4exp.server.service import Service
+
+MOST_BODY_BYTES = 8 * 2**20
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+@dataclass(frozen=True)
+class Terms:
+    names: list[str]
+    api_key: str | None
+    max_queued_requests: int
+
+
+class Api:
+    """It lives in the event loop. Another thread sets `service`, once the engine is warm."""
+
+    def __init__(self, terms: Terms, language: Language) -> None:
+        self.service: Service | None = None
+        self._terms, self._language, self._created = terms, language, int(time.time())
+        self._metrics = Metrics(lambda: self.service.engine if self.service else None)
+        self._admitted = 0
+
+        self.app = FastAPI(openapi_url=None)
+        self.app.get("/health")(self._health)
+        self.app.get("/metrics")(self._report)
+        v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
+        v1.get("/models")(self._models)
+        v1.get("/models/{name:path}")(self._model)
+        v1.post("/completions")(self._complete)
+        v1.post("/chat/completions")(self._chat)
+        self.app.include_router(v1)
+        for kind in (ApiError, HTTPException, Exception):
+            self.app.add_exception_handler(kind, self._refuse)
+
+    async def _health(self) -> Response:
+        self._ready()
+        return json_response({"status": "ready"})
+
+    async def _report(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self) -> Response:
+        return json_response({"object": "list", "data": [*map(self._card, self._terms.names)]})
+
+    async def _model(self, name: str) -> Response:
+        return json_response(self._card(self._served(name)))
+
+    async def _complete(self, request: Request) -> Response:
+        return await self._accept(request, CompletionAsk, Completions)
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._accept(request, ChatAsk, Chats)
+
+    async def _accept(self, request: Request, kind: type[Ask], form: type[Completions]) -> Response:
+        arrival, service = time.monotonic(), self._ready()
+        ask = parse(await _body_of(request), kind)
+        return WhileConnected(functools.partial(self._answer, service, ask, form, arrival))
+
+    async def _answer(
+        self, service: Service, ask: Ask, form: type[Completions], arrival: float, send: Send
+    ) -> None:
+        name, tokenizer = self._served(ask.model), self._language.tokenizer
+        self._admit(count := len(ask.prompts) * ask.n, service)
+        try:
+            requests = await asyncio.to_thread(requests_for, ask, self._language, service.engine)
+            call = Call(ask, requests, tokenizer)
+            deltas = call.deltas(service, self._metrics, arrival)
+            await (send_events if ask.stream else send_whole)(
+                deltas, form(call, name, tokenizer), send
+            )
+        finally:
+            self._admitted -= count
+
+    def _admit(self, count: int, service: Service) -> None:
+        most = service.engine.pool.slots + self._terms.max_queued_requests
+        if count > most:
+            fault = f"prompts times n is {count!r:.20}, but the server holds {most:,} completions"
+            raise ApiError(400, f"{fault}. Make several calls.", "n", "invalid_value")
+        if self._admitted + count > most:
+            fault = f"the queue is full: {self._admitted:,} completions run or wait, of {most:,}"
+            raise ApiError(429, f"{fault}. Try again shortly.", code="queue_full")
+        self._admitted += count
+
+    async def _authorize(self, request: Request) -> None:
+        if (key := self._terms.api_key) is None:
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        is_right = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
+        if not is_right or scheme.lower() != "bearer":
+            fault = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise ApiError(401, fault, code="invalid_api_key")
+
+    def _ready(self) -> Service:
+        if self.service is None:
+            raise ApiError(503, "the model is loading. Wait for /health.", code="not_ready")
+        return self.service
+
+    def _served(self, name: str | None) -> str:
+        names = self._terms.names
+        if name is not None and name not in names:
+            fault = f"the model {name!r:.200} is not served here. Use {names[0]!r}."
+            raise ApiError(404, fault, "model", "model_not_found")
+        return name or names[0]
+
+    def _card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "qwen4exp"}
+        return card | {"max_model_len": self._ready().engine.max_len}
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        headers = getattr(error, "headers", None)
+        if isinstance(error, HTTPException):
+            fault = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+            error = ApiError(error.status_code, fault)
+        elif not isinstance(error, ApiError):
+            error = ApiError(500, "the server failed. Its log has the cause.")
+        self._metrics.refusals.labels(error.status).inc()
+        return json_response(error.body, error.status, headers or _HEADERS.get(error.status))
+
+
+async def _body_of(request: Request) -> bytes:
+    fault = f"the body is too large: the limit is {MOST_BODY_BYTES:,} bytes. Send less at a time."
+    too_large, body = ApiError(413, fault, code="request_too_large"), bytearray()
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > MOST_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "the body was cut short.") from None
+    return bytes(body)

@@ -1,0 +1,132 @@
+"""Real processes, which this one starts, give what one process does. They run on gloo."""
+
+import gc
+import itertools
+import os
+import signal
+import threading
+
+import pytest
+import torch
+
+import graphsplit
+from graphsplit.testing import assert_steady
+from qwen4exp import Prompt, Qwen4ExpError
+from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.runner import Runner
+from tests.qwen4exp.parallel.support import CONFIG, ENGINE, PROMPTS, SIZES
+from tests.qwen4exp.support import (
+    assert_rows_close,
+    is_idle,
+    load,
+    make_oracle,
+    oracle_logits,
+    quantized,
+    read,
+    tiny,
+    tokens,
+    write,
+)
+
+SAMPLED = {"temperature": 1.0, "top_k": 10, "seed": 2}
+# The mode, the ranks, expert parallelism, and the drafts.
+CASES = [
+    ("eager", 4, False, 1),
+    ("breakable", 4, True, 2),
+    ("compiled", 2, False, 1),
+]
+if int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1")) > 1:  # Each rank imports and compiles.
+    CASES = [*itertools.product(["eager", "breakable", "compiled"], [2, 4], [False, True], [0, 2])]
+
+
+def workers_of(llm):
+    return llm._engine.ranks._workers
+
+
+def small_pair(**options):
+    options = {"config": CONFIG, **ENGINE, **options}
+    return tiny(**options), tiny(tensor_parallel_size=2, **options)
+
+
+@pytest.mark.parametrize(("mode", "ranks", "by_experts", "drafts"), CASES)
+def test_same_tokens(mode, ranks, by_experts, drafts):
+    options = {"config": CONFIG, "draft_tokens": drafts, **ENGINE}
+    one = tiny(**options)
+    several = tiny(
+        mode=mode, tensor_parallel_size=ranks, enable_expert_parallel=by_experts, **options
+    )
+    with assert_steady(replays=mode != "eager"):
+        assert tokens(several, PROMPTS) == tokens(one, PROMPTS)
+        assert tokens(several, PROMPTS[:1], 24, **SAMPLED) == tokens(
+            one, PROMPTS[:1], 24, **SAMPLED
+        )
+        assert_rows_close(several.logits(PROMPTS[3]), one.logits(PROMPTS[3]))
+    if drafts:  # Wrong drafts would change no token.
+        assert several.acceptance_rate == one.acceptance_rate > 0
+        assert torch.equal(several._engine.frontier.tokens[1:], one._engine.frontier.tokens[1:])
+
+    workers = workers_of(several)
+    del several
+    gc.collect()
+    assert [worker.poll() for worker in workers.values()] == [0] * (ranks - 1)
+
+
+def test_an_fp8_checkpoint_against_transformers(tmp_path):
+    oracle = make_oracle(**SIZES, tie_word_embeddings=True)
+    oracle.save_pretrained(tmp_path)
+    stored, plain = quantized(read(tmp_path))
+    write(tmp_path, plain)
+    oracle = type(oracle).from_pretrained(tmp_path)
+    write(tmp_path, stored)
+    llm = load(tmp_path, tensor_parallel_size=2, enable_expert_parallel=True)
+    assert_rows_close(llm.logits(PROMPTS[1]), oracle_logits(oracle, PROMPTS[1]))
+
+
+def test_ranks_stay_in_step(monkeypatch):
+    """Through Ctrl-C, a seed from torch, tensors in a prompt, and one rank losing its graphs."""
+    one, several = small_pair(mode="breakable")
+    run, steps = Runner.run, itertools.count()
+
+    def interrupted(runner, chunks):
+        if next(steps) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return run(runner, chunks)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "run", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            tokens(several, PROMPTS)
+    assert is_idle(several)
+    graphsplit.drop_recordings()
+    prompts = [Prompt([5, 6, 7], torch.randn(3, 64), torch.randint(9, (3, 3))), *PROMPTS[2:]]
+    results = []
+    for llm in (several, one):
+        torch.manual_seed(1)
+        results.append(tokens(llm, prompts, temperature=1))
+    assert results[0] == results[1]
+
+
+def test_a_rank_that_dies_ends_the_others():
+    llm = tiny(config=CONFIG, tensor_parallel_size=4, **ENGINE)
+    workers = workers_of(llm)
+    threading.Timer(0.5, workers[2].kill).start()
+    for _ in range(2):
+        with pytest.raises(Qwen4ExpError, match=r"^rank 2 was killed by SIGKILL.*Start the model"):
+            tokens(llm, PROMPTS * 20, 400)
+    assert all(worker.poll() for worker in workers.values())
+
+
+def test_a_rank_with_other_tokens_ends_all():
+    _, llm = small_pair()
+    request = llm._engine.add(Prompt([5, 6]), Sampling(max_tokens=9))
+    while not request.generated:
+        llm._engine.step()
+    request.tokens[-1] ^= 1
+    with pytest.raises(Qwen4ExpError, match=r"rank 1 failed .*other tokens than rank 0"):
+        llm._engine.step()
+
+
+def test_a_rank_that_cannot_start(monkeypatch):
+    monkeypatch.setattr("sys.executable", "false")
+    with pytest.raises(Qwen4ExpError, match="rank 1 exited with status 1"):
+        tiny(config=CONFIG, tensor_parallel_size=2)
