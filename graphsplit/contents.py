@@ -56,6 +56,8 @@ class Contents:
         kind, key = type(value), self._key
         if kind in CONSTANTS:
             key += (kind, value)
+        elif kind is tuple and CONSTANTS.issuperset(kinds := (*map(type, value),)):
+            key += (kinds, value)  # It cannot change, so a snapshot need not check its items.
         elif isinstance(value, Tensor):
             position = self._seen.setdefault(id(value), len(self.tensors))
             if position == len(self.tensors):

@@ -1,6 +1,6 @@
 """Qwen4Exp's text model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ class Qwen4Exp(nn.Module):
         self,
         ids: Tensor,
         positions: Tensor,
-        state: Sequence[LayerState],
+        state: Iterable[LayerState],
         embeddings: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """[tokens] ids at [tokens, 3] positions -> the streams, for `mtp`, and `logits`'s input.

@@ -1,8 +1,8 @@
 """Queue a step's work on the device: the model, the choice of tokens, and the next drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from qwen4exp.engine.graphs import Graphed
 from qwen4exp.engine.inputs import Inputs, Rows
@@ -12,7 +12,18 @@ from qwen4exp.engine.transfers import upload
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.frontier import Frontier, advance
 from qwen4exp.settings import Settings
-from qwen4exp.state import Pool
+from qwen4exp.state import LayerState, Pool
+
+
+class _Held(nn.Module):
+    """At every call, graphsplit walks a list anew, but checks a module against its snapshot."""
+
+    def __init__(self, layers: list[LayerState]) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def __iter__(self) -> Iterator[LayerState]:
+        return iter(self.layers)
 
 
 class Runner:
@@ -22,7 +33,8 @@ class Runner:
         self.model, self.frontier, self.settings = model, frontier, settings
         self.inputs = Inputs(pool, frontier, max_len)
         last = model.config.draft_layer
-        self.target, self.drafter = Graphed(model, "ids", pool.layers[:last], settings), None
+        self.target = Graphed(model, "ids", _Held(pool.layers[:last]), settings)
+        self.drafter = None
         if settings.draft_tokens:
             assert model.mtp is not None
             self.drafter = Graphed(model.mtp, "streams", pool.layers[last], settings)
