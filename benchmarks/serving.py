@@ -76,10 +76,11 @@ class _Server:
         from qwen4exp.server.service import Service
 
         self._engine, self._outside = engine, outside
-        api = Api(Terms(["bench"], None, 256), Language(tokenizer, frozenset(), steps.SAMPLED))
+        api = Api(Terms(["bench"], None, 256))
         self._listening = Listening("127.0.0.1", 0)
         self._listening.start(api.app)
-        self._service = api.service = Service(engine, self._listening.loop)
+        self._service = Service(engine, self._listening.loop)
+        api.open(self._service, Language(tokenizer, frozenset(), steps.SAMPLED))
         gc.freeze()
 
     def close(self) -> None:

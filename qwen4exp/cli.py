@@ -67,7 +67,7 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
         _check_early(asked)
         llm = (LLM.random if "random_weights" in given else LLM)(given["model"], **options)
         completions = llm.generate(given["prompts"], **asked)
-        if llm._engine.settings.shard.rank:  # Under torchrun, each has the same results.
+        if llm.rank:  # Under torchrun, each has the same results.
             return
         for prompt, completion in zip(given["prompts"], completions, strict=True):
             if "json" in given:

@@ -63,7 +63,8 @@ class LLM:
         return llm
 
     def _start(self, source: Source, settings: Settings) -> None:
-        self._tokenizer, self._eos_ids = source.tokenizer(), source.eos_ids
+        self._tokenizer = source.tokenizer()
+        self._eos_ids = source.eos_ids | self._tokenizer.eos_ids
         self._engine = start(source, settings)
         self._lock = threading.Lock()
 
@@ -71,6 +72,11 @@ class LLM:
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its completion may have together."""
         return self._engine.max_len
+
+    @property
+    def rank(self) -> int:
+        """0, unless this is one of the processes that torchrun started for the model."""
+        return self._engine.settings.shard.rank
 
     @property
     def acceptance_rate(self) -> float | None:

@@ -1,7 +1,7 @@
 """The options of an `LLM`, checked before any weight is read."""
 
+import copy
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -15,6 +15,7 @@ from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import why_no_kernels
+from qwen4exp.placement import placement
 from qwen4exp.state import Layout
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -50,7 +51,12 @@ class Settings:
     def __post_init__(self) -> None:
         self.dtype = _dtype("dtype", self.dtype)
         self.recurrent_dtype = _dtype("recurrent_dtype", self.recurrent_dtype)
-        self._take_rank()
+        self.device, rank, size, self.local_size, self.is_under_torchrun = placement(
+            self.device, self.tensor_parallel_size
+        )
+        one_of("enable_expert_parallel", self.enable_expert_parallel, (True, False))
+        self.shard = Shard(rank, size, self.enable_expert_parallel)
+        self.progress_bar = self.progress_bar and not rank
         self.max_num_seqs = integer("max_num_seqs", self.max_num_seqs)
         self.max_num_batched_tokens = integer("max_num_batched_tokens", self.max_num_batched_tokens)
         self.draft_tokens = integer("draft_tokens", self.draft_tokens, 0, MOST_DRAFTS)
@@ -71,29 +77,13 @@ class Settings:
         sizes = _capture_sizes(self.max_num_batched_tokens)
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
 
-    def _take_rank(self) -> None:
-        rank, world, local_rank = _torchrun() or (0, 1, None)
-        given = self.tensor_parallel_size
-        size = world if given is None else integer("tensor_parallel_size", given)
-        if world > 1 and size not in (1, world):
-            raise Qwen4ExpError(
-                f"tensor_parallel_size is {size}, but torchrun started {world} processes. "
-                "Make them equal, or leave it out."
-            )
-        self.is_under_torchrun = world > 1 and size > 1
-        splits_experts = one_of(
-            "enable_expert_parallel", self.enable_expert_parallel, (True, False)
-        )
-        self.shard = Shard(rank if self.is_under_torchrun else 0, size, splits_experts)
-        self.device = _device(self.device, local_rank, 1 if self.is_under_torchrun else size)
-        self.progress_bar = self.progress_bar and not self.shard.rank
-
-    def become(self, rank: int) -> None:
-        """From the settings of rank 0, in a process that it has started."""
-        self.shard, self.progress_bar = replace(self.shard, rank=rank), False
+    def as_rank(self, rank: int) -> "Settings":
+        """For a process that rank 0 starts."""
+        other = copy.copy(self)
+        other.shard, other.progress_bar = replace(self.shard, rank=rank), False
         if self.device.type == "cuda":
-            self.device = torch.device("cuda", self.device.index + rank)
-            torch.cuda.set_device(self.device)
+            other.device = torch.device("cuda", self.device.index + rank)
+        return other
 
     @property
     def common(self) -> str:
@@ -154,39 +144,6 @@ class Settings:
 
 def _dtype(name: str, given: Any) -> torch.dtype:
     return DTYPES[one_of(name, str(given).removeprefix("torch."), DTYPES)]
-
-
-def _torchrun() -> tuple[int, int, int] | None:
-    """The rank, their count, and the rank on this machine."""
-    if not os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
-        return None
-    given = [os.environ.get(name, "0") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
-    if not all(map(str.isdecimal, given)):
-        raise Qwen4ExpError(f"RANK, WORLD_SIZE and LOCAL_RANK must be counts, not {given}.")
-    rank, world, local_rank = map(int, given)
-    return rank, world, local_rank
-
-
-def _device(given: Any, local_rank: int | None, needed: int) -> torch.device:
-    """The first of so many."""
-    try:
-        device = torch.device(given)
-    except (RuntimeError, TypeError):
-        raise Qwen4ExpError(f"device must be like 'cpu' or 'cuda:0', not {given!r}.") from None
-    if one_of("the device's type", device.type, ("cpu", "cuda")) == "cpu":
-        return torch.device("cpu")
-    index = local_rank if device.index is None else device.index
-    if (index or 0) >= (count := torch.cuda.device_count()):
-        name = f"cuda:{index}" if index else device
-        raise Qwen4ExpError(f"there is no device {name}: torch sees {count} GPUs. Use 'cpu'.")
-    if index is None:
-        index = torch.cuda.current_device() if needed == 1 else 0
-    if index + needed > count:
-        raise Qwen4ExpError(
-            f"tensor_parallel_size is {needed}, but from cuda:{index} on, torch sees "
-            f"{count - index} GPUs. Lower it, or use torchrun on several machines."
-        )
-    return torch.device("cuda", index)
 
 
 def _kernels(settings: Settings, given: bool | None, *weights: torch.dtype) -> bool:

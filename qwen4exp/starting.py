@@ -5,7 +5,7 @@ from qwen4exp.engine.lockstep import Follower, Leader
 from qwen4exp.engine.loop import Engine
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.parallel.launch import launch
-from qwen4exp.parallel.ranks import Ranks
+from qwen4exp.parallel.ranks import Ranks, Several
 from qwen4exp.parallel.shards import config_of
 from qwen4exp.settings import Settings
 from qwen4exp.sources import Source
@@ -14,20 +14,22 @@ from qwen4exp.sources import Source
 def start(source: Source, settings: Settings) -> Engine:
     settings.fit_to(source.config)
     if settings.shard.size == 1:
-        return Engine(_model(source, settings), settings)
+        return Engine(_model(source, settings, Ranks()), settings)
     config_of(source.config, settings.shard)  # A refusal comes before any process.
     return start_rank(source, settings, launch(source, settings))
 
 
-def start_rank(source: Source, settings: Settings, ranks: Ranks) -> Leader | Follower:
+def start_rank(source: Source, settings: Settings, ranks: Several) -> Leader | Follower:
     with ranks.together():
         # Under torchrun, each rank was given its own.
         ranks.agree(f"start with {settings.common}", source.config)
-        return (Follower if ranks.rank else Leader)(_model(source, settings), settings, ranks)
+        return (Follower if ranks.rank else Leader)(
+            _model(source, settings, ranks), settings, ranks
+        )
 
 
-def _model(source: Source, settings: Settings) -> Qwen4Exp:
+def _model(source: Source, settings: Settings, ranks: Ranks) -> Qwen4Exp:
     model = Qwen4Exp(config_of(source.config, settings.shard), with_mtp=settings.draft_tokens > 0)
-    weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host)
+    weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host, ranks.free_bytes)
     source.fill(model, settings)
     return model

@@ -21,26 +21,33 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer(Protocol):
-    def encode(self, text: str) -> list[int]: ...
+    eos_ids: frozenset[int]
+    """A chat model's is the end of a turn."""
+
+    def encode(self, text: str, is_chat: bool = False) -> list[int]: ...
 
     def decode(self, ids: Sequence[int]) -> str | None: ...
 
-    def encode_chat(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """Up to where the assistant's reply starts. The template gets the `variables` too."""
 
     def bytes_of(self, token: int) -> bytes: ...
 
 
-def ids_of(text: str, tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode(_unicode(text)) if text else []
-
-
-def _unicode(text: str) -> str:
+def ids_of(
+    text: str, tokenizer: Tokenizer, enough: int | None = None, is_chat: bool = False
+) -> list[int]:
+    """Once a start of the text has `enough` tokens, only those. Megabytes would take seconds."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise Qwen4ExpError(f"character {error.start} is not valid Unicode.") from None
-    return text
+    length = 4 * enough if enough else len(text)
+    while True:
+        ids = tokenizer.encode(text[:length], is_chat) if text else []
+        if length >= len(text) or len(ids) >= (enough or 0):
+            return ids
+        length *= 2
 
 
 def tokenizer_in(folder: Path) -> Tokenizer:
@@ -61,12 +68,14 @@ def tokenizer_in(folder: Path) -> Tokenizer:
 class Pretrained:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self.eos_ids = frozenset({tokenizer.eos_token_id} - {None})
         self._spelt = functools.cache(self._spell)
         # The first call turns truncation off, which no other thread may witness.
         self.encode("")
 
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, verbose=False)
+    def encode(self, text: str, is_chat: bool = False) -> list[int]:
+        # A template writes its own special tokens.
+        return self._tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)
 
     def decode(self, ids: Sequence[int], skips_special: bool = True) -> str:
         # The clean-up would take spaces out of text that has already been streamed.
@@ -74,7 +83,7 @@ class Pretrained:
             ids, skip_special_tokens=skips_special, clean_up_tokenization_spaces=False
         )
 
-    def encode_chat(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         if not self._tokenizer.chat_template:
             raise _no_template("the checkpoint has none. Add its chat_template.jinja")
         render = self._tokenizer.apply_chat_template
@@ -82,10 +91,9 @@ class Pretrained:
         if taken := sorted(variables.keys() & {"messages", *inspect.signature(render).parameters}):
             raise Qwen4ExpError(f"chat_template_kwargs cannot set {taken[0]!r}. Leave it out.")
         try:
-            text = render(messages, tokenize=False, add_generation_prompt=True, **variables)
+            return render(messages, tokenize=False, add_generation_prompt=True, **variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Qwen4ExpError(f"the chat template refuses these messages: {error}") from None
-        return self._tokenizer.encode(_unicode(text), add_special_tokens=False, verbose=False)
 
     def bytes_of(self, token: int) -> bytes:
         return self._spelt(token)
@@ -105,31 +113,35 @@ class Pretrained:
 class Bytes:
     """For random weights: a token for each byte of UTF-8. Larger ids wrap around."""
 
-    def encode(self, text: str) -> list[int]:
+    eos_ids = frozenset[int]()
+
+    def encode(self, text: str, is_chat: bool = False) -> list[int]:
         return list(text.encode())
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(map(self.bytes_of, ids)).decode(errors="replace")
 
-    def encode_chat(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         turns = "".join(f"{each['role']}: {each['content']}\n" for each in messages)
-        return ids_of(f"{turns}assistant: ", self)
+        return f"{turns}assistant: "
 
     def bytes_of(self, token: int) -> bytes:
         return bytes([token % 256])
 
 
 class Absent:
+    eos_ids = frozenset[int]()
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, is_chat: bool = False) -> list[int]:
         raise Qwen4ExpError(f"text needs a tokenizer, but {self._reason}, or give token ids.")
 
     def decode(self, ids: Sequence[int]) -> None:
         return None
 
-    def encode_chat(self, messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         raise _no_template(self._reason)
 
     def bytes_of(self, token: int) -> bytes:

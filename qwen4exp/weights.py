@@ -1,6 +1,7 @@
 """Give a model's parameters memory, and fill them with seeded random values."""
 
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +21,17 @@ _FP8_DEVIATION = 64
 
 
 def allocate(
-    model: Qwen4Exp, device: torch.device, dtype: torch.dtype, ple_on_host: bool = False
+    model: Qwen4Exp,
+    device: torch.device,
+    dtype: torch.dtype,
+    ple_on_host: bool = False,
+    free: Callable[[torch.device], int] = free_bytes,
 ) -> None:
     """Values are left unset."""
     wanted = as_allocated(model, dtype)
     on_host = {name for name in wanted if name.endswith(TABLE) and ple_on_host}
     for place, names in ((device, wanted.keys() - on_host), (torch.device("cpu"), on_host)):
-        _check_room(place, sum(wanted[name].nbytes for name in names))
+        _check_room(place, sum(wanted[name].nbytes for name in names), free(place))
     for name, like in wanted.items():
         if name in on_host and device.type == "cuda":
             memory = empty_on_host(like.shape, like.dtype, device)
@@ -48,8 +53,8 @@ def as_allocated(model: Qwen4Exp, dtype: torch.dtype) -> dict[str, Tensor]:
     }
 
 
-def _check_room(device: torch.device, size: int) -> None:
-    if size > (free := free_bytes(device)):
+def _check_room(device: torch.device, size: int, free: int) -> None:
+    if size > free:
         hint = ", or keep the PLE table off the GPU with ple_on_host" * (device.type == "cuda")
         raise Qwen4ExpError(
             f"the weights need {size / 1e9:.1f} GB on {device}, but {free / 1e9:.1f} GB are free. "

@@ -76,6 +76,8 @@ def sampling_in(folder: Path) -> dict[str, Any]:
     """The settings that generation_config.json recommends."""
     path = folder / "generation_config.json"
     given = read_json(path) if path.exists() else {}
+    if given.get("do_sample") is False:
+        given["temperature"] = 0
     checks: dict[str, Any] = {
         "temperature": number,
         "top_k": functools.partial(integer, least=0),

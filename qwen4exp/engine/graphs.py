@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import graphsplit
 from qwen4exp.ops.batch import PER_TOKEN, Batch
-from qwen4exp.parallel.ranks import Alone
+from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
 Blank = Callable[[int, int | None], tuple[Batch, Tensor, Tensor, Tensor]]
@@ -47,7 +47,7 @@ class Graphed:
         finally:
             self._is_plain = False
 
-    def record(self, blank: Blank, widths: Sequence[int], requests: int, ranks: Alone) -> None:
+    def record(self, blank: Blank, widths: Sequence[int], requests: int, ranks: Ranks) -> None:
         """Piecewise graphs, and full ones for up to so many decodes of each of these widths."""
         sizes = sorted({1, *self._settings.wrap_options["capture_sizes"]})
         # The graphs that each pass records. It replays the other sizes, as prefills.

@@ -19,7 +19,7 @@ from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.requests import Request
 from qwen4exp.errors import Qwen4ExpError, RankError
 from qwen4exp.model import Qwen4Exp
-from qwen4exp.parallel.ranks import Ranks
+from qwen4exp.parallel.ranks import Several
 from qwen4exp.settings import Settings
 
 
@@ -32,9 +32,9 @@ class _Turn(NamedTuple):
 
 
 class _OneOfSeveral(Engine):
-    ranks: Ranks
+    ranks: Several
 
-    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Ranks) -> None:
+    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Several) -> None:
         super().__init__(model, settings, ranks)
         self._news: list[Request | int] = []
         weakref.finalize(self, ranks.close)

@@ -18,15 +18,15 @@ from qwen4exp.engine.warming import warm_up
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.frontier import Frontier
 from qwen4exp.ops.launching import use_kernels
-from qwen4exp.parallel.ranks import Alone
+from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
 _LOGIT_ROWS_AT_ONCE = 256
 
 
 class Engine:
-    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Alone | None = None) -> None:
-        self.model, self.settings, self.ranks = model, settings, ranks or Alone()
+    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Ranks | None = None) -> None:
+        self.model, self.settings, self.ranks = model, settings, ranks or Ranks()
         self.pool, self.max_len = make_pool(model.config, settings, self.ranks)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self.frontier = Frontier.empty(self.pool.slots + 1, settings.width, settings.device)

@@ -4,8 +4,7 @@ import torch
 
 from qwen4exp.config import Config
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.memory import free_bytes
-from qwen4exp.parallel.ranks import Alone
+from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 from qwen4exp.state import Pool
 
@@ -16,13 +15,12 @@ _WORKSPACE_COPIES = 48
 _WORKSPACE_MIN_TOKENS = 1024
 
 
-def make_pool(config: Config, settings: Settings, ranks: Alone) -> tuple[Pool, int]:
+def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[Pool, int]:
     """Also returns the length of the longest request that it serves. All ranks get the same."""
     layout = settings.layout(config)
     wanted = settings.max_model_len or config.max_position_embeddings
     workspace = workspace_bytes(config, settings)
-    sharers = settings.shard.size if settings.device.type == "cpu" else 1
-    free = ranks.least(free_bytes(settings.device) // sharers)
+    free = ranks.free_bytes(settings.device)
     size = settings.pool_bytes or ranks.least(_allowance(settings, free)) - workspace
     if size < (least := layout.bytes_for(1, 1)):
         room = (

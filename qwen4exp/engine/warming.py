@@ -11,11 +11,11 @@ from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.ops.batch import SCRATCH, Batch
 from qwen4exp.ops.launching import IS_INTERPRETED
-from qwen4exp.parallel.ranks import Alone
+from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
 
-def warm_up(runner: Runner, slots: int, max_len: int, ranks: Alone) -> None:
+def warm_up(runner: Runner, slots: int, max_len: int, ranks: Ranks) -> None:
     settings, target, drafter = runner.settings, runner.target, runner.drafter
     records = bool(settings.capture_sizes)
     with target.plainly(), drafter.plainly() if drafter else nullcontext():

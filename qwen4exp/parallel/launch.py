@@ -1,29 +1,33 @@
 """Bring the ranks together: start them from this process, or find those that torchrun started."""
 
 import itertools
+import logging
 import os
 import pickle
 import secrets
 import socket
-import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener, Pipe
+from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.parallel.ranks import PATIENCE, Ranks
+from qwen4exp.parallel.ranks import PATIENCE, Several
+from qwen4exp.parallel.workers import Workers
 from qwen4exp.settings import Settings
 
 _LOOPBACK = "127.0.0.1"
 # A machine that vanishes closes no connection. With these, that is found within a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_QUIET_SECONDS = 15
+_log = logging.getLogger("qwen4exp")
 _launches = itertools.count()
 
 
@@ -35,22 +39,23 @@ class Job(NamedTuple):
     store_path: str
 
 
-def launch(source: Any, settings: Settings) -> Ranks:
+def launch(source: Any, settings: Settings) -> Several:
     """`source` is passed on to any workers."""
     return _join(settings) if settings.is_under_torchrun else _spawn(source, settings)
 
 
-def take_job(rank: int, descriptor: int) -> tuple[Job, Ranks]:
+def take_job(rank: int, descriptor: int) -> tuple[Job, Several]:
     """In a worker."""
-    ranks = Ranks(rank, {0: Connection(descriptor)}, {})
+    ranks = Several(rank, {0: Connection(descriptor)}, Workers())
     with ranks.together():
         job: Job = ranks.receive()
-        job.settings.become(rank)
+        job = job._replace(settings=job.settings.as_rank(rank))
+        _make_current(job.settings.device)
         _form_local_group(ranks, job)
     return job, ranks
 
 
-def _spawn(source: Any, settings: Settings) -> Ranks:
+def _spawn(source: Any, settings: Settings) -> Several:
     try:
         pickle.dumps(settings)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -58,36 +63,20 @@ def _spawn(source: Any, settings: Settings) -> Ranks:
             f"an option cannot be sent to the other ranks: {error}. Use torchrun, where each rank "
             "runs your script."
         ) from None
-    connections, workers = {}, {}
-    for rank in range(1, settings.shard.size):
-        connections[rank], theirs = Pipe()
-        with theirs:
-            workers[rank] = _start_worker(rank, theirs.fileno(), settings.shard.size)
-    ranks = Ranks(0, connections, workers)
+    workers, size = Workers(), settings.shard.size
+    connections = {rank: workers.start(rank, size) for rank in range(1, size)}
+    ranks = Several(0, connections, workers)
     with ranks.together(), tempfile.TemporaryDirectory(prefix="qwen4exp-") as folder:
         ranks.send(job := Job(source, settings, os.path.join(folder, "store")))
         _form_local_group(ranks, job)
     return ranks
 
 
-def _start_worker(rank: int, descriptor: int, size: int) -> "subprocess.Popen[bytes]":
-    """multiprocessing would run the user's script again."""
-    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
-    path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "qwen4exp.worker", str(rank), str(descriptor)],
-        env=threads | os.environ | path,
-        stdin=subprocess.DEVNULL,
-        pass_fds=[descriptor],
-        start_new_session=True,  # So that Ctrl-C reaches rank 0 alone.
-    )
-
-
-def _form_local_group(ranks: Ranks, job: Job) -> None:
+def _form_local_group(ranks: Several, job: Job) -> None:
     with _on_loopback():
         # Without a count of users, the store leaves its file to the folder's owner.
         store = dist.FileStore(job.store_path, -1)
-        ranks.form_group(store, job.settings.shard.size, job.settings.device)
+        ranks.form_group(store, job.settings)
 
 
 @contextmanager
@@ -102,19 +91,41 @@ def _on_loopback() -> Iterator[None]:
             del os.environ[name]
 
 
-def _join(settings: Settings) -> Ranks:
-    shared, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
+def _make_current(device: torch.device) -> None:
+    """Or a stray call would give this process a context on GPU 0 too."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+@contextmanager
+def _saying_if_slow(notice: str) -> Iterator[None]:
+    timer = threading.Timer(_QUIET_SECONDS, _log.warning, [notice])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _join(settings: Settings) -> Several:
+    rank, size = settings.shard.rank, settings.shard.size
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"qwen4exp/{restarts}/{next(_launches)}", shared)
-    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-    if rank:
-        host = _LOOPBACK if is_one_machine else os.environ["MASTER_ADDR"]
-        connections = {0: _connect(store, host, rank)}
-    else:
-        connections = _accept(store, _LOOPBACK if is_one_machine else "", size)
-    ranks = Ranks(rank, connections, {})
+    is_one_machine = settings.local_size == size
+    _make_current(settings.device)
+    with _saying_if_slow(
+        f"Rank {rank} is waiting for all {size} of torchrun's processes to make this model. "
+        "For a model of its own, pass tensor_parallel_size=1."
+    ):
+        shared, *_ = next(dist.rendezvous("env://", timeout=PATIENCE))
+        store = dist.PrefixStore(f"qwen4exp/{restarts}/{next(_launches)}", shared)
+        if rank:
+            host = _LOOPBACK if is_one_machine else os.environ["MASTER_ADDR"]
+            connections = {0: _connect(store, host, rank)}
+        else:
+            connections = _accept(store, _LOOPBACK if is_one_machine else "", size)
+    ranks = Several(rank, connections, Workers())
     with ranks.together():
-        ranks.form_group(store, size, settings.device)
+        ranks.form_group(store, settings)
     return ranks
 
 

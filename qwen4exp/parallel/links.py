@@ -4,13 +4,27 @@ A collective cannot do that: NCCL waits for a dead rank for good, inside a kerne
 each rank reads the connections, which the system closes however a process ends.
 """
 
+import os
 import pickle
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
+
+_open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+def _close_in_a_fork() -> None:
+    """Its copies would hide this process's death."""
+    for connection in _open:
+        connection.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_a_fork)
 
 
 class Ending(NamedTuple):
@@ -33,6 +47,7 @@ class Links:
         self._sending = threading.RLock()
 
     def listen(self) -> None:
+        _open.update(self._connections.values())
         for rank in self._connections:
             threading.Thread(target=self._read, args=(rank,), daemon=True).start()
 

@@ -2,12 +2,10 @@
 
 import logging
 import os
-import signal
-import subprocess
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,18 +15,26 @@ import torch.distributed as dist
 
 import graphsplit
 from qwen4exp.errors import Qwen4ExpError, RankError
-from qwen4exp.ops.collectives import Group, all_gather, use_group
+from qwen4exp.memory import free_bytes
+from qwen4exp.ops.collectives import Group, add_up, all_gather, use_group
 from qwen4exp.parallel.links import Ending, Links
+from qwen4exp.parallel.workers import Workers
+from qwen4exp.settings import Settings
 
 PATIENCE = timedelta(minutes=30)
 """For a rank that lives but does not come. One may load or compile far longer than another."""
 _NEWS_SECONDS = 2
 _EXIT_SECONDS = 10
+_FIRST_SIZES = 2**10, 2**17, 2**23
 _log = logging.getLogger("qwen4exp")
 
 
-class Alone:
-    """The only rank."""
+class Ranks:
+    """What the engine asks of them. This class is for a rank that is the only one."""
+
+    def free_bytes(self, device: torch.device) -> int:
+        """What each rank can take of its device."""
+        return free_bytes(device)
 
     def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
         return nullcontext()
@@ -43,16 +49,11 @@ class Alone:
         """Raise if a rank has ended. What was computed since cannot be trusted."""
 
 
-class Ranks(Alone):
-    def __init__(
-        self,
-        rank: int,
-        connections: Mapping[int, Connection],
-        workers: Mapping[int, "subprocess.Popen[bytes]"],
-    ) -> None:
-        """`workers` are the processes that this one has started, by their ranks."""
-        self.rank, self._workers = rank, workers
-        self._links = Links(connections, self._how_it_died, self._on_ending)
+class Several(Ranks):
+    def __init__(self, rank: int, connections: Mapping[int, Connection], workers: Workers) -> None:
+        self.rank, self.workers, self._process = rank, workers, os.getpid()
+        self._links = Links(connections, workers.how_it_died, self._on_ending)
+        self._local_size = 1
         self._group: Any = None
         self._device = torch.device("cpu")
         self._endings: list[Ending] = []
@@ -60,12 +61,20 @@ class Ranks(Alone):
         self._has_ended = threading.Event()
         self._links.listen()
 
-    def form_group(self, store: "dist.Store", size: int, device: torch.device) -> None:
+    def form_group(self, store: "dist.Store", settings: Settings) -> None:
         """It is not torch's default group, which stays the user's."""
+        size, self._device, self._local_size = (
+            settings.shard.size,
+            settings.device,
+            settings.local_size,
+        )
         self._meet(size)
-        kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        self._group, self._device = kind(store, self.rank, size, PATIENCE), device
-        self.agree("start")  # NCCL takes its memory now, before the pool is sized.
+        kind: Any = dist.ProcessGroupNCCL if self._device.type == "cuda" else dist.ProcessGroupGloo
+        self._group = kind(store, self.rank, size, PATIENCE)
+        # NCCL takes memory for each algorithm at its first use, so that precedes the pool.
+        with self.computing():
+            for elements in _FIRST_SIZES if self._device.type == "cuda" else ():
+                add_up(torch.zeros(elements, device=self._device))
 
     def _meet(self, size: int) -> None:
         """Unlike a group's constructor, this notices a rank that has failed to start."""
@@ -78,6 +87,9 @@ class Ranks(Alone):
 
     def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
         return use_group(Group(self._group, capture_sizes))
+
+    def free_bytes(self, device: torch.device) -> int:
+        return self.least(free_bytes(device) // (self._local_size if device.type == "cpu" else 1))
 
     def least(self, value: int) -> int:
         return min(self._gathered(value))
@@ -124,14 +136,18 @@ class Ranks(Alone):
             if isinstance(error, RuntimeError):
                 self._has_ended.wait(_NEWS_SECONDS)
             earlier = self._endings[:1]
-            why = str(error) if isinstance(error, graphsplit.GraphsplitError) else repr(error)
+            is_explained = isinstance(error, graphsplit.GraphsplitError)
+            if self.rank and not earlier and not is_explained:  # It is about to be killed.
+                _log.exception("Rank %d has failed.", self.rank)
+            why = str(error) if is_explained else repr(error)
             self._end(*earlier or [Ending(f"rank {self.rank} failed ({why.rstrip('.')})")])
             if earlier:
                 self.check()
             raise
 
     def close(self) -> None:
-        self._end(Ending(f"rank {self.rank} has finished", is_orderly=True))
+        if os.getpid() == self._process:  # A fork runs its parent's finalizers too.
+            self._end(Ending(f"rank {self.rank} has finished", is_orderly=True))
 
     def _end(self, ending: Ending) -> None:
         self._endings.append(ending)
@@ -140,11 +156,7 @@ class Ranks(Alone):
         if group is not None and self._device.type == "cuda":
             graphsplit.drop_recordings()  # NCCL would wait for the graphs that hold its kernels.
             group.abort()
-        for worker in self._workers.values():
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(_EXIT_SECONDS if ending.is_orderly else 0)
-            worker.kill()
-            worker.wait()
+        self.workers.end(_EXIT_SECONDS if ending.is_orderly else 0)
 
     def _on_ending(self, ending: Ending) -> None:
         """The rank's own thread may be waiting in a collective, where nothing can raise."""
@@ -161,11 +173,3 @@ class Ranks(Alone):
             self._links.send(ending)
         if self._device.type == "cuda" and (group := self._group) is not None:
             group.abort()  # Its kernels give up at once, though the call waits for `_end`.
-
-    def _how_it_died(self, rank: int) -> str:
-        with suppress(KeyError, ValueError, subprocess.TimeoutExpired):
-            if (status := self._workers[rank].wait(1)) >= 0:
-                return f"exited with status {status}"
-            hint = ", as it is when memory runs out" * (-status == signal.SIGKILL)
-            return f"was killed by {signal.Signals(-status).name}{hint}"
-        return "died, or its connection was lost"

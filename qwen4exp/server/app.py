@@ -20,6 +20,7 @@ from qwen4exp.server.replies import WhileConnected, json_response, send_events, 
 from qwen4exp.server.service import Service
 
 MOST_BODY_BYTES = 8 * 2**20
+_STUCK_SECONDS = 120
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -31,16 +32,16 @@ class Terms:
 
 
 class Api:
-    """It lives in the event loop. Another thread sets `service`, once the engine is warm."""
+    """It lives in the event loop."""
 
-    def __init__(self, terms: Terms, language: Language) -> None:
-        self.service: Service | None = None
-        self._terms, self._language, self._created = terms, language, int(time.time())
-        self._metrics = Metrics(lambda: self.service.engine if self.service else None)
+    def __init__(self, terms: Terms) -> None:
+        self._service: Service | None = None
+        self._terms, self._created = terms, int(time.time())
+        self._metrics = Metrics(lambda: self._service.engine if self._service else None)
         self._admitted = 0
 
         self.app = FastAPI(openapi_url=None)
-        self.app.get("/health")(self._health)
+        self.app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         self.app.get("/metrics")(self._report)
         v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
         v1.get("/models")(self._models)
@@ -51,8 +52,14 @@ class Api:
         for kind in (ApiError, HTTPException, Exception):
             self.app.add_exception_handler(kind, self._refuse)
 
+    def open(self, service: Service, language: Language) -> None:
+        """From any thread, once the engine is warm."""
+        self._language = language
+        self._service = service
+
     async def _health(self) -> Response:
-        self._ready()
+        if (seconds := time.monotonic() - self._ready().last_turn) > _STUCK_SECONDS:
+            raise ApiError(503, f"a step has taken {seconds:.0f} s so far.", code="stuck")
         return json_response({"status": "ready"})
 
     async def _report(self) -> Response:
@@ -80,15 +87,19 @@ class Api:
     ) -> None:
         name, tokenizer = self._served(ask.model), self._language.tokenizer
         self._admit(count := len(ask.prompts) * ask.n, service)
+        loop = asyncio.get_running_loop()
+        preparing = loop.run_in_executor(None, requests_for, ask, self._language, service.engine)
         try:
-            requests = await asyncio.to_thread(requests_for, ask, self._language, service.engine)
-            call = Call(ask, requests, tokenizer)
+            call = Call(ask, await asyncio.shield(preparing), tokenizer)
             deltas = call.deltas(service, self._metrics, arrival)
             await (send_events if ask.stream else send_whole)(
                 deltas, form(call, name, tokenizer), send
             )
-        finally:
-            self._admitted -= count
+        finally:  # A thread cannot be cancelled, so its call keeps its place until it ends.
+            preparing.add_done_callback(lambda _: self._release(count))
+
+    def _release(self, count: int) -> None:
+        self._admitted -= count
 
     def _admit(self, count: int, service: Service) -> None:
         most = service.engine.pool.slots + self._terms.max_queued_requests
@@ -110,9 +121,9 @@ class Api:
             raise ApiError(401, fault, code="invalid_api_key")
 
     def _ready(self) -> Service:
-        if self.service is None:
+        if self._service is None:
             raise ApiError(503, "the model is loading. Wait for /health.", code="not_ready")
-        return self.service
+        return self._service
 
     def _served(self, name: str | None) -> str:
         names = self._terms.names

@@ -18,7 +18,8 @@ from qwen4exp.server.text import TextStream
 from qwen4exp.tokenizer import Tokenizer, ids_of
 
 _COMPLETION_TOKENS = 16
-"""OpenAI's default. A chat's is all that the context has room for."""
+"""OpenAI's default."""
+_LEAST_CHAT_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,13 @@ class Delta:
         self.offsets += later.offsets
 
 
+def chat_tokens(engine: Engine) -> int:
+    """A chat's default: its share of the pool. It holds pages for them all from its start."""
+    pool = engine.pool
+    share = pool.pages // pool.slots * pool.layout.page_tokens
+    return min(engine.max_len, max(share, _LEAST_CHAT_TOKENS))
+
+
 def requests_for(ask: Ask, language: Language, engine: Engine) -> list[Request]:
     """`n` for each prompt. A long text takes a while, so this is not for the event loop."""
     try:
@@ -59,11 +67,13 @@ def requests_for(ask: Ask, language: Language, engine: Engine) -> list[Request]:
     settings["stop_ids"] = frozenset([*stop_ids, *(() if ask.ignore_eos else language.eos_ids)])
     settings["logprobs"] = ask.listed_logprobs or 0
     is_chat, requests = isinstance(ask, ChatAsk), []
-    param, most = ("messages", engine.max_len) if is_chat else ("prompt", _COMPLETION_TOKENS)
+    param, most = ("messages", chat_tokens(engine)) if is_chat else ("prompt", _COMPLETION_TOKENS)
     for index, prompt in enumerate(prompts := ask.prompts):
         which = f"prompt {index}: " * (len(prompts) > 1)
         try:
-            ids = checked_ids("the prompt", _ids(ask, prompt, language), engine.model.config)
+            ids = checked_ids(
+                "the prompt", _ids(ask, prompt, language, engine), engine.model.config
+            )
             if len(ids) + (ask.token_limit or 1) > engine.max_len:
                 fault = _too_long(len(ids), ask.token_limit, engine.max_len)
                 raise ApiError(400, which + fault, param, "context_length_exceeded")
@@ -76,14 +86,24 @@ def requests_for(ask: Ask, language: Language, engine: Engine) -> list[Request]:
     return requests
 
 
-def _ids(ask: Ask, prompt: Any, language: Language) -> Any:
+def _ids(ask: Ask, prompt: Any, language: Language, engine: Engine) -> list[Any]:
+    tokenizer, is_chat = language.tokenizer, isinstance(ask, ChatAsk)
     if isinstance(ask, ChatAsk):
-        return language.tokenizer.encode_chat(prompt, ask.chat_template_kwargs)
-    return ids_of(prompt, language.tokenizer) if isinstance(prompt, str) else prompt
+        prompt = tokenizer.chat_text(prompt, ask.chat_template_kwargs)
+    if isinstance(prompt, str):
+        return ids_of(prompt, tokenizer, _far_too_many(engine.max_len), is_chat)
+    if not isinstance(prompt, list):
+        raise Qwen4ExpError(f"the prompt must be a text or a list of ids, not {prompt!r:.80}.")
+    return prompt
+
+
+def _far_too_many(most: int) -> int:
+    """The rest of a text can change only the last few tokens of its start."""
+    return most + 1024
 
 
 def _too_long(prompt: int, new: int | None, most: int) -> str:
-    asked, fix = "", "Shorten it."
+    asked, fix = " or more" * (prompt >= _far_too_many(most)), "Shorten it."
     if new and prompt < most:
         asked, fix = f" and max_tokens is {new!r:.20}", f"Lower max_tokens to {most - prompt}."
     return (

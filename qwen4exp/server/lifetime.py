@@ -6,19 +6,21 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from types import FrameType
 
 from qwen4exp.engine.lockstep import Follower
+from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.prompts import Prompt
+from qwen4exp.engine.requests import Sampling
 from qwen4exp.server.app import Api, Terms
-from qwen4exp.server.calls import Language
+from qwen4exp.server.calls import Language, chat_tokens
 from qwen4exp.server.listening import Listening
 from qwen4exp.server.protocol import ApiError
 from qwen4exp.server.service import Service
+from qwen4exp.server.signals import STOPPING, Signals
 from qwen4exp.settings import Settings
 from qwen4exp.sources import Source
 from qwen4exp.starting import start
 
-_SIGNALS = signal.SIGTERM, signal.SIGINT
 _GRACE_SECONDS = 10
 """For clients that have stopped sending or reading, once the engine has nothing left to do."""
 _log = logging.getLogger("qwen4exp")
@@ -30,42 +32,49 @@ def serve(
     """In the main thread. `find` may be a long download."""
     if settings.shard.rank:
         return _follow(find(), settings)
-    listening, source = Listening(host, port), find()
-    api = Api(terms, Language(source.tokenizer(), source.eos_ids, source.sampling_defaults()))
+    listening, api = Listening(host, port), Api(terms)
     listening.start(api.app)
     if not listening.is_loopback and terms.api_key is None:
         _log.warning("Anyone who can reach %s may use it. Set --api-key.", listening.url)
-    print(f"Loading, for {listening.url}", file=sys.stderr, flush=True)
-    service, signals = Service(start(source, settings), listening.loop), []
-
-    def on_signal(number: int, frame: FrameType | None) -> None:
-        signals.append(number)
-        listening.stop_accepting()
-
-    for number in _SIGNALS:
-        signal.signal(number, on_signal)
+    print(f"Loading, for {listening.url}", file=sys.stderr)
+    source = find()
+    tokenizer = source.tokenizer()
+    language = Language(tokenizer, source.eos_ids | tokenizer.eos_ids, source.sampling_defaults())
+    engine = start(source, settings)
+    _rehearse(engine)
     gc.freeze()  # Or each full collection would stall every stream, to walk torch and the tapes.
-    api.service, engine = service, service.engine
-    sizes = f"{engine.pool.slots:,} requests at once, of up to {engine.max_len:,} tokens"
-    print(f"Ready on {listening.url}: {sizes}", file=sys.stderr, flush=True)
+    signals = Signals(listening.stop_accepting, 2 * _GRACE_SECONDS)
+    api.open(service := Service(engine, listening.loop), language)
+    print(
+        f"Ready on {listening.url}: {engine.pool.slots:,} requests at once, of up to "
+        f"{engine.max_len:,} tokens. By default, a reply has up to {chat_tokens(engine):,}.",
+        file=sys.stderr,
+    )
     try:
         _work(service, listening, signals)
     except Exception as error:
         _turn_away(service, listening, ApiError(500, f"the engine has stopped: {error}"))
         raise
-    if len(signals) > 1:
+    if signals.count > 1:
         _turn_away(service, listening, ApiError(503, "the server was told to stop at once."))
 
 
-def _work(service: Service, listening: Listening, signals: list[int]) -> None:
-    while listening.is_open and not signals:
+def _rehearse(engine: Engine) -> None:
+    """Without graphs, compiling waits for the first calls. So does loading the sort's kernels."""
+    prompt = Prompt([0] * min(3, engine.max_len - 1))
+    engine.complete([engine.request(prompt, Sampling(max_tokens=3, temperature=1, seed=0))])
+    engine.drafted = engine.accepted = 0
+
+
+def _work(service: Service, listening: Listening, signals: Signals) -> None:
+    needed = time.monotonic()
+    while listening.is_open and signals.count < 2:
+        is_needed = not (signals.count and service.is_idle)
         service.turn()
-    print("Finishing the running requests. A second signal ends them.", file=sys.stderr)
-    busy = time.monotonic()
-    while listening.is_open and len(signals) < 2 and time.monotonic() < busy + _GRACE_SECONDS:
-        service.turn()
-        if not service.is_idle:
-            busy = time.monotonic()
+        if is_needed:
+            needed = time.monotonic()
+        elif service.is_idle and time.monotonic() > needed + _GRACE_SECONDS:
+            return
 
 
 def _turn_away(service: Service, listening: Listening, error: ApiError) -> None:
@@ -78,6 +87,6 @@ def _turn_away(service: Service, listening: Listening, error: ApiError) -> None:
 def _follow(source: Source, settings: Settings) -> None:
     engine = start(source, settings)
     assert isinstance(engine, Follower)
-    for number in _SIGNALS:  # torchrun sends them to all ranks, but rank 0 decides when to stop.
+    for number in STOPPING:  # torchrun sends them to all ranks, but rank 0 decides when to stop.
         signal.signal(number, signal.SIG_IGN)
     engine.follow_to_the_end()

@@ -3,7 +3,15 @@
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from graphsplit.errors import suggest
 
@@ -26,6 +34,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "tools": [[]],
 }
+_ROUTES = {"prompt": "/v1/completions", "messages": "/v1/chat/completions"}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -45,6 +54,7 @@ class _Strict(BaseModel):
 
 class StreamOptions(_Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
 
 
 def _listed(value: Any) -> Any:
@@ -132,6 +142,13 @@ class ChatAsk(Ask):
     top_logprobs: _Listed = 0
     chat_template_kwargs: dict[str, Any] = {}
 
+    @field_validator("top_logprobs")
+    @classmethod
+    def _needs_logprobs(cls, count: int, so_far: ValidationInfo) -> int:
+        if count and not so_far.data.get("logprobs"):
+            raise ValueError("this needs logprobs to be true, or else must be 0")
+        return count
+
     @property
     def prompts(self) -> list[Any]:
         return [[message.for_template() for message in self.messages]]
@@ -142,8 +159,6 @@ class ChatAsk(Ask):
 
     @property
     def listed_logprobs(self) -> int | None:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
 
@@ -180,6 +195,8 @@ def _unsupported(name: str, kind: type[Ask]) -> ApiError:
     name = name[:80]
     if name in _NEUTRAL:
         fix = f" Leave it out, or set it to {json.dumps(_NEUTRAL[name][0])}."
+    elif name in _ROUTES:
+        fix = f" Send it to {_ROUTES[name]}."
     else:
         fix = suggest(name, kind.model_fields) or " Leave it out."
     return ApiError(400, f"{name!r} is not supported.{fix}", name, "unsupported_parameter")

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Service:
             queue.SimpleQueue()
         )
         self._unfinished: dict[Request, Inbox] = {}
+        self.last_turn = time.monotonic()
 
     @contextmanager
     def running(self, requests: Sequence[Request], inbox: Inbox) -> Iterator[None]:
@@ -52,6 +54,7 @@ class Service:
     def turn(self) -> None:
         """For the engine's thread: a step, or a short wait if there is none to take."""
         self._take_orders()
+        self.last_turn = time.monotonic()
         if self.is_idle:
             return self.engine.ranks.check()
         news = []

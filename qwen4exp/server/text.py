@@ -28,7 +28,9 @@ class TextStream:
         text = self._tokenizer.decode(self._window) or ""
         end = max(len(text.rstrip(REPLACEMENT)), len(text) - _UNFINISHED, self._settled)
         new, self._unsettled, self._settled = text[self._settled : end], text[end:], end
-        if len(self._window) > _WINDOW:
+        if not new and not self._tokenizer.decode([token, token]):
+            self._window.pop()  # A special token. A run of them would never leave the window.
+        elif len(self._window) > _WINDOW:
             self._shorten()
         return self._up_to_a_stop(new)
 
@@ -42,8 +44,6 @@ class TextStream:
         settled = len(self._tokenizer.decode(kept) or "") - len(self._unsettled)
         if settled > _UNFINISHED:
             self._window, self._settled = kept, settled
-        elif self._tokenizer.decode(()) is None:
-            self._window = []
 
     def _up_to_a_stop(self, new: str) -> str:
         self.length += len(new)

@@ -146,3 +146,10 @@ def test_no_step_waits_for_the_device(mode, drafts):
         torch.cuda.set_sync_debug_mode("default")
     plain = tiny("cuda", kernels=False)
     assert got == tokens(plain, [ids_of(70), [3], ids_of(9)], temperature=1, top_k=5, seed=0)
+
+
+def test_gpu_memory_utilization():
+    total, sizes = torch.cuda.mem_get_info()[1], {"max_num_seqs": 4096, "max_model_len": 4096}
+    llm = tiny("cuda", gpu_memory_utilization=0.03, **sizes)
+    assert llm._engine.pool.pages < 4096 * 64, "the share must be what bounds it"
+    assert 0.025 * total < torch.cuda.memory_reserved() <= 0.03 * total

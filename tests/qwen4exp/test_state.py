@@ -3,7 +3,7 @@ import torch
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.config import parse_config, read_config
-from qwen4exp.engine import sizing
+from qwen4exp.parallel import ranks
 from qwen4exp.state import Layout, Pool
 from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, assert_rows_close, ids_of, tiny, tokens
 
@@ -65,7 +65,7 @@ def test_short_memory_is_shared_unless_a_length_was_asked_for():
 
 def test_sized_from_free_memory(monkeypatch):
     def size(free):
-        monkeypatch.setattr(sizing, "free_bytes", lambda device: free)
+        monkeypatch.setattr(ranks, "free_bytes", lambda device: free)
         return len(tiny(max_model_len=None)._engine.pool.memory)
 
     assert 0 < size(60_000_000) < size(80_000_000) < 80_000_000

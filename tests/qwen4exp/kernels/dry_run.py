@@ -33,7 +33,7 @@ from qwen4exp.ops.ple import ple_triton
 from qwen4exp.ops.qsa import qsa_triton
 from qwen4exp.ops.routing import route_triton
 from qwen4exp.ops.tail import moe_tail_triton
-from qwen4exp.parallel.ranks import Alone
+from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.presets import PRESETS
 from qwen4exp.settings import Settings
 from qwen4exp.state import Pool
@@ -125,7 +125,7 @@ def main():
         runner = Runner(model, pool, frontier, settings, LONGEST)
         with torch.inference_mode(), use_kernels(True), Launchers():
             phase = "warm-up"
-            warm_up(runner, SLOTS, LONGEST, Alone())
+            warm_up(runner, SLOTS, LONGEST, Ranks())
             phase = "traffic"
             for _ in range(30):
                 runner.run([*mixed_chunks(draw, settings.width)])

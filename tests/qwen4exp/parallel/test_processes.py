@@ -40,12 +40,7 @@ if int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1")) > 1:  # Each rank imports 
 
 
 def workers_of(llm):
-    return llm._engine.ranks._workers
-
-
-def small_pair(**options):
-    options = {"config": CONFIG, **ENGINE, **options}
-    return tiny(**options), tiny(tensor_parallel_size=2, **options)
+    return llm._engine.ranks.workers.processes
 
 
 @pytest.mark.parametrize(("mode", "ranks", "by_experts", "drafts"), CASES)
@@ -84,7 +79,9 @@ def test_an_fp8_checkpoint_against_transformers(tmp_path):
 
 def test_ranks_stay_in_step(monkeypatch):
     """Through Ctrl-C, a seed from torch, tensors in a prompt, and one rank losing its graphs."""
-    one, several = small_pair(mode="breakable")
+    one, several = (
+        tiny(config=CONFIG, mode="breakable", tensor_parallel_size=n, **ENGINE) for n in (1, 2)
+    )
     run, steps = Runner.run, itertools.count()
 
     def interrupted(runner, chunks):
@@ -117,13 +114,26 @@ def test_a_rank_that_dies_ends_the_others():
 
 
 def test_a_rank_with_other_tokens_ends_all():
-    _, llm = small_pair()
+    llm = tiny(config=CONFIG, tensor_parallel_size=2, **ENGINE)
     request = llm._engine.add(Prompt([5, 6]), Sampling(max_tokens=9))
     while not request.generated:
         llm._engine.step()
     request.tokens[-1] ^= 1
     with pytest.raises(Qwen4ExpError, match=r"rank 1 failed .*other tokens than rank 0"):
         llm._engine.step()
+
+
+def test_a_fork_harms_nothing_and_a_worker_that_fails_shows_where(capfd):
+    llm = tiny(config=CONFIG, tensor_parallel_size=2, **ENGINE)
+    if not (child := os.fork()):
+        llm._engine.ranks.close()
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert tokens(llm, PROMPTS[:1], 2) == tokens(tiny(config=CONFIG), PROMPTS[:1], 2)
+    llm._engine.ranks.send("no turn")
+    with pytest.raises(Qwen4ExpError, match=r"rank 1 failed \(AttributeError"):
+        tokens(llm, PROMPTS[:1])
+    assert 'lockstep.py", line' in capfd.readouterr().err
 
 
 def test_a_rank_that_cannot_start(monkeypatch):

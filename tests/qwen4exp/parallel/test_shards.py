@@ -112,9 +112,7 @@ def test_refusals_come_before_any_process(monkeypatch, changes, options, message
 
 def test_devices(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    settings = Settings(device="cuda:2", tensor_parallel_size=2)
-    settings.become(1)
+    settings = Settings(device="cuda:2", tensor_parallel_size=2).as_rank(1)
     assert (str(settings.device), settings.shard) == ("cuda:3", Shard(1, 2))
     with pytest.raises(Qwen4ExpError, match="from cuda:2 on, torch sees 2 GPUs"):
         Settings(device="cuda:2", tensor_parallel_size=4)

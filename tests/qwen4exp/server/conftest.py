@@ -13,7 +13,10 @@ def chat_tokenizer():
 def checkpoint(chat_tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
-    make_oracle(vocab_size=VOCABULARY, **layers).save_pretrained(folder)
+    # As in the real model, the end of a turn is the tokenizer's stop token, and not the config's.
+    make_oracle(vocab_size=VOCABULARY, eos_token_id=VOCABULARY + 9, **layers).save_pretrained(
+        folder
+    )
     (folder / "generation_config.json").write_text('{"temperature": 0.8, "top_k": 20}')
     chat_tokenizer.save_pretrained(folder)
     return folder

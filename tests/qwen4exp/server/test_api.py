@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import socket
 
 import openai
@@ -96,7 +97,7 @@ def test_streamed_text_is_the_same(server, llm):
 
 def test_stop_strings(server, llm):
     (wanted,) = llm.generate("the", 40, ignore_eos=True, seed=5, **SAMPLED)
-    stop = wanted.text[20:24]
+    stop = re.search("[^\ufffd]{3}", wanted.text[15:])[0]
     count = next(n for n in range(41) if stop in llm._tokenizer.decode(wanted.token_ids[:n]))
     asked = {"model": "tiny", "prompt": "the", "max_tokens": 4000, "seed": 5, **ENDLESS}
     got = server.client.completions.create(stop=stop, **asked)
@@ -152,7 +153,9 @@ REFUSALS = [
     (b"{}", 400, "prompt", "required"),
     ({"prompt": ""}, 400, "prompt", "empty"),
     ({"prompt": []}, 400, "prompt", "empty"),
-    ({"prompt": 7}, 400, "prompt", "must be a list"),
+    ({"prompt": 7}, 400, "prompt", "a text or a list"),
+    ({"prompt": "猫 a" * 500_000}, 400, "prompt", "tokens or more"),
+    ({"messages": [USER], "prompt": "a"}, 400, "prompt", "Send it to /v1/completions"),
     ({"prompt": [1, 320]}, 400, "prompt", "outside the vocabulary"),
     ({"prompt": [[1], [True]]}, 400, "prompt", "prompt 1: .*not an integer"),
     ({"prompt": "a\ud800"}, 400, "prompt", "not valid Unicode"),

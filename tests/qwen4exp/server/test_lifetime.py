@@ -1,10 +1,12 @@
 """Starting, stopping and failing, on one process and on two."""
 
+import asyncio
 import os
 import re
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +15,11 @@ import pytest
 import torch
 
 from qwen4exp import cli
-from tests.qwen4exp.server.support import eventually, serving
+from qwen4exp.server.app import Api, Terms
+from qwen4exp.server.calls import chat_tokens
+from qwen4exp.server.protocol import ApiError
+from qwen4exp.server.service import Service
+from tests.qwen4exp.server.support import ROOT, eventually, serving
 from tests.qwen4exp.support import read, tiny, tokens, write
 
 ENDLESS = {"ignore_eos": True, "return_token_ids": True}
@@ -44,8 +50,10 @@ def test_ready_only_after_the_warm_up_and_sigterm_finishes_requests(tmp_path, de
         stream, ids = started(server, 40, n=3)
         server.process.terminate()
         server.wait_for("Finishing")
-        ids += [token for chunk in stream for token in chunk.choices[0].token_ids]
-        assert sorted(ids) == sorted(tokens(tiny(device), [[5, 6]], 40)[0] * 3)
+        got = [ids, [], []]
+        for (choice,) in (chunk.choices for chunk in stream):
+            got[choice.index] += choice.token_ids
+        assert got == tokens(tiny(device), [[5, 6]], 40) * 3
         assert server.process.wait(60) == 0
 
 
@@ -93,6 +101,39 @@ def test_bad_logits_fail_one_request_and_a_second_signal_all(checkpoint, tmp_pat
         with pytest.raises(openai.APIError, match="stop at once"):
             list(stream)
         assert server.process.wait(60) == 0
+
+
+def test_two_signals_end_a_process_whose_main_thread_is_stuck():
+    program = """
+import ctypes, os, signal, threading
+from qwen4exp.server.signals import Signals
+Signals(lambda: print("first", flush=True), 0)
+for seconds in (0.2, 0.4):
+    threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGTERM]).start()
+mutex = ctypes.create_string_buffer(64)
+for _ in range(2):
+    ctypes.CDLL(None).pthread_mutex_lock(mutex)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, timeout=100
+    )
+    assert (done.returncode, done.stdout) == (1, b"first\n")
+
+
+def test_health_tells_of_a_stuck_step():
+    api, service = Api(Terms(["tiny"], None, 0)), Service(tiny()._engine, None)
+    api.open(service, None)
+    assert asyncio.run(api._health()).status_code == 200
+    service.last_turn -= 121
+    with pytest.raises(ApiError, match="a step has taken 121 s"):
+        asyncio.run(api._health())
+
+
+def test_chats_with_no_max_tokens_share_the_pool():
+    sizes = {"max_model_len": 4096, "max_num_seqs": 4}
+    roomy = tiny(**sizes)._engine
+    tight = tiny(pool_bytes=roomy.pool.layout.bytes_for(4, 128), **sizes)._engine
+    assert (chat_tokens(roomy), chat_tokens(tight)) == (4096, 2048)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen4exp.server.text import TextStream
-from qwen4exp.tokenizer import Absent, Bytes, Pretrained
+from qwen4exp.tokenizer import Absent, Bytes, Pretrained, ids_of
 from tests.qwen4exp.server.support import CORPUS, SPECIAL, byte_level_tokenizer
 from tests.support import seeded
 
@@ -65,10 +65,16 @@ def test_the_work_for_a_token_does_not_grow():
 
         def decode(self, ids):
             self.longest = max(self.longest, len(ids))
-            return super().decode(ids)
+            return super().decode([*filter(None, ids)])  # 0 is a special token.
 
-    for ids in ("🐈".encode() * 100, b"\xff" * 400, b"a" * 400, "猫".encode() * 100):
-        assert "".join(pieces(tokenizer := Counting(), ids)) == ids.decode(errors="replace")
+    for ids in (
+        "🐈".encode() * 100,
+        b"\xff" * 400,
+        b"a" * 400,
+        b"\xe7" + b"\0" * 400 + b"\x8c\xab",
+    ):
+        text = "".join(pieces(tokenizer := Counting(), ids))
+        assert text == ids.replace(b"\0", b"").decode(errors="replace")
         assert tokenizer.longest < 40
 
 
@@ -80,3 +86,10 @@ def test_without_a_tokenizer():
 def test_bytes_of_tokens(kind, start):
     tokenizer, text = tokenizer_of(kind), "the 猫 sat on 🐈" + " ü€" * (kind == "byte level")
     assert b"".join(map(tokenizer.bytes_of, tokenizer.encode(text))).decode() == start + text
+
+
+def test_a_text_is_encoded_only_until_it_is_too_long():
+    tokenizer, text = tokenizer_of("byte level"), " assistant" * 5000
+    whole = tokenizer.encode(text)
+    assert 100 <= len(ids_of(text, tokenizer, enough=100)) < 200 < len(whole)
+    assert ids_of(text, tokenizer, enough=len(whole) + 1) == whole

@@ -1,0 +1,48 @@
+"""The processes that rank 0 starts for the other ranks."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+import torch
+
+
+class Workers:
+    def __init__(self) -> None:
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, rank: int, size: int) -> Connection:
+        """multiprocessing would run the user's script again."""
+        threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
+        path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        ours, theirs = Pipe()
+        with theirs:
+            self.processes[rank] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "qwen4exp.worker", str(rank), str(theirs.fileno())],
+                env=threads | os.environ | path,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # So that Ctrl-C reaches rank 0 alone.
+            )
+        return ours
+
+    def end(self, seconds: float) -> None:
+        """They have so long to do it themselves."""
+        deadline = time.monotonic() + seconds
+        for process in self.processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.wait()
+
+    def how_it_died(self, rank: int) -> str:
+        with suppress(KeyError, ValueError, subprocess.TimeoutExpired):
+            if (status := self.processes[rank].wait(1)) >= 0:
+                return f"exited with status {status}"
+            hint = ", as it is when memory runs out" * (-status == signal.SIGKILL)
+            return f"was killed by {signal.Signals(-status).name}{hint}"
+        return "died, or its connection was lost"
