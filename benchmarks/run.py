@@ -62,6 +62,7 @@ SECTIONS: dict[str, dict[str, Job]] = {
     "fp8-experts": {"bench": (fp8.experts,)},
     "fp8-accuracy": {"bench": (fp8.indexer_accuracy,)},
     "serving": {"bench": (serving.measure,)},
+    "serving-idle": {"bench": (serving.idle,)},
     "gdn": {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
     "loading": {"four layers": (qwen.loading,)},
 }
@@ -75,6 +76,7 @@ SOLITARY = {
     "fp8-experts",
     "fp8-accuracy",
     "serving",
+    "serving-idle",
 }
 # The sections of one job on the bench preset, each with what works out its targets.
 TARGETS: dict[str, Callable[[Any], Iterator[tuple[str, float, str, float]]]] = {
@@ -84,6 +86,7 @@ TARGETS: dict[str, Callable[[Any], Iterator[tuple[str, float, str, float]]]] = {
     "indexer": indexer.targets,
     "fp8-experts": fp8.targets,
     "serving": serving.targets,
+    "serving-idle": serving.idle_targets,
 }
 WITHOUT_GPU = ("splitting", "loading", "viewer")
 
@@ -220,12 +223,9 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
     for section in ("traffic", "gdn", "loading", "start", "qwen4exp-start", "viewer"):
         if rows := results.get(section):
             yield _table_of(section, rows, ".2f")
-    for section in ("drafts", "indexer", "fp8-experts", "fp8-accuracy"):
+    for section in ("drafts", "indexer", "fp8-experts", "fp8-accuracy", "serving", "serving-idle"):
         if section in results:
             yield _table_of(section, results[section]["bench"]["rows"], ".4g")
-    if "serving" in results:
-        yield _table_of("serving", results["serving"]["bench"]["rows"], ".4g")
-        yield _table_of("through HTTP", results["serving"]["bench"]["decodes"], ".3g")
     if "qwen4exp" in results:
         yield from report(results["qwen4exp"]["bench"], profiles=True)
     if "passes" in results:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from benchmarks import clients
@@ -33,36 +34,48 @@ class Load(NamedTuple):
 
 
 LOADS = Load(8192, 1024, 16, 16), Load(8192, 32, 4, 12), Load(128, 512, 16, 16)
-_PROFILED_STEPS = {"eager": 4, "breakable": 32, "compiled": 32}
+_TIMED_STEPS = {"eager": 4, "breakable": 48, "compiled": 48}
 
 
-def measure(
-    alone: Alone,
-    preset: str = "bench",
-    loads: Sequence[Load] = LOADS,
-    modes: Sequence[str] = (*MODES, "eager"),
-    **options: Any,
-) -> dict[str, Any]:
-    model, rows, decodes = random_model(PRESETS[preset], **options), {}, {}
-    options["max_num_seqs"] = max(load.concurrency for load in loads)
-    options["max_model_len"] = max(load.inputs + load.outputs for load in loads)
-    tokenizer = _tokenizer(model.config.vocab_size)
-    with alone(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
-        for mode in modes:
-            engine = Engine(model, Settings.parse(mode=mode, progress_bar=False, **options))
-            server = _Server(engine, tokenizer, outside)
-            server.serve(Load(loads[-1].inputs, 4, 2, 2))  # Also starts the clients' process.
+def measure(alone: Alone, loads: Sequence[Load] = LOADS, **options: Any) -> dict[str, Any]:
+    rows = {}
+    with alone():
+        for mode, server in _servers(**options):
             for load in loads:
                 for path, run in (("engine", server.bypass), ("HTTP", server.serve)):
                     rows[name := f"{load}, {mode}, {path}"] = _figures(load, run(load))
                     print(name, rows[name], file=sys.stderr, flush=True)
-            if engine.settings.device.type == "cuda":
-                for batch in (1, 4, 16):
-                    decodes[f"decode of {batch}, {mode}"] = server.decode(batch)
+    return {"rows": rows}
+
+
+def idle(alone: Alone, **options: Any) -> dict[str, Any]:
+    with alone():
+        rows = {
+            f"decode of {batch}, {mode}": server.decode(batch)
+            for mode, server in _servers(**options)
+            for batch in (1, 4, 16)
+        }
+    return {"rows": rows}
+
+
+def _servers(
+    preset: str = "bench", modes: Sequence[str] = (*MODES, "eager"), **options: Any
+) -> Iterator[tuple[str, "_Server"]]:
+    """One after the other, on the same weights."""
+    model = random_model(PRESETS[preset], **options)
+    longest = max(load.inputs + load.outputs for load in LOADS)
+    options["max_model_len"] = min(longest, model.config.max_position_embeddings)
+    options |= {"max_num_seqs": max(load.concurrency for load in LOADS), "progress_bar": False}
+    tokenizer = _tokenizer(model.config.vocab_size)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
+        for mode in modes:
+            server = _Server(
+                Engine(model, Settings.parse(mode=mode, **options)), tokenizer, outside
+            )
+            server.serve(Load(128, 4, 2, 2))  # Also starts the clients' process.
+            yield mode, server
             server.close()
-            del engine, server
             steps.release_memory(model.embed_tokens.weight.device)
-    return {"rows": rows, "decodes": decodes}
 
 
 class _Server:
@@ -112,15 +125,29 @@ class _Server:
         return self._finish(self._start(load))
 
     def decode(self, batch: int) -> dict[str, float]:
-        """From the profile of some steps, while so many clients read their streams."""
-        count, scheduler = _PROFILED_STEPS[self._engine.settings.mode], self._engine.scheduler
-        future = self._start(Load(128, count + 12, batch, batch))
-        while not future.done() and sum(bool(r.generated) for r in scheduler.running) < batch:
+        """While so many clients read their streams. The profiler slows the host, so the same steps
+        are taken twice: once for the clock, and once for the time of their kernels and copies."""
+        count, turn = _TIMED_STEPS[self._engine.settings.mode], self._service.turn
+        with self._decoding(batch, count):
+            start = time.perf_counter()
+            for _ in range(count):
+                turn()
+            ms = (time.perf_counter() - start) * 1e3 / count
+        with self._decoding(batch, count):
+            profile = kernel_profile(turn, count)
+        busy = sum(spent for name, (_, spent) in profile.items() if name != "(idle)")
+        return {"ms": ms, "GPU busy, ms": busy, "GPU idle, %": 100 * (1 - busy / ms)}
+
+    @contextmanager
+    def _decoding(self, batch: int, count: int) -> Iterator[None]:
+        future, running = (
+            self._start(Load(128, count + 16, batch, batch)),
+            self._engine.scheduler.running,
+        )
+        while not future.done() and sum(len(each.generated) > 2 for each in running) < batch:
             self._service.turn()
-        profile = kernel_profile(self._service.turn, count)
+        yield
         self._finish(future)
-        ms = sum(ms for _, ms in profile.values())
-        return {"ms": ms, "GPU idle, %": 100 * profile["(idle)"][1] / ms}
 
     def _start(self, load: Load) -> Future[list[Times]]:
         calls = [
@@ -162,6 +189,9 @@ def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
     for name in (name.removesuffix(", HTTP") for name in rates if name.endswith("HTTP")):
         share = rates[f"{name}, HTTP"] / rates[f"{name}, engine"]
         yield f"{name}: HTTP over the engine alone", share, "at least", 0.95
-    for name, row in results["decodes"].items():
+
+
+def idle_targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    for name, row in results["rows"].items():
         if not name.endswith("eager"):  # Launches bound it, which is what graphs are for.
             yield f"{name}: the GPU's idle share, over 5%", row["GPU idle, %"] / 5, "at most", 1

@@ -1,6 +1,6 @@
 """What ranks compute together. `all_reduce` is an op like any other, captured with its piece."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -15,7 +15,9 @@ import graphsplit
 
 class Group(NamedTuple):
     backend: Any
-    capture_sizes: Sequence[int] = ()
+    capture_sizes: Sequence[int]
+    check: Callable[[], None]
+    """Raises once the backend must no longer be entered."""
 
 
 _group: ContextVar[Group] = ContextVar("group")
@@ -50,6 +52,7 @@ def add_up(x: Tensor) -> None:
     if size > tokens or not x.is_contiguous():
         sent = x.new_zeros(size, *x.shape[1:])
         sent[:tokens] = x
+    group.check()
     dist.all_reduce(sent, group=group.backend)
     if sent is not x:
         x.copy_(sent[:tokens])
@@ -57,9 +60,10 @@ def add_up(x: Tensor) -> None:
 
 def all_gather(x: Tensor) -> Tensor:
     """[rows, cols] -> [rows, ranks * cols]. It is for code outside graphs."""
-    backend = _group.get().backend
-    parts = x.new_empty(backend.size(), *x.shape)
-    dist.all_gather([*parts], x.contiguous(), backend)
+    group = _group.get()
+    group.check()
+    parts = x.new_empty(group.backend.size(), *x.shape)
+    dist.all_gather([*parts], x.contiguous(), group.backend)
     return parts.transpose(0, 1).flatten(1)
 
 

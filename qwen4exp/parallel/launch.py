@@ -7,7 +7,6 @@ import pickle
 import secrets
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,8 +65,8 @@ def _spawn(source: Any, settings: Settings) -> Several:
     workers, size = Workers(), settings.shard.size
     connections = {rank: workers.start(rank, size) for rank in range(1, size)}
     ranks = Several(0, connections, workers)
-    with ranks.together(), tempfile.TemporaryDirectory(prefix="qwen4exp-") as folder:
-        ranks.send(job := Job(source, settings, os.path.join(folder, "store")))
+    with ranks.together():
+        ranks.send(job := Job(source, settings, workers.store_path()))
         _form_local_group(ranks, job)
     return ranks
 

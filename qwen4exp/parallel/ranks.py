@@ -3,9 +3,11 @@
 import logging
 import os
 import threading
+import time
+import traceback
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
@@ -25,6 +27,8 @@ PATIENCE = timedelta(minutes=30)
 """For a rank that lives but does not come. One may load or compile far longer than another."""
 _NEWS_SECONDS = 2
 _EXIT_SECONDS = 10
+_ENQUEUE_SECONDS = 0.5
+_STUCK_SECONDS = 30
 _FIRST_SIZES = 2**10, 2**17, 2**23
 _log = logging.getLogger("qwen4exp")
 
@@ -58,16 +62,14 @@ class Several(Ranks):
         self._device = torch.device("cpu")
         self._endings: list[Ending] = []
         """Any but the first follows from that one."""
-        self._has_ended = threading.Event()
+        self._has_ended, self._is_at_rest = threading.Event(), threading.Event()
+        self._is_at_rest.set()
         self._links.listen()
 
     def form_group(self, store: "dist.Store", settings: Settings) -> None:
         """It is not torch's default group, which stays the user's."""
-        size, self._device, self._local_size = (
-            settings.shard.size,
-            settings.device,
-            settings.local_size,
-        )
+        self._device, self._local_size = settings.device, settings.local_size
+        size = settings.shard.size
         self._meet(size)
         kind: Any = dist.ProcessGroupNCCL if self._device.type == "cuda" else dist.ProcessGroupGloo
         self._group = kind(store, self.rank, size, PATIENCE)
@@ -86,7 +88,7 @@ class Several(Ranks):
             self.send(None)
 
     def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
-        return use_group(Group(self._group, capture_sizes))
+        return use_group(Group(self._group, capture_sizes, self.check))
 
     def free_bytes(self, device: torch.device) -> int:
         return self.least(free_bytes(device) // (self._local_size if device.type == "cpu" else 1))
@@ -129,6 +131,7 @@ class Several(Ranks):
     @contextmanager
     def together(self) -> Iterator[None]:
         """A rank that leaves this block early is out of step with the others, so it ends them."""
+        self._is_at_rest.clear()
         try:
             yield
         except BaseException as error:
@@ -140,10 +143,13 @@ class Several(Ranks):
             if self.rank and not earlier and not is_explained:  # It is about to be killed.
                 _log.exception("Rank %d has failed.", self.rank)
             why = str(error) if is_explained else repr(error)
+            traceback.clear_frames(error.__traceback__)  # They may hold graphs. See `_end`.
             self._end(*earlier or [Ending(f"rank {self.rank} failed ({why.rstrip('.')})")])
             if earlier:
                 self.check()
             raise
+        finally:
+            self._is_at_rest.set()
 
     def close(self) -> None:
         if os.getpid() == self._process:  # A fork runs its parent's finalizers too.
@@ -155,7 +161,7 @@ class Several(Ranks):
         group, self._group = self._group, None
         if group is not None and self._device.type == "cuda":
             graphsplit.drop_recordings()  # NCCL would wait for the graphs that hold its kernels.
-            group.abort()
+            _in_background(group.abort).join(_EXIT_SECONDS)
         self.workers.end(_EXIT_SECONDS if ending.is_orderly else 0)
 
     def _on_ending(self, ending: Ending) -> None:
@@ -171,5 +177,19 @@ class Several(Ranks):
             if self.rank:
                 os._exit(1)
             self._links.send(ending)
-        if self._device.type == "cuda" and (group := self._group) is not None:
-            group.abort()  # Its kernels give up at once, though the call waits for `_end`.
+        if self._device.type == "cuda":
+            # An abort ends the kernels at once, but then holds the group's lock until `_end`. So a
+            # collective that has passed its `check` must be out of the way.
+            time.sleep(_ENQUEUE_SECONDS)
+            with suppress(AttributeError):  # There is no group yet, or no longer.
+                _in_background(self._group.abort)
+        if not self._is_at_rest.wait(_STUCK_SECONDS):
+            _log.error("Rank 0 cannot leave its work, so its process is ended.")
+            self.workers.end(0)
+            os._exit(1)
+
+
+def _in_background(function: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=function, daemon=True)
+    thread.start()
+    return thread

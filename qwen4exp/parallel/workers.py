@@ -1,9 +1,11 @@
 """The processes that rank 0 starts for the other ranks."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -14,6 +16,12 @@ import torch
 class Workers:
     def __init__(self) -> None:
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._folder: str | None = None
+
+    def store_path(self) -> str:
+        """It lasts until their end: NCCL goes on reading the store, and would wait for its file."""
+        self._folder = tempfile.mkdtemp(prefix="qwen4exp-")
+        return os.path.join(self._folder, "store")
 
     def start(self, rank: int, size: int) -> Connection:
         """multiprocessing would run the user's script again."""
@@ -38,6 +46,8 @@ class Workers:
                 process.wait(max(0, deadline - time.monotonic()))
             process.kill()
             process.wait()
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def how_it_died(self, rank: int) -> str:
         with suppress(KeyError, ValueError, subprocess.TimeoutExpired):

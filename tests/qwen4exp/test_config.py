@@ -41,6 +41,7 @@ def test_absent_keys_mean_what_they_do_to_transformers():
     defaults = {f.name: f.default for f in dataclasses.fields(Config)}
     defaults = {name: value for name, value in defaults.items() if value is not dataclasses.MISSING}
     assert defaults.pop("output_gate_type") == theirs.hidden_act
+    del defaults["shard"], defaults["whole"]  # No file has these.
     assert defaults == {name: getattr(theirs, name) for name in defaults}
 
 

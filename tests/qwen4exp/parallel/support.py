@@ -6,8 +6,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from qwen4exp.presets import PRESETS
+from qwen4exp.settings import Settings
 
 ROOT = Path(__file__).parents[3]
 # Four ranks outnumber its KV heads. With so few ids, some drafts are right.
@@ -23,6 +25,20 @@ SIZES = {
 CONFIG = PRESETS["tiny"] | SIZES
 PROMPTS = [[(7 * n * n + length) % 24 for n in range(length)] for length in (1, 45, 3, 18, 6)]
 ENGINE = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "capture_sizes": [16]}
+
+
+class OnOneGpu(Settings):
+    """For ranks that rank 0 starts. NCCL lets them share it if it takes them for other machines."""
+
+    def __post_init__(self):
+        with mock.patch("torch.cuda.device_count", return_value=8):
+            super().__post_init__()
+
+    def as_rank(self, rank):
+        os.environ["NCCL_HOSTID"] = f"machine{rank}"
+        other = super().as_rank(rank)
+        other.device = self.device
+        return other
 
 
 @contextmanager

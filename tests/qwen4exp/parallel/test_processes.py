@@ -14,7 +14,8 @@ from graphsplit.testing import assert_steady
 from qwen4exp import Prompt, Qwen4ExpError
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.engine.runner import Runner
-from tests.qwen4exp.parallel.support import CONFIG, ENGINE, PROMPTS, SIZES
+from tests.conftest import needs_gpu
+from tests.qwen4exp.parallel.support import CONFIG, ENGINE, PROMPTS, SIZES, OnOneGpu
 from tests.qwen4exp.support import (
     assert_rows_close,
     is_idle,
@@ -77,6 +78,15 @@ def test_an_fp8_checkpoint_against_transformers(tmp_path):
     assert_rows_close(llm.logits(PROMPTS[1]), oracle_logits(oracle, PROMPTS[1]))
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 def test_ranks_stay_in_step(monkeypatch):
     """Through Ctrl-C, a seed from torch, tensors in a prompt, and one rank losing its graphs."""
     one, several = (
@@ -140,3 +150,21 @@ def test_a_rank_that_cannot_start(monkeypatch):
     monkeypatch.setattr("sys.executable", "false")
     with pytest.raises(Qwen4ExpError, match="rank 1 exited with status 1"):
         tiny(config=CONFIG, tensor_parallel_size=2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["breakable", "compiled"])
+def test_on_nccl_and_cuda_one_model_ends_well_and_the_next_loses_a_rank(monkeypatch, mode):
+    wanted = tokens(tiny("cuda", CONFIG), PROMPTS)
+    monkeypatch.setattr("qwen4exp.llm.Settings", OnOneGpu)
+    for dies in (False, True):
+        llm = tiny("cuda", CONFIG, mode=mode, tensor_parallel_size=2, **ENGINE)
+        assert tokens(llm, PROMPTS) == wanted
+        worker = workers_of(llm)[1]
+        if dies:
+            threading.Timer(0.3, worker.kill).start()
+            with pytest.raises(Qwen4ExpError, match=r"^rank 1 was killed"):
+                tokens(llm, PROMPTS * 20, 400)
+        del llm
+        gc.collect()
+        assert worker.poll() == -signal.SIGKILL * dies

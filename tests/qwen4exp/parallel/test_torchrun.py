@@ -1,5 +1,7 @@
 """Ranks that each run the user's script: on gloo, and on NCCL where there is a GPU."""
 
+import time
+
 import pytest
 
 from tests.conftest import needs_gpu
@@ -48,13 +50,23 @@ def test_each_rank_gets_the_tokens(device, mode, ranks, by_experts):
     assert f"rank {ranks - 1} was given other prompts" in outputs[-1]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_dies_ends_the_other(device, victim):
+@pytest.mark.parametrize(
+    ("device", "victim", "delay"),
+    [
+        ("cpu", 0, 0),
+        pytest.param("cuda", 0, 0, marks=needs_gpu),
+        # Rank 0 may be in a graph, in an eager collective, or between the two.
+        *(pytest.param("cuda", 1, delay, marks=needs_gpu) for delay in (0, 0, 0.02, 0.1, 0.3, 0.7)),
+    ],
+)
+def test_a_rank_that_dies_ends_the_other(device, victim, delay):
     with ranks_running(FOREVER, 2, options(device, mode="breakable")) as processes:
         assert any(line == "running\n" for line in processes[0].stdout)
+        time.sleep(delay)
         processes[victim].kill()
         output = processes[1 - victim].communicate(timeout=60)[0]
         assert f"rank {victim} died" in output
+        assert victim == 0 or "RankError" in output, output
         assert processes[1 - victim].returncode == 1, output
 
 
