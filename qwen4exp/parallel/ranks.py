@@ -177,6 +177,9 @@ class Several(Ranks):
             if self.rank:
                 os._exit(1)
             self._links.send(ending)
+        _in_background(self._free_rank_0)
+
+    def _free_rank_0(self) -> None:
         if self._device.type == "cuda":
             # An abort ends the kernels at once, but then holds the group's lock until `_end`. So a
             # collective that has passed its `check` must be out of the way.
