@@ -62,6 +62,10 @@ class Leader(_OneOfSeveral):
             self.ranks.check()
         return extended
 
+    def drain(self) -> None:
+        with _uninterrupted(), self.ranks.together():
+            super().drain()
+
     def complete(self, requests: Sequence[Request]) -> Sequence[Request]:
         try:
             return super().complete(requests)

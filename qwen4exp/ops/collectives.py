@@ -1,6 +1,6 @@
 """What ranks compute together. `all_reduce` is an op like any other, captured with its piece."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -16,8 +16,6 @@ import graphsplit
 class Group(NamedTuple):
     backend: Any
     capture_sizes: Sequence[int]
-    check: Callable[[], None]
-    """Raises once the backend must no longer be entered."""
 
 
 _group: ContextVar[Group] = ContextVar("group")
@@ -52,7 +50,6 @@ def add_up(x: Tensor) -> None:
     if size > tokens or not x.is_contiguous():
         sent = x.new_zeros(size, *x.shape[1:])
         sent[:tokens] = x
-    group.check()
     dist.all_reduce(sent, group=group.backend)
     if sent is not x:
         x.copy_(sent[:tokens])
@@ -61,7 +58,6 @@ def add_up(x: Tensor) -> None:
 def all_gather(x: Tensor) -> Tensor:
     """[rows, cols] -> [rows, ranks * cols]. It is for code outside graphs."""
     group = _group.get()
-    group.check()
     parts = x.new_empty(group.backend.size(), *x.shape)
     dist.all_gather([*parts], x.contiguous(), group.backend)
     return parts.transpose(0, 1).flatten(1)

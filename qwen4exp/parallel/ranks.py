@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -27,8 +27,7 @@ PATIENCE = timedelta(minutes=30)
 """For a rank that lives but does not come. One may load or compile far longer than another."""
 _NEWS_SECONDS = 2
 _EXIT_SECONDS = 10
-_ENQUEUE_SECONDS = 0.5
-_STUCK_SECONDS = 30
+_DRAIN_SECONDS, _ABORT_SECONDS, _STUCK_SECONDS = 3, 5, 15
 _FIRST_SIZES = 2**10, 2**17, 2**23
 _log = logging.getLogger("qwen4exp")
 
@@ -88,7 +87,7 @@ class Several(Ranks):
             self.send(None)
 
     def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
-        return use_group(Group(self._group, capture_sizes, self.check))
+        return use_group(Group(self._group, capture_sizes))
 
     def free_bytes(self, device: torch.device) -> int:
         return self.least(free_bytes(device) // (self._local_size if device.type == "cpu" else 1))
@@ -157,11 +156,19 @@ class Several(Ranks):
 
     def _end(self, ending: Ending) -> None:
         self._endings.append(ending)
-        self._links.send(ending)
         group, self._group = self._group, None
-        if group is not None and self._device.type == "cuda":
+        is_nccl = group is not None and self._device.type == "cuda"
+        # This comes first, since queued collectives need the other ranks.
+        is_stuck = is_nccl and not _drains(self._device)
+        self._links.send(ending)
+        if is_stuck:
+            self._exit()
+        if is_nccl:
             graphsplit.drop_recordings()  # NCCL would wait for the graphs that hold its kernels.
-            _in_background(group.abort).join(_EXIT_SECONDS)
+            if ending.is_orderly:
+                group.abort()
+            else:  # Its error may still hold one.
+                _in_background(group.abort).join(_ABORT_SECONDS)
         self.workers.end(_EXIT_SECONDS if ending.is_orderly else 0)
 
     def _on_ending(self, ending: Ending) -> None:
@@ -177,19 +184,32 @@ class Several(Ranks):
             if self.rank:
                 os._exit(1)
             self._links.send(ending)
-        _in_background(self._free_rank_0)
+        with suppress(RuntimeError):  # Python is exiting already.
+            _in_background(self._exit_if_stuck)
 
-    def _free_rank_0(self) -> None:
-        if self._device.type == "cuda":
-            # An abort ends the kernels at once, but then holds the group's lock until `_end`. So a
-            # collective that has passed its `check` must be out of the way.
-            time.sleep(_ENQUEUE_SECONDS)
-            with suppress(AttributeError):  # There is no group yet, or no longer.
-                _in_background(self._group.abort)
-        if not self._is_at_rest.wait(_STUCK_SECONDS):
-            _log.error("Rank 0 cannot leave its work, so its process is ended.")
-            self.workers.end(0)
-            os._exit(1)
+    def _exit_if_stuck(self) -> None:
+        """Aborting NCCL from here can deadlock with the waiting thread, or torch's watchdog."""
+        while self._is_at_rest.wait(_STUCK_SECONDS):
+            if self._group is None:
+                return
+            time.sleep(1)
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        reason = self._endings[0].reason
+        _log.error("Rank %d cannot leave its work, so its process ends: %s.", self.rank, reason)
+        self.workers.end(0)
+        os._exit(1)
+
+
+def _drains(device: torch.device) -> bool:
+    stream, deadline = torch.cuda.current_stream(device), time.monotonic() + _DRAIN_SECONDS
+    with suppress(RuntimeError):  # A CUDA error, which no later call would survive either.
+        while time.monotonic() < deadline:
+            if stream.query():
+                return True
+            time.sleep(0.01)
+    return False
 
 
 def _in_background(function: Callable[[], None]) -> threading.Thread:

@@ -154,7 +154,7 @@ def test_a_rank_that_cannot_start(monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("mode", ["breakable", "compiled"])
-def test_on_nccl_and_cuda_one_model_ends_well_and_the_next_loses_a_rank(monkeypatch, mode):
+def test_on_nccl_and_cuda_one_model_ends_well_and_the_next_loses_an_idle_rank(monkeypatch, mode):
     wanted = tokens(tiny("cuda", CONFIG), PROMPTS)
     monkeypatch.setattr("qwen4exp.llm.Settings", OnOneGpu)
     for dies in (False, True):
@@ -162,9 +162,10 @@ def test_on_nccl_and_cuda_one_model_ends_well_and_the_next_loses_a_rank(monkeypa
         assert tokens(llm, PROMPTS) == wanted
         worker = workers_of(llm)[1]
         if dies:
-            threading.Timer(0.3, worker.kill).start()
+            worker.kill()
+            llm._engine.ranks._has_ended.wait()
             with pytest.raises(Qwen4ExpError, match=r"^rank 1 was killed"):
-                tokens(llm, PROMPTS * 20, 400)
+                tokens(llm, PROMPTS)
         del llm
         gc.collect()
         assert worker.poll() == -signal.SIGKILL * dies

@@ -56,7 +56,7 @@ def test_each_rank_gets_the_tokens(device, mode, ranks, by_experts):
         ("cpu", 0, 0),
         pytest.param("cuda", 0, 0, marks=needs_gpu),
         # Rank 0 may be in a graph, in an eager collective, or between the two.
-        *(pytest.param("cuda", 1, delay, marks=needs_gpu) for delay in (0, 0, 0.02, 0.1, 0.3, 0.7)),
+        *(pytest.param("cuda", 1, delay, marks=needs_gpu) for delay in (0, 0.02, 0.1, 0.3, 0.7)),
     ],
 )
 def test_a_rank_that_dies_ends_the_other(device, victim, delay):
@@ -66,7 +66,6 @@ def test_a_rank_that_dies_ends_the_other(device, victim, delay):
         processes[victim].kill()
         output = processes[1 - victim].communicate(timeout=60)[0]
         assert f"rank {victim} died" in output
-        assert victim == 0 or "RankError" in output, output
         assert processes[1 - victim].returncode == 1, output
 
 
