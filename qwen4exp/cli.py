@@ -122,10 +122,8 @@ def _memory(parser: argparse.ArgumentParser) -> _Command:
     flags = [flag.dest for flag in _add_size_flags(parser.add_argument)]
 
     def run(given: dict[str, Any]) -> None:
-        config, settings = (
-            config_from(given["model"]),
-            Settings.parse(device="cpu", **_picked(given, flags)),
-        )
+        config = config_from(given["model"])
+        settings = Settings.parse(device="cpu", **_picked(given, flags))
         sizes = "weights, GB", "n-gram table, GB", "a request, MB", "a token, kB"
         table, refusals = Table("ranks", "experts", *sizes, title="On each rank"), []
         for ranks in (1, 2, 4, 8):
