@@ -104,8 +104,8 @@ def test_ranks_stay_in_step(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             tokens(several, PROMPTS)
     assert is_idle(several)
-    graphsplit.drop_recordings()
-    prompts = [Prompt([5, 6, 7], torch.randn(3, 64), torch.randint(9, (3, 3))), *PROMPTS[2:]]
+    graphsplit.drop_recordings()  # So its next call, of 9 tokens, is not padded.
+    prompts = [Prompt([5, 6, 7], torch.randn(3, 64), torch.randint(9, (3, 3))), PROMPTS[4]]
     results = []
     for llm in (several, one):
         torch.manual_seed(1)
