@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphsplit import testing
-    from graphsplit.context import current_metadata, metadata, token_count, use_graphs
-    from graphsplit.counters import stats
+    from graphsplit.base.counters import stats
+    from graphsplit.declarations.context import current_metadata, metadata, token_count, use_graphs
+    from graphsplit.declarations.marking import allow_padding, split_at, split_op
     from graphsplit.errors import CaptureError, GraphsplitError, GraphsplitWarning
-    from graphsplit.explaining import explain
-    from graphsplit.fusing.declarations import epilogue
+    from graphsplit.frontend.explaining import explain
+    from graphsplit.frontend.warming import warm_up
+    from graphsplit.frontend.wrapping import drop_recordings, wrap
+    from graphsplit.fusing.epilogues import epilogue
     from graphsplit.fusing.marks import fusible
-    from graphsplit.marking import allow_padding, split_at, split_op
-    from graphsplit.warming import warm_up
-    from graphsplit.wrapping import drop_recordings, wrap
 
 __all__ = [
     "CaptureError",
@@ -38,15 +38,15 @@ __all__ = [
 
 # The viewer and the pytest plugin are in this package too, and must start without torch.
 _HOMES = {
-    "context": ("current_metadata", "metadata", "token_count", "use_graphs"),
-    "counters": ("stats",),
+    "declarations.context": ("current_metadata", "metadata", "token_count", "use_graphs"),
+    "base.counters": ("stats",),
     "errors": ("CaptureError", "GraphsplitError", "GraphsplitWarning"),
-    "explaining": ("explain",),
-    "fusing.declarations": ("epilogue",),
+    "frontend.explaining": ("explain",),
+    "fusing.epilogues": ("epilogue",),
     "fusing.marks": ("fusible",),
-    "marking": ("allow_padding", "split_at", "split_op"),
-    "warming": ("warm_up",),
-    "wrapping": ("drop_recordings", "wrap"),
+    "declarations.marking": ("allow_padding", "split_at", "split_op"),
+    "frontend.warming": ("warm_up",),
+    "frontend.wrapping": ("drop_recordings", "wrap"),
 }
 
 if not TYPE_CHECKING:

@@ -12,23 +12,25 @@ from typing import Any, NoReturn
 
 from torch import fx
 
-from graphsplit import _torch, opaque, registry
+from graphsplit import _torch
 from graphsplit._torch.frames import Frame, intercept_frames
-from graphsplit.caching import NotStorableError, keys
-from graphsplit.caching.facts import op_uses
-from graphsplit.caching.frames import Built, FrameCache
-from graphsplit.caching.pieces import PieceCache
-from graphsplit.compiler import Code, compile_pieces
-from graphsplit.counters import announce, is_listened_to, totals
-from graphsplit.dumping.compiled import FrameDump
+from graphsplit.base.counters import announce, is_listened_to, totals
+from graphsplit.base.nodes import copy_graph
+from graphsplit.base.source import name_and_line
+from graphsplit.compiled import opaque
+from graphsplit.compiled.caching import NotStorableError, keys
+from graphsplit.compiled.caching.facts import op_uses
+from graphsplit.compiled.caching.frames import Built, FrameCache
+from graphsplit.compiled.caching.pieces import PieceCache
+from graphsplit.compiled.codegen import Code, compile_pieces
+from graphsplit.compiled.dump import FrameDump
+from graphsplit.compiled.planning import Plan, plan_for, plan_graph
+from graphsplit.compiled.runnable import runnable
+from graphsplit.declarations import registry
+from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, summary_of
 from graphsplit.fusing.discovery import Passes, selected_passes
-from graphsplit.options import Options
-from graphsplit.planning import Plan, plan_for, plan_graph
 from graphsplit.runtime.recordings import Recordings
-from graphsplit.serving import runnable
-from graphsplit.source import name_and_line
-from graphsplit.splitting.nodes import copy_graph
 
 
 @dataclass

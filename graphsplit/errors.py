@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from graphsplit.source import code_at
+from graphsplit.base.source import code_at
 
 NOT_CAPTURING = "not capturing"
 

@@ -1,6 +1,6 @@
 """The names that a pass is written against. See docs/passes.md."""
 
-from graphsplit.fusing.declarations import Epilogue, declared_epilogues
+from graphsplit.fusing.epilogues import Epilogue, declared_epilogues
 from graphsplit.fusing.naming import usual_name
 from graphsplit.fusing.rewriting import OpCall, Rewriting
 

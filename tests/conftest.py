@@ -4,7 +4,8 @@ import uuid
 import pytest
 import torch
 
-from graphsplit import opaque, registry, unmatched
+from graphsplit.compiled import opaque
+from graphsplit.declarations import registry, unmatched
 from tests.support import Machine
 
 # Workers that each spin on every core make small ops several times slower.

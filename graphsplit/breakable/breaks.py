@@ -9,23 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit import _torch, hazards
-from graphsplit.arguments import Arguments, Slot
-from graphsplit.bodies import Bodies
-from graphsplit.breakable.listing import Point
-from graphsplit.breakable.results import FIXED_RESULTS, Results
-from graphsplit.breakable.tracing import PaddingPlan, PlannedCall
-from graphsplit.contents import Contents, Tracked
-from graphsplit.context import metadata_fields
-from graphsplit.errors import CaptureError, Reason
-from graphsplit.modes import Modes
-from graphsplit.padding.rows import Rows, on_real_rows
-from graphsplit.rebuilding import builder
-from graphsplit.runtime.executor import Body
-from graphsplit.runtime.trial import Trial
-from graphsplit.source import calling_line
-from graphsplit.targets import sole_overload
-from graphsplit.tensors import (
+from graphsplit import _torch
+from graphsplit.base.arguments import Arguments, Slot
+from graphsplit.base.bodies import Bodies
+from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.global_modes import Modes
+from graphsplit.base.source import calling_line
+from graphsplit.base.targets import sole_overload
+from graphsplit.base.tensors import (
     is_container,
     is_ordinary,
     map_leaves,
@@ -34,7 +25,17 @@ from graphsplit.tensors import (
     strides_like,
     tensors_in,
 )
-from graphsplit.watching import WriteSpy
+from graphsplit.breakable.listing import Point
+from graphsplit.breakable.padding_check import PaddingPlan, PlannedCall
+from graphsplit.breakable.rebuilding import builder
+from graphsplit.breakable.results import FIXED_RESULTS, Results
+from graphsplit.declarations.context import metadata_fields
+from graphsplit.errors import CaptureError, Reason
+from graphsplit.padding.rows import Rows, on_real_rows
+from graphsplit.runtime.executor import Body
+from graphsplit.runtime.trial import Trial
+from graphsplit.watching import hazards
+from graphsplit.watching.watcher import WriteSpy
 
 _data_dependent: dict[_torch.OpOverload, bool] = {}
 

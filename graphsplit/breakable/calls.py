@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 
-from graphsplit import hazards, registry
+from graphsplit.base.counters import progress
+from graphsplit.base.global_modes import settings_key
+from graphsplit.breakable.dump import ModelDump
 from graphsplit.breakable.forward import Findings, Forward, Model, ModelCall
-from graphsplit.breakable.tracing import PaddingPlan
-from graphsplit.context import graphs_for_call
-from graphsplit.counters import progress
-from graphsplit.devices import graph_device, has_graphs
-from graphsplit.dumping.breakable import ModelDump
+from graphsplit.breakable.padding_check import PaddingPlan
+from graphsplit.declarations import registry
+from graphsplit.declarations.context import graphs_for_call
+from graphsplit.declarations.options import Options
+from graphsplit.declarations.unmatched import warn_unmatched
 from graphsplit.errors import Reason
-from graphsplit.modes import settings_key
-from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.symbols import NOT_IN_FULL_GRAPH, NOT_PADDING, WRITES_TOKENS
+from graphsplit.runtime.devices import graph_device, has_graphs
 from graphsplit.runtime.full import UNUSUAL_TENSOR, FullGraphs
 from graphsplit.runtime.journal import Journal
 from graphsplit.runtime.runner import PAST_THE_SIZES, Runner
-from graphsplit.unmatched import warn_unmatched
+from graphsplit.watching import hazards
 
 # A branch on the token count needs a check for each of its sides.
 _MAX_PADDING_CHECKS = 4

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from graphsplit import registry
 from graphsplit.breakable.forward import Forward, ModelCall
 from graphsplit.breakable.listing import Listing, Point
-from graphsplit.devices import graph_device
+from graphsplit.declarations import registry
+from graphsplit.declarations.unmatched import warn_unmatched
 from graphsplit.fusing.notes import NearMiss, Notes
-from graphsplit.report import PieceInfo, Report, Row, SplitPoint, Uncaptured
+from graphsplit.reporting.report import PieceInfo, Report, Row, SplitPoint, Uncaptured
+from graphsplit.runtime.devices import graph_device
 from graphsplit.runtime.full import UNUSUAL_TENSOR
 from graphsplit.runtime.trial import Trial
-from graphsplit.unmatched import warn_unmatched
 
 _UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphsplit import _torch
-from graphsplit.fusing.traces import CannotDeferError, key_of
-from graphsplit.intercepting import Interceptor
-from graphsplit.targets import is_custom_op, written_arguments, written_by
-from graphsplit.tensors import map_leaves, storage_ids, tensors_in
+from graphsplit.base.targets import is_custom_op, written_arguments, written_by
+from graphsplit.base.tensors import map_leaves, storage_ids, tensors_in
+from graphsplit.breakable.deferring.traces import CannotDeferError, key_of
+from graphsplit.watching.intercepting import Interceptor
 
 _ALIGNMENT = 16
 Maker = Callable[[Sequence[Tensor]], Tensor]

@@ -9,27 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.counters import progress
+from graphsplit.base.holders import state_of
+from graphsplit.base.snapshots import MAX_MODEL_CONTAINER, Snapshots
+from graphsplit.base.targets import Target
+from graphsplit.base.tensors import layout_of, map_leaves, padded_layout, storage_address
 from graphsplit.breakable.breaks import Padding
+from graphsplit.breakable.deferring.fuser import Fuser, PassWatch
+from graphsplit.breakable.deferring.traces import Traces
 from graphsplit.breakable.lessons import Lessons
 from graphsplit.breakable.outputs import Outputs
+from graphsplit.breakable.padding_check import PaddingPlan, check_padding
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
-from graphsplit.breakable.tracing import PaddingPlan, check_padding
-from graphsplit.contents import Contents, Tracked
-from graphsplit.counters import progress
+from graphsplit.declarations.options import Options
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.fusing.discovery import selected_passes
-from graphsplit.fusing.fuser import Fuser, PassWatch
-from graphsplit.fusing.traces import Traces
-from graphsplit.holders import state_of
-from graphsplit.options import Options
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.rows import share_token_count
-from graphsplit.repeats import Repeats
 from graphsplit.runtime.trial import Trial
-from graphsplit.snapshots import MAX_MODEL_CONTAINER, Snapshots
-from graphsplit.targets import Target
-from graphsplit.tensors import layout_of, map_leaves, padded_layout, storage_address
+from graphsplit.watching.repeats import Repeats
 
 _CPU = torch.device("cpu")
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsplit.contents import Contents
-from graphsplit.context import metadata_fields
-from graphsplit.tensors import is_ordinary, storage_address
-from graphsplit.watching import Sightings
+from graphsplit.base.contents import Contents
+from graphsplit.base.tensors import is_ordinary, storage_address
+from graphsplit.declarations.context import metadata_fields
+from graphsplit.watching.watcher import Sightings
 
 
 @dataclass

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphsplit.base.source import calling_line
+from graphsplit.base.targets import sole_overload
 from graphsplit.runtime.journal import Log
-from graphsplit.source import calling_line
-from graphsplit.targets import sole_overload
 
 
 @dataclass(frozen=True)

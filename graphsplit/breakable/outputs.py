@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit.contents import Tracked
+from graphsplit.base.contents import Tracked
+from graphsplit.base.tensors import clone_strided, storage_address
+from graphsplit.breakable.rebuilding import builder
 from graphsplit.padding.rows import Rows
-from graphsplit.rebuilding import builder
-from graphsplit.tensors import clone_strided, storage_address
 
 Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
 """Takes the values of a call, the first of which is the real count, and the storages copied."""

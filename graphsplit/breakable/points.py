@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsplit import _torch, registry
-from graphsplit.diverting import Diversions, can_divert
+from graphsplit import _torch
+from graphsplit.base.targets import Target, aten_name, sole_overload
+from graphsplit.base.tensors import map_leaves, tensors_in
+from graphsplit.declarations import registry
+from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
-from graphsplit.options import Options
-from graphsplit.targets import Target, aten_name, sole_overload
-from graphsplit.tensors import map_leaves, tensors_in
+from graphsplit.watching.diverting import Diversions, can_divert
 
 OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsplit.contents import Contents, Tracked
+from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.tensors import storage_address
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.padding.rows import Rows
-from graphsplit.tensors import storage_address
 
 FIXED_RESULTS = (
     "return tensors of fixed size, and move the code that depends on the rest into the split op."

@@ -7,21 +7,22 @@ from typing import Any
 
 import torch
 
-from graphsplit import hazards, registry
+from graphsplit.base.global_modes import settings_key
+from graphsplit.base.source import calling_line
+from graphsplit.base.targets import Target
+from graphsplit.base.tensors import storage_address
 from graphsplit.breakable.breaks import Breaks, Padding
 from graphsplit.breakable.listing import Point
+from graphsplit.breakable.padding_check import PlannedCall
 from graphsplit.breakable.points import SplitPoints, indexes_by_tensor
-from graphsplit.breakable.tracing import PlannedCall
-from graphsplit.diverting import can_divert
+from graphsplit.declarations import registry
 from graphsplit.errors import CaptureError, Reason
-from graphsplit.modes import settings_key
 from graphsplit.padding.symbols import unvouched
-from graphsplit.repeats import Repeats
 from graphsplit.runtime.trial import Trial
-from graphsplit.source import calling_line
-from graphsplit.targets import Target
-from graphsplit.tensors import storage_address
-from graphsplit.watching import Watcher
+from graphsplit.watching import hazards
+from graphsplit.watching.diverting import can_divert
+from graphsplit.watching.repeats import Repeats
+from graphsplit.watching.watcher import Watcher
 
 _DEPARTS = "it takes another path than it did on fake tensors, when it was checked for padding."
 _AS_STRIDED = torch.ops.aten.as_strided.default

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphsplit import _torch
+from graphsplit.base.tensors import may_overlap, storage_address
 from graphsplit.errors import Reason
-from graphsplit.tensors import may_overlap, storage_address
 
 Site = tuple[str, int]
 """The name of a pass, and the position of a call in the graph before any pass."""

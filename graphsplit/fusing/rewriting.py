@@ -9,15 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.errors import GraphsplitError, summary_of
-from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.naming import usual_name
-from graphsplit.fusing.notes import Fusion, NearMiss, Notes, Site
-from graphsplit.intercepting import Interceptor
-from graphsplit.modes import Modes
-from graphsplit.source import source_of_node
-from graphsplit.splitting.effects import Effects
-from graphsplit.splitting.nodes import (
+from graphsplit.base.global_modes import Modes
+from graphsplit.base.nodes import (
     UnsplittableError,
     argument_values,
     calls,
@@ -25,8 +18,15 @@ from graphsplit.splitting.nodes import (
     input_values,
     value_of,
 )
-from graphsplit.targets import named_arguments, sole_overload, written_by
-from graphsplit.tensors import map_leaves, storage_ids, tensors_in
+from graphsplit.base.source import source_of_node
+from graphsplit.base.targets import named_arguments, sole_overload, written_by
+from graphsplit.base.tensors import map_leaves, storage_ids, tensors_in
+from graphsplit.errors import GraphsplitError, summary_of
+from graphsplit.fusing.discovery import Passes
+from graphsplit.fusing.naming import usual_name
+from graphsplit.fusing.notes import Fusion, NearMiss, Notes, Site
+from graphsplit.watching.effects import Effects
+from graphsplit.watching.intercepting import Interceptor
 
 
 @dataclass(frozen=True)

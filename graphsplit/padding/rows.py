@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from graphsplit.arguments import Arguments
+from graphsplit.base.arguments import Arguments
+from graphsplit.base.tensors import copy_padded
 from graphsplit.runtime.executor import Body
 from graphsplit.runtime.trial import Trial
-from graphsplit.tensors import copy_padded
 
 
 class Cut(Protocol):

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from graphsplit import _torch, registry
-from graphsplit.intercepting import Interceptor
+from graphsplit import _torch
+from graphsplit.base.source import calling_line
+from graphsplit.base.targets import is_custom_op, named_arguments, written_by
+from graphsplit.base.tensors import SYMBOLIC, leaves, storage_ids, tensors_in
+from graphsplit.declarations import registry
 from graphsplit.padding.symbols import MOVE_IT, Tokens, UnpaddableError
-from graphsplit.source import calling_line
-from graphsplit.targets import is_custom_op, named_arguments, written_by
-from graphsplit.tensors import SYMBOLIC, leaves, storage_ids, tensors_in
+from graphsplit.watching.intercepting import Interceptor
 
 PICKS_ROWS = "`index` may count from the end of the tokens.", "use `index_select`."
 _SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "end", "length"}

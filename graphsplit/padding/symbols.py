@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit.base.tensors import SYMBOLIC, leaves
+from graphsplit.compiled.programs.expectations import Expectation
 from graphsplit.errors import GraphsplitError, Reason
-from graphsplit.expectations import Expectation
 from graphsplit.padding.rows import Cut, Number, Rows, Sizes
-from graphsplit.tensors import SYMBOLIC, leaves
 
 NOT_PADDING, NOT_IN_FULL_GRAPH = "not padding", "leaving out of the full graph"
 UNTIL_THEN = "Until then, each token count is recorded at its exact size."

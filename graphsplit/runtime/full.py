@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsplit import hazards
-from graphsplit.contents import Contents, Tracked
-from graphsplit.context import Metadata, metadata_fields
+from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.snapshots import Snapshots
+from graphsplit.base.tensors import layout_of, map_leaves, padded_layout
+from graphsplit.declarations.context import Metadata, metadata_fields
+from graphsplit.declarations.options import METADATA_PREFIX, Options
 from graphsplit.errors import GraphsplitError, Reason, suggest
-from graphsplit.options import METADATA_PREFIX, Options
 from graphsplit.runtime.runner import Instead, Recordable, Runner
 from graphsplit.runtime.trial import Padded, Trial
-from graphsplit.snapshots import Snapshots
-from graphsplit.tensors import layout_of, map_leaves, padded_layout
+from graphsplit.watching import hazards
 
 UNUSUAL_TENSOR = Reason(
     "the call is given a sparse, nested, conjugated or subclassed tensor.",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from graphsplit.errors import Reason
 
 if TYPE_CHECKING:
-    from graphsplit.devices import Pool
+    from graphsplit.runtime.devices import Pool
     from graphsplit.runtime.tape import Tape
 
 

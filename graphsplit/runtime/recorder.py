@@ -14,17 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit import hazards
-from graphsplit.arguments import Arguments, Slot
-from graphsplit.devices import Device, Pool
-from graphsplit.errors import CaptureError, Reason, summary_of
-from graphsplit.runtime import tape as entries
-from graphsplit.runtime.executor import Body
-from graphsplit.runtime.journal import Log
-from graphsplit.runtime.tape import Entry, InputCopy, Tape
-from graphsplit.runtime.trial import Padded, Trial
-from graphsplit.source import calling_line, source_of_stack
-from graphsplit.tensors import (
+from graphsplit.base.arguments import Arguments, Slot
+from graphsplit.base.source import calling_line, source_of_stack
+from graphsplit.base.tensors import (
     clone_strided,
     copy_into,
     copy_padded,
@@ -36,6 +28,14 @@ from graphsplit.tensors import (
     tensors_in,
     unowned_view,
 )
+from graphsplit.errors import CaptureError, Reason, summary_of
+from graphsplit.runtime import tape as entries
+from graphsplit.runtime.devices import Device, Pool
+from graphsplit.runtime.executor import Body
+from graphsplit.runtime.journal import Log
+from graphsplit.runtime.tape import Entry, InputCopy, Tape
+from graphsplit.runtime.trial import Padded, Trial
+from graphsplit.watching import hazards
 
 
 @dataclass(eq=False)

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, UntypedStorage
 
-from graphsplit.devices import Pool
 from graphsplit.errors import Reason
+from graphsplit.runtime.devices import Pool
 from graphsplit.runtime.tape import Tape
 
 # Recording costs many calls, so a newcomer must show that it recurs before it evicts a tape.

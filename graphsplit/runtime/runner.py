@@ -12,15 +12,15 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from graphsplit.counters import announce, progress, totals
-from graphsplit.devices import Device, Pool
+from graphsplit.base.counters import announce, progress, totals
+from graphsplit.base.tensors import clone_strided, may_overlap, storage_address
 from graphsplit.errors import NOT_CAPTURING, CaptureError, Reason, warn
+from graphsplit.runtime.devices import Device, Pool
 from graphsplit.runtime.journal import Journal, Recorded
 from graphsplit.runtime.recorder import Recorder
 from graphsplit.runtime.recordings import Recording, Recordings, Shape
 from graphsplit.runtime.trial import Trial
-from graphsplit.tensors import clone_strided, may_overlap, storage_address
-from graphsplit.watching import Sightings
+from graphsplit.watching.watcher import Sightings
 
 # One failure may be a one-off, such as a constant that an op uploads on its first call.
 _MAX_FAILURES = 2

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.arguments import Arguments, Slot
+from graphsplit.base.arguments import Arguments, Slot
+from graphsplit.base.tensors import clone_strided, copy_into, copy_padded
 from graphsplit.runtime.executor import Body
-from graphsplit.tensors import clone_strided, copy_into, copy_padded
 
 Entry = Callable[[list[Any]], Any]
 

@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from graphsplit import hazards
-from graphsplit.devices import Device
+from graphsplit.base.tensors import copy_padded, storage_address, tensors_in
 from graphsplit.errors import Reason
+from graphsplit.runtime.devices import Device
 from graphsplit.runtime.executor import Body, Executor
 from graphsplit.runtime.journal import Log
-from graphsplit.tensors import copy_padded, storage_address, tensors_in
-from graphsplit.watching import Sightings
+from graphsplit.watching import hazards
+from graphsplit.watching.watcher import Sightings
 
 Padded = tuple[Sequence[int], Sequence[int]]
 """The sizes and strides of a tensor with its padding rows."""

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from graphsplit import _torch, opaque
-from graphsplit.diverting import Diversions
+from graphsplit import _torch
+from graphsplit.compiled import opaque
+from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, GraphsplitWarning
-from graphsplit.options import Options
+from graphsplit.frontend.wrapping import engine_of
 from graphsplit.testing.basics import MismatchError, counted
 from graphsplit.testing.comparing import Tolerance, is_unchanged
 from graphsplit.testing.lockstep import Lockstep, Run
-from graphsplit.wrapping import engine_of
+from graphsplit.watching.diverting import Diversions
 
 __tracebackhide__ = True
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from graphsplit import _torch, registry
-from graphsplit.diverting import Diversions, can_divert
+from graphsplit import _torch
+from graphsplit.base.targets import custom_op
+from graphsplit.base.tensors import tensors_in
+from graphsplit.declarations import registry
+from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError
-from graphsplit.options import Options
-from graphsplit.targets import custom_op
-from graphsplit.tensors import tensors_in
+from graphsplit.watching.diverting import Diversions, can_divert
 
 
 class BodyCounts:

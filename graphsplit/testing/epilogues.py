@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit import registry
+from graphsplit.base.targets import custom_op, named_arguments, written_arguments
+from graphsplit.base.tensors import clone_strided, have_same_bits, map_leaves, tensors_in
+from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError
-from graphsplit.targets import custom_op, named_arguments, written_arguments
-from graphsplit.tensors import clone_strided, have_same_bits, map_leaves, tensors_in
 from graphsplit.testing.basics import MismatchError, as_arguments
 from graphsplit.testing.comparing import Tolerance, difference
 from graphsplit.testing.fakes import fake_problem

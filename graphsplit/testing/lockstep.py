@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.contents import accelerator_of
-from graphsplit.context import graphs_for_call
-from graphsplit.counters import progress
-from graphsplit.diverting import Diversions
+from graphsplit.base.contents import accelerator_of
+from graphsplit.base.counters import progress
+from graphsplit.base.holders import state_of
+from graphsplit.base.source import calling_line
+from graphsplit.declarations.context import graphs_for_call
+from graphsplit.declarations.options import Options
 from graphsplit.errors import summary_of
-from graphsplit.holders import state_of
-from graphsplit.options import Options
+from graphsplit.frontend.wrapping import wrap
 from graphsplit.padding.arguments import TokenArguments
-from graphsplit.source import calling_line
 from graphsplit.testing.basics import MismatchError, counted
 from graphsplit.testing.body_counts import BodyCounts
 from graphsplit.testing.comparing import Tolerance, difference, first_difference, is_unchanged
 from graphsplit.testing.saving import Saved, named_metadata
 from graphsplit.testing.steadiness import Activity, watching_activity
-from graphsplit.wrapping import wrap
+from graphsplit.watching.diverting import Diversions
 
 __tracebackhide__ = True
 

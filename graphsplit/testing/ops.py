@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.bodies import direct_body
-from graphsplit.context import metadata
+from graphsplit.base.bodies import direct_body
+from graphsplit.base.targets import custom_op, named_arguments, written_arguments, written_by
+from graphsplit.base.tensors import copy_into, map_leaves, storage_address, storage_ids, tensors_in
+from graphsplit.declarations.context import metadata
+from graphsplit.declarations.options import METADATA_PREFIX, Options
 from graphsplit.errors import GraphsplitError, suggest, warn
-from graphsplit.options import METADATA_PREFIX, Options
-from graphsplit.targets import custom_op, named_arguments, written_arguments, written_by
-from graphsplit.tensors import copy_into, map_leaves, storage_address, storage_ids, tensors_in
 from graphsplit.testing.basics import MismatchError, as_arguments, counted
 from graphsplit.testing.comparing import is_unchanged
 from graphsplit.testing.fakes import declares_alias, fake_problem, symbolic_problem
 from graphsplit.testing.saving import Saved, named_metadata, place_of
-from graphsplit.watching import Sightings, WriteSpy
+from graphsplit.watching.watcher import Sightings, WriteSpy
 
 __tracebackhide__ = True
 

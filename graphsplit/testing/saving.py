@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.contents import Tracked, as_key
-from graphsplit.context import metadata_fields
+from graphsplit.base.contents import Tracked, as_key
+from graphsplit.base.tensors import is_ordinary
+from graphsplit.declarations.context import metadata_fields
+from graphsplit.declarations.options import METADATA_PREFIX
 from graphsplit.errors import GraphsplitError
-from graphsplit.options import METADATA_PREFIX
-from graphsplit.tensors import is_ordinary
 from graphsplit.testing.comparing import comparable
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from graphsplit.counters import listening, stats
+from graphsplit.base.counters import listening, stats
 from graphsplit.testing.basics import MismatchError, counted, tallied
 
 __tracebackhide__ = True

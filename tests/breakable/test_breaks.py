@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsplit
-from graphsplit.devices import graph_device
+from graphsplit.runtime.devices import graph_device
 from tests.support import (
     Net,
     accumulate,

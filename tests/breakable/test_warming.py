@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import graphsplit
 from graphsplit.breakable import faking, forward
-from graphsplit.fusing import traces
+from graphsplit.breakable.deferring import traces
 from tests.support import counting, like_input, warned
 
 LAYERS, WIDTH, SIZES = 6, 4, [4, 8, 16, 32]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit.devices import graph_device
+from graphsplit.runtime.devices import graph_device
 from graphsplit.runtime.tape import Tape
 from tests.support import (
     Net,

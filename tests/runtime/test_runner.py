@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit.devices import graph_device, interface
-from graphsplit.devices.simulated import SimulatedDevice
+from graphsplit.runtime.devices import graph_device, interface
+from graphsplit.runtime.devices.simulated import SimulatedDevice
 from graphsplit.runtime.recordings import CALLS_BEFORE_EVICTING
 from tests.support import (
     Machine,

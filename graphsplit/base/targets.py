@@ -1,0 +1,173 @@
+"""What counts as the same op. Names are compared whole, and functions by identity."""
+
+import functools
+import inspect
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.base.tensors import tensors_in
+from graphsplit.errors import GraphsplitError, suggest
+
+_STATISTICS = ["running_mean", "running_var"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Something to split at: an op with all its overloads, one overload, or a function."""
+
+    key: Hashable
+    name: str = field(compare=False)
+    function: Any = field(default=None, compare=False)
+
+    @property
+    def is_aten_op(self) -> bool:
+        return self.function is None and self.name.startswith("aten::")
+
+
+def resolve(wanted: object) -> Target:
+    if isinstance(wanted, str):
+        wanted = _op_named(wanted)
+    if isinstance(wanted, _torch.CustomOpDef):
+        wanted = _torch.overload_of(wanted).overloadpacket
+    if isinstance(wanted, _torch.OpOverloadPacket):
+        name = _torch.packet_name(wanted)
+        return Target(name, name)
+    if isinstance(wanted, _torch.OpOverload):
+        schema = _torch.schema_of(wanted)
+        return Target((schema.name, schema.overload_name), schema.name)
+    if isinstance(wanted, torch.nn.Module | type) or _is_method(wanted):
+        raise GraphsplitError(
+            f"cannot split at {_function_name(wanted)}, which is a module, class or method. "
+            "Name a function or an op that it calls."
+        )
+    if not callable(wanted):
+        raise GraphsplitError(
+            f"cannot split at {wanted!r}. Give an op (torch.ops.ns.op), one of its overloads, "
+            'its name ("ns::op") or a function.'
+        )
+    return Target(id(wanted), aten_name(wanted) or _function_name(wanted), wanted)
+
+
+def keys_of(node: fx.Node, ops: Iterable[_torch.OpOverload]) -> Iterator[Hashable]:
+    """The key of every target that `node` is a call of, given the ops that it runs."""
+    called: Any = node.target
+    if node.op == "call_method":
+        called = getattr(Tensor, called, None)
+    if not isinstance(called, _torch.OpOverload | _torch.OpOverloadPacket):
+        yield id(called)
+    if isinstance(called, _torch.OpOverloadPacket):
+        yield _torch.packet_name(called)
+    overload = sole_overload(called)
+    for op in ops if overload is None else [overload, *ops]:
+        schema = _torch.schema_of(op)
+        yield schema.name
+        yield schema.name, schema.overload_name
+
+
+def sole_overload(op: Any) -> _torch.OpOverload | None:
+    """The overload that calling `op` reaches, where that does not depend on the arguments."""
+    if isinstance(op, _torch.OpOverloadPacket) and len(overloads := op.overloads()) == 1:
+        return getattr(op, overloads[0])
+    return op if isinstance(op, _torch.OpOverload) else None
+
+
+def is_custom_op(op: _torch.OpOverload) -> bool:
+    return op.namespace not in ("aten", "prim", "prims")
+
+
+def custom_op(wanted: object) -> _torch.OpOverload:
+    """From its definition, its name, or its entry in `torch.ops`."""
+    found = _op_named(wanted) if isinstance(wanted, str) else wanted
+    op = (
+        _torch.overload_of(found) if isinstance(found, _torch.CustomOpDef) else sole_overload(found)
+    )
+    if op is None or not is_custom_op(op):
+        raise GraphsplitError(
+            f"{_function_name(found)} is not a custom op, or has several overloads. Make one with "
+            "`@graphsplit.split_op` or `@torch.library.custom_op`, or name one overload."
+        )
+    return op
+
+
+@functools.cache
+def written_arguments(op: _torch.OpOverload) -> list[str]:
+    arguments = _torch.schema_of(op).arguments
+    names = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    # These ops do not declare that they fill their first argument, or update running statistics.
+    if op.namespace == "c10d" and op.overloadpacket.__name__.endswith("_"):
+        return [arguments[0].name]
+    return [*names, *_STATISTICS] if "batch_norm" in op.__name__ else names
+
+
+@functools.cache
+def _defaults(op: _torch.OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in _torch.schema_of(op).arguments}
+
+
+def named_arguments(op: _torch.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    defaults = _defaults(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def written_by(op: _torch.OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
+    if not (names := written_arguments(op)):
+        return []
+    given = named_arguments(op, args, kwargs)
+    if names[-2:] == _STATISTICS and not given.get("training"):
+        names = names[:-2]
+    return tensors_in([given.get(name) for name in names])
+
+
+def _is_method(function: Any) -> bool:
+    """Bound or not. Tensor's own methods are nodes of the graph, so they can be matched."""
+    if not inspect.isfunction(function) or getattr(Tensor, function.__name__, None) is function:
+        return inspect.ismethod(function)
+    owner = function.__qualname__.rpartition(".")[0]
+    takes_self = [*inspect.signature(function).parameters][:1] == ["self"]
+    return takes_self and bool(owner) and not owner.endswith("<locals>")
+
+
+def _find_op(name: str) -> Any:
+    namespace, separator, rest = name.partition("::")
+    if not separator:
+        return None
+    try:
+        op = functools.reduce(getattr, [namespace, *rest.split(".")], torch.ops)
+    except (AttributeError, RuntimeError):
+        return None
+    return op if isinstance(op, _torch.OpOverload | _torch.OpOverloadPacket) else None
+
+
+def _op_named(name: str) -> Any:
+    op = _find_op(name)
+    if op is None:
+        known = _torch.registered_op_names()
+        dotted = name.removeprefix("torch.ops.").replace(".", "::", 1)
+        meant = [full for full in known if full == dotted or full.endswith(f"::{name}")]
+        hint = f" Did you mean {meant[0]!r}?" if meant else suggest(name, known)
+        raise GraphsplitError(
+            f"no op is named {name!r}.{hint} "
+            'Names have the form "namespace::op", and the op must be registered first.'
+        )
+    return op
+
+
+def aten_name(function: Any) -> str | None:
+    """The op that one of torch's C bindings stands for."""
+    is_method = inspect.ismethoddescriptor(function) and issubclass(
+        Tensor, getattr(function, "__objclass__", type)
+    )
+    is_function = inspect.isbuiltin(function) and (function.__module__ or "").startswith("torch")
+    if (is_method or is_function) and _find_op(name := f"aten::{function.__name__}") is not None:
+        return name
+    return None
+
+
+def _function_name(function: Any) -> str:
+    named = function if hasattr(function, "__name__") else type(function)
+    return f"{getattr(named, '__module__', None) or 'torch'}.{named.__name__}"

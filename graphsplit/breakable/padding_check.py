@@ -1,0 +1,240 @@
+"""The padding check: run the model once on fake tensors with a symbolic token count."""
+
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.base.contents import Tracked
+from graphsplit.base.source import calling_line, source_of_stack
+from graphsplit.base.targets import Target
+from graphsplit.base.tensors import map_leaves, padded_layout, storage_ids, tensors_in
+from graphsplit.breakable.deferring.fuser import Fuser, Sites
+from graphsplit.breakable.deferring.traces import Traces
+from graphsplit.breakable.faking import Faking
+from graphsplit.breakable.points import SplitPoints, flat_arguments, indexes_by_tensor
+from graphsplit.compiled import opaque
+from graphsplit.declarations.rehearsal import rehearse
+from graphsplit.errors import Reason, summary_of
+from graphsplit.fusing.notes import Notes
+from graphsplit.padding.rows import Cut, Rows
+from graphsplit.padding.rules import PICKS_ROWS, RowChecker
+from graphsplit.padding.symbols import (
+    MOVE_IT,
+    WRITES_TOKENS,
+    Guards,
+    Tokens,
+    UnpaddableError,
+    depends_on_count,
+)
+from graphsplit.watching import hazards
+from graphsplit.watching.diverting import Diversions, can_divert
+
+
+@dataclass(frozen=True)
+class PlannedCall:
+    target: Target | None
+    """None for `x[index]`."""
+    cuts: Mapping[int, Cut] | None
+    """By position among the flat arguments. None if the call can stay in its graph."""
+    results: Sequence[Rows | None]
+
+
+@dataclass(eq=False)
+class PaddingPlan:
+    guards: Guards
+    refusal: Reason | None = None
+    calls: list[PlannedCall] = field(default_factory=list)
+    outputs: list[Rows | None] = field(default_factory=list)
+    trusts_an_op: bool = False
+    notes: Notes = field(default_factory=Notes)
+    sites: Sites = field(default_factory=dict)
+    traces: Traces = field(default_factory=Traces)
+    novel_calls: int = 0
+    """After so many of the `calls`, each call of a custom op is like an earlier one."""
+
+
+def check_padding(
+    model: Callable[..., Any],
+    arguments: tuple[Any, Any],
+    token_dims: Mapping[int, int],
+    count: int,
+    points: SplitPoints,
+    fuser: Fuser,
+    track: Callable[[Any, Any], Tracked],
+) -> PaddingPlan:
+    """`token_dims` is by the id of a tensor. What the run changes of the tracked is put back."""
+    mode = _torch.symbolic_mode()
+    size = _torch.new_size(mode, count)
+    tracer = _Tracer(Tokens([size.node.expr]), mode, points)
+    plan = PaddingPlan(Guards(()), calls=tracer.calls)
+    fuser = replace(fuser, traces=Traces(mode))
+    inputs: dict[int, Tensor] = {}
+
+    def stand_in(leaf: Any) -> Any:
+        if id(leaf) in token_dims and id(leaf) not in inputs:
+            layout = padded_layout(leaf, token_dims[id(leaf)], size)
+            inputs[id(leaf)] = torch.empty_strided(*layout, dtype=leaf.dtype, device=leaf.device)
+        return inputs.get(id(leaf), leaf)
+
+    with torch.inference_mode(), _torch.fake_execution(mode):
+        args, kwargs = map_leaves(stand_in, arguments)
+    before = track(args, kwargs)
+    try:
+        with torch.inference_mode(), _torch.fake_execution(mode):
+            output = tracer.run(fuser.around(model), args, kwargs)
+        if storage_ids(list(inputs.values())) & tracer.faking.written:
+            raise UnpaddableError(*WRITES_TOKENS)
+        if changed := before.first_change():
+            raise UnpaddableError(f"it changes `{changed}`.", "keep state in tensors.")
+        plan.outputs = _rows_of(output, tracer.tokens, before.ids)
+    except UnpaddableError as error:
+        tracer.problem = tracer.problem or error
+    except Exception as error:
+        tracer.problem = tracer.problem or UnpaddableError(
+            f"it could not be checked on fake tensors, where it raised {summary_of(error)}",
+            f"give each op a fake function, or {MOVE_IT}",
+            source_of_stack(traceback.extract_tb(error.__traceback__)),
+        )
+    finally:
+        before.restore()
+
+    guards = tracer.guards()
+    plan.refusal = tracer.problem.reason if tracer.problem else None
+    plan.trusts_an_op, plan.novel_calls = tracer.trusts_an_op, tracer.count_novel_calls()
+    plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
+    if size.node.expr.is_number:  # Any other count would fare the same.
+        plan.refusal = depends_on_count(guards[-1][1] if guards else None)
+    else:
+        plan.guards = Guards(tracer.tokens.symbols, guards, tracer.limits)
+    return plan
+
+
+def _rows_of(result: Any, tokens: Tokens, existing: Collection[int]) -> list[Rows | None]:
+    found = Tracked({"result": result}, opaque=existing)
+    if any(tokens.are_in(e.value) for e in found.entries if not tensors_in(e.value)):
+        raise UnpaddableError("the token count is returned.", "read it from a tensor's shape.")
+    return [*map(tokens.rows, found.tensors)]
+
+
+class _Tracer(RowChecker):
+    def __init__(self, tokens: Tokens, mode: _torch.FakeTensorMode, points: SplitPoints) -> None:
+        super().__init__(tokens)
+        self.calls: list[PlannedCall] = []
+        self.faking = Faking(mode)
+        self._mode, self._points = mode, points
+        self._in_body = False
+        self._novel_calls = self._custom_calls = 0
+        self._guard_lines: dict[int, str | None] = {}
+
+    def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        scope = hazards.Scope(capturing=False, claims_capturing=True)
+        with hazards.guarding(), hazards.inside(scope), Diversions() as diversions:
+            self._points.divert_functions(diversions, self._on_split_point)
+            diversions.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
+            with self.faking.seeing_ops(), self.seeing_all():
+                output = model(*args, **kwargs)
+        for reason in scope.found:
+            raise UnpaddableError(reason.cause, MOVE_IT, reason.source)
+        return output
+
+    def count_novel_calls(self) -> int:
+        """Up to the call that is under way or comes next, if anything is new since the last."""
+        if self._custom_calls != len(self.faking.custom_calls):
+            self._custom_calls = len(self.faking.custom_calls)
+            self._novel_calls = len(self.calls) + 1
+        return self._novel_calls
+
+    def guards(self) -> list[tuple[Any, str | None]]:
+        found = enumerate(_torch.size_guards(self._mode))
+        return [(guard, self._guard_lines.get(index, line)) for index, (guard, line) in found]
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if target := self._points.called_by(function):
+            return self._on_split_point(target, function, args, kwargs)
+        guards, picked = _torch.guard_count(self._mode), self.picked_rows
+        result = function(*args, **kwargs)
+        for index in range(guards, _torch.guard_count(self._mode)):
+            self._guard_lines[index] = calling_line()
+        if indexes_by_tensor(function, args):
+            self._note_call(
+                None, args, kwargs, result, set() if self.picked_rows > picked else None
+            )
+        elif self.picked_rows > picked:
+            self.refuse(UnpaddableError(*PICKS_ROWS))
+        return result
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if target := self._points.run_by(op):
+            return self._on_split_point(target, op, args, kwargs)
+        if self._points.has_aten_ops and op.namespace == "aten" and _torch.is_composite(op):
+            with self.seeing_ops():  # One of the ops that it runs may be a split point.
+                return op.decompose(*args, **kwargs)
+        return super().on_op(op, args, kwargs)
+
+    def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._in_body:
+            return function(*args, **kwargs)
+        written, self.faking.written, self._in_body = self.faking.written, set(), True
+        try:
+            with self.unseen(), hazards.inside(None):
+                args, kwargs = map_leaves(self.faking.fake, (args, kwargs))
+                if can_divert(target.function):
+                    result = self._rehearse(target, function, args, kwargs)
+                else:
+                    result = function(*args, **kwargs)
+                self._note_call(target, args, kwargs, result, self.faking.written)
+        finally:
+            self.faking.written, self._in_body = self.faking.written | written, False
+        return result
+
+    def _rehearse(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return rehearse(opaque.fakes.get(target, function), args, kwargs, self._mode)
+        except ValueError as error:
+            fix = "give `graphsplit.split_at` a `fake` for it."
+            cause = f"the results of {target.name} are not known: {error}."
+            raise UnpaddableError(cause, fix, calling_line()) from None
+
+    def _note_call(
+        self, target: Target | None, args: Any, kwargs: Any, result: Any, written: set[int] | None
+    ) -> None:
+        """`written` is None for a call that can stay in its graph."""
+        if target is not None and target.function is not None:
+            self.faking.custom_calls.add(object())  # Its body has not been seen.
+        self.count_novel_calls()
+        if written is None:
+            self.calls.append(PlannedCall(target, None, ()))
+            return
+        try:
+            with self.unseen():
+                cuts = self._cuts(flat_arguments(args, kwargs), result, written)
+                self.calls.append(PlannedCall(target, cuts, _rows_of(result, self.tokens, ())))
+        except UnpaddableError as error:
+            self.refuse(error)
+
+    def _cuts(self, flat: list[Any], result: Any, written: set[int]) -> dict[int, Cut]:
+        given, ids = storage_ids(flat), set(map(id, flat))
+        returned = [t for t in tensors_in(result) if storage_ids(t) & given]
+        if any(self.tokens.are_in(tensor) and id(tensor) not in ids for tensor in returned):
+            raise UnpaddableError("it returns a view of its argument.", "return a clone.")
+        cuts = {}
+        for position, leaf in enumerate(flat):
+            is_written = bool(storage_ids(leaf) & (written | storage_ids(returned)))
+            if cut := self.tokens.cut(leaf, written=is_written):
+                cuts[position] = cut
+            elif not isinstance(leaf, Tensor | torch.nn.Module) and self._hides_tokens(leaf):
+                raise UnpaddableError(
+                    f"a {type(leaf).__name__} argument has rows for each token inside it.",
+                    "pass its tensors directly, or in tuples, lists and dicts.",
+                )
+        return cuts
+
+    def _hides_tokens(self, value: Any) -> bool:
+        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+        parts = [value, cells, getattr(value, "args", None), getattr(value, "keywords", None)]
+        return any(self.tokens.are_in(entry.value) for entry in Tracked({"": parts}).entries)

@@ -1,0 +1,96 @@
+"""Compile a program's pieces with Inductor, once for each distinct piece not in the cache."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit._torch.inductor import Artifact, compile_with_inductor
+from graphsplit.base.counters import totals
+from graphsplit.compiled.caching import NotStorableError
+from graphsplit.compiled.caching.pieces import PieceCache
+from graphsplit.compiled.programs.program import Program
+from graphsplit.compiled.programs.steps import Piece
+
+
+@dataclass(frozen=True)
+class Code:
+    function: Callable[..., Any]
+    artifact: Artifact
+    was_cached: bool
+    seconds: float
+    not_stored: str | None
+    """Why it cannot be in the cache."""
+
+
+def compile_pieces(
+    program: Program, cache: PieceCache, tell: Callable[[int, Code], None]
+) -> dict[int, Code]:
+    """By `code_numbers`. Must run inside the backend call, while Dynamo still collects guards."""
+    codes: dict[int, Code] = {}
+    numbers = program.code_numbers
+    for piece in program.pieces:
+        if not piece.compilable:
+            continue
+        number = numbers[piece.fingerprint]
+        is_new = number not in codes
+        if is_new:
+            with torch.set_grad_enabled(program.needs_grad and torch.is_grad_enabled()):
+                codes[number] = _code_for(piece, cache)
+            tell(number, codes[number])
+        piece.compiled = codes[number].function
+        if is_new and not codes[number].was_cached:
+            totals.compiles += 1
+        else:
+            totals.cache_hits += 1
+    return codes
+
+
+def _code_for(piece: Piece, cache: PieceCache) -> Code:
+    start, name, not_stored = time.perf_counter(), None, None
+    with _torch.backend_fake_mode():
+        placeholders = piece.module.graph.find_nodes(op="placeholder")
+        inputs = [_example(node.meta["example_value"]) for node in placeholders]
+    try:
+        if torch.is_grad_enabled():
+            raise NotStorableError("it needs gradients")
+        name = cache.name_of(piece)
+    except NotStorableError as error:
+        not_stored = str(error)
+    if name and (found := cache.load(name, inputs)):
+        return Code(*found, True, time.perf_counter() - start, None)
+    function, artifact = compile_with_inductor(_own_copy(piece), inputs, name)
+    try:
+        if name:
+            cache.save(name, artifact)
+    except NotStorableError as error:
+        not_stored = str(error)
+    return Code(function, artifact, False, time.perf_counter() - start, not_stored)
+
+
+def _own_copy(piece: Piece) -> fx.GraphModule:
+    """Inductor edits the module that it is given, and the piece still needs its own."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(piece.module.graph, {}))
+    for node in graph.nodes:
+        # Inductor cannot trace through inference mode. Compiled code is past its checks anyway.
+        if "function" in node.meta:
+            node.target = replace(node.meta["modes"], inference=None).around(node.meta["function"])
+    return fx.GraphModule(piece.module, graph)
+
+
+def _example(traced: Any) -> Any:
+    """The traced layout in memory of its own, so that no offset or alias is compiled in."""
+    if not isinstance(traced, Tensor):
+        return traced
+    return torch.empty_strided(
+        traced.shape,
+        traced.stride(),
+        dtype=traced.dtype,
+        device=traced.device,
+        requires_grad=traced.requires_grad,
+    )

@@ -1,0 +1,166 @@
+"""Rewrites that keep a graph's meaning, and leave only tensors and numbers to cross a cut."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.base.nodes import (
+    UnsplittableError,
+    calls,
+    input_values,
+    name_of,
+    replace_uses,
+    run_on_fakes,
+    unpacked_from,
+    value_of,
+)
+from graphsplit.base.tensors import tensors_in
+
+_HAVE_A_VIEW_FORM = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
+_CHANGE_METADATA = {"as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_"}
+
+
+def _add_before(
+    place: fx.Node, like: fx.Node, target: Any, args: tuple[Any, ...], value: Any
+) -> fx.Node:
+    with place.graph.inserting_before(place):
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        node = place.graph.create_node(kind, target, args)
+    node.meta = {key: like.meta.get(key) for key in ("modes", "stack_trace")}
+    node.meta["example_value"] = value
+    return node
+
+
+def reshape_out_of_place(graph: fx.Graph) -> None:
+    """Turn `x.unsqueeze_(0)` into a view, so that each node has one shape for good."""
+    reshaped = set()
+    for node in calls(graph):
+        name = name_of(node).partition(".")[0]
+        if name in _HAVE_A_VIEW_FORM and node.op == "call_method":
+            reshaped.add(id(value_of(node)))
+        elif name in _HAVE_A_VIEW_FORM | _CHANGE_METADATA:
+            raise _changes_metadata(node)
+
+    # Dynamo gave all names of such a tensor one fake value, which has its last shape.
+    newest: dict[int, fx.Node] = {}
+    tensor_of: dict[fx.Node, int] = {}
+    for node in graph.nodes if reshaped else ():
+        node.args, node.kwargs = fx.map_arg(
+            (node.args, node.kwargs),
+            lambda arg: newest[tensor_of[arg]] if arg in tensor_of else arg,
+        )
+        shared = value_of(node)
+        if id(shared) not in reshaped:
+            continue
+        producer = unpacked_from(node) or node
+        if "modes" not in node.meta or "opaque_call" in producer.meta:
+            raise _changes_metadata(node)
+        if node.target in _HAVE_A_VIEW_FORM:
+            node.target = name_of(node).removesuffix("_")
+        fresh = run_on_fakes(producer)
+        if producer is not node:
+            fresh = fresh[node.args[1]]
+        with torch.enable_grad():
+            restored = shared.as_strided(fresh.shape, fresh.stride(), fresh.storage_offset())
+        if producer is not node:
+            producer.meta["example_value"] = [
+                restored if item is shared else item for item in value_of(producer)
+            ]
+        node.meta["example_value"] = restored
+        tensor_of[node], newest[id(shared)] = id(shared), node
+
+
+def _changes_metadata(node: fx.Node) -> UnsplittableError:
+    return UnsplittableError(
+        node,
+        "a tensor's shape or autograd state is changed in place.",
+        "use the form of the op that returns a new tensor.",
+    )
+
+
+def fix_floats(graph: fx.Graph) -> None:
+    """Guard on each float argument and make it a constant: a graph would freeze it anyway."""
+    for placeholder in filter(_torch.is_wrapped_float, graph.find_nodes(op="placeholder")):
+        for read in [user for user in placeholder.users if user.target == "item"]:
+            replace_uses(read, float(value_of(read)))
+            graph.erase_node(read)
+
+
+def unpack_sizes(graph: fx.Graph) -> None:
+    """Read sizes one by one, and from the graph's inputs where possible, not from a tensor."""
+    size_inputs = {
+        value_of(node).node.expr: node
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(value_of(node), torch.SymInt)
+    }
+
+    def known(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        return int(size.node.expr) if size.node.expr.is_number else size_inputs.get(size.node.expr)
+
+    for node in list(calls(graph)):
+        name = node.args[1] if node.target is getattr else name_of(node)
+        if name not in ("size", "shape", "stride", "numel", "sym_size.int", "sym_stride.int"):
+            continue
+        if not tensors_in(input_values(node)):
+            continue
+        value = value_of(node)
+        if isinstance(value, tuple):
+            method = "stride" if name == "stride" else "size"
+            sizes = [
+                _add_before(node, node, method, (node.args[0], dim), size)
+                if known(size) is None
+                else known(size)
+                for dim, size in enumerate(value)
+            ]
+            replace_uses(node, _add_before(node, node, type(value), (sizes,), value))
+        elif known(value) is not None:
+            replace_uses(node, known(value))
+        else:
+            continue
+        graph.erase_node(node)
+
+
+def unpack_results(graph: fx.Graph) -> None:
+    """Take each tuple or list of results apart right where it is made."""
+    for node in calls(graph):
+        value = value_of(node)
+        if not isinstance(value, tuple | list) or not tensors_in([value, input_values(node)]):
+            continue
+        users, following = list(node.users), node.next
+        items = [
+            None
+            if item is None
+            else _add_before(following, node, operator.getitem, (node, index), item)
+            for index, item in enumerate(value)
+        ]
+        whole = items if isinstance(value, list) else tuple(items)
+        for user in users:
+            if unpacked_from(user) is node:
+                item = items[user.args[1]]  # type: ignore[index]
+                if item is not None and isinstance(value_of(user), Tensor):
+                    item.meta["example_value"] = value_of(user)
+                replace_uses(user, item)
+                graph.erase_node(user)
+            else:
+                replace_uses(node, whole, [user])
+
+
+def use_written_tensors(graph: fx.Graph, written: set[int]) -> None:
+    """Where an op hands back its own argument, as `x.add_(1)` does, go on using the argument."""
+    for node in calls(graph):
+        value = value_of(node)
+        if not isinstance(value, Tensor) or _torch.storage_id(value) not in written:
+            continue
+        producer = node
+        while container := unpacked_from(producer):
+            producer = container
+        for argument in producer.all_input_nodes:
+            if value_of(argument) is value:
+                node.replace_all_uses_with(argument)
+                node.meta["returns_argument"] = True
+                break

@@ -1,0 +1,141 @@
+"""Cut an FX graph at its split points. The graph that is passed in is left as it was.
+
+Steps keep program order, so in-place writes land as they do in eager mode.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.base.nodes import calls, copy_graph, symbols_in, value_of
+from graphsplit.base.targets import Target
+from graphsplit.base.tensors import storage_ids, tensors_in
+from graphsplit.compiled.programs.program import Program
+from graphsplit.compiled.splitting import rewrites
+from graphsplit.compiled.splitting.grouping import StepBuilder
+from graphsplit.compiled.splitting.regions import annotate_modes
+from graphsplit.compiled.splitting.roles import assign_roles
+from graphsplit.compiled.splitting.tokens import plan_padding
+from graphsplit.compiled.splitting.vetting import vet
+from graphsplit.fusing.discovery import Passes
+from graphsplit.fusing.rewriting import run_passes
+from graphsplit.watching.effects import Effects, effects_of
+
+
+def split_graph(
+    module: fx.GraphModule,
+    targets: Mapping[Hashable, Target],
+    *,
+    passes: Passes | None = None,
+    folds_constants: bool = True,
+    token_dims: Mapping[str | int, int] | None = None,
+) -> Program:
+    """Raises UnsplittableError for a graph that is only safe to run as it is.
+
+    With `token_dims`, even empty ones, the program also says whether and how it can be padded.
+    """
+    graph = copy_graph(module)
+    constants = _lift_tensor_attributes(graph)
+    needs_grad, grad_at_exit = annotate_modes(graph)
+    vet(graph)
+
+    rewrites.fix_floats(graph)
+    rewrites.reshape_out_of_place(graph)
+    rewrites.unpack_sizes(graph)
+    rewrites.unpack_results(graph)
+    composites = any(target.is_aten_op for target in targets.values())
+    examined = functools.cache(functools.partial(effects_of, composites=composites))
+    notes = run_passes(passes or {}, graph, examined, targets)
+    effects = {node: examined(node) for node in calls(graph)}
+    written = set().union(*(effect.writes for effect in effects.values()))
+    rewrites.use_written_tensors(graph, written)
+    _drop_unused(graph, effects, targets)
+
+    inputs = graph.find_nodes(op="placeholder")
+    sizes = [value_of(node) for node in inputs if isinstance(value_of(node), torch.SymInt)]
+    known_symbols = symbols_in([size for size in sizes if size.node.expr.is_Symbol])
+    device = _main_device(graph)
+    verdicts = assign_roles(
+        graph, effects, targets, device, known_symbols, folds_constants=folds_constants
+    )
+
+    def inputs_where(test: Any) -> tuple[int, ...]:
+        return tuple(index for index, node in enumerate(inputs) if test(node, value_of(node)))
+
+    written_inputs = inputs_where(lambda _, value: storage_ids(value) & written)
+    parameters = inputs_where(lambda _, value: isinstance(value, torch.nn.Parameter))
+    state = inputs_where(lambda node, _: _torch.is_module_state(node) or "attribute" in node.meta)
+    bound = tuple(sorted({*written_inputs, *parameters, *state}))
+    tokens = None
+    if token_dims is not None and not needs_grad:
+        tokens = plan_padding(graph, verdicts, effects, bound, token_dims)
+    builder = StepBuilder(graph, verdicts, effects, written, known_symbols, needs_grad)
+    steps, results, output_views, outputs = builder.build()
+    integers = inputs_where(lambda _, value: isinstance(value, torch.SymInt))
+    keyed = inputs_where(
+        lambda _, value: isinstance(value, torch.SymInt) and symbols_in(value) & builder.symbols
+    )
+    return Program(
+        steps=steps,
+        results=results,
+        output_views=output_views,
+        outputs=outputs,
+        slot_count=builder.slot_count,
+        constants=constants,
+        sizes={index: value_of(inputs[index]).node.expr for index in keyed},
+        bound=bound,
+        written=written_inputs,
+        parameters=parameters,
+        device=device,
+        needs_grad=needs_grad,
+        grad_at_exit=grad_at_exit,
+        matched=frozenset(
+            targets[key] for effect in effects.values() for key in effect.keys if key in targets
+        ),
+        integers={index: value_of(inputs[index]).node.expr for index in integers},
+        tokens=tokens,
+        result_rows=builder.result_rows,
+        notes=notes,
+        graph=graph,
+    )
+
+
+def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:
+    """Make the tensors that the graph holds its last inputs, so that they are checked too."""
+    tensors = []
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(node.meta["attribute"], Tensor):
+            with graph.inserting_before(graph.output_node()):
+                lifted = graph.placeholder(node.name)
+            lifted.meta = node.meta
+            tensors.append(node.meta["attribute"])
+            node.replace_all_uses_with(lifted)
+            graph.erase_node(node)
+    first = next(iter(graph.nodes))
+    for placeholder in graph.find_nodes(op="placeholder"):
+        if placeholder is not first:
+            first.prepend(placeholder)
+        else:
+            first = first.next
+    return tuple(tensors)
+
+
+def _drop_unused(
+    graph: fx.Graph, effects: Mapping[fx.Node, Effects], targets: Mapping[Hashable, Target]
+) -> None:
+    for node in reversed(list(calls(graph))):
+        effect = effects[node]
+        # A call with no result is an assertion.
+        if node.users or not effect.pure or value_of(node) is None:
+            continue
+        if "returns_argument" not in node.meta and targets.keys().isdisjoint(effect.keys):
+            graph.erase_node(node)
+
+
+def _main_device(graph: fx.Graph) -> torch.device:
+    devices = [tensor.device for node in graph.nodes for tensor in tensors_in(value_of(node))]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -1,0 +1,96 @@
+"""What a call carries besides its arguments: metadata for op bodies, and its kind of graphs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from graphsplit.declarations.options import GRAPHS, Options
+from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.fusing.marks import catch_up
+from graphsplit.watching import hazards
+
+
+class MissingMetadataError(GraphsplitError, AttributeError):
+    """Also an AttributeError, so that `getattr(metadata, name, default)` works."""
+
+
+class Metadata(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise MissingMetadataError(
+            f"this call has no metadata named {name!r}.{suggest(name, vars(self))} "
+            f"Call the model inside `with graphsplit.metadata({name}=...):`."
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise GraphsplitError(
+            f"cannot set {name!r}: metadata is read-only. Use `with graphsplit.metadata(...):`, "
+            "or pass the value to the op as an argument."
+        )
+
+
+_NONE = Metadata()
+_current: ContextVar[Metadata] = ContextVar("metadata", default=_NONE)
+_graphs: ContextVar[str | None] = ContextVar("graphs", default=None)
+
+
+@contextmanager
+def metadata(**fields: Any) -> Iterator[None]:
+    """Give `fields` to the op bodies that run in this block, on this thread.
+
+    An inner block adds to the fields of the outer one.
+    """
+    catch_up("a change of metadata")
+    hazards.report("it sets metadata, which a replay would not do.", "set it around the call.")
+    scope = hazards.current_scope()
+    token = _current.set(Metadata(**(vars(_current.get()) | fields)))
+    frozen = scope and scope.metadata
+    if scope and frozen:  # A trial run goes on, and must be right.
+        scope.metadata = Metadata(**(vars(frozen) | fields))
+    try:
+        yield
+        catch_up("a change of metadata")
+    finally:
+        _current.reset(token)
+        if scope:
+            scope.metadata = frozen
+
+
+def current_metadata() -> Metadata:
+    """The fields of the enclosing `graphsplit.metadata(...)` block, as attributes."""
+    scope = hazards.current_scope()
+    if scope is not None:
+        if scope.metadata is not None:
+            return scope.metadata
+        hazards.report("it reads per-call metadata, which a CUDA graph would freeze.")
+    return _current.get()
+
+
+def metadata_fields() -> dict[str, Any]:
+    return vars(_current.get())
+
+
+def token_count() -> Tensor | None:
+    """For an op that is given padding rows: how many tokens are real, as a 0-d int32 tensor.
+
+    None wherever every row is real. See `graphsplit.allow_padding`.
+    """
+    scope = hazards.current_scope()
+    return scope.token_count if scope else None
+
+
+@contextmanager
+def use_graphs(graphs: str) -> Iterator[None]:
+    """Override the "graphs" option for the calls in this block, on this thread."""
+    token = _graphs.set(graphs if graphs in GRAPHS else Options.parse({"graphs": graphs}).graphs)
+    try:
+        yield
+    finally:
+        _graphs.reset(token)
+
+
+def graphs_for_call(options: Options) -> str:
+    return _graphs.get() or options.graphs

@@ -1,0 +1,70 @@
+"""`wrap`'s compiled mode: what it does around `torch.compile` with the backend."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from graphsplit import _torch
+from graphsplit._torch.frames import in_own_frame
+from graphsplit.base.holders import modules_in, state_of
+from graphsplit.compiled.splitting.tokens import TOKEN_DIM
+from graphsplit.padding.arguments import TokenArguments
+
+
+class Compiled:
+    def __init__(
+        self, model: Callable[..., Any], options: dict[str, Any], tokens: TokenArguments | None
+    ) -> None:
+        self._model, self._options, self._tokens = model, options, tokens
+        self._hooks_made = -1
+        self._hooks: set[int] | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks_made != RemovableHandle.next_id:
+            self._follow_hooks()
+        if self._tokens is None:
+            return self._compiled(*args, **kwargs)
+        with symbolic(self._tokens.candidates(args, kwargs)):
+            return self._compiled(*args, **kwargs)
+
+    def _follow_hooks(self) -> None:
+        """Dynamo misses a module's first hook. Having it guard against that slows every call."""
+        # Importing the backend imports Dynamo, which takes seconds.
+        from graphsplit.backend import compile_graph
+
+        hooks_made = RemovableHandle.next_id
+        hooks = {
+            hook
+            for value in state_of(self._model).values()
+            for root in modules_in(value)
+            for module in root.modules()
+            for table in _torch.module_tables(module)
+            if _torch.is_hook_table(module, table)
+            for hook in table
+        }
+        if self._hooks is None or not hooks <= self._hooks:
+            self._compiled = torch.compile(
+                in_own_frame(self._model),
+                backend=compile_graph,
+                options=self._options or None,
+            )
+        self._hooks, self._hooks_made = hooks, hooks_made
+
+
+@contextmanager
+def symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+    """The marks come off again, since they would affect the caller's other compilations."""
+    before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
+    for rank, (tensor, dim) in enumerate(token_dims):
+        setattr(tensor, TOKEN_DIM, (rank, dim))
+        _torch.mark_dynamic(tensor, dim)
+    try:
+        yield
+    finally:
+        for tensor, attributes in before:
+            for name in vars(tensor).keys() - attributes:
+                vars(tensor).pop(name, None)

@@ -1,0 +1,139 @@
+"""`epilogue`: name the op that does another op's work and a little more."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import fx
+
+from graphsplit import _torch
+from graphsplit.base.targets import custom_op, named_arguments, written_arguments
+from graphsplit.base.tensors import tensors_in
+from graphsplit.declarations import registry
+from graphsplit.errors import GraphsplitError, summary_of
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    op: _torch.OpOverload
+    fused: _torch.OpOverload
+    function: Callable[..., Any]
+    outline: fx.Graph
+    """The calls that `function` makes, without shapes. Its first input is the op's result."""
+    shared: Mapping[str, str]
+    """The name that `fused` has for each argument of `op`."""
+    operands: Sequence[str]
+    """The other arguments of `fused`, in the order in which `function` takes them."""
+
+    def fused_arguments(
+        self, args: Any, kwargs: Any, operands: Sequence[Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For the call of `fused` that stands for `op(*args, **kwargs)` and the epilogue."""
+        given = named_arguments(self.op, args, kwargs)
+        values = {theirs: given[ours] for ours, theirs in self.shared.items()}
+        values |= zip(self.operands, operands, strict=True)
+        declared = _torch.schema_of(self.fused).arguments
+        return (
+            tuple(values[a.name] for a in declared if not a.kwarg_only),
+            {a.name: values[a.name] for a in declared if a.kwarg_only},
+        )
+
+
+def epilogue(op: object, *, fused: object) -> Callable[[_Function], _Function]:
+    """Declare that `fused` computes `op`, and then the decorated function of its result.
+
+    The function takes that result and its other operands. `fused` takes the arguments of `op`, and
+    then those operands. Both are custom ops. A second declaration for `fused` replaces the first.
+    """
+    plain, whole = custom_op(op), custom_op(fused)
+    shared, operands = _paired_arguments(plain, whole)
+
+    def declare(function: _Function) -> _Function:
+        outline = _outline(function, plain, whole, operands)
+        registry.epilogues[whole.name()] = Epilogue(
+            plain, whole, function, outline, shared, operands
+        )
+        registry.forget_compiled()
+        return function
+
+    return declare
+
+
+def declared_epilogues() -> list[Epilogue]:
+    return list(registry.epilogues.values())
+
+
+def _paired_arguments(
+    op: _torch.OpOverload, fused: _torch.OpOverload
+) -> tuple[dict[str, str], list[str]]:
+    """By position, or else by name, which lets the operands precede arguments with defaults."""
+    ours, theirs = ({a.name: a.type for a in _torch.schema_of(x).arguments} for x in (op, fused))
+    readings = [
+        dict(zip(ours, names, strict=True))
+        for names in dict.fromkeys([(*ours,), (*theirs,)[: len(ours)]])
+        if [theirs.get(name) for name in names] == list(ours.values())
+    ]
+    if len(readings) > 1:
+        raise GraphsplitError(
+            f"by name, {fused.name()} takes the arguments of {op.name()} as {[*ours]}, but by "
+            f"position as {[*readings[1].values()]}. Give them the same names and put them first."
+        )
+    if op.name() == fused.name() or not readings:
+        raise GraphsplitError(
+            f"the fused op must be another op that takes the arguments of {op.name()}, and then "
+            f"the epilogue's operands.\n    op:    {_torch.schema_of(op)}\n"
+            f"    fused: {_torch.schema_of(fused)}"
+        )
+    (shared,) = readings
+    written = {shared[name] for name in written_arguments(op)}
+    if written != set(written_arguments(fused)):
+        raise GraphsplitError(
+            f"{fused.name()} must write to the same arguments as {op.name()}. Give it "
+            f"mutates_args={sorted(written)}."
+        )
+    return shared, [name for name in theirs if name not in shared.values()]
+
+
+def _outline(
+    function: Callable[..., Any],
+    op: _torch.OpOverload,
+    fused: _torch.OpOverload,
+    operands: Sequence[str],
+) -> fx.Graph:
+    names, results = ["result", *operands], len(_torch.schema_of(op).returns)
+    if not results:
+        raise GraphsplitError(f"{op.name()} returns nothing, so it can have no epilogue.")
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError as error:
+        raise GraphsplitError(
+            f"the epilogue for {fused.name()} must be a function of ({', '.join(names)}): {error}."
+        ) from None
+    tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
+    inputs: list[Any] = [tracer.create_proxy("placeholder", name, (), {}) for name in names]
+    if results > 1:
+        inputs[0] = tuple(inputs[0][index] for index in range(results))
+    try:
+        output = tracer.graph.output(tracer.create_arg(function(*inputs)))
+        if tensors_in([(node.args, node.kwargs) for node in tracer.graph.nodes]):
+            raise ValueError("it uses a tensor that is not among its arguments")
+    except Exception as error:
+        raise GraphsplitError(
+            f"the epilogue for {fused.name()} cannot be traced ({summary_of(error)}). Write it as "
+            "torch calls on its arguments, with no branch or loop on them and no other tensors."
+        ) from error
+    placeholders = tracer.graph.find_nodes(op="placeholder")
+    needed = {output}
+    for node in reversed(tracer.graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    if unused := [name for name, x in zip(names, placeholders, strict=True) if x not in needed]:
+        raise GraphsplitError(
+            f"what the epilogue for {fused.name()} returns does not depend on its argument "
+            f"{unused[0]!r}. Use it, and go on with what each in-place call returns; or take it "
+            "out of the epilogue and the fused op."
+        )
+    return tracer.graph

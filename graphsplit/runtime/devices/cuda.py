@@ -1,0 +1,181 @@
+"""CUDA graphs."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.runtime.devices.interface import Capture, Device, Pool, Replay
+from graphsplit.runtime.devices.streams import SideStreams
+from graphsplit.watching import hazards
+
+
+@contextmanager
+def _on_warning(text: str, handle: Callable[[], Any]) -> Iterator[None]:
+    """Call `handle` in place of showing the warnings that contain `text`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", f".*{text}")
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        show = warnings.showwarning
+
+        def intercept(message: Any, *args: Any, **kwargs: Any) -> None:
+            if text in str(message):
+                handle()
+            else:
+                show(message, *args, **kwargs)
+
+        warnings.showwarning = intercept
+        yield
+
+
+@contextmanager
+def _sync_debug_mode(mode: str) -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+class CudaDevice(Device):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        # torch hands out its streams in turn. High-priority ones are the least likely to be shared.
+        self._capture_stream = torch.cuda.Stream(device, priority=-1)
+        self._workspace_pool = torch.cuda.graph_pool_handle()
+        self._last_stream = torch.cuda.current_stream(device)
+
+    def _begin_turn(self) -> bool:
+        if _torch.is_stream_capturing():
+            return False
+        if _torch.current_stream_id(self.device.index) != self._last_stream.stream_id:
+            stream = torch.cuda.current_stream(self.device)
+            stream.wait_stream(self._last_stream)
+            self._last_stream = stream
+        return True
+
+    @contextmanager
+    def reporting_syncs(self) -> Iterator[None]:
+        report = functools.partial(hazards.report, hazards.HOST_SYNC)
+        with _on_warning("called a synchronizing CUDA operation", report), _sync_debug_mode("warn"):
+            yield
+
+    @contextmanager
+    def on_capture_stream(self) -> Iterator[None]:
+        current = torch.cuda.current_stream(self.device)
+        self._capture_stream.wait_stream(current)
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._capture_stream):
+                yield
+        finally:
+            current.wait_stream(self._capture_stream)
+
+    def prepare_blas(self) -> None:
+        """Have cuBLAS make its workspaces in memory that is never given back.
+
+        torch caches them by stream and frees them at will, while graphs keep their addresses.
+        """
+        with self.on_capture_stream():
+            matrix = torch.ones(16, 16, device=self.device)
+            product = torch.empty_like(matrix)
+            with _torch.allocating_in_pool(self.device.index, self._workspace_pool, release=False):
+                torch.mm(matrix, matrix, out=product)
+                torch.addmm(matrix[0], matrix, matrix, out=product)
+
+    def _new_pool(self) -> Pool:
+        return CudaPool(self)
+
+    def _is_usable(self, pool: Pool) -> bool:
+        return isinstance(pool, CudaPool) and not pool.spoiled
+
+
+class CudaPool(Pool):
+    def __init__(self, device: CudaDevice) -> None:
+        self.device = device
+        self.handle = torch.cuda.graph_pool_handle()
+        self.spoiled = False
+        # torch frees a pool with its last graph. Its RNG state must not be an inference tensor.
+        with torch.inference_mode(False):
+            self._keeper = CudaCapture(self)
+            self._keeper.begin()
+            self._keeper.end()
+
+    def size(self) -> int:
+        segments = torch.cuda.memory_snapshot()
+        return sum(s["total_size"] for s in segments if (*s["segment_pool_id"],) == self.handle)
+
+    def capture(self, keep: Callable[[Any], Any]) -> Capture:
+        self.device.prepare_blas()
+        return CudaCapture(self)
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        # The allocator reuses a block only on the stream that it was made on.
+        index = self.device.device.index
+        with self.device.on_capture_stream(), _torch.allocating_in_pool(index, self.handle):
+            yield
+
+    def _owner_of(self, tensor: Tensor) -> object:
+        return None
+
+
+class CudaCapture(Capture):
+    def __init__(self, pool: CudaPool) -> None:
+        # The pool holds one of these, and must not wait for the garbage collector.
+        self._pool = weakref.proxy(pool)
+        self._streams = SideStreams(pool.device.device)
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        with ExitStack() as stack:
+            stack.enter_context(self._pool.device.on_capture_stream())
+            self._graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+            self._on_capture_stream = stack.pop_all()
+        self._streams.fork()
+
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        self._streams.note_current()
+
+    def end(self) -> Replay | None:
+        if not self._close():
+            return None
+        self._graph.replay()
+        return self._graph.replay
+
+    def abort(self) -> None:
+        with suppress(RuntimeError):
+            self._close()
+
+    def _close(self) -> bool:
+        """Returns whether the graph holds any work."""
+        empty: list[bool] = []
+        with (
+            self._on_capture_stream,
+            _on_warning("The CUDA Graph is empty", lambda: empty.append(True)),
+        ):
+            try:
+                self._streams.join()
+            finally:
+                self._end_capture()
+        return not empty
+
+    def _end_capture(self) -> None:
+        try:
+            self._graph.capture_end()
+        except RuntimeError:
+            # CUDA gave up on the capture, and torch then skips its own cleaning up.
+            self._pool.spoiled = True
+            with suppress(RuntimeError):
+                _torch.stop_allocating_in_pool(self._pool.device.device.index, self._pool.handle)
+            # Only a capture that ends well takes the random generator out of capture mode.
+            blank = torch.cuda.CUDAGraph()
+            blank.capture_begin(capture_error_mode="thread_local")
+            blank.capture_end()
+            raise

@@ -1,0 +1,90 @@
+"""Graphs without a GPU, with the semantics that make CUDA graphs go wrong.
+
+A replay runs the recorded calls on the addresses of their capture, under the metadata of their
+capture, and writes to the addresses that they wrote to then. Allocator reuse and streams are not
+modelled.
+"""
+
+import contextvars
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit.base.global_modes import Modes
+from graphsplit.base.tensors import copy_into, leaves, map_leaves, storage_address, tensors_in
+from graphsplit.runtime.devices.interface import Capture, Device, Pool, Replay
+from graphsplit.watching.watcher import watching_custom_ops
+
+
+class SimulatedCapture(Capture):
+    def __init__(self, keep: Callable[[Any], Any]) -> None:
+        self._keep = keep
+        self._callers_modes = Modes.current()
+
+    def begin(self) -> None:
+        self._calls: list[Replay] = []
+
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        given = set(map(storage_address, tensors_in((args, kwargs))))
+        targets = [
+            self._keep(leaf)
+            if isinstance(leaf, Tensor) and storage_address(leaf) not in given
+            else None
+            for leaf in leaves(result)
+        ]
+        args, kwargs = map_leaves(self._keep, (args, kwargs))
+        context = contextvars.copy_context()
+        function = Modes.current().since(self._callers_modes).around(function)
+
+        def repeat() -> None:
+            results = leaves(context.run(function, *args, **kwargs))
+            for target, new in zip(targets, results, strict=True):
+                if target is not None:
+                    copy_into(target, new)
+                elif isinstance(new, torch.ScriptObject):
+                    _finish_collective(new)
+
+        self._calls.append(repeat)
+
+    def end(self) -> Replay | None:
+        calls = self._calls
+
+        def replay() -> None:
+            for call in calls:
+                call()
+
+        return replay if calls else None
+
+    def abort(self) -> None:
+        pass
+
+
+def _finish_collective(result: torch.ScriptObject) -> None:
+    """The model's own wait is no op, so it was not recorded. A CUDA graph would hold it."""
+    work = None
+    with suppress(AttributeError, RuntimeError):  # Another kind of object.
+        work = torch.distributed.Work.unbox(result)
+    if work is not None:
+        work.wait()
+
+
+class SimulatedPool(Pool):
+    def capture(self, keep: Callable[[Any], Any]) -> Capture:
+        return SimulatedCapture(keep)
+
+    def allocating(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _owner_of(self, tensor: Tensor) -> object:
+        return tensor.untyped_storage()
+
+
+class SimulatedDevice(Device):
+    def _new_pool(self) -> Pool:
+        return SimulatedPool()
+
+    def reporting_syncs(self) -> AbstractContextManager[Any]:
+        return watching_custom_ops(self.device)

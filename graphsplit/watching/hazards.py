@@ -1,0 +1,160 @@
+"""Notice code that a graph would freeze or could not hold.
+
+Whatever is unsafe to capture reports itself here. That does nothing unless the code is on its way
+into a graph: in a trial run it is noted, and in a capture it raises before CUDA sees it.
+"""
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.base.source import source_of_stack
+from graphsplit.errors import CaptureError, Reason
+from graphsplit.watching.diverting import Diversions
+
+MAKE_SPLIT_OP = (
+    "move this code into a function marked with `@graphsplit.split_op`, or name the op that it "
+    'belongs to in the "split_ops" option.'
+)
+KEEP_OUT_OF_FULL_GRAPHS = (
+    "keep this work on the device, or declare the split op with `capturable=False`. Until then, "
+    "such calls get piecewise graphs."
+)
+_KEEP_IN_TENSORS = (
+    "keep the state in tensors that are allocated once and updated in place. A transformers "
+    "`StaticCache` does, after its `early_initialization` and if it has no sliding window."
+)
+_WARM_IT_UP = "have the first call of each shape reach it too, or " + MAKE_SPLIT_OP
+
+HOST_SYNC = "it waits for the device, which a CUDA graph cannot do."
+DATA_DEPENDENT = "a size here depends on the values in a tensor."
+UPLOAD = "it copies Python data to the device.", "use torch.full, or a buffer."
+GRADIENTS = Reason(
+    "gradients are enabled, and graphs are for inference only.",
+    'call the model under `torch.no_grad()`, or set the "graphs" option to "none".',
+)
+LEAVES_MODE = Reason("it leaves a global mode changed.", "use a `with` block for the mode.")
+REACHES_OUTSIDE = (
+    "as_strided can reach outside an input, where a copy of it has nothing.",
+    "use view, unfold or slicing.",
+)
+_COMPILE = "a nested `torch.compile` first fired during the capture."
+_AUTOTUNE = "a kernel's autotuning first fired during the capture."
+
+_AUTOTUNERS = (os.path.join("_inductor", "runtime"), os.path.join("triton", "runtime", "autotuner"))
+_WAITS = (
+    *(torch.cuda.synchronize, torch.cuda.Stream.synchronize, torch.cuda.Event.synchronize),
+    *(torch.accelerator.synchronize, torch.cpu.synchronize),
+)
+
+
+@dataclass(eq=False)
+class Scope:
+    """What code inside the graphs of one call can see, and what it has reported."""
+
+    capturing: bool
+    claims_capturing: bool
+    """What `torch.cuda.is_current_stream_capturing` says. Libraries skip their syncs on it."""
+    found: list[Reason] = field(default_factory=list)
+    metadata: Any = None
+    """Set in a full graph only."""
+    token_count: Tensor | None = None
+
+    def note(self, reason: Reason) -> None:
+        self.found.append(reason)
+        if self.capturing:
+            raise CaptureError(reason)
+
+    def note_change(self, path: str) -> None:
+        """It goes first: such a call has other hazards too, which follow from it."""
+        self.note(Reason(f"it changes `{path}`, which a replay would not do.", _KEEP_IN_TENSORS))
+        self.found.insert(0, self.found.pop())
+
+
+@dataclass(frozen=True)
+class _Place:
+    scope: Scope
+    source: str | None
+    fix: str
+    depth: int
+
+
+_place: ContextVar[_Place | None] = ContextVar("place", default=None)
+
+
+def on_another_device(found: torch.device, wanted: torch.device) -> tuple[str, str]:
+    return f"it uses a tensor on {found}.", f"keep that tensor on {wanted}."
+
+
+def nested_split_point(name: str) -> str:
+    return f"it reaches the split op {name} from inside an op that is not one."
+
+
+def current_scope() -> Scope | None:
+    """None unless the calling code is on its way into a graph."""
+    place = _place.get()
+    return place.scope if place else None
+
+
+@contextmanager
+def inside(
+    scope: Scope | None, source: str | None = None, fix: str = MAKE_SPLIT_OP
+) -> Iterator[None]:
+    """`source` is blamed for what has no user's line of its own in this block."""
+    # Less this frame and contextlib's.
+    depth = sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 2 if source else 0
+    token = _place.set(_Place(scope, source, fix, depth) if scope else None)
+    try:
+        yield
+    finally:
+        _place.reset(token)
+
+
+def report(cause: str, fix: str | None = None) -> None:
+    place = _place.get()
+    if place is None or (place.scope.found and not place.scope.capturing):
+        return
+    stack = traceback.extract_stack()[place.depth :]
+    if any(folder in frame.filename for frame in stack for folder in _AUTOTUNERS):
+        if not place.scope.capturing:
+            return  # It waits for the device on a kernel's first call only.
+        cause, fix = _AUTOTUNE, _WARM_IT_UP
+    place.scope.note(Reason(cause, fix or place.fix, source_of_stack(stack) or place.source))
+
+
+@contextmanager
+def guarding() -> Iterator[None]:
+    """In this block, torch's functions that are hazards report themselves too."""
+    with Diversions() as diversions:
+        for wait in _WAITS:
+            diversions.add(wait, _wait)
+        diversions.add(torch.cuda.is_current_stream_capturing, _is_capturing)
+        diversions.add(_torch.frame_compiler(), _compile)
+        yield
+
+
+def _wait(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    report(HOST_SYNC)
+    return proceed(*args, **kwargs)
+
+
+def _is_capturing(proceed: Callable[[], bool]) -> bool:
+    scope = current_scope()
+    return (scope is not None and scope.claims_capturing) or proceed()
+
+
+def _compile(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    scope = current_scope()
+    if scope is not None and scope.capturing:
+        report(_COMPILE, _WARM_IT_UP)
+    with inside(None):
+        return proceed(*args, **kwargs)

@@ -1,0 +1,435 @@
+"""Watch uncompiled code on its way into a graph: report its hazards, and note what it touches."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.base.bodies import Bodies
+from graphsplit.base.source import calling_line
+from graphsplit.base.targets import is_custom_op, named_arguments, sole_overload, written_by
+from graphsplit.base.tensors import is_ordinary, storage_address, tensors_in
+from graphsplit.watching import hazards
+from graphsplit.watching.diverting import Diversions
+from graphsplit.watching.intercepting import Interceptor
+from graphsplit.watching.repeats import Footprint, Repeats, signature_of
+
+aten = torch.ops.aten
+Launched = Callable[[Callable[..., Any], Any, Any, Any], None]
+
+# On the CPU these run no op.
+_HOST_READS = {Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.__array__, Tensor.__repr__}
+_FROM_PYTHON_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+# These have no hazard inside, and looking into them would double the cost of watching.
+_COMMON_COMPOSITES = {
+    *(aten.linear.default, aten.matmul.default, aten.layer_norm.default, aten.softmax.int),
+    *(aten.to.dtype, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
+    *(aten.flatten.using_ints, aten.unflatten.int, aten.chunk.default, aten.dropout.default),
+}
+# These launch nothing and never copy, so their ops have nothing to add.
+_VIEWS = {Tensor.split, Tensor.chunk, Tensor.unbind, Tensor.unflatten, Tensor.unsqueeze}
+_VIEWS |= {Tensor.transpose, Tensor.permute}
+_LIFT = aten.lift_fresh.default
+_MAX_FILLED_ELEMENTS = 16
+_watched: ContextVar[bool] = ContextVar("watched", default=False)
+
+
+@dataclass
+class Sightings:
+    """What a run has touched. Storages go by their addresses."""
+
+    writes: list[int] = field(default_factory=list)
+    """In order."""
+    exposed: set[int] = field(default_factory=set)
+    """Given to code that could write to them unseen."""
+    own: set[int] = field(default_factory=set)
+    """The call's inputs, and what it has made."""
+    outside: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
+    """All others that it has used, such as globals."""
+    custom_ops: dict[str, str | None] = field(default_factory=dict)
+    """The names of those that it has called, each with a line that does."""
+    made: "weakref.WeakSet[torch.UntypedStorage] | None" = None
+    """If wanted: what is still alive of the memory that it has made."""
+
+    def note_op(self, op: _torch.OpOverload, args: Any, kwargs: Any) -> None:
+        self.writes += map(storage_address, written_by(op, args, kwargs))
+        if op.name() not in self.custom_ops:
+            self.custom_ops[op.name()] = calling_line()
+
+    def note_used(self, tensors: Iterable[Tensor]) -> set[int]:
+        used = set()
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            used.add(address := storage.data_ptr())
+            if address and address not in self.own and address not in self.outside:
+                self.outside[address] = weakref.ref(storage)
+        return used
+
+    def add(self, inner: "Sightings") -> None:
+        """Of a part of the run, to which all but what it made was outside."""
+        self.writes += inner.writes
+        self.exposed |= inner.exposed
+        for address, storage in inner.outside.items():
+            if address not in self.own:
+                self.outside.setdefault(address, storage)
+        self.own |= inner.own
+
+    def footprint(self, given: list[int]) -> Footprint:
+        """Of the call of a body that was `given` tensors in these storages."""
+        writes, theirs = set(self.writes), self.own.union(given)
+        return Footprint(
+            tuple(i for i, address in enumerate(given) if address in writes),
+            tuple(i for i, address in enumerate(given) if address in self.exposed),
+            tuple(frozenset(each) - theirs for each in (self.outside, writes, self.exposed)),
+        )
+
+
+class WriteSpy(Interceptor):
+    """For `seeing_ops`, in code that is not on its way into a graph."""
+
+    def __init__(self, seen: Sightings) -> None:
+        self._writes = seen.writes
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(op, _torch.OpOverload):
+            self._writes += map(storage_address, filter(is_ordinary, written_by(op, args, kwargs)))
+        return op(*args, **kwargs)
+
+
+class Watcher(Interceptor):
+    sees_every_op = False
+
+    def __init__(
+        self,
+        device: torch.device,
+        seen: Sightings,
+        launched: Launched | None,
+        repeats: Repeats | None = None,
+    ) -> None:
+        """`launched` is told of the outermost calls that make work for the device."""
+        self._device, self._seen, self._launched = device, seen, launched
+        self._repeats = repeats
+        self._bodies = Bodies()
+        self._depth = self._fills = 0
+        self._in_inductor = False
+        self._constants: set[int] = set()
+        """Host memory that holds nothing but Python's own numbers."""
+
+    @contextmanager
+    def watching(self) -> Iterator[Diversions]:
+        token = _watched.set(True)
+        try:
+            with Diversions() as diversions, self.seeing_all():
+                self._follow_inductor(diversions)
+                diversions.add(
+                    _torch.frame_compiler(), functools.partial(self._compile, diversions)
+                )
+                yield diversions
+        finally:
+            _watched.reset(token)
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._in_inductor and not _is_custom(function):
+            return function(*args, **kwargs)
+        if function in _HOST_READS and not self._are_constant(args[:1]):
+            hazards.report(hazards.HOST_SYNC)
+        elif function is Tensor.data_ptr:
+            self._seen.exposed.add(storage_address(args[0]))
+        elif function in _FROM_PYTHON_DATA and hazards.current_scope():
+            if (filled := self._filled(function, args, kwargs)) is not None:
+                return filled
+        elif function is F.one_hot and max(args[1:2] or [kwargs.get("num_classes", 0)]) > 0:
+            # It checks its values on the CPU only.
+            return self.as_one_launch(function, args, kwargs, watched=False)
+        elif _is_custom(function):
+            return self.as_one_launch(function, args, kwargs)
+        elif function in _VIEWS and self._is_own_alone(args, kwargs):
+            with self.unseen():
+                return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and result.grad_fn is not None and torch.is_grad_enabled():
+            hazards.report(hazards.GRADIENTS.cause, hazards.GRADIENTS.fix)
+        return result
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self._in_inductor:
+            return op(*args, **kwargs)
+        kind = _kind_of(op)
+        if kind.is_composite and (self.sees_every_op or not kind.is_common):
+            with self.seeing_ops():
+                return _torch.call_composite(op, args, kwargs)
+        given = tensors_in((*args, *kwargs.values()))
+        if kind.is_higher_order or not all(map(is_ordinary, given)):
+            hazards.report("it uses a higher-order op, or a sparse, nested or subclassed tensor.")
+            return op(*args, **kwargs)
+        if op is _LIFT:
+            return self._constant(args[0])
+        is_on_device = {tensor.device for tensor in given} == {self._device}
+        if not is_on_device or not kind.is_harmless:
+            self._check(op, args, kwargs, given)
+        used = self._seen.note_used(given)
+        if kind.is_custom:
+            result = _torch.call_past_function_modes(op, args, kwargs)
+        else:
+            result = op(*args, **kwargs)
+        if kind.launches:
+            self._note_launch(op, args, kwargs, result, used)
+        return result
+
+    def _note_launch(self, op: Any, args: Any, kwargs: Any, result: Any, used: set[int]) -> None:
+        written = [*map(storage_address, written_by(op, args, kwargs))]
+        made = [tensor for tensor in tensors_in(result) if tensor.layout is torch.strided]
+        new = set(map(storage_address, made)) - used
+        self._seen.writes += written
+        self._seen.own |= new
+        if self._seen.made is not None:
+            self._seen.made.update(t.untyped_storage() for t in made if storage_address(t) in new)
+        on_host = not made or made[0].device != self._device
+        if on_host and used <= self._constants and not _is_random(op):
+            self._constants.update(new, written)
+        elif self._constants:
+            self._constants.difference_update(new, written)
+        if new or written or not made:
+            self._tell(op, args, kwargs, result)
+
+    def as_one_launch(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
+    ) -> Any:
+        """Call something that a simulated graph repeats as a whole, such as a custom op."""
+        with self.unseen():
+            op, given = sole_overload(function), tensors_in((args, kwargs))
+            body = self._bodies.of(function, args, kwargs)
+            if not self._in_inductor:
+                self._seen.note_used(given)
+            else:
+                self._seen.own.update(map(storage_address, given))
+            if op:
+                self._seen.note_op(op, args, kwargs)
+            run = body
+            if isinstance(body, _torch.OpOverload | _torch.OpOverloadPacket) and op:
+                run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731
+            call = functools.partial(run, *args, **kwargs)
+            repeats = self._repeats if op and not self._depth else None
+            with self._deeper(in_inductor=False):
+                if not watched:
+                    result = call()
+                    self._seen.own.update(map(storage_address, tensors_in(result)))
+                elif repeats:
+                    signature = signature_of(args, kwargs)
+                    result = self._watch_unless_repeat(repeats, op, signature, call, given)
+                else:
+                    with self.seeing_all():
+                        result = call()
+            self._tell(body, args, kwargs, result)
+        return result
+
+    def _watch_unless_repeat(
+        self,
+        repeats: Repeats,
+        op: Hashable,
+        signature: Hashable,
+        call: Callable[[], Any],
+        given: list[Tensor],
+    ) -> Any:
+        seen = self._seen
+        # Which host memory is constant can only be followed op by op.
+        if not self._constants and (known := repeats.known(op, signature)):
+            result = call()
+            seen.writes += [storage_address(given[index]) for index in known.written]
+            seen.exposed.update([storage_address(given[index]) for index in known.exposed])
+            seen.own.update(map(storage_address, tensors_in(result)))
+            return result
+        storages, fills = [*map(storage_address, given)], self._fills
+        self._seen = inner = Sightings(custom_ops=seen.custom_ops, made=weakref.WeakSet())
+        try:
+            with self.seeing_all():
+                result = call()
+        finally:
+            self._seen = seen
+            seen.add(inner)
+        # It must return what it has made, and keep nothing else for later.
+        results = tensors_in(result)
+        is_plain = (
+            signature is not None
+            and fills == self._fills
+            and all(map(is_ordinary, results))
+            and {*map(storage_address, results)} == {x.data_ptr() for x in inner.made or ()}
+        )
+        repeats.note(op, signature, inner.footprint(storages) if is_plain else None)
+        return result
+
+    @contextmanager
+    def _deeper(self, *, in_inductor: bool) -> Iterator[None]:
+        before, self._in_inductor = self._in_inductor, in_inductor
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._in_inductor = before
+
+    def _tell(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        if self._launched is not None and not self._depth:
+            self._launched(function, args, kwargs, result)
+
+    def _check(self, op: _torch.OpOverload, args: Any, kwargs: Any, given: list[Tensor]) -> None:
+        if self._are_constant(given) and all(tensor.device.type == "cpu" for tensor in given):
+            target = kwargs.get("device")
+            if given and target is not None and torch.device(target).type != "cpu":
+                hazards.report(*hazards.UPLOAD)
+            if not _is_random(op):
+                return
+        if torch.Tag.data_dependent_output in op.tags:
+            hazards.report(hazards.HOST_SYNC)
+        elif _has_data_dependent_size(op, args, kwargs):
+            hazards.report(
+                hazards.DATA_DEPENDENT, f"use a mask and fixed sizes, or {hazards.MAKE_SPLIT_OP}"
+            )
+        elif kwargs.get("generator") is not None:
+            hazards.report("it has a random generator of its own.", "use the default one.")
+        elif (target := kwargs.get("device")) and torch.device(target).type != self._device.type:
+            hazards.report(hazards.HOST_SYNC if given else f"it makes a tensor on {target}.")
+        for tensor in given:
+            if tensor.device == self._device:
+                continue
+            if not self._are_constant([tensor]):
+                hazards.report(*hazards.on_another_device(tensor.device, self._device))
+            elif tensor.dim():
+                hazards.report(*hazards.UPLOAD)
+
+    def _is_own_alone(self, args: Any, kwargs: Any) -> bool:
+        """Whether a call's only tensor is one that has passed every check."""
+        first, *others = tensors_in((args, kwargs))
+        return (
+            not (others or self.sees_every_op or first.requires_grad)
+            and is_ordinary(first)
+            and first.device == self._device
+            and storage_address(first) in self._seen.own
+        )
+
+    def _are_constant(self, tensors: Iterable[Tensor]) -> bool:
+        return all(is_ordinary(t) and storage_address(t) in self._constants for t in tensors)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        self._seen.own.add(storage_address(tensor))
+        if tensor.device.type != "cpu":
+            hazards.report(*hazards.UPLOAD)
+            return tensor
+        self._constants.add(storage_address(tensor))
+        with self.unseen():  # Each call starts from the same values.
+            self._tell(tensor.clone().clone, (), {}, tensor)
+        return tensor
+
+    def _filled(self, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """A small `torch.tensor(numbers, device=...)` as fills, which a graph can hold."""
+        like, data = (args[0], args[1:]) if function is Tensor.new_tensor else (None, args)
+        device = kwargs.get("device") or (like.device if like is not None else None)
+        if device is None or len(data) != 1 or not isinstance(data[0], int | float | list | tuple):
+            return None
+        if tensors_in(data) or kwargs.keys() - {"device", "dtype"}:
+            return None
+        with self.unseen():
+            values = function(*args, **(kwargs | {"device": "cpu"}))
+            numbers = values.flatten().tolist()
+        if len(numbers) > _MAX_FILLED_ELEMENTS:
+            hazards.report(*hazards.UPLOAD)
+            return None
+        self._fills += 1
+        result = torch.empty(values.shape, dtype=values.dtype, device=device)
+        for index, number in enumerate(numbers):
+            result.view(-1)[index].fill_(number)
+        return result
+
+    def _compile(self, diversions: Diversions, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = proceed(*args, **kwargs)
+        self._follow_inductor(diversions)
+        return result
+
+    def _follow_inductor(self, diversions: Diversions) -> None:
+        if entry := _torch.inductor_entry():
+            diversions.add(entry, self._run_inductor_code)
+
+    def _run_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
+        """Its kernels and allocations go past the dispatcher."""
+        if hazards.current_scope() is None:
+            return proceed(compiled, inputs)
+        given = list(inputs)
+        with self.unseen():
+            self._seen.note_used(tensors_in(given))
+            written = [given[index] for index in _torch.inductor_writes(compiled)]
+            self._seen.writes += map(storage_address, written)
+            with self._deeper(in_inductor=True), self.seeing_functions():
+                result = proceed(compiled, inputs)
+            made = set(map(storage_address, tensors_in(result)))
+            self._seen.own |= made.difference(map(storage_address, tensors_in(given)))
+            self._tell(lambda *given: compiled(list(given)), given, {}, result)
+        return result
+
+
+class _CustomOpsOnly(Interceptor):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if _watched.get() or not _is_custom(function):
+            return function(*args, **kwargs)
+        with Watcher(self._device, Sightings(), None).watching():
+            return function(*args, **kwargs)
+
+
+def watching_custom_ops(device: torch.device) -> AbstractContextManager[Any]:
+    """For a compiled piece. A hazard in its own graph was cut out when splitting."""
+    return nullcontext() if _watched.get() else _CustomOpsOnly(device).seeing_functions()
+
+
+def _is_custom(function: Any) -> bool:
+    op = sole_overload(function)
+    return op is not None and is_custom_op(op) and op.namespace not in ("inductor", "profiler")
+
+
+class _Kind(NamedTuple):
+    is_higher_order: bool = False
+    is_composite: bool = False
+    is_common: bool = False
+    is_harmless: bool = False
+    """Whatever its arguments, as long as they are on the device."""
+    is_custom: bool = False
+    launches: bool = True
+
+
+@functools.cache
+def _kind_of(op: Any) -> _Kind:
+    if isinstance(op, _torch.HigherOrderOperator):
+        return _Kind(is_higher_order=True)
+    names = {argument.name for argument in _torch.schema_of(op).arguments}
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    is_composite = _torch.is_composite(op)
+    return _Kind(
+        is_composite=is_composite,
+        is_common=op in _COMMON_COMPOSITES,
+        is_harmless=tags.isdisjoint(op.tags)
+        and names.isdisjoint({"device", "generator", "indices"}),
+        is_custom=is_custom_op(op),
+        launches=is_composite or not (op.is_view or torch.Tag.inplace_view in op.tags),
+    )
+
+
+def _is_random(op: _torch.OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _has_data_dependent_size(op: _torch.OpOverload, args: Any, kwargs: Any) -> bool:
+    if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        has_mask = any(index.dtype == torch.bool for index in tensors_in(args[1]))
+        return has_mask and (op.overloadpacket is aten.index or args[2].numel() > 1)
+    if torch.Tag.dynamic_output_shape not in op.tags:
+        return False
+    return named_arguments(op, args, kwargs).get("output_size") is None
