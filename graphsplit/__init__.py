@@ -7,12 +7,11 @@ if TYPE_CHECKING:
     from graphsplit import testing
     from graphsplit.base.counters import stats
     from graphsplit.declarations.context import current_metadata, metadata, token_count, use_graphs
-    from graphsplit.declarations.marking import allow_padding, split_at, split_op
+    from graphsplit.declarations.marking import allow_padding, epilogue, split_at, split_op
     from graphsplit.errors import CaptureError, GraphsplitError, GraphsplitWarning
     from graphsplit.frontend.explaining import explain
     from graphsplit.frontend.warming import warm_up
     from graphsplit.frontend.wrapping import drop_recordings, wrap
-    from graphsplit.fusing.epilogues import epilogue
     from graphsplit.fusing.marks import fusible
 
 __all__ = [
@@ -42,9 +41,8 @@ _HOMES = {
     "base.counters": ("stats",),
     "errors": ("CaptureError", "GraphsplitError", "GraphsplitWarning"),
     "frontend.explaining": ("explain",),
-    "fusing.epilogues": ("epilogue",),
     "fusing.marks": ("fusible",),
-    "declarations.marking": ("allow_padding", "split_at", "split_op"),
+    "declarations.marking": ("allow_padding", "epilogue", "split_at", "split_op"),
     "frontend.warming": ("warm_up",),
     "frontend.wrapping": ("drop_recordings", "wrap"),
 }

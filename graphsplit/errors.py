@@ -1,12 +1,11 @@
 """Errors and warnings. Each gives the user's line, the cause, then the fix."""
 
 import difflib
+import linecache
 import logging
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-from graphsplit.base.source import code_at
 
 NOT_CAPTURING = "not capturing"
 
@@ -29,7 +28,7 @@ class Reason:
 
     def message(self, headline: str) -> str:
         lines = [f"{headline} {self.source}" if self.source else f"{headline} this call"]
-        if code := code_at(self.source):
+        if code := _code_at(self.source):
             lines.append(f"    {code}")
         return "\n".join([*lines, f"Cause: {self.cause}", f"Fix: {self.fix}"])
 
@@ -70,3 +69,10 @@ def suggest(wrong: object, valid: Iterable[str]) -> str:
     """A sentence naming the nearest valid name, or nothing when none is near."""
     nearest = difflib.get_close_matches(str(wrong), list(valid), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _code_at(source: str | None) -> str:
+    if source is None:
+        return ""
+    path, _, line = source.rpartition(":")
+    return linecache.getline(path, int(line)).strip()

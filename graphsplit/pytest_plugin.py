@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import pytest
 
-UPDATE_FLAG = "--graphsplit-update"
+_UPDATE_FLAG = "--graphsplit-update"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("graphsplit").addoption(
-        UPDATE_FLAG, action="store_true", help="write the files that graphsplit_pin compares with"
+        _UPDATE_FLAG, action="store_true", help="write the files that graphsplit_pin compares with"
     )
 
 
@@ -22,4 +22,4 @@ def graphsplit_pin(request: pytest.FixtureRequest) -> Callable[..., None]:
     # With its classes, and without what xdist appends to the node's id.
     nodes = request.node.listchain()
     name = "-".join(x.name for x in nodes if isinstance(x, pytest.Class | pytest.Item))
-    return Pins(request.path, name, update=request.config.getoption(UPDATE_FLAG, False))
+    return Pins(request.path, name, update=request.config.getoption(_UPDATE_FLAG, False))

@@ -4,7 +4,6 @@ import uuid
 import pytest
 import torch
 
-from graphsplit.compiled import opaque
 from graphsplit.declarations import registry, unmatched
 from tests.support import Machine
 
@@ -46,8 +45,8 @@ def _isolated(monkeypatch, tmp_path_factory):
     registry.epilogues.clear()
     registry.epilogues.update(epilogues)
     registry.unproven.clear()
-    opaque.declined.clear()
-    opaque.fakes.clear()
+    registry.declined.clear()
+    registry.fakes.clear()
     unmatched._seen_in_parts.clear()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphsplit.base.tensors import is_container, leaves, map_leaves
+from graphsplit.base.nesting import is_container, leaves, map_leaves
 
 
 @dataclass(frozen=True, slots=True)

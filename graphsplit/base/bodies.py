@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.targets import sole_overload
-from graphsplit.base.tensors import tensors_in
 
 Converter = Callable[[Any], Any]
 

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from graphsplit import _torch
-from graphsplit.base.tensors import SYMBOLIC, is_container
+from graphsplit.base.nesting import is_container
+from graphsplit.base.tensors import SYMBOLIC
 
 CONSTANTS = frozenset({types.NoneType, bool, int, str, bytes, range, types.EllipsisType}) | {
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)

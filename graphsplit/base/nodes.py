@@ -11,8 +11,9 @@ import sympy
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.base.nesting import leaves, map_leaves, tensors_in
 from graphsplit.base.source import source_of_node
-from graphsplit.base.tensors import SYMBOLIC, leaves, map_leaves, tensors_in
+from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.errors import GraphsplitError, Reason
 
 

@@ -10,8 +10,9 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
-from graphsplit.base.contents import Tracked, accelerator_of, as_key
+from graphsplit.base.contents import accelerator_of, as_key
 from graphsplit.base.tensors import is_ordinary, layout_of
+from graphsplit.base.tracking import Tracked
 
 # A model may hold a vocabulary, which is not worth reading on every call.
 MAX_MODEL_CONTAINER = 4096

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import linecache
 import os
 import re
 import traceback
@@ -85,10 +84,3 @@ def _caller_at(source: str | None) -> Callable[..., Any]:
     path, _, line = (source or f"{__file__}:1").rpartition(":")
     caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
     return FunctionType(caller.__code__.replace(co_filename=path, co_firstlineno=int(line)), {})
-
-
-def code_at(source: str | None) -> str:
-    if source is None:
-        return ""
-    path, _, line = source.rpartition(":")
-    return linecache.getline(path, int(line)).strip()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.base.tensors import tensors_in
+from graphsplit.base.nesting import tensors_in
 from graphsplit.errors import GraphsplitError, suggest
 
 _STATISTICS = ["running_mean", "running_var"]
@@ -27,6 +27,10 @@ class Target:
     @property
     def is_aten_op(self) -> bool:
         return self.function is None and self.name.startswith("aten::")
+
+    @property
+    def is_plain_function(self) -> bool:
+        return self.function is not None and _torch.dynamo_would_inline(self.function)
 
 
 def resolve(wanted: object) -> Target:

@@ -2,81 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from graphsplit import _torch
+from graphsplit.base.nesting import tensors_in
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ORDINARY = (Tensor, torch.nn.Parameter)
-_COMMON_LEAVES = frozenset({*_ORDINARY, int, float, bool, type(None)})
-# Other subclasses have state and behaviour of their own, so they are leaves.
-_LISTS, _DICTS = (list, immutable_list), (dict, immutable_dict)
-
-
-def is_container(value: Any) -> bool:
-    return isinstance(value, tuple) or type(value) in _LISTS or type(value) in _DICTS
-
-
-def tuple_like(kind: Any, items: list[Any]) -> Any:
-    if hasattr(kind, "n_fields"):  # What `topk` and its like return.
-        return kind(items)
-    return kind(*items) if hasattr(kind, "_fields") else tuple(items)
-
-
-def leaves(value: Any) -> list[Any]:
-    """The values inside nested tuples, lists, dicts and slices, in order."""
-    found: list[Any] = []
-    _add_leaves((value,), found)
-    return found
-
-
-def _add_leaves(values: Iterable[Any], found: list[Any]) -> None:
-    for value in values:
-        if type(value) in _COMMON_LEAVES:
-            found.append(value)
-        elif isinstance(value, tuple) or type(value) in _LISTS:
-            _add_leaves(value, found)
-        elif type(value) in _DICTS:
-            _add_leaves(value.values(), found)
-        elif type(value) is slice:
-            _add_leaves((value.start, value.stop, value.step), found)
-        else:
-            found.append(value)
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Like `fx.node.map_aggregate`, but lists stay mutable and a `torch.Size` is one leaf."""
-    if type(value) in _COMMON_LEAVES or isinstance(value, torch.Size):
-        return function(value)
-    if type(value) is tuple:
-        return tuple([map_leaves(function, item) for item in value])
-    if isinstance(value, tuple):
-        return tuple_like(type(value), [map_leaves(function, item) for item in value])
-    if type(value) in _LISTS:
-        return [map_leaves(function, item) for item in value]
-    if type(value) in _DICTS:
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
-    return function(value)
-
-
-def outline(value: Any) -> Any:
-    """Equal before and after a call only if the call changed no list or dict in `value`."""
-    if isinstance(value, dict):
-        return [(key, outline(item)) for key, item in value.items()]
-    return [*map(outline, value)] if isinstance(value, list | tuple) else id(value)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if type(value) is Tensor:
-        return [value]
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -12,19 +12,13 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.base.arguments import Arguments, Slot
 from graphsplit.base.bodies import Bodies
-from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.contents import Contents
 from graphsplit.base.global_modes import Modes
+from graphsplit.base.nesting import is_container, map_leaves, outline, tensors_in
 from graphsplit.base.source import calling_line
 from graphsplit.base.targets import sole_overload
-from graphsplit.base.tensors import (
-    is_container,
-    is_ordinary,
-    map_leaves,
-    outline,
-    storage_address,
-    strides_like,
-    tensors_in,
-)
+from graphsplit.base.tensors import is_ordinary, storage_address, strides_like
+from graphsplit.base.tracking import Tracked
 from graphsplit.breakable.listing import Point
 from graphsplit.breakable.padding_check import PaddingPlan, PlannedCall
 from graphsplit.breakable.rebuilding import builder

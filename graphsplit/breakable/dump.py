@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.tensors import is_ordinary, map_leaves, tensors_in
+from graphsplit.base.nesting import map_leaves, tensors_in
+from graphsplit.base.tensors import is_ordinary
 from graphsplit.breakable.listing import Listing, Point, Stretch
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
@@ -16,7 +17,8 @@ from graphsplit.fusing.notes import Notes
 from graphsplit.reporting import rendering
 from graphsplit.reporting.files import Text, never_raising
 from graphsplit.reporting.sections import Section, TapeLog, fusion_fields, watched
-from graphsplit.runtime.journal import Journal, Log, Recorded
+from graphsplit.runtime.journal import Journal, Recorded
+from graphsplit.runtime.log import Log
 from graphsplit.runtime.tape import Tape
 
 

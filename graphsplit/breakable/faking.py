@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphsplit import _torch
+from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.targets import is_custom_op, written_arguments, written_by
-from graphsplit.base.tensors import map_leaves, storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.breakable.deferring.traces import CannotDeferError, key_of
 from graphsplit.watching.intercepting import Interceptor
 

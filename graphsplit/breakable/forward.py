@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.contents import Contents
 from graphsplit.base.counters import progress
 from graphsplit.base.holders import state_of
+from graphsplit.base.nesting import map_leaves
 from graphsplit.base.snapshots import MAX_MODEL_CONTAINER, Snapshots
 from graphsplit.base.targets import Target
-from graphsplit.base.tensors import layout_of, map_leaves, padded_layout, storage_address
+from graphsplit.base.tensors import layout_of, padded_layout, storage_address
+from graphsplit.base.tracking import Tracked
 from graphsplit.breakable.breaks import Padding
 from graphsplit.breakable.deferring.fuser import Fuser, PassWatch
 from graphsplit.breakable.deferring.traces import Traces

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphsplit.base.source import calling_line
 from graphsplit.base.targets import sole_overload
-from graphsplit.runtime.journal import Log
+from graphsplit.runtime.log import Log
 
 
 @dataclass(frozen=True)

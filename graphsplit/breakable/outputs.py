@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit.base.contents import Tracked
 from graphsplit.base.tensors import clone_strided, storage_address
+from graphsplit.base.tracking import Tracked
 from graphsplit.breakable.rebuilding import builder
 from graphsplit.padding.rows import Rows
 

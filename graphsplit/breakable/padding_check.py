@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.contents import Tracked
+from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.source import calling_line, source_of_stack
 from graphsplit.base.targets import Target
-from graphsplit.base.tensors import map_leaves, padded_layout, storage_ids, tensors_in
+from graphsplit.base.tensors import padded_layout, storage_ids
+from graphsplit.base.tracking import Tracked
 from graphsplit.breakable.deferring.fuser import Fuser, Sites
 from graphsplit.breakable.deferring.traces import Traces
 from graphsplit.breakable.faking import Faking
 from graphsplit.breakable.points import SplitPoints, flat_arguments, indexes_by_tensor
-from graphsplit.compiled import opaque
+from graphsplit.declarations import registry
 from graphsplit.declarations.rehearsal import rehearse
 from graphsplit.errors import Reason, summary_of
 from graphsplit.fusing.notes import Notes
@@ -194,7 +195,7 @@ class _Tracer(RowChecker):
 
     def _rehearse(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return rehearse(opaque.fakes.get(target, function), args, kwargs, self._mode)
+            return rehearse(registry.fakes.get(target, function), args, kwargs, self._mode)
         except ValueError as error:
             fix = "give `graphsplit.split_at` a `fake` for it."
             cause = f"the results of {target.name} are not known: {error}."

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.targets import Target, aten_name, sole_overload
-from graphsplit.base.tensors import map_leaves, tensors_in
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason

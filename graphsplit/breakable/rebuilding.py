@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from graphsplit.base.holders import CONSTANTS, holders_of, items_of
-from graphsplit.base.tensors import is_container, tuple_like
+from graphsplit.base.nesting import is_container, tuple_like
 
 Builder = Callable[[Sequence[Any]], Any]
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.contents import Contents
 from graphsplit.base.tensors import storage_address
+from graphsplit.base.tracking import Tracked
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.padding.rows import Rows
 

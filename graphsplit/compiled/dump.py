@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 from torch import fx
@@ -11,6 +11,7 @@ from torch import fx
 from graphsplit._torch.frames import Frame
 from graphsplit.base.nodes import calls
 from graphsplit.base.source import source_of_node, source_of_stack
+from graphsplit.compiled.codegen import Code
 from graphsplit.compiled.planning import Plan
 from graphsplit.compiled.programs.program import Program
 from graphsplit.compiled.programs.steps import Call, Piece, Role
@@ -20,11 +21,9 @@ from graphsplit.fusing.discovery import Passes
 from graphsplit.reporting.files import Text, never_raising
 from graphsplit.reporting.rendering import bytecode_texts, graph_text
 from graphsplit.reporting.sections import Section, TapeLog, fusion_fields, watched
-from graphsplit.runtime.journal import Journal, Log, Recorded
+from graphsplit.runtime.journal import Journal, Recorded
+from graphsplit.runtime.log import Log
 from graphsplit.runtime.tape import Tape
-
-if TYPE_CHECKING:
-    from graphsplit.compiled.codegen import Code
 
 _P = ParamSpec("_P")
 
@@ -79,7 +78,7 @@ class FrameDump(Journal):
             self._write("steps", device=str(program.device), steps=steps)
 
     @_if_dumping
-    def compiled_piece(self, number: int, code: "Code") -> None:
+    def compiled_piece(self, number: int, code: Code) -> None:
         source = Text(code.artifact.source) or None
         self._write(
             "code", code=number, inductor=source, seconds=code.seconds, cached=code.was_cached

@@ -15,9 +15,10 @@ from torch import fx
 
 from graphsplit import _torch
 from graphsplit.base.arguments import Arguments, Slot
+from graphsplit.base.nesting import leaves, map_leaves, outline, tensors_in
 from graphsplit.base.source import source_of_stack
 from graphsplit.base.targets import Target
-from graphsplit.base.tensors import leaves, map_leaves, outline, storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.rehearsal import rehearse
@@ -35,12 +36,6 @@ class OpaqueCall:
     modules: WeakModules
 
 
-# What stands in for a function while it is traced.
-fakes: dict[Target, Callable[..., Any]] = {}
-
-# Functions that could only be run as a graph break. They have been warned about.
-declined: set[Target] = set()
-
 _backends: list[Callable[..., Any]] = []
 
 
@@ -56,10 +51,6 @@ def serves(backend: Any) -> bool:
     return any(backend is ours for ours in _backends)
 
 
-def is_plain_function(target: Target) -> bool:
-    return target.function is not None and _torch.dynamo_would_inline(target.function)
-
-
 def _choose_tracer(function: Any, backend: Any, options: Any) -> _torch.Tracer | None:
     if not serves(backend):
         return None
@@ -67,7 +58,7 @@ def _choose_tracer(function: Any, backend: Any, options: Any) -> _torch.Tracer |
         target = registry.split_points(Options.parse(options)).get(id(function))
     except GraphsplitError:
         return None  # The backend reports it.
-    return functools.partial(_trace, target) if target and is_plain_function(target) else None
+    return functools.partial(_trace, target) if target and target.is_plain_function else None
 
 
 def _trace(target: Target, call: _torch.TracedCall) -> Any:
@@ -75,7 +66,7 @@ def _trace(target: Target, call: _torch.TracedCall) -> Any:
         args, kwargs = call.arguments()
         fake_args, fake_kwargs = map_leaves(_fake_value, (args, kwargs))
         counts = [(t, _torch.write_count(t)) for t in tensors_in((fake_args, fake_kwargs))]
-        function = fakes.get(target, target.function)
+        function = registry.fakes.get(target, target.function)
         result = rehearse(function, fake_args, fake_kwargs, call.fake_mode)
     except ValueError as error:
         reason = Reason(
@@ -85,8 +76,8 @@ def _trace(target: Target, call: _torch.TracedCall) -> Any:
             "cannot run on fake tensors, give `graphsplit.split_at` a `fake` that can.",
             source_of_stack(call.stack),
         )
-        if target not in declined:
-            declined.add(target)
+        if target not in registry.declined:
+            registry.declined.add(target)
             warn(reason.message("not splitting at"))
         call.break_graph(reason.cause)
     written = [tensor for tensor, count in counts if _torch.write_count(tensor) != count]

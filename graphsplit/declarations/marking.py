@@ -1,4 +1,4 @@
-"""Mark the ops and functions that a model is split at."""
+"""Mark ops and functions for every model: as split points, as safe to pad, or as fused."""
 
 import functools
 import inspect
@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import torch
 
 from graphsplit import _torch
-from graphsplit.base.targets import resolve
-from graphsplit.compiled import opaque
+from graphsplit.base.targets import custom_op, resolve
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.fusing.epilogues import Epilogue, outline_of, paired_arguments
 from graphsplit.watching import hazards
 
 _Marked = TypeVar("_Marked")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def split_op(
@@ -88,12 +89,12 @@ def split_at(
     """
     resolved = resolve(target if name is None else _function_in(target, name))
     if fake is not None:
-        if not opaque.is_plain_function(resolved):
+        if not resolved.is_plain_function:
             raise GraphsplitError(
                 f"{resolved.name} is not a plain Python function, so it takes no `fake`. "
                 "An op gets one through torch.library.register_fake."
             )
-        opaque.fakes[resolved] = fake
+        registry.fakes[resolved] = fake
     if not capturable:
         registry.uncapturable.add(registry.family(resolved))
     if resolved.key not in registry.targets:
@@ -113,6 +114,26 @@ def allow_padding(target: _Marked) -> _Marked:
     registry.padding_safe.add(registry.family(resolve(target)))
     registry.forget_compiled()
     return target
+
+
+def epilogue(op: object, *, fused: object) -> Callable[[_Function], _Function]:
+    """Declare that `fused` computes `op`, and then the decorated function of its result.
+
+    The function takes that result and its other operands. `fused` takes the arguments of `op`, and
+    then those operands. Both are custom ops. A second declaration for `fused` replaces the first.
+    """
+    plain, whole = custom_op(op), custom_op(fused)
+    shared, operands = paired_arguments(plain, whole)
+
+    def declare(function: _Function) -> _Function:
+        outline = outline_of(function, plain, whole, operands)
+        registry.epilogues[whole.name()] = Epilogue(
+            plain, whole, function, outline, shared, operands
+        )
+        registry.forget_compiled()
+        return function
+
+    return declare
 
 
 def _function_in(owner: object, name: str) -> object:

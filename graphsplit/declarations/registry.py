@@ -1,29 +1,31 @@
 """The split points and epilogues that hold for every model in this process."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import CodeType
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
 from graphsplit.base.targets import Target, resolve
 from graphsplit.declarations.options import Options
-
-if TYPE_CHECKING:
-    from graphsplit.fusing.epilogues import Epilogue
+from graphsplit.fusing.epilogues import Epilogue
 
 targets: dict[Hashable, Target] = {}
 
 # Asked for with `split_at`, but neither seen in a graph nor warned about yet.
 unproven: set[Target] = set()
 
+# What stands in for a plain function on fake tensors.
+fakes: dict[Target, Callable[..., Any]] = {}
+# Plain functions that could only be run as a graph break. They have been warned about.
+declined: set[Target] = set()
 # Both by `family`.
 uncapturable: set[Hashable] = set()
 padding_safe: set[Hashable] = set()
 
 # By the name of the fused op.
-epilogues: dict[str, "Epilogue"] = {}
+epilogues: dict[str, Epilogue] = {}
 
 # Part of the key of every recording that is made without Dynamo.
 version = 0
@@ -37,6 +39,10 @@ def split_points(options: Options) -> dict[Hashable, Target]:
     names = {target.name for target in points.values()}
     fused = [resolve(e.fused) for name, e in epilogues.items() if names & included_in(name)]
     return {target.key: target for target in fused} | points
+
+
+def declared_epilogues() -> list[Epilogue]:
+    return list(epilogues.values())
 
 
 def included_in(name: str) -> set[str]:

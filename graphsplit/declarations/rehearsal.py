@@ -17,7 +17,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from graphsplit import _torch
-from graphsplit.base.tensors import leaves, map_leaves, outline, storage_ids, tensors_in
+from graphsplit.base.nesting import leaves, map_leaves, outline, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.declarations.context import current_metadata, metadata
 from graphsplit.errors import summary_of
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from types import FrameType
 
 from graphsplit.base.targets import Target
-from graphsplit.compiled import opaque
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import warn
@@ -17,7 +16,7 @@ _seen_in_parts: defaultdict[Options, set[Target]] = defaultdict(set)
 
 def warn_unmatched(options: Options, matched: Iterable[Target]) -> None:
     """`matched` is all that one call of the model contains."""
-    found = {*matched, *opaque.declined}
+    found = {*matched, *registry.declined}
     fused = {
         name for x in found if x.name in registry.epilogues for name in registry.included_in(x.name)
     }

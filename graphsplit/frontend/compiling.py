@@ -1,17 +1,15 @@
 """`wrap`'s compiled mode: what it does around `torch.compile` with the backend."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from graphsplit import _torch
 from graphsplit._torch.frames import in_own_frame
 from graphsplit.base.holders import modules_in, state_of
-from graphsplit.compiled.splitting.tokens import TOKEN_DIM
+from graphsplit.compiled.token_marks import symbolic
 from graphsplit.padding.arguments import TokenArguments
 
 
@@ -53,18 +51,3 @@ class Compiled:
                 options=self._options or None,
             )
         self._hooks, self._hooks_made = hooks, hooks_made
-
-
-@contextmanager
-def symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
-    """The marks come off again, since they would affect the caller's other compilations."""
-    before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
-    for rank, (tensor, dim) in enumerate(token_dims):
-        setattr(tensor, TOKEN_DIM, (rank, dim))
-        _torch.mark_dynamic(tensor, dim)
-    try:
-        yield
-    finally:
-        for tensor, attributes in before:
-            for name in vars(tensor).keys() - attributes:
-                vars(tensor).pop(name, None)

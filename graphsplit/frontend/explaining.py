@@ -1,43 +1,18 @@
 """`explain`: fuse and split a model as its mode would, without compiling or capturing."""
 
-import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch import fx
-
 from graphsplit import _torch
-from graphsplit._torch.frames import in_own_frame
-from graphsplit.breakable.describing import describe
+from graphsplit.breakable import describing as breakable
 from graphsplit.breakable.forward import Model, ModelCall
+from graphsplit.compiled import describing as compiled
 from graphsplit.compiled import opaque
-from graphsplit.compiled.planning import Plan, plan_graph
-from graphsplit.compiled.programs.steps import Call, Piece, Role
 from graphsplit.declarations.options import Options
-from graphsplit.declarations.unmatched import warn_unmatched
 from graphsplit.errors import GraphsplitError
-from graphsplit.frontend.compiling import symbolic
 from graphsplit.frontend.wrapping import engine_of
-from graphsplit.fusing.discovery import selected_passes
 from graphsplit.padding.arguments import TokenArguments
-from graphsplit.reporting.report import PieceInfo, Report, Row, SplitPoint, Uncaptured
-
-_NO_GRAPH = (
-    "Dynamo traced no graph. It gives up on a function with a graph break inside a loop or a "
-    "`with` block; `torch.compile(..., fullgraph=True)` names the line."
-)
-
-
-@dataclass
-class _Findings:
-    plans: list[Plan] = field(default_factory=list)
-    first_compiled: list[types.CodeType] = field(default_factory=list)
-
-
-_findings: ContextVar[_Findings] = ContextVar("findings")
+from graphsplit.reporting.report import Report
 
 
 def explain(
@@ -60,63 +35,10 @@ def explain(
         options = its_options
     parsed = Options.parse(options)
     if engine and engine.mode == "breakable":
-        return describe(
+        return breakable.describe(
             ModelCall(Model(model, parsed, TokenArguments(model, parsed)), args, kwargs)
         )
     # As `wrap` traces it: what holds at some token counts only is then not fused.
     is_padded = engine and parsed.capture_sizes
     token_dims = TokenArguments(model, parsed).candidates(args, kwargs) if is_padded else []
-    opaque.serve(_describe)
-    call = in_own_frame(model)
-    findings = _Findings()
-    token = _findings.set(findings)
-    try:
-        with _torch.no_recompile_limit(), symbolic(token_dims):
-            traced = torch.compile(
-                call, backend=_describe, options=dict(options or {}), dynamic=False
-            )
-            traced(*args, **kwargs)
-    finally:
-        _findings.reset(token)
-        # After a graph break, the model's own frames were compiled. Give their allowance back.
-        for code in findings.first_compiled:
-            _torch.forget_compiled(code)
-    programs = [plan.program for plan in findings.plans]
-    if None not in programs:
-        warn_unmatched(parsed, [t for program in programs if program for t in program.matched])
-    notes = [program.notes for program in programs if program]
-    return Report([*_rows(findings.plans)], notes, max(len(programs) - 1, 0))
-
-
-def _rows(plans: Sequence[Plan]) -> Iterator[Row]:
-    """`plans` has one entry for each time that a graph ran."""
-    codes: dict[Hashable, int] = {}
-    if not plans:
-        yield Uncaptured(_NO_GRAPH, None)
-    for plan in plans:
-        if plan.obstacle is not None:
-            yield Uncaptured(plan.obstacle.cause, plan.obstacle.source)
-        for step in plan.program.steps if plan.program else ():
-            if isinstance(step, Piece):
-                code = codes.setdefault((id(plan), step.fingerprint), len(codes))
-                yield PieceInfo(code, step.op_count, step.source)
-            elif isinstance(step, Call) and step.reason is not None:
-                yield Uncaptured(step.reason.cause, step.source)
-            elif isinstance(step, Call) and step.role is Role.EAGER:
-                yield SplitPoint(step.name, step.source)
-
-
-def _describe(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], options: object = None
-) -> Callable[..., Any]:
-    parsed = Options.parse(options)
-    plan = plan_graph(graph, parsed, selected_passes(parsed.passes))
-    code = _torch.code_being_compiled()
-    if not _torch.compiled_version_count(code):
-        _findings.get().first_compiled.append(code)
-
-    def run(*inputs: Any) -> Any:
-        _findings.get().plans.append(plan)
-        return graph(*inputs)
-
-    return run
+    return compiled.describe(model, args, kwargs, options, token_dims)

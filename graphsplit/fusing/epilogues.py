@@ -1,19 +1,16 @@
-"""`epilogue`: name the op that does another op's work and a little more."""
+"""An epilogue: what a fused op does after the work of another op. Each is checked when declared."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import fx
 
 from graphsplit import _torch
-from graphsplit.base.targets import custom_op, named_arguments, written_arguments
-from graphsplit.base.tensors import tensors_in
-from graphsplit.declarations import registry
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.targets import named_arguments, written_arguments
 from graphsplit.errors import GraphsplitError, summary_of
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,31 +39,7 @@ class Epilogue:
         )
 
 
-def epilogue(op: object, *, fused: object) -> Callable[[_Function], _Function]:
-    """Declare that `fused` computes `op`, and then the decorated function of its result.
-
-    The function takes that result and its other operands. `fused` takes the arguments of `op`, and
-    then those operands. Both are custom ops. A second declaration for `fused` replaces the first.
-    """
-    plain, whole = custom_op(op), custom_op(fused)
-    shared, operands = _paired_arguments(plain, whole)
-
-    def declare(function: _Function) -> _Function:
-        outline = _outline(function, plain, whole, operands)
-        registry.epilogues[whole.name()] = Epilogue(
-            plain, whole, function, outline, shared, operands
-        )
-        registry.forget_compiled()
-        return function
-
-    return declare
-
-
-def declared_epilogues() -> list[Epilogue]:
-    return list(registry.epilogues.values())
-
-
-def _paired_arguments(
+def paired_arguments(
     op: _torch.OpOverload, fused: _torch.OpOverload
 ) -> tuple[dict[str, str], list[str]]:
     """By position, or else by name, which lets the operands precede arguments with defaults."""
@@ -97,7 +70,7 @@ def _paired_arguments(
     return shared, [name for name in theirs if name not in shared.values()]
 
 
-def _outline(
+def outline_of(
     function: Callable[..., Any],
     op: _torch.OpOverload,
     fused: _torch.OpOverload,

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.base.global_modes import Modes
+from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.nodes import (
     UnsplittableError,
     argument_values,
@@ -20,7 +21,7 @@ from graphsplit.base.nodes import (
 )
 from graphsplit.base.source import source_of_node
 from graphsplit.base.targets import named_arguments, sole_overload, written_by
-from graphsplit.base.tensors import map_leaves, storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.errors import GraphsplitError, summary_of
 from graphsplit.fusing.discovery import Passes
 from graphsplit.fusing.naming import usual_name

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsplit import _torch
-from graphsplit.base.tensors import tensors_in
+from graphsplit.base.nesting import tensors_in
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, suggest
 

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from graphsplit import _torch
+from graphsplit.base.nesting import leaves, tensors_in
 from graphsplit.base.source import calling_line
 from graphsplit.base.targets import is_custom_op, named_arguments, written_by
-from graphsplit.base.tensors import SYMBOLIC, leaves, storage_ids, tensors_in
+from graphsplit.base.tensors import SYMBOLIC, storage_ids
 from graphsplit.declarations import registry
 from graphsplit.padding.symbols import MOVE_IT, Tokens, UnpaddableError
 from graphsplit.watching.intercepting import Interceptor

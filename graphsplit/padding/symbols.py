@@ -1,8 +1,8 @@
 """Which sizes of a symbolic trace are the token count, and where that trace holds."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.tensors import SYMBOLIC, leaves
-from graphsplit.compiled.programs.expectations import Expectation
+from graphsplit.base.nesting import leaves
+from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.padding.rows import Cut, Number, Rows, Sizes
 
@@ -111,24 +111,6 @@ class Tokens:
         per_token, count = rest.as_coeff_Mul()
         is_line = count == _COUNT and per_token.is_Integer and offset.is_Integer
         return Number(int(per_token), int(offset)) if is_line else None
-
-
-@dataclass
-class TokenInputs:
-    """Where a graph's token count is read from, and how to pad it."""
-
-    places: list[tuple[int, int]]
-    """Inputs and their dims."""
-    tokens: Tokens | None = None
-    """None if the graph runs at its exact size."""
-    refusal: Reason | None = None
-    layouts: dict[int, Expectation] = field(default_factory=dict)
-    """Of the inputs that are padded."""
-    mode: _torch.FakeTensorMode | None = None
-    trusts_an_op: bool = False
-    limits: Sequence[Guard] = ()
-    guards: "Guards | None" = None
-    """Takes the place of `mode` when no more of them can come."""
 
 
 class Guards:

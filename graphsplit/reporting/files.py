@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from graphsplit.compiled.caching.keys import versions
+from graphsplit.base.versions import versions
 from graphsplit.errors import log, summary_of
 
 VERSION = 1

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from graphsplit.base.nesting import map_leaves
 from graphsplit.base.nodes import value_of
 from graphsplit.base.source import source_of_node
 from graphsplit.base.targets import aten_name, sole_overload
-from graphsplit.base.tensors import SYMBOLIC, map_leaves
+from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.reporting.files import Text
 
 _SHORT_TYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}

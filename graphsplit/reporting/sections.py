@@ -19,7 +19,8 @@ from graphsplit.fusing.rewriting import Rewriting
 from graphsplit.reporting.files import DumpFile, Text, file_in, never_raising
 from graphsplit.reporting.rendering import graph_text
 from graphsplit.reporting.timing import TimedTape
-from graphsplit.runtime.journal import Log, Recorded
+from graphsplit.runtime.journal import Recorded
+from graphsplit.runtime.log import Log
 from graphsplit.runtime.tape import Tape
 
 _ENTRY_NAMES = {"input": "input", "result": "result", "back": "input, back"}

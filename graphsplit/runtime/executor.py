@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphsplit.runtime.journal import Log
+from graphsplit.runtime.log import Log
 
 Body = Callable[..., Sequence[Any]]
 """Returns a flat sequence of results."""

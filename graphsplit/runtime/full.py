@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsplit.base.contents import Contents, Tracked
+from graphsplit.base.contents import Contents
+from graphsplit.base.nesting import map_leaves
 from graphsplit.base.snapshots import Snapshots
-from graphsplit.base.tensors import layout_of, map_leaves, padded_layout
+from graphsplit.base.tensors import layout_of, padded_layout
+from graphsplit.base.tracking import Tracked
 from graphsplit.declarations.context import Metadata, metadata_fields
 from graphsplit.declarations.options import METADATA_PREFIX, Options
 from graphsplit.errors import GraphsplitError, Reason, suggest

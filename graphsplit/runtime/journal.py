@@ -1,36 +1,13 @@
-"""What a runner tells of its work. These classes ignore it; `explain` and dumps extend them."""
+"""What a runner tells of its work. This journal ignores it, and a dump extends it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphsplit.errors import Reason
-
-if TYPE_CHECKING:
-    from graphsplit.runtime.devices import Pool
-    from graphsplit.runtime.tape import Tape
-
-
-class Log:
-    """Of one trial or recording."""
-
-    def reached(self, step: Any) -> None:
-        """A step of a program is about to run, or a split point of uncompiled code."""
-
-    def calling(self, function: Callable[..., Any]) -> None:
-        """The next launch is of this function as a whole."""
-
-    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        """A call has made work for the open graph."""
-
-    def fused(self, notes: Any) -> None:
-        """What the passes did in uncompiled code."""
-
-    def graph_ended(self) -> None:
-        """Whether or not it holds any work."""
-
-    def taped(self, kind: str, name: str = "") -> None:
-        """The tape has one more entry: a "graph", a "call", a "copy" or "other"."""
+from graphsplit.runtime.devices import Pool
+from graphsplit.runtime.log import Log
+from graphsplit.runtime.tape import Tape
 
 
 @dataclass(frozen=True)
@@ -40,7 +17,7 @@ class Recorded:
     """The capture size, if the call has one."""
     copied: Sequence[Any]
     """The tensors among the inputs that are not bound."""
-    pool: "Pool"
+    pool: Pool
     seconds: float
 
     def __str__(self) -> str:
@@ -62,7 +39,7 @@ class Journal:
     def tried(self, log: Log) -> None:
         """A trial has ended."""
 
-    def recorded(self, log: Log, tape: "Tape", call: Recorded) -> "Tape":
+    def recorded(self, log: Log, tape: Tape, call: Recorded) -> Tape:
         """Returns the tape to replay."""
         return tape
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from graphsplit.base.arguments import Arguments, Slot
+from graphsplit.base.nesting import leaves, map_leaves, tensors_in
 from graphsplit.base.source import calling_line, source_of_stack
 from graphsplit.base.tensors import (
     clone_strided,
@@ -22,17 +23,14 @@ from graphsplit.base.tensors import (
     copy_padded,
     empty_strided_like,
     have_same_bits,
-    leaves,
-    map_leaves,
     storage_address,
-    tensors_in,
     unowned_view,
 )
 from graphsplit.errors import CaptureError, Reason, summary_of
 from graphsplit.runtime import tape as entries
 from graphsplit.runtime.devices import Device, Pool
 from graphsplit.runtime.executor import Body
-from graphsplit.runtime.journal import Log
+from graphsplit.runtime.log import Log
 from graphsplit.runtime.tape import Entry, InputCopy, Tape
 from graphsplit.runtime.trial import Padded, Trial
 from graphsplit.watching import hazards

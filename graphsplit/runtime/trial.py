@@ -7,11 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from graphsplit.base.tensors import copy_padded, storage_address, tensors_in
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.tensors import copy_padded, storage_address
 from graphsplit.errors import Reason
 from graphsplit.runtime.devices import Device
 from graphsplit.runtime.executor import Body, Executor
-from graphsplit.runtime.journal import Log
+from graphsplit.runtime.log import Log
 from graphsplit.watching import hazards
 from graphsplit.watching.watcher import Sightings
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from graphsplit import _torch
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.targets import custom_op
-from graphsplit.base.tensors import tensors_in
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError

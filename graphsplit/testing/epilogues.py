@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.targets import custom_op, named_arguments, written_arguments
-from graphsplit.base.tensors import clone_strided, have_same_bits, map_leaves, tensors_in
+from graphsplit.base.tensors import clone_strided, have_same_bits
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError
 from graphsplit.testing.basics import MismatchError, as_arguments

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.tensors import SYMBOLIC, leaves, map_leaves, padded_layout, storage_ids
+from graphsplit.base.nesting import leaves, map_leaves
+from graphsplit.base.tensors import SYMBOLIC, padded_layout, storage_ids
 from graphsplit.errors import summary_of
 from graphsplit.testing.basics import counted
 from graphsplit.testing.comparing import form_of

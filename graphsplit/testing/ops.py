@@ -9,8 +9,9 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.base.bodies import direct_body
+from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.targets import custom_op, named_arguments, written_arguments, written_by
-from graphsplit.base.tensors import copy_into, map_leaves, storage_address, storage_ids, tensors_in
+from graphsplit.base.tensors import copy_into, storage_address, storage_ids
 from graphsplit.declarations.context import metadata
 from graphsplit.declarations.options import METADATA_PREFIX, Options
 from graphsplit.errors import GraphsplitError, suggest, warn

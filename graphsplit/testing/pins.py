@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphsplit.errors import GraphsplitError
-from graphsplit.pytest_plugin import UPDATE_FLAG
 from graphsplit.testing.basics import MismatchError
 from graphsplit.testing.structure import fail_on, fusion_differences, report_of, split_differences
 
@@ -20,7 +19,7 @@ _HEADER = "graphsplit pin, format "
 _SECTIONS = ("[split points]", "[fusions]")
 _ENTRY = re.compile(r"([1-9]\d{0,5}) +x +(\S.*)")
 _MAX_NAME = 100
-_REWRITE = f"run pytest with {UPDATE_FLAG}, then review and commit the file."
+_REWRITE = "run pytest with --graphsplit-update, then review and commit the file."
 
 
 class Pin(NamedTuple):

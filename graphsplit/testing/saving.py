@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.contents import Tracked, as_key
+from graphsplit.base.contents import as_key
 from graphsplit.base.tensors import is_ordinary
+from graphsplit.base.tracking import Tracked
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.declarations.options import METADATA_PREFIX
 from graphsplit.errors import GraphsplitError

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from graphsplit import _torch
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.nodes import (
     argument_values,
     calls,
@@ -18,7 +19,7 @@ from graphsplit.base.nodes import (
     value_of,
 )
 from graphsplit.base.targets import is_custom_op, keys_of, sole_overload, written_by
-from graphsplit.base.tensors import storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.watching.intercepting import Interceptor
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided"}

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.base.bodies import Bodies
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.source import calling_line
 from graphsplit.base.targets import is_custom_op, named_arguments, sole_overload, written_by
-from graphsplit.base.tensors import is_ordinary, storage_address, tensors_in
+from graphsplit.base.tensors import is_ordinary, storage_address
 from graphsplit.watching import hazards
 from graphsplit.watching.diverting import Diversions
 from graphsplit.watching.intercepting import Interceptor

@@ -6,9 +6,9 @@ its real tensor. A call that cannot be put off, such as `.item()`, brings that f
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,17 +16,15 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.base.arguments import Slot
 from graphsplit.base.global_modes import Modes, settings_beyond_autograd, settings_key
+from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.source import calling_line
 from graphsplit.base.targets import aten_name, sole_overload
-from graphsplit.base.tensors import is_ordinary, map_leaves, tensors_in
-from graphsplit.breakable.deferring.traces import CannotDeferError, Step, call_key
+from graphsplit.base.tensors import is_ordinary
+from graphsplit.breakable.deferring.traces import CannotDeferError, Script, Step, Traces, call_key
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.fusing.marks import handled_by
 from graphsplit.watching.intercepting import Interceptor
-
-if TYPE_CHECKING:
-    from graphsplit.breakable.deferring.fuser import Fuser
 
 # A stand-in can answer these. Its strides are only those of a fake tensor, which may be off.
 _QUERIES = {"__len__", "dim", "element_size", "is_floating_point", "is_complex", "ndimension"}
@@ -49,11 +47,28 @@ class _StandIn(Tensor):
         )
 
 
+class Scripter(Protocol):
+    """What the deferrals of one call of the model share."""
+
+    traces: Traces
+    device: torch.device
+    ops: dict[str, Reason | None]
+
+    def script_for(
+        self,
+        code: Hashable,
+        step: Step,
+        inputs: Sequence[Tensor],
+        outputs: tuple[int, ...],
+        interruption: Reason | None,
+    ) -> Script: ...
+
+
 class Deferral(Interceptor):
     """One call of a marked function."""
 
-    def __init__(self, fuser: "Fuser", code: Hashable) -> None:
-        self._fuser, self._code = fuser, code
+    def __init__(self, scripter: Scripter, code: Hashable) -> None:
+        self._scripter, self._code = scripter, code
         self._step: Step | None = None
         self._inputs: list[Tensor] = []
         self._numbers: dict[int, int] = {}
@@ -99,7 +114,7 @@ class Deferral(Interceptor):
             why = str(error) or f"`{name.removesuffix('.default')}`"
         self.catch_up(why)
         if op is not None:
-            self._fuser.ops.setdefault(op.name(), _interruption(why))
+            self._scripter.ops.setdefault(op.name(), _interruption(why))
         return self._call_now(function, args, kwargs)
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -125,7 +140,7 @@ class Deferral(Interceptor):
         try:
             with self.unseen(), handled_by(None), self._earlier_modes(step):
                 interruption = None if why is None else _interruption(why)
-                script = self._fuser.script_for(
+                script = self._scripter.script_for(
                     self._code, step, inputs, (*stand_ins,), interruption
                 )
                 script.run(inputs, results)
@@ -160,7 +175,7 @@ class Deferral(Interceptor):
     def _defer(self, function: Any, args: Any, kwargs: Any) -> Any:
         if "out" in kwargs or function is Tensor.data_ptr:
             raise CannotDeferError
-        traces, device, step = self._fuser.traces, self._fuser.device, self._step
+        traces, device, step = self._scripter.traces, self._scripter.device, self._step
         if step is None:
             self._settings, self._modes = settings_key(), Modes.current()
             # Calls are examined without gradients, whatever the caller's mode.

@@ -19,10 +19,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from graphsplit import _torch
 from graphsplit.base.arguments import Arguments, Slot
 from graphsplit.base.global_modes import Modes
+from graphsplit.base.nesting import map_leaves
 from graphsplit.base.nodes import calls, function_of
 from graphsplit.base.source import calling_from, calling_line, source_of_node
 from graphsplit.base.targets import Target, sole_overload
-from graphsplit.base.tensors import SYMBOLIC, layout_of, map_leaves
+from graphsplit.base.tensors import SYMBOLIC, layout_of
 from graphsplit.fusing.discovery import Passes
 from graphsplit.fusing.notes import Notes, Site
 from graphsplit.fusing.rewriting import run_passes

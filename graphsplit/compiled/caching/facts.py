@@ -18,13 +18,14 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit._torch.frames import Frame, Guard, Trace, tensor_traits
 from graphsplit.base.holders import CONSTANTS
+from graphsplit.base.nesting import map_leaves
 from graphsplit.base.nodes import argument_values, calls, value_of
 from graphsplit.base.source import OUR_FOLDER, TORCH_FOLDER
 from graphsplit.base.targets import is_custom_op, sole_overload
-from graphsplit.base.tensors import SYMBOLIC, map_leaves
+from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.compiled.caching import NotStorableError
 from graphsplit.compiled.caching.naming import Namer
-from graphsplit.compiled.splitting.tokens import TOKEN_DIM
+from graphsplit.compiled.token_marks import TOKEN_DIM
 from graphsplit.errors import summary_of
 
 _BY_VALUE = "BOOL BUILTIN CLASS CLOSURE CONSTANT EQUALS FUNCTION ID NONE"

@@ -1,8 +1,6 @@
 """What every entry depends on: the software, the hardware, the settings and the passes."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
 import platform
 import sys
@@ -19,6 +17,7 @@ from graphsplit._torch.inductor import (
 )
 from graphsplit.base.global_modes import Modes, settings_key
 from graphsplit.base.targets import Target
+from graphsplit.base.versions import versions
 from graphsplit.compiled.caching import NotStorableError
 from graphsplit.compiled.caching.naming import Namer, digest, is_library_code
 from graphsplit.compiled.caching.store import Store
@@ -30,15 +29,6 @@ from graphsplit.fusing.discovery import Passes
 def store_for(options: Options) -> Store | None:
     is_on = options.cache_dir is not None and not caches_are_disabled()
     return Store(str(options.cache_dir)) if is_on else None
-
-
-def versions() -> dict[str, str | None]:
-    has_triton = importlib.util.find_spec("triton") is not None
-    return {
-        "torch": str(torch.__version__),
-        "triton": importlib.import_module("triton").__version__ if has_triton else None,
-        "python": platform.python_version(),
-    }
 
 
 def hardware() -> list[Any]:

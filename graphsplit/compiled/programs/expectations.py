@@ -12,13 +12,8 @@ import sympy
 import torch
 from torch import Tensor
 
-from graphsplit.base.tensors import (
-    copy_into,
-    empty_strided_like,
-    may_overlap,
-    storage_address,
-    tensors_in,
-)
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.tensors import copy_into, empty_strided_like, may_overlap, storage_address
 
 ShapeAt = Callable[[Sequence[int], int], tuple[int, ...]]
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from graphsplit.base.tensors import storage_address, tensors_in
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.tensors import storage_address
 from graphsplit.compiled.programs.program import Program, last_uses, run_steps
 from graphsplit.compiled.programs.steps import Call, Expected, Piece, Role, Step
 from graphsplit.runtime.executor import Body, Executor

@@ -6,20 +6,41 @@ is the executor that its steps are handed to.
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
 
+from graphsplit import _torch
 from graphsplit.base.arguments import Arguments
 from graphsplit.base.targets import Target
+from graphsplit.compiled.programs.expectations import Expectation
 from graphsplit.compiled.programs.steps import Call, Expected, Piece, Role, Step
+from graphsplit.errors import Reason
 from graphsplit.fusing.notes import Notes
 from graphsplit.padding.rows import Rows
-from graphsplit.padding.symbols import TokenInputs
+from graphsplit.padding.symbols import Guard, Guards, Tokens
 from graphsplit.runtime.executor import Executor
+
+
+@dataclass
+class TokenInputs:
+    """Where a graph's token count is read from, and how to pad it."""
+
+    places: list[tuple[int, int]]
+    """Inputs and their dims."""
+    tokens: Tokens | None = None
+    """None if the graph runs at its exact size."""
+    refusal: Reason | None = None
+    layouts: dict[int, Expectation] = field(default_factory=dict)
+    """Of the inputs that are padded."""
+    mode: _torch.FakeTensorMode | None = None
+    trusts_an_op: bool = False
+    limits: Sequence[Guard] = ()
+    guards: Guards | None = None
+    """Takes the place of `mode` when no more of them can come."""
 
 
 @dataclass(eq=False)
@@ -58,7 +79,7 @@ class Program:
         self._output_arguments = Arguments(self.outputs, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, tuple(getattr(self, field.name) for field in fields(self))
+        return Program, tuple(getattr(self, each.name) for each in fields(self))
 
     def seal(self) -> None:
         """Let go of the trace. Call this after the pieces are compiled: Inductor adds guards."""

@@ -13,8 +13,9 @@ from torch import Tensor, fx
 from graphsplit.base.arguments import Arguments
 from graphsplit.base.bodies import direct_body
 from graphsplit.base.global_modes import Modes
+from graphsplit.base.nesting import leaves, tensors_in
 from graphsplit.base.targets import Target
-from graphsplit.base.tensors import clone_strided, leaves, may_overlap, storage_address, tensors_in
+from graphsplit.base.tensors import clone_strided, may_overlap, storage_address
 from graphsplit.compiled.programs.expectations import Expectation, MismatchError
 from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.padding.rows import Cut, Rows

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.base.arguments import Arguments, Slot
+from graphsplit.base.nesting import leaves, map_leaves, tensors_in
 from graphsplit.base.nodes import (
     UnsplittableError,
     argument_values,
@@ -23,7 +24,7 @@ from graphsplit.base.nodes import (
     value_of,
 )
 from graphsplit.base.source import source_of_node
-from graphsplit.base.tensors import leaves, map_leaves, storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.compiled.programs.expectations import Expectation, NotAView, expect
 from graphsplit.compiled.programs.steps import Call, Piece, Role, Step
 from graphsplit.compiled.splitting.fingerprint import fingerprint

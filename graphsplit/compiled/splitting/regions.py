@@ -12,8 +12,8 @@ from torch import fx
 
 from graphsplit import _torch
 from graphsplit.base.global_modes import Modes
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.nodes import UnsplittableError, calls, value_of
-from graphsplit.base.tensors import tensors_in
 from graphsplit.watching.hazards import LEAVES_MODE
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.nodes import (
     UnsplittableError,
     calls,
@@ -17,7 +18,6 @@ from graphsplit.base.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.base.tensors import tensors_in
 
 _HAVE_A_VIEW_FORM = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 _CHANGE_METADATA = {"as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_"}

@@ -7,10 +7,11 @@ import sympy
 import torch
 from torch import fx
 
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.nodes import input_values, symbols_in, unpacked_from, value_of
 from graphsplit.base.source import source_of_node
 from graphsplit.base.targets import Target
-from graphsplit.base.tensors import storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.compiled.programs.steps import Role
 from graphsplit.errors import Reason
 from graphsplit.watching.effects import Effects

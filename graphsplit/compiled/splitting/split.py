@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.nodes import calls, copy_graph, symbols_in, value_of
 from graphsplit.base.targets import Target
-from graphsplit.base.tensors import storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.compiled.programs.program import Program
 from graphsplit.compiled.splitting import rewrites
 from graphsplit.compiled.splitting.grouping import StepBuilder

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.base.nesting import leaves, tensors_in
 from graphsplit.base.nodes import (
     UnsplittableError,
     calls,
@@ -19,24 +20,22 @@ from graphsplit.base.nodes import (
     value_of,
 )
 from graphsplit.base.source import source_of_node
-from graphsplit.base.tensors import leaves, storage_ids, tensors_in
+from graphsplit.base.tensors import storage_ids
 from graphsplit.compiled.programs.expectations import Expectation, expect
+from graphsplit.compiled.programs.program import TokenInputs
 from graphsplit.compiled.programs.steps import Role
 from graphsplit.compiled.splitting.roles import Verdict
+from graphsplit.compiled.token_marks import TOKEN_DIM
 from graphsplit.padding.rows import Cut, Rows
 from graphsplit.padding.rules import PICKS_ROWS, RowChecker
 from graphsplit.padding.symbols import (
     WRITES_TOKENS,
-    TokenInputs,
     Tokens,
     UnpaddableError,
     depends_on_count,
     fixing_line,
 )
 from graphsplit.watching.effects import Effects
-
-# `wrap` sets this attribute on its token arguments: the rank of each among them, and its dim.
-TOKEN_DIM = "graphsplit_token_dim"
 
 
 class _NodeChecker(RowChecker):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.base.nesting import leaves, tensors_in
 from graphsplit.base.nodes import (
     UnsplittableError,
     calls,
@@ -15,7 +16,7 @@ from graphsplit.base.nodes import (
     run_on_fakes,
     value_of,
 )
-from graphsplit.base.tensors import SYMBOLIC, leaves, storage_ids, tensors_in
+from graphsplit.base.tensors import SYMBOLIC, storage_ids
 from graphsplit.watching.hazards import REACHES_OUTSIDE
 
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from graphsplit.base.global_modes import Modes
-from graphsplit.base.tensors import copy_into, leaves, map_leaves, storage_address, tensors_in
+from graphsplit.base.nesting import leaves, map_leaves, tensors_in
+from graphsplit.base.tensors import copy_into, storage_address
 from graphsplit.runtime.devices.interface import Capture, Device, Pool, Replay
 from graphsplit.watching.watcher import watching_custom_ops
 
