@@ -71,6 +71,10 @@ def suggest(wrong: object, valid: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def counted(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else plural}"
+
+
 def _code_at(source: str | None) -> str:
     if source is None:
         return ""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphsplit._torch import backend_and_options
+from graphsplit._torch.dynamo import backend_and_options
 
 
 class Guard(NamedTuple):

@@ -1,9 +1,10 @@
-"""Have Inductor compile one graph, and store and load what it makes."""
+"""Have Inductor compile one graph; store, load and follow what it makes."""
 
 import functools
 import pickle
 import random
 import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -103,3 +104,13 @@ def inductor_has_custom_passes() -> bool:
 
 def caches_are_disabled() -> bool:
     return torch.compiler.config.force_disable_caches
+
+
+def inductor_entry() -> Callable[..., Any] | None:
+    """Runs Inductor's code, given that and a list of inputs. None if there is none to run yet."""
+    module = sys.modules.get("torch._inductor.output_code")
+    return module.CompiledFxGraph.__call__ if module else None
+
+
+def inductor_writes(compiled: Any) -> Sequence[int]:
+    return list(compiled.mutated_input_idxs)

@@ -1,4 +1,4 @@
-"""What the stages of splitting ask of a node."""
+"""What the splitter and the passes ask of an FX node."""
 
 import functools
 import operator
@@ -29,10 +29,12 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def values_in(argument: Any) -> Any:
+    return map_leaves(lambda leaf: value_of(leaf) if isinstance(leaf, fx.Node) else leaf, argument)
+
+
 def argument_values(node: fx.Node) -> Any:
-    return map_leaves(
-        lambda leaf: value_of(leaf) if isinstance(leaf, fx.Node) else leaf, (node.args, node.kwargs)
-    )
+    return values_in((node.args, node.kwargs))
 
 
 def input_values(node: fx.Node) -> list[Any]:

@@ -84,6 +84,10 @@ def is_custom_op(op: _torch.OpOverload) -> bool:
     return op.namespace not in ("aten", "prim", "prims")
 
 
+def is_random(op: _torch.OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
 def custom_op(wanted: object) -> _torch.OpOverload:
     """From its definition, its name, or its entry in `torch.ops`."""
     found = _op_named(wanted) if isinstance(wanted, str) else wanted

@@ -29,7 +29,7 @@ from graphsplit.padding.rows import Rows, on_real_rows
 from graphsplit.runtime.executor import Body
 from graphsplit.runtime.trial import Trial
 from graphsplit.watching import hazards
-from graphsplit.watching.watcher import WriteSpy
+from graphsplit.watching.sightings import WriteSpy
 
 _data_dependent: dict[_torch.OpOverload, bool] = {}
 

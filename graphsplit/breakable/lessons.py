@@ -14,7 +14,7 @@ from torch import Tensor
 from graphsplit.base.contents import Contents
 from graphsplit.base.tensors import is_ordinary, storage_address
 from graphsplit.declarations.context import metadata_fields
-from graphsplit.watching.watcher import Sightings
+from graphsplit.watching.sightings import Sightings
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 from torch import fx
 
+from graphsplit.base.nodes import name_of
+
 _SPELLINGS = {
     "abs": "absolute",
     "add": "iadd radd",
@@ -23,6 +25,5 @@ def usual_name(node: fx.Node) -> str:
         return ""
     if node.target is getattr:
         return str(node.args[1])
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    name = name.partition(".")[0].strip("_")
+    name = name_of(node).partition(".")[0].strip("_")
     return _USUAL_NAMES.get(name, name)

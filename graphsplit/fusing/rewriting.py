@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
@@ -18,9 +17,10 @@ from graphsplit.base.nodes import (
     function_of,
     input_values,
     value_of,
+    values_in,
 )
 from graphsplit.base.source import source_of_node
-from graphsplit.base.targets import named_arguments, sole_overload, written_by
+from graphsplit.base.targets import is_random, named_arguments, sole_overload, written_by
 from graphsplit.base.tensors import storage_ids
 from graphsplit.errors import GraphsplitError, summary_of
 from graphsplit.fusing.discovery import Passes
@@ -70,7 +70,7 @@ class Rewriting:
 
     def value(self, argument: Any) -> Any:
         """With each node's fake tensor, or symbolic number, in place of the node."""
-        return map_leaves(lambda x: value_of(x) if isinstance(x, fx.Node) else x, argument)
+        return values_in(argument)
 
     def calls_of(self, op: Any) -> list[fx.Node]:
         """Of an overload, however it is spelled."""
@@ -230,7 +230,7 @@ class _Reporter(Interceptor):
         result = op(*args, **kwargs)
         if op.namespace != "prim":
             arguments = named_arguments(op, args, kwargs), named_arguments(op, (), {})
-            effects = written_by(op, args, kwargs), torch.Tag.nondeterministic_seeded in op.tags
+            effects = written_by(op, args, kwargs), is_random(op)
             self._ops.append(OpCall(_torch.schema_of(op).name, *arguments, result, *effects))
         return result
 

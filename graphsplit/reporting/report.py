@@ -9,6 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from graphsplit.errors import counted
 from graphsplit.fusing.notes import Fusion, NearMiss, Notes
 
 
@@ -66,13 +67,14 @@ class Report:
         return f"<Report: {self._summary()}>"
 
     def _summary(self) -> str:
+        points, pieces = len(self.split_points), len(self.pieces)
         summary = (
-            f"{_count(len(self.split_points), 'split point')}, {_count(len(self.pieces), 'piece')} "
-            f"({self.distinct_pieces} distinct), {_count(self.graph_breaks, 'graph break')}"
+            f"{counted(points, 'split point')}, {counted(pieces, 'piece')} "
+            f"({self.distinct_pieces} distinct), {counted(self.graph_breaks, 'graph break')}"
         )
         if self.fusions or self.near_misses:
-            summary += f", {_count(len(self.fusions), 'fusion')}"
-            summary += f", {_count(len(self.near_misses), 'near miss', 'es')}"
+            summary += f", {counted(len(self.fusions), 'fusion')}"
+            summary += f", {counted(len(self.near_misses), 'near miss', 'es')}"
         return summary
 
 
@@ -84,7 +86,7 @@ def _table(heading: str, rows: Sequence[Row | Fusion | NearMiss]) -> Table:
     # Repeated layers fold into one row each, in the order of their first appearance.
     for row, times in Counter(rows).items():
         if isinstance(row, PieceInfo):
-            kind, what, style = f"piece {row.code_id}", _count(row.op_count, "op"), "green"
+            kind, what, style = f"piece {row.code_id}", counted(row.op_count, "op"), "green"
         elif isinstance(row, SplitPoint):
             kind, what, style = "split", row.op, "cyan"
         elif isinstance(row, Fusion):
@@ -96,10 +98,6 @@ def _table(heading: str, rows: Sequence[Row | Fusion | NearMiss]) -> Table:
         source = os.path.basename(row.source or "")
         table.add_row(_plain(kind, style), *map(_plain, (what, str(times), source)))
     return table
-
-
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number} {noun}{'' if number == 1 else plural}"
 
 
 def _plain(text: str, style: str = "") -> Text:

@@ -20,7 +20,7 @@ from graphsplit.runtime.journal import Journal, Recorded
 from graphsplit.runtime.recorder import Recorder
 from graphsplit.runtime.recordings import Recording, Recordings, Shape
 from graphsplit.runtime.trial import Trial
-from graphsplit.watching.watcher import Sightings
+from graphsplit.watching.sightings import Sightings
 
 # One failure may be a one-off, such as a constant that an op uploads on its first call.
 _MAX_FAILURES = 2

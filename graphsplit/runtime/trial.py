@@ -14,7 +14,7 @@ from graphsplit.runtime.devices import Device
 from graphsplit.runtime.executor import Body, Executor
 from graphsplit.runtime.log import Log
 from graphsplit.watching import hazards
-from graphsplit.watching.watcher import Sightings
+from graphsplit.watching.sightings import Sightings
 
 Padded = tuple[Sequence[int], Sequence[int]]
 """The sizes and strides of a tensor with its padding rows."""

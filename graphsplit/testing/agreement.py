@@ -11,9 +11,9 @@ import torch
 from graphsplit import _torch
 from graphsplit.compiled import opaque
 from graphsplit.declarations.options import Options
-from graphsplit.errors import GraphsplitError, GraphsplitWarning
+from graphsplit.errors import GraphsplitError, GraphsplitWarning, counted
 from graphsplit.frontend.wrapping import engine_of
-from graphsplit.testing.basics import MismatchError, counted
+from graphsplit.testing.basics import MismatchError
 from graphsplit.testing.comparing import Tolerance, is_unchanged
 from graphsplit.testing.lockstep import Lockstep, Run
 from graphsplit.watching.diverting import Diversions

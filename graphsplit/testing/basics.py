@@ -16,9 +16,5 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
     return tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def tallied(lines: Iterable[str]) -> list[str]:
     return [line if n == 1 else f"{line} ({n} times)" for line, n in Counter(lines).items()]

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from graphsplit.testing.basics import counted
+from graphsplit.errors import counted
 
 _MAX_PERIOD = 64
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.base.nesting import leaves, map_leaves
 from graphsplit.base.tensors import SYMBOLIC, padded_layout, storage_ids
-from graphsplit.errors import summary_of
-from graphsplit.testing.basics import counted
+from graphsplit.errors import counted, summary_of
 from graphsplit.testing.comparing import form_of
 
 

@@ -18,10 +18,10 @@ from graphsplit.base.holders import state_of
 from graphsplit.base.source import calling_line
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
-from graphsplit.errors import summary_of
+from graphsplit.errors import counted, summary_of
 from graphsplit.frontend.wrapping import wrap
 from graphsplit.padding.arguments import TokenArguments
-from graphsplit.testing.basics import MismatchError, counted
+from graphsplit.testing.basics import MismatchError
 from graphsplit.testing.body_counts import BodyCounts
 from graphsplit.testing.comparing import Tolerance, difference, first_difference, is_unchanged
 from graphsplit.testing.saving import Saved, named_metadata

@@ -14,12 +14,12 @@ from graphsplit.base.targets import custom_op, named_arguments, written_argument
 from graphsplit.base.tensors import copy_into, storage_address, storage_ids
 from graphsplit.declarations.context import metadata
 from graphsplit.declarations.options import METADATA_PREFIX, Options
-from graphsplit.errors import GraphsplitError, suggest, warn
-from graphsplit.testing.basics import MismatchError, as_arguments, counted
+from graphsplit.errors import GraphsplitError, counted, suggest, warn
+from graphsplit.testing.basics import MismatchError, as_arguments
 from graphsplit.testing.comparing import is_unchanged
 from graphsplit.testing.fakes import declares_alias, fake_problem, symbolic_problem
 from graphsplit.testing.saving import Saved, named_metadata, place_of
-from graphsplit.watching.watcher import Sightings, WriteSpy
+from graphsplit.watching.sightings import Sightings, WriteSpy
 
 __tracebackhide__ = True
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from graphsplit.base.counters import listening, stats
-from graphsplit.testing.basics import MismatchError, counted, tallied
+from graphsplit.errors import counted
+from graphsplit.testing.basics import MismatchError, tallied
 
 __tracebackhide__ = True
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphsplit.base.targets import resolve
-from graphsplit.errors import GraphsplitError
+from graphsplit.errors import GraphsplitError, counted
 from graphsplit.frontend.explaining import explain
 from graphsplit.reporting.report import Report
-from graphsplit.testing.basics import MismatchError, as_arguments, counted, tallied
+from graphsplit.testing.basics import MismatchError, as_arguments, tallied
 from graphsplit.testing.diffs import diff, shared_start
 
 __tracebackhide__ = True

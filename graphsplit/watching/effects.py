@@ -1,5 +1,7 @@
 """Find out what each node does, by watching the ops that it runs on fake tensors."""
 
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +20,14 @@ from graphsplit.base.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.base.targets import is_custom_op, keys_of, sole_overload, written_by
+from graphsplit.base.targets import (
+    Target,
+    is_custom_op,
+    is_random,
+    keys_of,
+    sole_overload,
+    written_by,
+)
 from graphsplit.base.tensors import storage_ids
 from graphsplit.watching.intercepting import Interceptor
 
@@ -70,12 +79,16 @@ class EffectWatcher(Interceptor):
             or name.startswith(("lift_fresh", "_assert_async"))
             or not (only_views or name in _ALLOCATIONS)
         )
-        effects.pure &= not (
-            writes or is_custom_op(op) or torch.Tag.nondeterministic_seeded in op.tags
-        )
+        effects.pure &= not (writes or is_custom_op(op) or is_random(op))
 
 
-def effects_of(node: fx.Node, composites: bool) -> Effects:
+def remembered_effects(split_points: Iterable[Target]) -> Callable[[fx.Node], Effects]:
+    """For the nodes of one graph. Each is run once at most."""
+    composites = any(target.is_aten_op for target in split_points)
+    return functools.cache(functools.partial(_effects_of, composites=composites))
+
+
+def _effects_of(node: fx.Node, composites: bool) -> Effects:
     """Finding the keys of `composites`, such as `aten::linear`, takes a second run."""
     if unpacked_from(node):
         return Effects()
@@ -108,7 +121,7 @@ def _effects_of_subgraphs(node: fx.Node, composites: bool) -> Effects:
         parameters = storage_ids([value_of(n) for n in graph.find_nodes(op="placeholder")])
         for inner in calls(graph):
             inner.meta["modes"] = node.meta["modes"]
-            effects = effects_of(inner, composites)
+            effects = _effects_of(inner, composites)
             total.keys += effects.keys
             total.syncs |= effects.syncs
             total.uploads |= effects.uploads

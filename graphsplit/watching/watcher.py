@@ -2,107 +2,43 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit._torch.inductor import inductor_entry, inductor_writes
 from graphsplit.base.bodies import Bodies
 from graphsplit.base.nesting import tensors_in
-from graphsplit.base.source import calling_line
-from graphsplit.base.targets import is_custom_op, named_arguments, sole_overload, written_by
+from graphsplit.base.targets import (
+    is_custom_op,
+    sole_overload,
+    written_by,
+)
 from graphsplit.base.tensors import is_ordinary, storage_address
 from graphsplit.watching import hazards
+from graphsplit.watching.checks import Checks, kind_of
 from graphsplit.watching.diverting import Diversions
 from graphsplit.watching.intercepting import Interceptor
-from graphsplit.watching.repeats import Footprint, Repeats, signature_of
+from graphsplit.watching.repeats import Repeats, signature_of
+from graphsplit.watching.sightings import Sightings
 
-aten = torch.ops.aten
 Launched = Callable[[Callable[..., Any], Any, Any, Any], None]
 
 # On the CPU these run no op.
 _HOST_READS = {Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.__array__, Tensor.__repr__}
 _FROM_PYTHON_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
-# These have no hazard inside, and looking into them would double the cost of watching.
-_COMMON_COMPOSITES = {
-    *(aten.linear.default, aten.matmul.default, aten.layer_norm.default, aten.softmax.int),
-    *(aten.to.dtype, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
-    *(aten.flatten.using_ints, aten.unflatten.int, aten.chunk.default, aten.dropout.default),
-}
 # These launch nothing and never copy, so their ops have nothing to add.
 _VIEWS = {Tensor.split, Tensor.chunk, Tensor.unbind, Tensor.unflatten, Tensor.unsqueeze}
 _VIEWS |= {Tensor.transpose, Tensor.permute}
-_LIFT = aten.lift_fresh.default
+_LIFT = torch.ops.aten.lift_fresh.default
 _MAX_FILLED_ELEMENTS = 16
 _watched: ContextVar[bool] = ContextVar("watched", default=False)
-
-
-@dataclass
-class Sightings:
-    """What a run has touched. Storages go by their addresses."""
-
-    writes: list[int] = field(default_factory=list)
-    """In order."""
-    exposed: set[int] = field(default_factory=set)
-    """Given to code that could write to them unseen."""
-    own: set[int] = field(default_factory=set)
-    """The call's inputs, and what it has made."""
-    outside: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
-    """All others that it has used, such as globals."""
-    custom_ops: dict[str, str | None] = field(default_factory=dict)
-    """The names of those that it has called, each with a line that does."""
-    made: "weakref.WeakSet[torch.UntypedStorage] | None" = None
-    """If wanted: what is still alive of the memory that it has made."""
-
-    def note_op(self, op: _torch.OpOverload, args: Any, kwargs: Any) -> None:
-        self.writes += map(storage_address, written_by(op, args, kwargs))
-        if op.name() not in self.custom_ops:
-            self.custom_ops[op.name()] = calling_line()
-
-    def note_used(self, tensors: Iterable[Tensor]) -> set[int]:
-        used = set()
-        for tensor in tensors:
-            storage = tensor.untyped_storage()
-            used.add(address := storage.data_ptr())
-            if address and address not in self.own and address not in self.outside:
-                self.outside[address] = weakref.ref(storage)
-        return used
-
-    def add(self, inner: "Sightings") -> None:
-        """Of a part of the run, to which all but what it made was outside."""
-        self.writes += inner.writes
-        self.exposed |= inner.exposed
-        for address, storage in inner.outside.items():
-            if address not in self.own:
-                self.outside.setdefault(address, storage)
-        self.own |= inner.own
-
-    def footprint(self, given: list[int]) -> Footprint:
-        """Of the call of a body that was `given` tensors in these storages."""
-        writes, theirs = set(self.writes), self.own.union(given)
-        return Footprint(
-            tuple(i for i, address in enumerate(given) if address in writes),
-            tuple(i for i, address in enumerate(given) if address in self.exposed),
-            tuple(frozenset(each) - theirs for each in (self.outside, writes, self.exposed)),
-        )
-
-
-class WriteSpy(Interceptor):
-    """For `seeing_ops`, in code that is not on its way into a graph."""
-
-    def __init__(self, seen: Sightings) -> None:
-        self._writes = seen.writes
-
-    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(op, _torch.OpOverload):
-            self._writes += map(storage_address, filter(is_ordinary, written_by(op, args, kwargs)))
-        return op(*args, **kwargs)
 
 
 class Watcher(Interceptor):
@@ -121,8 +57,7 @@ class Watcher(Interceptor):
         self._bodies = Bodies()
         self._depth = self._fills = 0
         self._in_inductor = False
-        self._constants: set[int] = set()
-        """Host memory that holds nothing but Python's own numbers."""
+        self._checks = Checks(device)
 
     @contextmanager
     def watching(self) -> Iterator[Diversions]:
@@ -140,7 +75,7 @@ class Watcher(Interceptor):
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_inductor and not _is_custom(function):
             return function(*args, **kwargs)
-        if function in _HOST_READS and not self._are_constant(args[:1]):
+        if function in _HOST_READS and not self._checks.are_constant(args[:1]):
             hazards.report(hazards.HOST_SYNC)
         elif function is Tensor.data_ptr:
             self._seen.exposed.add(storage_address(args[0]))
@@ -163,7 +98,7 @@ class Watcher(Interceptor):
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self._in_inductor:
             return op(*args, **kwargs)
-        kind = _kind_of(op)
+        kind = kind_of(op)
         if kind.is_composite and (self.sees_every_op or not kind.is_common):
             with self.seeing_ops():
                 return _torch.call_composite(op, args, kwargs)
@@ -175,7 +110,7 @@ class Watcher(Interceptor):
             return self._constant(args[0])
         is_on_device = {tensor.device for tensor in given} == {self._device}
         if not is_on_device or not kind.is_harmless:
-            self._check(op, args, kwargs, given)
+            self._checks.report_hazards(op, args, kwargs, given)
         used = self._seen.note_used(given)
         if kind.is_custom:
             result = _torch.call_past_function_modes(op, args, kwargs)
@@ -194,10 +129,7 @@ class Watcher(Interceptor):
         if self._seen.made is not None:
             self._seen.made.update(t.untyped_storage() for t in made if storage_address(t) in new)
         on_host = not made or made[0].device != self._device
-        if on_host and used <= self._constants and not _is_random(op):
-            self._constants.update(new, written)
-        elif self._constants:
-            self._constants.difference_update(new, written)
+        self._checks.follow_constants(op, used, new.union(written), on_host=on_host)
         if new or written or not made:
             self._tell(op, args, kwargs, result)
 
@@ -242,7 +174,7 @@ class Watcher(Interceptor):
     ) -> Any:
         seen = self._seen
         # Which host memory is constant can only be followed op by op.
-        if not self._constants and (known := repeats.known(op, signature)):
+        if not self._checks.constants and (known := repeats.known(op, signature)):
             result = call()
             seen.writes += [storage_address(given[index]) for index in known.written]
             seen.exposed.update([storage_address(given[index]) for index in known.exposed])
@@ -281,31 +213,6 @@ class Watcher(Interceptor):
         if self._launched is not None and not self._depth:
             self._launched(function, args, kwargs, result)
 
-    def _check(self, op: _torch.OpOverload, args: Any, kwargs: Any, given: list[Tensor]) -> None:
-        if self._are_constant(given) and all(tensor.device.type == "cpu" for tensor in given):
-            target = kwargs.get("device")
-            if given and target is not None and torch.device(target).type != "cpu":
-                hazards.report(*hazards.UPLOAD)
-            if not _is_random(op):
-                return
-        if torch.Tag.data_dependent_output in op.tags:
-            hazards.report(hazards.HOST_SYNC)
-        elif _has_data_dependent_size(op, args, kwargs):
-            hazards.report(
-                hazards.DATA_DEPENDENT, f"use a mask and fixed sizes, or {hazards.MAKE_SPLIT_OP}"
-            )
-        elif kwargs.get("generator") is not None:
-            hazards.report("it has a random generator of its own.", "use the default one.")
-        elif (target := kwargs.get("device")) and torch.device(target).type != self._device.type:
-            hazards.report(hazards.HOST_SYNC if given else f"it makes a tensor on {target}.")
-        for tensor in given:
-            if tensor.device == self._device:
-                continue
-            if not self._are_constant([tensor]):
-                hazards.report(*hazards.on_another_device(tensor.device, self._device))
-            elif tensor.dim():
-                hazards.report(*hazards.UPLOAD)
-
     def _is_own_alone(self, args: Any, kwargs: Any) -> bool:
         """Whether a call's only tensor is one that has passed every check."""
         first, *others = tensors_in((args, kwargs))
@@ -316,15 +223,12 @@ class Watcher(Interceptor):
             and storage_address(first) in self._seen.own
         )
 
-    def _are_constant(self, tensors: Iterable[Tensor]) -> bool:
-        return all(is_ordinary(t) and storage_address(t) in self._constants for t in tensors)
-
     def _constant(self, tensor: Tensor) -> Tensor:
         self._seen.own.add(storage_address(tensor))
         if tensor.device.type != "cpu":
             hazards.report(*hazards.UPLOAD)
             return tensor
-        self._constants.add(storage_address(tensor))
+        self._checks.constants.add(storage_address(tensor))
         with self.unseen():  # Each call starts from the same values.
             self._tell(tensor.clone().clone, (), {}, tensor)
         return tensor
@@ -355,7 +259,7 @@ class Watcher(Interceptor):
         return result
 
     def _follow_inductor(self, diversions: Diversions) -> None:
-        if entry := _torch.inductor_entry():
+        if entry := inductor_entry():
             diversions.add(entry, self._run_inductor_code)
 
     def _run_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
@@ -365,7 +269,7 @@ class Watcher(Interceptor):
         given = list(inputs)
         with self.unseen():
             self._seen.note_used(tensors_in(given))
-            written = [given[index] for index in _torch.inductor_writes(compiled)]
+            written = [given[index] for index in inductor_writes(compiled)]
             self._seen.writes += map(storage_address, written)
             with self._deeper(in_inductor=True), self.seeing_functions():
                 result = proceed(compiled, inputs)
@@ -394,43 +298,3 @@ def watching_custom_ops(device: torch.device) -> AbstractContextManager[Any]:
 def _is_custom(function: Any) -> bool:
     op = sole_overload(function)
     return op is not None and is_custom_op(op) and op.namespace not in ("inductor", "profiler")
-
-
-class _Kind(NamedTuple):
-    is_higher_order: bool = False
-    is_composite: bool = False
-    is_common: bool = False
-    is_harmless: bool = False
-    """Whatever its arguments, as long as they are on the device."""
-    is_custom: bool = False
-    launches: bool = True
-
-
-@functools.cache
-def _kind_of(op: Any) -> _Kind:
-    if isinstance(op, _torch.HigherOrderOperator):
-        return _Kind(is_higher_order=True)
-    names = {argument.name for argument in _torch.schema_of(op).arguments}
-    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    is_composite = _torch.is_composite(op)
-    return _Kind(
-        is_composite=is_composite,
-        is_common=op in _COMMON_COMPOSITES,
-        is_harmless=tags.isdisjoint(op.tags)
-        and names.isdisjoint({"device", "generator", "indices"}),
-        is_custom=is_custom_op(op),
-        launches=is_composite or not (op.is_view or torch.Tag.inplace_view in op.tags),
-    )
-
-
-def _is_random(op: _torch.OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
-
-
-def _has_data_dependent_size(op: _torch.OpOverload, args: Any, kwargs: Any) -> bool:
-    if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
-        has_mask = any(index.dtype == torch.bool for index in tensors_in(args[1]))
-        return has_mask and (op.overloadpacket is aten.index or args[2].numel() > 1)
-    if torch.Tag.dynamic_output_shape not in op.tags:
-        return False
-    return named_arguments(op, args, kwargs).get("output_size") is None

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsplit
 from graphsplit import _torch
+from graphsplit._torch.dynamo import backend_and_options
 from graphsplit._torch.frames import (
     Frame,
     Guard,
@@ -29,7 +30,9 @@ from graphsplit._torch.inductor import (
     caches_are_disabled,
     compile_with_inductor,
     compiler_settings,
+    inductor_entry,
     inductor_has_custom_passes,
+    inductor_writes,
     load_artifact,
 )
 from graphsplit.watching.diverting import Diversions
@@ -271,6 +274,15 @@ def test_uncompiled(model):
     assert _torch.uncompiled(model) == (model, None, None)
 
 
+def test_backend_and_options():
+    def backend(graph, inputs, options):
+        return graph.forward
+
+    compiled = torch.compile(torch.nn.ReLU(), backend=backend, options={"level": 1})
+    assert backend_and_options(compiled.dynamo_ctx.callback) == (backend, {"level": 1})
+    assert backend_and_options(backend) == (backend, None)
+
+
 def test_module_compiled_in_place():
     module = torch.nn.Linear(1, 1)
     module.compile(backend=print, options={"a": 1})
@@ -461,7 +473,7 @@ def test_inductors_entry():
     writes = []
 
     def spy(proceed, compiled, inputs):
-        writes.extend(inputs[index] for index in _torch.inductor_writes(compiled))
+        writes.extend(inputs[index] for index in inductor_writes(compiled))
         return proceed(compiled, inputs)
 
     compiled, x, state = (
@@ -470,7 +482,7 @@ def test_inductors_entry():
     )
     compiled(x.clone(), state.clone())
     with Diversions() as diversions:
-        diversions.add(_torch.inductor_entry(), spy)
+        diversions.add(inductor_entry(), spy)
         compiled(x.clone(), state := state.clone())
     assert [tensor is state for tensor in writes] == [True]
 

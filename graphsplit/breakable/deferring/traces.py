@@ -22,12 +22,12 @@ from graphsplit.base.global_modes import Modes
 from graphsplit.base.nesting import map_leaves
 from graphsplit.base.nodes import calls, function_of
 from graphsplit.base.source import calling_from, calling_line, source_of_node
-from graphsplit.base.targets import Target, sole_overload
-from graphsplit.base.tensors import SYMBOLIC, layout_of
+from graphsplit.base.targets import Target, is_random, sole_overload
+from graphsplit.base.tensors import SYMBOLIC, empty_strided_like, layout_of
 from graphsplit.fusing.discovery import Passes
 from graphsplit.fusing.notes import Notes, Site
 from graphsplit.fusing.rewriting import run_passes
-from graphsplit.watching.effects import EffectWatcher, effects_of
+from graphsplit.watching.effects import EffectWatcher, remembered_effects
 
 _MAX_STEPS = 16384
 _CONSTANTS = {bool, float, complex, str, type(None), type(...)}
@@ -69,8 +69,7 @@ class Step:
     ) -> "Script":
         key = outputs, allowed, *passes
         if key not in self.scripts:
-            composites = any(target.is_aten_op for target in split_points.values())
-            effects = functools.cache(functools.partial(effects_of, composites=composites))
+            effects = remembered_effects(split_points.values())
             with _in_private():
                 graph = self._graph(outputs)
                 notes = run_passes(passes, graph, effects, split_points, allowed)
@@ -178,7 +177,8 @@ class Traces:
         with _in_private(), torch.inference_mode(False), torch.no_grad():
             try:
                 with _torch.fake_execution(self._mode):
-                    fakes = [*step.fakes, *map(_fake_like, new_inputs)]
+                    # Each in memory of its own. `Notes.hold_for` tells where that is not so.
+                    fakes = [*step.fakes, *map(empty_strided_like, new_inputs)]
                     # Other runs share the fakes, and the call may change their layout in place.
                     aliases = {number: _torch.alias_of(fakes[number]) for number in given.slots}
                     args, kwargs = given.filled(aliases)
@@ -196,7 +196,7 @@ class Traces:
             or not (results or effects.launches)
             or free_unbacked_symbols(results)
             or effects.syncs
-            or any(torch.Tag.nondeterministic_seeded in op.tags for op in watcher.ops)
+            or any(map(is_random, watcher.ops))
             or any(_form(alias) != _form(fakes[number]) for number, alias in aliases.items())
         ):
             return None
@@ -303,10 +303,3 @@ def _is_several(result: Any) -> bool:
 
 def _form(fake: Tensor) -> str:
     return str((layout_of(fake), fake.storage_offset(), _torch.storage_id(fake)))
-
-
-def _fake_like(tensor: Tensor) -> Tensor:
-    """In memory of its own. `Notes.hold_for` tells where that is not so."""
-    return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-    )

@@ -24,7 +24,7 @@ _LAYOUT_FIX = (
 _ALIASING_FIX = "return a clone, so that the result is a new tensor on every call."
 
 
-class MismatchError(Exception):
+class NotAsTracedError(Exception):
     def __init__(self, returned: str, fix: str = _LAYOUT_FIX) -> None:
         """`returned` says what was returned, and what was traced."""
         super().__init__(returned)
@@ -55,7 +55,7 @@ class Scalar(Expectation):
 
     def accept(self, result: Any, arguments: Any) -> Any:
         if isinstance(result, Tensor) or result != self.value:
-            raise MismatchError(f"{_describe(result)} where {self.value!r} was traced")
+            raise NotAsTracedError(f"{_describe(result)} where {self.value!r} was traced")
         return result
 
 
@@ -64,7 +64,7 @@ class OwnArgument(Expectation):
     def accept(self, result: Any, arguments: Any) -> Any:
         addresses = map(storage_address, tensors_in(arguments))
         if not isinstance(result, Tensor) or storage_address(result) not in addresses:
-            raise MismatchError(
+            raise NotAsTracedError(
                 "a new value where one of its own arguments was traced", _ALIASING_FIX
             )
         return result
@@ -89,7 +89,7 @@ class NotAView(Expectation):
         if isinstance(result, Tensor) and any(
             may_overlap(result, tensors[position]) for position in self.apart_from
         ):
-            raise MismatchError(
+            raise NotAsTracedError(
                 "its own argument where a new tensor was traced, and the model writes to one of "
                 "the two",
                 _ALIASING_FIX,
@@ -123,14 +123,14 @@ class Layout(Expectation):
             and result.device == self.device
         ):
             traced = f"{self.dtype}{list(self.shape)} on {self.device}"
-            raise MismatchError(f"{_describe(result)} where {traced} was traced")
+            raise NotAsTracedError(f"{_describe(result)} where {traced} was traced")
         if not self.strides or result.stride() == self.strides:
             return result
         dims = list(zip(self.shape, result.stride(), self.strides, strict=True))
         if all(size == 1 or real == traced for size, real, traced in dims) or not result.numel():
             return result
         if any(size > 1 and real and not traced for size, real, traced in dims):
-            raise MismatchError("a full tensor where an expanded one was traced")
+            raise NotAsTracedError("a full tensor where an expanded one was traced")
         return copy_into(empty_strided_like(result, self.strides), result)
 
 

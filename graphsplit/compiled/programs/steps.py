@@ -16,7 +16,7 @@ from graphsplit.base.global_modes import Modes
 from graphsplit.base.nesting import leaves, tensors_in
 from graphsplit.base.targets import Target
 from graphsplit.base.tensors import clone_strided, may_overlap, storage_address
-from graphsplit.compiled.programs.expectations import Expectation, MismatchError
+from graphsplit.compiled.programs.expectations import Expectation, NotAsTracedError
 from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.padding.rows import Cut, Rows
 from graphsplit.runtime.executor import Executor
@@ -49,11 +49,11 @@ class Step(Protocol):
 
 def _accept(results: Sequence[Any], expected: Sequence[Expectation], arguments: Any) -> list[Any]:
     if len(results) != len(expected):
-        raise MismatchError(f"{len(results)} values where {len(expected)} were traced")
+        raise NotAsTracedError(f"{len(results)} values where {len(expected)} were traced")
     return [want.accept(got, arguments) for want, got in zip(expected, results, strict=True)]
 
 
-def _mismatch(name: str, error: MismatchError, source: str | None) -> GraphsplitError:
+def _mismatch(name: str, error: NotAsTracedError, source: str | None) -> GraphsplitError:
     reason = Reason(f"{name} returned {error}. State may be partly updated.", error.fix, source)
     return GraphsplitError(reason.message("cannot go on after"))
 
@@ -85,7 +85,7 @@ class Piece:
             function = self.module.forward
         try:
             results = _accept(function(*args), expected, args)
-        except MismatchError as error:
+        except NotAsTracedError as error:
             raise _mismatch("an op in the piece that starts here", error, self.source) from None
         # Tracing saw separate tensors, but a compiler may drop a copy.
         taken = set(map(storage_address, tensors_in(args)))
@@ -156,7 +156,7 @@ class Call:
                     return (only(result, (args, kwargs)),)
                 results = [result] if isinstance(result, torch.Size) else leaves(result)
                 return results if expected is None else _accept(results, expected, (args, kwargs))
-            except MismatchError as error:
+            except NotAsTracedError as error:
                 raise _mismatch(name, error, source) from None
 
         return body

@@ -3,7 +3,6 @@
 Steps keep program order, so in-place writes land as they do in eager mode.
 """
 
-import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -24,7 +23,7 @@ from graphsplit.compiled.splitting.tokens import plan_padding
 from graphsplit.compiled.splitting.vetting import vet
 from graphsplit.fusing.discovery import Passes
 from graphsplit.fusing.rewriting import run_passes
-from graphsplit.watching.effects import Effects, effects_of
+from graphsplit.watching.effects import Effects, remembered_effects
 
 
 def split_graph(
@@ -48,8 +47,7 @@ def split_graph(
     rewrites.reshape_out_of_place(graph)
     rewrites.unpack_sizes(graph)
     rewrites.unpack_results(graph)
-    composites = any(target.is_aten_op for target in targets.values())
-    examined = functools.cache(functools.partial(effects_of, composites=composites))
+    examined = remembered_effects(targets.values())
     notes = run_passes(passes or {}, graph, examined, targets)
     effects = {node: examined(node) for node in calls(graph)}
     written = set().union(*(effect.writes for effect in effects.values()))

@@ -1,0 +1,121 @@
+"""Ask Dynamo what it is compiling or has compiled, and tell it what not to."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+
+def is_assumed_constant(function: Any) -> bool:
+    return "_dynamo_marked_constant" in vars(function)
+
+
+def backend_and_options(wrapped: Any) -> tuple[Any, Any]:
+    """What was given to `torch.compile`, from inside Dynamo's layers of wrappers."""
+    while hasattr(wrapped, "_torchdynamo_orig_backend"):
+        wrapped = wrapped._torchdynamo_orig_backend
+    if isinstance(wrapped, torch._TorchCompileWrapper):
+        return wrapped.compiler_fn, wrapped.kwargs.get("options")
+    return wrapped, None
+
+
+def code_being_compiled() -> CodeType:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().f_code
+
+
+def enclosing_call() -> tuple[FrameType | None, bool]:
+    """The frame of the user's call into `torch.compile`, and whether it led straight here."""
+    frame: FrameType | None = sys._getframe()
+    direct = True
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py"):
+            return frame, direct
+        if code.co_filename.endswith("convert_frame.py"):
+            direct = True  # All frames so far were the compiler's own.
+        elif code.co_name not in ("_call_impl", "_wrapped_call_impl"):
+            direct = False
+        frame = frame.f_back
+    return None, False
+
+
+def backend_fake_mode() -> FakeTensorMode:
+    """Shares Dynamo's symbols, so that what Inductor assumes of them becomes a guard."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
+def never_compile(code: CodeType) -> None:
+    """Neither its frames nor those of what it calls. Dynamo may still inline it."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def frame_compiler() -> Callable[..., Any]:
+    """The function that every compilation of a frame goes through."""
+    from torch._dynamo.convert_frame import _compile
+
+    return _compile
+
+
+def leave_frame_uncompiled(*args: Any, **kwargs: Any) -> Any:
+    """In place of `frame_compiler()`: run the frame as it is, this once."""
+    from torch._dynamo.types import ConvertFrameReturn
+
+    return ConvertFrameReturn(apply_to_code=False)
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, dim)
+
+
+def uncompiled(model: Any) -> tuple[Any, Any, Any]:
+    """The model, backend and options that were given to `torch.compile` to make `model`."""
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    if isinstance(model, OptimizedModule):
+        original, context = model._orig_mod, model.dynamo_ctx
+    elif inspect.isfunction(model) and model.__code__.co_name == "compile_wrapper":
+        original = model._torchdynamo_orig_callable  # type: ignore[attr-defined]
+        context = inspect.getclosurevars(model).nonlocals["self"]
+    elif isinstance(model, torch.nn.Module):
+        # Compiled in place. An outer compile traces through that, but not with its options.
+        return model, *uncompiled(model._compiled_call_impl or model.forward)[1:]
+    else:
+        return model, None, None
+    return original, *backend_and_options(context.callback)
+
+
+def compiled_version_count(code: CodeType) -> int:
+    from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+
+    return len(_debug_get_cache_entry_list(code))
+
+
+def forget_compiled(code: CodeType) -> None:
+    from torch._dynamo.eval_frame import remove_from_cache
+
+    remove_from_cache(code)
+
+
+def no_recompile_limit() -> Any:
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)

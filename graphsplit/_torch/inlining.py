@@ -1,0 +1,112 @@
+"""Stand between Dynamo and a function that it would inline."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from graphsplit._torch.dynamo import backend_and_options
+
+
+def dynamo_would_inline(function: Any) -> bool:
+    from torch._dynamo import trace_rules
+    from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+    return trace_rules.lookup(function) is not TorchInGraphFunctionVariable
+
+
+class TracedCall:
+    """A call that Dynamo has reached. Its arguments are proxies, constants and modules."""
+
+    def __init__(self, translator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._translator = translator
+        self.fake_mode: FakeTensorMode = translator.fake_mode
+        self.stack = TracingContext.extract_stack()
+        self._variables = (args, kwargs)
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self._variables
+        return [self._lower(v) for v in args], {k: self._lower(v) for k, v in kwargs.items()}
+
+    def _lower(self, variable: Any) -> Any:
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.variables import UnspecializedNNModuleVariable
+
+        variable = variable.realize()
+        if isinstance(variable, UnspecializedNNModuleVariable) and variable.source:
+            # Dynamo applies attribute writes after the graph has run, too late for this call.
+            if self._translator.output.side_effects.has_pending_mutation(variable):
+                raise ValueError("the model sets an attribute of its module argument before it")
+            install_guard(variable.make_guard(GuardBuilder.ID_MATCH))
+            return variable.value
+        with suppress(NotImplementedError):
+            kind = variable.python_type()
+            if kind is dict:
+                # Dynamo guards only the keys that it has seen read.
+                variable.install_dict_keys_match_guard()
+                if variable.source:
+                    self._translator.output.guard_on_key_order.add(variable.source)
+                items = variable.items.items()
+                return {key.vt.as_python_constant(): self._lower(item) for key, item in items}
+            if kind is list or (issubclass(kind, tuple) and kind is not torch.Size):
+                parts = [*map(self._lower, variable.unpack_var_sequence(self._translator))]
+                return kind(*parts) if hasattr(kind, "_make") else kind(parts)
+            value = variable.as_proxy()
+            is_constant = variable.is_python_constant() and isinstance(value, Hashable)
+            if is_constant or isinstance(value, fx.Proxy | slice):
+                return value
+        raise ValueError(f"it takes a {variable.python_type_name()} argument")
+
+    def emit(self, target: Any, args: Sequence[Any], result: Any, **meta: Any) -> Any:
+        """Add a node whose fake value is `result`, and give Dynamo its variable."""
+        from torch._dynamo.variables import ConstantVariable, TensorVariable
+        from torch._dynamo.variables.builder import handle_traced_output
+
+        proxy = self._translator.output.create_proxy("call_function", target, tuple(args), {})
+        proxy.node.meta.update(meta)
+        if result is None:
+            return ConstantVariable.create(None)
+        return handle_traced_output(result, self._translator, proxy, {}, None, TensorVariable)
+
+    def break_graph(self, why: str) -> NoReturn:
+        from torch._dynamo.exc import unimplemented
+
+        unimplemented(gb_type="graphsplit split point", context="", explanation=why, hints=[])
+
+
+Tracer = Callable[[TracedCall], Any]
+
+
+def intercept_calls(choose: Callable[[Any, Any, Any], Tracer | None]) -> None:
+    """Ask `choose(function, backend, options)` about each function that Dynamo meets from now on.
+
+    Its answer, if any, traces the calls of that function. A backend has no other way to act
+    before tracing, and this one sees a function under every name that it is imported as.
+    """
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.variables.builder import VariableBuilder
+    from torch._dynamo.variables.misc import LambdaVariable
+
+    def build(builder: Any, function: Any) -> Any:
+        if trace := choose(function, *backend_and_options(builder.tx.output.compiler_fn)):
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            return LambdaVariable(
+                lambda *args, **kwargs: trace(TracedCall(builder.tx, args, kwargs)),
+                source=builder.source,
+            )
+        table = VariableBuilder._type_dispatch()
+        del table[type(function)]
+        try:
+            return builder._wrap(function)
+        finally:
+            table[type(function)] = build
+
+    for trace_numpy in (False, True):
+        kinds = (FunctionType, BuiltinFunctionType, functools.partial)
+        VariableBuilder._type_dispatch_impl(trace_numpy).update(dict.fromkeys(kinds, build))

@@ -1,0 +1,42 @@
+"""The global settings by which torch chooses its kernels."""
+
+import functools
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+
+def enabled_attention_backends() -> list[str]:
+    names = torch.nn.attention._backend_names
+    enabled = [getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in names]
+    return list(_attention_backends(*enabled, *torch._C._get_sdp_priority_order()))
+
+
+@functools.cache
+def _attention_backends(*state: int) -> list[str]:
+    """Of the present `state`, which is far quicker to read."""
+    backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
+    return [backend.name for backend in backends]
+
+
+def settle_attention_order() -> None:
+    """torch reorders the backends at a process's first attention on a GPU. Have that behind us."""
+    if torch.cuda.is_initialized():
+        empty = torch.empty(0, 1, 1, 8, device="cuda")
+        with suppress(RuntimeError), warnings.catch_warnings():  # If no backend takes it.
+            warnings.simplefilter("ignore")
+            torch._fused_sdp_choice(empty, empty, empty)
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """Determinism, TF32 and the attention backends, without their public getters' Python."""
+    c = torch._C
+    return (
+        c._get_deterministic_algorithms(),
+        c._get_fp32_precision_getter("cuda", "matmul"),
+        c._get_flash_sdp_enabled(),
+        c._get_mem_efficient_sdp_enabled(),
+        c._get_cudnn_sdp_enabled(),
+    )
