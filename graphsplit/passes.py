@@ -2,7 +2,7 @@
 
 from graphsplit.declarations.registry import declared_epilogues
 from graphsplit.fusing.epilogues import Epilogue
-from graphsplit.fusing.naming import usual_name
 from graphsplit.fusing.rewriting import OpCall, Rewriting
+from graphsplit.fusing.spellings import usual_name
 
 __all__ = ["Epilogue", "OpCall", "Rewriting", "declared_epilogues", "usual_name"]

@@ -43,6 +43,13 @@ def _add_leaves(values: Iterable[Any], found: list[Any]) -> None:
             found.append(value)
 
 
+def flat_arguments(args: Any, kwargs: Any) -> list[Any]:
+    """Unlike `leaves`, keeps a `torch.Size` whole."""
+    flat: list[Any] = []
+    map_leaves(flat.append, (args, kwargs))
+    return flat
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Like `fx.node.map_aggregate`, but lists stay mutable and a `torch.Size` is one leaf."""
     if type(value) in _COMMON_LEAVES or isinstance(value, torch.Size):

@@ -9,7 +9,8 @@ import torch
 from graphsplit.base.counters import progress
 from graphsplit.base.global_modes import settings_key
 from graphsplit.breakable.dump import ModelDump
-from graphsplit.breakable.forward import Findings, Forward, Model, ModelCall
+from graphsplit.breakable.forward import Findings, Forward
+from graphsplit.breakable.model import Model, ModelCall
 from graphsplit.breakable.padding_check import PaddingPlan
 from graphsplit.declarations import registry
 from graphsplit.declarations.context import graphs_for_call

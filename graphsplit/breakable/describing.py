@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from graphsplit.breakable.forward import Forward, ModelCall
+from graphsplit.breakable.forward import Forward
 from graphsplit.breakable.listing import Listing, Point
+from graphsplit.breakable.model import ModelCall
 from graphsplit.declarations import registry
 from graphsplit.declarations.unmatched import warn_unmatched
 from graphsplit.fusing.notes import NearMiss, Notes

@@ -14,7 +14,7 @@ from graphsplit import _torch
 from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.targets import is_custom_op, written_arguments, written_by
 from graphsplit.base.tensors import storage_ids
-from graphsplit.breakable.deferring.traces import CannotDeferError, key_of
+from graphsplit.breakable.deferring.keys import CannotDeferError, key_of
 from graphsplit.watching.intercepting import Interceptor
 
 _ALIGNMENT = 16

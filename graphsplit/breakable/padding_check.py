@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import map_leaves, tensors_in
+from graphsplit.base.nesting import flat_arguments, map_leaves, tensors_in
 from graphsplit.base.source import calling_line, source_of_stack
 from graphsplit.base.targets import Target
 from graphsplit.base.tensors import padded_layout, storage_ids
@@ -17,7 +17,7 @@ from graphsplit.base.tracking import Tracked
 from graphsplit.breakable.deferring.fuser import Fuser, Sites
 from graphsplit.breakable.deferring.traces import Traces
 from graphsplit.breakable.faking import Faking
-from graphsplit.breakable.points import SplitPoints, flat_arguments, indexes_by_tensor
+from graphsplit.breakable.points import SplitPoints, indexes_by_tensor
 from graphsplit.declarations import registry
 from graphsplit.declarations.rehearsal import rehearse
 from graphsplit.errors import Reason, summary_of

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import map_leaves, tensors_in
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.targets import Target, aten_name, sole_overload
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
@@ -67,10 +67,3 @@ class SplitPoints:
 
 def indexes_by_tensor(function: Any, args: Any) -> bool:
     return function is Tensor.__getitem__ and bool(tensors_in(args[1]))
-
-
-def flat_arguments(args: Any, kwargs: Any) -> list[Any]:
-    """Unlike `leaves`, keeps a `torch.Size` whole."""
-    flat: list[Any] = []
-    map_leaves(flat.append, (args, kwargs))
-    return flat

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphsplit import _torch
 from graphsplit.breakable import describing as breakable
-from graphsplit.breakable.forward import Model, ModelCall
+from graphsplit.breakable.model import Model, ModelCall
 from graphsplit.compiled import describing as compiled
 from graphsplit.compiled import opaque
 from graphsplit.declarations.options import Options

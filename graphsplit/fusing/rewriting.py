@@ -24,8 +24,8 @@ from graphsplit.base.targets import is_random, named_arguments, sole_overload, w
 from graphsplit.base.tensors import storage_ids
 from graphsplit.errors import GraphsplitError, summary_of
 from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.naming import usual_name
 from graphsplit.fusing.notes import Fusion, NearMiss, Notes, Site
+from graphsplit.fusing.spellings import usual_name
 from graphsplit.watching.effects import Effects
 from graphsplit.watching.intercepting import Interceptor
 

@@ -9,11 +9,7 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.base.nesting import tensors_in
-from graphsplit.base.targets import (
-    is_custom_op,
-    is_random,
-    named_arguments,
-)
+from graphsplit.base.targets import is_custom_op, is_random, named_arguments
 from graphsplit.base.tensors import is_ordinary, storage_address
 from graphsplit.watching import hazards
 

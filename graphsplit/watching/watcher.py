@@ -15,11 +15,7 @@ from graphsplit import _torch
 from graphsplit._torch.inductor import inductor_entry, inductor_writes
 from graphsplit.base.bodies import Bodies
 from graphsplit.base.nesting import tensors_in
-from graphsplit.base.targets import (
-    is_custom_op,
-    sole_overload,
-    written_by,
-)
+from graphsplit.base.targets import is_custom_op, sole_overload, written_by
 from graphsplit.base.tensors import is_ordinary, storage_address
 from graphsplit.watching import hazards
 from graphsplit.watching.checks import Checks, kind_of

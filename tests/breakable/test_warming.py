@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import graphsplit
-from graphsplit.breakable import faking, forward
+from graphsplit.breakable import faking
+from graphsplit.breakable import model as model_module
 from graphsplit.breakable.deferring import traces
 from tests.support import counting, like_input, warned
 
@@ -214,7 +215,7 @@ def test_the_padding_check_works_out_equal_calls_once(case, monkeypatch):
 
 
 def test_the_model_is_walked_again_only_once_it_has_changed(case, monkeypatch):
-    walks = counted(monkeypatch, forward, "Tracked")
+    walks = counted(monkeypatch, model_module, "Tracked")
 
     def step(count):
         if count == 8 and case.model[0].bias is bias:

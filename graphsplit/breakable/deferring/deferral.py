@@ -20,7 +20,9 @@ from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.source import calling_line
 from graphsplit.base.targets import aten_name, sole_overload
 from graphsplit.base.tensors import is_ordinary
-from graphsplit.breakable.deferring.traces import CannotDeferError, Script, Step, Traces, call_key
+from graphsplit.breakable.deferring.keys import CannotDeferError, call_key
+from graphsplit.breakable.deferring.scripts import Script
+from graphsplit.breakable.deferring.traces import Step, Traces
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.fusing.marks import handled_by

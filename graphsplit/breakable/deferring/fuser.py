@@ -11,7 +11,8 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.breakable.deferring.deferral import Deferral
-from graphsplit.breakable.deferring.traces import Script, Step, Traces
+from graphsplit.breakable.deferring.scripts import Script
+from graphsplit.breakable.deferring.traces import Step, Traces
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason

@@ -3,7 +3,6 @@
 A run numbers its tensors as they come: those from outside when first used, and all results.
 """
 
-import copy
 import functools
 import operator
 import threading
@@ -20,23 +19,18 @@ from graphsplit import _torch
 from graphsplit.base.arguments import Arguments, Slot
 from graphsplit.base.global_modes import Modes
 from graphsplit.base.nesting import map_leaves
-from graphsplit.base.nodes import calls, function_of
-from graphsplit.base.source import calling_from, calling_line, source_of_node
-from graphsplit.base.targets import Target, is_random, sole_overload
+from graphsplit.base.source import calling_line
+from graphsplit.base.targets import Target, is_random
 from graphsplit.base.tensors import SYMBOLIC, empty_strided_like, layout_of
+from graphsplit.breakable.deferring.keys import call_key
+from graphsplit.breakable.deferring.scripts import Script
 from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.notes import Notes, Site
+from graphsplit.fusing.notes import Site
 from graphsplit.fusing.rewriting import run_passes
 from graphsplit.watching.effects import EffectWatcher, remembered_effects
 
 _MAX_STEPS = 16384
-_CONSTANTS = {bool, float, complex, str, type(None), type(...)}
-_CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _fake_tensors_lock = threading.RLock()
-
-
-class CannotDeferError(Exception):
-    """With what stands in the way, unless that is the call itself."""
 
 
 @dataclass(eq=False)
@@ -56,7 +50,7 @@ class Step:
     source: str | None = None
     following: dict[Hashable, "Step | None"] = field(default_factory=dict)
     """None for a call that cannot be put off."""
-    scripts: dict[tuple[Any, ...], "Script"] = field(default_factory=dict)
+    scripts: dict[tuple[Any, ...], Script] = field(default_factory=dict)
     adopted: set[Hashable] = field(default_factory=set)
     """For the start of a run: the symbolic ones that have been added to it, with their sizes."""
 
@@ -66,7 +60,7 @@ class Step:
         passes: Passes,
         split_points: Mapping[Hashable, Target],
         allowed: frozenset[Site] | None,
-    ) -> "Script":
+    ) -> Script:
         key = outputs, allowed, *passes
         if key not in self.scripts:
             effects = remembered_effects(split_points.values())
@@ -211,77 +205,6 @@ class Traces:
 
         result, inputs_so_far = map_leaves(slot, result), (*step.inputs, *inputs)
         return Step(step, function, arguments, result, (*fakes,), inputs_so_far, calling_line())
-
-
-class Script:
-    """A graph's calls. Each is made from the line that the user wrote it on."""
-
-    def __init__(self, graph: fx.Graph, notes: Notes) -> None:
-        self.notes = notes
-        self.ops = {op.name() for node in calls(graph) if (op := sole_overload(node.target))}
-        slots: dict[fx.Node, Any] = {node: Slot(index) for index, node in enumerate(graph.nodes)}
-        last_user = {x: node for node in graph.nodes for x in (node, *node.all_input_nodes)}
-
-        def arguments(node: fx.Node) -> Arguments:
-            return Arguments(*fx.map_arg((node.args, node.kwargs), slots.__getitem__))
-
-        self.calls: list[tuple[Callable[..., Any], Arguments, int, list[int]]] = [
-            (
-                calling_from(source_of_node(node), function_of(node)),
-                arguments(node),
-                slots[node].index,
-                [slots[x].index for x in (node, *node.all_input_nodes) if last_user[x] is node],
-            )
-            for node in calls(graph)
-        ]
-        self._outputs = arguments(graph.output_node()).slots
-
-    def with_leaves(self, convert: Callable[[Any], Any]) -> "Script":
-        """A copy in which the calls' arguments are converted."""
-        script = copy.copy(self)
-        script.calls = [
-            (f, given.mapped(convert), slot, done) for f, given, slot, done in self.calls
-        ]
-        return script
-
-    def run(self, inputs: Sequence[Tensor], outputs: dict[int, Tensor]) -> None:
-        """Fills `outputs`, by position: if a call raises, with those that there are."""
-        values = dict(enumerate(inputs))
-        try:
-            for function, arguments, slot, finished in self.calls:
-                values[slot] = function(*arguments.filled(values))
-                # A recording reuses pool memory only as early as it is let go here.
-                for index in finished:
-                    del values[index]
-        finally:
-            outputs |= {i: values[slot] for i, slot in enumerate(self._outputs) if slot in values}
-
-
-def call_key(function: Any, arguments: Any, new_inputs: Sequence[Tensor]) -> Hashable:
-    layouts = [(key_of((*x.shape, *x.stride())), x.dtype) for x in new_inputs]
-    return function, key_of(arguments), *layouts
-
-
-def key_of(value: Any) -> Any:
-    """Of arguments in which slots stand for the tensors."""
-    kind = type(value)
-    if kind is int:
-        return value
-    if kind is Slot:
-        return kind, value.index
-    if kind is tuple:
-        return kind, *[item if type(item) is int else key_of(item) for item in value]
-    if kind in _CONSTANTS:
-        return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0.
-    if isinstance(value, SYMBOLIC):
-        return kind, value.node.expr
-    if isinstance(value, tuple | list):
-        return kind, *map(key_of, value)
-    if kind is dict:
-        return kind, *map(key_of, value.items())
-    if kind is slice:
-        return kind, key_of((value.start, value.stop, value.step))
-    raise CannotDeferError
 
 
 def _at_sizes(sizes: Mapping[Any, Any], leaf: Any) -> Any:
