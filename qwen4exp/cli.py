@@ -10,16 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
 
 from graphsplit import GraphsplitError
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import report
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.errors import Qwen4ExpError, integer
+from qwen4exp.footprint import footprints
 from qwen4exp.llm import LLM
-from qwen4exp.parallel.footprint import footprint
 from qwen4exp.presets import PRESETS, config_from
 from qwen4exp.settings import DTYPES, INDEXER_DTYPES, Settings
 from qwen4exp.sources import Checkpoint, Random, Source
@@ -124,21 +122,7 @@ def _memory(parser: argparse.ArgumentParser) -> _Command:
     def run(given: dict[str, Any]) -> None:
         config = config_from(given["model"])
         settings = Settings.parse(device="cpu", **_picked(given, flags))
-        sizes = "weights, GB", "n-gram table, GB", "a request, MB", "a token, kB"
-        table, refusals = Table("ranks", "experts", *sizes, title="On each rank"), []
-        for ranks in (1, 2, 4, 8):
-            try:
-                experts, *held = footprint(
-                    config, dataclasses.replace(settings.shard, size=ranks), settings
-                )
-            except Qwen4ExpError as error:
-                refusals.append(Text(str(error)))
-                continue
-            cells = (
-                f"{size / unit:.1f}" for size, unit in zip(held, (1e9, 1e9, 1e6, 1e3), strict=True)
-            )
-            table.add_row(str(ranks), f"{experts} of {config.num_experts}", *cells)
-        Console(highlight=False).print(table, *refusals, sep="\n")
+        Console(highlight=False).print(*footprints(config, settings), sep="\n")
 
     return run
 
