@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from qwen4exp import weights
-from qwen4exp.checkpoint import files, loading
+from qwen4exp.checkpoint import checking, files, generation, loading
 from qwen4exp.config import Config
 from qwen4exp.errors import integer
 from qwen4exp.model import Qwen4Exp
@@ -38,15 +38,15 @@ class Checkpoint:
     @classmethod
     def find(cls, name: Any, settings: Settings) -> "Checkpoint":
         folder = files.folder_of(name)
-        config, stored = loading.inspect(folder, with_mtp=settings.draft_tokens > 0)
-        eos_ids = frozenset([*config.eos_token_ids, *files.stop_ids_in(folder)])
+        config, stored = checking.inspect(folder, with_mtp=settings.draft_tokens > 0)
+        eos_ids = frozenset([*config.eos_token_ids, *generation.stop_ids_in(folder)])
         return cls(config, eos_ids, folder, stored)
 
     def tokenizer(self) -> Tokenizer:
         return tokenizer_in(self.folder)
 
     def sampling_defaults(self) -> dict[str, Any]:
-        return files.sampling_in(self.folder)
+        return generation.sampling_in(self.folder)
 
     def fill(self, model: Qwen4Exp, settings: Settings) -> None:
         loading.load(model, self.stored, settings.progress_bar)

@@ -1,6 +1,5 @@
 """Find a checkpoint's files, and read what their headers list."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from qwen4exp.config import read_config, read_json, token_ids
-from qwen4exp.errors import Qwen4ExpError, integer, number
+from qwen4exp.config import read_config, read_json
+from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.presets import PRESETS
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -64,32 +63,6 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def stop_ids_in(folder: Path) -> list[int]:
-    """Those outside the text config, which lacks the end of a turn."""
-    ids: list[int] = []
-    for path in filter(Path.exists, [folder / "config.json", folder / "generation_config.json"]):
-        ids += token_ids(f"eos_token_id in {path}", read_json(path).get("eos_token_id"))
-    return ids
-
-
-def sampling_in(folder: Path) -> dict[str, Any]:
-    """The settings that generation_config.json recommends."""
-    path = folder / "generation_config.json"
-    given = read_json(path) if path.exists() else {}
-    if given.get("do_sample") is False:
-        given["temperature"] = 0
-    checks: dict[str, Any] = {
-        "temperature": number,
-        "top_k": functools.partial(integer, least=0),
-        "top_p": functools.partial(number, most=1),
-    }
-    return {
-        name: check(f"{name} in {path}", given[name])
-        for name, check in checks.items()
-        if given.get(name) is not None
-    }
-
-
 def list_tensors(folder: Path) -> list[Stored]:
     stored: list[Stored] = []
     for shard, listed in _shards(folder).items():
@@ -105,6 +78,10 @@ def list_tensors(folder: Path) -> list[Stored]:
                 "Copy or download the checkpoint again."
             )
     return stored
+
+
+def shapes_of(stored: list[Stored]) -> dict[str, tuple[int, ...]]:
+    return {tensor.name: tensor.shape for tensor in stored}
 
 
 def _shards(folder: Path) -> dict[Path, set[str]]:

@@ -8,7 +8,7 @@ import torch
 
 import graphsplit
 from qwen4exp import LLM, Qwen4ExpError, cli, slicing, weights
-from qwen4exp.checkpoint import loading
+from qwen4exp.checkpoint import checking, loading
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import Shard, parse_config, read_config
 from qwen4exp.model import Qwen4Exp
@@ -75,7 +75,7 @@ def test_each_rank_reads_its_part_alone(tmp_path, monkeypatch, splits_experts, c
     weights.randomize(whole, 0)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes))
     write(tmp_path, {name: view.contiguous() for name, view in destinations(whole).items()})
-    _, stored = loading.inspect(tmp_path, with_mtp=True)
+    _, stored = checking.inspect(tmp_path, with_mtp=True)
     for rank in (0, 2, 3):
         loaded, drawn = (allocated(config, Shard(rank, 4, splits_experts)) for _ in range(2))
         loading.load(loaded, stored, progress_bar=False)
