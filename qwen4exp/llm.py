@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwen4exp.engine.prompts import Prompt, checked_ids, plain
+from qwen4exp.engine.prompts import Prompt, plain
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.errors import Qwen4ExpError, integer
+from qwen4exp.language import Language
 from qwen4exp.settings import Settings
 from qwen4exp.sources import Checkpoint, Random, Source
 from qwen4exp.starting import start
@@ -63,8 +64,7 @@ class LLM:
         return llm
 
     def _start(self, source: Source, settings: Settings) -> None:
-        self._tokenizer = source.tokenizer()
-        self._eos_ids = source.eos_ids | self._tokenizer.eos_ids
+        self._language = Language.of(source)
         self._engine = start(source, settings)
         self._lock = threading.Lock()
 
@@ -100,14 +100,14 @@ class LLM:
         """One completion for each prompt, in order. A bad prompt raises before any is run."""
         if stop_token_ids is None or isinstance(stop_token_ids, Set):
             stop_token_ids = list(stop_token_ids or ())
-        stop_ids = checked_ids("stop_token_ids", stop_token_ids, self._engine.model.config)
+        stop_ids = self._language.stop_ids(stop_token_ids, ignore_eos, self._engine.model.config)
         sampling = Sampling(
             max_tokens=integer("max_tokens", max_tokens),
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             seed=seed,
-            stop_ids=frozenset([*stop_ids, *(() if ignore_eos else self._eos_ids)]),
+            stop_ids=stop_ids,
             logprobs=logprobs,
         )
         requests = self._run(_listed(prompts), sampling)
@@ -137,13 +137,13 @@ class LLM:
             raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")
         if not isinstance(given, str):
             return given if isinstance(given, Prompt) else Prompt(given)
-        return Prompt(ids_of(given, self._tokenizer))
+        return Prompt(ids_of(given, self._language.tokenizer))
 
     def _completion(self, index: int, request: Request) -> Completion:
         ids, reason = request.generated, str(request.finish_reason)
         if request.fault:
             raise Qwen4ExpError(f"prompt {index}: {request.fault}")
-        text = self._tokenizer.decode(ids[:-1] if reason == "stop" else ids)
+        text = self._language.tokenizer.decode(ids[:-1] if reason == "stop" else ids)
         return Completion(ids, text, reason, request.logprobs, request.top_logprobs)
 
 

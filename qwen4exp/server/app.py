@@ -12,7 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from qwen4exp.server.calls import Call, Language, requests_for
+from qwen4exp.language import Language
+from qwen4exp.server.answers import Answer
+from qwen4exp.server.calls import requests_for
 from qwen4exp.server.formats import Chats, Completions, Json
 from qwen4exp.server.metrics import Metrics
 from qwen4exp.server.protocol import ApiError, Ask, ChatAsk, CompletionAsk, parse
@@ -90,11 +92,12 @@ class Api:
         loop = asyncio.get_running_loop()
         preparing = loop.run_in_executor(None, requests_for, ask, self._language, service.engine)
         try:
-            call = Call(ask, await asyncio.shield(preparing), tokenizer)
-            deltas = call.deltas(service, self._metrics, arrival)
-            await (send_events if ask.stream else send_whole)(
-                deltas, form(call, name, tokenizer), send
-            )
+            requests = await asyncio.shield(preparing)
+            with service.running(requests) as inbox:
+                answer = Answer(ask, requests, tokenizer)
+                deltas = answer.deltas(inbox, service, self._metrics, arrival)
+                reply = send_events if ask.stream else send_whole
+                await reply(deltas, form(answer, name, tokenizer), send)
         finally:  # A thread cannot be cancelled, so its call keeps its place until it ends.
             preparing.add_done_callback(lambda _: self._release(count))
 

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from qwen4exp.server.calls import Call, Delta
+from qwen4exp.server.answers import Answer, Delta
 from qwen4exp.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -17,12 +17,12 @@ _LEAST_LOGPROB = -9999.0
 class Completions:
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, call: Call, model: str, tokenizer: Tokenizer) -> None:
-        self._call, self._tokenizer = call, tokenizer
+    def __init__(self, answer: Answer, model: str, tokenizer: Tokenizer) -> None:
+        self._answer, self._tokenizer = answer, tokenizer
         name = f"{self._PREFIX}-{uuid.uuid4().hex}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
-        self._has_logprobs = call.ask.listed_logprobs is not None
-        self._has_usage = call.ask.stream_options.include_usage
+        self._has_logprobs = answer.ask.listed_logprobs is not None
+        self._has_usage = answer.ask.stream_options.include_usage
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         choices = [self._choice(delta, is_whole=True) for delta in deltas]
@@ -30,7 +30,7 @@ class Completions:
             **self._head,
             "object": self._WHOLE,
             "choices": choices,
-            "usage": self._call.usage(),
+            "usage": self._answer.usage(),
         }
 
     def opening_chunks(self) -> Iterator[Json]:
@@ -41,7 +41,7 @@ class Completions:
 
     def closing_chunks(self) -> Iterator[Json]:
         if self._has_usage:
-            yield self._chunk_of([]) | {"usage": self._call.usage()}
+            yield self._chunk_of([]) | {"usage": self._answer.usage()}
 
     def _chunk_of(self, choices: list[Json]) -> Json:
         usage = {"usage": None} if self._has_usage else {}
@@ -50,7 +50,7 @@ class Completions:
     def _choice(self, delta: Delta, is_whole: bool) -> Json:
         choice = {"index": delta.index, **self._content(delta.text, is_whole)}
         choice["logprobs"] = self._logprobs(delta) if self._has_logprobs else None
-        if self._call.ask.return_token_ids:
+        if self._answer.ask.return_token_ids:
             choice["token_ids"] = [each.token for each in delta.tokens]
         return choice | {"finish_reason": delta.finish_reason}
 
@@ -84,7 +84,7 @@ class Chats(Completions):
 
     def opening_chunks(self) -> Iterator[Json]:
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        for index in range(len(self._call.requests)):
+        for index in range(len(self._answer.requests)):
             yield self._chunk_of([{"index": index, **start, "finish_reason": None}])
 
     def _content(self, text: str, is_whole: bool) -> Json:

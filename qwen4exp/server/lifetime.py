@@ -11,8 +11,9 @@ from qwen4exp.engine.lockstep import Follower
 from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import Sampling
+from qwen4exp.language import Language
 from qwen4exp.server.app import Api, Terms
-from qwen4exp.server.calls import Language, chat_tokens
+from qwen4exp.server.calls import chat_tokens
 from qwen4exp.server.listening import Listening
 from qwen4exp.server.protocol import ApiError
 from qwen4exp.server.service import Service
@@ -38,8 +39,7 @@ def serve(
         _log.warning("Anyone who can reach %s may use it. Set --api-key.", listening.url)
     print(f"Loading, for {listening.url}", file=sys.stderr)
     source = find()
-    tokenizer = source.tokenizer()
-    language = Language(tokenizer, source.eos_ids | tokenizer.eos_ids, source.sampling_defaults())
+    language = Language.of(source, with_defaults=True)
     engine = start(source, settings)
     _rehearse(engine)
     gc.freeze()  # Or each full collection would stall every stream, to walk torch and the tapes.

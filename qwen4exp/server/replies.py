@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from qwen4exp.server.calls import Delta
+from qwen4exp.server.answers import Delta
 from qwen4exp.server.formats import Completions, Json
 from qwen4exp.server.protocol import ApiError
 

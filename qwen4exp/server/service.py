@@ -36,11 +36,11 @@ class Service:
         self.last_turn = time.monotonic()
 
     @contextmanager
-    def running(self, requests: Sequence[Request], inbox: Inbox) -> Iterator[None]:
+    def running(self, requests: Sequence[Request]) -> Iterator[Inbox]:
         """For the event loop. However the block ends, their state is freed."""
-        self._orders.put((requests, inbox))
+        self._orders.put((requests, inbox := Inbox()))
         try:
-            yield
+            yield inbox
         finally:
             self.cancel(requests)
 
