@@ -19,8 +19,8 @@ from torch import Tensor
 
 import graphsplit
 from benchmarks.decoder import Decoder, attention
-from graphsplit.splitting.split import split_graph
-from graphsplit.targets import resolve
+from graphsplit.base.targets import resolve
+from graphsplit.compiled.splitting.split import split_graph
 
 Alone = Callable[[], AbstractContextManager[Any]]
 Step = Callable[[], Tensor]

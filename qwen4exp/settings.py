@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import graphsplit
+from graphsplit.declarations.options import Options
 from graphsplit.errors import suggest
-from graphsplit.options import Options
 from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
 from qwen4exp.ops.fp8 import FP8

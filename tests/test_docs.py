@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from graphsplit.counters import listening
+from graphsplit.base.counters import listening
 from graphsplit.testing.pins import Pins
 
 ROOT = Path(__file__).parents[1]
