@@ -7,9 +7,10 @@ process is idle.
 import contextlib
 import functools
 import gc
+import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,10 +25,12 @@ from graphsplit.compiled.splitting.split import split_graph
 
 Alone = Callable[[], AbstractContextManager[Any]]
 Step = Callable[[], Tensor]
+# A name, the figure, "at least" or "at most", and the bound.
+Target = tuple[str, float, str, float]
 
 DECODE_CONTEXT = 512
 # Short rounds, so that a busy spell on the host slows every contender alike.
-ROUNDS, STEPS_PER_ROUND = 30, 8
+ROUNDS, MIN_ROUNDS, STEPS_PER_ROUND = 30, 5, 8
 # Fused bfloat16 kernels differ from eager by 0.01 to 0.03 here; a stale buffer gives about 1.
 MAX_RELATIVE_ERROR = 0.05
 
@@ -60,25 +63,66 @@ def random_ids(*shape: int) -> Tensor:
 
 
 def seconds(work: Callable[[], Any]) -> float:
-    torch.cuda.synchronize()
+    synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else torch.cpu.synchronize
+    synchronize()
     start = time.perf_counter()
     work()
-    torch.cuda.synchronize()
+    synchronize()
     return time.perf_counter() - start
 
 
-def _graph_launches(step: Step) -> int:
-    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities) as profile:
+def relative_error(got: Tensor, wanted: Tensor) -> float:
+    return ((got.float() - wanted.float()).norm() / wanted.float().norm()).item()
+
+
+def _device_work(step: Callable[[], Any]) -> dict[str, float]:
+    """Beside a step's time, these tell whether the host or the kernels make it slow."""
+    with torch.profiler.profile() as profile:
         seconds(step)
-    return sum(event.name.startswith("cudaGraphLaunch") for event in profile.events())
+    events = profile.events()
+    kernels = [event for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = [event for event in kernels if not event.is_user_annotation]
+    return {
+        "graphs": sum(event.name.startswith("cudaGraphLaunch") for event in events),
+        "kernels": len(kernels),
+        "kernel ms": sum(event.time_range.elapsed_us() for event in kernels) / 1000,
+    }
+
+
+def time_in_turns(
+    steps: Mapping[str, Callable[[], Any]],
+    reset: Callable[[], Any],
+    alone: Alone,
+    max_seconds: float = math.inf,
+) -> dict[str, dict[str, Any]]:
+    """Median time of a step that ends in a synchronize. Contenders take turns."""
+    rounds: dict[str, list[float]] = {name: [] for name in steps}
+    work = {}
+    with alone():
+        deadline = time.perf_counter() + max_seconds
+        for number in range(ROUNDS):
+            if number >= MIN_ROUNDS and time.perf_counter() > deadline:
+                break
+            for name, step in steps.items():
+                reset()
+                times = [seconds(step) for _ in range(STEPS_PER_ROUND)]
+                rounds[name].append(1000 * statistics.median(times))
+        # Last, because the profiler slows every launch after it.
+        for name, step in steps.items():
+            reset()
+            work[name] = _device_work(step)
+    return {
+        name: {"ms": statistics.median(times), "quartiles": statistics.quantiles(times)[::2]}
+        | work[name]
+        for name, times in rounds.items()
+    }
 
 
 @torch.inference_mode()  # Faster than `no_grad` for all three, and for stock most of all.
 def compare(
     steps: dict[str, Step], ids: Tensor, reset: Callable[[], Any], alone: Alone
 ) -> dict[str, Any]:
-    """Median time of a step that ends in a synchronize. Contenders take turns."""
+    """Hold each contender to eager, and time it."""
     for step in steps.values():
         reset()
         for _ in range(4):
@@ -88,28 +132,11 @@ def compare(
     for name, step in steps.items():
         reset()
         outputs[name] = step().float()
-    errors = {n: ((o - outputs["eager"]).norm() / o.norm()).item() for n, o in outputs.items()}
+    errors = {name: relative_error(output, outputs["eager"]) for name, output in outputs.items()}
     if not all(error < MAX_RELATIVE_ERROR for error in errors.values()):
         raise RuntimeError(f"results differ from eager: {errors}")
-
-    rounds: dict[str, list[float]] = {name: [] for name in steps}
-    with alone():
-        for _ in range(ROUNDS):
-            for name, step in steps.items():
-                reset()
-                times = [seconds(step) for _ in range(STEPS_PER_ROUND)]
-                rounds[name].append(1000 * statistics.median(times))
-        # Last, because the profiler slows every launch after it.
-        graphs = {name: _graph_launches(step) for name, step in steps.items()}
-    return {
-        name: {
-            "ms": statistics.median(times),
-            "quartiles": statistics.quantiles(times)[::2],
-            "graphs": graphs[name],
-            "error": errors[name],
-        }
-        for name, times in rounds.items()
-    }
+    rows = time_in_turns(steps, reset, alone)
+    return {name: row | {"error": errors[name]} for name, row in rows.items()}
 
 
 def decoder_steps(alone: Alone, tokens: int) -> dict[str, Any]:
@@ -121,6 +148,8 @@ def decoder_steps(alone: Alone, tokens: int) -> dict[str, Any]:
 def llama_steps(alone: Alone) -> dict[str, Any]:
     """One decode step of transformers' Llama at the sizes of Llama 3.2 1B."""
     from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+
+    from benchmarks.zoo import cache_keyword
 
     config = LlamaConfig(
         vocab_size=128256,
@@ -137,13 +166,14 @@ def llama_steps(alone: Alone) -> dict[str, Any]:
     cache = StaticCache(config, max_cache_len=2 * DECODE_CONTEXT)
     cache.early_initialization(1, 8, config.head_dim, torch.bfloat16, torch.device("cuda"))
     prompt, ids = random_ids(1, DECODE_CONTEXT), random_ids(1, 1)
+    state = {cache_keyword(model): cache}
 
     def prefill() -> None:
         cache.reset()
-        model(prompt, past_key_values=cache)
+        model(prompt, **state)
 
     def step(forward: Callable[..., Any]) -> Tensor:
-        return forward(ids, past_key_values=cache).logits
+        return forward(ids, **state).logits
 
     split = {"split_ops": [F.scaled_dot_product_attention]}
     forwards = {

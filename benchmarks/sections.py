@@ -1,0 +1,234 @@
+"""Each section of the benchmark: its jobs, its tables and its targets."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import RenderableType
+from rich.table import Table
+
+from benchmarks import (
+    ablation,
+    architectures,
+    cases,
+    drafts,
+    fp8,
+    gdn,
+    indexer,
+    modes,
+    qwen,
+    serving,
+    starting,
+    viewer,
+    zoo,
+)
+from benchmarks.cases import Target
+from qwen4exp.bench.report import report
+
+TOKENS = (1, 16, 256, 2048)
+SIZES = (2048, 1536, 1024, 512, 256, 128, 64, 32, 16, 8)
+ORDERS = {"largest alone": SIZES[:1], "largest first": SIZES, "smallest first": SIZES[::-1]}
+DEPTHS = (32, 100, 320)
+
+Job = tuple[Any, ...]
+"""A function, and its arguments after `alone`."""
+Results = dict[str, Any]
+"""By the name of the job."""
+Tables = Callable[[Results], Iterable[RenderableType]]
+Targets = Callable[[Results], Iterable[Target]]
+
+
+def _no_targets(results: Results) -> Iterable[Target]:
+    return ()
+
+
+@dataclass(frozen=True)
+class Section:
+    jobs: dict[str, Job]
+    tables: Tables
+    targets: Targets = _no_targets
+    is_solitary: bool = False
+    """Its jobs compile while they are timed, or fill the card, so each gets the machine."""
+    needs_gpu: bool = True
+    has_dry_run: bool = False
+    has_separate_jobs: bool = False
+    """Its tables and targets can do with any of its jobs."""
+    result_of_failure: Callable[[BaseException], Any] | None = None
+    """Without it, a job that fails ends the run."""
+
+
+def _figures(title: str, style: str = ".2f") -> Tables:
+    def tables(rows: Results) -> Iterator[Table]:
+        table = Table(title, *next(iter(rows.values())))
+        for name, row in rows.items():
+            table.add_row(name, *(format(figure, style) for figure in row.values()))
+        yield table
+
+    return tables
+
+
+def _on_bench_preset(
+    measure: Callable[..., Any],
+    tables: Tables,
+    targets: Targets = _no_targets,
+    is_solitary: bool = True,
+) -> Section:
+    """`tables` and `targets` get the result of the one job."""
+    return Section(
+        {"bench": (measure,)},
+        lambda results: tables(results["bench"]),
+        lambda results: targets(results["bench"]),
+        is_solitary,
+    )
+
+
+def _rows(title: str) -> Tables:
+    return lambda result: _figures(title, ".4g")(result["rows"])
+
+
+def _start(title: str, names: Iterable[str]) -> Section:
+    return Section(
+        {name: (starting.cold_and_warm, name) for name in names},
+        _figures(title),
+        lambda results: starting.targets({title: results}),
+        is_solitary=True,
+    )
+
+
+def _step_tables(results: Results) -> Iterator[Table]:
+    table = Table("case", "path", "ms", "quartiles", "over eager", "graphs", "error")
+    for case, paths in results.items():
+        for path, row in paths.items():
+            speed = paths["eager"]["ms"] / row["ms"]
+            quartiles = "{:.2f}-{:.2f}".format(*row["quartiles"])
+            figures = f"{row['ms']:.2f} {quartiles} {speed:.2f}x {row['graphs']}"
+            table.add_row(case, path, *figures.split(), f"{row['error']:.3f}")
+        table.add_section()
+    yield table
+
+
+def _step_targets(results: Results) -> Iterator[Target]:
+    paths = results["decoder, tokens=1"]
+    for peer, bound in (("eager", 5), ("stock", 1.4)):
+        speed = paths[peer]["ms"] / paths["graphsplit"]["ms"]
+        yield f"one token, speed over {peer}", speed, "at least", bound
+
+
+def _mode_targets(results: Results) -> Iterator[Target]:
+    paths = results["decoder, every mode"]
+    for ours, peer, bound in (
+        ("breakable", "breakable-cuda-graphs", 1),
+        ("compiled, full", "stock", 2.5),
+        ("compiled, full", "stock, whole model", 1),
+    ):
+        yield f"{ours}: speed over {peer}", paths[peer]["ms"] / paths[ours]["ms"], "at least", bound
+
+
+def _ready_tables(results: Results) -> Iterator[Table]:
+    table, row = Table("breakable, ready for", "seconds"), results["breakable"]
+    for size, seconds in row["sizes"].items():
+        table.add_row(f"{size} tokens", f"{seconds:.2f}")
+    table.add_row("the padding check", f"{row['padding check']:.2f}")
+    yield table
+
+
+def _ready_targets(results: Results) -> Iterator[Target]:
+    slowest = max(results["breakable"]["sizes"].values())
+    yield "breakable, slowest size to get ready, over 0.5 s", slowest / 0.5, "at most", 1
+
+
+def _memory_targets(results: Results) -> Iterator[Target]:
+    for kind in ("allocator", "device"):
+        ratio = results["largest first"][kind] / results["largest alone"][kind]
+        yield f"ten sizes over the largest alone, {kind} memory", ratio, "at most", 1.3
+
+
+def _splitting_tables(results: Results) -> Iterable[RenderableType]:
+    return _figures("splitting")({name: {"seconds": time} for name, time in results.items()})
+
+
+def _splitting_targets(results: Results) -> Iterator[Target]:
+    ratio = results["320 layers"] / results["32 layers"] / 10
+    yield "splitting time per layer, 320 layers over 32", ratio, "at most", 1.3
+
+
+def _viewer_targets(results: Results) -> Iterator[Target]:
+    yield "48 layers in the terminal, over 1 s", results["48 layers"]["terminal, s"], "at most", 1
+    yield "480 layers in the browser, over 2 s", results["480 layers"]["page, s"] / 2, "at most", 1
+
+
+def _gdn_targets(results: Results) -> Iterator[Target]:
+    for name, row in results.items():
+        ratio, bound = row["ours"] / row["peer"], 1 if name.startswith("decode") else 1.2
+        yield f"GDN {name}, over flash-linear-attention", ratio, "at most", bound
+
+
+def _loading_targets(results: Results) -> Iterator[Target]:
+    row = results["four layers"]
+    shards = (row["peak, GB"] - row["kept, GB"]) / row["shard, GB"]
+    yield "loading, host memory above the weights, over one shard", shards, "at most", 1
+
+
+SECTIONS = {
+    "steps": Section(
+        {f"decoder, tokens={tokens}": (cases.decoder_steps, tokens) for tokens in TOKENS},
+        _step_tables,
+        _step_targets,
+    ),
+    "modes": Section({"decoder, every mode": (modes.one_token,)}, _step_tables, _mode_targets),
+    "ready": Section({"breakable": (modes.ready,)}, _ready_tables, _ready_targets),
+    "traffic": Section(
+        {name: (modes.traffic, name) for name in ("compiled", "breakable", "stock")},
+        _figures("traffic"),
+    ),
+    "llama": Section({"Llama 1B, tokens=1": (cases.llama_steps,)}, _step_tables),
+    "architectures": Section(
+        {name: (architectures.measure, name) for name in zoo.ARCHITECTURES},
+        architectures.tables,
+        architectures.targets,
+        has_dry_run=True,
+        has_separate_jobs=True,
+        result_of_failure=architectures.failed,
+    ),
+    "memory": Section(
+        {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
+        _figures("MiB for the sizes recorded", ".0f"),
+        _memory_targets,
+    ),
+    "splitting": Section(
+        {f"{layers} layers": (cases.splitting, layers) for layers in DEPTHS},
+        _splitting_tables,
+        _splitting_targets,
+        needs_gpu=False,
+    ),
+    "start": _start("start", starting.DECODERS),
+    "qwen4exp-start": _start("qwen4exp-start", starting.MODES),
+    "viewer": Section(
+        {f"{layers} layers": (viewer.measure, layers) for layers in (48, 480)},
+        _figures("viewer"),
+        _viewer_targets,
+        needs_gpu=False,
+    ),
+    "qwen4exp": _on_bench_preset(
+        qwen.steps, lambda result: report(result, profiles=True), qwen.targets
+    ),
+    "passes": _on_bench_preset(
+        ablation.measure, lambda result: [ablation.table(result)], ablation.targets
+    ),
+    "drafts": _on_bench_preset(drafts.measure, _rows("drafts"), drafts.targets),
+    "indexer": _on_bench_preset(
+        indexer.measure, _rows("indexer"), indexer.targets, is_solitary=False
+    ),
+    "fp8-experts": _on_bench_preset(fp8.experts, _rows("fp8-experts"), fp8.targets),
+    "fp8-accuracy": _on_bench_preset(fp8.indexer_accuracy, _rows("fp8-accuracy")),
+    "serving": _on_bench_preset(serving.measure, _rows("serving"), serving.targets),
+    "serving-idle": _on_bench_preset(serving.idle, _rows("serving-idle"), serving.idle_targets),
+    "gdn": Section(
+        {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
+        _figures("gdn"),
+        _gdn_targets,
+    ),
+    "loading": Section(
+        {"four layers": (qwen.loading,)}, _figures("loading"), _loading_targets, needs_gpu=False
+    ),
+}
