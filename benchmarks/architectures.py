@@ -109,6 +109,7 @@ def _contenders(specimen: Specimen, dry_run: bool) -> dict[str, Contender]:
 
 def measure(alone: cases.Alone, name: str, dry_run: bool = False) -> Rows:
     """A dry run takes the same steps on the CPU, with simulated graphs and without Inductor."""
+    torch.set_num_threads(1)  # The other cores have jobs of their own.
     torch.manual_seed(0)
     architecture = ARCHITECTURES[name]
     specimen = Specimen(architecture, SMALL, "cpu" if dry_run else "cuda", architecture.dtype)
