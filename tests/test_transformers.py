@@ -13,6 +13,7 @@ from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import graphsplit
+from benchmarks.zoo import cache_keyword
 from graphsplit.testing import assert_modes_agree
 from tests.support import Machine, counting, warned
 
@@ -98,7 +99,7 @@ def test_generate_replays_over_a_static_cache(wrapped, graphs, target):
     for _ in range(4):
         cache.reset()
         with counting() as grown:
-            got = fast.generate(prompt, past_key_values=cache, **GREEDY)
+            got = fast.generate(prompt, **{cache_keyword(model): cache}, **GREEDY)
         torch.testing.assert_close(got.logits, wanted.logits, rtol=1e-4, atol=1e-4)
     assert grown.replays >= 7
     assert (grown.fallbacks, list(fast.state_dict())) == (0, list(model.state_dict()))
@@ -120,10 +121,11 @@ def test_each_call_gets_its_own_output_and_cache(breakable, implementation):
     with counting() as grown:
         outputs = [fast(prompt, attention_mask=torch.ones_like(prompt)) for prompt in prompts]
     assert grown.replays >= 2
+    cache = cache_keyword(model)
     for prompt, output in zip(prompts, outputs, strict=True):
         wanted = model(prompt)
         assert (type(output), list(output)) == (type(wanted), list(wanted))
-        pair = [model(prompt[:, :1], past_key_values=o.past_key_values) for o in (output, wanted)]
+        pair = [model(prompt[:, :1], **{cache: o[cache]}) for o in (output, wanted)]
         torch.testing.assert_close([output.logits, pair[0][0]], [wanted.logits, pair[1][0]])
 
 
