@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from graphsplit.base.contents import Contents
 from graphsplit.base.global_modes import settings_key
+from graphsplit.base.nesting import tensors_in
 from graphsplit.base.source import calling_line
 from graphsplit.base.targets import Target
 from graphsplit.base.tensors import storage_address
 from graphsplit.breakable.breaks import Breaks, Padding
+from graphsplit.breakable.draws import Draws
 from graphsplit.breakable.listing import Point
 from graphsplit.breakable.padding_check import PlannedCall
 from graphsplit.breakable.points import SplitPoints, indexes_by_tensor
@@ -52,6 +55,7 @@ class Splitter(Watcher):
         self._novel_calls = padding.plan.novel_calls if padding else 0
         self._eased: ExitStack | None = None
         self._in_body = False
+        self._draws = Draws(self._device)
         self.sees_every_op = points.has_aten_ops
         self.matched: set[Target] = set()
         self.left_out: list[Reason] = []
@@ -76,6 +80,8 @@ class Splitter(Watcher):
             with self.unseen():
                 self._executor.end()
         self._breaks.finish()
+        if reason := self._draws.kept():
+            self._executor.scope.note(reason)
         if self._planned and next(self._planned, None):
             raise CaptureError(Reason(_DEPARTS, NO_PADDING))
         if settings_key() != settings:
@@ -100,7 +106,16 @@ class Splitter(Watcher):
             return op(*args, **kwargs)
         if op is _AS_STRIDED and storage_address(args[0]) in self._copied:
             hazards.report(*hazards.REACHES_OUTSIDE)
+        if not self._depth and self._draws.is_one(op, args, kwargs):
+            return self._draw(op, args, kwargs)
         return super().on_op(op, args, kwargs)
+
+    def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
+        self._draws.add(result := op(*args, **kwargs))
+        made = set(map(storage_address, tensors_in(result)))
+        self._seen.own |= made
+        self._constants -= made  # A constant that is gone may have had that address.
+        return result
 
     def as_one_launch(
         self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
@@ -133,6 +148,11 @@ class Splitter(Watcher):
             self._executor.log.reached(Point(target.name, calling_line(), is_captured=True))
             with hazards.inside(self._executor.scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS):
                 return self.as_one_launch(function, args, kwargs)
+        if self._draws.kept():
+            with self.unseen():
+                reason = self._draws.among(Contents((args, kwargs)).tensors)
+            if reason:
+                self._executor.scope.note(reason)
         return self._break(target.name, function, args, kwargs, planned, is_plain=is_plain)
 
     def _has_eased(self) -> bool:

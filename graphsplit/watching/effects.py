@@ -49,6 +49,8 @@ class Effects:
     """It makes a device tensor from Python data."""
     pure: bool = True
     """Skipping it is harmless if nothing uses its result."""
+    only_draws: bool = False
+    """It would be pure, but for advancing a random generator."""
 
 
 class EffectWatcher(Interceptor):
@@ -59,7 +61,7 @@ class EffectWatcher(Interceptor):
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         if isinstance(op, _torch.HigherOrderOperator):
-            self.effects.launches, self.effects.pure = True, False
+            self.effects.launches, self.effects.pure, self.effects.only_draws = True, False, False
             self.effects.writes |= storage_ids((args, kwargs))
         elif op.namespace != "prim":
             self._note(op, args, kwargs, result)
@@ -79,7 +81,10 @@ class EffectWatcher(Interceptor):
             or name.startswith(("lift_fresh", "_assert_async"))
             or not (only_views or name in _ALLOCATIONS)
         )
-        effects.pure &= not (writes or is_custom_op(op) or is_random(op))
+        if writes or is_custom_op(op):
+            effects.pure = effects.only_draws = False
+        elif effects.pure and is_random(op):
+            effects.pure, effects.only_draws = False, True
 
 
 def remembered_effects(split_points: Iterable[Target]) -> Callable[[fx.Node], Effects]:

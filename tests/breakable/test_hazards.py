@@ -46,6 +46,40 @@ def test_hazard_on_every_call_runs_uncaptured(breakable, hazard, cause, mode):
     assert "Fix: " in caught[0]
 
 
+def draw_elsewhere(x):
+    return torch.rand([], device="cpu" if x.is_cuda else "meta")
+
+
+def test_unused_draw_on_another_device_is_no_hazard(breakable):
+    def model(x):
+        chance = draw_elsewhere(x)
+        return wave(x + 1) + chance.dim()
+
+    breakable.check(model)
+
+
+def takes_a_draw(x, chance):
+    return x + chance.dim()
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda x, chance: (chance + 1).dim(), "uses a tensor on"),
+        (lambda x, chance: chance, "draws random numbers on"),
+        (takes_a_draw, "draws random numbers on"),
+    ],
+    ids=["op", "output", "split point"],
+)
+def test_used_draw_on_another_device_is_a_hazard(breakable, use, cause):
+    split_ops, x = [use] if use is takes_a_draw else [], breakable.randn(3)
+    fast = breakable.compile(lambda x: use(x + 1, draw_elsewhere(x)), split_ops=split_ops)
+    with warned(cause), counting() as grown:
+        for _ in range(4):
+            fast(x)
+    assert grown.recordings == 0
+
+
 def test_hazard_is_named_although_no_shape_repeats(breakable):
     def model(x):
         return wave(x) + x.sum().item()

@@ -39,6 +39,16 @@ def test_report_of_a_decoder():
     assert_splits(Decoder(2, 64, 8, 4).to("meta"), [ids.to("meta")] * 2, [attention] * 2)
 
 
+@pytest.mark.parametrize("is_used", [False, True])
+def test_draw_on_the_host_cuts_a_piece_only_if_it_is_used(is_used):
+    def layer(x):
+        y, chance = x.sin(), torch.rand([])
+        return y * chance if is_used else y.cos()
+
+    report = graphsplit.explain(layer, torch.ones(3, device="meta"))
+    assert bool(report.uncaptured) == is_used
+
+
 def test_user_text_stays_text():
     notes = Notes(near_misses=[NearMiss("[i]\x1b[1m", "op", "[/reason]\x1b[2J", None)])
     report = Report([SplitPoint("[bold]op[/x]", "a\x1b[31m.py:1")], [notes], 0)

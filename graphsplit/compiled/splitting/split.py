@@ -126,10 +126,15 @@ def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:
 def _drop_unused(
     graph: fx.Graph, effects: Mapping[fx.Node, Effects], targets: Mapping[Hashable, Target]
 ) -> None:
+    device = _main_device(graph)
     for node in reversed(list(calls(graph))):
         effect = effects[node]
+        # LayerDrop draws on the host even in eval mode, which would cut each layer in two.
+        draws_elsewhere = effect.only_draws and all(
+            tensor.device != device for tensor in tensors_in(value_of(node))
+        )
         # A call with no result is an assertion.
-        if node.users or not effect.pure or value_of(node) is None:
+        if node.users or not (effect.pure or draws_elsewhere) or value_of(node) is None:
             continue
         if "returns_argument" not in node.meta and targets.keys().isdisjoint(effect.keys):
             graph.erase_node(node)
