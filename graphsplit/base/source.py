@@ -7,7 +7,7 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -28,12 +28,12 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(path: str) -> bool:
+def is_users(path: str) -> bool:
     return not path.startswith(_LIBRARIES) and not _GENERATED.search(path)
 
 
 def _innermost_user_line(frames: Iterable[tuple[str, object]]) -> str | None:
-    lines = [f"{path}:{line}" for path, line in frames if _is_users(path)]
+    lines = [f"{path}:{line}" for path, line in frames if is_users(path)]
     return lines[-1] if lines else None
 
 
@@ -48,8 +48,12 @@ def source_of_error(error: BaseException) -> str | None:
 
 
 def calling_line() -> str | None:
-    frame = inspect.currentframe()
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    return line_of_frame(inspect.currentframe())
+
+
+def line_of_frame(frame: FrameType | None) -> str | None:
+    """Or of the nearest caller that is the user's."""
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -1,7 +1,7 @@
 """Note where each part of a Python value is, to tell later what has changed, or to put it back."""
 
 from collections import deque
-from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from operator import getitem, is_
 from typing import Any, NamedTuple
@@ -108,6 +108,21 @@ class Tracked(Contents):
                 added = [n for n in holder if n not in before] if isinstance(before, dict) else []
                 return _path(path, owner, holder, added[0]) if added else path
         return next((e.path for e, key in self.mutable if as_key(e.value) != key), None)
+
+    def has_changed_at(self, path: str) -> Callable[[], bool]:
+        """A quick test for the change that `first_change` gave this path."""
+        entries = [entry for entry in self.entries if entry.path == path]
+        holders = [entry for entry in self.holders if path.startswith(entry.path)]
+
+        def has_changed() -> bool:
+            try:
+                return any(len(e.holder) != len(e.value) for e in holders) or any(
+                    e.holder[e.key] is not e.value for e in entries
+                )
+            except LookupError:
+                return True
+
+        return has_changed
 
     def restore(self) -> None:
         if self.first_change() is None:

@@ -1,6 +1,6 @@
 """One call of an uncompiled model, as a function that the runner can record."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from graphsplit.base.targets import Target
 from graphsplit.base.tensors import layout_of, padded_layout, storage_address
 from graphsplit.base.tracking import Tracked
 from graphsplit.breakable.breaks import Padding
+from graphsplit.breakable.culprit import Culprit
 from graphsplit.breakable.model import ModelCall
 from graphsplit.breakable.outputs import Outputs
 from graphsplit.breakable.padding_check import PaddingPlan
@@ -96,11 +97,14 @@ class Forward:
         eases = lessons and is_exact_trial and lessons.recall(plan, given, executor.seen)
         points, on_easing = SplitPoints(options), fuser.stop if eases else None
         splitter = Splitter(executor, points, live, copied, padding, repeats, on_easing)
-        output = splitter.run(fuser.around(call.model.function), args, kwargs)
+        suspect = None if executor.records else call.model.last_change
+        with Culprit(_watch_for(suspect, model, arguments) if suspect else None) as culprit:
+            output = splitter.run(fuser.around(call.model.function), args, kwargs)
         executor.log.fused(fuser.notes)
         rebound = (name for name, now in call.model.state().items() if state.get(name) is not now)
         if changed := model.first_change() or arguments.first_change() or next(rebound, None):
-            executor.scope.note_change(changed)
+            executor.scope.note_change(changed, culprit.line if changed == suspect else None)
+        call.model.last_change = changed
         try:
             rows = plan.outputs if plan else None
             outputs = Outputs(
@@ -134,3 +138,8 @@ class Forward:
         if is_as_given:
             return [[output]]
         return executor.eager(outputs.body(), (padding and padding.count, *outputs.values), {})
+
+
+def _watch_for(path: str, *tracked: Tracked) -> Callable[[], bool]:
+    tests = [each.has_changed_at(path) for each in tracked]
+    return lambda: any(test() for test in tests)

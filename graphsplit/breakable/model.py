@@ -36,6 +36,8 @@ class Model:
     watch: PassWatch | None = None
     snapshots: Snapshots = field(default_factory=Snapshots)
     traces: Traces = field(default_factory=Traces)
+    last_change: str | None = None
+    """The path of what the last trial changed. The next one looks for the line that does it."""
 
     def state(self) -> dict[str, Any]:
         return state_of(self.function)

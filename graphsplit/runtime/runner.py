@@ -202,8 +202,8 @@ class Runner:
         if shape.failures >= _MAX_FAILURES:
             self.say_once(shape.reason)
         elif last_hazard == self._last_hazard:  # So the calls of other shapes will meet it too.
-            self._unpromising = last_hazard
-            self.say_once(last_hazard)
+            self._unpromising = self._last_hazard
+            self.say_once(self._last_hazard)
         return results
 
     def _note_failure(self, shape: Shape, error: Exception) -> None:

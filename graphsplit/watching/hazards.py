@@ -57,6 +57,13 @@ _WAITS = (
 )
 
 
+@dataclass(frozen=True)
+class _Change(Reason):
+    """It is one hazard whichever line makes it, and the first trial to meet it knows none."""
+
+    source: str | None = field(default=None, compare=False)
+
+
 @dataclass(eq=False)
 class Scope:
     """What code inside the graphs of one call can see, and what it has reported."""
@@ -74,9 +81,10 @@ class Scope:
         if self.capturing:
             raise CaptureError(reason)
 
-    def note_change(self, path: str) -> None:
+    def note_change(self, path: str, source: str | None = None) -> None:
         """It goes first: such a call has other hazards too, which follow from it."""
-        self.note(Reason(f"it changes `{path}`, which a replay would not do.", _KEEP_IN_TENSORS))
+        cause = f"it changes `{path}`, which a replay would not do."
+        self.note(_Change(cause, _KEEP_IN_TENSORS, source))
         self.found.insert(0, self.found.pop())
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import graphsplit
-from tests.support import Net, accumulate, counting, warned, wave
+from tests.support import Net, accumulate, counting, line_of, warned, wave
 
 
 class Sampler:
@@ -237,6 +237,30 @@ def test_call_that_changes_an_argument_runs_uncaptured_and_names_it(breakable, u
     torch.testing.assert_close(got, run(model))
     assert (len(caught), grown.recordings, grown.fallbacks) == (1, 0, 4)
     assert f"{path}`" in caught[0]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda cache, x: setattr(cache, "decay", cache.decay + Sampler()(1)),
+        lambda cache, x: cache.layers.append(cache.layers[0]),
+    ],
+    ids=["attribute", "list"],
+)
+def test_warning_gives_the_line_that_changes_an_argument(breakable, update):
+    def model(x, cache):
+        y = wave(x)
+        update(cache, y)
+        return y * cache.decay
+
+    x = breakable.randn(1, 6)
+    fast, cache = breakable.compile(model), Cache(x.clone())
+    with warned("it changes") as caught:
+        for _ in range(3):
+            fast(x, cache)
+    assert [text.partition("\n")[0] for text in caught] == [
+        f"not capturing {line_of(update, 'lambda')}"
+    ]
 
 
 class Counting(nn.Module):
