@@ -44,6 +44,8 @@ def resolve(wanted: object) -> Target:
     if isinstance(wanted, _torch.OpOverload):
         schema = _torch.schema_of(wanted)
         return Target((schema.name, schema.overload_name), schema.name)
+    if isinstance(wanted, torch.nn.Module):
+        wanted = _function_behind(wanted) or wanted
     if isinstance(wanted, torch.nn.Module | type) or _is_method(wanted):
         raise GraphsplitError(
             f"cannot split at {_function_name(wanted)}, which is a module, class or method. "
@@ -129,6 +131,19 @@ def written_by(op: _torch.OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
     if names[-2:] == _STATISTICS and not given.get("training"):
         names = names[:-2]
     return tensors_in([given.get(name) for name in names])
+
+
+def _function_behind(module: torch.nn.Module) -> Any:
+    """Of a module that a decorator made of a function, as the `kernels` package's does."""
+    forward = type(module).forward
+    if not inspect.isfunction(forward) or [*module.children()] or module.state_dict():
+        return None
+    enclosed = inspect.getclosurevars(forward).nonlocals.values()
+    functions = [value for value in enclosed if inspect.isfunction(value)]
+    if len(functions) != 1:
+        return None
+    home = inspect.getmodule(functions[0])
+    return functions[0] if getattr(home, functions[0].__name__, None) is module else None
 
 
 def _is_method(function: Any) -> bool:

@@ -298,3 +298,23 @@ def test_tracing_reads_metadata_but_leaves_it_alone(machine):
                 torch.testing.assert_close(fast(x), model(x))
             torch.testing.assert_close(requests.seen, [x * 2] * 2)
     assert grown.replays == 2
+
+
+def as_module(function):
+    class Decorated(torch.nn.Module):
+        def forward(self, *args):
+            return function(*args)
+
+    return Decorated()
+
+
+@as_module
+def decorated(x):
+    return x.sin() + 1
+
+
+def test_function_that_a_decorator_made_a_module_is_a_split_point(wrapped):
+    fast = wrapped.compile(model := lambda x: decorated(x * 2).cos(), split_ops=[decorated])
+    (point,) = graphsplit.explain(fast, wrapped.randn(4, 6)).split_points
+    assert point.op.endswith(".decorated")
+    wrapped.check(model, fast=fast)
