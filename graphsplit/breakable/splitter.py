@@ -114,7 +114,8 @@ class Splitter(Watcher):
         self._draws.add(result := op(*args, **kwargs))
         made = set(map(storage_address, tensors_in(result)))
         self._seen.own |= made
-        self._constants -= made  # A constant that is gone may have had that address.
+        # A constant that is gone may have had that address.
+        self._checks.follow_constants(op, set(), made, on_host=False)
         return result
 
     def as_one_launch(
