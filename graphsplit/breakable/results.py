@@ -34,14 +34,14 @@ class Results:
         self._key: Any = None
         self._forms: list[tuple[Any, ...]] = []
         self._must_be_new = False
-        self._lone_shape: Any = None
-        self._lone_dtype: Any = None
+        self._usual: Any = ()
+        """The outline of the last result, if that shows all that there is to check."""
 
     def new_tensors(self, count: int, result: Any) -> Sequence[Tensor]:
         """Those of `result` that are not views of the arguments, which stay where they are."""
-        if type(result) is Tensor and result.shape == self._lone_shape:  # noqa: SIM102
-            if result.dtype is self._lone_dtype:
-                return (result,)
+        outline = (count, result.shape, result.dtype) if type(result) is Tensor else result is None
+        if outline == self._usual:
+            return () if result is None else (result,)
         if self._key is None:
             self._learn(result)
         contents = Contents(result)
@@ -62,11 +62,13 @@ class Results:
                 new.append(tensor)
             elif place != (tensor.data_ptr(), tensor.stride()):
                 raise self._mismatch("a new tensor where its own argument was recorded", _CLONE)
+        if result is None or (outline and new and not self._must_be_new):
+            self._usual = outline
         return new
 
     def forbid_arguments(self) -> None:
         """For results that the model goes on to write to, or whose arguments it does."""
-        self._must_be_new, self._lone_shape = True, None
+        self._must_be_new, self._usual = True, ()
 
     def is_new(self, tensor: Tensor) -> bool:
         return not tensor.numel() or storage_address(tensor) not in self._argument_storages
@@ -80,8 +82,6 @@ class Results:
         ]
         if self.rows is not None and len(self.rows) != len(self._forms):
             raise self._mismatch("other results than the padding check saw")
-        if type(result) is Tensor and self.is_new(result) and not any(self.rows or ()):
-            self._lone_shape, self._lone_dtype = result.shape, result.dtype
 
     def reason(self, problem: str, fix: str = FIXED_RESULTS) -> Reason:
         return Reason(f"{self._name} {problem}.", fix, self.source)
