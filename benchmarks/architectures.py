@@ -82,25 +82,21 @@ class Contender:
         self.row["failure"] = f"{type(error).__name__}: {error}"
 
 
-def _in_full_graph(model: Callable[..., Any], **arguments: Any) -> Any:
-    with graphsplit.use_graphs("full"):
-        return model(**arguments)
-
-
 def _contenders(specimen: Specimen, dry_run: bool) -> dict[str, Contender]:
     model, contenders = specimen.model, {"eager": Contender(specimen.model)}
     options: dict[str, Any] = {"split_ops": specimen.split_ops}
     if dry_run:
         options |= {"simulate": True, "compiler": "eager"}
     for mode in ("breakable", "compiled"):
-        fast = graphsplit.wrap(model, mode, **options)
-        contenders[mode] = contender = Contender(fast)
-        contenders[f"{mode}, full"] = Contender(functools.partial(_in_full_graph, fast))
-        with contender.noting_trouble():
-            specimen.reset()
-            report = graphsplit.explain(fast, **specimen.new_arguments())
-            contender.row["split points"] = len(report.split_points)
-            contender.row["graph breaks"] = report.graph_breaks
+        contenders[mode] = Contender(graphsplit.wrap(model, mode, **options))
+        # As stock has it: one graph, and outputs that last until the next call.
+        whole = graphsplit.wrap(model, mode, graphs="full", borrow_outputs=True, **options)
+        contenders[f"{mode}, full"] = Contender(whole)
+    with contenders["breakable"].noting_trouble():
+        specimen.reset()
+        watched = graphsplit.wrap(model, "breakable", **options)
+        report = graphsplit.explain(watched, **specimen.new_arguments())
+        contenders["breakable"].row["split points"] = len(report.split_points)
     # Last, since a capture of stock's that fails can leave CUDA unusable.
     stock = functools.partial(torch.compile, backend="eager")
     contenders["stock"] = Contender((stock if dry_run else cases.COMPILERS["stock"])(model.forward))

@@ -6,6 +6,7 @@ from torch import fx
 
 from graphsplit import _torch
 from graphsplit.base.nodes import UnsplittableError
+from graphsplit.base.targets import Target
 from graphsplit.compiled.programs.program import Program
 from graphsplit.compiled.splitting.split import split_graph
 from graphsplit.declarations import registry
@@ -28,17 +29,29 @@ class Plan:
 
 def plan_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> Plan:
     registry.note_compiled(_torch.code_being_compiled())
+    points = registry.split_points(options)
     try:
         program = split_graph(
             graph,
-            registry.split_points(options),
+            points,
             passes=passes,
             folds_constants=options.compiler == "inductor",
             token_dims=options.argument_token_dims if options.capture_sizes else None,
+            uncut=[point for point in points.values() if _is_compiled_through(point, options)],
         )
     except UnsplittableError as error:
         return Plan(None, True, error.reason)
     return plan_for(program, options)
+
+
+def _is_compiled_through(point: Target, options: Options) -> bool:
+    """In a full graph, a cut at one of torch's own ops would only keep Inductor from fusing."""
+    is_torchs = point.name.startswith("aten::") and not point.is_plain_function
+    # Padding needs the cut, for an op that mixes tokens.
+    is_whole = options.graphs == "full" and not options.capture_sizes
+    return (
+        is_whole and options.compiler == "inductor" and is_torchs and registry.is_capturable(point)
+    )
 
 
 def plan_for(program: Program, options: Options) -> Plan:

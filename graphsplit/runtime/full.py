@@ -22,6 +22,7 @@ UNUSUAL_TENSOR = Reason(
     "the call is given a sparse, nested, conjugated or subclassed tensor.",
     "use ordinary dense tensors.",
 )
+_NOTHING = Contents(None)
 
 
 class FullGraphs:
@@ -53,7 +54,7 @@ class FullGraphs:
             for name, value in metadata_fields().items()
             if name not in self.unread or name in self._token_dims
         }
-        contents = Contents((fields, modules), self._snapshots)
+        contents = Contents((fields, modules), self._snapshots) if fields or modules else _NOTHING
         if not contents.is_ordinary:
             return runner.fall_back(UNUSUAL_TENSOR, instead)
         padded: dict[int, Padded] = {}

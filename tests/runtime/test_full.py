@@ -11,6 +11,7 @@ import graphsplit
 from graphsplit.runtime.devices import graph_device
 from graphsplit.runtime.tape import Tape
 from tests.support import (
+    Machine,
     Net,
     accumulate,
     callback,
@@ -262,3 +263,25 @@ def test_exception_in_a_captured_body_leaves_the_next_call_correct(wrapped):
         with pytest.raises(graphsplit.CaptureError, match="from the body"):
             fast(wrapped.randn(4, 6))
         wrapped.check(model, fast=fast)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_capturable", "cuts"),
+    [
+        ({"graphs": "full"}, True, 1),
+        ({"graphs": "full"}, False, 2),
+        ({"graphs": "full", "capture_sizes": [8]}, True, 2),
+        ({"graphs": "piecewise"}, True, 2),
+    ],
+)
+def test_a_model_for_full_graphs_is_not_cut_at_torchs_own_ops(options, is_capturable, cuts):
+    graphsplit.split_at(torch.cumsum, capturable=is_capturable)
+    report = graphsplit.explain(
+        lambda x: wave(torch.cumsum(x + 1, 1) * 2).sin(), torch.ones(4, 6), options=options
+    )
+    assert len(report.split_points) == cuts
+
+
+def test_full_graph_that_was_compiled_through_a_split_point(device):
+    machine = Machine(device, "inductor")
+    machine.check(lambda x: (x + 1).cumsum(1).sin(), graphs="full", split_ops=["aten::cumsum"])

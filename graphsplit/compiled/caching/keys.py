@@ -62,8 +62,11 @@ def splitting_key(namer: Namer, options: Options, passes: Passes) -> str:
             raise NotStorableError(f"the pass {name} has no `depends_on`")
         namer.name(run.depends_on)
     points = sorted(map(_target, registry.split_points(options).values()))
-    vouched = [x if isinstance(x, str) else namer.outline(x) for x in registry.padding_safe]
-    return namer.name([points, sorted(vouched)])
+    declared = [
+        sorted(x if isinstance(x, str) else namer.outline(x) for x in families)
+        for families in (registry.padding_safe, registry.uncapturable)
+    ]
+    return namer.name([points, *declared])
 
 
 def folded_constants() -> list[Any]:

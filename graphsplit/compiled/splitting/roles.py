@@ -1,6 +1,6 @@
 """Decide for each node whether it is captured, run eagerly, or just a way of naming memory."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 import sympy
@@ -36,6 +36,7 @@ def assign_roles(
     known_symbols: set[sympy.Symbol],
     *,
     folds_constants: bool,
+    uncut: Collection[Target],
 ) -> dict[fx.Node, Verdict]:
     verdicts: dict[fx.Node, Verdict] = {}
     data_dependent: set[fx.Node] = set()
@@ -49,7 +50,9 @@ def assign_roles(
             return Verdict(verdicts[container].role)
         effect = effects[node]
         if target := next((targets[key] for key in effect.keys if key in targets), None):
-            return Verdict(Role.EAGER, split_at=target, capturable=not obstacle(node, effect))
+            capturable = not obstacle(node, effect)
+            if not (capturable and target in uncut):
+                return Verdict(Role.EAGER, split_at=target, capturable=capturable)
         if _is_derived(node, effect):
             return Verdict(Role.DERIVED)
         if problem := obstacle(node, effect):

@@ -3,7 +3,7 @@
 Steps keep program order, so in-place writes land as they do in eager mode.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -33,10 +33,12 @@ def split_graph(
     passes: Passes | None = None,
     folds_constants: bool = True,
     token_dims: Mapping[str | int, int] | None = None,
+    uncut: Collection[Target] = (),
 ) -> Program:
     """Raises UnsplittableError for a graph that is only safe to run as it is.
 
     With `token_dims`, even empty ones, the program also says whether and how it can be padded.
+    The `uncut` targets stay inside their pieces, wherever a graph can hold them.
     """
     graph = copy_graph(module)
     constants = _lift_tensor_attributes(graph)
@@ -59,7 +61,7 @@ def split_graph(
     known_symbols = symbols_in([size for size in sizes if size.node.expr.is_Symbol])
     device = _main_device(graph)
     verdicts = assign_roles(
-        graph, effects, targets, device, known_symbols, folds_constants=folds_constants
+        graph, effects, targets, device, known_symbols, folds_constants=folds_constants, uncut=uncut
     )
 
     def inputs_where(test: Any) -> tuple[int, ...]:
