@@ -34,20 +34,27 @@ def targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
     for mode in MODES:
         own = figures["modes"][mode]
         short, wide, long = (row["ms"] for row in own["decodes"])
-        yield f"{mode}: decode of 1 over its floor", short / floor_ms(figures, 0), "at most", 1.7
+        yield f"{mode}: decode of 1 over its floor", short / floor_ms(figures, 0), "at most", 1.4
         speed = figures["transformers"]["decode_ms"] / short
         yield f"{mode}: its speed over transformers", speed, "at least", 15
-        yield f"{mode}: decode of 16 over its floor", wide / floor_ms(figures, 1), "at most", 1.7
+        yield f"{mode}: decode of 16 over its floor", wide / floor_ms(figures, 1), "at most", 1.4
         yield f"{mode}: decode at 128k over 1k", long / short, "at most", 1.2
         for batch, row in zip((1, 16), own["decodes"], strict=False):
             yield (
-                f"{mode}: launches in a decode of {batch}, over 900",
-                row["launches"] / 900,
+                f"{mode}: launches in a decode of {batch}, over 650",
+                row["launches"] / 650,
                 "at most",
                 1,
             )
         rate = 4096e3 / own["prefills"][-1]["ms"]
-        yield f"{mode}: prefill, over 22,000 tokens/s", rate / 22_000, "at least", 1
+        yield f"{mode}: prefill, over 30,000 tokens/s", rate / 30_000, "at least", 1
+        brief = own["prefills"][0]
+        yield (
+            f"{mode}: prefill of 128, over its GPU time",
+            brief["ms"] / brief["gpu_ms"],
+            "at most",
+            1.25,
+        )
         yield f"{mode}: other memory, over 4 GB", own["extra_bytes"] / 4e9, "at most", 1
 
 

@@ -1,16 +1,36 @@
-"""The bytes that a decode step cannot avoid moving."""
+"""The work that each kernel of a step cannot avoid."""
 
+from collections import defaultdict
+from typing import NamedTuple
+
+from qwen4exp.bench.timing import CUBLAS
 from qwen4exp.checkpoint.names import MTP_PREFIX, destinations
 from qwen4exp.engine.loop import Engine
+from qwen4exp.ops.delta import CHUNK
+from qwen4exp.ops.hyper import MIXED_TOKENS
+
+# By a part of a weight's name. `_linear` reads the others.
+_READERS = {
+    ".experts.": "_expert_products",
+    "shared_expert.down_proj": "_moe_tail",
+    "input_mix_weight_up": "_hyper_mix",
+    "hyper_connection": "_hyper_down",
+}
 
 
-def decode_bytes(engine: Engine, batch: int, context: int, experts: float) -> float:
+class Work(NamedTuple):
+    bytes: float
+    operations: float = 0
+
+
+def decode_work(engine: Engine, batch: int, context: int, experts: float) -> dict[str, Work]:
     """Weights once, with so many experts a layer; recurrent state in and out; the keys attended to.
 
     Each draft reads the draft layer, with one token's experts, and the head once more.
     Activations, rings and the rows of the two tables are left out, being under a thousandth.
     """
-    config, drafts, total = engine.model.config, engine.pool.layout.drafts, 0.0
+    config, drafts = engine.model.config, engine.pool.layout.drafts
+    total: dict[str, float] = defaultdict(float)
     for name, weight in destinations(engine.model).items():
         is_drafters = name.startswith(MTP_PREFIX)
         if name.startswith("lm_head."):
@@ -21,13 +41,58 @@ def decode_bytes(engine: Engine, batch: int, context: int, experts: float) -> fl
             reads = drafts if is_drafters else "ple_embedding" not in name
         if ".experts." in name:
             reads *= (config.num_experts_per_tok if is_drafters else experts) / config.num_experts
-        total += reads * weight.nbytes
+        total[_reader_of(name)] += reads * weight.nbytes
     blocks = context // config.indexer_compress_ratio if context > config.indexer_budget else 0
     for layer, state in enumerate(engine.pool.layers):
         reads = batch * (drafts if layer == config.draft_layer else 1)
         if "recurrent" in state:
-            total += reads * 2 * state["recurrent"][0].nbytes
+            total["_gdn_step"] += reads * 2 * state["recurrent"][0].nbytes
         else:
-            total += reads * min(context, config.indexer_budget) * state["kv_cache"][0, 0].nbytes
-            total += reads * blocks * state["index_cache"][0, 0].nbytes
-    return total
+            attended = min(context, config.indexer_budget)
+            total["_attend_gather"] += reads * attended * state["kv_cache"][0, 0].nbytes
+            total["_index_scores"] += reads * blocks * state["index_cache"][0, 0].nbytes
+    return {kernel: Work(size) for kernel, size in total.items()}
+
+
+def decode_bytes(engine: Engine, batch: int, context: int, experts: float) -> float:
+    return sum(work.bytes for work in decode_work(engine, batch, context, experts).values())
+
+
+def prefill_work(engine: Engine, tokens: int) -> dict[str, Work]:
+    """Of a prompt that reaches every expert. Kernels without weights move each operand once."""
+    c, item = engine.model.config, engine.settings.dtype.itemsize
+    weights: dict[str, int] = defaultdict(int)
+    for name, weight in destinations(engine.model).items():
+        if name.startswith("lm_head."):
+            weights["_linear"] += weight.numel()
+        elif weight.dim() > 1 and "embed" not in name and not name.startswith(MTP_PREFIX):
+            reader = _reader_of(name)
+            is_own = reader == "_expert_products" or (
+                reader == "_hyper_mix" and tokens <= MIXED_TOKENS
+            )
+            weights[reader if is_own else CUBLAS] += weight.numel()
+    rows = {"_linear": 1, "_expert_products": tokens * c.num_experts_per_tok / c.num_experts}
+    work = {k: Work(count * item, 2 * count * rows.get(k, tokens)) for k, count in weights.items()}
+
+    layers, hidden, streams = c.num_hidden_layers, c.hidden_size, c.hc_count * c.hidden_size
+    qsa_layers = sum(map(c.is_qsa, range(layers)))
+    gdn_layers, mixers = layers - qsa_layers, 2 * layers + 1
+    values = c.linear_num_value_heads * c.linear_value_head_dim
+    matrices = c.linear_num_value_heads * 3 * CHUNK
+    elements = {
+        "_hyper_norm": mixers * (3 * streams + hidden),
+        "_hyper_average": mixers * (2 * streams + hidden),
+        "_moe_sum": layers * (c.num_experts_per_tok + 1) * hidden,
+        "_gdn_conv": gdn_layers * 2 * c.gdn_conv_dim,
+        "_delta_solve": gdn_layers * (c.gdn_conv_dim - values + matrices),
+        "_delta_scan": gdn_layers * (c.gdn_conv_dim + matrices + values),
+        "_gdn_finish": gdn_layers * 3 * values,
+    }
+    work |= {kernel: Work(tokens * count * item) for kernel, count in elements.items()}
+    attended = sum(min(index + 1, c.indexer_budget) for index in range(tokens))
+    work["_attend_sweep"] = Work(0, qsa_layers * attended * 4 * c.num_attention_heads * c.head_dim)
+    return work
+
+
+def _reader_of(weight: str) -> str:
+    return next((kernel for part, kernel in _READERS.items() if part in weight), "_linear")

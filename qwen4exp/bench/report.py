@@ -7,17 +7,27 @@ from rich.table import Table
 from rich.text import Text
 
 from qwen4exp.bench.steps import Figures
+from qwen4exp.bench.timing import IDLE
 
 _KERNELS_SHOWN = 16
 
 
 def floor_ms(figures: Figures, decode: int) -> float:
-    return 1e3 * figures["modes"]["eager"]["decodes"][decode]["bytes"] / figures["bandwidth"]
+    return sum(kernel_floors(figures, figures["modes"]["eager"]["decodes"][decode]).values())
+
+
+def kernel_floors(figures: Figures, eager_step: Figures) -> dict[str, float]:
+    """In ms: for its bytes or for its arithmetic, whichever takes longer."""
+    return {
+        kernel: 1e3 * max(size / figures["bandwidth"], operations / figures["arithmetic_rate"])
+        for kernel, (size, operations) in eager_step["work"].items()
+    }
 
 
 def report(figures: Figures, profiles: bool = False) -> Iterator[RenderableType]:
-    rate = figures["bandwidth"] / 1e9
-    yield f"{figures['preset']}: {figures['setup']}, {rate:,.0f} GB/s measured"
+    size, operations = figures["bandwidth"] / 1e9, figures["arithmetic_rate"] / 1e12
+    rates = f"{size:,.0f} GB/s and {operations:,.1f} TFLOP/s measured"
+    yield f"{figures['preset']}: {figures['setup']}, {rates}"
     yield from (_decodes(figures), _prefills(figures), _costs(figures))
     yield from _remarks(figures)
     if profiles:
@@ -43,14 +53,17 @@ def _decodes(figures: Figures) -> Table:
 
 
 def _prefills(figures: Figures) -> Table:
-    table = Table("first token: prompt", "mode", "ms", "tokens/s", "speed over eager")
+    table = Table(
+        "first token: prompt", "mode", "ms", "GPU busy, ms", "tokens/s", "speed over eager"
+    )
     for index, length in enumerate(figures["workloads"]["prefills"]):
-        times = {mode: each["prefills"][index]["ms"] for mode, each in figures["modes"].items()}
+        rows = {mode: each["prefills"][index] for mode, each in figures["modes"].items()}
         if length == figures["workloads"]["decodes"][0][1] and "transformers" in figures:
-            times["transformers"] = figures["transformers"]["prefill_ms"]
-        for mode, ms in times.items():
-            cells = f"{ms:.1f}", f"{1e3 * length / ms:,.0f}", f"{times['eager'] / ms:.2f}x"
-            table.add_row(f"{length:,}", mode, *cells)
+            rows["transformers"] = {"ms": figures["transformers"]["prefill_ms"]}
+        for mode, row in rows.items():
+            ms, busy = row["ms"], f"{row['gpu_ms']:.1f}" if "gpu_ms" in row else ""
+            speeds = f"{1e3 * length / ms:,.0f}", f"{rows['eager']['ms'] / ms:.2f}x"
+            table.add_row(f"{length:,}", mode, f"{ms:.1f}", busy, *speeds)
         table.add_section()
     return table
 
@@ -89,9 +102,25 @@ def _profiles(figures: Figures) -> Iterator[Table]:
     mode, last = [*figures["modes"].items()][-1]
     names = [f"decode, {name}" for name in _decode_names(figures)]
     names += [f"prefill of {length:,}" for length in figures["workloads"]["prefills"]]
-    for name, row in zip(names, last["decodes"] + last["prefills"], strict=True):
+    eager = figures["modes"]["eager"]
+    steps = (each["decodes"] + each["prefills"] for each in (last, eager))
+    for name, row, eager_row in zip(names, *steps, strict=True):
         if "profile" in row:
-            table = Table(f"{name}, {mode}", "launches", "ms")
-            for kernel, (launches, ms) in [*row["profile"].items()][:_KERNELS_SHOWN]:
-                table.add_row(Text(kernel[:60]), f"{launches:.0f}", f"{ms:.3f}")
-            yield table
+            yield profile_table(
+                f"{name}, {mode}", row["profile"], kernel_floors(figures, eager_row)
+            )
+
+
+def profile_table(
+    title: str, profile: dict[str, tuple[float, float]], floors: dict[str, float]
+) -> Table:
+    """The largest gap comes first. Idle time is left out, since the profiler adds to it."""
+    gaps = {
+        kernel: ms - floors.get(kernel, 0) for kernel, (_, ms) in profile.items() if kernel != IDLE
+    }
+    table = Table(title, "launches", "ms", "floor, ms", "gap, ms")
+    for kernel in sorted(gaps, key=gaps.__getitem__, reverse=True)[:_KERNELS_SHOWN]:
+        launches, ms = profile[kernel]
+        times = (f"{each:.3f}" for each in (ms, floors.get(kernel, 0), gaps[kernel]))
+        table.add_row(Text(kernel[:60]), f"{launches:.0f}", *times)
+    return table

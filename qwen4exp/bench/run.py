@@ -9,7 +9,7 @@ import torch
 
 from qwen4exp import weights
 from qwen4exp.bench import peer, routing, steps
-from qwen4exp.bench.timing import bandwidth
+from qwen4exp.bench.timing import arithmetic_rate, bandwidth
 from qwen4exp.config import parse_config
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model import Qwen4Exp
@@ -41,6 +41,7 @@ def run(
         "setup": _setup(settings),
         "device": device.type,
         "bandwidth": bandwidth(device),
+        "arithmetic_rate": arithmetic_rate(device, settings.dtype),
         "workloads": dataclasses.asdict(workloads),
         "even_experts": routing.experts_reached_evenly(
             config.num_experts, config.num_experts_per_tok, batch

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qwen4exp.bench import floor, routing
-from qwen4exp.bench.timing import kernel_profile, median_ms, triton_compilations
+from qwen4exp.bench.timing import IDLE, kernel_profile, median_ms, triton_compilations
 from qwen4exp.config import Config
 from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.prompts import Prompt
@@ -75,11 +75,12 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
                         for _ in range(8):
                             engine.step()
                     row["experts"] = routing.experts_reached(choices)
-                    row["bytes"] = floor.decode_bytes(engine, batch, context, row["experts"])
+                    row["work"] = floor.decode_work(engine, batch, context, row["experts"])
             figures["decodes"].append(row)
         for length in workloads.prefills:
             prefill = functools.partial(first_token, engine, prompt_of(engine, length, 0))
-            figures["prefills"].append(_step_figures(engine, prefill, calls=1))
+            row = _step_figures(engine, prefill, calls=1)
+            figures["prefills"].append(row | {"work": floor.prefill_work(engine, length)})
         if is_eager:
             with routing.watching_routers(model) as choices:
                 prefill()
@@ -110,6 +111,7 @@ def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
     if engine.settings.device.type == "cuda":
         row["profile"] = kernel_profile(work, min(calls, 4))
         row["launches"] = round(sum(launches for launches, _ in row["profile"].values()))
+        row["gpu_ms"] = sum(ms for name, (_, ms) in row["profile"].items() if name != IDLE)
     return row
 
 

@@ -1,6 +1,7 @@
 """Clocks and counters for work on a device."""
 
 import collections
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from qwen4exp.ops.launching import HAS_TRITON, triton
 
+IDLE, CUBLAS = "(idle)", "cuBLAS"
+_MATRIX_SIZES = {"cuda": 8192, "cpu": 256}
 _BANDWIDTH_BYTES = {"cuda": 2**31, "cpu": 2**26}
 
 
@@ -43,6 +46,13 @@ def bandwidth(device: torch.device) -> float:
     return source.nbytes * 1e3 / min(copying, median_ms(source.sum, device, calls=10))
 
 
+def arithmetic_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """In operations a second: that of a large matrix product."""
+    size = _MATRIX_SIZES[device.type]
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    return 2e3 * size**3 / median_ms(lambda: matrix @ matrix.T, device, calls=10)
+
+
 def kernel_profile(work: Callable[[], Any], calls: int) -> dict[str, tuple[float, float]]:
     """For one call: each kernel's launches and milliseconds, the slowest first.
 
@@ -60,9 +70,10 @@ def kernel_profile(work: Callable[[], Any], calls: int) -> dict[str, tuple[float
     reached = events[0].time_range.start
     for event in events:
         start = max(reached, event.time_range.start)
-        times["(idle)"].append((start - reached) / 1e3)
+        times[IDLE].append((start - reached) / 1e3)
         reached = event.time_range.end
-        times[event.name].append((reached - start) / 1e3)
+        is_cublas = re.search("nvjet|gemm|cublas", event.name)
+        times[CUBLAS if is_cublas else event.name].append((reached - start) / 1e3)
     ranked = sorted(times.items(), key=lambda item: -sum(item[1]))
     return {
         name: (_is_kernel(name) * len(each) / calls, sum(each) / calls) for name, each in ranked
@@ -70,7 +81,7 @@ def kernel_profile(work: Callable[[], Any], calls: int) -> dict[str, tuple[float
 
 
 def _is_kernel(name: str) -> bool:
-    return not name.startswith(("(idle)", "Memcpy", "Memset"))
+    return not name.startswith((IDLE, "Memcpy", "Memset"))
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import torch
 from rich.console import Console
 
 from qwen4exp import cli
-from qwen4exp.bench.floor import decode_bytes
-from qwen4exp.bench.report import report
+from qwen4exp.bench.floor import decode_bytes, decode_work, prefill_work
+from qwen4exp.bench.report import profile_table, report
 from qwen4exp.config import parse_config
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.presets import PRESETS
@@ -21,13 +21,14 @@ def test_bench(capsys):
     figures = json.loads(capsys.readouterr().out)
     assert [*figures["modes"]] == ["eager", "breakable"]
     one, sixteen, long = figures["modes"]["eager"]["decodes"]
-    assert (one["experts"], one["bytes"] < long["bytes"] < sixteen["bytes"]) == (2, True)
+    sizes = [sum(size for size, _ in step["work"].values()) for step in (one, long, sixteen)]
+    assert (one["experts"], sizes[0] < sizes[1] < sizes[2]) == (2, True)
     assert sixteen["experts"] > 0.9 * figures["even_experts"]
 
     console = Console(width=200)
     console.print(*report(figures, profiles=True))
     (row,) = re.findall(r"1 at 16 +│ transformers +│ ([\d.]+) +│ ([\d.]+)", capsys.readouterr().out)
-    wanted = figures["transformers"]["decode_ms"], 1e3 * one["bytes"] / figures["bandwidth"]
+    wanted = figures["transformers"]["decode_ms"], 1e3 * sizes[0] / figures["bandwidth"]
     assert [*map(float, row)] == pytest.approx(wanted, abs=0.006)
 
 
@@ -46,6 +47,30 @@ def test_floor_at_real_widths():
     assert decode_bytes(engine, 1, 1024, experts=10) == pytest.approx(wanted, rel=1e-5)
     wanted += 1024 * 24_576 + 131_072 * 768
     assert decode_bytes(engine, 1, 131_072, experts=10) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_each_kernel_has_its_own_floor():
+    config, meta = parse_config(PRESETS["bench"]), torch.device("meta")
+    pool = Pool(Layout(config, torch.bfloat16, torch.float32), 1, 1, meta)
+    settings = SimpleNamespace(dtype=torch.bfloat16)
+    engine = SimpleNamespace(model=Qwen4Exp(config).bfloat16(), pool=pool, settings=settings)
+    decode, prefill = decode_work(engine, 1, 1024, experts=10), prefill_work(engine, 4096)
+    expert, up = 3 * 2560 * 640, 97 * 10_240 * 320
+    assert decode["_expert_products"].bytes == 2 * 48 * 10 * expert
+    assert (decode["_hyper_mix"].bytes, decode["_moe_tail"].bytes) == (2 * up, 2 * 48 * 2560 * 640)
+    assert prefill["_expert_products"] == (2 * 48 * 64 * expert, 2 * 4096 * 48 * 10 * expert)
+    assert prefill["cuBLAS"].bytes - prefill_work(engine, 128)["cuBLAS"].bytes == 2 * up
+
+    ops = [module for name, module in sys.modules.items() if name.startswith("qwen4exp.ops.")]
+    assert {*decode, *prefill} - {name for module in ops for name in vars(module)} == {"cuBLAS"}
+
+
+def test_profile_puts_the_largest_gap_first():
+    profile = {"(idle)": (0, 9), "slow": (2, 5), "wasteful": (1, 3)}
+    console = Console(width=200, record=True)
+    console.print(profile_table("step", profile, {"slow": 4.5, "wasteful": 1}))
+    rows = re.findall(r"│ (\S+) +│ \d+ +│ \S+ +│ (\S+) +│ (\S+)", console.export_text())
+    assert rows == [("wasteful", "1.000", "2.000"), ("slow", "4.500", "0.500")]
 
 
 def test_each_draft_adds_the_draft_layer_and_the_head_to_the_floor():
