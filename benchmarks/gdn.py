@@ -54,9 +54,9 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
 
     def ours(layer: int) -> Tensor:
         weights = conv[:, None], a_log, dt_bias, norm
-        return gdn_triton(
-            qkv, z, a, b, *weights, rings[layer], states[layer], None, "sigmoid", 1e-6
-        )
+        kept, out = (rings[layer], states[layer], None), z.new_empty(z.shape)
+        gdn_triton(qkv, z, a, b, *weights, *kept, out, "sigmoid", 1e-6)
+        return out
 
     def convolve(layer: int) -> Tensor:
         if length == 1:
@@ -89,7 +89,7 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
         convolve(layer)
         return rms_norm_gated(delta_rule(transposed, layer).view(z.shape), z, norm, None, "sigmoid")
 
-    with graphsplit.metadata(**_batch(requests, length)._asdict()):
+    with graphsplit.metadata(**_batch(requests, length).as_metadata()):
         got = ours(0).float()
         for transposed in peer_states:
             error = float((theirs(transposed, 0) - got).norm() / got.norm())

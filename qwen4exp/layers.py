@@ -102,8 +102,9 @@ class GDN(nn.Module):
         inputs = qkv, z.unflatten(1, (-1, self.dim)), a, b
         weights = self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight
         kept = state["conv_ring"], state["recurrent"], state.get("updates")
-        y = gdn(*inputs, *weights, *kept, self.gate_type, self.eps)
-        return self.out_proj(y.flatten(1))
+        y = z.new_empty(z.shape)  # A result would be copied to where the next graph reads.
+        gdn(*inputs, *weights, *kept, y.unflatten(1, (-1, self.dim)), self.gate_type, self.eps)
+        return self.out_proj(y)
 
 
 class QSA(nn.Module):

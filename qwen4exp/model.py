@@ -10,7 +10,7 @@ from qwen4exp.layers import HyperConnection, Layer, Rotary
 from qwen4exp.modules import Weight
 from qwen4exp.mtp import Drafter
 from qwen4exp.ops.collectives import all_gather, all_reduce, held_rows
-from qwen4exp.ops.linear import linear
+from qwen4exp.ops.linear import project
 from qwen4exp.state import LayerState
 
 
@@ -55,5 +55,5 @@ class Qwen4Exp(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `forward`, because most rows of a prefill need none."""
         head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
-        logits = linear(hidden, head.weight, False)
+        logits = project(hidden, head.weight, False)
         return logits if self.first_token is None else all_gather(logits)

@@ -36,7 +36,7 @@ class Graphed:
     ) -> tuple[Tensor, Tensor]:
         graphs = self._decode_graphs if batch.is_decode else self._prefill_graphs
         module, graphs = (self._plain, "none") if self._is_plain else (self._module, graphs)
-        with graphsplit.metadata(**batch._asdict()), graphsplit.use_graphs(graphs):
+        with graphsplit.metadata(**batch.as_metadata()), graphsplit.use_graphs(graphs):
             return module(first, positions, self._state, embeddings)
 
     @contextmanager

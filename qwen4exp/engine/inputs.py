@@ -1,6 +1,7 @@
 """Turn chunks into the tensors of a call."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from qwen4exp.engine.requests import Request
 from qwen4exp.engine.scheduler import Chunk
-from qwen4exp.engine.transfers import upload, upload_together
+from qwen4exp.engine.transfers import integers, upload, upload_together
 from qwen4exp.ops.batch import SCRATCH, Batch
 from qwen4exp.ops.frontier import Frontier, place
 from qwen4exp.state import Pool
@@ -39,7 +40,7 @@ class Inputs:
             if start == 0 and not is_decode:
                 spare = self._pages_for(request.limit + self._overrun) - len(request.pages)
                 pages = request.pages + [SCRATCH] * spare
-                self.page_table[request.slot, : len(pages)] = upload(pages, self._device)
+                self.page_table[request.slot, : len(pages)] = upload(integers(pages), self._device)
         return self._rows(chunks, self._width, lead=0)
 
     def of_draft(self, requests: Sequence[Request], draft: int) -> Rows:
@@ -50,39 +51,35 @@ class Inputs:
         """On the scratch slot: as many decodes of that width as fit, or with None, a prefill."""
         starts = [tokens - tokens % width] if width else [0, tokens]
         lists = [[SCRATCH] * tokens, [0] * tokens, starts, []]
-        *metadata, choosing = upload_together(lists, self._device)
+        *metadata, choosing = upload_together([*map(integers, lists)], self._device)
         sizes = (0, 0, width) if width else (tokens, 1, self._width)
-        positions = upload([[0, 0, 0]] * tokens, self._device)
+        ids, positions = (choosing.new_zeros(shape) for shape in (tokens, (tokens, 3)))
         batch = self._batch(metadata, self.page_table, *sizes)
-        return Rows(upload([0] * tokens, self._device), positions, batch, choosing)
+        return Rows(ids, positions, batch, choosing)
 
     def _rows(self, chunks: Sequence[Chunk], width: int, lead: int) -> Rows:
-        tokens: list[int] = []
-        slots: list[int] = []
-        indices: list[int] = []
-        positions: list[list[int]] = []
-        choosing: list[int] = []
+        tokens, slots, indices, positions, choosing = (integers() for _ in range(5))
         for chunk in chunks:
             request, own = chunk.request, range(chunk.start, chunk.end)
             if chunk.is_decode:
-                choosing += range(len(tokens), len(tokens) + len(own))
-                tokens += [offset + lead for offset in own]
-                positions += [[offset + request.shift] * 3 for offset in own]
+                choosing.extend(range(len(tokens), len(tokens) + len(own)))
+                tokens.extend(range(own.start + lead, own.stop + lead))
+                positions.extend([offset + request.shift for offset in own for _ in range(3)])
             else:
-                tokens += request.tokens[chunk.start : chunk.end]
-                choosing += [len(tokens) - 1] * chunk.chooses
-                positions += map(request.position, own)
-            slots += [request.slot] * len(own)
-            indices += own
+                tokens.fromlist(request.tokens[chunk.start : chunk.end])
+                choosing.extend([len(tokens) - 1] * chunk.chooses)
+                positions += _positions(request, own)
+            slots += integers([request.slot]) * len(own)
+            indices.extend(own)
         prefills = [chunk for chunk in chunks if not chunk.is_decode]
         decode_rows = width * (len(chunks) - len(prefills))
-        starts = [*itertools.accumulate((c.length for c in prefills), initial=decode_rows)]
+        starts = integers(itertools.accumulate((c.length for c in prefills), initial=decode_rows))
         *metadata, chosen_rows = upload_together([slots, indices, starts, choosing], self._device)
         context = max((chunk.end for chunk in prefills), default=0)
         # A decode's metadata must keep its shape. Others are spared the pages that nobody has.
         table = self.page_table[:, : self._pages_in_use(chunks)] if prefills else self.page_table
         batch = self._batch(metadata, table, len(tokens) - decode_rows, context, width)
-        ids, places = upload(tokens, self._device), upload(positions, self._device)
+        ids, places = upload(tokens, self._device), upload(positions, self._device).view(-1, 3)
         place(self._frontier, ids, places, batch)
         return Rows(ids, places, batch, chosen_rows)
 
@@ -96,3 +93,13 @@ class Inputs:
         slots, indices, starts = metadata
         accepted = self._frontier.accepted if width > 1 else None
         return Batch(slots, indices, table, starts, prefill_rows, context, width, accepted)
+
+
+def _positions(request: Request, indices: range) -> "array[int]":
+    """Three for each of these tokens of its prompt."""
+    if request.given_positions:
+        return integers(request.given_positions[3 * indices.start : 3 * indices.stop])
+    own = integers(indices)
+    positions = own * 3
+    positions[0::3] = positions[1::3] = positions[2::3] = own
+    return positions

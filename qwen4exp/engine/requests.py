@@ -62,7 +62,7 @@ class Request:
             seed = int(torch.randint(2**62, ()))
         self.seed = random.Random(int(seed or 0)).getrandbits(SEED_BITS)
         positions = self.prompt.positions
-        self._given_positions = [] if positions is None else positions.T.tolist()
+        self.given_positions = [] if positions is None else positions.T.flatten().tolist()
         self.shift = 0 if positions is None else int(positions.max()) + 1 - len(self.tokens)
         """A new token's position, less its index."""
 
@@ -83,6 +83,3 @@ class Request:
     @property
     def generated(self) -> list[int]:
         return self.tokens[len(self.prompt.token_ids) :]
-
-    def position(self, index: int) -> list[int]:
-        return self._given_positions[index] if self._given_positions else [index] * 3

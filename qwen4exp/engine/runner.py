@@ -8,7 +8,7 @@ from qwen4exp.engine.graphs import Graphed
 from qwen4exp.engine.inputs import Inputs, Rows
 from qwen4exp.engine.sampling import Choices, Outcome
 from qwen4exp.engine.scheduler import Chunk
-from qwen4exp.engine.transfers import upload
+from qwen4exp.engine.transfers import integers, upload
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.frontier import Frontier, advance
 from qwen4exp.settings import Settings
@@ -112,4 +112,4 @@ def _next_ids(chunks: Sequence[Chunk], rows: Rows, chosen: Tensor) -> Tensor:
     for request, start, end, is_decode in chunks:
         known = [] if is_decode else request.tokens[start + 1 : end + 1]
         ids += known + [0] * (end - start - len(known))
-    return upload(ids, chosen.device).index_put_((rows.choosing,), chosen)
+    return upload(integers(ids), chosen.device).index_put_((rows.choosing,), chosen)

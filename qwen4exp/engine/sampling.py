@@ -1,9 +1,10 @@
 """Choose each request's next token."""
 
+import itertools
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from qwen4exp.engine.requests import Request
@@ -27,10 +28,8 @@ class Choices:
         """`requests` and `indices` have an entry for each row."""
         vocabulary = logits.shape[1]
         settings = [_settings(request, vocabulary) for request in requests]
-        on_device, most = (
-            upload(settings, logits.device, torch.float64),
-            max(s[1] for s in settings),
-        )
+        on_device = upload(array("d", itertools.chain(*settings)), logits.device).view(-1, 4)
+        most = max(top_k for _, top_k, _, _ in settings)
         self.requests, (self.tokens, logprobs) = requests, sample(logits, on_device, indices, most)
         listed = min(max(request.sampling.logprobs for request in requests), vocabulary)
         tops = logits.float().log_softmax(-1).topk(listed) if listed else ()

@@ -1,7 +1,7 @@
 """Move small values to and from the device without waiting for the work that it has queued."""
 
-import itertools
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,17 +9,29 @@ from torch import Tensor
 
 # In int32s. Triton compiles anew for an address that is not a multiple of 16 bytes.
 _ALIGNMENT = 4
+_DTYPES = {"i": torch.int32, "d": torch.float64}
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
-    host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+def integers(values: Iterable[int] = ()) -> "array[int]":
+    """For `upload`. torch takes ten times as long to read a list."""
+    return array("i", values)
+
+
+def upload(values: "array[Any]", device: torch.device) -> Tensor:
+    """It must not be empty."""
+    given = torch.frombuffer(values, dtype=_DTYPES[values.typecode])
+    host = torch.empty_like(given, pin_memory=device.type == "cuda").copy_(given)
     return host.to(device, non_blocking=True)
 
 
-def upload_together(lists: Sequence[list[int]], device: torch.device) -> list[Tensor]:
-    padded = [values + [0] * (-len(values) % _ALIGNMENT) for values in lists]
-    parts = upload([*itertools.chain(*padded)], device).split([*map(len, padded)])
-    return [part[: len(values)] for part, values in zip(parts, lists, strict=True)]
+def upload_together(parts: Sequence["array[int]"], device: torch.device) -> Sequence[Tensor]:
+    whole = integers()
+    lengths: list[int] = []
+    for part in parts:
+        gap = -len(part) % _ALIGNMENT
+        whole += part + integers([0] * gap)
+        lengths += len(part), gap
+    return upload(whole, device).split_with_sizes(lengths)[::2]
 
 
 class Download:

@@ -9,6 +9,7 @@ from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import Request, Sampling
 from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.scheduler import Chunk
+from qwen4exp.ops.attention import SWEPT_TOKENS
 from qwen4exp.ops.batch import SCRATCH, Batch
 from qwen4exp.ops.launching import IS_INTERPRETED
 from qwen4exp.parallel.ranks import Ranks
@@ -56,7 +57,8 @@ def rehearsals(settings: Settings, max_len: int, records: bool) -> list[list[Chu
     decode = prefills(1)[0]._replace(end=settings.width, is_decode=True)
     # Largest first, so that the smaller reuse its memory.
     steps = [prefills(tokens) for tokens in sorted(counts | {1}, reverse=True)]
-    return [*steps, [decode, *prefills(1, context=max_len)]]
+    contexts = sorted({min(max_len, SWEPT_TOKENS), max_len})
+    return [*steps, *([decode, *prefills(1, context)] for context in contexts)]
 
 
 def _blank_ids(

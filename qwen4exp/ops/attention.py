@@ -10,7 +10,8 @@ from torch import Tensor
 
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, dot, read, read_float, rounded, span, take_turn
+from qwen4exp.ops.products import dot
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
 
 _GATHER_DECODES = Tiles(cols=64, warps=4, stages=2)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
@@ -230,16 +231,24 @@ def _attend_sweep(
         k = read(at(cache, page, offsets[:, None], 0, kv_head, dims), is_kv)
         v = read(at(cache, page, offsets[:, None], 1, kv_head, dims), is_kv)
         bits = tl.where(offsets < PAGE_TOKENS, 1 << offsets // RATIO, 0)
-        is_chosen = read(at(masks, rows - start, ordinal), is_row) & bits[None, :] != 0
+        words = -1 if masks is None else read(at(masks, rows - start, ordinal), is_row)
+        is_chosen = words & bits[None, :] != 0
         is_visible = is_chosen & (tokens[None, :] <= indices)
         peak, mass, total = _absorb(queries, k, v, is_visible, peak, mass, total, DIM)
     _store_gated(total * (1 / mass)[:, None], gate, out, rows, heads, dims, is_row & (dims < DIM))
 
 
+def sees_everything(batch: Batch, rows: slice, most_tokens: int) -> bool:
+    """Whether these rows are prefills that leave out no token, and so need no `blocks`."""
+    return rows.start >= batch.decode_rows and batch.prefill_context <= min(
+        most_tokens, SWEPT_TOKENS
+    )
+
+
 def attend_triton(
     q: Tensor,
     cache: Tensor,
-    blocks: Tensor,
+    blocks: Tensor | None,
     out: Tensor,
     batch: Batch,
     rows: slice,
@@ -247,12 +256,9 @@ def attend_triton(
     gate: Tensor | None = None,
 ) -> None:
     """The rows must all be of one kind of request. The sigmoid of a `gate` scales `out`."""
-    (_, heads, dim), (_, page_tokens, _, kv_heads, _), (count, kept) = (
-        q.shape,
-        cache.shape,
-        blocks.shape,
-    )
-    group, views = heads // kv_heads, batch.views()
+    (_, heads, dim), (_, page_tokens, _, kv_heads, _) = q.shape, cache.shape
+    count, kept = (0, 0) if blocks is None else blocks.shape
+    group, views = heads // kv_heads, batch.views
     sizes, where = (group, dim, page_tokens, ratio), (views, batch.prefills, rows.start)
     if rows.start < batch.decode_rows:
         tiles = _GATHER_DECODES.fitted(q)
@@ -270,13 +276,15 @@ def attend_triton(
             (count, kv_heads, 1), tiles, q, cache, blocks, gate, out, None, *where, *sizes, kept
         )
     else:
-        masks, tiles = (
-            blocks.new_zeros(count, ceil_div(SWEPT_TOKENS, page_tokens)),
-            _SWEEP.fitted(q),
-        )
-        _attend_masks(
-            (count,), _MASKS, blocks, masks, views, rows.start, page_tokens // ratio, ratio, kept
-        )
+        masks, tiles = None, _SWEEP.fitted(q)
+        if blocks is not None:
+            masks, page_blocks = (
+                blocks.new_zeros(count, ceil_div(SWEPT_TOKENS, page_tokens)),
+                page_tokens // ratio,
+            )
+            _attend_masks(
+                (count,), _MASKS, blocks, masks, views, rows.start, page_blocks, ratio, kept
+            )
         tokens = max(1, tiles.rows // group)
         grid = (batch.work_items(tokens) * kv_heads,)
         _attend_sweep(

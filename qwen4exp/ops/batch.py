@@ -1,12 +1,15 @@
 """Which request each row of a flat token batch belongs to, on the host and in kernels."""
 
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.launching import ceil_div, inline, tl, view
+from qwen4exp.ops.launching import Bundle, ceil_div, inline, tl
 from qwen4exp.ops.tiles import at
 
 SCRATCH = 0
@@ -15,16 +18,17 @@ SCRATCH = 0
 PER_TOKEN = ("slots", "indices")
 
 
-class BatchViews(NamedTuple):
-    """A batch's tensors, as kernels get them."""
+class _KernelBatch(NamedTuple):
+    """What kernels get of a batch."""
 
-    slots: Any
-    indices: Any
-    page_table: Any
-    prefill_starts: Any
+    slots: Tensor
+    indices: Tensor
+    page_table: Tensor
+    prefill_starts: Tensor
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     """The metadata of a call. Its tensors are int32, on the device.
 
     Each request has its rows together and in order. *Decodes* come first, with `width` rows each,
@@ -49,14 +53,14 @@ class Batch(NamedTuple):
     accepted: Tensor | None = None
     """[slots]: with drafts, how many of those in each slot's last call were right."""
 
-    @property
+    @cached_property
     def prefills(self) -> int:
-        return len(self.prefill_starts) - 1
+        return self.prefill_starts.numel() - 1
 
-    @property
+    @cached_property
     def decode_rows(self) -> int:
         """With the padding rows."""
-        return len(self.slots) - self.prefill_rows
+        return self.slots.numel() - self.prefill_rows
 
     @property
     def decodes(self) -> int:
@@ -67,6 +71,9 @@ class Batch(NamedTuple):
     def is_decode(self) -> bool:
         return not self.prefill_rows
 
+    def as_metadata(self) -> dict[str, Any]:
+        return dict(zip(_FIELDS, _fields_of(self), strict=True))
+
     def prefill_bounds(self) -> list[int]:
         """`prefill_starts` on the host. A decode batch, which is captured whole, does not wait."""
         return [len(self.slots)] if self.is_decode else self.prefill_starts.tolist()
@@ -74,8 +81,8 @@ class Batch(NamedTuple):
     def without_padding(self) -> "Batch":
         """Padding rows become first tokens of the scratch slot, which touch nothing live."""
         is_real = torch.arange(len(self.slots), device=self.slots.device) < self.prefill_starts[-1]
-        return self._replace(
-            slots=self.slots.where(is_real, SCRATCH), indices=self.indices.where(is_real, 0)
+        return replace(
+            self, slots=self.slots.where(is_real, SCRATCH), indices=self.indices.where(is_real, 0)
         )
 
     def pages_in_reach(self, rows: slice, page_tokens: int) -> int:
@@ -85,17 +92,21 @@ class Batch(NamedTuple):
         # Workspaces that grew with every chunk of a long prompt would pile up in torch's cache.
         return 1 << (ceil_div(self.prefill_context, page_tokens) - 1).bit_length()
 
-    def views(self) -> BatchViews:
-        return BatchViews(*[view(getattr(self, name)) for name in BatchViews._fields])
+    @cached_property
+    def views(self) -> Bundle:
+        return Bundle(_KernelBatch(self.slots, self.indices, self.page_table, self.prefill_starts))
 
     def work_items(self, rows: int) -> int:
         """How many it takes to cover the prefills in tiles of so many rows. See `work_item`."""
         return self.prefill_rows // rows + self.prefills
 
 
+_FIELDS = [field.name for field in fields(Batch)]
+_fields_of = attrgetter(*_FIELDS)
+
+
 def current_batch() -> Batch:
-    metadata = graphsplit.current_metadata()
-    return Batch(*[getattr(metadata, name) for name in Batch._fields])
+    return Batch(*_fields_of(graphsplit.current_metadata()))
 
 
 @inline
@@ -108,6 +119,15 @@ def start_of(batch: tl.tuple, prefill: tl.tensor) -> tl.tensor:
 def place_of(batch: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The slot and the index of one row."""
     return tl.load(at(batch.slots, row)), tl.load(at(batch.indices, row))
+
+
+@inline
+def is_inside_request(
+    batch: tl.tuple, first: tl.tensor, end: tl.tensor, BEFORE: tl.constexpr
+) -> tl.tensor:
+    """Whether these real rows, and so many before them, all belong to one request."""
+    earliest = tl.load(at(batch.slots, first - BEFORE), first >= BEFORE, -1)
+    return earliest == tl.load(at(batch.slots, end - 1))
 
 
 @inline

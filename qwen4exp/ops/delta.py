@@ -9,9 +9,11 @@ from torch import Tensor
 
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, dot, read, read_float, rounded, span, take_turn
+from qwen4exp.ops.products import dot
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
 
-_TILES = Tiles(64, 64, warps=4, stages=2)
+CHUNK = 64
+_TILES = Tiles(CHUNK, 64, warps=4, stages=2)
 """For both launches. The rows are the chunk."""
 
 
@@ -70,6 +72,19 @@ def rates(
 
 
 @inline
+def _heads_of(
+    qkv: tl.tuple, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
+    """Each as [tokens, heads, dim]. Such views would cost the host more than a launch does."""
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    return (
+        (qkv[0], qkv[1], KEY_DIM, 1),
+        (qkv[0] + KEYS, qkv[1], KEY_DIM, 1),
+        (qkv[0] + 2 * KEYS, qkv[1], VALUE_DIM, 1),
+    )
+
+
+@inline
 def _unit_lower_inverse(lower: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     """Of the identity plus `lower`, by joining diagonal blocks of size 1, 2, 4 and so on."""
     SIZE: tl.constexpr = lower.shape[0]
@@ -87,8 +102,7 @@ def _unit_lower_inverse(lower: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
 
 @Kernel
 def _delta_solve(
-    q: tl.tuple,
-    k: tl.tuple,
+    qkv: tl.tuple,
     a: tl.tuple,
     b: tl.tuple,
     a_log: tl.tuple,
@@ -108,6 +122,7 @@ def _delta_solve(
     first, end = work_item(batch, prefills, tl.program_id(0) // HEADS, ROWS)
     if first >= end:
         return
+    q, k, _ = _heads_of(qkv, HEADS // GROUP, KEY_DIM, 0)
     steps, dims = tl.arange(0, ROWS), span(KEY_DIM, 16)[None, :]
     rows, is_row = first + steps, first + steps < end
     mask = is_row[:, None] & (dims < KEY_DIM)
@@ -133,14 +148,13 @@ def _delta_solve(
 
 @Kernel
 def _delta_scan(
-    q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
+    qkv: tl.tuple,
     totals: tl.tuple,
     matrices: tl.tuple,
     recurrent: tl.tuple,
     out: tl.tuple,
     batch: tl.tuple,
+    HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -151,6 +165,7 @@ def _delta_scan(
     """All is transposed, so that each product feeds the next one from registers."""
     take_turn()
     head, prefill = tl.program_id(1), tl.program_id(2)
+    q, k, v = _heads_of(qkv, HEADS // GROUP, KEY_DIM, VALUE_DIM)
     values = tl.program_id(0) * COLS + tl.arange(0, COLS)[:, None]
     steps, dims = tl.arange(0, ROWS), span(KEY_DIM, 16)[None, :]
     is_value, is_dim = values < VALUE_DIM, dims < KEY_DIM
@@ -183,24 +198,22 @@ def _delta_scan(
 
 
 def delta_prefills(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    qkv: Tensor,
     rate_inputs: tuple[Tensor, Tensor, Tensor, Tensor],
     recurrent: Tensor,
     out: Tensor,
     batch: Batch,
 ) -> None:
-    """`delta_chunk` over every prefill. `q` and `k` have one head for each group of `v`'s."""
-    (tokens, heads, value_dim), (_, key_heads, key_dim) = v.shape, k.shape
-    tiles, views = _TILES.fitted(v), batch.views()
-    totals = v.new_empty(tokens, heads, dtype=torch.float32)
-    matrices = v.new_empty(tokens, heads, 3, tiles.rows)
-    sizes = heads // key_heads, key_dim
+    """`delta_chunk` over every prefill.
+
+    `qkv` is contiguous. Its q and k have one head for each group of v's.
+    """
+    (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, recurrent.shape
+    tiles, views, prefills = _TILES.fitted(qkv), batch.views, batch.prefills
+    totals = qkv.new_empty(tokens, heads, dtype=torch.float32)
+    matrices = qkv.new_empty(tokens, heads, 3, tiles.rows)
+    sizes = heads, heads * 2 * key_dim // (width - heads * value_dim), key_dim
     grid: tuple[int, ...] = (batch.work_items(tiles.rows) * heads,)
-    _delta_solve(
-        grid, tiles, q, k, *rate_inputs, totals, matrices, views, batch.prefills, heads, *sizes
-    )
-    grid = ceil_div(value_dim, tiles.cols), heads, batch.prefills
-    tensors = q, k, v, totals, matrices, recurrent, out
-    _delta_scan(grid, tiles, *tensors, views, *sizes, value_dim)
+    _delta_solve(grid, tiles, qkv, *rate_inputs, totals, matrices, views, prefills, *sizes)
+    grid = ceil_div(value_dim, tiles.cols), heads, prefills
+    _delta_scan(grid, tiles, qkv, totals, matrices, recurrent, out, views, *sizes, value_dim)

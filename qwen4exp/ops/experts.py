@@ -7,24 +7,13 @@ from torch import Tensor
 import graphsplit
 from qwen4exp.ops.fp8 import BLOCK, dequantized
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
-from qwen4exp.ops.tiles import (
-    add_products,
-    at,
-    below,
-    dot,
-    no_products,
-    read,
-    rounded,
-    silu,
-    span,
-    summed,
-    take_turn,
-)
+from qwen4exp.ops.products import add_products, dot, no_products, summed
+from qwen4exp.ops.tiles import at, below, read, rounded, silu, span, take_turn
 from qwen4exp.slicing import slices
 
 # By tokens. The second product has the rows of the first.
 _GATE_UP = {
-    1: Tiles(1, 2, 256, 1),
+    1: Tiles(1, 1, 256, 1, unroll=5),
     4: Tiles(16, 32, 128, 2, 5),
     16: Tiles(16, 32, 128, 2, 3),
     256: Tiles(64, 64, 64, 4, 3),
@@ -50,7 +39,7 @@ _FP8_DOWN = {
     256: Tiles(cols=128, depth=128, warps=8, stages=3),
     torch.inf: Tiles(cols=128, depth=64, warps=4, stages=3),
 }
-_SORT = Tiles(cols=8192, warps=16)
+_SORT = {256: Tiles(cols=2048, warps=8), torch.inf: Tiles(cols=8192, warps=16)}
 _UNSORTED_TOKENS = 16
 
 
@@ -112,7 +101,6 @@ def _sort_choices(
     items: tl.tuple,
     choices: tl.int32,
     item_count: tl.int32,
-    TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
@@ -125,13 +113,13 @@ def _sort_choices(
     before = tl.zeros_like(lanes)
     for start in range(0, choices, COLS):
         flat = start + lanes
-        picks = tl.load(at(chosen, flat // TOP_K, flat % TOP_K), flat < choices, -1)
+        picks = tl.load(at(chosen, flat), flat < choices, -1)
         before += ((picks >= 0) & (picks < expert)).to(tl.int32)
     first = tl.sum(before)
     end = first
     for start in range(0, choices, COLS):
         flat = start + lanes
-        is_own = tl.load(at(chosen, flat // TOP_K, flat % TOP_K), flat < choices, -1) == expert
+        is_own = tl.load(at(chosen, flat), flat < choices, -1) == expert
         tl.store(at(order, end + tl.cumsum(is_own.to(tl.int32)) - 1), flat, is_own)
         end += tl.sum(is_own.to(tl.int32))
 
@@ -224,6 +212,7 @@ def _expert_products(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """`out` has a row for each choice. So has `x`, except in the first, `GATED`, product."""
     take_turn()
@@ -244,7 +233,7 @@ def _expert_products(
     SWAPPED: tl.constexpr = scales is not None and ROWS > 16
     if SWAPPED:
         total, up = tl.trans(total), tl.trans(up)
-    for start in range(0, INPUTS, DEPTH):
+    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
         inner = start + tl.arange(0, DEPTH)[None, :]
         is_inner, corner = below(inner, INPUTS, DEPTH), (expert, first, start)
         inputs, mask = read(at(x, rows, inner), is_row & is_inner), is_col[:, None] & is_inner
@@ -283,8 +272,8 @@ def experts_triton(
     if tokens > min(_UNSORTED_TOKENS, first.rows):
         item_count = choices // first.rows + expert_count
         order, items = chosen.new_empty(choices), chosen.new_empty(item_count, 3)
-        tiles = _SORT._replace(rows=first.rows)
-        _sort_choices((expert_count,), tiles, chosen, order, items, choices, item_count, top_k)
+        tiles = tiles_for(_SORT, tokens, x)._replace(rows=first.rows)
+        _sort_choices((expert_count,), tiles, chosen.flatten(), order, items, choices, item_count)
 
     def product(
         x: Tensor, weight: Tensor, scales: Tensor | None, tiles: Tiles, gated: bool

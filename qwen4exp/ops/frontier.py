@@ -61,7 +61,7 @@ def _place(
 
 
 def place_triton(frontier: Frontier, ids: Tensor, positions: Tensor, batch: Batch) -> None:
-    _place((batch.decode_rows,), _TILES, *frontier[:2], ids, positions, batch.views())
+    _place((batch.decode_rows,), _TILES, *frontier[:2], ids, positions, batch.views)
 
 
 def advance_reference(
@@ -121,7 +121,7 @@ def advance_triton(
     requests = len(chosen) - batch.decode_rows + batch.decodes
     results = ids.new_empty(requests), ids.new_empty(requests)
     tensors = *frontier, ids, chosen, rows, *results
-    _advance((requests,), _TILES, *tensors, batch.views(), batch.decodes, batch.width)
+    _advance((requests,), _TILES, *tensors, batch.views, batch.decodes, batch.width)
     return results
 
 

@@ -13,17 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.batch import current_batch, place_of, start_of
-from qwen4exp.ops.delta import delta_chunk, delta_prefills, delta_step, rates, updated
-from qwen4exp.ops.history import causal_conv, convolved, remember, remember_prefills
+from qwen4exp.ops.batch import current_batch, is_inside_request, place_of, start_of
+from qwen4exp.ops.delta import CHUNK, delta_chunk, delta_prefills, delta_step, rates, updated
+from qwen4exp.ops.history import (
+    causal_conv,
+    convolved,
+    remember,
+    remember_last_rows,
+    remembering_jobs,
+)
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
 from qwen4exp.ops.norm import rms
 from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
 
-_CHUNK = 64
 _STEP = Tiles(warps=4)
 _CONV = Tiles(16, warps=2)
-_NORM = Tiles(16)
+_FINISH = Tiles(16)
 
 
 def gdn_reference(
@@ -38,10 +43,11 @@ def gdn_reference(
     conv_ring: Tensor,
     recurrent: Tensor,
     updates: Tensor | None,
+    out: Tensor,
     gate_type: str,
     eps: float,
-) -> Tensor:
-    """[tokens, q + k + v], the gate `z` and twice [tokens, heads] -> like `z`.
+) -> None:
+    """[tokens, q + k + v], the gate `z` and twice [tokens, heads] -> `out`, which is like `z`.
 
     `z` is [tokens, heads, value_dim], and `recurrent` [slots, heads, key_dim, value_dim].
     With drafts, `updates` is float32 [slots, drafts, heads, key_dim + value_dim + 1].
@@ -62,7 +68,7 @@ def gdn_reference(
     def as_stored(state: Tensor) -> Tensor:
         return state.to(recurrent.dtype).float()
 
-    out, bounds = v.new_empty(len(qkv), heads, value_dim), batch.prefill_bounds()
+    y, bounds = v.new_empty(len(qkv), heads, value_dim), batch.prefill_bounds()
     if end := batch.decodes * batch.width:
         rows, *drafts = (slice(offset, end, batch.width) for offset in range(batch.width))
         slots, state = batch.slots[rows], states_before(rows)
@@ -71,22 +77,22 @@ def gdn_reference(
             assert batch.accepted is not None
             is_accepted = (batch.accepted[slots] > draft).view(-1, 1, 1, 1)
             state = as_stored(updated(state, updates[slots, draft])).where(is_accepted, state)
-        out[rows], state, _ = delta_step(state, *(x[rows] for x in inputs))
+        y[rows], state, _ = delta_step(state, *(x[rows] for x in inputs))
         recurrent[slots] = state.to(recurrent.dtype)
         for draft, rows in enumerate(drafts):
             assert updates is not None
             step = delta_step(as_stored(state), *(x[rows] for x in inputs))
-            out[rows], state, updates[slots, draft] = step
+            y[rows], state, updates[slots, draft] = step
     for start, end in itertools.pairwise(bounds):
         first_row = slice(start, start + 1)
         state = states_before(first_row)[0]
-        for first in range(start, end, _CHUNK):
-            rows = slice(first, min(first + _CHUNK, end))
-            out[rows], state = delta_chunk(state, *(x[rows] for x in inputs))
+        for first in range(start, end, CHUNK):
+            rows = slice(first, min(first + CHUNK, end))
+            y[rows], state = delta_chunk(state, *(x[rows] for x in inputs))
         recurrent[batch.slots[first_row]] = state.to(recurrent.dtype)
     gate = z.float().sigmoid() if gate_type == "sigmoid" else F.silu(z.float())
     # The one norm whose weight has no `1 +`.
-    return (rms(out, eps) * norm_weight * gate).to(qkv.dtype).contiguous()
+    out.copy_(rms(y, eps) * norm_weight * gate)
 
 
 @inline
@@ -223,31 +229,42 @@ def _gdn_conv(
     """A program has one head of q, k or v."""
     take_turn()
     ALL: tl.constexpr = 2 * KEY_HEADS + HEADS
-    head = tl.program_id(0) % ALL
-    rows = decode_rows + tl.program_id(0) // ALL * ROWS + tl.arange(0, ROWS)[:, None]
+    head, top = tl.program_id(0) % ALL, decode_rows + tl.program_id(0) // ALL * ROWS
+    rows = top + tl.arange(0, ROWS)[:, None]
     dims, value_head = span(max(KEY_DIM, VALUE_DIM))[None, :], tl.maximum(head - 2 * KEY_HEADS, 0)
     cols = (head - value_head) * KEY_DIM + value_head * VALUE_DIM + dims
     is_row, is_col = rows < tokens, dims < tl.where(head < 2 * KEY_HEADS, KEY_DIM, VALUE_DIM)
-    x = convolved(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH)
+    if is_inside_request(batch, top, tl.minimum(top + ROWS, tokens), TAPS - 1):
+        x = convolved(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH, TAPS)
+    else:
+        x = convolved(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH)
     if head < 2 * KEY_HEADS:
         x = _unit(x) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
     tl.store(at(out, rows, cols), rounded(x, out), is_row & is_col)
 
 
 @Kernel
-def _gdn_norm(
+def _gdn_finish(
     x: tl.tuple,
     z: tl.tuple,
     weight: tl.tuple,
+    qkv: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
     decode_rows: tl.int32,
     tokens: tl.int32,
+    LENGTH: tl.constexpr,
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     SIGMOID: tl.constexpr,
     EPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """The gated norm of the prefills' rows, and their last rows for the conv's ring."""
     take_turn()
+    remember_last_rows(qkv, ring, batch, prefills, tl.program_id(0), WIDTH, LENGTH)
     pairs = decode_rows * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, heads, dims = pairs // HEADS, pairs % HEADS, span(DIM)[None, :]
     place, mask = at(x, rows, heads, dims), (rows < tokens) & (dims < DIM)
@@ -271,36 +288,38 @@ def gdn_triton(
     conv_ring: Tensor,
     recurrent: Tensor,
     updates: Tensor | None,
+    out: Tensor,
     gate_type: str,
     eps: float,
-) -> Tensor:
-    batch, out = current_batch(), z.new_empty(z.shape)
+) -> None:
+    batch = current_batch()
     (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, recurrent.shape
-    key_heads = (width - heads * value_dim) // (2 * key_dim)
-    sizes = heads, key_heads, key_dim, value_dim, conv_weight.shape[2], conv_ring.shape[1]
+    key_heads, length = (width - heads * value_dim) // (2 * key_dim), conv_ring.shape[1]
+    sizes = heads, key_heads, key_dim, value_dim, conv_weight.shape[2], length
     gating, rate_inputs = (gate_type == "sigmoid", eps), (a, b, a_log, dt_bias)
-    decode_rows, views = batch.decode_rows, batch.views()
+    decode_rows, views = batch.decode_rows, batch.views
 
     tensors = qkv, z, *rate_inputs, conv_weight, norm_weight, conv_ring, recurrent, updates
     grid = (batch.decodes * heads,)
     _gdn_step(grid, _STEP, *tensors, batch.accepted, out, views, batch.width, *sizes, *gating)
     if batch.is_decode:
-        return out
+        return
 
-    mixed = qkv.new_empty(qkv.shape)
+    mixed = qkv.new_empty(tokens, width)
     grid = (ceil_div(batch.prefill_rows, _CONV.rows) * (2 * key_heads + heads),)
     _gdn_conv(grid, _CONV, qkv, conv_weight, conv_ring, mixed, views, decode_rows, tokens, *sizes)
-    remember_prefills(qkv, conv_ring, batch)
-    qk, v = mixed.tensor_split([2 * key_heads * key_dim], 1)
-    q, k = qk.view(tokens, 2, key_heads, key_dim).unbind(1)
-    delta_prefills(q, k, v.view(out.shape), rate_inputs, recurrent, out, batch)
-    grid = (ceil_div(batch.prefill_rows * heads, _NORM.rows),)
-    _gdn_norm(grid, _NORM, out, z, norm_weight, decode_rows, tokens, heads, value_dim, *gating)
-    return out
+    delta_prefills(mixed, rate_inputs, recurrent, out, batch)
+    norms = ceil_div(batch.prefill_rows * heads, _FINISH.rows)
+    _gdn_finish(
+        (max(norms, remembering_jobs(conv_ring, batch)),),
+        _FINISH,
+        *(out, z, norm_weight, qkv, conv_ring, views, batch.prefills, decode_rows, tokens),
+        *(length, width, heads, value_dim, *gating),
+    )
 
 
-gdn = graphsplit.split_op("qwen4exp::gdn", mutates_args=("conv_ring", "recurrent", "updates"))(
-    either(gdn_reference, gdn_triton)
-)
-gdn.register_fake(lambda qkv, z, *_: z.new_empty(z.shape))
+gdn = graphsplit.split_op(
+    "qwen4exp::gdn", mutates_args=("conv_ring", "recurrent", "updates", "out")
+)(either(gdn_reference, gdn_triton))
+gdn.register_fake(lambda *_: None)
 graphsplit.allow_padding(gdn)

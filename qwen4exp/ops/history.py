@@ -5,7 +5,7 @@ slot needs no clearing: what lies before index 0 is never taken from it.
 
 Programs of a kernel run in any order. So a ring has a spare row for each row of a decode, which
 lets the kernel that reads it store those too. Rejected drafts then overwrite nothing that is needed
-again. A prefill's rows would overwrite what others read, and wait for `remember_prefills`.
+again. A prefill's rows would overwrite what others read, and wait for a later launch.
 """
 
 import torch
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, read, read_float, rounded, silu, take_turn
+from qwen4exp.ops.tiles import at, read, read_spread, rounded, silu, take_turn
 
-_REMEMBER = Tiles(cols=1024)
+_JOB_COLS = tl.constexpr(1024)
 
 
 def look_back(
@@ -102,7 +102,7 @@ def convolved(
         values = earlier(
             x, ring, batch, rows, cols, is_row, is_col, (TAPS - 1 - tap) * DILATION, LENGTH, BEFORE
         )
-        total += values.to(tl.float32) * read_float(at(weight, cols, 0, tap), is_col)
+        total += values.to(tl.float32) * read_spread(at(weight, cols, 0, tap), is_col, values)
     return silu(total)
 
 
@@ -122,25 +122,50 @@ def remember(
     )
 
 
-@Kernel
-def _remember_prefills(
+@inline
+def remember_last_rows(
     x: tl.tuple,
     ring: tl.tuple,
     batch: tl.tuple,
+    prefills: tl.tensor,
+    job: tl.tensor,
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
-    COLS: tl.constexpr,
+) -> None:
+    """One of the `remembering_jobs`. They must follow every kernel that reads the ring."""
+    BLOCKS: tl.constexpr = (WIDTH + _JOB_COLS - 1) // _JOB_COLS
+    prefill, cols = job // (BLOCKS * LENGTH), job % BLOCKS * _JOB_COLS + tl.arange(0, _JOB_COLS)
+    if prefill < prefills:
+        row = start_of(batch, prefill + 1) - 1 - job // BLOCKS % LENGTH
+        if row >= start_of(batch, prefill):
+            remember(x, ring, batch, row, cols, cols < WIDTH, LENGTH)
+
+
+def remembering_jobs(ring: Tensor, batch: Batch) -> int:
+    _, length, width = ring.shape
+    return batch.prefills * length * ceil_div(width, _JOB_COLS.value)
+
+
+@Kernel
+def _remember_prefills(
+    x: tl.tuple,
+    x_ring: tl.tuple,
+    y: tl.tuple,
+    y_ring: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    X_LENGTH: tl.constexpr,
+    X_WIDTH: tl.constexpr,
+    Y_LENGTH: tl.constexpr,
+    Y_WIDTH: tl.constexpr,
 ) -> None:
     take_turn()
-    prefill = tl.program_id(0)
-    row = start_of(batch, prefill + 1) - 1 - tl.program_id(1)
-    if row >= start_of(batch, prefill):
-        cols = tl.program_id(2) * COLS + tl.arange(0, COLS)
-        remember(x, ring, batch, row, cols, cols < WIDTH, LENGTH)
+    remember_last_rows(x, x_ring, batch, prefills, tl.program_id(0), X_WIDTH, X_LENGTH)
+    remember_last_rows(y, y_ring, batch, prefills, tl.program_id(0), Y_WIDTH, Y_LENGTH)
 
 
-def remember_prefills(x: Tensor, ring: Tensor, batch: Batch) -> None:
-    """Store the last rows of each prefill. It must follow every kernel that reads the ring."""
-    _, length, width = ring.shape
-    grid = batch.prefills, length, ceil_div(width, _REMEMBER.cols)
-    _remember_prefills(grid, _REMEMBER, x, ring, batch.views(), width, length)
+def remember_prefills(x: Tensor, x_ring: Tensor, y: Tensor, y_ring: Tensor, batch: Batch) -> None:
+    """Store the last rows of each prefill, in two rings."""
+    grid = (max(remembering_jobs(x_ring, batch), remembering_jobs(y_ring, batch)),)
+    sizes = *x_ring.shape[1:], *y_ring.shape[1:]
+    _remember_prefills(grid, Tiles(), x, x_ring, y, y_ring, batch.views, batch.prefills, *sizes)

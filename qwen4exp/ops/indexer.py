@@ -14,7 +14,8 @@ from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import Kernel, Tiles, at_compile_time, ceil_div, inline, tiles_for, tl
-from qwen4exp.ops.tiles import at, dot, padded, read, rounded, span, take_turn
+from qwen4exp.ops.products import dot
+from qwen4exp.ops.tiles import at, padded, read, rounded, span, take_turn
 from qwen4exp.slicing import slices
 
 # Tuned for each dtype. Only the first came out different, and it goes by the bytes of an element.
@@ -249,7 +250,7 @@ def scores_triton(
     _index_scores(
         (items, splits),
         tiles,
-        *(queries, cache, scores, batch.views(), batch.prefills, rows.start, rows.stop),
+        *(queries, cache, scores, batch.views, batch.prefills, rows.start, rows.stop),
         *(heads, dim, page_blocks, ratio, kept, tokens, width),
     )
     return scores
@@ -263,6 +264,6 @@ def select_triton(
     scores = scores_triton(queries, cache, batch, rows, ratio, kept)
     candidates, out = batch.slots.new_empty(scores.shape), batch.slots.new_empty(len(scores), kept)
     tiles = _SELECT_DECODES if rows.start < batch.decode_rows else _SELECT_PREFILLS
-    where = batch.views(), batch.prefills, rows.start
+    where = batch.views, batch.prefills, rows.start
     _index_select((len(scores),), tiles, scores, candidates, out, *where, ratio, kept)
     return out

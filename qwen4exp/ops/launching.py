@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -116,7 +116,12 @@ class Tiles(NamedTuple):
     warps: int = 4
     stages: int = 1
     unroll: int = 1
-    prefetches: bool = False
+    splits: int = 1
+    """Warps share a product's depth in so many parts, where its result is too small to share."""
+    early: int = 0
+    """Tiles of the weights that are read while the kernel before still runs."""
+    prefetches: int = 0
+    """Tiles that are fetched into L2 meanwhile."""
 
     def fitted(self, x: Tensor) -> "Tiles":
         """Smaller for 32-bit operands, and for a GPU with less shared memory than a Hopper.
@@ -137,18 +142,44 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
-def view(x: Tensor) -> tuple[Any, ...]:
+class Bundle:
+    """A named tuple of tensors that is one argument of several launches, and is looked at once."""
+
+    def __init__(self, tensors: Any) -> None:
+        self.tensors = tensors
+        form, values = _form_and_values(tensors)
+        self.form, self.values = tuple(form), tuple(values)
+
+
+def _form_and_values(args: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """All that Triton may compile in, and what a compiled kernel is given."""
+    form: list[Any] = []
+    values: list[Any] = []
+    for arg in args:
+        if type(arg) is Bundle:
+            form.append(arg.form)
+            values.append(arg.values)
+        elif arg is None:
+            form.append(None)
+            values.append(None)
+        else:
+            address, strides = arg.data_ptr(), arg.stride()
+            form += arg.dtype, not address % 16, strides
+            values.append((address, *strides))
+    return form, values
+
+
+def _view(arg: Any) -> Any:
     """A tensor as kernels get it: its address, then its strides.
 
     All but the first are compiled in, which saves registers. They must not vary with the batch.
     """
-    strides = x.stride()
-    return x, *strides[:1], *_constants(strides[1:])
-
-
-@functools.cache
-def _constants(values: tuple[int, ...]) -> tuple[Any, ...]:
-    return tuple(map(tl.constexpr, values))
+    if isinstance(arg, Bundle):
+        return arg.tensors._make(map(_view, arg.tensors))
+    if not isinstance(arg, Tensor):
+        return arg
+    strides = arg.stride()
+    return arg, *strides[:1], *map(tl.constexpr, strides[1:])
 
 
 def inline(function: _Function) -> _Function:
@@ -161,26 +192,62 @@ def at_compile_time(function: _Function) -> _Function:
     return triton.constexpr_function(function)
 
 
+class _Shortcut:
+    """Launches a compiled kernel. Triton's own way to it takes several times as long."""
+
+    def __init__(self, compiled: Any, device: int, settings: list[Any]) -> None:
+        self.compiled, self._device, self._settings = compiled, device, settings
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Any, Any, tuple[Any, ...]]:
+        # The three that are None serve profilers' hooks.
+        fixed = self.compiled.function, self.compiled.packed_metadata, None, None, None
+        return self.compiled.run, triton.runtime.driver.active.get_current_stream, fixed
+
+    def __call__(self, grid: tuple[int, ...], values: list[Any]) -> None:
+        run, stream_of, fixed = self._parts
+        run(*(*grid, 1, 1)[:3], stream_of(self._device), *fixed, *values, *self._settings)
+
+
 class Kernel:
-    """Its `tl.int32` parameters are counts, whose values never make Triton compile anew."""
+    """Its parameters are tensors, then counts, then constants, and last the settings of `Tiles`.
+
+    Counts are `tl.int32`, and their values never make Triton compile anew.
+    """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        parameters = function.__annotations__
-        counts = [name for name, kind in parameters.items() if kind is tl.int32]
+        parameters = dict(inspect.signature(function).parameters)
+        counts = [name for name, each in parameters.items() if each.annotation is tl.int32]
         self.name = function.__name__
         self.jitted = triton.jit(function, do_not_specialize=counts)
-        self._settings = [name for name in Tiles._fields if name.upper() in parameters]
+        self._settings = [
+            n.lower() for n in parameters if n.lower() in Tiles._fields and n.isupper()
+        ]
+        self._first_constant = sum(not name.isupper() for name in parameters)
+        self._first_count = self._first_constant - len(counts)
+        self._known: dict[tuple[Any, ...], _Shortcut] = {}
 
     def __call__(self, grid: tuple[int, ...], tiles: Tiles, *args: Any) -> None:
+        """The first tensor must be on the current device."""
         if 0 in grid:
             return
+        device, (form, values) = args[0].get_device(), _form_and_values(args[: self._first_count])
+        key = device, tiles, *form, *args[self._first_constant :]
+        if shortcut := self._known.get(key):
+            values += args[self._first_count :]
+            return shortcut(grid, values)
+        settings = [getattr(tiles, name) for name in self._settings]
+        if compiled := self._launch_through_triton(grid, tiles, *args, *settings):
+            self._known[key] = _Shortcut(compiled, device, settings)
+
+    def _launch_through_triton(self, grid: tuple[int, ...], tiles: Tiles, *args: Any) -> Any:
+        """Returns the compiled kernel, of which the interpreter has none."""
         try:
-            self.jitted[grid](
-                *[view(arg) if isinstance(arg, Tensor) else arg for arg in args],
+            return self.jitted[grid](
+                *map(_view, args),
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
                 launch_pdl=_overlaps_on(args[0].device),
-                **{name.upper(): getattr(tiles, name) for name in self._settings},
             )
         except triton.OutOfResources as error:
             raise Qwen4ExpError(
@@ -188,6 +255,11 @@ class Kernel:
                 f"GPU has ({error.required:,}, of {error.limit:,}). "
                 "Pass kernels=False (--no-kernels)."
             ) from None
+
+
+@at_compile_time
+def is_compiled() -> bool:
+    return not IS_INTERPRETED
 
 
 @at_compile_time

@@ -6,31 +6,32 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
-from qwen4exp.ops.tiles import (
+from qwen4exp.ops.products import (
     add_products,
-    at,
-    below,
+    computed_once,
+    depths,
+    early_tiles,
     no_products,
-    prefetch,
-    read,
-    rounded,
-    silu,
+    prefetch_tiles,
     summed,
-    take_turn,
+    weight_tile,
 )
+from qwen4exp.ops.tiles import at, below, read, rounded, silu, take_turn
 
 # By tokens, then by the elements of the weight.
 _TILES = {
     1: {
-        2**21: Tiles(1, 4, 1024, 4, prefetches=True),
-        2**22: Tiles(1, 1, 512, 2, prefetches=True),
+        2**21: Tiles(1, 4, 1024, 4, early=1),
+        2**23: Tiles(1, 2, 512, 2, early=5),
         2**24: Tiles(1, 2, 2048, 8, unroll=3),
+        2**26: Tiles(1, 2, 512, 2, early=3),
         torch.inf: Tiles(1, 2, 512, 2),
     },
     16: {
-        2**21: Tiles(16, 16, 128, 2, 4, prefetches=True),
-        2**22: Tiles(16, 16, 256, 2, 4, prefetches=True),
-        2**24: Tiles(16, 16, 512, 2, 4),
+        2**21: Tiles(16, 16, 128, 2, 4, prefetches=8),
+        2**23: Tiles(16, 16, 512, 4, 4, splits=4, prefetches=5),
+        2**24: Tiles(16, 16, 512, 2, 4, prefetches=4),
+        2**26: Tiles(16, 128, 128, 8, 5),
         torch.inf: Tiles(16, 64, 128, 4, 4),
     },
 }
@@ -67,24 +68,31 @@ def inputs_of(
 def products(
     x: tl.tuple,
     weight: tl.tuple,
+    early: tl.tuple,
     rows: tl.tensor,
     cols: tl.tensor,
     is_row: tl.tensor,
     is_col: tl.tensor,
-    first: tl.tensor,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """For [ROWS, 1] rows and [COLS] columns, over the `INPUTS` inputs from `first` on."""
+    """For [ROWS, 1] rows and [COLS] columns. `early` is from `early_tiles`."""
     ROWS: tl.constexpr = rows.shape[0]
-    total = no_products(ROWS, cols.shape[0], DEPTH)
-    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
-        inner = start + tl.arange(0, DEPTH)[None, :]
-        is_inner = below(inner, INPUTS, DEPTH)
-        weights = read(at(weight, cols[:, None], first + inner), is_col[:, None] & is_inner)
-        inputs = inputs_of(x, rows, first + inner, is_row & is_inner, INPUTS, GATED)
+    total = no_products(ROWS, cols.shape[0], DEPTH, SPLITS)
+    firsts: tl.tuple = ()
+    for step in tl.static_range(len(early)):
+        inner = step * DEPTH + depths(DEPTH, SPLITS)
+        inputs = inputs_of(x, rows, inner, is_row & below(inner, INPUTS, DEPTH), INPUTS, GATED)
+        firsts += (computed_once(inputs) if GATED and ROWS > 1 else inputs,)
+    for step in tl.static_range(len(early)):
+        total = add_products(total, firsts[step], early[step])
+    for start in tl.range(len(early) * DEPTH, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
+        inner = start + depths(DEPTH, SPLITS)
+        weights = weight_tile(weight, cols, is_col, 0, inner, INPUTS, DEPTH)
+        inputs = inputs_of(x, rows, inner, is_row & below(inner, INPUTS, DEPTH), INPUTS, GATED)
         total = add_products(total, inputs, weights)
     return summed(total, ROWS)
 
@@ -102,41 +110,35 @@ def _linear(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
-    """`out` is [tokens, parts, outputs]. Each part of a row of `x` has `INPUTS` elements."""
-    rows = tl.arange(0, ROWS)[:, None]
-    cols = tl.program_id(0) * COLS + tl.arange(0, COLS)
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLS + tl.arange(0, COLS)
     is_row, is_col = rows < tokens, below(cols, OUTPUTS, COLS)
-    first = tl.program_id(1) * INPUTS
-    if PREFETCHES:
-        prefetch(at(weight, cols[:, None], first), is_col[:, None], INPUTS)
+    prefetch_tiles(
+        weight, tl.program_id(0) * COLS, 0, OUTPUTS, min(PREFETCHES * DEPTH, INPUTS), COLS
+    )
+    early = early_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, SPLITS, EARLY)
     take_turn()
-    total = products(x, weight, rows, cols, is_row, is_col, first, INPUTS, GATED, DEPTH, UNROLL)
-    result = rounded(total, out)
-    tl.store(at(out, rows, tl.program_id(1), cols[None, :]), result, is_row & is_col[None, :])
-
-
-def partial_products(
-    x: Tensor, weight: Tensor, out: Tensor, tiles: Tiles, gated: bool = False
-) -> None:
-    """For at most `tiles.rows` tokens. `out` is [tokens, parts, outputs], and its parts add up."""
-    tokens, parts, outputs = out.shape
-    grid = ceil_div(outputs, tiles.cols), parts
-    _linear(grid, tiles, x, weight, out, tokens, outputs, weight.shape[1] // parts, gated)
+    total = products(
+        x, weight, early, rows, cols, is_row, is_col, INPUTS, GATED, DEPTH, UNROLL, SPLITS
+    )
+    tl.store(at(out, rows, cols[None, :]), rounded(total, out), is_row & is_col[None, :])
 
 
 def linear_triton(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
-    table = next((table for most, table in _TILES.items() if len(x) <= most), None)
+    tokens, (outputs, inputs) = x.shape[0], weight.shape
+    table = next((table for most, table in _TILES.items() if tokens <= most), None)
     if table is None:
         return linear_reference(x, weight, gated)
-    out = x.new_empty(len(x), len(weight))
-    partial_products(x, weight, out[:, None], tiles_for(table, weight.numel(), x), gated)
+    out, tiles = x.new_empty(tokens, outputs), tiles_for(table, outputs * inputs, x)
+    _linear((ceil_div(outputs, tiles.cols),), tiles, x, weight, out, tokens, outputs, inputs, gated)
     return out
 
 
-linear = torch.library.custom_op(
-    "qwen4exp::linear", either(linear_reference, linear_triton), mutates_args=()
-)
+project = either(linear_reference, linear_triton)
+"""For calls outside the model's graphs, which would pay for the dispatcher at every step."""
+linear = torch.library.custom_op("qwen4exp::linear", project, mutates_args=())
 linear.register_fake(lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0]))
 graphsplit.allow_padding(linear)

@@ -225,7 +225,7 @@ def ple_triton(
     residual: Tensor | None = None,
 ) -> Tensor:
     batch, (tokens, count, hidden), n = current_batch(), streams.shape, len(multipliers)
-    ids, where = ids[:, None], (batch.views(), batch.prefills)
+    ids, where = ids[:, None], (batch.views, batch.prefills)
     embedding = streams.new_empty(tokens, len(sizes), table.shape[1])
     tensors = ids, table, table_scale, multipliers, sizes, offsets, id_ring, embedding
     constants = *embedding.shape[1:], n, id_ring.shape[1], eos, first_row or 0, len(table)
@@ -241,8 +241,7 @@ def ple_triton(
     grid, taps = (tokens, ceil_div(width, _CONV.cols)), conv_weight.shape[2]
     conv = normed, conv_weight, conv_ring
     _ple_conv(grid, _CONV, *conv, residual, out, *where, hidden, width, taps, n, length)
-    remember_prefills(ids, id_ring, batch)
-    remember_prefills(normed, conv_ring, batch)
+    remember_prefills(ids, id_ring, normed, conv_ring, batch)
     return out.view(streams.shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.attention import attend_reference, attend_triton
+from qwen4exp.ops.attention import attend_reference, attend_triton, sees_everything
 from qwen4exp.ops.batch import current_batch
 from qwen4exp.ops.indexer import row_groups, select_reference, select_triton
 from qwen4exp.ops.launching import either, followed_by
@@ -69,7 +69,9 @@ def qsa_triton(
     caches, ratio = (kv_cache, index_cache, index_ring), kv_cache.shape[1] // index_cache.shape[1]
     q, index_q = prepare_triton(projections, turns, norms, caches, batch, eps)
     for rows in row_groups(index_cache, batch, ratio):
-        blocks = select_triton(index_q, index_cache, batch, rows, ratio, budget // ratio)
+        blocks = None
+        if not sees_everything(batch, rows, (budget // ratio + 1) * ratio - 1):
+            blocks = select_triton(index_q, index_cache, batch, rows, ratio, budget // ratio)
         attend_triton(q, kv_cache, blocks, out, batch, rows, ratio, gate)
     return out
 

@@ -230,17 +230,16 @@ def prepare_triton(
 ) -> tuple[Tensor, Tensor]:
     (q, k, _, index_q, index_k), (kv_cache, index_cache, ring) = projections, caches
     (tokens, heads, dim), page_tokens = q.shape, kv_cache.shape[1]
-    rings = ring.tensor_split([index_k.shape[1]], 2)
+    rings = ring.split_with_sizes([index_k.shape[1], turns.shape[1]], 2)
     queries = q.new_empty(q.shape), index_cache.new_empty(index_q.shape)
     _qsa_prepare(
         (tokens, 3 + ceil_div(heads, _TILES.rows)),
         _TILES,
         *(*projections, turns, *norms, kv_cache, index_cache, *rings, *queries),
-        *(batch.views(), batch.prefills),
+        *(batch.views, batch.prefills),
         *(heads, k.shape[1], dim, *index_q.shape[1:], turns.shape[1] // 2),
         *(page_tokens, page_tokens // index_cache.shape[1], ring.shape[1], eps),
     )
     if not batch.is_decode:
-        remember_prefills(index_k, rings[0], batch)
-        remember_prefills(turns, rings[1], batch)
+        remember_prefills(index_k, rings[0], turns, rings[1], batch)
     return queries

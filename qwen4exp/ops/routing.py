@@ -70,7 +70,7 @@ def route_triton(
     weights, chosen = _fake(logits, top_k)
     count = graphsplit.token_count()
     # Any int32 address will do for a count that is not read, and saves a second compilation.
-    padding = ((chosen,), 0) if count is None else (count, 1)
+    padding = (chosen.new_empty(()), 0) if count is None else (count, 1)
     sizes = logits.shape[1], top_k, renormalizes, first, held
     _route((len(logits),), _TILES, logits, weights, chosen, *padding, *sizes)
     return weights, chosen

@@ -19,12 +19,13 @@ from qwen4exp.ops.launching import (
     tl,
 )
 from qwen4exp.ops.linear import STREAMED_TOKENS, inputs_of, linear, linear_reference, products
-from qwen4exp.ops.tiles import at, below, prefetch, read_float, rounded, take_turn
+from qwen4exp.ops.products import computed_once, depths, early_tiles, prefetch_tiles
+from qwen4exp.ops.tiles import at, below, read_float, rounded, take_turn
 
 # By tokens.
 _TILES = {
-    1: Tiles(1, 4, 1024, 4, prefetches=True),
-    STREAMED_TOKENS: Tiles(16, 32, 128, 4, 3, prefetches=True),
+    1: Tiles(1, 8, 128, 1, early=5),
+    STREAMED_TOKENS: Tiles(16, 32, 128, 8, early=5, prefetches=5),
 }
 _SUM = Tiles(cols=256, warps=1)
 
@@ -44,14 +45,14 @@ def _routed_sum(
     rows: tl.tensor,
     cols: tl.tensor,
     is_row: tl.tensor,
-    mask: tl.tensor,
+    is_col: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.zeros(mask.shape, tl.float32)
+    total = 0.0
     for rank in tl.static_range(TOP_K):
-        share = read_float(at(weights, rows, rank), is_row)
-        total += share * read_float(at(routed, rows, rank, cols), mask)
-    return total
+        outputs = read_float(at(routed, rows, rank, cols), is_row & is_col)
+        total += outputs * read_float(at(weights, rows, rank), is_row)
+    return computed_once(total)
 
 
 @Kernel
@@ -71,18 +72,22 @@ def _moe_tail(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
     rows, cols = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLS + tl.arange(0, COLS)
     is_row, is_col = rows < tokens, below(cols, OUTPUTS, COLS)
-    if PREFETCHES:
-        prefetch(at(weight, cols[:, None]), is_col[:, None], INPUTS)
+    prefetch_tiles(
+        weight, tl.program_id(0) * COLS, 0, OUTPUTS, min(PREFETCHES * DEPTH, INPUTS), COLS
+    )
+    early = early_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, SPLITS, EARLY)
     take_turn()
     mask = is_row & is_col[None, :]
-    total = _routed_sum(weights, routed, rows, cols[None, :], is_row, mask, TOP_K)
+    total = _routed_sum(weights, routed, rows, cols[None, :], is_row, is_col[None, :], TOP_K)
     share = tl.sigmoid(read_float(at(gate, rows, 0), is_row))
     total += share * products(
-        x, weight, rows, cols, is_row, is_col, 0, INPUTS, GATED, DEPTH, UNROLL
+        x, weight, early, rows, cols, is_row, is_col, INPUTS, GATED, DEPTH, UNROLL, SPLITS
     )
     tl.store(at(out, rows, cols[None, :]), rounded(total, out), mask)
 
@@ -104,7 +109,7 @@ def _moe_sum(
     """The shared expert's gate scales its `inputs`, since the product is linear in them."""
     take_turn()
     BLOCKS: tl.constexpr = (max(OUTPUTS, INPUTS) + COLS - 1) // COLS
-    row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + tl.arange(0, COLS)
+    row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + depths(COLS)
     total = _routed_sum(weights, routed, row, cols, row >= 0, cols < OUTPUTS, TOP_K)
     share = tl.sigmoid(tl.load(at(gate, row, 0)).to(tl.float32))
     scaled = share * inputs_of(x, row, cols, cols < INPUTS, INPUTS, GATED)

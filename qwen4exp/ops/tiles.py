@@ -1,10 +1,10 @@
-"""What all kernels are built from: strided access, products, and overlapping launches.
+"""What all kernels are built from: strided access, arithmetic, and overlapping launches.
 
 A tensor parameter is a tuple of an address and strides, from which `at` works out
 addresses in 64 bits.
 """
 
-from qwen4exp.ops.launching import at_compile_time, inline, overlaps_launches, tl
+from qwen4exp.ops.launching import at_compile_time, inline, is_compiled, overlaps_launches, tl
 
 LOWEST = tl.constexpr(-(2**31) + 1)
 """Below all that `ordered` gives."""
@@ -63,6 +63,12 @@ def read_float(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @inline
+def read_spread(address: tl.tensor, mask: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A row or column of float32s for a whole tile, which Triton might else rearrange to match."""
+    return read_float(tl.broadcast_to(address, like.shape), tl.broadcast_to(mask, like.shape))
+
+
+@inline
 def rounded(value: tl.tensor, like: tl.tuple) -> tl.tensor:
     """To the dtype of a tensor. FP8 saturates."""
     return value.to(like[0].dtype.element_ty)
@@ -86,43 +92,11 @@ def from_ordered(keys: tl.tensor) -> tl.tensor:
 
 
 @inline
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """Float32 operands keep their precision, which Triton's default would cut to 10 bits."""
-    return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
-
-
-@inline
-def no_products(ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """What `add_products` starts from."""
-    if ROWS == 1:
-        return tl.zeros((COLS, DEPTH), tl.float32)
-    else:
-        return tl.zeros((ROWS, COLS), tl.float32)
-
-
-@inline
-def add_products(total: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """Of [ROWS, DEPTH] and [COLS, DEPTH]. One row is faster without tensor cores."""
-    if x.shape[0] == 1:
-        return total + x.to(tl.float32) * weight.to(tl.float32)
-    else:
-        return dot(x.to(weight.dtype), tl.trans(weight), total)
-
-
-@inline
-def summed(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The [ROWS, COLS] result of `add_products`."""
-    if ROWS == 1:
-        return tl.sum(total, 1)[None, :]
-    else:
-        return total
-
-
-@inline
 def take_turn() -> None:
     """Wait for the kernel before this one, and let the next one start.
 
-    Every program of every kernel must call this before it reads or writes anything, or returns.
+    Every program of every kernel must call this before it returns, and before it touches anything
+    but weights, which no kernel of a step writes.
     """
     if overlaps_launches():
         tl.extra.cuda.gdc_wait()
@@ -130,19 +104,11 @@ def take_turn() -> None:
 
 
 @inline
-def prefetch(starts: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> None:
-    """Fetch `SIZE` elements from each of the [rows, 1] addresses into L2.
-
-    It is only a hint, so it may come before `take_turn`: weights then arrive during the wait.
-    """
-    if overlaps_launches():
-        STEP: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
-        offsets = span((SIZE + STEP - 1) // STEP)[None, :] * STEP
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.s32 $0, 0; }",
-            "=r,l,r",
-            [(starts + offsets).to(tl.int64), (mask & (offsets < SIZE)).to(tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
+def fused_multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Rounded once, to their common dtype. Bfloat16s go two to an instruction."""
+    if is_compiled() and c.dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.bfloat16, True, pack=2
         )
+    else:
+        return (a.to(tl.float32) * b + c).to(c.dtype)

@@ -85,7 +85,7 @@ def test_ids_alone(oracle, saved):
     indices = torch.arange(40, dtype=torch.int32)
     starts = indices.new_tensor([0, 40])
     batch = Batch(torch.ones_like(indices), indices, indices[:2, None], starts, 40, 40)
-    with graphsplit.metadata(**batch._asdict()):
+    with graphsplit.metadata(**batch.as_metadata()):
         positions = indices[:, None].expand(-1, 3)
         _, hidden = engine.model(torch.tensor(ids), positions, engine.pool.layers)
     assert_rows_close(engine.model.logits(hidden), oracle_logits(oracle, ids))

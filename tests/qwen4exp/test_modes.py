@@ -74,7 +74,7 @@ def test_the_pool_is_as_in_eager_after_each_padded_prefill(saved):
         ids, indices = torch.randint(256, (count,)), torch.arange(count, dtype=torch.int32)
         pages, starts = indices.new_tensor([[0], [1]]), indices.new_tensor([0, count])
         batch = Batch(torch.ones_like(indices), indices, pages, starts, count, count)
-        with graphsplit.metadata(**batch._asdict()):
+        with graphsplit.metadata(**batch.as_metadata()):
             call(ids, indices[:, None].repeat(1, 3), engine.pool.layers)
 
     options = {"capture_sizes": [16], "token_dims": {"ids": 0, "positions": 0}}

@@ -161,9 +161,12 @@ def test_gdn_computes_and_keeps_float32_from_bfloat16(device):
     half = torch.randn(3, 2, 8, 8, device=device)
     full = half.clone()
     slots, indices = torch.tensor([[1, 2, 2, 2, 2, 2], [9, 4, 5, 6, 7, 8]], device=device)
-    with graphsplit.metadata(**Batch(slots, indices, None, slots.new_tensor([1, 6]), 5)._asdict()):
-        wanted = gdn(*(x.float() for x in inputs), full, None, "silu", 1e-6)
-        assert torch.equal(gdn(*inputs, half, None, "silu", 1e-6), wanted.bfloat16())
+    with graphsplit.metadata(
+        **Batch(slots, indices, None, slots.new_tensor([1, 6]), 5).as_metadata()
+    ):
+        gdn(*(x.float() for x in inputs), full, None, wanted := inputs[1].float(), "silu", 1e-6)
+        gdn(*inputs, half, None, got := inputs[1].clone(), "silu", 1e-6)
+    assert torch.equal(got, wanted.bfloat16())
     assert_rows_close(half, full, 1e-6)
 
 
@@ -186,7 +189,7 @@ def test_padding_rows_of_nan_change_no_live_byte(device):
         embeddings[real:] = torch.nan
         batch = Batch(slots, indices, engine._runner.inputs.page_table, slots.new_tensor([real]))
         before = [view.clone() for views in engine.pool.layers for view in views.values()]
-        with engine._own_modes(), graphsplit.metadata(**batch._asdict()):
+        with engine._own_modes(), graphsplit.metadata(**batch.as_metadata()):
             positions = indices[:, None].repeat(1, 3)
             _, out = engine.model(slots, positions, engine.pool.layers, embeddings)
         after = [view for views in engine.pool.layers for view in views.values()]

@@ -8,6 +8,7 @@ warm-up and then those of mixed traffic, for each of the `ENGINES`.
 
 import json
 import random
+import sys
 
 import torch
 import triton
@@ -27,7 +28,7 @@ from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.frontier import Frontier
 from qwen4exp.ops.gdn import gdn_triton
 from qwen4exp.ops.hyper import hyper_triton
-from qwen4exp.ops.launching import use_kernels
+from qwen4exp.ops.launching import Kernel, use_kernels
 from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.ple import ple_triton
 from qwen4exp.ops.qsa import qsa_triton
@@ -78,6 +79,16 @@ class Launchers(TorchFunctionMode):
         return LAUNCHERS.get(name, function)(*args, **(kwargs or {}))
 
 
+class AlwaysAsks(dict):
+    """For a kernel's shortcut past Triton, which must lead to the code that Triton would choose."""
+
+    def get(self, key):
+        return None
+
+    def __setitem__(self, key, value):
+        assert self.setdefault(key, value).compiled is value.compiled
+
+
 def compile_only(on_compiled):
     triton.runtime.driver.set_active(Hopper())
     run, seen = triton.JITFunction.run, set()
@@ -87,8 +98,13 @@ def compile_only(on_compiled):
         if id(kernel) not in seen:
             seen.add(id(kernel))
             on_compiled(kernel)
+        return kernel
 
     triton.JITFunction.run = compiled
+    for module in [m for name, m in sys.modules.items() if name.startswith("qwen4exp.ops.")]:
+        for value in vars(module).values():
+            if isinstance(value, Kernel):
+                value._known = AlwaysAsks()
 
 
 def mixed_chunks(draw, width):

@@ -99,7 +99,7 @@ class Case:
             torch.Tensor, lambda x: (x.float() if x.dtype in BOUNDS else x).clone(), args
         )
         given = self.laid_out(args)
-        with graphsplit.metadata(**(batch._asdict() if batch else {})):
+        with graphsplit.metadata(**(batch.as_metadata() if batch else {})):
             wanted = reference(*exact)
             with poisoned_allocations():
                 got = launcher(*given)

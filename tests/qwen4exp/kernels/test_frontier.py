@@ -1,5 +1,7 @@
 """The kernels that carry a request's newest tokens from one step to the next."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -36,7 +38,7 @@ def test_place(case, width):
 
     def placed(place):
         def run(frontier, ids, positions, indices):
-            place(frontier, ids, positions, batch._replace(indices=indices))
+            place(frontier, ids, positions, dataclasses.replace(batch, indices=indices))
             return ids.contiguous(), positions.contiguous(), indices.contiguous()
 
         return run

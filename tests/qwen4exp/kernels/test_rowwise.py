@@ -24,10 +24,12 @@ def test_linear(case, tokens):
         case.check(linear_reference, linear_triton, x, weight, gated)
 
 
-@pytest.mark.parametrize(("tokens", "writes_back"), [(1, 1), (1, 0), (5, 1), (17, 0), (70, 1)])
+@pytest.mark.parametrize(
+    ("tokens", "writes_back"), [(1, 1), (1, 0), (5, 1), (16, 0), (17, 0), (70, 1), (71, 1)]
+)
 def test_hyper(case, tokens, writes_back, monkeypatch):
     if tokens == 70:  # As if they were many.
-        monkeypatch.delitem(hyper._MIX, max(hyper._MIX))
+        monkeypatch.setattr(hyper, "MIXED_TOKENS", 64)
     count, hidden, rank = case.config.hc_count, case.config.hidden_size, case.pick(70, 320)
     streams = case.random(tokens, count, hidden) * case.random(tokens, count, 1).exp()
     update = (

@@ -49,6 +49,19 @@ def inputs(case, batch, rows, *shape, scale=1):
     return x
 
 
+def with_own_output(gdn):
+    def run(qkv, z, *rest):
+        out = (
+            z.new_full((*z.shape, 2), torch.nan)[..., 0]
+            if z.stride(-1) > 1
+            else z.new_empty(z.shape)
+        )
+        gdn(qkv, z, *rest[:-2], out, *rest[-2:])
+        return out.contiguous()
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("kind", "gate_type"),
     [
@@ -67,7 +80,7 @@ def test_gdn(case, kind, gate_type):
     conv = conv_weight(case, c.gdn_conv_dim, c.linear_conv_kernel_dim)
     args = *projections, conv, a_log, case.random(heads), case.random(dim)
     args += state["conv_ring"], state["recurrent"], state.get("updates"), gate_type, 1e-4
-    case.check(gdn_reference, gdn_triton, *args, batch=batch, rows=rows)
+    case.check(*map(with_own_output, (gdn_reference, gdn_triton)), *args, batch=batch, rows=rows)
 
 
 def test_gdn_of_one_token_repeated(case):
@@ -80,7 +93,7 @@ def test_gdn_of_one_token_repeated(case):
     conv = conv_weight(case, c.gdn_conv_dim, c.linear_conv_kernel_dim)
     args = qkv, z, a, b, conv, case.random(heads), case.random(heads), case.random(dim)
     args += state["conv_ring"], state["recurrent"], None, "sigmoid", 1e-2
-    case.check(gdn_reference, gdn_triton, *args, batch=batch)
+    case.check(*map(with_own_output, (gdn_reference, gdn_triton)), *args, batch=batch)
 
 
 @kinds
@@ -247,3 +260,14 @@ def test_qsa_in_slices(case, kind, is_fused, monkeypatch):
     args += (inputs(case, batch, rows, *projections[0].shape[1:]),) * is_fused
     reference = qsa_gated_reference if is_fused else qsa_reference
     case.check(reference, qsa_triton, *args, batch=batch, rows=rows)
+
+
+@pytest.mark.parametrize("beyond", [0, 1])
+def test_qsa_on_both_sides_of_its_budget(case, beyond):
+    """A prefill that leaves out no token skips the indexer."""
+    case, c = dataclasses.replace(case, dtype=torch.float32, layout="packed"), case.config
+    length = c.indexer_budget + c.indexer_compress_ratio - 1 + beyond
+    batch, state = case.traffic([(length + 9, 1), (length - 3, 3)], QSA_LAYER)
+    projections, turns, norms, caches = qsa_arguments(case, batch, state, slice(4))
+    args = *projections, turns, *norms, *caches, c.indexer_budget, 1e-6
+    case.check(qsa_reference, qsa_triton, *args, batch=batch)
