@@ -1,6 +1,7 @@
 """Measure graphsplit beside eager and its peers, in one run on one card.
 
-    python -m benchmarks.run [--only SECTION ...] [--jobs NAME ...] [--dry-run] [--json FILE]
+    python -m benchmarks.run [--only SECTION ...] [--jobs NAME ...] [--dry-run]
+                             [--json FILE] [--chart FILE]
 
 Exits with status 1 if a target is missed.
 """
@@ -24,6 +25,7 @@ import torch
 from rich.console import Console, Group
 from rich.table import Table
 
+from benchmarks import chart
 from benchmarks.sections import SECTIONS, Job
 
 Key = tuple[str, str]
@@ -122,7 +124,10 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", metavar="NAME", help="only these architectures")
     parser.add_argument("--dry-run", action="store_true", help="on the CPU; times mean nothing")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--chart", type=Path, help="draw `modes` and `qwen4exp` in this file")
     arguments = parser.parse_args()
+    if arguments.chart and not {"modes", "qwen4exp"} & {*arguments.only}:
+        parser.error("--chart draws `modes` and `qwen4exp`. Add one of them to --only.")
 
     results = measure(_chosen_jobs(parser, arguments))
     on_gpu = torch.cuda.is_available() and not arguments.dry_run
@@ -139,6 +144,8 @@ def main() -> None:
             verdicts.add_row(name, f"{value:.2f}x", f"{direction} {bound}x", "yes" if met else "NO")
             all_met &= met
     Console(width=120).print(Group(setup, *tables, verdicts))
+    if arguments.chart:
+        chart.draw(results, setup, arguments.chart)
     sys.exit(0 if all_met else 1)
 
 

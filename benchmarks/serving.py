@@ -83,8 +83,8 @@ class _Server:
 
     def __init__(self, engine: Engine, tokenizer: Pretrained, outside: ProcessPoolExecutor) -> None:
         # The other sections run without the server's packages.
+        from qwen4exp.language import Language
         from qwen4exp.server.app import Api, Terms
-        from qwen4exp.server.calls import Language
         from qwen4exp.server.listening import Listening
         from qwen4exp.server.service import Service
 

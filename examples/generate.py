@@ -5,6 +5,7 @@ same behaviour but not the speed.
 """
 
 import argparse
+import inspect
 import sys
 import time
 from typing import Any
@@ -79,6 +80,8 @@ def main() -> None:
     # Graphs are bound to the cache's address, so there is one cache, and it is reset in place.
     cache = StaticCache(config, max_cache_len=prompt.shape[1] + arguments.tokens)
     cache.early_initialization(1, config.num_key_value_heads, config.head_dim, model.dtype, device)
+    is_renamed = "cache" in inspect.signature(model.forward).parameters  # In later transformers.
+    state = {"cache" if is_renamed else "past_key_values": cache}
 
     def generate() -> tuple[list[int], float]:
         cache.reset()
@@ -86,7 +89,7 @@ def main() -> None:
         output = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            past_key_values=cache,
+            **state,
             max_new_tokens=arguments.tokens,
             do_sample=False,
             disable_compile=True,  # transformers would otherwise add a torch.compile of its own.
@@ -104,7 +107,7 @@ def main() -> None:
     }
     with console.status("Tracing"):
         cache.reset()
-        report = graphsplit.explain(model, prompt[:, :1], past_key_values=cache, options=options)
+        report = graphsplit.explain(model, prompt[:, :1], **state, options=options)
     console.print(report)
 
     # generate() calls forward. Compiling the model itself would leave that call as it is.

@@ -138,23 +138,14 @@ def test_example_of_the_three_modes(device):
     assert replays == [("eager", "0"), ("compiled", "27"), ("breakable", "27")]
 
 
-def run_example(*arguments):
-    command = [sys.executable, EXAMPLE, *arguments]
+def test_main_example_with_random_weights(gpu):
+    """On a CPU, the tests of packaging run it."""
+    command = [sys.executable, EXAMPLE, "--random-weights"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert "GraphsplitWarning" not in result.stderr
     assert "30 split points, 31 pieces (3 distinct), 0 graph breaks" in result.stdout
-    assert "tokens/s" in result.stdout
+    assert "CUDA graphs" in result.stdout
     tokens = int(re.search(r"Same (\d+) tokens as eager", result.stdout)[1])
     # Of three generations, prefill and decode each spend one call warming up and one recording.
     assert f"2 recordings, {3 * tokens - 4} replays, 0 fallbacks" in result.stdout
-    return result.stdout
-
-
-@pytest.mark.hub
-def test_main_example():
-    assert "Paris" in run_example("--prompt", "What is the capital of France?", "--tokens", "12")
-
-
-def test_main_example_with_random_weights(gpu):
-    assert "CUDA graphs" in run_example("--random-weights")

@@ -1,4 +1,4 @@
-"""What a dump holds, with every id resolved. `docs/dump-format.md` explains the fields."""
+"""What a dump holds, with every id resolved. docs/debugging.md explains the fields."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
