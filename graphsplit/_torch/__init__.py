@@ -86,6 +86,7 @@ from graphsplit._torch.sizes import (
 )
 from graphsplit._torch.tensors import (
     alias_of,
+    copy_together,
     hollow_like,
     is_marked_static,
     layout_check,

@@ -11,6 +11,12 @@ from graphsplit._torch.fakes import fake_view, is_plain_fake
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 
 
+def copy_together(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one launch, where they are dense and of one dtype."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def is_marked_static(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or "_dynamo_static_input_type" in vars(tensor)
 

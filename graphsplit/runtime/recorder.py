@@ -207,13 +207,16 @@ class Recorder(Trial):
     def _write_inputs_back(self) -> None:
         """Placed inputs are in the hands of uncompiled code, which a raw kernel may be part of."""
         touched = self.seen.exposed.union(self.seen.writes)
+        buffers, given = {}, [None] * self._input_count
         for live, buffer in self._placed_inputs:
             is_exact = buffer.shape == live.value.shape
             if storage_address(buffer) in touched or (
                 is_exact and not have_same_bits(buffer, live.value)
             ):
-                self._add(entries.write_back_entry(self._keep(buffer), live.slot), "copy", "back")
-                entries.write_back_entry(buffer, 0)([live.value])
+                buffers[live.slot], given[live.slot] = self._keep(buffer), live.value
+        if buffers:
+            self._add(entry := entries.write_back_entry(buffers), "copy", "back")
+            entry(given)
 
     def _add(self, entry: Entry, kind: str, name: str = "") -> None:
         self._entries.append(entry)

@@ -35,13 +35,22 @@ def padding_entry(buffer: Tensor, slot: int) -> Entry:
     return lambda slots: copy_padded(buffer, slots[slot])
 
 
-def write_back_entry(buffer: Tensor, slot: int) -> Entry:
-    """For an input whose copy may have been written to by code that declares no writes."""
+def write_back_entry(buffers: dict[int, Tensor]) -> Entry:
+    """For inputs, by slot, whose copies are in the hands of code that declares no writes."""
 
     def entry(slots: list[Any]) -> None:
-        original = slots[slot]
+        originals, copies = [], []
         with torch.inference_mode():
-            copy_into(original.data, buffer[tuple(map(slice, original.shape))])
+            for slot, buffer in buffers.items():
+                original = slots[slot].data
+                if buffer.shape != original.shape:
+                    buffer = buffer[tuple(map(slice, original.shape))]
+                if 0 in original.stride():
+                    copy_into(original, buffer)
+                else:
+                    originals.append(original)
+                    copies.append(buffer)
+            _torch.copy_together(originals, copies)
 
     return entry
 

@@ -621,3 +621,13 @@ def test_keep_gpu_busy(gpu):
     _torch.keep_gpu_busy(2 * 10**9)
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float64])
+def test_copy_together(device, dtype):
+    sources = [torch.arange(6, device=device).to(kind) for kind in (torch.int32, dtype, dtype)]
+    sources[1:] = sources[1].view(2, 3).T, sources[2][5]
+    targets = [source.new_zeros(source.shape) for source in sources]
+    _torch.copy_together(targets, sources)
+    _torch.copy_together([], [])
+    torch.testing.assert_close(targets, sources)
