@@ -1,7 +1,6 @@
 """Random numbers that are drawn on another device, as LayerDrop's are even in eval mode.
 
-A replay draws none, which is harmless while nothing uses them. An op that does is a hazard like
-any use of that device. This finds the two other ways out: a split point, and outliving the call.
+A replay draws none, which is harmless only if none is given to any call or outlives the model's.
 """
 
 import weakref

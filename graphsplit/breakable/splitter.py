@@ -89,6 +89,7 @@ class Splitter(Watcher):
         return output
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self._refuse_draws(args, kwargs)
         if target := self._points.called_by(function):
             return self._on_split_point(target, function, args, kwargs)
         if self._eased is not None:
@@ -118,6 +119,18 @@ class Splitter(Watcher):
         self._checks.follow_constants(op, set(), made, on_host=False)
         return result
 
+    def _refuse_draws(self, *given: Any) -> None:
+        """Any call may read one, with no op to show for it."""
+        if self._draws.kept():
+            with self.unseen():
+                reason = self._draws.among(Contents(given).tensors)
+            if reason:
+                self._executor.scope.note(reason)
+
+    def _run_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
+        self._refuse_draws(inputs)
+        return super()._run_inductor_code(proceed, compiled, inputs)
+
     def as_one_launch(
         self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
     ) -> Any:
@@ -128,6 +141,7 @@ class Splitter(Watcher):
     def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_body:
             return function(*args, **kwargs)
+        self._refuse_draws(args, kwargs)
         self.matched.add(target)
         is_plain = can_divert(target.function)
         is_captured = self._executor.scope.metadata is not None and registry.is_capturable(target)
@@ -149,11 +163,6 @@ class Splitter(Watcher):
             self._executor.log.reached(Point(target.name, calling_line(), is_captured=True))
             with hazards.inside(self._executor.scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS):
                 return self.as_one_launch(function, args, kwargs)
-        if self._draws.kept():
-            with self.unseen():
-                reason = self._draws.among(Contents((args, kwargs)).tensors)
-            if reason:
-                self._executor.scope.note(reason)
         return self._break(target.name, function, args, kwargs, planned, is_plain=is_plain)
 
     def _has_eased(self) -> bool:

@@ -52,29 +52,48 @@ def draw_elsewhere(x):
 
 def test_unused_draw_on_another_device_is_no_hazard(breakable):
     def model(x):
-        chance = draw_elsewhere(x)
-        return wave(x + 1) + chance.dim()
+        chance, is_training = draw_elsewhere(x), False
+        return x if is_training and chance < 0.1 else wave(x + 1)
 
     breakable.check(model)
 
 
 def takes_a_draw(x, chance):
-    return x + chance.dim()
+    return x + 1
 
 
 @pytest.mark.parametrize(
-    ("use", "cause"),
+    "use",
     [
-        (lambda x, chance: (chance + 1).dim(), "uses a tensor on"),
-        (lambda x, chance: chance, "draws random numbers on"),
-        (takes_a_draw, "draws random numbers on"),
+        lambda x, chance: (chance + 1).dim(),
+        lambda x, chance: chance,
+        takes_a_draw,
+        lambda x, chance: x.new_zeros(chance.numel()),
+        lambda x, chance: torch.is_complex(input=chance),
     ],
-    ids=["op", "output", "split point"],
+    ids=["op", "output", "split point", "no op", "by keyword"],
 )
-def test_used_draw_on_another_device_is_a_hazard(breakable, use, cause):
+def test_used_draw_on_another_device_is_a_hazard(breakable, use):
     split_ops, x = [use] if use is takes_a_draw else [], breakable.randn(3)
     fast = breakable.compile(lambda x: use(x + 1, draw_elsewhere(x)), split_ops=split_ops)
-    with warned(cause), counting() as grown:
+    with warned("draws random numbers on"), counting() as grown:
+        for _ in range(4):
+            fast(x)
+    assert grown.recordings == 0
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.tensor_split(torch.randint(1, 9, (1,)))[0].sum(),
+        lambda x: x[: int(torch.tensor([torch.rand(()), torch.rand(())]).sum() * 4)].sum(),
+        lambda x: torch.compile(torch.mul)(x, torch.rand(())),
+    ],
+    ids=["composite op", "Python data", "Inductor"],
+)
+def test_draw_that_is_read_past_the_dispatcher_is_not_frozen(gpu, use):
+    fast, x = graphsplit.wrap(lambda x: use(x + 1), "breakable"), torch.rand(9, device="cuda")
+    with warned("draws random numbers on"), counting() as grown:
         for _ in range(4):
             fast(x)
     assert grown.recordings == 0
