@@ -78,6 +78,7 @@ def _rows(plans: Sequence[Plan]) -> Iterator[Row]:
             if isinstance(step, Piece):
                 code = codes.setdefault((id(plan), step.fingerprint), len(codes))
                 yield PieceInfo(code, step.op_count, step.source)
+                yield from (SplitPoint(*point, is_cut=False) for point in step.uncut)
             elif isinstance(step, Call) and step.reason is not None:
                 yield Uncaptured(step.reason.cause, step.source)
             elif isinstance(step, Call) and step.role is Role.EAGER:

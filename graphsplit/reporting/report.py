@@ -18,6 +18,8 @@ class SplitPoint:
     op: str
     source: str | None
     """The line that calls it, as "path:line"."""
+    is_cut: bool = True
+    """False if it is compiled into a piece, for a full graph."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ def _table(heading: str, rows: Sequence[Row | Fusion | NearMiss]) -> Table:
     for row, times in Counter(rows).items():
         if isinstance(row, PieceInfo):
             kind, what, style = f"piece {row.code_id}", counted(row.op_count, "op"), "green"
+        elif isinstance(row, SplitPoint) and not row.is_cut:
+            kind, what, style = "not cut", f'{row.op}, since graphs="full"', "cyan"
         elif isinstance(row, SplitPoint):
             kind, what, style = "split", row.op, "cyan"
         elif isinstance(row, Fusion):

@@ -279,7 +279,8 @@ def test_a_model_for_full_graphs_is_not_cut_at_torchs_own_ops(options, is_captur
     report = graphsplit.explain(
         lambda x: wave(torch.cumsum(x + 1, 1) * 2).sin(), torch.ones(4, 6), options=options
     )
-    assert len(report.split_points) == cuts
+    assert [point.is_cut for point in report.split_points] == [cuts == 2, True]
+    assert (len(report.pieces), "not cut" in str(report)) == (cuts + 1, cuts == 1)
 
 
 def test_full_graph_that_was_compiled_through_a_split_point(device):

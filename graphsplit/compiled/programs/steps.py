@@ -72,6 +72,8 @@ class Piece:
     compilable: bool
     source: str | None
     op_count: int
+    uncut: tuple[tuple[str, str | None], ...]
+    """The name and line of each split point that is compiled with it."""
     compiled: Callable[..., Any] | None = None
 
     def execute(self, executor: Executor, slots: list[Any], expected: Expected) -> Sequence[Any]:

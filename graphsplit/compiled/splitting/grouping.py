@@ -188,6 +188,11 @@ class StepBuilder:
             compilable=not (self._needs_grad and touched & self._written),
             source=source_of_node(kernels[0]),
             op_count=sum(not unpacked_from(node) for node in kernels),
+            uncut=tuple(
+                (point.name, source_of_node(node))
+                for node in kernels
+                if (point := self._verdicts[node].uncut)
+            ),
         )
 
     def _calls(self, nodes: Sequence[fx.Node]) -> list[Call]:

@@ -26,6 +26,8 @@ class Verdict:
     """Why a node runs eagerly although nobody asked for that."""
     capturable: bool = False
     """Nothing around this split point keeps it out of a full graph."""
+    uncut: Target | None = None
+    """The split point that it is, if it stays in its piece."""
 
 
 def assign_roles(
@@ -51,8 +53,9 @@ def assign_roles(
         effect = effects[node]
         if target := next((targets[key] for key in effect.keys if key in targets), None):
             capturable = not obstacle(node, effect)
-            if not (capturable and target in uncut):
+            if not (capturable and effect.launches and target in uncut):
                 return Verdict(Role.EAGER, split_at=target, capturable=capturable)
+            return Verdict(Role.KERNEL, uncut=target)
         if _is_derived(node, effect):
             return Verdict(Role.DERIVED)
         if problem := obstacle(node, effect):
