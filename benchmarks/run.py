@@ -132,6 +132,8 @@ def main() -> None:
     results = measure(_chosen_jobs(parser, arguments))
     on_gpu = torch.cuda.is_available() and not arguments.dry_run
     setup = f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}"
+    if arguments.dry_run:
+        setup = f"A dry run, whose times mean nothing: {setup}"
     if results.keys() & {"llama", "architectures"}:
         setup += f", transformers {version('transformers')}"
     if arguments.json:
@@ -140,6 +142,8 @@ def main() -> None:
     verdicts, all_met = Table("target", "measured", "bound", "met"), True
     for section, rows in results.items():
         for name, value, direction, bound in SECTIONS[section].targets(rows):
+            if arguments.dry_run and "speed" in name:
+                continue
             met = value >= bound if direction == "at least" else value <= bound
             verdicts.add_row(name, f"{value:.2f}x", f"{direction} {bound}x", "yes" if met else "NO")
             all_met &= met

@@ -80,7 +80,7 @@ def main() -> None:
     # Graphs are bound to the cache's address, so there is one cache, and it is reset in place.
     cache = StaticCache(config, max_cache_len=prompt.shape[1] + arguments.tokens)
     cache.early_initialization(1, config.num_key_value_heads, config.head_dim, model.dtype, device)
-    is_renamed = "cache" in inspect.signature(model.forward).parameters  # In later transformers.
+    is_renamed = "cache" in inspect.signature(model.forward).parameters  # Not yet in 5.17.
     state = {"cache" if is_renamed else "past_key_values": cache}
 
     def generate() -> tuple[list[int], float]:

@@ -34,14 +34,17 @@ class Results:
         self._key: Any = None
         self._forms: list[tuple[Any, ...]] = []
         self._must_be_new = False
-        self._usual: Any = ()
-        """The outline of the last result, if that shows all that there is to check."""
+        self._is_none = False
+        self._lone_form: Any = None
+        """Count, shape and dtype of the last result, if that was one new tensor."""
 
     def new_tensors(self, count: int, result: Any) -> Sequence[Tensor]:
         """Those of `result` that are not views of the arguments, which stay where they are."""
-        outline = (count, result.shape, result.dtype) if type(result) is Tensor else result is None
-        if outline == self._usual:
-            return () if result is None else (result,)
+        form = (count, result.shape, result.dtype) if type(result) is Tensor else ()
+        if form == self._lone_form:
+            return (result,)
+        if result is None and self._is_none:
+            return ()
         if self._key is None:
             self._learn(result)
         contents = Contents(result)
@@ -62,13 +65,14 @@ class Results:
                 new.append(tensor)
             elif place != (tensor.data_ptr(), tensor.stride()):
                 raise self._mismatch("a new tensor where its own argument was recorded", _CLONE)
-        if result is None or (outline and new and not self._must_be_new):
-            self._usual = outline
+        self._is_none = result is None
+        if form and new and not self._must_be_new:
+            self._lone_form = form
         return new
 
     def forbid_arguments(self) -> None:
         """For results that the model goes on to write to, or whose arguments it does."""
-        self._must_be_new, self._usual = True, ()
+        self._must_be_new, self._lone_form = True, None
 
     def is_new(self, tensor: Tensor) -> bool:
         return not tensor.numel() or storage_address(tensor) not in self._argument_storages

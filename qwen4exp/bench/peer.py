@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,13 +31,15 @@ def measure(config: Mapping[str, Any], settings: Settings, context: int) -> dict
         ).eval()
     prompt = torch.randint(model.config.vocab_size, (1, context), device=settings.device)
     state: dict[str, Any] = {}
+    # transformers has renamed it since 5.17.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def step(ids: torch.Tensor, **cache: Any) -> None:
         out = model(ids, use_cache=True, logits_to_keep=1, **cache)
-        state.update(ids=out.logits[:, -1:].argmax(-1), cache=out.past_key_values)
+        state.update(ids=out.logits[:, -1:].argmax(-1), cache=getattr(out, name))
 
     def decode() -> None:
-        step(state["ids"], past_key_values=state["cache"])
+        step(state["ids"], **{name: state["cache"]})
 
     with torch.inference_mode():
         step(prompt)

@@ -220,7 +220,8 @@ def _projected(
     `low` is [tokens, rank + streams], or [tokens, streams, rank + streams] without the `scales`,
     of which each stream has a column.
     """
-    if len(low) == 3:
+    DIMS: tl.constexpr = len(low) - 1
+    if DIMS == 2:
         total = read_float(at(low, rows, cols), is_row & is_col)
     else:
         total = 0.0

@@ -196,3 +196,8 @@ def test_rehearsals_reach_the_longest_context_and_no_further(monkeypatch):
     for max_len in (2, 100, 16_385):
         steps = warming.rehearsals(Settings(kernels=True), max_len, records=False)
         assert max(chunk.end for step in steps for chunk in step) == max_len
+
+
+@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+def test_a_second_launch_passes_what_tritons_own_did():
+    assert python("-m", "tests.qwen4exp.kernels.shortcut", CUDA_VISIBLE_DEVICES="") == "same\n"
