@@ -154,6 +154,7 @@ def test_allocating_in_a_pool(gpu):
             if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]
         )
 
+    torch.cuda.init()  # This may be the first test to use the GPU.
     pool = torch.cuda.graph_pool_handle()
     with _torch.allocating_in_pool(0, pool, release=False):
         inside = gpu.randn(4)
