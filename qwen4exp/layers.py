@@ -11,6 +11,7 @@ On several ranks, each has the config of its own part, and a block's results add
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import graphsplit
@@ -212,18 +213,25 @@ class MoE(nn.Module):
         self.in_proj = Merged(
             hidden, {**shared, "gate": config.num_experts, "shared_expert_gate": 1}
         )
-        self.widths = 2 * width, config.num_experts, 1
         self.experts = Experts(config)
-        self.shared_expert = nn.ModuleDict({"down_proj": Linear(width, hidden, gated=True)})
+        self.shared_expert = SharedExpert(hidden, width)
 
     @graphsplit.fusible
     def forward(self, x: Tensor) -> Tensor:
-        gate_up, logits, gate = self.in_proj(x, self.widths)
+        gate, up, logits, share = self.in_proj(x)
         held = self.experts.first or 0, self.experts.count
         p, chosen = route(logits, self.top_k, self.renormalizes, *held)
         routed = self.experts(x, chosen)
-        shared = self.shared_expert["down_proj"](gate_up)
-        return (p[..., None] * routed).sum(1).addcmul(gate.sigmoid(), shared)
+        shared = F.linear(F.silu(gate) * up, self.shared_expert.down_proj.weight)
+        return (p[..., None] * routed).sum(1).addcmul(share.sigmoid(), shared)
+
+
+class SharedExpert(nn.Module):
+    """Its other projections are among the block's `in_proj`."""
+
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.down_proj = Weight(hidden, width)
 
 
 class Experts(nn.Module):

@@ -55,5 +55,5 @@ class Qwen4Exp(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `forward`, because most rows of a prefill need none."""
         head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
-        logits = project(hidden, head.weight, False)
+        logits = project(hidden, head.weight)
         return logits if self.first_token is None else all_gather(logits)

@@ -27,12 +27,11 @@ class Conv(nn.Module):
 
 
 class Linear(Weight):
-    def __init__(self, inputs: int, outputs: int, gated: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(outputs, inputs)
-        self.gated = gated
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.gated)
+        return linear(x, self.weight)
 
 
 class Merged(Weight):
@@ -47,10 +46,10 @@ class Merged(Weight):
         super().__init__(rows + -rows % _ALIGNMENT, inputs)
         self.names, self.widths = tuple(parts), tuple(parts.values())
 
-    def forward(self, x: Tensor, widths: Sequence[int] | None = None) -> Sequence[Tensor]:
-        """A view for each part, or for each of other `widths`."""
-        out, widths = linear(x, self.weight, False), widths or self.widths
-        return out.split([*widths, out.shape[1] - sum(widths)], 1)[:-1]
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
+        """A view for each part."""
+        out = linear(x, self.weight)
+        return out.split([*self.widths, out.shape[1] - sum(self.widths)], 1)[:-1]
 
 
 def parameter(*shape: int, is_fp8: bool = False) -> nn.Parameter:

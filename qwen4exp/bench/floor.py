@@ -41,7 +41,8 @@ def decode_work(engine: Engine, batch: int, context: int, experts: float) -> dic
             reads = drafts if is_drafters else "ple_embedding" not in name
         if ".experts." in name:
             reads *= (config.num_experts_per_tok if is_drafters else experts) / config.num_experts
-        total[_reader_of(name)] += reads * weight.nbytes
+        is_in_tail = ".experts.down_proj" in name and batch == 1 and not drafts
+        total["_moe_tail" if is_in_tail else _reader_of(name)] += reads * weight.nbytes
     blocks = context // config.indexer_compress_ratio if context > config.indexer_budget else 0
     for layer, state in enumerate(engine.pool.layers):
         reads = batch * (drafts if layer == config.draft_layer else 1)

@@ -159,7 +159,7 @@ def _unsorted_item(
 
 
 @inline
-def _accumulate(
+def add_expert_products(
     total: tl.tensor,
     inputs: tl.tensor,
     weight: tl.tuple,
@@ -237,11 +237,11 @@ def _expert_products(
         inner = start + tl.arange(0, DEPTH)[None, :]
         is_inner, corner = below(inner, INPUTS, DEPTH), (expert, first, start)
         inputs, mask = read(at(x, rows, inner), is_row & is_inner), is_col[:, None] & is_inner
-        total = _accumulate(
+        total = add_expert_products(
             total, inputs, weight, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, SWAPPED
         )
         if GATED:
-            up = _accumulate(
+            up = add_expert_products(
                 up, inputs, weight, scales, corner, mask, 1, OUTPUTS, INPUTS, BLOCK, SWAPPED
             )
     if SWAPPED:
@@ -262,8 +262,12 @@ def experts_triton(
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
     is_partial: bool,
+    stops_halfway: bool = False,
 ) -> Tensor:
-    """A choice of -1 is skipped, and unless `is_partial`, its output is left unset."""
+    """A choice of -1 is skipped, and unless `is_partial`, its output is left unset.
+
+    If it `stops_halfway`, it returns the inputs of `down`: [tokens, top_k, width].
+    """
     (tokens, top_k), (expert_count, hidden, width) = chosen.shape, down.shape
     tables = (_GATE_UP, _DOWN) if down_scales is None else (_FP8_GATE_UP, _FP8_DOWN)
     first, second = (tiles_for(table, tokens, x) for table in tables)
@@ -286,6 +290,8 @@ def experts_triton(
         return out
 
     inner = product(x, gate_up, gate_up_scales, first, gated=True)
+    if stops_halfway:
+        return inner.view(tokens, top_k, width)
     out = product(inner, down, down_scales, second._replace(rows=first.rows), gated=False)
     return out.view(tokens, top_k, hidden)
 

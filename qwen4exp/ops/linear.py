@@ -5,10 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
+from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, tiles_for, tl
 from qwen4exp.ops.products import (
     add_products,
-    computed_once,
     depths,
     early_tiles,
     no_products,
@@ -16,85 +15,28 @@ from qwen4exp.ops.products import (
     summed,
     weight_tile,
 )
-from qwen4exp.ops.tiles import at, below, read, rounded, silu, take_turn
+from qwen4exp.ops.tiles import at, below, read, rounded, take_turn
 
 # By tokens, then by the elements of the weight.
 _TILES = {
     1: {
-        2**21: Tiles(1, 4, 1024, 4, early=1),
         2**23: Tiles(1, 2, 512, 2, early=5),
         2**24: Tiles(1, 2, 2048, 8, unroll=3),
         2**26: Tiles(1, 2, 512, 2, early=3),
         torch.inf: Tiles(1, 2, 512, 2),
     },
     16: {
-        2**21: Tiles(16, 16, 128, 2, 4, prefetches=8),
         2**23: Tiles(16, 16, 512, 4, 4, splits=4, prefetches=5),
         2**24: Tiles(16, 16, 512, 2, 4, prefetches=4),
         2**26: Tiles(16, 128, 128, 8, 5),
         torch.inf: Tiles(16, 64, 128, 4, 4),
     },
 }
-STREAMED_TOKENS = max(_TILES)
 
 
-def linear_reference(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
-    """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs].
-
-    If `gated`, `x` is twice as wide, and the SiLU of its first half multiplies its second.
-    """
-    if gated:
-        gate, up = x.chunk(2, 1)
-        x = F.silu(gate) * up
+def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs]."""
     return F.linear(x, weight)
-
-
-@inline
-def inputs_of(
-    x: tl.tuple,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    mask: tl.tensor,
-    INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
-) -> tl.tensor:
-    inputs = read(at(x, rows, cols), mask)
-    if GATED:
-        inputs = silu(inputs.to(tl.float32)) * read(at(x, rows, INPUTS + cols), mask)
-    return inputs
-
-
-@inline
-def products(
-    x: tl.tuple,
-    weight: tl.tuple,
-    early: tl.tuple,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    is_row: tl.tensor,
-    is_col: tl.tensor,
-    INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
-    DEPTH: tl.constexpr,
-    UNROLL: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> tl.tensor:
-    """For [ROWS, 1] rows and [COLS] columns. `early` is from `early_tiles`."""
-    ROWS: tl.constexpr = rows.shape[0]
-    total = no_products(ROWS, cols.shape[0], DEPTH, SPLITS)
-    firsts: tl.tuple = ()
-    for step in tl.static_range(len(early)):
-        inner = step * DEPTH + depths(DEPTH, SPLITS)
-        inputs = inputs_of(x, rows, inner, is_row & below(inner, INPUTS, DEPTH), INPUTS, GATED)
-        firsts += (computed_once(inputs) if GATED and ROWS > 1 else inputs,)
-    for step in tl.static_range(len(early)):
-        total = add_products(total, firsts[step], early[step])
-    for start in tl.range(len(early) * DEPTH, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
-        inner = start + depths(DEPTH, SPLITS)
-        weights = weight_tile(weight, cols, is_col, 0, inner, INPUTS, DEPTH)
-        inputs = inputs_of(x, rows, inner, is_row & below(inner, INPUTS, DEPTH), INPUTS, GATED)
-        total = add_products(total, inputs, weights)
-    return summed(total, ROWS)
 
 
 @Kernel
@@ -105,7 +47,6 @@ def _linear(
     tokens: tl.int32,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -121,24 +62,35 @@ def _linear(
     )
     early = early_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, SPLITS, EARLY)
     take_turn()
-    total = products(
-        x, weight, early, rows, cols, is_row, is_col, INPUTS, GATED, DEPTH, UNROLL, SPLITS
+    total = no_products(ROWS, COLS, DEPTH, SPLITS)
+    firsts: tl.tuple = ()
+    for step in tl.static_range(len(early)):
+        inner = step * DEPTH + depths(DEPTH, SPLITS)
+        firsts += (read(at(x, rows, inner), is_row & below(inner, INPUTS, DEPTH)),)
+    for step in tl.static_range(len(early)):
+        total = add_products(total, firsts[step], early[step])
+    for start in tl.range(len(early) * DEPTH, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
+        inner = start + depths(DEPTH, SPLITS)
+        weights = weight_tile(weight, cols, is_col, 0, inner, INPUTS, DEPTH)
+        inputs = read(at(x, rows, inner), is_row & below(inner, INPUTS, DEPTH))
+        total = add_products(total, inputs, weights)
+    tl.store(
+        at(out, rows, cols[None, :]), rounded(summed(total, ROWS), out), is_row & is_col[None, :]
     )
-    tl.store(at(out, rows, cols[None, :]), rounded(total, out), is_row & is_col[None, :])
 
 
-def linear_triton(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+def linear_triton(x: Tensor, weight: Tensor) -> Tensor:
     tokens, (outputs, inputs) = x.shape[0], weight.shape
     table = next((table for most, table in _TILES.items() if tokens <= most), None)
     if table is None:
-        return linear_reference(x, weight, gated)
+        return linear_reference(x, weight)
     out, tiles = x.new_empty(tokens, outputs), tiles_for(table, outputs * inputs, x)
-    _linear((ceil_div(outputs, tiles.cols),), tiles, x, weight, out, tokens, outputs, inputs, gated)
+    _linear((ceil_div(outputs, tiles.cols),), tiles, x, weight, out, tokens, outputs, inputs)
     return out
 
 
 project = either(linear_reference, linear_triton)
 """For calls outside the model's graphs, which would pay for the dispatcher at every step."""
 linear = torch.library.custom_op("qwen4exp::linear", project, mutates_args=())
-linear.register_fake(lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0]))
+linear.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
 graphsplit.allow_padding(linear)

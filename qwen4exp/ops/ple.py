@@ -233,7 +233,7 @@ def ple_triton(
     if first_row is not None:
         add_up(embedding)
 
-    keys, value = _keys_and_value(linear_triton(embedding.flatten(1), projection, False), streams)
+    keys, value = _keys_and_value(linear_triton(embedding.flatten(1), projection), streams)
     out, normed = (streams.new_empty(tokens, count * hidden) for _ in range(2))
     norms = key_norm, query_norm, conv_norm
     _ple_gate((tokens, count), _GATE, streams, keys, value, *norms, out, normed, hidden, eps)

@@ -56,8 +56,9 @@ def test_each_kernel_has_its_own_floor():
     engine = SimpleNamespace(model=Qwen4Exp(config).bfloat16(), pool=pool, settings=settings)
     decode, prefill = decode_work(engine, 1, 1024, experts=10), prefill_work(engine, 4096)
     expert, up = 3 * 2560 * 640, 97 * 10_240 * 320
-    assert decode["_expert_products"].bytes == 2 * 48 * 10 * expert
-    assert (decode["_hyper_mix"].bytes, decode["_moe_tail"].bytes) == (2 * up, 2 * 48 * 2560 * 640)
+    wanted = {"_expert_products": 48 * 20 * expert // 3, "_moe_tail": 48 * 11 * expert // 3}
+    for kernel, weights in (wanted | {"_hyper_mix": up}).items():
+        assert decode[kernel].bytes == 2 * weights
     assert prefill["_expert_products"] == (2 * 48 * 64 * expert, 2 * 4096 * 48 * 10 * expert)
     assert prefill["cuBLAS"].bytes - prefill_work(engine, 128)["cuBLAS"].bytes == 2 * up
 

@@ -30,7 +30,7 @@ def main():
     x, weight, positions = torch.ones(1, 64), torch.ones(8, 64), ids.new_zeros(4, 3)
     frontier, batch = Frontier.empty(2, 1, ids.device), Batch(ids, ids, positions, ids[:1])
     for launch, args in (
-        (linear_triton, (x, weight, False)),
+        (linear_triton, (x, weight)),
         (place_triton, (frontier, ids, positions, batch)),
     ):
         launch(*args)

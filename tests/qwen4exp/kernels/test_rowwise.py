@@ -16,12 +16,10 @@ from qwen4exp.ops.tail import moe_tail_reference, moe_tail_triton
 
 @pytest.mark.parametrize("tokens", [1, 3, 16, 17])
 def test_linear(case, tokens):
-    shapes = [(45, 44, False), (7, 1100, True), (9, 4100, False)]
-    for outputs, inputs, gated in case.pick(
-        shapes, [(16480, 2560, False), (2560, 6144, False), (2560, 640, True)]
-    ):
-        x, weight = case.random(tokens, inputs * (1 + gated)), case.matrix(outputs, inputs)
-        case.check(linear_reference, linear_triton, x, weight, gated)
+    real = [(16480, 2560), (2560, 6144), (1360, 2560), (30_000, 2560)]
+    for outputs, inputs in case.pick([(45, 44), (7, 1100), (9, 4100)], real):
+        x, weight = case.random(tokens, inputs), case.matrix(outputs, inputs)
+        case.check(linear_reference, linear_triton, x, weight)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +67,31 @@ def test_padding_rows_choose_no_expert(case, monkeypatch):
     assert route_triton(logits, 3, True, 0, 5)[1].tolist() == wanted
 
 
+def expert_arguments(case, tokens, routing, is_fp8):
+    c = case.config
+    count, hidden, width = c.num_experts, c.hidden_size, case.pick(18, c.moe_intermediate_size)
+    if is_fp8 and tokens in (1, 3, 17):  # Several blocks, the last one short.
+        hidden, width = case.pick((260, 130), (hidden, width))
+    tokens = case.pick(tokens, {300: 2100}.get(tokens, tokens))
+    scores = torch.rand(tokens, count, device=case.device)
+    if routing == "crowded":
+        scores[:, 1], scores[:, 2] = 2, -1
+    x, chosen = case.random(tokens, hidden), scores.topk(c.num_experts_per_tok).indices.int()
+    real = tokens // 2 if routing == "padded" else tokens
+    x[real:], chosen[real:] = torch.nan, -1
+    if is_partial := routing == "partial":
+        chosen[1:2], chosen[chosen % 2 == 1] = -1, -1
+
+    weights = case.matrix(count, 2 * width, hidden), case.matrix(count, hidden, width)
+    scales = None, None
+    if is_fp8:
+        weights = [case.random(*weight.shape, scale=50).to(FP8) for weight in weights]
+        rows, cols = blocks(width), blocks(hidden)
+        shapes = (count, 2 * rows, cols), (count, cols, rows)
+        scales = [case.random(*shape, scale=0.5).float().exp() / 2000 for shape in shapes]
+    return (x, chosen, *weights, *scales, is_partial), slice(real)
+
+
 @pytest.mark.parametrize(
     ("tokens", "routing"),
     [
@@ -85,43 +108,30 @@ def test_padding_rows_choose_no_expert(case, monkeypatch):
 )
 @pytest.mark.parametrize("is_fp8", [False, True], ids=["plain", "fp8"])
 def test_experts(case, tokens, routing, is_fp8):
-    c = case.config
-    count, hidden, width = c.num_experts, c.hidden_size, case.pick(18, c.moe_intermediate_size)
-    if is_fp8 and tokens in (1, 3, 17):  # Several blocks, the last one short.
-        hidden, width = case.pick((260, 130), (hidden, width))
-    tokens = case.pick(tokens, {300: 2100}.get(tokens, tokens))
-    scores = torch.rand(tokens, count, device=case.device)
-    if routing == "crowded":
-        scores[:, 1], scores[:, 2] = 2, -1
-    x, chosen = case.random(tokens, hidden), scores.topk(c.num_experts_per_tok).indices.int()
-    real = tokens // 2 if routing == "padded" else tokens
-    x[real:], chosen[real:] = torch.nan, -1
-    if is_partial := routing == "partial":
-        chosen[0], chosen[chosen % 2 == 1] = -1, -1
-
-    weights = case.matrix(count, 2 * width, hidden), case.matrix(count, hidden, width)
-    scales = None, None
-    if is_fp8:
-        weights = [case.random(*weight.shape, scale=50).to(FP8) for weight in weights]
-        rows, cols = blocks(width), blocks(hidden)
-        shapes = (count, 2 * rows, cols), (count, cols, rows)
-        scales = [case.random(*shape, scale=0.5).float().exp() / 2000 for shape in shapes]
-    args = x, chosen, *weights, *scales, is_partial
-    case.check(experts_reference, experts_triton, *args, rows=slice(real))
+    args, rows = expert_arguments(case, tokens, routing, is_fp8)
+    case.check(experts_reference, experts_triton, *args, rows=rows)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "gated"), [(1, True), (3, False), (16, True), (17, True), (21, False)]
+    ("tokens", "routing", "is_fp8"),
+    [
+        (1, "even", False),
+        (1, "even", True),
+        (1, "partial", False),
+        (3, "partial", False),
+        (16, "padded", False),
+        (21, "padded", False),
+    ],
 )
-def test_moe_tail(case, tokens, gated):
+def test_moe_tail(case, tokens, routing, is_fp8):
     """A padding row's routed outputs are unset, and must stay in that row."""
-    hidden, width, top_k = case.pick((45, 70, 3), (2560, 640, 10))
-    x, weight = case.random(tokens, width * (1 + gated)), case.matrix(hidden, width)
-    weights, routed = case.random(tokens, top_k).softmax(1), case.random(tokens, top_k, hidden)
-    real = max(1, tokens - 1)
-    routed[real:] = torch.nan
-    args = x, weight, gated, weights, routed, case.random(tokens, 1, scale=2)
-    case.check(moe_tail_reference, moe_tail_triton, *args, rows=slice(real))
+    args, rows = expert_arguments(case, tokens, routing, is_fp8)
+    x, chosen, width = *args[:2], case.pick(150, 640)
+    if args[-1]:
+        chosen[0, 0] = -1
+    shared = *case.random(2, tokens, width), case.matrix(x.shape[1], width)
+    args += case.random(*chosen.shape).softmax(1), *shared, case.random(tokens, 1, scale=2)
+    case.check(moe_tail_reference, moe_tail_triton, *args, rows=rows)
 
 
 @pytest.mark.parametrize("top_k", [1, 20, 64])
