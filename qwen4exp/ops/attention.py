@@ -13,7 +13,7 @@ from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.products import dot
 from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
 
-_GATHER_DECODES = Tiles(cols=64, warps=4, stages=2)
+_GATHER_DECODES = Tiles(cols=32, warps=4, stages=3)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
 _SWEEP = Tiles(128, 64, warps=8, stages=2)
 _MERGE = Tiles(64, 64)

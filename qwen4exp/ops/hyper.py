@@ -38,11 +38,11 @@ from qwen4exp.ops.tiles import (
 
 # By tokens.
 _DOWN = {
-    1: Tiles(1, 8, 1024, 4, early=3),
+    1: Tiles(1, 4, 1024, 4, early=3),
     16: Tiles(16, 16, 512, 4, 4, splits=4, prefetches=5),
 }
 _MIX = {
-    1: Tiles(1, 2, 64, 1),
+    1: Tiles(1, 4, 64, 1),
     16: Tiles(16, 16, 64, 4, 2, prefetches=5),
     64: Tiles(64, 16, 64, 4, 2),
     256: Tiles(128, 32, 64, 8, 2),

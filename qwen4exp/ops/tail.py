@@ -37,7 +37,7 @@ from qwen4exp.ops.tiles import at, below, read, read_float, rounded, silu, take_
 
 # By tokens.
 _TILES = {
-    1: Tiles(1, 2, 256, 1, unroll=2),
+    1: Tiles(1, 2, 256, 1, unroll=10),
     16: Tiles(16, 32, 128, 8, prefetches=5),
 }
 _SUM = Tiles(cols=256, warps=1)
