@@ -63,7 +63,8 @@ def test_gpt2(device):
 
 @pytest.mark.hub
 def test_t5(device):
-    machine = Machine(device, "inductor")
+    """It is here for its graph breaks, which need no Inductor on a CPU."""
+    machine = Machine(device, "inductor" if device == "cuda" else "eager")
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").to(device)
 
     def make_inputs():
