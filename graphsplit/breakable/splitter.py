@@ -127,9 +127,9 @@ class Splitter(Watcher):
             if reason:
                 self._executor.scope.note(reason)
 
-    def _run_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
+    def on_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
         self._refuse_draws(inputs)
-        return super()._run_inductor_code(proceed, compiled, inputs)
+        return super().on_inductor_code(proceed, compiled, inputs)
 
     def as_one_launch(
         self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True

@@ -256,9 +256,9 @@ class Watcher(Interceptor):
 
     def _follow_inductor(self, diversions: Diversions) -> None:
         if entry := inductor_entry():
-            diversions.add(entry, self._run_inductor_code)
+            diversions.add(entry, self.on_inductor_code)
 
-    def _run_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
+    def on_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
         """Its kernels and allocations go past the dispatcher."""
         if hazards.current_scope() is None:
             return proceed(compiled, inputs)
