@@ -22,6 +22,7 @@ import graphsplit
 from benchmarks.decoder import Decoder, attention
 from graphsplit.base.targets import resolve
 from graphsplit.compiled.splitting.split import split_graph
+from qwen4exp.bench.peer import cache_keyword
 
 Alone = Callable[[], AbstractContextManager[Any]]
 Step = Callable[[], Tensor]
@@ -148,8 +149,6 @@ def decoder_steps(alone: Alone, tokens: int) -> dict[str, Any]:
 def llama_steps(alone: Alone) -> dict[str, Any]:
     """One decode step of transformers' Llama at the sizes of Llama 3.2 1B."""
     from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
-
-    from benchmarks.zoo import cache_keyword
 
     config = LlamaConfig(
         vocab_size=128256,

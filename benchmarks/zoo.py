@@ -1,7 +1,6 @@
 """Architectures from transformers, unmodified: a random model of each, and what to call it with."""
 
 import importlib
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
+
+from qwen4exp.bench.peer import cache_keyword
 
 HEADS, VOCABULARY, IMAGE_PATCHES = 4, 1000, 8
 Inputs = dict[str, Tensor]
@@ -193,11 +194,6 @@ ARCHITECTURES = {
     "Whisper": Architecture("audio", "WhisperForConditionalGeneration", _whisper, _spectrogram),
     "Wav2Vec2": Architecture("audio", "Wav2Vec2Model", _wav2vec2, _waveform),
 }
-
-
-def cache_keyword(model: Any) -> str:
-    """transformers has renamed it."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 class Specimen:

@@ -13,8 +13,8 @@ from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import graphsplit
-from benchmarks.zoo import cache_keyword
 from graphsplit.testing import assert_modes_agree
+from qwen4exp.bench.peer import cache_keyword
 from tests.support import Machine, counting, warned
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "generate.py"

@@ -18,6 +18,11 @@ def is_installed() -> bool:
     )
 
 
+def cache_keyword(model: Any) -> str:
+    """transformers has renamed it since 5.17."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def measure(config: Mapping[str, Any], settings: Settings, context: int) -> dict[str, Any]:
     """One request: its prefill, and greedy decode steps on the default cache.
 
@@ -31,8 +36,7 @@ def measure(config: Mapping[str, Any], settings: Settings, context: int) -> dict
         ).eval()
     prompt = torch.randint(model.config.vocab_size, (1, context), device=settings.device)
     state: dict[str, Any] = {}
-    # transformers has renamed it since 5.17.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    name = cache_keyword(model)
 
     def step(ids: torch.Tensor, **cache: Any) -> None:
         out = model(ids, use_cache=True, logits_to_keep=1, **cache)

@@ -60,7 +60,7 @@ class Workloads:
 
 
 def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figures:
-    """Eager mode also gives the routing, and with it the bytes of each decode."""
+    """Eager mode also gives the routing, and the work that sets each floor."""
     device, is_eager = settings.device, settings.mode == "eager"
     release_memory(device)
     start = time.perf_counter()
@@ -80,7 +80,9 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
         for length in workloads.prefills:
             prefill = functools.partial(first_token, engine, prompt_of(engine, length, 0))
             row = _step_figures(engine, prefill, calls=1)
-            figures["prefills"].append(row | {"work": floor.prefill_work(engine, length)})
+            if is_eager:
+                row["work"] = floor.prefill_work(engine, length)
+            figures["prefills"].append(row)
         if is_eager:
             with routing.watching_routers(model) as choices:
                 prefill()

@@ -13,7 +13,7 @@ _DTYPES = {"i": torch.int32, "d": torch.float64}
 
 
 def integers(values: Iterable[int] = ()) -> "array[int]":
-    """For `upload`. torch takes ten times as long to read a list."""
+    """For `upload`. torch reads a list item by item, and an array at once."""
     return array("i", values)
 
 

@@ -75,7 +75,7 @@ def rates(
 def _heads_of(
     qkv: tl.tuple, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
-    """Each as [tokens, heads, dim]. Such views would cost the host more than a launch does."""
+    """Each as [tokens, heads, dim]. Making these views here spares the host."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     return (
         (qkv[0], qkv[1], KEY_DIM, 1),
@@ -199,6 +199,7 @@ def _delta_scan(
 
 def delta_prefills(
     qkv: Tensor,
+    key_heads: int,
     rate_inputs: tuple[Tensor, Tensor, Tensor, Tensor],
     recurrent: Tensor,
     out: Tensor,
@@ -206,13 +207,13 @@ def delta_prefills(
 ) -> None:
     """`delta_chunk` over every prefill.
 
-    `qkv` is contiguous. Its q and k have one head for each group of v's.
+    `qkv` is contiguous. Its q and k have `key_heads`: one for each group of v's.
     """
-    (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, recurrent.shape
+    tokens, (_, heads, key_dim, value_dim) = qkv.shape[0], recurrent.shape
     tiles, views, prefills = _TILES.fitted(qkv), batch.views, batch.prefills
     totals = qkv.new_empty(tokens, heads, dtype=torch.float32)
     matrices = qkv.new_empty(tokens, heads, 3, tiles.rows)
-    sizes = heads, heads * 2 * key_dim // (width - heads * value_dim), key_dim
+    sizes = heads, heads // key_heads, key_dim
     grid: tuple[int, ...] = (batch.work_items(tiles.rows) * heads,)
     _delta_solve(grid, tiles, qkv, *rate_inputs, totals, matrices, views, prefills, *sizes)
     grid = ceil_div(value_dim, tiles.cols), heads, prefills

@@ -308,7 +308,7 @@ def gdn_triton(
     mixed = qkv.new_empty(tokens, width)
     grid = (ceil_div(batch.prefill_rows, _CONV.rows) * (2 * key_heads + heads),)
     _gdn_conv(grid, _CONV, qkv, conv_weight, conv_ring, mixed, views, decode_rows, tokens, *sizes)
-    delta_prefills(mixed, rate_inputs, recurrent, out, batch)
+    delta_prefills(mixed, key_heads, rate_inputs, recurrent, out, batch)
     norms = ceil_div(batch.prefill_rows * heads, _FINISH.rows)
     _gdn_finish(
         (max(norms, remembering_jobs(conv_ring, batch)),),
