@@ -11,7 +11,7 @@ from torch import Tensor
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.products import dot
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
+from qwen4exp.ops.tiles import as_mask, at, read, read_float, rounded, span, take_turn, write
 
 _GATHER_DECODES = Tiles(cols=32, warps=4, stages=3)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
@@ -85,7 +85,7 @@ def _store_gated(
 ) -> None:
     if gate is not None:
         result *= tl.sigmoid(read_float(at(gate, rows, heads, dims), mask))
-    tl.store(at(out, rows, heads, dims), rounded(result, out), mask)
+    write(at(out, rows, heads, dims), rounded(result, out), mask)
 
 
 @Kernel
@@ -135,7 +135,7 @@ def _attend_gather(
     result = total / tl.where(mass == 0, 1, mass)[:, None]
     if log_masses is not None:
         row = tl.program_id(0) * tl.num_programs(2) + split
-        tl.store(at(log_masses, row, heads), peak + tl.log2(mass), is_head)
+        write(at(log_masses, row, heads), peak + tl.log2(mass), is_head)
     _store_gated(result, gate, out, row, heads[:, None], dims, mask)
 
 
@@ -158,7 +158,7 @@ def _attend_merge(
         tl.program_id(2) * COLS + tl.arange(0, COLS),
     )
     each, is_split = row * splits + tl.arange(0, ROWS), tl.arange(0, ROWS) < splits
-    logs = tl.load(at(log_masses, each, head), is_split, float("-inf"))
+    logs = read(at(log_masses, each, head), is_split, float("-inf"))
     values = read(at(parts, each[:, None], head, dims[None, :]), is_split[:, None] & (dims < DIM))
     weights = tl.exp2(logs - tl.max(logs))
     result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
@@ -183,8 +183,10 @@ def _attend_masks(
     is_chosen = ranks < tl.minimum(complete, KEPT)
     chosen = read(at(blocks, row, ranks), is_chosen)
     words, tail = at(masks, row, chosen // PAGE_BLOCKS), at(masks, row, complete // PAGE_BLOCKS)
-    tl.atomic_or(words, 1 << chosen % PAGE_BLOCKS, is_chosen, sem="relaxed")
-    tl.atomic_or(tail, 1 << complete % PAGE_BLOCKS, length % RATIO > 0, sem="relaxed")
+    tl.atomic_or(words, 1 << chosen % PAGE_BLOCKS, as_mask(is_chosen, words), sem="relaxed")
+    tl.atomic_or(
+        tail, 1 << complete % PAGE_BLOCKS, as_mask(length % RATIO > 0, tail), sem="relaxed"
+    )
 
 
 @Kernel

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.launching import Bundle, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at
+from qwen4exp.ops.tiles import at, read
 
 SCRATCH = 0
 """The slot, and the page, that no request owns. Writes that must have no effect go there."""
@@ -126,7 +126,7 @@ def is_inside_request(
     batch: tl.tuple, first: tl.tensor, end: tl.tensor, BEFORE: tl.constexpr
 ) -> tl.tensor:
     """Whether these real rows, and so many before them, all belong to one request."""
-    earliest = tl.load(at(batch.slots, first - BEFORE), first >= BEFORE, -1)
+    earliest = read(at(batch.slots, first - BEFORE), first >= BEFORE, -1)
     return earliest == tl.load(at(batch.slots, end - 1))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.products import dot
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 CHUNK = 64
 _TILES = Tiles(CHUNK, 64, warps=4, stages=2)
@@ -130,20 +130,20 @@ def _delta_solve(
     queries = read(at(q, rows[:, None], head // GROUP, dims), mask)
     log_decay, beta = rates(a, b, a_log, dt_bias, rows, head, is_row)
     total = tl.cumsum(log_decay)
-    tl.store(at(totals, rows, head), total, is_row)
+    write(at(totals, rows, head), total, is_row)
 
     # Above the diagonal the exponent is positive and could overflow, so it is cleared first.
     lag = steps[:, None] - steps[None, :]
     decay = tl.exp(tl.where(lag >= 0, total[:, None] - total[None, :], float("-inf")))
     applies = rounded(dot(queries, tl.trans(keys)) * decay, matrices)
-    tl.store(at(matrices, rows[:, None], head, 0, steps[None, :]), applies, is_row[:, None])
+    write(at(matrices, rows[:, None], head, 0, steps[None, :]), applies, is_row[:, None])
     lower = tl.where(lag > 0, dot(keys, tl.trans(keys)) * decay * beta[:, None], 0)
     makes = _unit_lower_inverse(lower, keys.dtype != tl.bfloat16) * beta[None, :]
     # Where keys repeat, its terms cancel, and one 16-bit number's error would grow by the chunk.
     coarse = rounded(makes, matrices)
-    tl.store(at(matrices, rows[:, None], head, 1, steps[None, :]), coarse, is_row[:, None])
+    write(at(matrices, rows[:, None], head, 1, steps[None, :]), coarse, is_row[:, None])
     rest = rounded(makes - coarse, matrices)
-    tl.store(at(matrices, rows[:, None], head, 2, steps[None, :]), rest, is_row[:, None])
+    write(at(matrices, rows[:, None], head, 2, steps[None, :]), rest, is_row[:, None])
 
 
 @Kernel
@@ -191,10 +191,10 @@ def _delta_scan(
         state = dot(rounded(lasting, k), keys, state * tl.exp(last))
         result = decay * dot(before, tl.trans(queries))
         result = dot(rounded(corrections, k), tl.trans(applies), result)
-        tl.store(
+        write(
             at(out, rows[None, :], head, values), rounded(result, out), is_row[None, :] & is_value
         )
-    tl.store(at(recurrent, slot, head, dims, values), rounded(state, recurrent), is_value & is_dim)
+    write(at(recurrent, slot, head, dims, values), rounded(state, recurrent), is_value & is_dim)
 
 
 def delta_prefills(

@@ -8,7 +8,7 @@ import graphsplit
 from qwen4exp.ops.fp8 import BLOCK, dequantized
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
 from qwen4exp.ops.products import add_products, dot, no_products, summed
-from qwen4exp.ops.tiles import at, below, read, rounded, silu, span, take_turn
+from qwen4exp.ops.tiles import at, below, read, rounded, silu, span, take_turn, write
 from qwen4exp.slicing import slices
 
 # By tokens. The second product has the rows of the first.
@@ -113,14 +113,14 @@ def _sort_choices(
     before = tl.zeros_like(lanes)
     for start in range(0, choices, COLS):
         flat = start + lanes
-        picks = tl.load(at(chosen, flat), flat < choices, -1)
+        picks = read(at(chosen, flat), flat < choices, -1)
         before += ((picks >= 0) & (picks < expert)).to(tl.int32)
     first = tl.sum(before)
     end = first
     for start in range(0, choices, COLS):
         flat = start + lanes
-        is_own = tl.load(at(chosen, flat), flat < choices, -1) == expert
-        tl.store(at(order, end + tl.cumsum(is_own.to(tl.int32)) - 1), flat, is_own)
+        is_own = read(at(chosen, flat), flat < choices, -1) == expert
+        write(at(order, end + tl.cumsum(is_own.to(tl.int32)) - 1), flat, is_own)
         end += tl.sum(is_own.to(tl.int32))
 
     own = first // ROWS + expert
@@ -139,7 +139,7 @@ def _sorted_item(
     first, end = tl.load(at(items, item, 1)), tl.load(at(items, item, 2))
     places = first + tl.arange(0, ROWS)
     expert = tl.where(first < end, tl.load(at(items, item, 0)), -1)
-    return expert, tl.load(at(order, places), places < end, -1)
+    return expert, read(at(order, places), places < end, -1)
 
 
 @inline
@@ -152,7 +152,7 @@ def _unsorted_item(
         return expert, tl.full((1,), item, tl.int32)
     else:
         rows, ranks = tl.arange(0, ROWS)[:, None], span(TOP_K)[None, :]
-        picks = tl.load(at(chosen, rows, ranks), (rows < tokens) & (ranks < TOP_K), -1)
+        picks = read(at(chosen, rows, ranks), (rows < tokens) & (ranks < TOP_K), -1)
         choices = tl.max(tl.where(picks == expert, rows * TOP_K + ranks, -1), 1)
         is_first = tl.min(tl.where(choices < 0, item, choices)) == item
         return tl.where(is_first, expert, -1), choices
@@ -249,9 +249,7 @@ def _expert_products(
     result = summed(total, ROWS)
     if GATED:
         result = silu(result) * summed(up, ROWS)
-    tl.store(
-        at(out, choices[:, None], cols[None, :]), rounded(result, out), is_row & is_col[None, :]
-    )
+    write(at(out, choices[:, None], cols[None, :]), rounded(result, out), is_row & is_col[None, :])
 
 
 def experts_triton(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qwen4exp.ops.batch import Batch, place_of
 from qwen4exp.ops.launching import Kernel, Tiles, either, tl
-from qwen4exp.ops.tiles import at, read, span, take_turn
+from qwen4exp.ops.tiles import at, read, span, take_turn, write
 
 _TILES = Tiles(warps=1)
 
@@ -57,7 +57,7 @@ def _place(
     tl.debug_barrier()  # Every thread has read what one of them overwrites.
     tl.store(at(ids, row), token)
     tl.store(at(batch.indices, row), index + offset)
-    tl.store(at(positions, row, axes), index + relative, axes < 3)
+    write(at(positions, row, axes), index + relative, axes < 3)
 
 
 def place_triton(frontier: Frontier, ids: Tensor, positions: Tensor, batch: Batch) -> None:

@@ -24,7 +24,7 @@ from qwen4exp.ops.history import (
 )
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
 from qwen4exp.ops.norm import rms
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 _STEP = Tiles(warps=4)
 _CONV = Tiles(16, warps=2)
@@ -179,7 +179,7 @@ def _gdn_step(
         applies = draft < tl.load(at(accepted, slot))
         k = read(at(updates, slot, draft, head, dims), applies & is_key)
         correction = read(at(updates, slot, draft, head, KEY_DIM + dims), applies & is_value)
-        decay = tl.load(at(updates, slot, draft, head, KEY_DIM + VALUE_DIM), applies, 1)
+        decay = read(at(updates, slot, draft, head, KEY_DIM + VALUE_DIM), applies, 1)
         state = rounded(_corrected(state * decay, k, correction), recurrent).to(tl.float32)
     for step in tl.static_range(WIDTH):
         is_own = is_col & ((part == 2) | (head % GROUP == 0))
@@ -198,14 +198,14 @@ def _gdn_step(
         correction = beta * (v - tl.sum(state * k[:, None], 0))
         state = _corrected(state, k, correction)
         if step == 0:
-            tl.store(place, rounded(state, recurrent), is_state)
+            write(place, rounded(state, recurrent), is_state)
         else:
-            tl.store(at(updates, slot, step - 1, head, dims), k, is_key)
-            tl.store(at(updates, slot, step - 1, head, KEY_DIM + dims), correction, is_value)
+            write(at(updates, slot, step - 1, head, dims), k, is_key)
+            write(at(updates, slot, step - 1, head, KEY_DIM + dims), correction, is_value)
             tl.store(at(updates, slot, step - 1, head, KEY_DIM + VALUE_DIM), decay)
         result = tl.sum(state * q[:, None], 0) * KEY_DIM**-0.5
         result = _gated_norm(result, gate, weight, VALUE_DIM, SIGMOID, EPS)
-        tl.store(at(out, first + step, head, dims), rounded(result, out), is_value)
+        write(at(out, first + step, head, dims), rounded(result, out), is_value)
         state = rounded(state, recurrent).to(tl.float32)
 
 
@@ -240,7 +240,7 @@ def _gdn_conv(
         x = convolved(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH)
     if head < 2 * KEY_HEADS:
         x = _unit(x) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
-    tl.store(at(out, rows, cols), rounded(x, out), is_row & is_col)
+    write(at(out, rows, cols), rounded(x, out), is_row & is_col)
 
 
 @Kernel
@@ -273,7 +273,7 @@ def _gdn_finish(
         read_float(at(weight, dims), dims < DIM),
     )
     result = _gated_norm(read_float(place, mask), gate, factors, DIM, SIGMOID, EPS)
-    tl.store(place, rounded(result, x), mask)
+    write(place, rounded(result, x), mask)
 
 
 def gdn_triton(

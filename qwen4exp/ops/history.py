@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, read, read_spread, rounded, silu, take_turn
+from qwen4exp.ops.tiles import at, read, read_spread, rounded, silu, take_turn, write
 
 _JOB_COLS = tl.constexpr(1024)
 
@@ -76,7 +76,7 @@ def earlier(
         if BEFORE >= 0:
             return read(kept, exists & is_col)
         else:
-            is_near = tl.load(at(batch.slots, rows - LAG), is_row & (rows >= LAG), -1) == slots
+            is_near = read(at(batch.slots, rows - LAG), is_row & (rows >= LAG), -1) == slots
             near = read(at(x, rows - LAG, cols), exists & is_near & is_col)
             return tl.where(is_near, near, read(kept, exists & ~is_near & is_col))
 
@@ -117,9 +117,7 @@ def remember(
     LENGTH: tl.constexpr,
 ) -> None:
     slot, index = place_of(batch, row)
-    tl.store(
-        at(ring, slot, index % LENGTH, cols), rounded(read(at(x, row, cols), mask), ring), mask
-    )
+    write(at(ring, slot, index % LENGTH, cols), rounded(read(at(x, row, cols), mask), ring), mask)
 
 
 @inline

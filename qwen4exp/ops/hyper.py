@@ -34,6 +34,7 @@ from qwen4exp.ops.tiles import (
     silu,
     span,
     take_turn,
+    write,
 )
 
 # By tokens.
@@ -116,10 +117,10 @@ def _store_streams(
     """Whole [rows, 1] rows of one stream, and their norm's scales. Returns their product."""
     cols = span(HIDDEN)[None, :]
     x = _written_back(given[0], given[1], given[2], rows, stream, cols, is_row, cols < HIDDEN)
-    tl.store(at(new_streams, rows, stream, cols), x, is_row & (cols < HIDDEN))
+    write(at(new_streams, rows, stream, cols), x, is_row & (cols < HIDDEN))
     x = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HIDDEN + EPS)
-    tl.store(at(scales, rows, stream), scale, is_row)
+    write(at(scales, rows, stream), scale, is_row)
     return x * scale
 
 
@@ -181,7 +182,7 @@ def _hyper_down(
         factors = read(at(norm_weight, first + inner), is_inner)
         x = _written_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
         total = add_products(total, x, fused_multiply_add(weights, factors, weights))
-    tl.store(at(low, rows, stream, cols[None, :]), summed(total, ROWS), is_row & is_col[None, :])
+    write(at(low, rows, stream, cols[None, :]), summed(total, ROWS), is_row & is_col[None, :])
 
 
 @Kernel
@@ -202,7 +203,7 @@ def _hyper_norm(
     given, cols = (streams, result, inject), span(HIDDEN)[None, :]
     n = _store_streams(given, new_streams, scales, row, stream, row >= 0, HIDDEN, EPS)
     n *= 1 + read_float(at(norm_weight, stream * HIDDEN + cols), cols < HIDDEN)
-    tl.store(at(normed, row, stream, cols), rounded(n, normed), cols < HIDDEN)
+    write(at(normed, row, stream, cols), rounded(n, normed), cols < HIDDEN)
 
 
 @inline
@@ -244,7 +245,7 @@ def _store_inject(
     each = span(COUNT)[None, :]
     logits = _projected(low, scales, rows, RANK + each, is_row, each < COUNT, COUNT)
     share = rounded(2 * tl.sigmoid(logits), inject)
-    tl.store(at(inject, rows, each), share, is_row & (each < COUNT))
+    write(at(inject, rows, each), share, is_row & (each < COUNT))
 
 
 @Kernel
@@ -299,7 +300,7 @@ def _hyper_mix(
     gated = tl.sigmoid(summed(total, ROWS)) * x * (1 + factors.to(tl.float32))[None, :]
     mean = tl.sum(gated.reshape(ROWS, padded(COUNT), COLS) * scale[:, :, None], 1) * (1 / COUNT)
     own = first + tl.arange(0, COLS)[None, :]
-    tl.store(at(out, rows, own), rounded(mean, out), is_row & (own < HIDDEN))
+    write(at(out, rows, own), rounded(mean, out), is_row & (own < HIDDEN))
 
 
 @Kernel
@@ -321,7 +322,7 @@ def _hyper_average(
     for stream in tl.static_range(COUNT):
         gate = tl.sigmoid(read_float(at(gates, row, stream, cols), cols < HIDDEN))
         total += gate * read_float(at(normed, row, stream, cols), cols < HIDDEN)
-    tl.store(at(out, row, cols), rounded(total * (1 / COUNT), out), cols < HIDDEN)
+    write(at(out, row, cols), rounded(total * (1 / COUNT), out), cols < HIDDEN)
     _store_inject(low, None, inject, row, first == 0, COUNT, RANK)
 
 

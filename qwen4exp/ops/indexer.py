@@ -15,7 +15,7 @@ from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import Kernel, Tiles, at_compile_time, ceil_div, inline, tiles_for, tl
 from qwen4exp.ops.products import dot
-from qwen4exp.ops.tiles import at, padded, read, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, padded, read, rounded, span, take_turn, write
 from qwen4exp.slicing import slices
 
 # Tuned for each dtype. Only the first came out different, and it goes by the bytes of an element.
@@ -121,12 +121,12 @@ def _index_scores(
         total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, LANES, TOKENS), 1)
         bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_at(scores[0].dtype)
         mask = _in_vectors(blocks, complete) & (rows < end)
-        tl.store(at(scores, rows - start, blocks), rounded(bits, scores), mask)
+        write(at(scores, rows - start, blocks), rounded(bits, scores), mask)
 
 
 @inline
 def _keys(scores: tl.tuple, row: tl.tensor, blocks: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(at(scores, row, blocks), mask, -1).to(tl.int32)
+    return read(at(scores, row, blocks), mask, -1).to(tl.int32)
 
 
 @inline
@@ -193,7 +193,7 @@ def _index_select(
     if start + row >= start_of(batch, prefills):
         return
     if complete <= KEPT:
-        tl.store(at(out, row, span(KEPT)), span(KEPT), span(KEPT) < KEPT)
+        write(at(out, row, span(KEPT)), span(KEPT), span(KEPT) < KEPT)
         return
 
     maxima = tl.full((COLS,), -1, tl.int32)
@@ -203,7 +203,7 @@ def _index_select(
     floor = _cutoff(maxima, scores, candidates, row, count, KEPT)
     for block in range(0, complete, COLS):
         passes = (_run_of_keys(scores, row, block + lanes, complete) >= floor).to(tl.int32)
-        tl.store(at(candidates, row, count + tl.cumsum(passes) - 1), block + lanes, passes > 0)
+        write(at(candidates, row, count + tl.cumsum(passes) - 1), block + lanes, passes > 0)
         count += tl.sum(passes)
     tl.debug_barrier()
 
@@ -218,7 +218,7 @@ def _index_select(
         ties_so_far = ties + tl.cumsum(is_tie)
         rank = higher + tl.cumsum(is_higher) + tl.minimum(ties_so_far, room_for_ties) - 1
         is_kept = (keys > cutoff) | ((keys == cutoff) & (ties_so_far <= room_for_ties))
-        tl.store(at(out, row, rank), blocks, is_kept)
+        write(at(out, row, rank), blocks, is_kept)
         higher, ties = higher + tl.sum(is_higher), ties + tl.sum(is_tie)
 
 

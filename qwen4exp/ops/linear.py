@@ -15,7 +15,7 @@ from qwen4exp.ops.products import (
     summed,
     weight_tile,
 )
-from qwen4exp.ops.tiles import at, below, read, rounded, take_turn
+from qwen4exp.ops.tiles import at, below, read, rounded, take_turn, write
 
 # By tokens, then by the elements of the weight.
 _TILES = {
@@ -74,9 +74,7 @@ def _linear(
         weights = weight_tile(weight, cols, is_col, 0, inner, INPUTS, DEPTH)
         inputs = read(at(x, rows, inner), is_row & below(inner, INPUTS, DEPTH))
         total = add_products(total, inputs, weights)
-    tl.store(
-        at(out, rows, cols[None, :]), rounded(summed(total, ROWS), out), is_row & is_col[None, :]
-    )
+    write(at(out, rows, cols[None, :]), rounded(summed(total, ROWS), out), is_row & is_col[None, :])
 
 
 def linear_triton(x: Tensor, weight: Tensor) -> Tensor:

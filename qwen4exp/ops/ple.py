@@ -23,7 +23,7 @@ from qwen4exp.ops.history import (
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, followed_by, inline, tl
 from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.norm import norm
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 _GATHER = Tiles()
 _GATE = Tiles(warps=8)
@@ -126,7 +126,7 @@ def _ple_gather(
         has_ended |= (index < lag) | (token == EOS)
         mixed ^= tl.where(has_ended, EOS, token) * tl.load(at(multipliers, lag))
         hashes = tl.where(heads // (HEADS // (N - 1)) == lag - 1, mixed, hashes)
-    size = tl.load(at(sizes, heads), is_head, 1)
+    size = read(at(sizes, heads), is_head, 1)
     remainder = hashes % size  # It has the sign of the hash.
     rows = read(at(offsets, heads), is_head) + tl.where(remainder < 0, remainder + size, remainder)
     mask = is_head & (dims < DIM)
@@ -134,7 +134,7 @@ def _ple_gather(
     values = read_float(at(table, rows - FIRST, dims), mask & is_held)
     if table_scale is not None:
         values *= tl.load(at(table_scale, 0))
-    tl.store(at(out, row, heads, dims), rounded(values, out), mask)
+    write(at(out, row, heads, dims), rounded(values, out), mask)
     remember(ids, ring, batch, row, 0, row < start_of(batch, 0), LENGTH)
 
 
@@ -169,9 +169,9 @@ def _ple_gate(
     sign = tl.where(score > 0, 1.0, tl.where(score < 0, -1.0, score))
     gate = tl.sigmoid(sign * tl.sqrt(tl.maximum(tl.abs(score), 1e-6)))
     result = gate * read_float(at(value, row, cols), mask)
-    tl.store(at(gated, row, flat), rounded(result, gated), mask)
+    write(at(gated, row, flat), rounded(result, gated), mask)
     result = _normed(result, conv_norm, flat, HIDDEN, EPS)
-    tl.store(at(normed, row, flat), rounded(result, normed), mask)
+    write(at(normed, row, flat), rounded(result, normed), mask)
 
 
 @Kernel
@@ -200,7 +200,7 @@ def _ple_conv(
     if residual is not None:
         mixed += read_float(at(residual, row, cols // HIDDEN, cols % HIDDEN), mask)
     place = at(gated, row, cols)
-    tl.store(place, rounded(read_float(place, mask) + mixed, gated), mask)
+    write(place, rounded(read_float(place, mask) + mixed, gated), mask)
     remember(normed, ring, batch, row, cols, mask & (row < start_of(batch, 0)), LENGTH)
 
 

@@ -8,7 +8,7 @@ from qwen4exp.ops.fp8 import cast
 from qwen4exp.ops.history import earlier, look_back, remember, remember_prefills
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.norm import norm
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn
+from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 _TILES = Tiles(rows=8, warps=8)
 
@@ -114,7 +114,7 @@ def _turn_heads(
     cos = read_float(at(turns, row, dims % PAIRS), is_turned)
     sin = read_float(at(turns, row, PAIRS + dims % PAIRS), is_turned)
     result = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
-    tl.store(at((targets, target_stride), dims), rounded(result, (targets,)), mask)
+    write(at((targets, target_stride), dims), rounded(result, (targets,)), mask)
 
 
 @inline
@@ -152,7 +152,7 @@ def _store_block_key(
         turns, turn_ring, batch, row, PAIRS + pairs, is_last, is_turned, RATIO - 1, LENGTH
     )
     key = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
-    tl.store(at(cache, page, offset // RATIO, dims), rounded(key, cache), is_last & is_dim)
+    write(at(cache, page, offset // RATIO, dims), rounded(key, cache), is_last & is_dim)
 
     is_decode = row < start_of(batch, 0)
     remember(keys, key_ring, batch, row, dims, is_decode & is_dim, LENGTH)
@@ -210,7 +210,7 @@ def _qsa_prepare(
         values = read(at(v, row, kv_heads, dims), mask)
         keys = at(kv_cache, page, offset, 0, kv_heads)
         _turn_heads(k, turns, k_norm, keys, kv_cache[5], row, kv_heads, KV_HEADS, DIM, PAIRS, EPS)
-        tl.store(at(kv_cache, page, offset, 1, kv_heads, dims), values, mask)
+        write(at(kv_cache, page, offset, 1, kv_heads, dims), values, mask)
     elif job == 2:
         _turn_heads(
             index_q, turns, index_q_norm, at(new_index_q, row, index_heads), 1, row, index_heads,

@@ -5,7 +5,17 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.launching import Kernel, Tiles, either, tl
-from qwen4exp.ops.tiles import LOWEST, at, from_ordered, ordered, rounded, span, take_turn
+from qwen4exp.ops.tiles import (
+    LOWEST,
+    at,
+    from_ordered,
+    ordered,
+    read,
+    rounded,
+    span,
+    take_turn,
+    write,
+)
 
 _TILES = Tiles(warps=1)
 
@@ -41,8 +51,8 @@ def _route(
 ) -> None:
     take_turn()
     row, experts, ranks = tl.program_id(0), span(EXPERTS, 32), span(TOP_K, 32)
-    is_real = row < tl.load(count[0], is_padded != 0, row + 1)
-    x = tl.load(at(logits, row, experts), experts < EXPERTS, float("-inf")).to(tl.float32)
+    is_real = row < read(count[0], is_padded != 0, row + 1)
+    x = read(at(logits, row, experts), experts < EXPERTS, float("-inf")).to(tl.float32)
     keys = tl.where(experts < EXPERTS, ordered(x), LOWEST)
     picks, best = tl.zeros_like(ranks), tl.zeros_like(ranks)
     for rank in tl.static_range(TOP_K):
@@ -58,9 +68,9 @@ def _route(
     )
     if RENORMALIZES:
         whole = tl.where(whole == whole, tl.sum(mass), whole)  # A NaN anywhere must show.
-    tl.store(at(weights, row, ranks), rounded(mass / whole, weights), ranks < TOP_K)
+    write(at(weights, row, ranks), rounded(mass / whole, weights), ranks < TOP_K)
     is_held = is_real & (picks >= FIRST) & (picks < FIRST + HELD)
-    tl.store(at(chosen, row, ranks), tl.where(is_held, picks - FIRST, -1), ranks < TOP_K)
+    write(at(chosen, row, ranks), tl.where(is_held, picks - FIRST, -1), ranks < TOP_K)
 
 
 def route_triton(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
-from qwen4exp.ops.tiles import LOWEST, at, from_ordered, ordered, read, span, take_turn
+from qwen4exp.ops.tiles import LOWEST, at, from_ordered, ordered, read, span, take_turn, write
 from qwen4exp.slicing import slices
 
 _BLOCKS = Tiles(4, 512)
@@ -81,14 +81,14 @@ def _sample_blocks(
     take_turn()
     row, blocks = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     ids = blocks[:, None] * COLS + tl.arange(0, COLS)[None, :]
-    x = tl.load(at(logits, row, ids), ids < VOCABULARY, float("-inf")).to(tl.float32)
+    x = read(at(logits, row, ids), ids < VOCABULARY, float("-inf")).to(tl.float32)
     peak, is_block = (
         tl.max(tl.where(ids < VOCABULARY, ordered(x), LOWEST), 1),
         blocks * COLS < VOCABULARY,
     )
     mass = tl.sum(tl.where(x == float("-inf"), 0, tl.exp(x - from_ordered(peak)[:, None])), 1)
-    tl.store(at(peaks, row, blocks), peak, is_block)
-    tl.store(at(masses, row, blocks), mass, is_block)
+    write(at(peaks, row, blocks), peak, is_block)
+    write(at(masses, row, blocks), mass, is_block)
 
 
 @inline
@@ -124,7 +124,7 @@ def _sample_draw(
     temperature, top_k = tl.load(at(settings, row, 0)), tl.load(at(settings, row, 1)).to(tl.int32)
     top_p = tl.load(at(settings, row, 2))
     uniform = _uniform_number(tl.load(at(settings, row, 3)), tl.load(at(indices, row)))
-    bests = tl.load(at(peaks, row, blocks), blocks < BLOCKS, LOWEST)
+    bests = read(at(peaks, row, blocks), blocks < BLOCKS, LOWEST)
     peak = from_ordered(tl.max(bests))
     shares = read(at(masses, row, blocks), blocks < BLOCKS) * tl.exp(from_ordered(bests) - peak)
     whole = tl.sum(tl.where(blocks < BLOCKS, shares, 0))

@@ -33,7 +33,7 @@ from qwen4exp.ops.products import (
     prefetch_tiles,
     summed,
 )
-from qwen4exp.ops.tiles import at, below, read, read_float, rounded, silu, take_turn
+from qwen4exp.ops.tiles import at, below, read, read_float, rounded, silu, take_turn, write
 
 # By tokens.
 _TILES = {
@@ -168,7 +168,7 @@ def _moe_tail(
     for step in tl.static_range(len(tiles)):
         total = add_products(total, inputs[step], tiles[step])
     result = rounded(summed(total + added, ROWS), out)
-    tl.store(at(out, rows, cols[None, :]), result, is_row & is_col[None, :])
+    write(at(out, rows, cols[None, :]), result, is_row & is_col[None, :])
 
 
 @Kernel
@@ -190,8 +190,8 @@ def _moe_sum(
     row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + depths(COLS)
     total = _routed_sum(weights, routed, row, cols, row >= 0, cols < OUTPUTS, TOP_K)
     x = _shared_inputs(gate, up, share, row, cols, row >= 0, cols < INPUTS)
-    tl.store(at(out, row, cols), rounded(total, out), cols < OUTPUTS)
-    tl.store(at(inputs, row, cols), rounded(x, inputs), cols < INPUTS)
+    write(at(out, row, cols), rounded(total, out), cols < OUTPUTS)
+    write(at(inputs, row, cols), rounded(x, inputs), cols < INPUTS)
 
 
 def moe_tail_triton(*args: Any) -> Tensor:

@@ -52,9 +52,27 @@ def at(
 
 
 @inline
-def read(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Zero where the mask is off."""
-    return tl.load(address, mask, 0.0)
+def as_mask(mask: tl.tensor, address: tl.tensor) -> tl.tensor:
+    """Every masked access goes through this, which does nothing in a compiled kernel.
+
+    When Triton's interpreter broadcasts a comparison of scalars, the result holds integers, and
+    from 3.9 on it refuses those as a mask. Comparing again after the broadcast gives booleans.
+    """
+    if is_compiled():
+        return mask
+    else:
+        return tl.broadcast(mask, address)[0] != 0
+
+
+@inline
+def read(address: tl.tensor, mask: tl.tensor, other: tl.tensor = 0.0) -> tl.tensor:
+    """The result is `other` where the mask is off."""
+    return tl.load(address, as_mask(mask, address), other)
+
+
+@inline
+def write(address: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(address, value, as_mask(mask, address))
 
 
 @inline

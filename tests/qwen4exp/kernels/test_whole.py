@@ -3,6 +3,7 @@
 On a GPU they are the default, so all of the model's tests run on them there.
 """
 
+import ast
 import json
 import logging
 import os
@@ -91,6 +92,18 @@ def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
     assert {kernel["name"] for kernel in compiled} == defined
     assert [kernel for kernel in compiled if kernel["phase"] != "warm-up"] == []
     assert all(k["cubin"] and k["waits"] and k["shared"] <= HOPPER_SHARED_BYTES for k in compiled)
+
+
+def test_every_masked_access_goes_through_as_mask():
+    """Any other would fail in the interpreter, but only on the paths where its mask is a scalar."""
+    mask_positions, found = {"tl.load": 1, "tl.store": 2, "tl.atomic": 2}, {}
+    for path in Path(ops.__file__).parent.glob("*.py"):
+        for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
+            if position := mask_positions.get(ast.unparse(call.func).partition("_")[0]):
+                named = [keyword.value for keyword in call.keywords if keyword.arg == "mask"]
+                for mask in call.args[position : position + 1] + named:
+                    found[f"{path.name}:{call.lineno}"] = ast.unparse(mask).partition("(")[0]
+    assert set(found.values()) == {"as_mask"}, found
 
 
 @pytest.mark.parametrize(
