@@ -1,5 +1,6 @@
 """A server's life: listen, load, serve, and finish what is running."""
 
+import atexit
 import gc
 import logging
 import signal
@@ -43,6 +44,8 @@ def serve(
     engine = start(source, settings)
     _rehearse(engine)
     gc.freeze()  # Or each full collection would stall every stream, to walk torch and the tapes.
+    # Frozen objects would outlive the interpreter, and Triton's bindings report those as leaks.
+    atexit.register(gc.unfreeze)
     signals = Signals(listening.stop_accepting, 2 * _GRACE_SECONDS)
     api.open(service := Service(engine, listening.loop), language)
     print(
