@@ -133,6 +133,19 @@ def test_layer_views_of_one_cache_do_not_defeat_sharing():
     assert (len(report.pieces), report.distinct_pieces) == (7, 3)
 
 
+@pytest.mark.parametrize("name", ["dropout", "dropout1d", "alpha_dropout"])
+def test_dropout_in_eval_mode_does_not_defeat_sharing(machine, name):
+    def model(x):
+        x = getattr(torch.nn.functional, name)(x.cos(), 0.1, False)
+        for _ in range(4):
+            x = x + wave(x * 2)
+        return x
+
+    report = machine.explain(model, machine.randn(2, 4, 6))
+    assert (len(report.pieces), report.distinct_pieces) == (5, 3)
+    machine.check(model, lambda: [machine.randn(2, 4, 6)])
+
+
 def test_inductors_own_assumptions_become_guards(inductor):
     """Inductor indexes with 32 bits, and picks its reduction, from the sizes that it first sees."""
 

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from graphsplit import _torch
@@ -21,6 +22,8 @@ from graphsplit.base.nodes import (
 
 _HAVE_A_VIEW_FORM = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 _CHANGE_METADATA = {"as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_"}
+_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout}
+_DROPOUTS |= {F.alpha_dropout, F.feature_alpha_dropout}
 
 
 def _add_before(
@@ -150,11 +153,18 @@ def unpack_results(graph: fx.Graph) -> None:
                 replace_uses(node, whole, [user])
 
 
-def use_written_tensors(graph: fx.Graph, written: set[int]) -> None:
-    """Where an op hands back its own argument, as `x.add_(1)` does, go on using the argument."""
+def use_returned_arguments(graph: fx.Graph, written: set[int]) -> None:
+    """Where an op hands back its own argument, as `x.add_(1)` does, go on using the argument.
+
+    Dropout does so in eval mode. Left in, it would be repeated after a cut as a view is, and the
+    layer after the embedding's dropout would not share the other layers' code. Other calls that
+    happen to do nothing stay: whether `contiguous` copies depends on the real strides.
+    """
     for node in calls(graph):
         value = value_of(node)
-        if not isinstance(value, Tensor) or _torch.storage_id(value) not in written:
+        if not isinstance(value, Tensor):
+            continue
+        if _torch.storage_id(value) not in written and node.target not in _DROPOUTS:
             continue
         producer = node
         while container := unpacked_from(producer):

@@ -53,7 +53,7 @@ def split_graph(
     notes = run_passes(passes or {}, graph, examined, targets)
     effects = {node: examined(node) for node in calls(graph)}
     written = set().union(*(effect.writes for effect in effects.values()))
-    rewrites.use_written_tensors(graph, written)
+    rewrites.use_returned_arguments(graph, written)
     _drop_unused(graph, effects, targets)
 
     inputs = graph.find_nodes(op="placeholder")

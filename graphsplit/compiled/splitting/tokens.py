@@ -110,7 +110,7 @@ def _token_places(
     ], bool(marked)
 
 
-def _hint(size: Any) -> int:
+def _hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
