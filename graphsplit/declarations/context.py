@@ -6,8 +6,10 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from graphsplit import _torch
 from graphsplit.declarations.options import GRAPHS, Options
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.fusing.marks import catch_up
@@ -43,6 +45,9 @@ def metadata(**fields: Any) -> Iterator[None]:
 
     An inner block adds to the fields of the outer one.
     """
+    # Dynamo would apply the change after the whole graph, too late for the op bodies in it.
+    if torch.compiler.is_dynamo_compiling():
+        _torch.break_graph()
     catch_up("a change of metadata")
     hazards.report("it sets metadata, which a replay would not do.", "set it around the call.")
     scope = hazards.current_scope()

@@ -163,6 +163,16 @@ def test_metadata_used_by_the_model_itself_is_not_frozen(machine):
     machine.check(sets, replays=False)
 
 
+def test_the_model_itself_sees_a_field_come_and_go(machine):
+    def model(x):
+        return wave(x + 1) * getattr(graphsplit.current_metadata(), "scale", 7)
+
+    fast = machine.compile(model)
+    for fields in ({}, {"scale": 2}, {"other": 3}, {"scale": machine.randn(6)}, {}):
+        with graphsplit.metadata(**fields):
+            machine.check(model, fast=fast, calls=3, replays=False)
+
+
 @pytest.mark.parametrize("how", ["forward", "in place"])
 def test_explain_takes_the_options_of_a_module_that_was_compiled(how):
     class Gated(torch.nn.Module):
