@@ -32,7 +32,7 @@ def wrap(model: _Model, mode: str = "compiled", **options: Any) -> _Model:
     """
     if not callable(model) or isinstance(model, type):
         raise GraphsplitError(f"wrap needs a module or function, not {model!r}.")
-    if isinstance(model, torch.jit.ScriptModule):
+    if isinstance(model, getattr(torch.jit, "ScriptModule", ())):  # TorchScript is leaving torch.
         raise GraphsplitError("wrap cannot take a TorchScript module. Give it the original one.")
     if mode not in _MODES:
         choices = " or ".join(map(repr, _MODES))

@@ -112,9 +112,9 @@ def test_code_that_no_function_mode_sees(breakable):
     @graphsplit.fusible
     def model(x, g, cache):
         g.add_(1)
-        return traced(g) + traced(attend(x, cache) * g.sigmoid())
+        return scripted(g) + scripted(attend(x, cache) * g.sigmoid())
 
-    traced = torch.jit.trace(lambda x: x * 2, breakable.randn(4, 6))
+    scripted = torch.jit.CompilationUnit("def double(x):\n  return x * 2\n").double
     check(breakable, model, fusions=["gated"])
 
 

@@ -93,7 +93,7 @@ def test_modules_of_generated_classes(breakable):
     model = nn.Sequential(nn.Linear(6, 6), nn.Tanh()).to(breakable.device)
     breakable.check(torch.fx.symbolic_trace(model))
     with pytest.raises(graphsplit.GraphsplitError, match="TorchScript"):
-        breakable.compile(torch.jit.script(model))
+        breakable.compile(torch.jit.ScriptModule())
 
 
 def test_wrapped_part_of_a_wrapped_model(wrapped):
