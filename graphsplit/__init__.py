@@ -37,9 +37,10 @@ __all__ = [
 
 # The viewer and the pytest plugin are in this package too, and must start without torch.
 _HOMES = {
+    # First, so that `except graphsplit.GraphsplitError` works where the others fail to load.
+    "errors": ("CaptureError", "GraphsplitError", "GraphsplitWarning"),
     "declarations.context": ("current_metadata", "metadata", "token_count", "use_graphs"),
     "base.counters": ("stats",),
-    "errors": ("CaptureError", "GraphsplitError", "GraphsplitWarning"),
     "frontend.explaining": ("explain",),
     "fusing.marks": ("fusible",),
     "declarations.marking": ("allow_padding", "epilogue", "split_at", "split_op"),

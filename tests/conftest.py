@@ -4,6 +4,7 @@ import uuid
 import pytest
 import torch
 
+from graphsplit._torch import releases
 from graphsplit.declarations import registry, unmatched
 from tests.support import Machine
 
@@ -15,6 +16,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# These tests are what makes a release a tested one, so they run the trace cache on a newer one too.
+if releases.is_newer_than_tested():
+    releases.TESTED_RELEASES.append(torch.__version__)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

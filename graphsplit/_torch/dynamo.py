@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -49,7 +50,7 @@ def enclosing_call() -> tuple[FrameType | None, bool]:
 
 def backend_fake_mode() -> FakeTensorMode:
     """Shares Dynamo's symbols, so that what Inductor assumes of them becomes a guard."""
-    mode = TracingContext.get().fake_mode
+    mode: Any = TracingContext.get().fake_mode
     assert mode is not None
     return mode
 
@@ -115,7 +116,9 @@ def forget_compiled(code: CodeType) -> None:
     remove_from_cache(code)
 
 
-def no_recompile_limit() -> Any:
+@contextmanager
+def no_recompile_limit() -> Iterator[None]:
     from torch._dynamo import config
 
-    return config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+    with config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+        yield

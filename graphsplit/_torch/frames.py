@@ -10,7 +10,7 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from graphsplit._torch.dynamo import backend_and_options
+from graphsplit._torch.releases import is_newer_than_tested
 
 
 class Guard(NamedTuple):
@@ -46,6 +47,8 @@ class Trace:
 
 
 _BUILTINS, _COMPILED = "__graphsplit_builtins", "__graphsplit_compiled"
+_FRAME_PARAMETERS = {"code", "globals", "locals", "frame", "compiler_fn"}
+_FRAME_PARAMETERS |= {"cache_entry", "hooks", "one_graph"}
 
 
 def portable_name(name: str) -> str:
@@ -72,6 +75,11 @@ def _path_to(value: Any) -> str | None:
             path = f"{value.__module__}:{value.__qualname__}"
             return path if pkgutil.resolve_name(path) is value else None
     return value.__name__ if inspect.ismodule(value) else None
+
+
+def _fx_annotation() -> dict[str, Any] | None:
+    """What an enclosing `torch.fx.traceback.annotate` block adds to each traced node."""
+    return dict(torch.fx.traceback.get_current_meta().get("custom") or {}) or None
 
 
 @contextmanager
@@ -141,6 +149,7 @@ class Frame:
             getattr(wrapped, "kwargs", {}).get("mode"),
             [type(mode) for mode in _get_current_function_mode_stack()],
             torch.utils._device.CURRENT_DEVICE,
+            _fx_annotation(),
             [torch.autograd.forward_ad._current_level, torch._C._are_functorch_transforms_active()],
         ]
 
@@ -173,6 +182,8 @@ class Frame:
         from torch._dynamo.utils import graph_break_reasons
 
         hooks, guards, known = self._given["hooks"], [], len(graph_break_reasons)
+        # With the trace cache off, a name that only it needs must not stop a compilation.
+        keeps_trace = not is_newer_than_tested()
 
         def export(found: Any) -> None:
             guards.extend(found)
@@ -181,7 +192,7 @@ class Frame:
 
         try:
             exporting = dataclasses.replace(hooks, guard_export_fn=export)
-            with _noting_unguarded(self.unguarded):
+            with _noting_unguarded(self.unguarded) if keeps_trace else nullcontext():
                 result = self._compile(**self._given | {"hooks": exporting})
         except Unsupported as error:
             self.breaks = [(error.msg, error.real_stack or [])]
@@ -194,7 +205,7 @@ class Frame:
             self.bytecode = result.guarded_code.code
         elif reason := getattr(result, "skip_reason", None):
             self.breaks = self.breaks or [(reason, [])] * ("graph break" in reason.lower())
-        if self.bytecode and guards and output and not self.breaks:
+        if keeps_trace and self.bytecode and guards and output and not self.breaks:
             with suppress(AttributeError, KeyError, TypeError):  # Another torch: a cold start.
                 self._keep_trace(self.bytecode, output, guards)
         return result
@@ -291,6 +302,7 @@ class Frame:
             skip_guards_check=True,
             name_of_builtins_dict_key_in_fglobals=_BUILTINS,
         )
+        vars(state)["fx_annotation"] = _fx_annotation()  # A field from torch 2.16 on.
         checks, hooks = _ShapeGuardsHelper(trace.size_checks), self._given["hooks"]
         with compile_context(CompileContext(self._given["compile_id"])):
             manager = CheckFunctionManager(
@@ -332,6 +344,9 @@ def intercept_frames(backend: Any, handle: Callable[[Frame], Any]) -> None:
 
     compile_frame = convert_frame._compile
     signature = inspect.signature(compile_frame)
+    # Checked before it is replaced, since the compilations of other backends come through it too.
+    if missing := _FRAME_PARAMETERS - signature.parameters.keys():
+        raise AttributeError(f"Dynamo's `_compile` has no parameter {min(missing)!r}")
 
     @functools.wraps(compile_frame)
     def _compile(*args: Any, **kwargs: Any) -> Any:

@@ -75,7 +75,7 @@ def load_artifact(artifact: Artifact) -> Callable[..., Any]:
 
 def adopt_guards(artifact: Artifact, inputs: Sequence[Any]) -> bool:
     """Whether the artifact suits the traced sizes. If so, what it assumes becomes a guard."""
-    sizes = [x for x in inputs if isinstance(x, torch.SymInt) and x.node.has_hint()]
+    sizes: list[Any] = [x for x in inputs if isinstance(x, torch.SymInt) and x.node.has_hint()]
     if not artifact.guards:
         return True
     evaluate = sizes[0].node.shape_env.evaluate_guards_expression

@@ -81,6 +81,8 @@ def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
         "fx.experimental.recording",
     )
     loggers = [logging.getLogger(f"torch.{name}") for name in names]
+    assert mode.shape_env is not None
+    _ = mode.shape_env._check_frozen  # If torch drops it, nothing would call the replacement.
     vars(mode.shape_env)["_check_frozen"] = refuse
     for logger in loggers:
         logger.addFilter(drop)

@@ -73,7 +73,8 @@ def test_each_export_is_tested_here():
 
     exported = {name for path in PACKAGE.rglob("*.py") for name in used_in(path)}
     assert exported > {"Frame", "schema_of"}
-    assert exported - {*used_in(Path(__file__))} == set()
+    tested = {name for path in Path(__file__).parent.glob("*.py") for name in used_in(path)}
+    assert exported - tested == set()
 
 
 def body(x: Tensor) -> Tensor:

@@ -41,8 +41,12 @@ _GLOBAL = {
     "DEFAULT_DEVICE",
     "DETERMINISTIC_ALGORITHMS",
     "DUAL_LEVEL",
+    "FX_ANNOTATION",
+    "GLOBAL_STATE",
+    "GRAD_MODE",
+    "SHAPE_ENV",
+    "TORCH_FUNCTION_STATE",
 }
-_GLOBAL |= {"GLOBAL_STATE", "GRAD_MODE", "SHAPE_ENV", "TORCH_FUNCTION_STATE"}
 
 _PARTS: dict[str, Callable[[Any], Any]] = {
     **{f"{kind}_MATCH": lambda value: value for kind in _BY_VALUE.split()},
@@ -51,6 +55,8 @@ _PARTS: dict[str, Callable[[Any], Any]] = {
     "MODULE_MATCH": lambda module: (module, _globals_of(module)),
     "TYPE_MATCH": lambda value: (type(value), _names_in(value)),
     "EMPTY_NN_MODULE_HOOKS_DICT": len,
+    # A trace finds the items by their order of insertion, which `move_to_end` does not change.
+    "ORDERED_DICT_ORDER_MATCH": lambda value: (type(value), [*value], [*dict.keys(value)]),
     "SEQUENCE_LENGTH": lambda value: (type(value), len(value)),
 }
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -66,15 +72,15 @@ def facts_of(frame: Frame, trace: Trace, namer: Namer) -> Iterator[tuple[Any, st
         if guard.kind == "HASATTR":
             yield guard.source, str(_has_attribute(frame, guard))
             continue
+        if guard.kind != "TENSOR_MATCH" and guard.kind not in _PARTS:
+            raise NotStorableError(f"Dynamo has a guard of the kind {guard.kind} on it")
         value = frame.value(guard.source)
         if guard.kind == "TENSOR_MATCH":
             part = _tensor_form(value, guard.source, trace.layouts[guard.source])
         elif guard.kind == "ID_MATCH" and isinstance(value, torch.nn.Module):
             part = _PARTS["TYPE_MATCH"](value)  # What is read of it has guards of its own.
-        elif guard.kind in _PARTS:
-            part = _PARTS[guard.kind](value)
         else:
-            raise NotStorableError(f"Dynamo has a guard of the kind {guard.kind} on it")
+            part = _PARTS[guard.kind](value)
         # The trace may have gone by whether two values are one object.
         is_shared = type(value) in CONSTANTS or isinstance(value, float | tuple)
         first = None if is_shared else first_seen.setdefault(id(value), index)

@@ -1,6 +1,7 @@
 """An edited model never gets the code of the old one, and an unedited one is not traced again."""
 
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -223,6 +224,47 @@ def test_every_edit_misses(tmp_path, monkeypatch):
             traces[name] = traces_for(machine, model)
     assert traces == dict.fromkeys(traces, 1)
     assert traces_for(machine, load(SOURCE).build()) == 0
+
+
+def test_the_order_of_an_ordered_dict(cpu):
+    def model(x):
+        for number in steps.values():
+            x = x * number + 1
+        return x
+
+    moved = OrderedDict(b=3, a=2)
+    moved.move_to_end("b")
+    for each in (OrderedDict(a=2, b=3), OrderedDict(b=3, a=2), moved):
+        steps = each
+        assert [traces_for(cpu, model) for _ in range(2)][1] == 0
+
+
+def test_a_context_variable(cpu, tmp_path):
+    """Dynamo traces the read from torch 2.14 on. Before that, it is a graph break."""
+    source = """
+import contextvars
+scale = contextvars.ContextVar("scale", default=DEFAULT)
+def model(x):
+    return x * scale.get()
+"""
+    load = module_in(tmp_path)
+    for default, value in ((2, None), (3, None), (3, 4), (2, None)):
+        module = load(source.replace("DEFAULT", str(default)))
+        if value:
+            module.scale.set(value)
+        with restarted():
+            assert cpu.compile(module.model)(torch.ones(1)).item() == (value or default)
+
+
+def test_an_fx_annotation_gets_its_own_trace(cpu):
+    def model(x):
+        return x + 1
+
+    found = []
+    for annotation in ({}, {"stage": 1}, {"stage": 1}, {}):
+        with torch.fx.traceback.annotate(annotation):
+            found.append(traces_for(cpu, model))
+    assert found == [1, 1, 0, 0]
 
 
 def test_an_enum_with_a_property_is_always_traced(cpu, tmp_path):

@@ -18,9 +18,11 @@ from tests.support import Machine, wave
 
 PROGRAM = """
 import json, sys, torch, graphsplit
+from graphsplit._torch import releases
 from graphsplit._torch.frames import Frame
 from benchmarks.decoder import Decoder
 
+releases.TESTED_RELEASES.append(torch.__version__)
 if sys.argv[2] == "warm":
     Frame.compile = None
 model = Decoder(layers=2, hidden=64, vocabulary=50, context=8).to(sys.argv[1])

@@ -1,0 +1,108 @@
+"""The releases of torch that are tested, and the error for a private name that another one lacks.
+
+graphsplit has no upper bound on torch, so it has to fail clearly on a release that it has not met.
+"""
+
+import functools
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from graphsplit.errors import GraphsplitError, summary_of
+
+TESTED_RELEASES = ["2.11", "2.13", "2.14.1", "2.16"]
+
+_FOLDER = os.path.dirname(__file__) + os.sep
+# These only look up a name that they were given: `config.patch` and `mock.patch`.
+_PATCHERS = ("_config_module.py", os.path.join("unittest", "mock.py"))
+
+
+def is_newer_than_tested() -> bool:
+    """A patch release counts as tested: it fixes bugs, and leaves Dynamo's design alone."""
+
+    def minor(version: str) -> list[int]:
+        return [int(number) for number in version.split(".")[:2]]
+
+    return minor(torch.__version__) > max(map(minor, TESTED_RELEASES))
+
+
+def advice_on_releases() -> str:
+    *older, newest = TESTED_RELEASES
+    return (
+        f"graphsplit is tested with torch {', '.join(older)} and {newest}. Upgrade graphsplit, or "
+        f"install one of those: pip install 'torch=={newest}'."
+    )
+
+
+@contextmanager
+def reporting_missing_names() -> Iterator[None]:
+    """In this block, a name that this package does not find in torch is a GraphsplitError."""
+    try:
+        yield
+    except Exception as error:
+        _raise_if_name_is_missing(error)
+        raise
+
+
+def report_missing_names_in(namespace: dict[str, Any]) -> None:
+    """Apply `reporting_missing_names` to a module's public functions and its classes' methods."""
+    for name, value in list(namespace.items()):
+        if _is_ours(value) and not name.startswith("_"):
+            namespace[name] = _reporting(value)
+        elif inspect.isclass(value) and value.__module__.startswith(f"{__package__}."):
+            for key, member in list(vars(value).items()):
+                if _is_ours(member):
+                    setattr(value, key, _reporting(member))
+                elif isinstance(member, property) and member.fget:
+                    setattr(value, key, member.getter(_reporting(member.fget)))
+
+
+def _is_ours(value: Any) -> bool:
+    path = inspect.isfunction(value) and inspect.unwrap(value).__code__.co_filename
+    return bool(path) and str(path).startswith(_FOLDER) and path != __file__
+
+
+def _reporting(function: Callable[..., Any]) -> Callable[..., Any]:
+    def block(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with reporting_missing_names(), function(*args, **kwargs) as value:
+            yield value
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:  # Replays come this way, and a `with` block would cost each of them a microsecond.
+            return function(*args, **kwargs)
+        except Exception as error:
+            _raise_if_name_is_missing(error)
+            raise
+
+    is_block = inspect.isgeneratorfunction(inspect.unwrap(function))
+    # Dynamo counts recompilations for each code.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(contextmanager(block) if is_block else call)
+
+
+def _raise_if_name_is_missing(error: BaseException) -> None:
+    """Dynamo wraps what a backend or a hook raises, so this looks at the earlier errors too."""
+    earlier: BaseException | None = None if isinstance(error, GraphsplitError) else error
+    while earlier is not None:
+        if isinstance(earlier, AttributeError | ImportError) and _was_looked_up_here(earlier):
+            raise GraphsplitError(
+                f"torch {torch.__version__} lacks a private name that graphsplit uses "
+                f"({summary_of(earlier)}). {advice_on_releases()}"
+            ) from earlier
+        earlier = earlier.__context__
+
+
+def _was_looked_up_here(error: BaseException) -> bool:
+    """The user's models and op bodies run below this package, and their errors stay their own."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    askers = [
+        code.co_filename
+        for code in codes
+        if code.co_name != "__getattr__" and not code.co_filename.endswith(_PATCHERS)
+    ]
+    return bool(askers) and askers[-1].startswith(_FOLDER)
