@@ -10,7 +10,7 @@ from graphsplit.base.counters import listening
 from graphsplit.testing.pins import Pins
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE_FOLDERS = "graphsplit", "passes", "qwen4exp", "examples", "benchmarks", "tests"
 
 
