@@ -66,6 +66,9 @@ def metadata(**fields: Any) -> Iterator[None]:
 
 def current_metadata() -> Metadata:
     """The fields of the enclosing `graphsplit.metadata(...)` block, as attributes."""
+    # From torch 2.14 on Dynamo would trace the read, and then the whole model for each new value.
+    if torch.compiler.is_dynamo_compiling():
+        _torch.break_graph()
     scope = hazards.current_scope()
     if scope is not None:
         if scope.metadata is not None:

@@ -163,6 +163,18 @@ def test_metadata_used_by_the_model_itself_is_not_frozen(machine):
     machine.check(sets, replays=False)
 
 
+def test_a_read_of_metadata_leaves_the_graphs_before_it_alone(machine):
+    def model(x):
+        return wave(x + 1), graphsplit.current_metadata().tag
+
+    fast = machine.compile(model)
+    with counting() as grown:
+        for tag in "abcd":
+            with graphsplit.metadata(tag=tag):
+                assert fast(machine.randn(4, 6))[1] == tag
+    assert (grown.recordings, grown.replays) == (1, 2)
+
+
 def test_the_model_itself_sees_a_field_come_and_go(machine):
     def model(x):
         return wave(x + 1) * getattr(graphsplit.current_metadata(), "scale", 7)
