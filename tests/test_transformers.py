@@ -130,6 +130,30 @@ def test_each_call_gets_its_own_output_and_cache(breakable, implementation):
         torch.testing.assert_close([output.logits, pair[0][0]], [wanted.logits, pair[1][0]])
 
 
+WARM_START = """
+import sys, torch, transformers, graphsplit
+from graphsplit._torch import frames, releases
+
+releases.TESTED_RELEASES.append(torch.__version__)
+if sys.argv[1] == "warm":
+    frames.Frame.compile = None
+sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes)).eval()
+ids = torch.randint(9, (2, 5))
+with torch.no_grad():
+    got = graphsplit.wrap(model, compiler="eager")(ids)
+    torch.testing.assert_close(got.logits, model(ids).logits)
+"""
+
+
+def test_a_second_process_skips_dynamo():
+    """Its trace has guards on globals that Dynamo names by their addresses."""
+    for start in ("cold", "warm"):
+        command = [sys.executable, "-c", WARM_START, start]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr
+
+
 def test_example_of_the_three_modes(device):
     command = [sys.executable, EXAMPLE.with_name("modes.py"), "--device", device]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

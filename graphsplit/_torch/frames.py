@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import operator
 import os
 import pkgutil
 import re
@@ -47,6 +48,7 @@ class Trace:
 
 
 _BUILTINS, _COMPILED = "__graphsplit_builtins", "__graphsplit_compiled"
+# Every compilation reads these. The trace cache reads more, and only misses without them.
 _FRAME_PARAMETERS = {"code", "globals", "locals", "frame", "compiler_fn"}
 _FRAME_PARAMETERS |= {"cache_entry", "hooks", "one_graph"}
 
@@ -60,13 +62,23 @@ def portable_name(name: str) -> str:
 
 def portable_source(value: Any) -> tuple[Any, ...] | None:
     """How to pickle `value`, if it is a source. torch 2.11's own way fails on some."""
-    from torch._dynamo.source import GlobalSource
-
-    if type(value) is GlobalSource:
-        return GlobalSource, (portable_name(value.global_name),)
     if not isinstance(value, torch._guards.Source):
         return None
     return type(value), tuple(getattr(value, f.name) for f in dataclasses.fields(value) if f.init)
+
+
+def _with_globals_renamed(value: Any, rename: Callable[[str], str]) -> Any:
+    """A source that starts from the same values, under the names that `Frame.prepare` gives."""
+    from torch._dynamo.source import GlobalSource
+
+    if type(value) is GlobalSource and rename(value.global_name) != value.global_name:
+        return GlobalSource(rename(value.global_name))
+    if (parts := portable_source(value)) is None:
+        return value
+    kind, fields = parts
+    renamed = [_with_globals_renamed(field, rename) for field in fields]
+    # Sources share their bases, and copies of those would make the entry larger and slower to load.
+    return value if all(map(operator.is_, renamed, fields)) else kind(*renamed)
 
 
 def _path_to(value: Any) -> str | None:
@@ -224,13 +236,17 @@ class Frame:
         if others != [_BUILTINS, _COMPILED] or self.is_resumed:
             return
         aliases = {name: f"__graphsplit_{path}" for name, path in paths.items() if path}
-        names = [aliases.get(name) or portable_name(name) for name in bytecode.co_names]
+
+        def rename(name: str) -> str:
+            return aliases.get(name) or portable_name(name)
+
+        portable = functools.partial(_with_globals_renamed, rename=rename)
         self.unguarded += output.tracing_context.traced_code
         self.trace = Trace(
-            bytecode.replace(co_names=tuple(names)),
+            bytecode.replace(co_names=tuple(map(rename, bytecode.co_names))),
             [
                 Guard(
-                    guard.originating_source,
+                    portable(guard.originating_source),
                     guard.inner_create_fn().__name__,
                     {
                         k: v
@@ -241,11 +257,13 @@ class Frame:
                 for guard in guards
             ],
             {
-                source: {name: convert_to_concrete_values(dims) for name, dims in layout.items()}
+                portable(source): {
+                    name: convert_to_concrete_values(dims) for name, dims in layout.items()
+                }
                 for source, layout in output.input_source_to_sizes_strides.items()
                 if layout.keys() == {"size", "stride"}
             },
-            set(output.guard_on_key_order),
+            set(map(portable, output.guard_on_key_order)),
             [x for g in guards if g.create_fn_name() == "SHAPE_ENV" for x in g.code_list or ()],
             output.import_sources | {alias: paths[name] for name, alias in aliases.items()},
             dict(self._sizes_seen()),
