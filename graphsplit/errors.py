@@ -1,6 +1,7 @@
 """Errors and warnings. Each gives the user's line, the cause, then the fix."""
 
 import difflib
+import functools
 import linecache
 import logging
 import warnings
@@ -54,6 +55,11 @@ def warn(message: str) -> None:
 def log(message: str) -> None:
     """For trouble with a dump or the cache. A warning can be made to raise, and so end a call."""
     logging.getLogger("graphsplit").warning("graphsplit: %s", message)
+
+
+@functools.cache
+def log_once(message: str) -> None:
+    log(message)
 
 
 def warn_uncaptured(reason: Reason) -> None:

@@ -35,7 +35,7 @@ def advice_on_releases() -> str:
     *older, newest = TESTED_RELEASES
     return (
         f"graphsplit is tested with torch {', '.join(older)} and {newest}. Upgrade graphsplit, or "
-        f"install one of those: pip install 'torch=={newest}'."
+        f"install one of those: pip install 'torch=={newest}.*'."
     )
 
 
@@ -97,8 +97,11 @@ def _raise_if_name_is_missing(error: BaseException) -> None:
         earlier = earlier.__context__
 
 
-def _was_looked_up_here(error: BaseException) -> bool:
+def _was_looked_up_here(error: AttributeError | ImportError) -> bool:
     """The user's models and op bodies run below this package, and their errors stay their own."""
+    is_of_module = isinstance(getattr(error, "obj", None), torch.nn.Module)
+    if is_of_module and hasattr(torch.nn.Module(), error.name or ""):
+        return False  # The user's module has skipped `super().__init__()`.
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     askers = [
         code.co_filename

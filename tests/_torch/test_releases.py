@@ -13,7 +13,7 @@ import torch
 import graphsplit
 from graphsplit import _torch
 from graphsplit._torch import frames, releases
-from graphsplit.compiled.caching.frames import _say_it_is_off
+from graphsplit.errors import log_once
 from tests.compiled.caching.support import restarted
 from tests.support import Machine, callback, wave
 
@@ -39,7 +39,7 @@ def remove(monkeypatch, path):
 def newer_torch(monkeypatch):
     importlib.import_module("graphsplit.backend")  # Libraries read the version as they load.
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("9.1.0+cu130"))
-    _say_it_is_off.cache_clear()
+    log_once.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -119,6 +119,18 @@ def test_a_private_name_that_has_gone(monkeypatch, way, path):
         WAYS_IN[way](torch.ones(3))
 
 
+def test_a_name_that_only_loading_needs_costs_the_warm_start(monkeypatch, capsys):
+    module = "torch._functorch._aot_autograd.aot_autograd_result"
+    machine = Machine("cpu", "inductor", "compiled")
+    machine.check(model)
+    name = remove(monkeypatch, f"{module}:deserialize_bundled_cache_entry")
+    with restarted() as grown:
+        machine.check(model)
+    (notice,) = re.findall("graphsplit: .*", capsys.readouterr().err)
+    assert re.search(f"cannot load from the cache.*{name}.*{TESTED}", notice)
+    assert grown.compiles == 2
+
+
 def test_a_setting_that_has_gone(monkeypatch):
     monkeypatch.delitem(torch._dynamo.config._config, "accumulated_recompile_limit")
     with pytest.raises(graphsplit.GraphsplitError, match=f"accumulated_recompile_limit.*{TESTED}"):
@@ -156,3 +168,12 @@ def test_the_users_own_errors_stay_as_they_are(wrapped, fail, call):
         pytest.raises((AttributeError, ImportError), match="no_such_name"),
     ):
         fast(x) if call == "model" else graphsplit.explain(fast, x)
+
+
+def test_a_module_that_was_never_initialised_is_not_blamed_on_torch(wrapped):
+    class Forgetful(torch.nn.Module):
+        def __init__(self):
+            pass
+
+    with pytest.raises(AttributeError, match="'Forgetful' object has no attribute"):
+        wrapped.compile(Forgetful())(wrapped.randn(3))

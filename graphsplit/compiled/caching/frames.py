@@ -1,6 +1,5 @@
 """All that came of compiling a frame, so that the next process needs no trace."""
 
-import functools
 import pickle
 import types
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from graphsplit.compiled.caching.naming import Namer, digest, shadowed_builtins
 from graphsplit.compiled.caching.store import Store
 from graphsplit.compiled.programs.program import Program
 from graphsplit.declarations.options import Options
-from graphsplit.errors import log, summary_of
+from graphsplit.errors import log_once, summary_of
 from graphsplit.fusing.discovery import Passes
 
 _OWN_GLOBALS = "Dynamo's bytecode for it holds objects of this process"
@@ -58,8 +57,12 @@ class FrameCache:
         """Raises NotStorableError."""
         # A new Dynamo may trace something with no guard, and the facts would miss an edit to it.
         if _torch.is_newer_than_tested():
-            _say_it_is_off()
-            raise NotStorableError(f"torch {torch.__version__} is newer than any tested release")
+            why = f"torch {torch.__version__} is newer than any tested release"
+            log_once(
+                f"{why}, so the trace cache is off: each process traces the model again, and "
+                f"still reuses Inductor's code. {_torch.advice_on_releases()}"
+            )
+            raise NotStorableError(why)
         self._frame, self._store, self._needs_dump = frame, store, options.dump_dir is not None
         self.missed: str | None = _NO_ENTRY
         """Why the last of the stored traces would not do."""
@@ -130,15 +133,6 @@ class FrameCache:
         variant = f"{symbols:06}-{digest(str([facts, op_facts, trace.size_checks]))}"
         if problem := self._store.write(self._key, variant, pickling.dumps(entry)):
             raise NotStorableError(problem)
-
-
-@functools.cache
-def _say_it_is_off() -> None:
-    log(
-        f"torch {torch.__version__} is newer than any tested release, so the trace cache is off: "
-        "each process traces the model again, and still reuses Inductor's code. "
-        f"{_torch.advice_on_releases()}"
-    )
 
 
 def _op_facts(built: Built, namer: Namer) -> list[str]:

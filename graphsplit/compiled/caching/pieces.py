@@ -9,6 +9,7 @@ from graphsplit.compiled.caching import NotStorableError, keys
 from graphsplit.compiled.caching.naming import Namer, digest
 from graphsplit.compiled.programs.steps import Piece
 from graphsplit.declarations.options import Options
+from graphsplit.errors import GraphsplitError, log_once
 from graphsplit.fusing.discovery import Passes
 
 
@@ -34,6 +35,8 @@ class PieceCache:
                 if adopt_guards(artifact, inputs):
                     self._store.note_use(path)
                     return load_artifact(artifact), artifact
+            except GraphsplitError as error:
+                log_once(f"cannot load from the cache, so each process compiles again: {error}")
             except Exception:
                 self._store.discard(path)
         return None

@@ -4,7 +4,6 @@ A file is a checksum and its data. It appears whole or not at all, so processes 
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -13,7 +12,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphsplit.errors import log, summary_of
+from graphsplit.errors import log_once, summary_of
 
 MAX_BYTES = 2 * 2**30
 MAX_VARIANTS = 32
@@ -59,7 +58,11 @@ class Store:
             partial.replace(partial.with_name(f"{variant}.entry"))
         except OSError as error:
             self.discard(partial)
-            _complain(str(self._root.parent), error.strerror or summary_of(error))
+            log_once(
+                f"cannot write to the cache in {str(self._root.parent)!r} "
+                f"({error.strerror or summary_of(error)}), so the next process will compile again. "
+                'Name another folder in the "cache_dir" option or in GRAPHSPLIT_CACHE_DIR.'
+            )
             return f"the cache cannot be written to ({error.strerror})"
         self._prune(partial.parent)
         return None
@@ -93,11 +96,3 @@ def _files_in(folder: Path) -> list[Path]:
 def _checksum(key: str, data: bytes) -> bytes:
     """It covers the key, so that a file in the wrong place counts as damaged."""
     return hashlib.sha256(key.encode() + data).digest()
-
-
-@functools.cache
-def _complain(folder: str, problem: str) -> None:
-    log(
-        f"cannot write to the cache in {folder!r} ({problem}), so the next process will compile "
-        'again. Name another folder in the "cache_dir" option or in GRAPHSPLIT_CACHE_DIR.'
-    )
