@@ -52,14 +52,10 @@ def warn(message: str) -> None:
     warnings.warn(message, GraphsplitWarning, stacklevel=2)
 
 
-def log(message: str) -> None:
-    """For trouble with a dump or the cache. A warning can be made to raise, and so end a call."""
-    logging.getLogger("graphsplit").warning("graphsplit: %s", message)
-
-
 @functools.cache
 def log_once(message: str) -> None:
-    log(message)
+    """For trouble with a dump or the cache. A warning can be made to raise, and so end a call."""
+    logging.getLogger("graphsplit").warning("graphsplit: %s", message)
 
 
 def warn_uncaptured(reason: Reason) -> None:

@@ -73,7 +73,7 @@ def _reporting(function: Callable[..., Any]) -> Callable[..., Any]:
             yield value
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:  # Replays come this way, and a `with` block would cost each of them a microsecond.
+        try:  # Replays come this way, so it does without a context manager.
             return function(*args, **kwargs)
         except Exception as error:
             _raise_if_name_is_missing(error)

@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from graphsplit.base.versions import versions
-from graphsplit.errors import log, summary_of
+from graphsplit.errors import log_once, summary_of
 
 VERSION = 1
 _MAX_SOURCE_LINES = 50_000
@@ -25,7 +25,6 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _lock = threading.RLock()
 _files: dict[str, "DumpFile"] = {}
-_complaints: set[str] = set()
 
 
 class Text(str):
@@ -38,12 +37,10 @@ def never_raising(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if (problem := summary_of(error)) not in _complaints:
-                _complaints.add(problem)
-                log(
-                    f"the dump is incomplete ({problem}). The model goes on as before. Check that "
-                    "the dump's folder can be written to, and has room."
-                )
+            log_once(
+                f"the dump is incomplete ({summary_of(error)}). The model goes on as before. "
+                "Check that the dump's folder can be written to, and has room."
+            )
             return None
 
     return guarded

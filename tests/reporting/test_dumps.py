@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 import graphsplit
+from graphsplit.errors import log_once
 from graphsplit.fusing import discovery
-from graphsplit.reporting import files, sections, timing
+from graphsplit.reporting import sections, timing
 from graphsplit.viewer import cli
 from graphsplit.viewer.notices import notices
 from graphsplit.viewer.reading import read_run
@@ -300,8 +301,8 @@ def test_a_failed_capture(breakable, tmp_path):
     assert "waits for the device" in Dump(tmp_path).one("error")["message"]
 
 
-def test_a_dump_that_cannot_be_written(wrapped, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(files, "_complaints", set())
+def test_a_dump_that_cannot_be_written(wrapped, tmp_path, capsys):
+    log_once.cache_clear()
     (tmp_path / "file").touch()
     wrapped.check(layers, dump_dir=tmp_path / "file" / "below", dump_timings=True)
     assert capsys.readouterr().err.count("the dump is incomplete") == 1
