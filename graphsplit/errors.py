@@ -4,6 +4,7 @@ import difflib
 import functools
 import linecache
 import logging
+import threading
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -48,7 +49,15 @@ class CaptureError(GraphsplitError):
         )
 
 
+class _Said(threading.local):
+    warnings = 0
+
+
+said = _Said()
+
+
 def warn(message: str) -> None:
+    said.warnings += 1
     warnings.warn(message, GraphsplitWarning, stacklevel=2)
 
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from graphsplit.errors import Reason
+
 
 @dataclass
 class Stats:
@@ -19,10 +21,12 @@ class Stats:
     """Calls that replayed a tape."""
     fallbacks: int = 0
     """Calls that could not use graphs. The first call of a shape is not one."""
+    calls: int = 0
+    """Every call, the first of a shape too. Each graph of a model with graph breaks counts."""
 
 
 class _Progress(threading.local):
-    """How a warm-up on this thread and the runners that it calls know of each other."""
+    """How a wrapper or a warm-up on this thread and the runners it calls know of each other."""
 
     trials = 0
     warming_up = False
@@ -30,6 +34,10 @@ class _Progress(threading.local):
     """What the calls of a warm-up pass on to each other. It ends with the warm-up."""
     calls = 0
     """Of code that could have graphs."""
+    graph_calls = 0
+    """The calls that recorded or replayed."""
+    obstacle: Reason | None = None
+    """Why the last call that could not use graphs did not."""
     token_count: int | None = None
 
 
@@ -41,6 +49,11 @@ _listeners: dict[object, list[str]] = {}
 def stats() -> Stats:
     """A snapshot of this process's counters."""
     return replace(totals)
+
+
+def count_call() -> None:
+    progress.calls += 1
+    totals.calls += 1
 
 
 def announce(work: str) -> None:

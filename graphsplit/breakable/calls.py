@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphsplit.base.counters import progress
+from graphsplit.base.counters import count_call, progress
 from graphsplit.base.global_modes import settings_key
 from graphsplit.breakable.dump import ModelDump
 from graphsplit.breakable.forward import Findings, Forward
@@ -19,7 +19,7 @@ from graphsplit.declarations.unmatched import warn_unmatched
 from graphsplit.errors import Reason
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.symbols import NOT_IN_FULL_GRAPH, NOT_PADDING, WRITES_TOKENS
-from graphsplit.runtime.devices import graph_device, has_graphs
+from graphsplit.runtime.devices import NO_GRAPHS, graph_device, has_graphs
 from graphsplit.runtime.full import UNUSUAL_TENSOR, FullGraphs
 from graphsplit.runtime.journal import Journal
 from graphsplit.runtime.runner import PAST_THE_SIZES, Runner
@@ -46,10 +46,11 @@ class Breakable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         options = self._model.options
         graphs = graphs_for_call(options)
-        progress.calls += 1
+        count_call()
         call = ModelCall(self._model, args, kwargs)
         contents, device = call.contents, call.device
         if graphs == "none" or not has_graphs(device, options.simulate):
+            progress.obstacle = NO_GRAPHS
             return call.run()[0][0]
         if (runner := self._runners.get(device)) is None:
             borrower = object() if options.borrow_outputs else None

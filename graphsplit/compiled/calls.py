@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from graphsplit.base.counters import progress
+from graphsplit.base.counters import count_call, progress
 from graphsplit.base.tensors import overlaps_itself
 from graphsplit.compiled.programs.merged import merged_program
 from graphsplit.compiled.programs.padded import padded_program
@@ -18,7 +18,7 @@ from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
 from graphsplit.padding.symbols import NOT_IN_FULL_GRAPH, NOT_PADDING, UNTIL_THEN, unvouched
-from graphsplit.runtime.devices import graph_device, has_graphs
+from graphsplit.runtime.devices import NO_GRAPHS, graph_device, has_graphs
 from graphsplit.runtime.executor import Executor
 from graphsplit.runtime.full import FullGraphs
 from graphsplit.runtime.journal import Journal
@@ -61,6 +61,7 @@ class CompiledGraph:
     def run(self, *inputs: Any) -> Any:
         program = self._program
         inputs += program.constants
+        count_call()
         graphs = graphs_for_call(self._options)
         if program.needs_grad or not torch.is_grad_enabled():
             outputs = program.finish(inputs, self._execute(graphs, inputs))
@@ -73,9 +74,9 @@ class CompiledGraph:
 
     def _execute(self, graphs: str, inputs: Sequence[Any]) -> Sequence[Any]:
         program, runner = self._program, self._runner
-        progress.calls += 1
         instead = functools.partial(program.execute, Executor(), inputs)
         if runner is None or graphs == "none":
+            progress.obstacle = NO_GRAPHS
             return instead()
         if program.needs_grad:
             return runner.fall_back(GRADIENTS, instead, quietly=True)

@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any
 
 from graphsplit import _torch
-from graphsplit.base.counters import progress, totals
+from graphsplit.base.counters import count_call, progress, totals
 from graphsplit.compiled.calls import CompiledGraph
 from graphsplit.compiled.planning import Plan
 from graphsplit.compiled.programs.program import Program
@@ -35,7 +35,8 @@ def runnable(
     notices = _notices(plan, options)
 
     def unsplit(reason: Reason, headline: str, *inputs: Any) -> Any:
-        progress.calls += 1
+        count_call()
+        progress.obstacle = reason
         falls_back = graphs_for_call(options) != "none"
         totals.fallbacks += falls_back
         journal.fell_back(reason, headline, falls_back)

@@ -29,6 +29,8 @@ def explain(
     if not callable(model):
         raise GraphsplitError(f"explain needs a module or function, not {type(model).__name__}.")
     if engine := engine_of(model):
+        if engine.adapter and options is None and engine.is_adapted(args, kwargs):
+            return engine.adapter.explain(args, kwargs)
         model, options = engine.model, engine.given if options is None else options
     model, backend, its_options = _torch.uncompiled(model)
     if options is None and opaque.serves(backend):

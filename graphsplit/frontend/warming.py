@@ -11,20 +11,28 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from graphsplit.base.counters import progress
 from graphsplit.errors import GraphsplitError
-from graphsplit.frontend.wrapping import options_of
+from graphsplit.frontend.wrapping import engine_of, options_of
 
 # A size takes two calls, or a few more if its first one sets something up.
 _MAX_CALLS = 8
 _NO_FULL_COLLECTIONS = 2**30
 
 
-def warm_up(model: object, step: Callable[[int], Any], *, progress_bar: bool = True) -> None:
+def warm_up(
+    model: object, step: Callable[[int], Any] | None = None, *, progress_bar: bool = True
+) -> None:
     """Record each of `model`'s capture sizes, largest first, and then one token.
 
     `step(tokens)` must call the model once, as traffic will, but on scratch inputs. The calls are
-    real: of what they change, only the random generators are put back.
+    real: of what they change, only the random generators are put back. A transformers model needs
+    no `step`.
     """
-    found = options_of(model)
+    found, engine = options_of(model), engine_of(model)
+    if engine and engine.mode == "eager" and step is None:
+        return
+    adapter = engine.adapter if engine else None
+    if adapter and step is None:
+        step = adapter.warm_up_step
     if found is None or not callable(step):
         raise GraphsplitError(
             'warm_up needs a result of `graphsplit.wrap` or `torch.compile(backend="graphsplit")`, '
@@ -33,9 +41,10 @@ def warm_up(model: object, step: Callable[[int], Any], *, progress_bar: bool = T
     mode, options = found
     if mode == "eager":
         return
-    if not options.capture_sizes:
+    capture_sizes = adapter.warm_up_sizes if adapter else options.capture_sizes
+    if not capture_sizes:
         raise GraphsplitError('warm_up has no sizes to record. Set the "capture_sizes" option.')
-    sizes = sorted({1, *options.capture_sizes}, reverse=True)
+    sizes = sorted({1, *capture_sizes}, reverse=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(
         *columns,
@@ -47,10 +56,10 @@ def warm_up(model: object, step: Callable[[int], Any], *, progress_bar: bool = T
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with _warming_up(), bar, torch.random.fork_rng(devices):
         for size in bar.track(sizes, description="Recording"):
-            _settle(step, size)
+            _settle(step, size, checks_count=adapter is None)
         # Dynamo may have made a graph symbolic only when it met the second size.
         if mode == "compiled":
-            _settle(step, sizes[0])
+            _settle(step, sizes[0], checks_count=adapter is None)
 
 
 @contextmanager
@@ -67,7 +76,8 @@ def _warming_up() -> Iterator[None]:
         progress.warming_up, progress.learnt = False, None
 
 
-def _settle(step: Callable[[int], Any], size: int) -> None:
+def _settle(step: Callable[[int], Any], size: int, *, checks_count: bool) -> None:
+    """A step that generates, or that makes a batch, has calls of other token counts too."""
     for _ in range(_MAX_CALLS):
         trials, calls, progress.token_count = progress.trials, progress.calls, None
         step(size)
@@ -79,7 +89,7 @@ def _settle(step: Callable[[int], Any], size: int) -> None:
             )
         if progress.trials == trials:
             break
-    if progress.token_count not in (None, size):
+    if checks_count and progress.token_count not in (None, size):
         raise GraphsplitError(
             f"warming up, step({size}) made a call whose token count is {progress.token_count}. "
             'Have it pass that many tokens, and name their dim in the "token_dims" option.'

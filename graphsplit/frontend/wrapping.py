@@ -1,6 +1,9 @@
 """`wrap`: one unchanged model, run eagerly, compiled, or as graphs without a compiler."""
 
 import functools
+import importlib
+import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -14,7 +17,9 @@ from graphsplit.breakable.calls import Breakable
 from graphsplit.compiled import opaque
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.frontend.adapting import Adapter, Host
 from graphsplit.frontend.compiling import Compiled
+from graphsplit.frontend.tally import Tally
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.runtime import runner
 from graphsplit.runtime.recordings import Recordings
@@ -70,25 +75,50 @@ class Engine:
         self.wrapper_id = 0
         self._recordings: weakref.WeakSet[Recordings] = weakref.WeakSet()
         arguments = TokenArguments(model, self.options)
+        self._tally = Tally(self.options)
         self._run = model
         if mode == "breakable":
             self._run = Breakable(model, self.options, arguments)
         elif mode == "compiled":
             self._run = Compiled(model, given, arguments if self.options.capture_sizes else None)
+        self.adapter: Adapter | None = None
+        # Whoever names split points or token dims has placed the cuts.
+        if mode != "eager" and not (self.options.split_ops or self.options.token_dims):
+            self.adapter = _adapter_for(model, Host(mode, given, self.options, self._tally))
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         # Inside another model, this is part of that model's graphs.
         if self.mode == "eager" or torch.compiler.is_dynamo_compiling() or hazards.current_scope():
             return self.model(*args, **kwargs)
+        if self.is_adapted(args, kwargs):
+            return self.adapter.model(*args, **kwargs)  # type: ignore[union-attr]
         token = runner.in_use.set(self._recordings)
         try:
-            return self._run(*args, **kwargs)
+            return self._tally.count(self._run, args, kwargs)
         finally:
             runner.in_use.reset(token)
+
+    def is_adapted(self, args: Any, kwargs: Any) -> bool:
+        return self.adapter is not None and self.adapter.takes(args, kwargs)
 
     def drop_recordings(self) -> None:
         for recordings in list(self._recordings):
             recordings.drop()
+        if self.adapter is not None:
+            self.adapter.drop_recordings()
+
+
+def _adapter_for(model: object, host: Host) -> Adapter | None:
+    """The adapter is imported only for a model that is, or holds, one of transformers."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    inner = model.get_base_model() if _is_peft(model) else model  # type: ignore[attr-defined]
+    if not isinstance(inner, base):
+        return None
+    return importlib.import_module("graphsplit.transformers").adapt(model, inner, host)
+
+
+def _is_peft(model: object) -> bool:
+    return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
 
 
 def engine_of(model: object) -> Engine | None:
@@ -122,6 +152,12 @@ def _wrapper_class(original: Any) -> type:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.graphsplit_engine(args, kwargs)
 
+    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        adapter = self.graphsplit_engine.adapter
+        if adapter is not None and adapter.takes_generate(kwargs):
+            return adapter.model.generate(*args, **kwargs)
+        return original.generate(self, *args, **kwargs)
+
     def set_forward(self: Any, value: Any) -> None:
         self.graphsplit_engine.model.forward = value
 
@@ -139,6 +175,8 @@ def _wrapper_class(original: Any) -> type:
         "__reduce_ex__": reduce,
         "forward": property(lambda self: types.MethodType(forward, self), set_forward),
     }
+    if inspect.isfunction(getattr(original, "generate", None)):
+        members["generate"] = functools.wraps(original.generate)(generate)
     if hasattr(original, "get_compiled_call"):
         # Or else transformers' `generate` would put a compilation of its own around the call.
         members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__

@@ -23,7 +23,7 @@ from graphsplit.padding.symbols import MOVE_IT, Tokens, UnpaddableError
 from graphsplit.watching.intercepting import Interceptor
 
 PICKS_ROWS = "`index` may count from the end of the tokens.", "use `index_select`."
-_SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "end", "length"}
+_SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "end", "length", "indices"}
 _QUERIES = ("sym_", "is_", "size", "stride", "numel", "dim", "storage_offset", "_assert")
 
 
@@ -53,6 +53,20 @@ def _along_other_dims(call: _Call) -> bool:
     named = next((call.given[n] for n in ("dim", "dims", "dimension") if n in call.given), None)
     dims = [dim for dim in leaves(named) if dim is not None]
     return all(call.avoids(t, *(dims or range(t.dim()))) for t in tensors_in(call.given))
+
+
+def _joined(call: _Call) -> bool:
+    return len(tensors_in(call.given)) == 1 or _along_other_dims(call)
+
+
+def _split_at_indices(call: _Call) -> bool:
+    """Along a token dim, the first part must be all of it."""
+    dim = call.given["dim"]
+    if call.avoids(call.first, dim):
+        return not call.tokens.are_in(call.given.get("indices", call.given.get("sections")))
+    return "indices" in call.given and statically_known_true(
+        call.given["indices"][0] == call.first.shape[dim]
+    )
 
 
 def _regrouped(call: _Call) -> bool:
@@ -150,10 +164,12 @@ _NAMES: dict[Callable[[_Call], bool], str] = {
         transpose tril triu uniform unsqueeze where zero zeros zeros_like floor_divide
         exponential gelu silu""",
     _along_other_dims: """
-        _log_softmax _softmax all amax amin aminmax any argmax argmin argsort cat count_nonzero
+        _log_softmax _softmax all amax amin aminmax any argmax argmin argsort count_nonzero
         cummax cummin cumprod cumsum flip glu kthvalue linalg_vector_norm log_softmax logcumsumexp
         logsumexp max mean median min prod roll select select_scatter slice_scatter softmax sort
         split split_with_sizes std std_mean sum topk unbind unfold var var_mean""",
+    _joined: "cat",
+    _split_at_indices: "tensor_split",
     _regrouped: "_unsafe_view reshape view view_as_complex view_as_real",
     _sliced: "narrow slice",
     _multiplied: "addmm baddbmm bmm dot matmul mm mv",

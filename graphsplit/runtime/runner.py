@@ -122,6 +122,7 @@ class Runner:
         self, reason: Reason | None, instead: Instead, *, quietly: bool = False
     ) -> Sequence[Any]:
         if reason is not None:
+            progress.obstacle = reason
             self._journal.fell_back(reason, NOT_CAPTURING, 1)
         self.say_once(None if quietly else reason)
         before = totals.fallbacks
@@ -266,6 +267,7 @@ class Runner:
         self, function: Recordable, recording: Recording, pool: Pool, inputs: Sequence[Any]
     ) -> Sequence[Any]:
         self._new_shapes, self._unpromising = 0, None
+        progress.graph_calls += 1
         if self._borrower is not None:
             # An output of the last call is about to be overwritten.
             inputs = list(inputs)

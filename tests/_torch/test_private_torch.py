@@ -47,7 +47,8 @@ def test_no_other_module_touches_private_names():
         return name.startswith("_") and not name.endswith("__")
 
     found = []
-    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("_torch/*")):
+    exempt = {*PACKAGE.glob("_torch/*"), PACKAGE / "transformers" / "internals.py"}
+    for path in set(PACKAGE.rglob("*.py")) - exempt:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]

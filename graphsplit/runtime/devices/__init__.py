@@ -4,11 +4,18 @@ import functools
 
 import torch
 
+from graphsplit.errors import Reason
 from graphsplit.runtime.devices.cuda import CudaDevice
 from graphsplit.runtime.devices.interface import Device, Pool
 from graphsplit.runtime.devices.simulated import SimulatedDevice
 
-__all__ = ["Device", "Pool", "graph_device", "has_graphs"]
+__all__ = ["NO_GRAPHS", "Device", "Pool", "graph_device", "has_graphs"]
+
+NO_GRAPHS = Reason(
+    "the model is not on a CUDA device, and no other has graphs.",
+    'move it to a GPU. Without one, `simulate=True` shows how it would replay, and `graphs="none"` '
+    "asks for no graphs.",
+)
 
 
 def has_graphs(device: torch.device, simulate: bool) -> bool:

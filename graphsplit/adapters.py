@@ -1,0 +1,18 @@
+"""The names that `graphsplit.transformers` is written against, besides those of `graphsplit`."""
+
+from graphsplit._torch import attention_without_cudnn, is_hook_table, module_tables
+from graphsplit.errors import Reason, summary_of
+from graphsplit.frontend.adapting import Adapter, Host
+from graphsplit.reporting.report import Report, Uncaptured
+
+__all__ = [
+    "Adapter",
+    "Host",
+    "Reason",
+    "Report",
+    "Uncaptured",
+    "attention_without_cudnn",
+    "is_hook_table",
+    "module_tables",
+    "summary_of",
+]

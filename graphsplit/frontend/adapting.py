@@ -1,0 +1,86 @@
+"""An adapter runs the models of one library through wrappers of its own. This is the contract."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from graphsplit.base.counters import count_call, progress, totals
+from graphsplit.breakable.describing import describe
+from graphsplit.breakable.model import Model, ModelCall
+from graphsplit.declarations import registry
+from graphsplit.declarations.context import graphs_for_call
+from graphsplit.declarations.options import Options
+from graphsplit.errors import Reason, summary_of, warn_uncaptured
+from graphsplit.frontend.tally import Tally
+from graphsplit.padding.arguments import TokenArguments
+from graphsplit.reporting.report import Report
+from graphsplit.runtime.devices import has_graphs
+
+_OWN_OPS = "graphsplit::"
+
+
+class Adapter(Protocol):
+    @property
+    def model(self) -> Any:
+        """What the wrapper calls in place of the user's model."""
+
+    @property
+    def warm_up_sizes(self) -> Sequence[int]: ...
+
+    def takes(self, args: Any, kwargs: Any) -> bool:
+        """If not, the call runs as that of any other model."""
+
+    def takes_generate(self, kwargs: Any) -> bool: ...
+    def warm_up_step(self, tokens: int) -> None: ...
+    def explain(self, args: Any, kwargs: Any) -> Report: ...
+    def drop_recordings(self) -> None: ...
+
+
+class Host:
+    """What the wrapper that the user holds does for its adapter."""
+
+    def __init__(self, mode: str, given: Mapping[str, Any], parsed: Options, tally: Tally) -> None:
+        self.mode, self.options = mode, given
+        self.capture_sizes = parsed.capture_sizes
+        self.count = tally.count
+        """Makes one call that counts as the wrapper's."""
+        self._parsed = parsed
+        self._chosen = Options(graphs=given.get("graphs", ""))
+        self._said: set[Reason] = set()
+
+    def has_graphs(self, device: torch.device) -> bool:
+        return has_graphs(device, self._parsed.simulate)
+
+    def chosen_graphs(self) -> str | None:
+        """The kind of graphs that the user has asked for, by the option or by `use_graphs`."""
+        return graphs_for_call(self._chosen) or None
+
+    def fall_back(self, reason: Reason, *, quietly: bool = False) -> None:
+        """Note that this call runs uncaptured. The user hears of each reason once."""
+        count_call()
+        totals.fallbacks += self.chosen_graphs() != "none"
+        progress.obstacle = reason
+        if not quietly and reason not in self._said:
+            self._said.add(reason)
+            warn_uncaptured(reason)
+
+    def marks(self) -> Hashable:
+        """A value that changes when a split point is marked for every model."""
+        return registry.version
+
+    def users_split_points(self, model: Callable[..., Any], kwargs: Any) -> list[str]:
+        """The names of those that a call meets. With none marked, the call is not made."""
+        if all(target.name.startswith(_OWN_OPS) for target in registry.targets.values()):
+            return []
+        options = Options(passes=())
+        call = ModelCall(Model(model, options, TokenArguments(model, options)), (), kwargs)
+        unproven = set(registry.unproven)
+        try:
+            registry.unproven.clear()  # They may be meant for another model.
+            with torch.no_grad():
+                return [point.op for point in describe(call).split_points]
+        except Exception as error:  # A body may need the metadata of a real call.
+            return [f"for all that is known: a trial run raised {summary_of(error)}"]
+        finally:
+            registry.unproven |= unproven

@@ -1,0 +1,118 @@
+"""What a wrapper asks of the adapter: which calls it takes, warming up, and `explain`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+import graphsplit
+from graphsplit.adapters import Adapter, Host, Report, Uncaptured
+from graphsplit.transformers import internals
+from graphsplit.transformers.calls import CACHE_NAMES
+from graphsplit.transformers.misfit import MisfitError
+from graphsplit.transformers.stack import CAPTURE_SIZES, ExplainedError, Stack, reports
+from graphsplit.transformers.views import view_of
+
+_WARM_UP_TOKENS = 4
+_REPLACED_CALL = MisfitError(
+    "its `forward` has been replaced, as `torch.compile` and a `device_map` over several devices do.",
+    "wrap the model as it was loaded, on one device.",
+)
+
+
+def adapt(model: nn.Module, pretrained: Any, host: Host) -> Adapter | None:
+    """`pretrained` is `model`, or the one inside a `PeftModel`. None if it has no causal decoder."""
+    paths = {id(module): name for name, module in model.named_modules()}
+    candidates = pretrained.get_decoder(), pretrained.base_model
+    decoder = next((x for x in candidates if id(x) in paths and hasattr(x, "config")), pretrained)
+    is_causal = pretrained.can_generate() or any(
+        getattr(module, "is_causal", False) is True for module in decoder.modules()
+    )
+    path = paths[id(decoder)]
+    return _Adapter(model, pretrained, path.split(".") if path else [], host) if is_causal else None
+
+
+class _Adapter:
+    def __init__(self, model: nn.Module, pretrained: Any, path: list[str], host: Host) -> None:
+        self._model, self._pretrained, self._path, self._host = model, pretrained, path, host
+        self._chain: list[nn.Module] = []
+        self._follow()
+
+    def _follow(self) -> None:
+        """The user may have replaced a module on the way to the decoder."""
+        chain = [self._model]
+        for name in self._path:
+            chain.append(getattr(chain[-1], name))
+        if chain != self._chain:
+            self._stack = Stack(chain[-1], self._host)
+            self.model = view_of(self._model, self._path, self._stack)
+            self._chain = chain
+
+    def takes(self, args: Any, kwargs: Any) -> bool:
+        cache = _cache_among(args, kwargs)
+        if torch.is_grad_enabled():
+            return False
+        # Without a cache, much of the call is the encoder's work.
+        if cache is None and self._pretrained.config.is_encoder_decoder:
+            return False
+        return self._takes(can_run_whole=cache is None or cache.is_compileable)
+
+    def takes_generate(self, kwargs: Any) -> bool:
+        cache = _cache_among((), kwargs)
+        return self._takes(can_run_whole=cache is not None and cache.is_compileable)
+
+    def _takes(self, *, can_run_whole: bool) -> bool:
+        """A call whose shapes repeat can also be captured whole, as that of any other model."""
+        self._follow()
+        if any(map(internals.has_replaced_call, self._chain)):
+            if not can_run_whole:
+                self._host.fall_back(_REPLACED_CALL.reason)
+            return not can_run_whole
+        if not can_run_whole:
+            return True
+        return self._host.chosen_graphs() != "full" and self._stack.may_fit()
+
+    @property
+    def warm_up_sizes(self) -> Sequence[int]:
+        config = self._chain[-1].config
+        if self._pretrained.config.is_encoder_decoder:
+            return [1]
+        # A longer prompt could run past a table of positions.
+        longest = getattr(config, "max_position_embeddings", 2**31) - 2 * _WARM_UP_TOKENS
+        return [min(size, longest) for size in self._host.capture_sizes or CAPTURE_SIZES]
+
+    def warm_up_step(self, tokens: int) -> None:
+        """A prompt of so many tokens. For one token, the decode steps of a batch of one."""
+        pretrained = self._pretrained
+        if pretrained.main_input_name != "input_ids":
+            raise graphsplit.GraphsplitError(
+                f"warm_up cannot make up the `{pretrained.main_input_name}` of this model. Give it "
+                "a `step` that calls `generate`."
+            )
+        ids = torch.ones(1, max(tokens, 2), dtype=torch.long, device=pretrained.device)
+        given = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        count = _WARM_UP_TOKENS if tokens == 1 else 1
+        with torch.no_grad():
+            if pretrained.can_generate():
+                self.model.generate(**given, min_new_tokens=count, max_new_tokens=count)
+            else:
+                self.model(**given)
+
+    def explain(self, args: Any, kwargs: Any) -> Report:
+        token = reports.set(found := [])
+        try:
+            with suppress(ExplainedError):
+                self.model(*args, **kwargs)
+        finally:
+            reports.reset(token)
+        return found[0] if found else Report([Uncaptured(_REPLACED_CALL.reason.cause, None)], [], 0)
+
+    def drop_recordings(self) -> None:
+        self._stack.drop_recordings()
+
+
+def _cache_among(args: Any, kwargs: Any) -> Any:
+    given = [*args, *(kwargs.get(name) for name in CACHE_NAMES)]
+    return next((value for value in given if hasattr(value, "is_compileable")), None)

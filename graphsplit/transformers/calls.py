@@ -1,0 +1,153 @@
+"""One call of a decoder stack: its arguments by kind, and its tokens as one flat sequence."""
+
+import inspect
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, EncoderDecoderCache, StaticCache, cache_utils
+
+from graphsplit.transformers.misfit import MisfitError
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+TOKEN_DIMS = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": 1}
+_RANKS = {"input_ids": (2,), "inputs_embeds": (3,), "position_ids": (2, 3), "token_type_ids": (2,)}
+_OUTPUT_FLAGS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+@dataclass
+class Call:
+    tokens: dict[str, Tensor]
+    """The arguments with an entry for each token."""
+    batch: int
+    length: int
+    mask: Any
+    """[batch, positions]; or masks that the caller has prepared, alone or by layer type."""
+    cache: Any
+    encoder_states: Tensor | None = None
+    encoder_mask: Tensor | None = None
+    return_dict: bool = True
+    makes_cache: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.tokens.values())).device
+
+    @property
+    def own_cache(self) -> Any:
+        """That of the decoder's own tokens."""
+        return self.cache if self.encoder_states is None else self.cache.self_attention_cache
+
+    @property
+    def form(self) -> Hashable:
+        """Calls of one form take one path through the model."""
+        ranks = [(name, tensor.dim()) for name, tensor in self.tokens.items()]
+        return *ranks, self.cache is None, self.makes_cache, self.encoder_states is None
+
+    def slots(self) -> Tensor:
+        """Each token's place in the cache, [batch, length]."""
+        past = 0 if self.cache is None else self.cache.get_seq_length()
+        return (torch.arange(self.length, device=self.device) + past).expand(self.batch, -1)
+
+    def real_tokens(self) -> Tensor:
+        """False for the padding that recurrent layers must not see, [batch, length]."""
+        mask = self.mask.get("linear_attention") if isinstance(self.mask, dict) else self.mask
+        if mask is None or mask.dim() != 2 or self.length == 1:
+            return torch.ones(self.batch, self.length, dtype=torch.bool, device=self.device)
+        return mask[:, -self.length :].bool()
+
+    def flatten(self, name: str, tensor: Tensor) -> Tensor:
+        """[batch, length] becomes [1, batch * length], always with the same strides."""
+        if name == "inputs_embeds":
+            return tensor.contiguous().view(-1).view(1, -1, tensor.shape[-1]).detach()
+        outer = tensor.shape[:-2]
+        whole = tensor.expand(*outer, self.batch, self.length).contiguous()
+        return whole.view(-1).view(*outer, 1, -1).detach()
+
+
+class Arguments:
+    """Reads the calls of one decoder stack."""
+
+    def __init__(self, decoder: nn.Module) -> None:
+        self._config: Any = decoder.config
+        self._name = type(decoder).__name__
+        self.names = [*inspect.signature(decoder.forward).parameters]
+        self.cache_name = cache_name_of(decoder)
+
+    def parse(self, args: Any, kwargs: Any) -> Call:
+        """Raises MisfitError for any argument that would otherwise be lost."""
+        if self.cache_name is None:
+            raise MisfitError(f"{self._name} takes no `Cache`.")
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        given = {name: value for name, value in given.items() if value is not None}
+        for flag in _OUTPUT_FLAGS:
+            if given.pop(flag, False) or getattr(self._config, flag, False):
+                cause = f"`{flag}` collects results in Python, which a replay does not run."
+                raise MisfitError(cause, "leave it out where speed matters.", quietly=True)
+        tokens = {name: given.pop(name) for name in TOKEN_DIMS if name in given}
+        caches = [given.pop(name) for name in CACHE_NAMES if name in given]
+        use_cache = given.pop("use_cache", getattr(self._config, "use_cache", False))
+        call = Call(
+            tokens,
+            *_sizes_of(tokens),
+            mask=given.pop("attention_mask", None),
+            cache=caches[0] if caches else None,
+            encoder_states=given.pop("encoder_hidden_states", None),
+            encoder_mask=given.pop("encoder_attention_mask", None),
+            return_dict=given.pop("return_dict", self._config.return_dict),
+        )
+        for name in given:
+            raise MisfitError(
+                f"{self._name} is given `{name}`, and it is not known what that does to a batch.",
+                "leave it out, if the model does not need it.",
+            )
+        if caches and not use_cache:
+            cause = "models differ on what a cache means under `use_cache=False`."
+            raise MisfitError(cause, "pass `use_cache=True`, or no cache.")
+        if call.encoder_states is not None and type(call.cache) is not EncoderDecoderCache:
+            cause = "cross-attention has no cache to keep the encoder's keys in."
+            raise MisfitError(cause, "pass an `EncoderDecoderCache`.", quietly=True)
+        if use_cache and not caches:
+            call.cache, call.makes_cache = self.new_cache(), True
+        if call.cache is not None:
+            _check_cache(call.own_cache)
+        return call
+
+    def new_cache(self) -> Any:
+        return DynamicCache(config=self._config)
+
+
+def cache_name_of(module: nn.Module) -> str | None:
+    """What its `forward` calls the cache, which has changed between releases."""
+    parameters = inspect.signature(module.forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def _sizes_of(tokens: dict[str, Any]) -> tuple[int, int]:
+    """What is wrong with these arguments is for the model to say, in its own words."""
+    main = [tokens[name] for name in ("input_ids", "inputs_embeds") if name in tokens]
+    are_tensors = all(isinstance(t, Tensor) and t.dim() in _RANKS[n] for n, t in tokens.items())
+    if len(main) == 1 and are_tensors and main[0].numel():
+        batch, length = main[0].shape[:2]
+        others = (tensor.shape[-2:] for tensor in tokens.values() if tensor is not main[0])
+        if all(shape in ((batch, length), (1, length)) for shape in others):
+            return batch, length
+    cause = "its tokens are not given as tensors of [batch, length]."
+    raise MisfitError(cause, "give them that shape.", quietly=True)
+
+
+def _check_cache(cache: Any) -> None:
+    """Any other might keep the tensors that it is given, or read arguments that it does not get."""
+    name = type(cache).__name__
+    if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
+        name = f"offloaded {name}" if getattr(cache, "offloading", False) else name
+        fix = "leave the cache to `generate`, or pass a plain `DynamicCache` or `StaticCache`."
+        raise MisfitError(f"it is not known what its {name} keeps and reads.", fix)
+    for layer in cache.layers:
+        if type(layer).__module__ != cache_utils.__name__:
+            raise MisfitError(f"its cache has a layer of its own, a {type(layer).__name__}.")
+        if getattr(layer, "record_past", False) and hasattr(layer, "conv_states"):
+            cause = "its cache keeps past recurrent states, for assisted generation."
+            raise MisfitError(cause, "generate without an assistant.")

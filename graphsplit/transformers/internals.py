@@ -1,0 +1,65 @@
+"""Every private name of transformers and of `nn.Module` that the adapter depends on."""
+
+import copy
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def experts_name(config: Any) -> str:
+    return config._experts_implementation or "eager"
+
+
+def config_with(config: Any, name: str) -> Any:
+    """A copy that selects this attention and experts implementation. Sub-configs stay as they are."""
+    copied = copy.copy(config)
+    vars(copied).update({_ATTENTION: name, _EXPERTS: name})
+    return copied
+
+
+def differ_in_experts_only(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Of two configs' attributes. Before 5.27, `generate` switches that setting to and fro."""
+    return first | {_EXPERTS: None} == second | {_EXPERTS: None}
+
+
+def names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code.co_names if code else ()
+
+
+def selects_attention(module: nn.Module) -> bool:
+    return "_attn_implementation" in names_in_forward(module)
+
+
+def is_split_over_ranks(experts: nn.Module) -> bool:
+    return getattr(experts, "_is_expert_parallel", False)
+
+
+def activate(experts: Any, projected: Tensor) -> Tensor:
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def normalise(experts: Any, results: Tensor, choices: Tensor) -> Tensor:
+    if getattr(experts, "has_post_expert_norm", False):
+        return experts._apply_post_expert_norm(results, choices)
+    return results
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def set_children(module: nn.Module, children: dict[str, Any]) -> None:
+    vars(module)["_modules"] = children
+
+
+def has_replaced_call(module: nn.Module) -> bool:
+    """As `module.compile()` and accelerate's hooks do it. The replacement is bound to `module`."""
+    return "forward" in vars(module) or module._compiled_call_impl is not None

@@ -1,0 +1,75 @@
+"""What the kernels compute, in plain torch. Neither waits for the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Span(NamedTuple):
+    """Which slots of a KV buffer hold tokens. All of it is on the device."""
+
+    position: Tensor
+    """The position of the newest token, 0-d."""
+    first: Tensor
+    """The position of the token in slot 0, 0-d."""
+    is_real: Tensor
+    """[batch, positions], False for the padding of a batch."""
+    counters: Tensor
+    """At least batch * KV heads int32 zeros, which the kernel uses and leaves as zeros."""
+
+
+def decode_attention(
+    query: Tensor,
+    new: tuple[Tensor, Tensor] | None,
+    keys: Tensor,
+    values: Tensor,
+    span: Span,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Store each row's `new` key and value, and attend to the last `window` tokens.
+
+    query: [batch, heads, key width]; new: [batch, KV heads, width] twice;
+    keys, values: [batch, KV heads, slots, width]; sinks: [heads]; bias: [heads, slots].
+    The result is [batch, heads, value width].
+    """
+    batch, kv_heads, slots, _ = keys.shape
+    if new is not None:
+        slot = (span.position - span.first).view(1).long()
+        keys.index_copy_(2, slot, new[0].unsqueeze(2))
+        values.index_copy_(2, slot, new[1].unsqueeze(2))
+    positions = span.first + torch.arange(slots, device=keys.device)
+    is_seen = positions <= span.position
+    if window is not None:
+        is_seen &= positions > span.position - window
+    is_seen = is_seen & span.is_real.index_select(1, positions.minimum(span.position))
+
+    grouped = query.unflatten(1, (kv_heads, -1)).float()
+    scores = (grouped @ keys.float().mT).flatten(1, 2) * scale
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    if bias is not None:
+        scores = scores + bias
+    scores = scores.where(is_seen[:, None], -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().expand(batch, -1)[..., None]], -1)
+    # The other slots may hold NaN, and a row of padding alone has NaN for weights.
+    weights = scores.softmax(-1)[..., :slots].where(is_seen[:, None], 0)
+    seen_values = values.float().where(is_seen[:, None, :, None], 0)
+    return (weights.unflatten(1, (kv_heads, -1)) @ seen_values).flatten(1, 2).to(query.dtype)
+
+
+def expert_linear(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+    """Multiply each of a token's rows by the weight of the expert that it has chosen.
+
+    x: [tokens, top-k, in]; weight: [experts, out, in]; choices: [tokens, top-k].
+    The result is [tokens, top-k, out].
+    """
+    result = x.new_zeros(*choices.shape, weight.shape[1])
+    for expert, its_weight in enumerate(weight):
+        result = (x @ its_weight.T).where((choices == expert)[..., None], result)
+    return result.contiguous()

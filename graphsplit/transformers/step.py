@@ -1,0 +1,124 @@
+"""A piecewise call: between its graphs, transformers' own cache, masks and attention run."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import masking_utils
+
+from graphsplit.adapters import attention_without_cudnn
+from graphsplit.transformers.calls import Call, cache_name_of
+from graphsplit.transformers.sites import BIDIRECTIONAL, AttentionSite, MixerSite, Site
+
+
+class _WithoutCudnn(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.scaled_dot_product_attention:
+            function = attention_without_cudnn
+        return function(*args, **kwargs or {})
+
+
+def avoiding_cudnn(device: torch.device) -> AbstractContextManager[Any]:
+    """Unlike torch's `sdpa_kernel`, this holds for one thread, and changes no setting."""
+    is_possible = device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
+    return _WithoutCudnn() if is_possible else nullcontext()
+
+
+class Step:
+    def __init__(self, call: Call, sites: Mapping[int, Site], config: Any, like: Tensor) -> None:
+        """`like` has the model's dtype. Masks are made now, before the cache has grown."""
+        self.batch, self.length, self.sites = call.batch, call.length, sites
+        self.own_cache = call.own_cache
+        self.positions = call.tokens.get("position_ids")
+        self._call, self._config = call, config
+        self._embeds = like.new_empty(call.batch, call.length, 0)
+        self._backends = avoiding_cudnn(call.device)
+        attention = [site for site in sites.values() if isinstance(site, AttentionSite)]
+        self._masks = {kind: self._mask(kind) for kind in {site.mask for site in attention}}
+        self._shared: dict[int, Any] = {site.layer: None for site in attention if not site.updates}
+        self._biases: dict[Any, Tensor] = {}
+        if any(site.bias_from for site in attention):
+            self._past = call.cache.get_seq_length() + 0 if call.cache is not None else 0
+        if any(isinstance(site, MixerSite) for site in sites.values()):
+            self.recurrent_mask = self._mask("linear_attention")
+        for site in attention:
+            if site.is_cross and not call.cache.is_updated.get(site.layer):
+                self._project_encoder_states(site.module, like)
+
+    def _project_encoder_states(self, module: Any, like: Tensor) -> None:
+        """They have any length, so no graph can. The module caches them when it attends."""
+        call = self._call
+        query = like.new_zeros(call.batch, 1, self._config.hidden_size)
+        given = {"key_value_states": call.encoder_states, str(cache_name_of(module)): call.cache}
+        with self._backends:
+            module.forward(query, **given)
+
+    def _mask(self, kind: str | None) -> Any:
+        call, config, embeds = self._call, self._config, self._embeds
+        if kind is None:
+            return None
+        if kind == BIDIRECTIONAL:
+            create = masking_utils.create_bidirectional_mask
+            return create(config, embeds, call.encoder_mask, call.encoder_states)
+        if isinstance(call.mask, dict):
+            return call.mask[kind]
+        create = masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING[kind]
+        return create(config, embeds, call.mask, call.own_cache, position_ids=self._text_positions)
+
+    @property
+    def _text_positions(self) -> Tensor | None:
+        """Multimodal RoPE adds three rows of positions to those of the text."""
+        positions = self.positions
+        return positions[0] if positions is not None and positions.dim() == 3 else positions
+
+    def attend(
+        self, number: int, query: Tensor, new: tuple[Tensor, Tensor] | None, sinks: Tensor | None
+    ) -> Tensor:
+        """Tensors are [batch, length, heads, width]."""
+        site: Any = self.sites[number]
+        keys, values = self._keys_and_values(site, new)
+        return self.call_attention(site, query.transpose(1, 2), keys, values, sinks)
+
+    def _keys_and_values(self, site: AttentionSite, new: Any) -> tuple[Tensor, Tensor]:
+        if site.is_cross:
+            layer = self._call.cache.cross_attention_cache.layers[site.layer]
+            return layer.keys, layer.values
+        both = new[0].transpose(1, 2), new[1].transpose(1, 2)
+        if self.own_cache is None:
+            return both
+        if not site.updates:
+            return self._shared[site.layer]
+        both = self.own_cache.update(*both, site.layer)
+        if site.layer in self._shared:
+            self._shared[site.layer] = both
+        return both
+
+    def call_attention(
+        self, site: AttentionSite, query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        given = dict(site.constants)
+        if site.takes_positions:
+            given["position_ids"] = self._text_positions
+        if sinks is not None:
+            given["s_aux"] = sinks
+        if site.has_zero_bias:
+            given["position_bias"] = query.new_zeros(1, *query.shape[1:3], keys.shape[2])
+        elif site.bias_from is not None:
+            given["position_bias"] = self.bias(site, keys.shape[2])
+        with self._backends:
+            return site.function(site.module, query, keys, values, self._masks[site.mask], **given)[
+                0
+            ]
+
+    def bias(self, site: AttentionSite, keys: int) -> Tensor:
+        if (source := site.bias_from) not in self._biases:
+            self._biases[source] = source.compute_bias(
+                self.length, keys, device=self._call.device, past_seen_tokens=self._past
+            )
+        return self._biases[source]
