@@ -121,7 +121,7 @@ def _chosen_jobs(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
-    parser.add_argument("--jobs", nargs="+", metavar="NAME", help="only these architectures")
+    parser.add_argument("--jobs", nargs="+", metavar="NAME", help="only these rows of a section")
     parser.add_argument("--dry-run", action="store_true", help="on the CPU; times mean nothing")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, help="draw `modes` and `qwen4exp` in this file")
@@ -134,7 +134,7 @@ def main() -> None:
     setup = f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}"
     if arguments.dry_run:
         setup = f"A dry run, whose times mean nothing: {setup}"
-    if results.keys() & {"llama", "architectures"}:
+    if results.keys() & {"llama", "generate", "hybrid", "architectures"}:
         setup += f", transformers {version('transformers')}"
     if arguments.json:
         arguments.json.write_text(json.dumps({"setup": setup, **results}, indent=2))

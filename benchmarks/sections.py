@@ -14,6 +14,7 @@ from benchmarks import (
     drafts,
     fp8,
     gdn,
+    generation,
     indexer,
     modes,
     qwen,
@@ -182,6 +183,24 @@ SECTIONS = {
         _figures("traffic"),
     ),
     "llama": Section({"Llama 1B, tokens=1": (cases.llama_steps,)}, _step_tables),
+    "generate": Section(
+        {
+            f"{name}, {contender}": (generation.measure, name, contender)
+            for name in generation.MODELS
+            for contender in generation.CONTENDERS
+        },
+        generation.tables,
+        generation.targets,
+        has_dry_run=True,
+        has_separate_jobs=True,
+    ),
+    "hybrid": Section(
+        {"Qwen3-Next": (generation.measure_hybrid,)},
+        lambda results: _figures("first token of Qwen3-Next", ".3g")(results["Qwen3-Next"]),
+        lambda results: generation.hybrid_targets(results["Qwen3-Next"]),
+        is_solitary=True,
+        has_dry_run=True,
+    ),
     "architectures": Section(
         {name: (architectures.measure, name) for name in zoo.ARCHITECTURES},
         architectures.tables,

@@ -22,7 +22,7 @@ from graphsplit.transformers.storage import Storage
 
 # Small counts are bound by launches, so padding them is free. From 512 on it adds a quarter at most.
 CAPTURE_SIZES = (
-    *(2, 4, 8, 16, 32, 64, 128, 256, 384, 512),
+    *(8, 64, 128, 256, 384, 512),
     *(power * quarters // 4 for power in (512, 1024, 2048, 4096) for quarters in (5, 6, 7, 8)),
 )
 _OPS = {

@@ -1,0 +1,191 @@
+"""Whole `generate` calls of transformers' models, on prompts of new lengths.
+
+Stock and eager are at their best. Stock is `cache_implementation="static"`, which compiles with
+`reduce-overhead`, and Inductor's `coordinate_descent_tuning`. Both have cuDNN attention switched
+off, since it plans anew for each length. `graphsplit.wrap` gets default options and settings.
+"""
+
+import functools
+import os
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from rich.table import Table
+from torch import Tensor
+
+import graphsplit
+from benchmarks import cases
+from benchmarks.cases import Alone, Target
+
+_DENSE = {"tie_word_embeddings": True, "num_key_value_heads": 8}
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Llama 3.2 1B": (
+        "LlamaConfig",
+        _DENSE
+        | {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192}
+        | {"num_hidden_layers": 16, "num_attention_heads": 32, "head_dim": 64},
+    ),
+    "Qwen3 0.6B": (
+        "Qwen3Config",
+        _DENSE
+        | {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072}
+        | {"num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128},
+    ),
+}
+CONTENDERS = ("eager", "stock", "compiled", "breakable")
+BATCHES, NEW_TOKENS = (1, 8), 65
+# The longest comes first, so that stock's cache has its final size from the start.
+FIRST_PROMPTS, PROMPTS = (777, 23), (41, 97, 150, 233, 310, 390, 530, 700)
+SHORT_PROMPT = 400
+
+# Qwen3NextConfig's defaults are the sizes of Qwen3-Next-80B-A3B. One card holds 12 of its layers.
+HYBRID_LAYERS = 12
+# What SGLang reports for its piecewise graphs, by the length of the prompt.
+HYBRID_SPEEDUPS = {1024: 1.46, 2048: 1.48, 4096: 1.21}
+_DRY = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+_DRY_HYBRID = _DRY | {"num_hidden_layers": 4, "num_experts": 16, "linear_num_value_heads": 16}
+
+
+def _random_model(config_class: str, settings: dict[str, Any], dry_run: bool) -> Any:
+    torch.manual_seed(0)
+    config = getattr(transformers, config_class)(**settings, eos_token_id=None, pad_token_id=0)
+    with torch.device("cpu" if dry_run else "cuda"):
+        dtype = torch.float32 if dry_run else torch.bfloat16
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def _prompt(model: Any, batch: int, length: int) -> dict[str, Tensor]:
+    """The rows of a batch have from half of `length` to all of it, and are padded on the left."""
+    lengths = length - torch.arange(batch) * length // (2 * batch)
+    mask = (torch.arange(length, 0, -1) <= lengths[:, None]).long()
+    ids = torch.randint(1, model.config.vocab_size, mask.shape) * mask
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
+
+
+def _milliseconds(generate: Callable[..., Any], prompt: dict[str, Tensor], tokens: int) -> float:
+    return 1000 * cases.seconds(lambda: generate(**prompt, max_new_tokens=tokens))
+
+
+def _error(model: Any, generate: Callable[..., Any], prompt: dict[str, Tensor]) -> float:
+    """Of each step's logits, against one eager pass over the tokens that were generated."""
+    got = generate(**prompt, max_new_tokens=8, output_logits=True, return_dict_in_generate=True)
+    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 7), value=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 8}
+    wanted = model(got.sequences[:, :-1], **given).logits
+    return cases.relative_error(torch.stack(got.logits, 1), wanted)
+
+
+def measure(alone: Alone, name: str, contender: str, dry_run: bool = False) -> dict[str, Any]:
+    config_class, settings = MODELS[name]
+    model = _random_model(config_class, settings | _DRY if dry_run else settings, dry_run)
+    generate = model.generate
+    os.environ.pop("TORCHINDUCTOR_COMPILE_THREADS", None)  # It compiles alone.
+    if contender in ("eager", "stock"):
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    else:
+        generate = graphsplit.wrap(model, contender, simulate=dry_run).generate
+    if contender == "stock":
+        from torch._inductor import config
+
+        config.coordinate_descent_tuning = True
+        generate = functools.partial(generate, cache_implementation="static")
+    tokens = 12 if dry_run else NEW_TOKENS
+    with alone():
+        # What any first call of a process pays, such as loading cuBLAS, is nobody's warm-up.
+        model.generate(**_prompt(model, 1, 9), max_new_tokens=2)
+        return {str(n): _requests(model, generate, n, tokens, contender) for n in BATCHES}
+
+
+def _requests(
+    model: Any, generate: Callable[..., Any], batch: int, tokens: int, contender: str
+) -> dict[str, float]:
+    def times(lengths: Sequence[int], longer: int, tokens: int) -> list[float]:
+        return [_milliseconds(generate, _prompt(model, batch, n + longer), tokens) for n in lengths]
+
+    row = {"warm-up s": sum(times(FIRST_PROMPTS, 0, tokens)) / 1000}
+    if contender != "eager":
+        before, early = graphsplit.stats(), times(PROMPTS, 0, tokens)
+        after = graphsplit.stats()
+        row["early ms a token"] = statistics.mean(early) / tokens
+        if after.calls > before.calls:
+            row["replayed"] = (after.replays - before.replays) / (after.calls - before.calls)
+            row["compiles"] = after.compiles - before.compiles
+        times(PROMPTS, 1, 2)
+    row["ms a token"] = statistics.mean(times(PROMPTS, 2, tokens)) / tokens
+    short = [length for length in PROMPTS if length < SHORT_PROMPT]
+    passes = [times(short, longer, 1) for longer in range(3, 8)]
+    firsts = [*map(statistics.median, zip(*passes, strict=True))]
+    row["first token ms"], row["longest first token ms"] = statistics.mean(firsts), firsts[-1]
+    row["error"] = _error(model, generate, _prompt(model, batch, 250))
+    if not row["error"] < cases.MAX_RELATIVE_ERROR:
+        raise RuntimeError(f"{contender} differs from eager: {row}")
+    return row
+
+
+def tables(results: dict[str, Any]) -> Iterator[Table]:
+    columns = [*dict.fromkeys(c for job in results.values() for row in job.values() for c in row)]
+    table = Table("generate", "batch", *columns)
+    for job, rows in results.items():
+        for batch, row in rows.items():
+            table.add_row(job, batch, *(f"{row[c]:.3g}" if c in row else "" for c in columns))
+    yield table
+
+
+def targets(results: dict[str, Any]) -> Iterator[Target]:
+    comparisons = [
+        ("compiled", "stock", "ms a token", 1),
+        ("breakable", "eager", "ms a token", 0.25),
+        *((mode, "eager", "first token ms", 0.6) for mode in CONTENDERS[2:]),
+        *((mode, "eager", "longest first token ms", 0.6) for mode in CONTENDERS[2:]),
+        ("compiled", "stock", "warm-up s", 1),
+    ]
+    for job, rows in results.items():
+        name, _, contender = job.rpartition(", ")
+        for batch, row in rows.items():
+            title = f"{job}, batch {batch}:"
+            if "replayed" in row:
+                yield f"{title} replays over calls", row["replayed"], "at least", 0.9
+                yield f"{title} compiles", row["compiles"], "at most", 0
+            if contender == "breakable":
+                yield f"{title} speed of warm-up, over 5 s", row["warm-up s"] / 5, "at most", 1
+            for ours, peer, column, bound in comparisons:
+                if ours == contender and (theirs := results.get(f"{name}, {peer}")):
+                    ratio = row[column] / theirs[batch][column]
+                    yield f"{title} speed, {column} over {peer}'s", ratio, "at most", bound
+
+
+def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
+    """The first token of Qwen3-Next. Every contender runs flash-linear-attention's delta rule."""
+    if not dry_run:
+        import fla  # noqa: F401
+    settings = _DRY_HYBRID if dry_run else {"num_hidden_layers": HYBRID_LAYERS}
+    model = _random_model("Qwen3NextConfig", settings, dry_run)
+    fast = {mode: graphsplit.wrap(model, mode, simulate=dry_run) for mode in CONTENDERS[2:]}
+    contenders = {"eager": model} | fast
+    rows = {}
+    with alone():
+        for length in sorted(HYBRID_SPEEDUPS, reverse=True):
+            prompt = _prompt(model, 1, length // 64 if dry_run else length)
+            given = prompt | {"max_new_tokens": 1, "output_logits": True}
+            given |= {"return_dict_in_generate": True}
+            times: dict[str, list[float]] = {name: [] for name in contenders}
+            for _ in range(4 if dry_run else 15):
+                for name, contender in contenders.items():
+                    times[name].append(_milliseconds(contender.generate, prompt, 1))
+            wanted = model.generate(**given).logits[0]
+            errors = [cases.relative_error(x.generate(**given).logits[0], wanted) for x in fast.values()]
+            row = {f"{name} ms": statistics.median(each[3:]) for name, each in times.items()}
+            rows[str(length)] = row | {"error": torch.tensor(errors).max().item()}
+    return rows
+
+
+def hybrid_targets(rows: dict[str, Any]) -> Iterator[Target]:
+    for length, bound in HYBRID_SPEEDUPS.items():
+        row = rows[str(length)]
+        speedup = row["eager ms"] / row["compiled ms"]
+        yield f"Qwen3-Next, {length} tokens: speed over eager's", speedup, "at least", bound
+        yield f"Qwen3-Next, {length} tokens: error", row["error"], "at most", 0.1
