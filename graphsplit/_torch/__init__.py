@@ -17,7 +17,7 @@ with releases.reporting_missing_names():
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from graphsplit._torch import frames, inductor
-    from graphsplit._torch.attention import attention_without_cudnn
+    from graphsplit._torch.attention import attention_without_cudnn, left_padded_attention
     from graphsplit._torch.cuda import (
         allocating_in_pool,
         current_stream_id,

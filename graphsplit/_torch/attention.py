@@ -39,6 +39,31 @@ def attention_without_cudnn(
     )
 
 
+def left_padded_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: tuple[Tensor, Tensor],
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    """Causal flash attention on [batch, length, heads, width], with no mask and no repeated KV head.
+
+    Each row is two sequences: its padding, which attends to nothing and gets zeros, and its tokens.
+    `bounds` has where each of those starts in the flat batch, then the end; and its number of keys.
+    """
+    (starts, keys), length = bounds, query.shape[1]
+    flat = (x.flatten(0, 1) for x in (query, key, value))
+    result = torch.ops.aten._flash_attention_forward.default(
+        *(*flat, starts, starts, length, length, 0.0, True, False),
+        scale=scale,
+        window_size_left=window and window - 1,
+        window_size_right=window and 0,
+        seqused_k=keys,
+    )[0]
+    return result.view(query.shape)
+
+
 def _as_bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
     """The memory-efficient kernel adds its mask to the scores, and needs its rows aligned."""
     bias = query.new_zeros(*mask.shape[:-1], keys + -keys % _ALIGNMENT)[..., :keys]

@@ -1,6 +1,7 @@
 """Notice on every call, and quickly, that a module's weights, children or settings have changed."""
 
 from collections.abc import Hashable
+from itertools import compress
 from operator import getitem, is_not
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -80,14 +81,24 @@ class Snapshot:
             weights: list[Any] = list(map(getitem, *self._tensor_places))
         except LookupError:
             return None
-        if not self._have_same_layouts(*weights):
+        if not self._have_same_layouts(*self._distinct(weights)):
             if not all(isinstance(w, Tensor) and is_ordinary(w) for w in weights):
                 return weights if not self.is_ordinary else None
             self._note_layouts(weights)
         return weights
 
+    def _distinct(self, weights: list[Tensor]) -> list[Tensor]:
+        """torch's check fails for a tensor that it is given twice, as tied weights would be."""
+        if self._ties and all(weights[index] is weights[first] for index, first in self._ties):
+            return [*compress(weights, self._is_first)]
+        return weights
+
     def _note_layouts(self, weights: list[Tensor]) -> None:
         self.accelerator = accelerator_of(weights)
         checked = weights if self.is_ordinary else []
-        self._have_same_layouts = _torch.layout_check(checked)
+        firsts: dict[int, int] = {}
+        places = [firsts.setdefault(id(weight), index) for index, weight in enumerate(checked)]
+        self._is_first = [first == index for index, first in enumerate(places)]
+        self._ties = [(index, first) for index, first in enumerate(places) if first != index]
+        self._have_same_layouts = _torch.layout_check(self._distinct(checked))
         self.key = _ModuleKey.of((self._structure, tuple(map(layout_of, checked))))

@@ -78,7 +78,8 @@ class Host:
         unproven = set(registry.unproven)
         try:
             registry.unproven.clear()  # They may be meant for another model.
-            with torch.no_grad():
+            devices = [call.device] if call.device.type == "cuda" else []
+            with torch.no_grad(), torch.random.fork_rng(devices):
                 return [point.op for point in describe(call).split_points]
         except Exception as error:  # A body may need the metadata of a real call.
             return [f"for all that is known: a trial run raised {summary_of(error)}"]

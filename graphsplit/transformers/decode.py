@@ -41,7 +41,7 @@ class Attention:
 class Decode(nn.Module):
     """As a module, it is checked from a flat list on each call, and its tensors are bound."""
 
-    length = 1
+    length, takes_shortcuts = 1, True
     recurrent_mask = positions = None
 
     def __init__(self, batch: int, sites: dict[int, Any], own_cache: Any) -> None:

@@ -1,4 +1,4 @@
-"""Every private name of transformers and of `nn.Module` that the adapter depends on."""
+"""The private names of transformers and `nn.Module` that the adapter reads, outside `generation`."""
 
 import copy
 import inspect

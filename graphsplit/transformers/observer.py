@@ -60,7 +60,13 @@ class Observer:
         if bias_from is not None or has_zero_bias:
             del given["position_bias"]
         takes_positions = given.pop("position_ids", None) is not None
-        given.pop("s_aux", None)
+        extras = given.pop("s_aux", None), given.get("softcap"), bias
+        is_plain = (
+            internals.attention_name(module.config) == "sdpa"
+            and not is_cross
+            and all(extra is None for extra in extras)
+            and key.shape[-1] == value.shape[-1] in range(8, 257, 8)
+        )
         updates = layer in self._unread
         self._unread.discard(layer)
         site = AttentionSite(
@@ -74,6 +80,7 @@ class Observer:
             takes_positions,
             bias_from,
             has_zero_bias,
+            is_plain,
         )
         self._add(stand_in, site)
 

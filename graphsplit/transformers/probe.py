@@ -38,7 +38,8 @@ class Fit:
     reads_length: bool
     output_class: Any = None
     cache_key: str | None = None
-    has_full_decode: bool = False
+    suits_kernels: bool = False
+    """Our kernels compute what its attention does, so a decode step can be one graph."""
 
     def flat_arguments(self, call: Call) -> dict[str, Any]:
         tensors = dict(call.tokens)
@@ -135,7 +136,7 @@ class _Probe:
         agrees = self._compare(fit, replace(call, cache=ours), self._own_output(call))
         # Positions have a new address on each call.
         mixers = [site for site in fit.sites.values() if isinstance(site, MixerSite)]
-        return replace(fit, has_full_decode=agrees and not any(m.takes_positions for m in mixers))
+        return replace(fit, suits_kernels=agrees and not any(m.takes_positions for m in mixers))
 
     def _find_sites(self, call: Call) -> Fit:
         """This run gets every argument that any model might need, and its ops do nothing."""
@@ -160,7 +161,7 @@ class _Probe:
 
     def _compare(self, fit: Fit, call: Call, output: Any) -> bool:
         """Returns whether the decode kernel agrees too."""
-        step = _CheckedStep(call, fit.sites, self._decoder.config, self._shadow.weight)
+        step = _CheckedStep(call, fit.sites, self._decoder.config, self._shadow.weight, False)
         ours, observer = self._observe(fit.flat_arguments(call), step)
         for module, our_sum, own_sum in observer.experts:
             if not _are_close(our_sum, own_sum, 8):

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from graphsplit.transformers import kernels
+
 CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")
 """What a gated delta net calls without a cache, in newer and in older releases."""
 CHUNKED_RULE, RECURRENT_RULE = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
@@ -27,6 +29,9 @@ def convolve(
         return update(x, layer.conv_states[0], weight, bias, activation=activation).mT
     if cache is not None:
         x = cache.update_conv_state(x, site.layer, conv_kernel_size=weight.shape[-1])
+    if step.takes_shortcuts and activation in (None, "silu", "swish") and kernels.run_on(x.device):
+        kernel = kernels.for_device("causal_conv1d", x.device)
+        return kernel(x.mT, weight, bias, step.length, activation is not None)
     convolved = site.functions.causal_conv1d_fn(x, weight, bias, activation=activation)
     return convolved[..., -step.length :].mT
 

@@ -54,7 +54,9 @@ class Shadow:
     def __init__(self, decoder: Any, arguments: Arguments, *, replaces_experts: bool) -> None:
         self.originals: list[Any] = []
         """By the number of its site, each of the user's modules that has a stand-in."""
-        self.weight = next(decoder.parameters())
+        owner, _, name = next(decoder.named_parameters())[0].rpartition(".")
+        self._weight_place: tuple[Any, str] = decoder.get_submodule(owner), name
+        self._attention = internals.attention_name(decoder.config)
         self._decoder, self._replaces_experts = decoder, replaces_experts
         self._layers = arguments.new_cache().layers
         self._configs: dict[int, Any] = {}
@@ -67,8 +69,13 @@ class Shadow:
         self._hook_tables: dict[str, Any] = {}
 
     def _current_settings(self) -> tuple[Any, ...]:
-        weight, name = next(self._decoder.parameters()), internals.attention_name(self._decoder.config)
-        return weight.device, weight.dtype, ALL_ATTENTION_FUNCTIONS.get(name)
+        weight = self.weight
+        return weight.device, weight.dtype, ALL_ATTENTION_FUNCTIONS.get(self._attention)
+
+    @property
+    def weight(self) -> Tensor:
+        """One that has the model's device and dtype."""
+        return getattr(*self._weight_place)
 
     def is_current(self) -> bool:
         """Whether all that was copied is unchanged. The library watches what is shared."""

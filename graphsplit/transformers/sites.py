@@ -27,6 +27,8 @@ class AttentionSite:
     bias_from: Any
     """The module whose `compute_bias` gives its relative position bias."""
     has_zero_bias: bool
+    is_plain: bool
+    """It is torch's causal attention with nothing added, at a head size that flash attention takes."""
 
 
 @dataclass(frozen=True)

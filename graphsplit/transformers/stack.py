@@ -147,9 +147,10 @@ class Stack:
         lease = None
         is_cast = torch.is_autocast_enabled(call.device.type)  # Keys and queries may then differ.
         wants_full = graphs in (None, "full") and host.has_graphs(call.device) and found is None
-        if wants_full and fit.has_full_decode and not is_cast:
+        if wants_full and fit.suits_kernels and not is_cast:
             lease = lease_for(call, fit.sites, self._idle)
-        step = lease.decode if lease else Step(call, fit.sites, self._decoder.config, self._shadow.weight)
+        config, like = self._decoder.config, self._shadow.weight
+        step = lease.decode if lease else Step(call, fit.sites, config, like, fit.suits_kernels)
         graphs = "full" if lease else "none" if graphs == "none" else "piecewise"
         run = self._wrapped(fit) if found is None else self._explained(fit, found)
         with graphsplit.metadata(graphsplit_step=step), graphsplit.use_graphs(graphs):

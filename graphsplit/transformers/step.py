@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import masking_utils
+from transformers import DynamicCache, masking_utils
 
-from graphsplit.adapters import attention_without_cudnn
+from graphsplit.adapters import attention_without_cudnn, left_padded_attention
+from graphsplit.transformers import kernels
 from graphsplit.transformers.calls import Call, cache_name_of
+from graphsplit.transformers.decode import kernel_settings
 from graphsplit.transformers.sites import BIDIRECTIONAL, AttentionSite, MixerSite, Site
 
 
@@ -30,9 +33,38 @@ def avoiding_cudnn(device: torch.device) -> AbstractContextManager[Any]:
     return _WithoutCudnn() if is_possible else nullcontext()
 
 
+def _bounds_of_prompts(call: Call, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    """For `left_padded_attention`, or None unless the call is a first prefill that it can serve."""
+    mask, shape = call.mask, (call.batch, call.length)
+    if (
+        call.length == 1
+        or like.dtype not in (torch.float16, torch.bfloat16)
+        or not (kernels.run_on(call.device) and torch.backends.cuda.flash_sdp_enabled())
+        or torch.is_autocast_enabled("cuda")
+        or type(call.cache) is not DynamicCache
+        or call.cache.get_seq_length()
+        or not (mask is None or (isinstance(mask, Tensor) and mask.shape == shape))
+    ):
+        return None
+    is_real = np.ones(shape, bool) if mask is None else mask.cpu().bool().numpy()
+    if (is_real[:, :-1] > is_real[:, 1:]).any():
+        return None
+    real = is_real.sum(1)
+    starts = np.append(0, np.stack([call.length - real, real], 1).cumsum())
+    both = np.append(starts, np.stack([0 * real, real], 1)).astype(np.int32)
+    on_device = torch.from_numpy(both).to(call.device)
+    return on_device[: len(starts)], on_device[len(starts) :]
+
+
 class Step:
-    def __init__(self, call: Call, sites: Mapping[int, Site], config: Any, like: Tensor) -> None:
-        """`like` has the model's dtype. Masks are made now, before the cache has grown."""
+    def __init__(
+        self, call: Call, sites: Mapping[int, Site], config: Any, like: Tensor, shortcuts: bool
+    ) -> None:
+        """`like` has the model's dtype. With `shortcuts`, faster kernels may replace its functions.
+
+        Masks are made now, before the cache has grown.
+        """
+        self.takes_shortcuts = shortcuts
         self.batch, self.length, self.sites = call.batch, call.length, sites
         self.own_cache = call.own_cache
         self.positions = call.tokens.get("position_ids")
@@ -40,7 +72,10 @@ class Step:
         self._embeds = like.new_empty(call.batch, call.length, 0)
         self._backends = avoiding_cudnn(call.device)
         attention = [site for site in sites.values() if isinstance(site, AttentionSite)]
-        self._masks = {kind: self._mask(kind) for kind in {site.mask for site in attention}}
+        is_plain = shortcuts and all(site.is_plain for site in attention)
+        self._bounds = _bounds_of_prompts(call, like) if is_plain and attention else None
+        kinds = set() if self._bounds else {site.mask for site in attention}
+        self._masks = {kind: self._mask(kind) for kind in kinds}
         self._shared: dict[int, Any] = {site.layer: None for site in attention if not site.updates}
         self._biases: dict[Any, Tensor] = {}
         if any(site.bias_from for site in attention):
@@ -83,6 +118,11 @@ class Step:
         """Tensors are [batch, length, heads, width]."""
         site: Any = self.sites[number]
         keys, values = self._keys_and_values(site, new)
+        if self._bounds and new:
+            settings = kernel_settings(site, query.shape[-1])
+            return left_padded_attention(
+                query, *new, self._bounds, settings["scale"], settings["window"]
+            )
         return self.call_attention(site, query.transpose(1, 2), keys, values, sinks)
 
     def _keys_and_values(self, site: AttentionSite, new: Any) -> tuple[Tensor, Tensor]:

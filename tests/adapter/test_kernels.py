@@ -1,10 +1,15 @@
 """Each kernel against its reference: in Triton's interpreter, and on a GPU at real sizes too."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from graphsplit.transformers.kernels import references
+from graphsplit.transformers.kernels.causal_conv1d import causal_conv1d
 from graphsplit.transformers.kernels.decode_attention import decode_attention
 from graphsplit.transformers.kernels.expert_linear import expert_linear
 
@@ -91,6 +96,14 @@ def test_the_reference_of_attention_is_torchs():
     assert_close(got, wanted[:, :, 0])
 
 
+@pytest.mark.parametrize(("length", "history"), [(2, 0), (37, 0), (18, 4)])
+def test_convolution(like, length, history):
+    x, weight = strided(like, 3, history + length, 300), strided(like, 300, 4) * 0.3
+    for bias, silu in [(None, True), (strided(like, 300), False)]:
+        wanted = references.causal_conv1d(x.double(), weight.double(), bias if bias is None else bias.double(), length, silu)
+        assert_close(causal_conv1d(x, weight, bias, length, silu), wanted.to(like))
+
+
 def check_experts(x, weight, experts):
     choices = torch.randint(experts, x.shape[1::-1], device=x.device).T
     got = expert_linear(x, weight, choices)
@@ -110,3 +123,12 @@ def test_experts_at_real_sizes(on_gpu, tokens):
     like = on_gpu
     weight = torch.randn(128, 1024, 2048, device="cuda").to(like) * 0.02
     check_experts(torch.randn(tokens, 8, 2048, device="cuda").to(like), weight, 128)
+
+
+def test_they_compile_for_sm_90_and_fit_smaller_gpus():
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.adapter.compile_kernels"]
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    names, shared_bytes = zip(*map(str.split, lines), strict=True)
+    assert set(names) == {"_causal_conv1d", "_decode_attention", "_expert_linear"}
+    assert max(map(int, shared_bytes)) <= 99 * 1024  # What compute capability 8.6 and 8.9 allow.

@@ -1,4 +1,4 @@
-"""Two Triton kernels and their plain torch references, which run wherever Triton does not."""
+"""Triton kernels and their plain torch references, which run wherever Triton does not."""
 
 import functools
 import importlib

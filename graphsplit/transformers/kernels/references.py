@@ -1,12 +1,14 @@
-"""What the kernels compute, in plain torch. Neither waits for the device."""
+"""What the kernels compute, in plain torch. None waits for the device."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """Which slots of a KV buffer hold tokens. All of it is on the device."""
 
     position: Tensor
@@ -61,6 +63,16 @@ def decode_attention(
     weights = scores.softmax(-1)[..., :slots].where(is_seen[:, None], 0)
     seen_values = values.float().where(is_seen[:, None, :, None], 0)
     return (weights.unflatten(1, (kv_heads, -1)) @ seen_values).flatten(1, 2).to(query.dtype)
+
+
+def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, length: int, silu: bool) -> Tensor:
+    """Convolve each channel over the tokens so far, and return the last `length` of them.
+
+    x: [batch, tokens, channels]; weight: [channels, taps]; bias: [channels].
+    """
+    padded = F.pad(x.mT, (weight.shape[1] - 1, 0))
+    result = F.conv1d(padded, weight[:, None], bias, groups=len(weight)).mT[:, -length:]
+    return (F.silu(result) if silu else result).contiguous()
 
 
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
