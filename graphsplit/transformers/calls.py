@@ -86,6 +86,8 @@ class Arguments:
             if given.pop(flag, False) or getattr(self._config, flag, False):
                 cause = f"`{flag}` collects results in Python, which a replay does not run."
                 raise MisfitError(cause, "leave it out where speed matters.", quietly=True)
+        if "logits_to_keep" not in self.names:  # Some heads hand their own argument on.
+            given.pop("logits_to_keep", None)
         tokens = {name: given.pop(name) for name in TOKEN_DIMS if name in given}
         caches = [given.pop(name) for name in CACHE_NAMES if name in given]
         use_cache = given.pop("use_cache", getattr(self._config, "use_cache", False))

@@ -179,6 +179,20 @@ def cut_at_delta_rule(original: Any) -> type:
     return _subclass(original, forward=forward)
 
 
+class Rotary(nn.Module):
+    """It stands in for a rotary embedding that changes its frequencies with the length."""
+
+    def __init__(self, site: int, width: int) -> None:
+        super().__init__()
+        self.graphsplit_site, self.width = site, width
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        if watching := _observer():
+            watching.rotated(self)
+        cos, sin = ops.rotary(x[0], position_ids[0], self.width, self.graphsplit_site)
+        return cos[None], sin[None]
+
+
 class Mixer(nn.Module):
     """It stands in for a layer with a recurrent state, all of which runs in the op."""
 

@@ -17,7 +17,7 @@ from transformers import DynamicCache
 
 from graphsplit.transformers.calls import Call
 from graphsplit.transformers.decode import Decode
-from graphsplit.transformers.sites import AttentionSite, Site
+from graphsplit.transformers.sites import AttentionSite, RotarySite, Site
 from graphsplit.transformers.storage import Group, Layout, Storage, layers_of, state_in
 
 _leases: ContextVar["list[Lease] | None"] = ContextVar("leases", default=None)
@@ -154,6 +154,8 @@ def _can_lend(cache: Any, sites: Mapping[int, Site]) -> bool:
     """A one-token prompt is still a prefill, and an assistant's cache keeps more than its window."""
     layers = layers_of(cache, is_cross=False)
     for site in sites.values():
+        if isinstance(site, RotarySite):
+            continue
         if isinstance(site, AttentionSite) and site.is_cross:
             if not cache.is_updated.get(site.layer):
                 return False

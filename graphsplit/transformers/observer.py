@@ -9,7 +9,7 @@ from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from graphsplit.transformers import internals
-from graphsplit.transformers.misfit import MisfitError
+from graphsplit.transformers.misfit import OWN_ATTENTION, MisfitError
 from graphsplit.transformers.sites import (
     BIDIRECTIONAL,
     FULL,
@@ -17,6 +17,7 @@ from graphsplit.transformers.sites import (
     AttentionSite,
     DeltaRuleSite,
     MixerSite,
+    RotarySite,
     Site,
 )
 
@@ -40,7 +41,7 @@ class Observer:
 
     def finish(self) -> None:
         if self._unread:
-            raise MisfitError("it has its own attention, and does not use `AttentionInterface`.")
+            raise MisfitError(OWN_ATTENTION)
 
     def attended(self, stand_in: Any, key: Tensor, value: Tensor, mask: Any, given: Any) -> None:
         module = self._originals[stand_in.graphsplit_site]
@@ -86,6 +87,9 @@ class Observer:
 
     def met_delta_rule(self, stand_in: Any, functions: ModuleType) -> None:
         self._add(stand_in, DeltaRuleSite(stand_in.layer_idx, functions))
+
+    def rotated(self, stand_in: Any) -> None:
+        self._add(stand_in, RotarySite(self._originals[stand_in.graphsplit_site].forward))
 
     def mixed(self, stand_in: Any, args: Any, kwargs: Any) -> None:
         module = self._originals[stand_in.graphsplit_site]

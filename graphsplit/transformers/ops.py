@@ -73,6 +73,15 @@ def mixer(hidden_states: Tensor, site: int) -> Tensor:
     return _flat(recurrent.mix(step, site, _batched(step, hidden_states)), hidden_states)
 
 
+@graphsplit.split_op("graphsplit::rotary", capturable=False)
+def rotary(x: Tensor, positions: Tensor, width: int, site: int) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for [tokens] positions. `x` gives them their dtype."""
+    if (step := _step()) is None:
+        return x.new_zeros(len(positions), width), x.new_zeros(len(positions), width)
+    cos, sin = step.sites[site].forward(x, positions[None])
+    return cos[0], sin[0]
+
+
 @graphsplit.allow_padding
 @torch.library.custom_op("graphsplit::expert_linear", mutates_args=())
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
@@ -92,4 +101,5 @@ def _attention_like(query: Tensor, key: Any, value: Any, *_: Any) -> Tensor:
 causal_conv1d.register_fake(lambda x, *_: _like(x))
 gated_delta_rule.register_fake(lambda query, key, value, *_: _like(value))
 mixer.register_fake(lambda hidden_states, _: _like(hidden_states))
+rotary.register_fake(lambda x, _, width, site: tuple(x.new_empty(x.shape[0], width) for _ in "cs"))
 expert_linear.register_fake(lambda x, weight, choices: x.new_empty(*choices.shape, weight.shape[1]))

@@ -20,13 +20,13 @@ from graphsplit.transformers import interfaces
 from graphsplit.transformers.calls import CACHE_NAMES, Arguments, Call
 from graphsplit.transformers.decode import KNOWN_CONSTANTS, kernel_settings
 from graphsplit.transformers.kernels import references
-from graphsplit.transformers.misfit import MisfitError
+from graphsplit.transformers.misfit import OWN_ATTENTION, MisfitError
 from graphsplit.transformers.observer import Observer
 from graphsplit.transformers.shadow import Shadow
 from graphsplit.transformers.sites import AttentionSite, DeltaRuleSite, MixerSite, Site
 from graphsplit.transformers.step import Step, avoiding_cudnn
 
-_BATCH, _PROMPT, _ENCODED = 2, 3, 5
+_BATCH, _PROMPT, _ENCODED = 2, 5, 7
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Fit:
 
 def probe(decoder: Any, shadow: Shadow, arguments: Arguments, like: Call) -> Fit:
     """Raises MisfitError. The model's state and the random generators are left as they were."""
+    if not shadow.has_cuts:
+        raise MisfitError(OWN_ATTENTION)
     devices = [like.device] if like.device.type == "cuda" else []
     try:
         with torch.no_grad(), torch.random.fork_rng(devices):
@@ -144,8 +146,6 @@ class _Probe:
         given = Fit({}, takes_positions, True).flat_arguments(call)
         given["real_tokens"] = call.flatten("real_tokens", call.real_tokens())
         observer = self._observe(given, None)[1]
-        if not observer.sites:
-            raise MisfitError("it has its own attention, and does not use `AttentionInterface`.")
         return Fit(observer.sites, takes_positions, observer.reads_length)
 
     def _observe(self, given: dict[str, Any], step: Step | None) -> tuple[Tensor, Observer]:

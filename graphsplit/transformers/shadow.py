@@ -57,6 +57,7 @@ class Shadow:
         owner, _, name = next(decoder.named_parameters())[0].rpartition(".")
         self._weight_place: tuple[Any, str] = decoder.get_submodule(owner), name
         self._attention = internals.attention_name(decoder.config)
+        self.has_cuts = False
         self._decoder, self._replaces_experts = decoder, replaces_experts
         self._layers = arguments.new_cache().layers
         self._configs: dict[int, Any] = {}
@@ -119,10 +120,14 @@ class Shadow:
         is_mixer = is_leaf and self._keeps_recurrent_state(module)
         selects = isinstance(module, PreTrainedModel) or internals.selects_attention(module)
         selects = selects or (self._replaces_experts and _has_plain_experts(module))
-        if is_leaf and not is_mixer and not selects:
+        is_rotary = getattr(module, "rope_type", None) in ("dynamic", "longrope")
+        if is_leaf and not (is_mixer or is_rotary or selects):
             return module
+        self.has_cuts |= is_mixer or internals.selects_attention(module)
         site, kind = len(self.originals), type(module)
         self.originals.append(module)
+        if is_rotary:
+            return interfaces.Rotary(site, 2 * len(module.inv_freq))
         if is_mixer and not _calls_delta_rule(module):
             return interfaces.Mixer(site)
         if is_mixer:

@@ -50,4 +50,12 @@ class MixerSite:
     takes_positions: bool
 
 
-Site = AttentionSite | DeltaRuleSite | MixerSite
+@dataclass(frozen=True)
+class RotarySite:
+    """RoPE whose frequencies follow the longest position, which it reads on the host."""
+
+    forward: Callable[..., Any]
+
+
+Site = AttentionSite | DeltaRuleSite | MixerSite | RotarySite
+RecurrentSite = DeltaRuleSite | MixerSite

@@ -16,7 +16,7 @@ from graphsplit.transformers.leases import lease_for
 from graphsplit.transformers.misfit import MisfitError
 from graphsplit.transformers.probe import Fit, probe
 from graphsplit.transformers.shadow import Shadow
-from graphsplit.transformers.sites import AttentionSite, DeltaRuleSite, MixerSite
+from graphsplit.transformers.sites import AttentionSite, DeltaRuleSite, MixerSite, RotarySite
 from graphsplit.transformers.step import Step
 from graphsplit.transformers.storage import Storage
 
@@ -29,6 +29,7 @@ _OPS = {
     AttentionSite: [ops.attention],
     DeltaRuleSite: [ops.causal_conv1d, ops.gated_delta_rule],
     MixerSite: [ops.mixer],
+    RotarySite: [ops.rotary],
 }
 _MAX_CHANGES_IN_A_ROW = 2
 
@@ -86,6 +87,7 @@ class Stack:
         return self._host.count(self._run, args, kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
+        has_been_told = self._has_misfit
         try:
             call = self.arguments.parse(args, kwargs)
             if torch.is_grad_enabled():
@@ -97,7 +99,7 @@ class Stack:
         except MisfitError as misfit:
             if (found := reports.get()) is not None:
                 found.append(Report([Uncaptured(misfit.reason.cause, None)], [], 0))
-            self._host.fall_back(misfit.reason, quietly=misfit.quietly)
+            self._host.fall_back(misfit.reason, quietly=misfit.quietly or has_been_told)
         else:
             cache = {fit.cache_key: call.cache} if fit.cache_key else {}
             output = fit.output_class(last_hidden_state=hidden_states, **cache)
@@ -136,6 +138,7 @@ class Stack:
             found = misfit.reason
         self._changes = 0 if shadow.is_current() else self._changes + 1
         if self._changes:
+            self._has_misfit = False
             cause = "its first call has changed its layers' attributes."
             raise MisfitError(cause, "call it again.", quietly=True)
         return found

@@ -12,7 +12,7 @@ from transformers import Cache
 
 from graphsplit.transformers.decode import Attention, Decode, kernel_settings
 from graphsplit.transformers.kernels.references import Span
-from graphsplit.transformers.sites import AttentionSite, Site
+from graphsplit.transformers.sites import AttentionSite, RecurrentSite, Site
 
 # A row's slots come in these steps. A sliding window moves to the front after so many tokens.
 STEP = 256
@@ -114,9 +114,10 @@ class Storage:
         biases: dict[Any, Tensor] = {}
         arguments: dict[int, Any] = {}
         for number, site in sites.items():
-            if not isinstance(site, AttentionSite):
+            if isinstance(site, RecurrentSite):
                 layer = layers_of(cache, is_cross=False)[site.layer]
                 recurrent[site.layer] = self._copy_of(layer, site.layer)
+            if not isinstance(site, AttentionSite):
                 arguments[number] = site
                 continue
             layer = layers_of(cache, is_cross=site.is_cross)[site.layer]
