@@ -177,7 +177,9 @@ def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
                 for name, contender in contenders.items():
                     times[name].append(_milliseconds(contender.generate, prompt, 1))
             wanted = model.generate(**given).logits[0]
-            errors = [cases.relative_error(x.generate(**given).logits[0], wanted) for x in fast.values()]
+            errors = [
+                cases.relative_error(x.generate(**given).logits[0], wanted) for x in fast.values()
+            ]
             row = {f"{name} ms": statistics.median(each[3:]) for name, each in times.items()}
             rows[str(length)] = row | {"error": torch.tensor(errors).max().item()}
     return rows

@@ -1,6 +1,11 @@
 """The names that `graphsplit.transformers` is written against, besides those of `graphsplit`."""
 
-from graphsplit._torch import attention_without_cudnn, is_hook_table, left_padded_attention, module_tables
+from graphsplit._torch import (
+    attention_without_cudnn,
+    is_hook_table,
+    left_padded_attention,
+    module_tables,
+)
 from graphsplit.errors import Reason, summary_of
 from graphsplit.frontend.adapting import Adapter, Host
 from graphsplit.reporting.report import Report, Uncaptured

@@ -1,10 +1,12 @@
 """The Python in the README and the docs runs, and their links lead somewhere."""
 
+import functools
 import importlib
 import re
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from graphsplit.base.counters import listening
 from graphsplit.testing.pins import Pins
@@ -39,8 +41,15 @@ def exists(link, folder, page=None):
     return target.exists() and (not anchor or anchor in anchors_in(target))
 
 
-@pytest.mark.parametrize("page", [*filter(python_in, PAGES)], ids=lambda page: page.name)
+def with_marks(page):
+    return pytest.param(page, marks=[pytest.mark.hub] * ("from_pretrained" in python_in(page)))
+
+
+@pytest.mark.parametrize("page", [*map(with_marks, filter(python_in, PAGES))], ids=lambda p: p.name)
 def test_code_blocks(page, tmp_path, monkeypatch):
+    # The tests of packaging run the whole of a pretrained model.
+    shallow = functools.partial(AutoModelForCausalLM.from_pretrained, num_hidden_layers=2)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", shallow)
     script = tmp_path / f"page_{page.stem}.py"
     script.write_text(python_in(page))
     monkeypatch.syspath_prepend(tmp_path)

@@ -67,13 +67,13 @@ class Installation:
     def run(self, *command):
         return run(*command, cwd=self.work, env=os.environ | {"PYTHONPATH": str(self.site)})
 
-    def run_example(self, *arguments, layers):
+    def run_example(self, *arguments):
         output = self.run(sys.executable, "-c", PROGRAM, *arguments)
-        assert f"{layers} split points, {layers + 1} pieces (3 distinct), 0 graph breaks" in output
         assert "tokens/s" in output
         tokens = int(re.search(r"Same (\d+) tokens as eager", output)[1])
-        # Of three generations, prefill and decode each spend one call warming up and one recording.
-        assert f"2 recordings, {3 * tokens - 4} replays, 0 fallbacks" in output
+        # Prefill and decode each spend one call warming up and one recording.
+        calls = 2 * tokens + 1  # The program's own call counts too.
+        assert f"{2 * tokens - 4} of {calls} steps replayed" in output
         return output
 
 
@@ -85,7 +85,7 @@ def test_from_a_wheel(tmp_path):
     run(*PIP, "wheel", "--no-deps", "-w", tmp_path, installed.source)
     installed.install(*tmp_path.glob("*.whl"))
     question = "--prompt", "What is the capital of France?", "--tokens", "12"
-    assert "Paris" in installed.run_example(*question, layers=30)
+    assert "Paris" in installed.run_example(*question)
 
 
 @pytest.mark.index
@@ -96,6 +96,6 @@ def test_from_a_git_url(tmp_path):
     for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
         run("git", "-C", installed.source, *author, *command)
     installed.install(f"git+{installed.source.as_uri()}")
-    installed.run_example("--random-weights", "--compiler", "eager", "--tokens", "4", layers=3)
+    installed.run_example("--random-weights", "--mode", "breakable", "--tokens", "4")
     words = "generate tiny --random-weights --mode eager --ids 5,6 --max-tokens 3 --ignore-eos"
     assert len(installed.run(installed.site / "bin" / "qwen4exp", *words.split()).split(",")) == 3

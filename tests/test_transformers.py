@@ -169,8 +169,6 @@ def test_main_example_with_random_weights(gpu):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert "GraphsplitWarning" not in result.stderr
-    assert "30 split points, 31 pieces (3 distinct), 0 graph breaks" in result.stdout
-    assert "CUDA graphs" in result.stdout
     tokens = int(re.search(r"Same (\d+) tokens as eager", result.stdout)[1])
-    # Of three generations, prefill and decode each spend one call warming up and one recording.
-    assert f"2 recordings, {3 * tokens - 4} replays, 0 fallbacks" in result.stdout
+    # Prefill and decode each spend one call warming up and one recording.
+    assert f"{2 * tokens - 4} of {2 * tokens} steps replayed CUDA graphs" in result.stdout

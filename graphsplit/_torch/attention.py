@@ -47,10 +47,10 @@ def left_padded_attention(
     scale: float,
     window: int | None,
 ) -> Tensor:
-    """Causal flash attention on [batch, length, heads, width], with no mask and no repeated KV head.
+    """Causal flash attention on [batch, length, heads, width], with no mask or repeated KV head.
 
-    Each row is two sequences: its padding, which attends to nothing and gets zeros, and its tokens.
-    `bounds` has where each of those starts in the flat batch, then the end; and its number of keys.
+    A row is two sequences: its padding, which attends to nothing and gets zeros, and its tokens.
+    `bounds` has their starts in the flat batch followed by its end, and their numbers of keys.
     """
     (starts, keys), length = bounds, query.shape[1]
     flat = (x.flatten(0, 1) for x in (query, key, value))

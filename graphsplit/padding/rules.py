@@ -80,12 +80,16 @@ def _regrouped(call: _Call) -> bool:
     return len(before) == len(after) and all(statically_known_true(a == b) for a, b in pairs)
 
 
+def _is_whole_slice(call: _Call) -> bool:
+    dim = call.given["dim"]
+    return statically_known_true(call.first.shape[dim] == call.result.shape[dim])
+
+
 def _sliced(call: _Call) -> bool:
     """The whole of a token dim, or a stretch of another dim with a fixed start."""
     dim = call.given["dim"]
-    is_whole = statically_known_true(call.first.shape[dim] == call.result.shape[dim])
     start = call.given["start"] or 0
-    return is_whole or (
+    return _is_whole_slice(call) or (
         call.avoids(call.first, dim)
         and (call.avoids(call.result, dim) or statically_known_true(start >= 0))
     )
@@ -262,6 +266,8 @@ class RowChecker(Interceptor):
         for argument, value in call.given.items():
             numbers = [leaf for leaf in leaves(value) if isinstance(leaf, SYMBOLIC)]
             is_size = argument in _SIZE_ARGUMENTS and torch.Tag.pointwise not in op.tags
+            # `x[-count:]` takes every row, whatever the count.
+            is_size |= rule is _sliced and _is_whole_slice(call)
             if not is_size and self.tokens.are_in(numbers):
                 raise UnpaddableError(f"`{name}` uses the token count as a number.")
         for target in written_by(op, (), call.given):

@@ -17,13 +17,13 @@ from graphsplit.transformers.views import view_of
 
 _WARM_UP_TOKENS = 4
 _REPLACED_CALL = MisfitError(
-    "its `forward` has been replaced, as `torch.compile` and a `device_map` over several devices do.",
+    "its `forward` has been replaced, as by `torch.compile` or a `device_map` of several devices.",
     "wrap the model as it was loaded, on one device.",
 )
 
 
 def adapt(model: nn.Module, pretrained: Any, host: Host) -> Adapter | None:
-    """`pretrained` is `model`, or the one inside a `PeftModel`. None if it has no causal decoder."""
+    """`pretrained` is `model`, or is inside it. Returns None if it has no causal decoder."""
     paths = {id(module): name for name, module in model.named_modules()}
     candidates = pretrained.get_decoder(), pretrained.base_model
     decoder = next((x for x in candidates if id(x) in paths and hasattr(x, "config")), pretrained)
@@ -46,7 +46,7 @@ class _Adapter:
         for name in self._path:
             chain.append(getattr(chain[-1], name))
         if chain != self._chain:
-            self._stack = Stack(chain[-1], self._host)
+            self._stack = Stack(chain[-1], self._host, has_head=bool(self._path))
             self.model = view_of(self._model, self._path, self._stack)
             self._chain = chain
 
@@ -101,7 +101,8 @@ class _Adapter:
                 self.model(**given)
 
     def explain(self, args: Any, kwargs: Any) -> Report:
-        token = reports.set(found := [])
+        found: list[Report] = []
+        token = reports.set(found)
         try:
             with suppress(ExplainedError):
                 self.model(*args, **kwargs)

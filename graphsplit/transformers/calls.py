@@ -12,8 +12,10 @@ from transformers import DynamicCache, EncoderDecoderCache, StaticCache, cache_u
 from graphsplit.transformers.misfit import MisfitError
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-TOKEN_DIMS = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": 1}
-_RANKS = {"input_ids": (2,), "inputs_embeds": (3,), "position_ids": (2, 3), "token_type_ids": (2,)}
+# The first are [batch, length, ...], and the others [..., batch, length].
+FEATURES = {"inputs_embeds": (3,), "per_layer_inputs": (4,)}
+_RANKS = {"input_ids": (2,), **FEATURES, "position_ids": (2, 3), "token_type_ids": (2,)}
+TOKEN_DIMS = {name: 1 if name in FEATURES else -1 for name in _RANKS}
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -60,8 +62,8 @@ class Call:
 
     def flatten(self, name: str, tensor: Tensor) -> Tensor:
         """[batch, length] becomes [1, batch * length], always with the same strides."""
-        if name == "inputs_embeds":
-            return tensor.contiguous().view(-1).view(1, -1, tensor.shape[-1]).detach()
+        if name in FEATURES:
+            return tensor.contiguous().view(-1).view(1, -1, *tensor.shape[2:]).detach()
         outer = tensor.shape[:-2]
         whole = tensor.expand(*outer, self.batch, self.length).contiguous()
         return whole.view(-1).view(*outer, 1, -1).detach()
@@ -70,7 +72,8 @@ class Call:
 class Arguments:
     """Reads the calls of one decoder stack."""
 
-    def __init__(self, decoder: nn.Module) -> None:
+    def __init__(self, decoder: nn.Module, *, has_head: bool) -> None:
+        self._has_head = has_head
         self._config: Any = decoder.config
         self._name = type(decoder).__name__
         self.names = [*inspect.signature(decoder.forward).parameters]
@@ -86,7 +89,7 @@ class Arguments:
             if given.pop(flag, False) or getattr(self._config, flag, False):
                 cause = f"`{flag}` collects results in Python, which a replay does not run."
                 raise MisfitError(cause, "leave it out where speed matters.", quietly=True)
-        if "logits_to_keep" not in self.names:  # Some heads hand their own argument on.
+        if self._has_head:  # Some hand this on as a hint, and take their rows from any result.
             given.pop("logits_to_keep", None)
         tokens = {name: given.pop(name) for name in TOKEN_DIMS if name in given}
         caches = [given.pop(name) for name in CACHE_NAMES if name in given]
@@ -133,8 +136,12 @@ def _sizes_of(tokens: dict[str, Any]) -> tuple[int, int]:
     are_tensors = all(isinstance(t, Tensor) and t.dim() in _RANKS[n] for n, t in tokens.items())
     if len(main) == 1 and are_tensors and main[0].numel():
         batch, length = main[0].shape[:2]
-        others = (tensor.shape[-2:] for tensor in tokens.values() if tensor is not main[0])
-        if all(shape in ((batch, length), (1, length)) for shape in others):
+        shapes = {
+            name: x.shape[:2] if name in FEATURES else x.shape[-2:] for name, x in tokens.items()
+        }
+        if shapes.get("position_ids") == (1, length):
+            del shapes["position_ids"]
+        if all(shape == (batch, length) for shape in shapes.values()):
             return batch, length
     cause = "its tokens are not given as tensors of [batch, length]."
     raise MisfitError(cause, "give them that shape.", quietly=True)

@@ -14,7 +14,7 @@ KNOWN_CONSTANTS = {"scaling", "softcap", "sliding_window", "dropout", "is_causal
 
 
 def kernel_settings(site: AttentionSite, key_width: int) -> dict[str, Any]:
-    """The keyword arguments with which `decode_attention` computes what the site's function does."""
+    """The keywords with which `decode_attention` computes what the site's function does."""
     config, scale = site.module.config, site.constants.get("scaling")
     is_sdpa = internals.attention_name(config) == "sdpa"  # It ignores a soft cap.
     return {

@@ -70,7 +70,7 @@ class Generating(GenerationMixin):  # type: ignore[misc]
         return super()._prepare_cache_for_generation(settings, *args, **kwargs)
 
     def _valid_auto_compile_criteria(self, model_kwargs: Any, settings: Any) -> bool:
-        """For a compiled model, newer releases launch a step before they know if the last was final.
+        """If so, newer releases launch a step before they know whether the last was final.
 
         That hides the host's time. A surplus step is undone, but its random draw and its calls of
         the user's code would show.

@@ -46,7 +46,9 @@ class _EmptyLayer:
 class StatelessCache(Cache):  # type: ignore[misc]
     """It stores nothing: the real cache is updated in the op that follows."""
 
-    def __init__(self, layers: int, like: Tensor, slots: Tensor | None, real: Tensor | None) -> None:
+    def __init__(
+        self, layers: int, like: Tensor, slots: Tensor | None, real: Tensor | None
+    ) -> None:
         super().__init__(layers=[_EmptyLayer(like)] * layers)
         self.slots, self.real_tokens = slots, real
 
@@ -122,7 +124,9 @@ def run_experts(module: Any, hidden_states: Tensor, choices: Tensor, weights: Te
 
     top_k = choices.shape[1]
     rows = hidden_states[:, None].expand(-1, top_k, -1)
-    inner = internals.activate(module, project(rows, "gate_up_proj" if module.has_gate else "up_proj"))
+    inner = internals.activate(
+        module, project(rows, "gate_up_proj" if module.has_gate else "up_proj")
+    )
     results = project(inner.unflatten(0, (-1, top_k)), "down_proj")
     results = internals.normalise(module, results, choices.flatten()).unflatten(0, (-1, top_k))
     return (results * weights[..., None]).sum(1).to(hidden_states.dtype)
@@ -146,7 +150,9 @@ def with_deferred_bias(original: type) -> type:
     return _subclass(original, compute_bias=lambda self, *args, **kwargs: self.graphsplit_site)
 
 
-def _conv1d_fn(x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, **rest: Any) -> Any:
+def _conv1d_fn(
+    x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, **rest: Any
+) -> Any:
     convolved = ops.causal_conv1d(x[0].T, weight, bias, activation, rest["graphsplit_site"])
     return convolved[None].mT
 
@@ -155,7 +161,9 @@ def _conv1d_forward(conv1d: Any, x: Tensor, cache: None, layer_idx: int, **rest:
     return _conv1d_fn(x, conv1d.weight.squeeze(1), conv1d.bias, **rest)
 
 
-def _delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **rest: Any) -> Any:
+def _delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **rest: Any
+) -> Any:
     l2norm, site = rest.get("use_qk_l2norm_in_kernel", False), rest["graphsplit_site"]
     return ops.gated_delta_rule(query[0], key[0], value[0], g[0], beta[0], l2norm, site)[None], None
 
@@ -165,7 +173,8 @@ def cut_at_delta_rule(original: Any) -> type:
     """Its own `forward` runs as it does with no cache, and finds our ops under the usual names."""
     own = inspect.unwrap(original.forward)
     names = own.__globals__ | {recurrent.CHUNKED_RULE: _delta_rule}
-    names |= dict(zip(recurrent.CONVOLUTIONS, (_conv1d_forward, _conv1d_fn), strict=True))
+    newer, older = recurrent.CONVOLUTIONS
+    names |= {newer: _conv1d_forward, older: _conv1d_fn}
     del names["__name__"]  # Or Dynamo would look the names up in the original's module.
     rebound = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
 
@@ -196,8 +205,10 @@ class Rotary(nn.Module):
 class Mixer(nn.Module):
     """It stands in for a layer with a recurrent state, all of which runs in the op."""
 
-    def __init__(self, site: int) -> None:
+    def __init__(self, site: int, module: nn.Module) -> None:
         super().__init__()
+        # The layer around it may read these.
+        vars(self).update({n: x for n, x in vars(module).items() if isinstance(x, int | str)})
         self.graphsplit_site = site
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

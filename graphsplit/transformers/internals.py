@@ -1,4 +1,4 @@
-"""The private names of transformers and `nn.Module` that the adapter reads, outside `generation`."""
+"""The private names of transformers and `nn.Module` that the adapter reads."""
 
 import copy
 import inspect
@@ -18,7 +18,7 @@ def experts_name(config: Any) -> str:
 
 
 def config_with(config: Any, name: str) -> Any:
-    """A copy that selects this attention and experts implementation. Sub-configs stay as they are."""
+    """A copy that selects this attention and experts implementation. Sub-configs keep theirs."""
     copied = copy.copy(config)
     vars(copied).update({_ATTENTION: name, _EXPERTS: name})
     return copied

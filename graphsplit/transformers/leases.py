@@ -1,8 +1,8 @@
 """Lend storage that stays put to a `DynamicCache`, for the length of one `generate` call.
 
 The cache remains transformers' own: only its tensors become views of the storage. Whatever replaces
-one of them, as beam search does, is noticed and copied in again. A cache that outlives the call gets
-copies of its own.
+one of them, as beam search does, is noticed and copied in again. A cache that outlives the call
+gets copies of its own.
 """
 
 import weakref
@@ -151,7 +151,7 @@ class Lease:
 
 
 def _can_lend(cache: Any, sites: Mapping[int, Site]) -> bool:
-    """A one-token prompt is still a prefill, and an assistant's cache keeps more than its window."""
+    """A one-token prompt is a prefill, and an assistant's cache keeps more than its window."""
     layers = layers_of(cache, is_cross=False)
     for site in sites.values():
         if isinstance(site, RotarySite):

@@ -3,11 +3,11 @@
 from graphsplit.adapters import Reason
 
 OWN_ATTENTION = "it has its own attention, and does not use `AttentionInterface`."
-_OWN_CUTS = "give `split_ops` and reuse one `StaticCache`, as the manual's transformers page shows."
+_OWN_CUTS = "pass one `StaticCache` to every call, so that the model can be captured as it is."
 
 
 class MisfitError(Exception):
-    """The call then runs as the model's own. With `quietly`, it asked for that, and gets no warning."""
+    """The call then runs the model's own code. With `quietly`, there is no warning."""
 
     def __init__(self, cause: str, fix: str = _OWN_CUTS, *, quietly: bool = False) -> None:
         super().__init__(cause)

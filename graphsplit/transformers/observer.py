@@ -100,7 +100,9 @@ class Observer:
         takes_positions = given.pop("position_ids", None) is not None
         others = {n: x for n, x in given.items() if n not in (cache_name, "attention_mask")}
         constants = _constants(type(module).__name__, others)
-        site = MixerSite(module.layer_idx, module, constants, cache_name, takes_mask, takes_positions)
+        site = MixerSite(
+            module.layer_idx, module, constants, cache_name, takes_mask, takes_positions
+        )
         self._add(stand_in, site)
 
     def routed(self, stand_in: Any, args: Any, ours: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The ops at which a decoder stack is cut.
 
-Graphs see one flat sequence of tokens. These bodies give it its [batch, length] back, and hand it to
-the call's `Step` or `Decode`, which has the cache and the masks and travels as metadata.
+Graphs see one flat sequence of tokens. These bodies give it its [batch, length] back, and hand it
+to the call's `Step` or `Decode`, which has the cache and the masks and travels as metadata.
 """
 
 from typing import Any
@@ -37,7 +37,7 @@ def _flat(batched: Tensor, like: Tensor) -> Tensor:
 def attention(
     query: Tensor, key: Tensor | None, value: Tensor | None, sinks: Tensor | None, site: int
 ) -> Tensor:
-    """The cache update and attention, on [tokens, heads, width]. Cross-attention has no new keys."""
+    """The cache update and attention, on [tokens, heads, width]. Cross-attention adds no key."""
     if (step := _step()) is None:
         return _attention_like(query, key, value).zero_()
     new = None if key is None or value is None else (_batched(step, key), _batched(step, value))

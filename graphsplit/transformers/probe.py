@@ -1,8 +1,8 @@
 """Find out whether a model fits, by trying its shadow on a small scratch batch.
 
-Between the cuts the shadow runs the model's own kernels on the same rows, and at the cuts the model's
-own functions. So it must give the model's result, all but bit for bit, for a padded prompt and for the
-token after it. That catches whatever the `Observer` has no check for.
+Between the cuts the shadow runs the model's own kernels on the same rows, and at the cuts the
+model's own functions. So it must give the model's result, all but bit for bit, for a padded prompt
+and the token after it. That catches whatever the `Observer` has no check for.
 """
 
 import copy
@@ -17,7 +17,7 @@ from transformers import EncoderDecoderCache
 import graphsplit
 from graphsplit.adapters import summary_of
 from graphsplit.transformers import interfaces
-from graphsplit.transformers.calls import CACHE_NAMES, Arguments, Call
+from graphsplit.transformers.calls import CACHE_NAMES, FEATURES, Arguments, Call
 from graphsplit.transformers.decode import KNOWN_CONSTANTS, kernel_settings
 from graphsplit.transformers.kernels import references
 from graphsplit.transformers.misfit import OWN_ATTENTION, MisfitError
@@ -188,7 +188,9 @@ class _Probe:
             "encoder_attention_mask": call.encoder_mask,
         }
         given = {name: value for name, value in given.items() if value is not None}
-        return call.tokens | given | {"use_cache": self._like.cache is not None, "return_dict": True}
+        return (
+            call.tokens | given | {"use_cache": self._like.cache is not None, "return_dict": True}
+        )
 
     def _cache_in(self, output: Any) -> Any:
         return next((output[name] for name in CACHE_NAMES if name in output), None)
@@ -202,12 +204,14 @@ class _Probe:
             if name == "position_ids":
                 positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -length:]
                 tokens[name] = positions.expand(*like.shape[:-2], -1, -1)
-            elif name == "inputs_embeds":
+            elif name in FEATURES:
                 tokens[name] = self._random(length, like)
             else:
                 is_text = name == "input_ids"
                 choices = self._decoder.get_input_embeddings().weight.shape[0] if is_text else 2
-                ids = torch.randint(choices, (_BATCH, length), generator=self._generator, device="cpu")
+                ids = torch.randint(
+                    choices, (_BATCH, length), generator=self._generator, device="cpu"
+                )
                 tokens[name] = ids.to(like)
         return Call(tokens, _BATCH, length, mask, cache, *self._encoder)
 
@@ -217,5 +221,5 @@ class _Probe:
         return mask
 
     def _random(self, length: int, like: Tensor) -> Tensor:
-        shape = _BATCH, length, like.shape[-1]
+        shape = _BATCH, length, *like.shape[2:]
         return torch.randn(shape, generator=self._generator, device="cpu").to(like)

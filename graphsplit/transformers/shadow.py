@@ -124,12 +124,13 @@ class Shadow:
         if is_leaf and not (is_mixer or is_rotary or selects):
             return module
         self.has_cuts |= is_mixer or internals.selects_attention(module)
-        site, kind = len(self.originals), type(module)
+        kind: Any = type(module)
+        site = len(self.originals)
         self.originals.append(module)
         if is_rotary:
             return interfaces.Rotary(site, 2 * len(module.inv_freq))
         if is_mixer and not _calls_delta_rule(module):
-            return interfaces.Mixer(site)
+            return interfaces.Mixer(site, module)
         if is_mixer:
             kind = interfaces.cut_at_delta_rule(kind)
         elif hasattr(module, "compute_bias"):

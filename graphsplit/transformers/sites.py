@@ -28,14 +28,14 @@ class AttentionSite:
     """The module whose `compute_bias` gives its relative position bias."""
     has_zero_bias: bool
     is_plain: bool
-    """It is torch's causal attention with nothing added, at a head size that flash attention takes."""
+    """It is torch's causal attention with nothing added, at a head size that suits flash."""
 
 
 @dataclass(frozen=True)
 class DeltaRuleSite:
     layer: int
     functions: ModuleType
-    """The model's own module, which has the convolution and the rule, or faster ones in their place."""
+    """The model's own Python module, which has its convolution and its delta rule."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from graphsplit.transformers.sites import AttentionSite, DeltaRuleSite, MixerSit
 from graphsplit.transformers.step import Step
 from graphsplit.transformers.storage import Storage
 
-# Small counts are bound by launches, so padding them is free. From 512 on it adds a quarter at most.
+# Small counts are bound by launches, so their padding is free. From 512 on it is at most a quarter.
 CAPTURE_SIZES = (
     *(8, 64, 128, 256, 384, 512),
     *(power * quarters // 4 for power in (512, 1024, 2048, 4096) for quarters in (5, 6, 7, 8)),
@@ -40,9 +40,9 @@ reports: ContextVar[list[Report] | None] = ContextVar("reports", default=None)
 
 
 class Stack:
-    def __init__(self, decoder: Any, host: Host) -> None:
+    def __init__(self, decoder: Any, host: Host, *, has_head: bool) -> None:
         self._decoder, self._host = decoder, host
-        self.arguments = Arguments(decoder)
+        self.arguments = Arguments(decoder, has_head=has_head)
         self._has_misfit = False
         """The model, and not an argument, was why the last call did not fit."""
         self._last_form: Hashable = None
@@ -109,7 +109,9 @@ class Stack:
     def _fit_for(self, call: Call) -> Fit:
         self._has_misfit = True
         if name := self._users_cut():
-            raise MisfitError(f"it has a split point of its own, {name}.", "reuse one `StaticCache`.")
+            raise MisfitError(
+                f"it has a split point of its own, {name}.", "reuse one `StaticCache`."
+            )
         shadow = self._current_shadow()
         shadow.refuse_hooks()
         self._last_form = form = call.form, torch.is_autocast_enabled(call.device.type)

@@ -8,15 +8,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
 from transformers import GenerationMixin
 
 from graphsplit.transformers.generation import Generating
 
 
-def view_of(module: nn.Module, path: Sequence[str], stack: Callable[..., Any]) -> Any:
+def view_of(module: Any, path: Sequence[str], stack: Callable[..., Any]) -> Any:
     """`path` has the names that lead from `module` to its decoder stack."""
-    view: Any = object.__new__(_view_class(type(module), path[0] if path else None))
+    view: Any = object.__new__(_view_class(module.__class__, path[0] if path else None))
     below = view_of(getattr(module, path[0]), path[1:], stack) if path else stack
     object.__setattr__(view, "__dict__", vars(module))
     object.__setattr__(view, "graphsplit_below", below)
@@ -29,7 +28,10 @@ def _view_class(original: Any, child: str | None) -> type:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.graphsplit_below(*args, **kwargs)
 
-    members: dict[str, Any] = {"__slots__": ("graphsplit_below",), "__module__": original.__module__}
+    members: dict[str, Any] = {
+        "__slots__": ("graphsplit_below",),
+        "__module__": original.__module__,
+    }
     if child is None:
         members["forward"] = forward
     else:

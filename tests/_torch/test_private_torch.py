@@ -48,7 +48,10 @@ def test_no_other_module_touches_private_names():
         return name.startswith("_") and not name.endswith("__")
 
     found = []
-    exempt = {*PACKAGE.glob("_torch/*"), *(PACKAGE / "transformers" / name for name in OF_TRANSFORMERS)}
+    exempt = {
+        *PACKAGE.glob("_torch/*"),
+        *(PACKAGE / "transformers" / name for name in OF_TRANSFORMERS),
+    }
     for path in set(PACKAGE.rglob("*.py")) - exempt:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -143,7 +143,9 @@ def test_an_error_in_the_loop_leaves_the_users_cache_whole(breakable):
         caches.append(DynamicCache())
         given = {cache_keyword(model): caches[-1], "max_new_tokens": 9}
         with pytest.raises(ZeroDivisionError):
-            each.generate(**inputs, **given, logits_processor=[lambda i, s: s + 0 / (i.shape[1] - 9)])
+            each.generate(
+                **inputs, **given, logits_processor=[lambda i, s: s + 0 / (i.shape[1] - 9)]
+            )
     fast.generate(**prompts(model, 7), max_new_tokens=5)
     assert_close(*map(tensors_in, caches))
 
@@ -241,7 +243,9 @@ def test_a_peft_model_with_its_adapter_on_and_off(wrapped):
         with counting() as grown:
             on = [x.generate(**inputs, **WHOLE, max_new_tokens=6).logits for x in (fast, model)]
             with fast.disable_adapter():
-                off = [x.generate(**inputs, **WHOLE, max_new_tokens=6).logits for x in (fast, inner)]
+                off = [
+                    x.generate(**inputs, **WHOLE, max_new_tokens=6).logits for x in (fast, inner)
+                ]
         assert_close([on[0], off[0]], [on[1], off[1]])
     assert not torch.allclose(on[0][0], off[0][0], atol=0.1)
     assert grown.replays == grown.calls == 12
@@ -332,3 +336,12 @@ def test_a_pipeline():
             texts.append(pipe("The sky is", max_new_tokens=8, do_sample=False))
     assert texts[0] == texts[1]
     assert grown.replays == 5
+
+
+def test_a_text_that_ends_early(wrapped):
+    """On a GPU, newer releases are then one step ahead, and undo it."""
+    model = make("Gemma3", wrapped.device)
+    fast, inputs = wrapped.compile(model), prompts(model, 7, 3) | {"max_new_tokens": 12}
+    for end in model.generate(**inputs)[:, 7:13].T.tolist():
+        got, wanted = (each.generate(**inputs, eos_token_id=end) for each in (fast, model))
+        assert got.tolist() == wanted.tolist()

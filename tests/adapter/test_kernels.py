@@ -83,7 +83,9 @@ def test_attention_to_stored_keys_alone_and_to_none(like):
 )
 def test_attention_at_real_sizes(on_gpu, batch, kv_heads, group, width, held):
     like = on_gpu
-    query, new, keys, values, span = attention_inputs(like, batch, kv_heads, group, [width] * 2, held)
+    query, new, keys, values, span = attention_inputs(
+        like, batch, kv_heads, group, [width] * 2, held
+    )
     for _ in range(20):  # A race between the splits would show now and then.
         check_attention(query.normal_(), new, keys.contiguous(), values.contiguous(), span)
 
@@ -100,7 +102,9 @@ def test_the_reference_of_attention_is_torchs():
 def test_convolution(like, length, history):
     x, weight = strided(like, 3, history + length, 300), strided(like, 300, 4) * 0.3
     for bias, silu in [(None, True), (strided(like, 300), False)]:
-        wanted = references.causal_conv1d(x.double(), weight.double(), bias if bias is None else bias.double(), length, silu)
+        wanted = references.causal_conv1d(
+            x.double(), weight.double(), bias if bias is None else bias.double(), length, silu
+        )
         assert_close(causal_conv1d(x, weight, bias, length, silu), wanted.to(like))
 
 

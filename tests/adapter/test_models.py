@@ -37,7 +37,12 @@ def test_a_model_that_also_takes_images(wrapped, family):
     model_class = getattr(transformers, f"{family}ForConditionalGeneration")
     vision = {"hidden_size": 16, "intermediate_size": 16}
     if family == "Gemma3":
-        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+        vision |= {
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 8,
+            "patch_size": 4,
+        }
         own = {"mm_tokens_per_image": 4, "image_token_index": 2}
         image = {"pixel_values": torch.randn(1, 3, 8, 8)}
     else:

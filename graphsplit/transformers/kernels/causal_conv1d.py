@@ -47,7 +47,9 @@ def _causal_conv1d(
     tl.store(result, total.to(result.dtype.element_ty), is_inside)
 
 
-def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, length: int, silu: bool) -> Tensor:
+def causal_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, length: int, silu: bool
+) -> Tensor:
     batch, tokens, width = x.shape
     result = x.new_empty(batch, length, width)
     _causal_conv1d[batch * triton.cdiv(length, _TOKENS), triton.cdiv(width, _CHANNELS)](

@@ -19,7 +19,7 @@ _TILE_BYTES = 32 * 1024
 _LOWEST = tl.constexpr(-1e30)
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _at(base: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tensor:
     return base + row.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
 

@@ -65,7 +65,9 @@ def decode_attention(
     return (weights.unflatten(1, (kv_heads, -1)) @ seen_values).flatten(1, 2).to(query.dtype)
 
 
-def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, length: int, silu: bool) -> Tensor:
+def causal_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, length: int, silu: bool
+) -> Tensor:
     """Convolve each channel over the tokens so far, and return the last `length` of them.
 
     x: [batch, tokens, channels]; weight: [channels, taps]; bias: [channels].
