@@ -172,9 +172,9 @@ def _delta_rule(
 def cut_at_delta_rule(original: Any) -> type:
     """Its own `forward` runs as it does with no cache, and finds our ops under the usual names."""
     own = inspect.unwrap(original.forward)
-    names = own.__globals__ | {recurrent.CHUNKED_RULE: _delta_rule}
+    names: dict[str, Any] = own.__globals__ | {recurrent.CHUNKED_RULE: _delta_rule}
     newer, older = recurrent.CONVOLUTIONS
-    names |= {newer: _conv1d_forward, older: _conv1d_fn}
+    names[newer], names[older] = _conv1d_forward, _conv1d_fn
     del names["__name__"]  # Or Dynamo would look the names up in the original's module.
     rebound = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
 
