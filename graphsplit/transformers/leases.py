@@ -35,6 +35,10 @@ def lending() -> Iterator[None]:
             lease.end()
 
 
+def is_lending() -> bool:
+    return _leases.get() is not None
+
+
 def lease_for(call: Call, sites: Mapping[int, Site], idle: list[Storage]) -> "Lease | None":
     """None unless the call is a decode step of `generate` that the storage can serve."""
     leases = _leases.get()

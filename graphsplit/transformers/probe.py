@@ -25,6 +25,7 @@ from graphsplit.transformers.observer import Observer
 from graphsplit.transformers.shadow import Shadow
 from graphsplit.transformers.sites import AttentionSite, DeltaRuleSite, MixerSite, Site
 from graphsplit.transformers.step import Step, avoiding_cudnn
+from graphsplit.transformers.storage import STEP
 
 _BATCH, _PROMPT, _ENCODED = 2, 5, 7
 
@@ -40,6 +41,8 @@ class Fit:
     cache_key: str | None = None
     suits_kernels: bool = False
     """Our kernels compute what its attention does, so a decode step can be one graph."""
+    kernel_call: tuple[Any, Any] | None = None
+    """Scratch arguments with which the decode kernel can be compiled ahead."""
 
     def flat_arguments(self, call: Call) -> dict[str, Any]:
         tensors = dict(call.tokens)
@@ -82,25 +85,34 @@ class _CheckedStep(Step):
     """It also tells whether the decode kernel computes what the model's attention does."""
 
     kernel_agrees = True
+    kernel_call: tuple[Any, Any] | None = None
+    """The arguments of the first site's call."""
 
     def call_attention(
         self, site: AttentionSite, query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
     ) -> Tensor:
         result = super().call_attention(site, query, keys, values, sinks)
         if self.length == 1:
-            held, call = keys.shape[2], self._call
-            mask = call.encoder_mask if site.is_cross else call.mask
-            is_real = keys.new_ones(self.batch, held) if mask is None else mask[:, -held:]
-            zero = torch.zeros((), dtype=torch.int32, device=keys.device)
-            span = references.Span(zero + held - 1, zero, is_real.bool(), zero)
+            held = keys.shape[2]
+            new = keys[:, :, -1].clone(), values[:, :, -1].clone()
+            span = self._span(self._call.encoder_mask if site.is_cross else self._call.mask, keys)
+            args = query[:, :, 0], new, keys.clone(), values.clone(), span
             bias = None if site.bias_from is None else self.bias(site, held)[0, :, 0]
-            settings = kernel_settings(site, keys.shape[3])
-            ours = references.decode_attention(
-                query[:, :, 0], None, keys, values, span, sinks=sinks, bias=bias, **settings
-            )
+            kwargs = kernel_settings(site, keys.shape[3]) | {"sinks": sinks, "bias": bias}
+            self.kernel_call = self.kernel_call or (args, kwargs)
+            ours = references.decode_attention(*args, **kwargs)
             given = {name for name, value in site.constants.items() if value}
             self.kernel_agrees &= given <= KNOWN_CONSTANTS and _are_close(ours, result[:, 0], 8)
         return result
+
+    def _span(self, mask: Tensor | None, keys: Tensor) -> references.Span:
+        """It is laid out as the storage's, so that Triton compiles the same kernel for it."""
+        batch, kv_heads, held, _ = keys.shape
+        is_real = keys.new_ones(batch, STEP, dtype=torch.bool)
+        if mask is not None:
+            is_real[:, :held] = mask[:, -held:]
+        counters = keys.new_zeros(batch * kv_heads, dtype=torch.int32)
+        return references.Span(counters[0] + held - 1, counters[0] + 0, is_real, counters)
 
 
 class _Probe:
@@ -135,10 +147,11 @@ class _Probe:
         if cache is None:
             return fit
         call = self._next_call(1, cache)
-        agrees = self._compare(fit, replace(call, cache=ours), self._own_output(call))
+        step = self._compare(fit, replace(call, cache=ours), self._own_output(call))
         # Positions have a new address on each call.
         mixers = [site for site in fit.sites.values() if isinstance(site, MixerSite)]
-        return replace(fit, suits_kernels=agrees and not any(m.takes_positions for m in mixers))
+        suits = step.kernel_agrees and not any(site.takes_positions for site in mixers)
+        return replace(fit, suits_kernels=suits, kernel_call=step.kernel_call if suits else None)
 
     def _find_sites(self, call: Call) -> Fit:
         """This run gets every argument that any model might need, and its ops do nothing."""
@@ -159,8 +172,7 @@ class _Probe:
         observer.finish()
         return hidden_states, observer
 
-    def _compare(self, fit: Fit, call: Call, output: Any) -> bool:
-        """Returns whether the decode kernel agrees too."""
+    def _compare(self, fit: Fit, call: Call, output: Any) -> _CheckedStep:
         step = _CheckedStep(call, fit.sites, self._decoder.config, self._shadow.weight, False)
         ours, observer = self._observe(fit.flat_arguments(call), step)
         for module, our_sum, own_sum in observer.experts:
@@ -174,7 +186,7 @@ class _Probe:
                 f"{self._name} gives another result for a batch than for the same tokens in one "
                 "row, so it mixes tokens, or counts them, outside its attention."
             )
-        return step.kernel_agrees
+        return step
 
     def _own_output(self, call: Call) -> Any:
         with avoiding_cudnn(call.device):

@@ -1,7 +1,9 @@
 """Run each call of a decoder stack: as one full graph, as piecewise ones, or as the model's own."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +14,7 @@ import graphsplit
 from graphsplit.adapters import Host, Reason, Report, Uncaptured
 from graphsplit.transformers import kernels, ops
 from graphsplit.transformers.calls import TOKEN_DIMS, Arguments, Call
-from graphsplit.transformers.leases import lease_for
+from graphsplit.transformers.leases import is_lending, lease_for
 from graphsplit.transformers.misfit import MisfitError
 from graphsplit.transformers.probe import Fit, probe
 from graphsplit.transformers.shadow import Shadow
@@ -95,7 +97,9 @@ class Stack:
                 raise MisfitError("gradients are enabled, and graphs are for inference.", fix)
             with turn:
                 fit = self._fit_for(call)
-                hidden_states = self._step(call, fit)
+                is_first = self._fast is None and is_lending()
+                with _compiling_kernel(fit, call.device) if is_first else nullcontext():
+                    hidden_states = self._step(call, fit)
         except MisfitError as misfit:
             if (found := reports.get()) is not None:
                 found.append(Report([Uncaptured(misfit.reason.cause, None)], [], 0))
@@ -184,6 +188,19 @@ class Stack:
             raise ExplainedError
 
         return run
+
+
+@contextmanager
+def _compiling_kernel(fit: Fit, device: torch.device) -> Iterator[None]:
+    """Triton takes about two seconds over the decode kernel, mostly without Python's lock."""
+
+    def launch(args: Any, kwargs: Any) -> None:
+        kernels.for_device("decode_attention", device)(*args, **kwargs)
+
+    with ThreadPoolExecutor(1) as pool:
+        if fit.kernel_call and kernels.run_on(device):
+            pool.submit(launch, *fit.kernel_call)  # If it fails, so will the first real launch.
+        yield
 
 
 class ExplainedError(Exception):
