@@ -11,7 +11,7 @@ from graphsplit.breakable.model import Model, ModelCall
 from graphsplit.declarations import registry
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
-from graphsplit.errors import Reason, summary_of, warn_uncaptured
+from graphsplit.errors import Reason, warn_uncaptured
 from graphsplit.frontend.tally import Tally
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.reporting.report import Report
@@ -81,7 +81,7 @@ class Host:
             devices = [call.device] if call.device.type == "cuda" else []
             with torch.no_grad(), torch.random.fork_rng(devices):
                 return [point.op for point in describe(call).split_points]
-        except Exception as error:  # A body may need the metadata of a real call.
-            return [f"for all that is known: a trial run raised {summary_of(error)}"]
+        except Exception:  # It needs more than these arguments, as the adapter will find too.
+            return []
         finally:
             registry.unproven |= unproven

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 import graphsplit
 from graphsplit.adapters import Adapter, Host, Report, Uncaptured
@@ -25,8 +26,9 @@ _REPLACED_CALL = MisfitError(
 def adapt(model: nn.Module, pretrained: Any, host: Host) -> Adapter | None:
     """`pretrained` is `model`, or is inside it. Returns None if it has no causal decoder."""
     paths = {id(module): name for name, module in model.named_modules()}
-    candidates = pretrained.get_decoder(), pretrained.base_model
-    decoder = next((x for x in candidates if id(x) in paths and hasattr(x, "config")), pretrained)
+    candidates = pretrained.get_decoder(), pretrained.base_model, *pretrained.children()
+    stacks = (x for x in candidates if isinstance(x, PreTrainedModel) and not x.can_generate())
+    decoder = next((stack for stack in stacks if id(stack) in paths), pretrained)
     is_causal = pretrained.can_generate() or any(
         getattr(module, "is_causal", False) is True for module in decoder.modules()
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache, StaticCache, cache_utils
 
+from graphsplit.adapters import summary_of
 from graphsplit.transformers.misfit import MisfitError
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -16,6 +17,8 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 FEATURES = {"inputs_embeds": (3,), "per_layer_inputs": (4,)}
 _RANKS = {"input_ids": (2,), **FEATURES, "position_ids": (2, 3), "token_type_ids": (2,)}
 TOKEN_DIMS = {name: 1 if name in FEATURES else -1 for name in _RANKS}
+# `generate` and heads hand these on, but the stack's result does not depend on them.
+_FOR_THE_CALLER = ("logits_to_keep", "tokenizer", "assistant_tokenizer", "num_items_in_batch")
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -46,7 +49,8 @@ class Call:
     def form(self) -> Hashable:
         """Calls of one form take one path through the model."""
         ranks = [(name, tensor.dim()) for name, tensor in self.tokens.items()]
-        return *ranks, self.cache is None, self.makes_cache, self.encoder_states is None
+        is_cast = torch.is_autocast_enabled(self.device.type)
+        return *ranks, self.cache is None, self.makes_cache, self.encoder_states is None, is_cast
 
     def slots(self) -> Tensor:
         """Each token's place in the cache, [batch, length]."""
@@ -82,15 +86,18 @@ class Arguments:
     def parse(self, args: Any, kwargs: Any) -> Call:
         """Raises MisfitError for any argument that would otherwise be lost."""
         if self.cache_name is None:
-            raise MisfitError(f"{self._name} takes no `Cache`.")
+            raise MisfitError(f"{self._name} takes no `Cache`.", "use the model unwrapped.")
+        if torch.is_grad_enabled():
+            fix = "call the model under `torch.no_grad()`."
+            raise MisfitError("gradients are enabled, and graphs are for inference.", fix)
         given = dict(zip(self.names, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if value is not None}
         for flag in _OUTPUT_FLAGS:
             if given.pop(flag, False) or getattr(self._config, flag, False):
                 cause = f"`{flag}` collects results in Python, which a replay does not run."
                 raise MisfitError(cause, "leave it out where speed matters.", quietly=True)
-        if self._has_head:  # Some hand this on as a hint, and take their rows from any result.
-            given.pop("logits_to_keep", None)
+        for name in _FOR_THE_CALLER if self._has_head else ():
+            given.pop(name, None)
         tokens = {name: given.pop(name) for name in TOKEN_DIMS if name in given}
         caches = [given.pop(name) for name in CACHE_NAMES if name in given]
         use_cache = given.pop("use_cache", getattr(self._config, "use_cache", False))
@@ -103,9 +110,9 @@ class Arguments:
             encoder_mask=given.pop("encoder_attention_mask", None),
             return_dict=given.pop("return_dict", self._config.return_dict),
         )
-        for name in given:
+        if given:
             raise MisfitError(
-                f"{self._name} is given `{name}`, and it is not known what that does to a batch.",
+                f"{self._name} is given `{min(given)}`, whose effect on a batch is not known.",
                 "leave it out, if the model does not need it.",
             )
         if caches and not use_cache:
@@ -121,7 +128,11 @@ class Arguments:
         return call
 
     def new_cache(self) -> Any:
-        return DynamicCache(config=self._config)
+        try:
+            return DynamicCache(config=self._config)
+        except (AttributeError, KeyError, ValueError) as error:
+            cause = f"no `DynamicCache` can be made for it: {summary_of(error)}"
+            raise MisfitError(cause) from None
 
 
 def cache_name_of(module: nn.Module) -> str | None:

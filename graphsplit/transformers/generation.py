@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
+from transformers.generation import GenerationMode
 
 from graphsplit.transformers.calls import CACHE_NAMES
 from graphsplit.transformers.leases import lending
@@ -21,6 +22,8 @@ _SEEN_BY_THE_USER = ("logits_processor", "stopping_criteria", "prefix_allowed_to
 class _Request:
     is_watched: bool
     """The user's code runs on each step, or the cache is the user's."""
+    draws_last: bool = False
+    """Each step ends with its processors, then a random draw, then its stopping criteria."""
     holds_turn: bool = False
 
     def end_turn(self) -> None:
@@ -62,12 +65,16 @@ class Generating(GenerationMixin):  # type: ignore[misc]
             request.end_turn()
             _request.reset(token)
 
-    def _prepare_cache_for_generation(self, settings: Any, *args: Any, **kwargs: Any) -> Any:
-        """A static cache that nobody gets to see is only a request for speed."""
+    def _prepare_cache_for_generation(
+        self, settings: Any, model_kwargs: Any, mode: GenerationMode, *args: Any, **kwargs: Any
+    ) -> Any:
+        if request := _request.get(None):
+            request.draws_last = mode in (GenerationMode.SAMPLE, GenerationMode.BEAM_SAMPLE)
+        # A static cache that nobody gets to see is only a request for speed.
         if settings.cache_implementation == "static" and not settings.return_dict_in_generate:
             settings = copy.copy(settings)
             settings.cache_implementation = None
-        return super()._prepare_cache_for_generation(settings, *args, **kwargs)
+        return super()._prepare_cache_for_generation(settings, model_kwargs, mode, *args, **kwargs)
 
     def _valid_auto_compile_criteria(self, model_kwargs: Any, settings: Any) -> bool:
         """If so, newer releases launch a step before they know whether the last was final.
@@ -78,9 +85,9 @@ class Generating(GenerationMixin):  # type: ignore[misc]
         shows = settings.do_sample or settings.return_dict_in_generate or _request.get().is_watched
         return not (shows or settings.disable_compile)
 
-    def _get_logits_processor(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        processors = super()._get_logits_processor(generation_config, *args, **kwargs)
-        if generation_config.do_sample and _request.get(None):
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        processors = super()._get_logits_processor(*args, **kwargs)
+        if (request := _request.get(None)) and request.draws_last:
             return type(processors)([*processors, _BeforeTheDraw()])
         return processors
 

@@ -60,6 +60,10 @@ def set_children(module: nn.Module, children: dict[str, Any]) -> None:
     vars(module)["_modules"] = children
 
 
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
 def has_replaced_call(module: nn.Module) -> bool:
     """As `module.compile()` and accelerate's hooks do it. The replacement is bound to `module`."""
     return "forward" in vars(module) or module._compiled_call_impl is not None

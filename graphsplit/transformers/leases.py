@@ -60,6 +60,9 @@ class Lease:
         """The places in the cache that hold a view of the storage, and that view."""
         self._past = self._end_of_room = 0
         self._firsts: dict[int | None, int] = {}
+        self._aliases: dict[int, Tensor] = {}
+        """By the id of a buffer of the layout."""
+        self._loans: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def serves(self, cache: Any, idle: list[Storage]) -> bool:
         return self._cache() is cache and self._idle is idle
@@ -69,6 +72,13 @@ class Lease:
         assert self._layout is not None
         return self._layout.decode
 
+    def _alias(self, buffer: Tensor) -> Tensor:
+        """The same memory under a storage object of its own, which dies with its last view."""
+        if (alias := self._aliases.get(id(buffer))) is None:
+            alias = self._aliases[id(buffer)] = torch.from_dlpack(buffer)
+            self._loans.add(alias.untyped_storage())
+        return alias
+
     def prepare(self, call: Call, sites: Mapping[int, Site]) -> bool:
         """Bring the storage up to date with the cache and the masks, if that can be done."""
         is_current = (
@@ -76,7 +86,7 @@ class Lease:
             and self._past < self._end_of_room
             and all(holder[key] is view for holder, key, view in self._lent)
         )
-        if not is_current and not _can_lend(call.cache, sites):
+        if not is_current and not _can_lend(call, sites):
             return False
         past = self._past if is_current else _length_of(call.cache, sites)
         masks = [(False, call.mask, past + 1)]
@@ -97,8 +107,12 @@ class Lease:
 
     def _load(self, call: Call, sites: Mapping[int, Site], past: int) -> None:
         storage, cache = self._storage, call.cache
+        # It is held weakly, since outgrown buffers must be free to go.
+        before = None if self._layout is None else weakref.ref(self._layout)
         self._layout, self._lent, self._sites = None, [], {}
         self._layout = layout = storage.layout(sites, cache, call.batch, past)
+        if before is None or before() is not layout:
+            self._aliases.clear()
         self._past, self._end_of_room = past, 2**31
 
         def move(holder: dict[Any, Any], key: Any, view: Tensor) -> None:
@@ -110,13 +124,13 @@ class Lease:
         for index, copied in layout.recurrent.items():
             places = [*state_in(layers_of(cache, is_cross=False)[index])]
             for (holder, key), (ours, _) in zip(places, state_in(copied), strict=True):
-                move(holder, key, ours[key])
+                move(holder, key, self._alias(ours[key]))
         for group in sorted(layout.groups, key=lambda group: not group.is_cross):
             for index, buffers in group.buffers.items():
                 layer = layers_of(cache, is_cross=group.is_cross)[index]
                 held = layer.keys.shape[2]
                 for name, buffer in zip(("keys", "values"), buffers, strict=True):
-                    move(vars(layer), name, buffer[:, :, :held])
+                    move(vars(layer), name, self._alias(buffer)[:, :, :held])
             if not group.is_cross:
                 self._firsts[group.window] = first = past - held
                 group.span.first.fill_(first)
@@ -141,7 +155,7 @@ class Lease:
             if group.window:
                 holder["cumulative_length"] = self._past
             for name, buffer in zip(("keys", "values"), buffers, strict=True):
-                holder[name] = buffer.narrow(2, end - held, held)
+                holder[name] = self._alias(buffer).narrow(2, end - held, held)
                 yield holder, name, holder[name]
 
     def end(self) -> None:
@@ -151,12 +165,16 @@ class Lease:
                 for holder, key in places:
                     if holder.get(key) is not None and self._storage.holds(holder[key]):
                         holder[key] = holder[key].clone(memory_format=torch.contiguous_format)
-        self._idle.append(self._storage)
+        self._layout, self._lent = None, []
+        self._aliases.clear()
+        # A callback may have kept a tensor of the cache, which the next request must not overwrite.
+        if not self._loans:
+            self._idle.append(self._storage)
 
 
-def _can_lend(cache: Any, sites: Mapping[int, Site]) -> bool:
+def _can_lend(call: Call, sites: Mapping[int, Site]) -> bool:
     """A one-token prompt is a prefill, and an assistant's cache keeps more than its window."""
-    layers = layers_of(cache, is_cross=False)
+    cache, layers = call.cache, layers_of(call.cache, is_cross=False)
     for site in sites.values():
         if isinstance(site, RotarySite):
             continue
@@ -167,9 +185,12 @@ def _can_lend(cache: Any, sites: Mapping[int, Site]) -> bool:
         if site.layer >= len(layers) or getattr(layers[site.layer], "record_past", False):
             return False
         if isinstance(site, AttentionSite):
-            if not layers[site.layer].is_initialized or not layers[site.layer].keys.numel():
-                return False
-        elif not cache.has_previous_state(site.layer):
+            held = layers[site.layer].keys
+        else:
+            held = (
+                layers[site.layer].conv_states[0] if cache.has_previous_state(site.layer) else None
+            )
+        if held is None or not held.numel() or len(held) != call.batch:
             return False
     return True
 

@@ -2,7 +2,7 @@
 
 Between the cuts the shadow runs the model's own kernels on the same rows, and at the cuts the
 model's own functions. So it must give the model's result, all but bit for bit, for a padded prompt
-and the token after it. That catches whatever the `Observer` has no check for.
+and the token after it. That catches most of what the `Observer` has no check for.
 """
 
 import copy
@@ -98,7 +98,8 @@ class _CheckedStep(Step):
             span = self._span(self._call.encoder_mask if site.is_cross else self._call.mask, keys)
             args = query[:, :, 0], new, keys.clone(), values.clone(), span
             bias = None if site.bias_from is None else self.bias(site, held)[0, :, 0]
-            kwargs = kernel_settings(site, keys.shape[3]) | {"sinks": sinks, "bias": bias}
+            kwargs = kernel_settings(site, keys.shape[3])
+            kwargs.update(sinks=sinks, bias=bias)
             self.kernel_call = self.kernel_call or (args, kwargs)
             ours = references.decode_attention(*args, **kwargs)
             given = {name for name, value in site.constants.items() if value}
@@ -139,8 +140,8 @@ class _Probe:
         self._compare(fit, replace(call, cache=ours), output)
         cache = self._cache_in(output)
         cache_key = next((name for name in CACHE_NAMES if name in output), None)
-        for name in output.keys() - {"last_hidden_state", cache_key}:
-            raise MisfitError(f"{self._name} also returns `{name}`.")
+        if others := output.keys() - {"last_hidden_state", cache_key}:
+            raise MisfitError(f"{self._name} also returns `{min(others)}`.")
         if type(cache) is not type(ours):
             raise MisfitError(f"{self._name} makes a cache of its own, a {type(cache).__name__}.")
         fit = replace(fit, output_class=type(output), cache_key=cache_key)
@@ -173,7 +174,7 @@ class _Probe:
         return hidden_states, observer
 
     def _compare(self, fit: Fit, call: Call, output: Any) -> _CheckedStep:
-        step = _CheckedStep(call, fit.sites, self._decoder.config, self._shadow.weight, False)
+        step = _CheckedStep(call, fit.sites, self._decoder.config, self._shadow.watch.weight, False)
         ours, observer = self._observe(fit.flat_arguments(call), step)
         for module, our_sum, own_sum in observer.experts:
             if not _are_close(our_sum, own_sum, 8):

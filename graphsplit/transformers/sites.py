@@ -40,7 +40,7 @@ class DeltaRuleSite:
 
 @dataclass(frozen=True)
 class MixerSite:
-    """Any other layer with a recurrent state, such as Mamba's. It runs whole."""
+    """Any other layer with a recurrent state, such as Mamba-2's. It runs whole."""
 
     layer: int
     module: nn.Module

@@ -79,6 +79,7 @@ class Step:
         self._shared: dict[int, Any] = {site.layer: None for site in attention if not site.updates}
         self._biases: dict[Any, Tensor] = {}
         if any(site.bias_from for site in attention):
+            # Adding copies a static cache's length, which its update changes in place.
             self._past = call.cache.get_seq_length() + 0 if call.cache is not None else 0
         if any(isinstance(site, MixerSite) for site in sites.values()):
             self.recurrent_mask = self._mask("linear_attention")

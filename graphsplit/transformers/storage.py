@@ -18,6 +18,7 @@ from graphsplit.transformers.sites import AttentionSite, RecurrentSite, Site
 STEP = 256
 _LEAST_TOKENS = 1024
 _MAX_LAYOUTS = 64
+_MAX_KV_HEADS = 1024
 
 
 @dataclass
@@ -36,6 +37,8 @@ class Group:
 class Layout:
     """The storage, as the calls of one batch size see it."""
 
+    sites: Mapping[int, Site]
+    """Their id is in this layout's key."""
     decode: Decode
     groups: list[Group]
     recurrent: dict[int, Any]
@@ -140,7 +143,9 @@ class Storage:
                 keys, values, group.span, settings, site.updates, bias, source
             )
         layers = [recurrent.get(index) for index in range(max(recurrent, default=-1) + 1)]
-        return Layout(Decode(batch, arguments, Cache(layers=layers)), [*groups.values()], recurrent)
+        return Layout(
+            sites, Decode(batch, arguments, Cache(layers=layers)), [*groups.values()], recurrent
+        )
 
     def _group(
         self, is_cross: bool, window: int | None, like: Tensor, batch: int, positions: int
@@ -149,8 +154,7 @@ class Storage:
             self._view(("position", is_cross), like, dtype=torch.int32),
             self._view(("first", is_cross, window), like, dtype=torch.int32),
             self._view(("is real", is_cross), like, batch, positions, dtype=torch.bool),
-            # Layers may differ in their KV heads, but none has this many.
-            self._view("counters", like, batch * STEP, dtype=torch.int32),
+            self._view("counters", like, batch * _MAX_KV_HEADS, dtype=torch.int32),
         )
         slots = min(positions, (window // STEP + 2) * STEP) if window else positions
         return Group(is_cross, window, slots, span)

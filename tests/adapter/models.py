@@ -28,9 +28,17 @@ DELTA_RULE = {
     "head_dim": 32,
 }
 TWO_STACKS = TOKENS | {"d_model": 32, "decoder_start_token_id": 1, "init_std": 0.2}
+TWO_STACKS |= {"encoder_layers": 3, "decoder_layers": 2}
 for side in ("encoder", "decoder"):
-    TWO_STACKS |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
-T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    TWO_STACKS |= {f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+T5 = {
+    "d_model": 32,
+    "d_kv": 8,
+    "d_ff": 48,
+    "num_layers": 3,
+    "num_decoder_layers": 2,
+    "num_heads": 4,
+}
 NO_SUPPRESSION = {"suppress_tokens": None, "begin_suppress_tokens": None}
 
 MODELS = {
@@ -51,7 +59,7 @@ MODELS = {
         "WhisperForConditionalGeneration",
         TWO_STACKS | NO_SUPPRESSION | {"max_source_positions": 10, "eos_token_id": 2},
     ),
-    # Each of these has something of its own, as its name's comment says.
+    # Each of these has something of its own, as its comment says.
     "OPT": ("OPTForCausalLM", STACK | {"ffn_dim": 48, "init_std": 0.2}),  # A stack further down.
     "BART": ("BartForConditionalGeneration", TWO_STACKS | {"forced_eos_token_id": None}),  # Slots.
     "Gemma2": (  # A soft cap.
@@ -59,6 +67,14 @@ MODELS = {
         DECODER | WINDOWS | {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
     ),
     "GPT-OSS": ("GptOssForCausalLM", DECODER | WINDOWS | {"num_local_experts": 4}),  # Sinks.
+    "Gemma4": (  # Layers that share keys and values.
+        "Gemma4ForCausalLM",
+        DECODER
+        | WINDOWS
+        | {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2}
+        | {"num_kv_shared_layers": 2, "global_head_dim": 16, "initializer_range": 0.05}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    ),
     "LFM2": ("Lfm2ForCausalLM", DECODER | {"layer_types": ["conv", "full_attention"]}),  # A mixer.
 }
 WHOLE = {"return_dict_in_generate": True, "output_logits": True}

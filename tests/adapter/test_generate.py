@@ -136,6 +136,20 @@ def test_a_returned_cache_is_the_users(wrapped, name):
         assert_close(tensors_in(cache), tensors_in(cache_of(model, expected)))
 
 
+def test_keys_that_a_callback_keeps_stay_its_own(breakable):
+    model = make("Llama", breakable.device)
+    fast, cache, kept = breakable.compile(model), DynamicCache(), []
+
+    def keep(ids, scores):
+        kept.append(cache.layers[0].keys[:, :, -1:])
+        return scores
+
+    given = {cache_keyword(model): cache, "logits_processor": [keep], "max_new_tokens": 5}
+    fast.generate(**prompts(model, 6), **given)
+    fast.generate(**prompts(model, 6), max_new_tokens=9)
+    assert torch.cat(kept, 2).equal(cache.layers[0].keys[:, :, -5:])
+
+
 def test_an_error_in_the_loop_leaves_the_users_cache_whole(breakable):
     model = make("Llama", breakable.device)
     fast, inputs, caches = breakable.compile(model), prompts(model, 6), []
@@ -333,7 +347,8 @@ def test_a_pipeline():
     with counting() as grown:
         for each in (model, fast):
             pipe = transformers.pipeline("text-generation", each, tokenizer=tokenizer, device="cpu")
-            texts.append(pipe("The sky is", max_new_tokens=8, do_sample=False))
+            stop = {"stop_strings": ["zz"], "tokenizer": tokenizer}
+            texts.append(pipe("The sky is", max_new_tokens=8, do_sample=False, **stop))
     assert texts[0] == texts[1]
     assert grown.replays == 5
 

@@ -157,3 +157,61 @@ def test_other_models_do_not_import_the_adapter():
         "assert not {'transformers', 'graphsplit.transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Steering(torch.nn.Module):
+    """Once it has a strength, it acts on each row's last token."""
+
+    def __init__(self, inner, strength):
+        super().__init__()
+        self.inner, self.strength = inner, strength
+
+    def forward(self, x):
+        x = self.inner(x)
+        if self.strength:
+            x[:, -1] += self.strength
+        return x
+
+
+@pytest.mark.parametrize("way", ["child", "attribute", "forward", "class", "global hook"])
+def test_a_late_change_is_tried_again(wrapped, way, request):
+    model = make("Llama", wrapped.device)
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = Steering(mlp.up_proj, 0)
+    fast, steer = wrapped.compile(model), Steering(torch.nn.Identity(), 3)
+    assert check_generate(model, fast, prompts(model, 7, 4)).replays
+    if way == "child":
+        mlp.down_proj = Steering(mlp.down_proj, 3)
+    elif way == "attribute":
+        mlp.up_proj.strength = 3
+    elif way == "forward":
+        mlp.forward = lambda x: steer(LlamaMLP.forward(mlp, x))
+    elif way == "class":
+        with_mlps(model, steer)
+    else:
+        register = torch.nn.modules.module.register_module_forward_hook
+        request.addfinalizer(register(lambda m, x, y: steer(y) if m is mlp else None).remove)
+    with warned("mixes tokens|forward hook"):
+        check_generate(model, fast, prompts(model, 7, 4))
+
+
+def test_a_layer_that_keeps_its_input(wrapped):
+    class Keeping(LlamaMLP):
+        def forward(self, x):
+            self.kept = x
+            return super().forward(x)
+
+    model = make("Llama", wrapped.device)
+    (mlp := model.model.layers[0].mlp).__class__ = Keeping
+    check_misfit(wrapped, model, "change their own attributes")
+    assert mlp.kept.shape == (2, 1, 32)
+
+
+def test_a_cache_of_another_batch_size_is_refused(breakable):
+    model = make("Llama", breakable.device)
+    inputs = prompts(model, 6, 6)
+    cache = model(inputs["input_ids"][:1, :5])[cache_keyword(model)]
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        breakable.compile(model).generate(
+            **inputs, **{cache_keyword(model): cache}, max_new_tokens=3
+        )

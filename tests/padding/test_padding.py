@@ -305,6 +305,9 @@ MIXERS = {
     "cumsum": lambda x: x.cumsum(0),
     "last": lambda x: x + x[-1],
     "shift": lambda x: torch.cat([x[1:], x[:1]]),
+    "last rows": lambda x: x + x[1 - x.shape[0] :].sum(0),
+    "split": lambda x: x + x.tensor_split([x.shape[0] - 1])[1],
+    "twice": lambda x: torch.cat([x, x]),
     "softmax": lambda x: x.softmax(0),
     "count": lambda x: x / x.shape[0],
     "len": lambda x: x / len(x),
@@ -324,6 +327,14 @@ def test_model_that_mixes_rows_runs_at_its_exact_size(wrapped, mixer):
     with warned("not padding") as caught:
         wrapped.check_counts(model, [5, 5, 5, 3, 8, 8, 8, 3, 3, 7, 6], capture_sizes=[8])
     assert line_of(mixer, "lambda") in caught[0]
+
+
+def test_ranges_that_take_every_row_are_padded(wrapped):
+    def model(x):
+        whole, _ = (ramp(x) + 1).tensor_split([x.shape[0]])
+        return ramp(torch.cat([whole])[-x.shape[0] :] * 2)
+
+    assert wrapped.check_counts(model, [5, 5, 5, 3, 7, 8], capture_sizes=[8]).recordings == 1
 
 
 def test_last_row_as_an_output(wrapped, recwarn):
