@@ -166,22 +166,22 @@ def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
     model = _random_model("Qwen3NextConfig", settings, dry_run)
     fast = {mode: graphsplit.wrap(model, mode, simulate=dry_run) for mode in CONTENDERS[2:]}
     contenders = {"eager": model} | fast
+    prompts = {n: _prompt(model, 1, n // 64 if dry_run else n) for n in HYBRID_SPEEDUPS}
+    settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     rows = {}
+    for length, prompt in reversed(prompts.items()):
+        for _ in range(4):
+            wanted, *got = (x.generate(**prompt, **settings).logits[0] for x in contenders.values())
+        errors = torch.tensor([cases.relative_error(logits, wanted) for logits in got])
+        rows[str(length)] = {"error": errors.max().item()}
     with alone():
-        for length in sorted(HYBRID_SPEEDUPS, reverse=True):
-            prompt = _prompt(model, 1, length // 64 if dry_run else length)
-            given = prompt | {"max_new_tokens": 1, "output_logits": True}
-            given |= {"return_dict_in_generate": True}
-            times: dict[str, list[float]] = {name: [] for name in contenders}
-            for _ in range(4 if dry_run else 15):
-                for name, contender in contenders.items():
-                    times[name].append(_milliseconds(contender.generate, prompt, 1))
-            wanted = model.generate(**given).logits[0]
-            errors = [
-                cases.relative_error(x.generate(**given).logits[0], wanted) for x in fast.values()
+        for length, prompt in prompts.items():
+            rounds = [
+                [_milliseconds(each.generate, prompt, 1) for each in contenders.values()]
+                for _ in range(1 if dry_run else 15)
             ]
-            row = {f"{name} ms": statistics.median(each[3:]) for name, each in times.items()}
-            rows[str(length)] = row | {"error": torch.tensor(errors).max().item()}
+            for name, times in zip(contenders, zip(*rounds, strict=True), strict=True):
+                rows[str(length)][f"{name} ms"] = statistics.median(times)
     return rows
 
 

@@ -46,14 +46,15 @@ def lease_for(call: Call, sites: Mapping[int, Site], idle: list[Storage]) -> "Le
         return None
     lease = next((each for each in leases if each.serves(call.cache, idle)), None)
     if lease is None:
-        leases.append(lease := Lease(call.cache, idle))
+        leases.append(lease := Lease(call, idle))
     return lease if lease.prepare(call, sites) else None
 
 
 class Lease:
-    def __init__(self, cache: Any, idle: list[Storage]) -> None:
-        self._cache, self._idle = weakref.ref(cache), idle
+    def __init__(self, call: Call, idle: list[Storage]) -> None:
+        self._cache, self._idle = weakref.ref(call.cache), idle
         self._storage = idle.pop() if idle else Storage()
+        self._storage.hand_over(call.device)
         self._layout: Layout | None = None
         self._sites: Mapping[int, Site] = {}
         self._lent: list[tuple[dict[Any, Any], Any, Tensor]] = []

@@ -71,6 +71,14 @@ class Storage:
         """How many there is room for: of the decoder, and of the encoder."""
         self._layouts: dict[Hashable, Layout] = {}
         self._addresses: set[int] = set()
+        self._stream: torch.cuda.Stream | None = None
+
+    def hand_over(self, device: torch.device) -> None:
+        """Have a new request's stream wait for the last one's, which may still read the buffers."""
+        if device.type == "cuda":
+            last, self._stream = self._stream, torch.cuda.current_stream(device)
+            if last is not None and last != self._stream:
+                self._stream.wait_stream(last)
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._addresses

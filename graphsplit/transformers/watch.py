@@ -45,7 +45,9 @@ class Watch:
         owner, _, name = next(decoder.named_parameters())[0].rpartition(".")
         self._weight_place: tuple[Any, str] = decoder.get_submodule(owner), name
         self._attention = internals.attention_name(decoder.config)
-        self._copied = _Dicts([*map(vars, copied), *map(internals.children_of, self._modules)])
+        self._copied = _Dicts(
+            [*(vars(x) for x in copied), *map(internals.children_of, self._modules)]
+        )
         self._users = _Dicts(vars(module) for module in self._modules if _is_users(module))
         self._code = self._current_code()
         self._is_outdated = False
