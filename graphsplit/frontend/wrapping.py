@@ -175,7 +175,7 @@ def _wrapper_class(original: Any) -> type:
         "__reduce_ex__": reduce,
         "forward": property(lambda self: types.MethodType(forward, self), set_forward),
     }
-    if inspect.isfunction(getattr(original, "generate", None)):
+    if inspect.isfunction(inspect.getattr_static(original, "generate", None)):
         members["generate"] = functools.wraps(original.generate)(generate)
     if hasattr(original, "get_compiled_call"):
         # Or else transformers' `generate` would put a compilation of its own around the call.

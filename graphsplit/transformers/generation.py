@@ -82,8 +82,8 @@ class Generating(GenerationMixin):  # type: ignore[misc]
         That hides the host's time. A surplus step is undone, but its random draw and its calls of
         the user's code would show.
         """
-        shows = settings.do_sample or settings.return_dict_in_generate or _request.get().is_watched
-        return not (shows or settings.disable_compile)
+        request, shows = _request.get(None), settings.do_sample or settings.return_dict_in_generate
+        return not (request is None or request.is_watched or shows or settings.disable_compile)
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         processors = super()._get_logits_processor(*args, **kwargs)
