@@ -28,7 +28,7 @@ class Graphed:
         names = first, "positions", "embeddings", *(f"metadata.{name}" for name in PER_TOKEN)
         options = settings.wrap_options | {"token_dims": dict.fromkeys(names, 0)}
         self._module = graphsplit.wrap(module, settings.mode, **options)
-        self._decode_graphs = settings.wrap_options["graphs"]
+        self._decode_graphs = settings.wrap_options["graphs"] if settings.uses_graphs else "none"
         self._prefill_graphs = "none" if self._decode_graphs == "none" else "piecewise"
 
     def __call__(
