@@ -164,18 +164,26 @@ def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
         import fla  # noqa: F401
     settings = _DRY_HYBRID if dry_run else {"num_hidden_layers": HYBRID_LAYERS}
     model = _random_model("Qwen3NextConfig", settings, dry_run)
+    # With the default of 0.02, the layers drown the embeddings and amplify each other's rounding,
+    # until eager is 0.45 off its own float32 result. At 1 it is 0.02 off, and a wrong layer 0.1.
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=1)
     fast = {mode: graphsplit.wrap(model, mode, simulate=dry_run) for mode in CONTENDERS[2:]}
     contenders = {"eager": model} | fast
-    prompts = {n: _prompt(model, 1, n // 64 if dry_run else n) for n in HYBRID_SPEEDUPS}
+    lengths = {n: n // 64 if dry_run else n for n in HYBRID_SPEEDUPS}
     settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     rows = {}
-    for length, prompt in reversed(prompts.items()):
-        for _ in range(4):
-            wanted, *got = (x.generate(**prompt, **settings).logits[0] for x in contenders.values())
+    for length, tokens in reversed(lengths.items()):
+        # Several prompts, since one token's error jumps where its choice of experts flips.
+        prompts = [_prompt(model, 1, tokens) for _ in range(3 if dry_run else 12)]
+        wanted, *got = (
+            torch.cat([each.generate(**prompt, **settings).logits[0] for prompt in prompts])
+            for each in contenders.values()
+        )
         errors = torch.tensor([cases.relative_error(logits, wanted) for logits in got])
         rows[str(length)] = {"error": errors.max().item()}
     with alone():
-        for length, prompt in prompts.items():
+        for length, tokens in lengths.items():
+            prompt = _prompt(model, 1, tokens)
             rounds = [
                 [_milliseconds(each.generate, prompt, 1) for each in contenders.values()]
                 for _ in range(1 if dry_run else 15)
@@ -189,5 +197,6 @@ def hybrid_targets(rows: dict[str, Any]) -> Iterator[Target]:
     for length, bound in HYBRID_SPEEDUPS.items():
         row = rows[str(length)]
         speedup = row["eager ms"] / row["compiled ms"]
-        yield f"Qwen3-Next, {length} tokens: speed over eager's", speedup, "at least", bound
-        yield f"Qwen3-Next, {length} tokens: error", row["error"], "at most", 0.1
+        title = f"Qwen3-Next, {length} tokens:"
+        yield f"{title} speed over eager's", speedup, "at least", bound
+        yield f"{title} error", row["error"], "at most", cases.MAX_RELATIVE_ERROR
