@@ -85,6 +85,8 @@ class _Server:
         # The other sections run without the server's packages.
         from qwen4exp.language import Language
         from qwen4exp.server.app import Api, Terms
+        from qwen4exp.server.calls import Preparer
+        from qwen4exp.server.defaults import Defaults
         from qwen4exp.server.listening import Listening
         from qwen4exp.server.service import Service
 
@@ -93,7 +95,8 @@ class _Server:
         self._listening = Listening("127.0.0.1", 0)
         self._listening.start(api.app)
         self._service = Service(engine, self._listening.loop)
-        api.open(self._service, Language(tokenizer, frozenset(), steps.SAMPLED))
+        language = Language(tokenizer, frozenset())
+        api.open(self._service, Preparer(engine, language, Defaults(steps.SAMPLED)))
         gc.freeze()
 
     def close(self) -> None:

@@ -7,24 +7,30 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console, Group
 
 from graphsplit import GraphsplitError
+from qwen4exp import vllm_flags
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import report
+from qwen4exp.config import read_json
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.errors import Qwen4ExpError, integer
 from qwen4exp.footprint import footprints
-from qwen4exp.llm import LLM
+from qwen4exp.llm import LLM, MAX_TOKENS
 from qwen4exp.presets import PRESETS, config_from
 from qwen4exp.settings import DTYPES, INDEXER_DTYPES, Settings
 from qwen4exp.sources import Checkpoint, Random, Source
 
 _Command = Callable[[dict[str, Any]], None]
 
-_KEY_VARIABLE = "QWEN4EXP_API_KEY"
+# A command that was written for vLLM must not start unprotected.
+_KEY_VARIABLES = ("QWEN4EXP_API_KEY", "VLLM_API_KEY")
 # All control characters but tab and newline: a terminal would act on them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -40,8 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         "memory": _memory(commands.add_parser("memory", help="what each GPU would hold", **style)),
         "bench": _bench(commands.add_parser("bench", help="time steps on random weights", **style)),
     }
-    given = vars(parser.parse_args(argv))
+    words = [*(sys.argv[1:] if argv is None else argv)]
     try:
+        if words[:1] == ["serve"]:
+            words[1:] = vllm_flags.translate(words[1:])
+        given = vars(parser.parse_args(words))
         run[given.pop("command")](given)
     except GraphsplitError as error:
         print(f"qwen4exp: {_printable(str(error))}", file=sys.stderr)
@@ -84,19 +93,31 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
     engine, add = _add_engine_flags(parser), parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine reaches")
     add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
-    add("--api-key", metavar="KEY", help=f"that /v1 asks for; default: ${_KEY_VARIABLE}, or none")
+    add("--api-key", metavar="KEY", help=f"that calls need; default: ${_KEY_VARIABLES[0]}, or none")
     add("--served-model-name", nargs="+", metavar="NAME", help="default: the model, as given")
     add("--max-queued-requests", type=int, default=256, metavar="N", help="default: 256")
+    add("--seed", type=int, metavar="N", help="for the calls that have none; default: random")
+    add("--generation-config", default="auto", metavar="FOLDER", help="or auto, or vllm for none")
+    for flag, meaning in (
+        ("--override-generation-config", "changes to that, for the calls' defaults"),
+        ("--default-chat-template-kwargs", "variables for the chat template"),
+    ):
+        add(flag, type=_object, default={}, metavar="JSON", help=meaning)
+    parser.epilog = "The flags of `vllm serve` are accepted too."
 
     def run(given: dict[str, Any]) -> None:
         try:
+            import llguidance  # noqa: F401 - Its absence would show only after the loading.
+
             from qwen4exp.server.app import Terms
+            from qwen4exp.server.defaults import Defaults
             from qwen4exp.server.lifetime import serve
         except ModuleNotFoundError as error:
             raise Qwen4ExpError(
                 f"serving needs {error.name}. Run `pip install 'graphsplit[serve]'`."
             ) from None
-        key = given.get("api_key", os.environ.get(_KEY_VARIABLE))
+        keys = (os.environ[name] for name in _KEY_VARIABLES if name in os.environ)
+        key = given.get("api_key", next(keys, None))
         if key is not None and not re.fullmatch("[!-~]+", key):
             raise Qwen4ExpError(
                 "the API key must be printable ASCII, with no spaces, and not empty."
@@ -107,10 +128,22 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
 
         def find() -> Source:
             if "random_weights" in given:
-                return Random.find(given["model"])
+                return Random.find(given["model"], settings)
             return Checkpoint.find(given["model"], settings)
 
-        serve(find, settings, terms, given["host"], integer("--port", port, 0, 65_535))
+        def defaults_for(source: Source) -> Defaults:
+            if (choice := given["generation_config"]) in ("auto", "vllm"):
+                config = source.generation_config() if choice == "auto" else {}
+            else:
+                config = read_json(Path(choice, "generation_config.json"))
+            variables = given["default_chat_template_kwargs"]
+            return Defaults.of(config, given["override_generation_config"], variables)
+
+        if "seed" in given:
+            torch.manual_seed(integer("--seed", given["seed"], 0, 2**63))
+        serve(
+            find, defaults_for, settings, terms, given["host"], integer("--port", port, 0, 65_535)
+        )
 
     return run
 
@@ -173,6 +206,9 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--pool-bytes", type=int, metavar="N", help="for state; default: from free memory"),
         add("--ple-on-host", action="store_true", help="keep the n-gram table in pinned memory"),
         _add_kernels_flag(add),
+        add("--graphs", choices=["full", "piecewise", "none"], help="default: full"),
+        add("--capture-sizes", type=_ids, metavar="1,2,4", help="the token counts that get graphs"),
+        add("--hf-overrides", type=_object, metavar="JSON", help="changes to config.json"),
         add("--simulate", action="store_true", help="record and replay graphs without a GPU"),
     ]
     return [flag.dest for flag in flags]
@@ -195,6 +231,11 @@ def _add_sampling_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--temperature", type=float, metavar="T", help="default: 0, which is greedy"),
         add("--top-k", type=int, metavar="K", help="default: 0, which is all"),
         add("--top-p", type=float, metavar="P", help="default: 1"),
+        add("--min-p", type=float, metavar="P", help="default: 0"),
+        add("--presence-penalty", type=float, metavar="X", help="default: 0"),
+        add("--frequency-penalty", type=float, metavar="X", help="default: 0"),
+        add("--repetition-penalty", type=float, metavar="X", help="default: 1"),
+        add("--min-tokens", type=int, metavar="N", help="before a stop token; default: 0"),
         add("--seed", type=int, metavar="N", help="for sampling"),
         add("--stop-token-ids", type=_ids, metavar="1,2", help="stop at these too"),
         add("--ignore-eos", action="store_true", help="go on past the model's own stop tokens"),
@@ -210,14 +251,22 @@ def _picked(given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
 def _check_early(asked: dict[str, Any]) -> None:
     """Loading a model can take minutes."""
     known = {field.name for field in dataclasses.fields(Sampling)}
+    asked = {"max_tokens": MAX_TOKENS, **asked}
     Sampling(**{name: asked[name] for name in known & asked.keys()})
+
+
+def _object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r:.80} is not a JSON object")
 
 
 def _ids(text: str) -> list[int]:
     try:
         return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of ids like 1,2,3") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of integers like 1,2,3") from None
 
 
 def _printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """The text model's dimensions, under the names that config.json gives them."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -11,6 +12,7 @@ from qwen4exp.ops.fp8 import BLOCK
 
 _GDN = "linear_attention"
 _QSA = ("full_attention", "qwen_sparse_attention", "indexed_attention")
+_ROPE_NAMES = ("rope_parameters", "rope_scaling")
 # Any other value would need code that the model does not have.
 _SUPPORTED = {"hidden_act": "silu", "attention_bias": False, "indexer_kv_heads": 1}
 _MULTIPLES = {
@@ -33,6 +35,17 @@ class Shard:
         """The first of its share of so many, or None if it has all, and how many it has."""
         own = count // self.size
         return self.rank * own if self.size > 1 else None, own
+
+
+@dataclass(frozen=True)
+class Yarn:
+    """RoPE scaling for longer contexts, from Peng et al., "YaRN" (arXiv:2309.00071)."""
+
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float
+    beta_fast: float
+    beta_slow: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +78,7 @@ class Config:
     rotary_dim: int
     rope_theta: float
     mrope_section: tuple[int, ...]
+    yarn: Yarn | None
     indexer_n_heads: int
     indexer_head_dim: int
     indexer_budget: int
@@ -91,6 +105,9 @@ class Config:
     fp8_table: bool
     """Both follow `quantization_config`. What a checkpoint stores overrules them."""
 
+    unsupported_mtp: str | None
+    """What the config says of the draft layer that `mtp.Drafter` does not implement."""
+
     shard: Shard = Shard()
     whole: "Config | None" = None
     """Set where the sizes above are those of one rank. See `parallel.shards`."""
@@ -113,10 +130,10 @@ class Config:
         return 2 * keys + self.linear_num_value_heads * self.linear_value_head_dim
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Config:
     given = read_json(path)
     try:
-        return parse_config(given)
+        return parse_config(given, overrides)
     except Qwen4ExpError as error:
         raise Qwen4ExpError(f"{path}: {error}") from None
 
@@ -131,10 +148,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(_mapping(str(path), content))
 
 
-def parse_config(whole: Mapping[str, Any]) -> Config:
+def parse_config(whole: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
     """From a flat config, or one with a `text_config`. Keys of no use here are ignored."""
     one_of("model_type", whole.get("model_type", "qwen4_exp"), ("qwen4_exp", "qwen4_exp_text"))
     text = _mapping("text_config", whole.get("text_config") or whole)
+    if overrides:
+        changes = {**overrides, **_mapping("text_config", overrides.get("text_config", {}))}
+        whole, text = _overridden(whole, changes), _overridden(text, changes)
     given: dict[str, Any] = {f.name: f.default for f in fields(Config) if f.default is not MISSING}
     given |= {name: value for name, value in text.items() if value is not None}
     for name, supported in _SUPPORTED.items():
@@ -154,9 +174,14 @@ def parse_config(whole: Mapping[str, Any]) -> Config:
                 raise Qwen4ExpError(f"{name} is missing, and has no default. Add it.")
             values[name] = integer(name, value, least=0 if name == "seed" else 1)
     ple_ids = _integers("ple_layer_ids", given.get("ple_layer_ids"), 1, values["num_hidden_layers"])
+    rotary = _rotary(given)
+    if yarn := rotary["yarn"]:
+        longest = int(yarn.factor * yarn.original_max_position_embeddings)
+        values["max_position_embeddings"] = max(values["max_position_embeddings"], longest)
     config = Config(
         **values,
-        **_rotary(given),
+        **rotary,
+        unsupported_mtp=_unsupported_mtp(given, rotary["rope_theta"]),
         rms_norm_eps=number("rms_norm_eps", given["rms_norm_eps"]),
         output_gate_type=one_of("output_gate_type", given["output_gate_type"], ("sigmoid", "silu")),
         eos_token_ids=token_ids("eos_token_id", given.get("eos_token_id")),
@@ -180,6 +205,37 @@ def _mapping(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise Qwen4ExpError(f"{name} must be a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def _overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged. RoPE's settings have two names, and either changes those in force."""
+    merged = dict(config)
+    for name, value in changes.items():
+        names = _ROPE_NAMES if name in _ROPE_NAMES else [name]
+        for each in [n for n in names if merged.get(n)] or [name]:
+            old = merged.get(each)
+            is_merged = isinstance(old, Mapping) and isinstance(value, Mapping)
+            merged[each] = {**old, **value} if is_merged else value  # type: ignore[dict-item]
+    return merged
+
+
+def _unsupported_mtp(given: Mapping[str, Any], rope_theta: float) -> str | None:
+    block = given.get("mtp", {})
+    if not isinstance(block, Mapping):
+        return f"mtp is {block!r:.80}"
+    supported: dict[str, list[Any]] = {
+        "mtp_num_hidden_layers": [1],
+        "mtp_use_dedicated_embeddings": [False],
+        "mtp.num_hidden_layers": [1],
+        "mtp.layer_types": [[kind] for kind in _QSA],
+        "mtp.hybrid": [True],
+        "mtp.rope_theta": [rope_theta],
+    }
+    found = {name: value for name, value in given.items() if name.startswith("mtp_")}
+    for name, value in (found | {f"mtp.{name}": value for name, value in block.items()}).items():
+        if value is not None and value not in supported.get(name, ()):
+            return f"{name} is {value!r:.80}"
+    return None
 
 
 def _is_fp8(quantization: Any) -> bool:
@@ -211,10 +267,9 @@ def _qsa_layers(given: Mapping[str, Any]) -> tuple[int, ...]:
 def _rotary(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {"rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [11, 11, 10]}
     rope = {name: given.get(name, default) for name, default in defaults.items()}
-    new, old = (_mapping(name, given.get(name, {})) for name in ("rope_parameters", "rope_scaling"))
+    new, old = (_mapping(name, given.get(name, {})) for name in _ROPE_NAMES)
     rope |= {**new, **old}
-    for name in ("rope_type", "type"):
-        one_of(name, rope.get(name, "default"), ["default"])
+    kinds = [one_of(n, rope.get(n, "default"), ["default", "yarn"]) for n in ("rope_type", "type")]
     if new and old and new != old:
         raise Qwen4ExpError("rope_parameters and rope_scaling differ. Keep only one of them.")
     one_of("mrope_interleaved", rope.get("mrope_interleaved", True), [True])
@@ -226,7 +281,18 @@ def _rotary(given: Mapping[str, Any]) -> dict[str, Any]:
         "rotary_dim": int(given["head_dim"] * share),
         "rope_theta": number("rope_theta", rope["rope_theta"], least=1),
         "mrope_section": sections,
+        "yarn": _yarn(rope, given["max_position_embeddings"]) if "yarn" in kinds else None,
     }
+
+
+def _yarn(rope: Mapping[str, Any], positions: int) -> Yarn:
+    for name, supported in {"mscale": None, "mscale_all_dim": None, "truncate": True}.items():
+        one_of(name, rope.get(name, supported), [supported])
+    factor = number("YaRN's factor", rope.get("factor"), 1, 1024)
+    original = "original_max_position_embeddings"
+    defaults = {"attention_factor": 1 + math.log(factor) / 10, "beta_fast": 32, "beta_slow": 1}
+    others = {name: number(name, rope.get(name) or x, 1e-3) for name, x in defaults.items()}
+    return Yarn(factor, integer(original, rope.get(original) or positions), **others)
 
 
 def _check_together(config: Config) -> None:

@@ -9,6 +9,7 @@ On several ranks, each has the config of its own part, and a block's results add
 """
 
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 import graphsplit
 from qwen4exp import ngrams
-from qwen4exp.config import Config, Shard
+from qwen4exp.config import Config, Shard, Yarn
 from qwen4exp.modules import Conv, Linear, Merged, Weight, constant, parameter, scales
 from qwen4exp.ops import tail  # noqa: F401 - it declares an epilogue
 from qwen4exp.ops.collectives import all_reduce
@@ -149,12 +150,30 @@ class Rotary(nn.Module):
         pairs = range(config.rotary_dim // 2)
         axes = [i % 3 if i // 3 < config.mrope_section[i % 3] else 0 for i in pairs]
         frequencies = 1 / config.rope_theta ** (constant(pairs).float() / len(pairs))
+        self.scale = config.yarn.attention_factor if config.yarn else 1
+        if config.yarn:
+            frequencies = frequencies * _yarn_factors(config, config.yarn)
         self.register_buffer("frequencies", frequencies, persistent=False)
         self.register_buffer("axes", constant(axes), persistent=False)
 
     def forward(self, positions: Tensor) -> Tensor:
         angles = positions.index_select(1, self.axes) * self.frequencies
-        return torch.cat([angles.cos(), angles.sin()], 1)
+        turns = torch.cat([angles.cos(), angles.sin()], 1)
+        return turns if self.scale == 1 else turns * self.scale
+
+
+def _yarn_factors(config: Config, yarn: Yarn) -> Tensor:
+    """Fast pairs keep their frequency, slow ones are divided by the factor, with a ramp between."""
+
+    def pair_with(turns: float) -> float:
+        """The index of a pair that makes so many turns over the original context."""
+        period = yarn.original_max_position_embeddings / (2 * math.pi * turns)
+        return config.rotary_dim / 2 * math.log(period, config.rope_theta)
+
+    first = max(math.floor(pair_with(yarn.beta_fast)), 0)
+    last = min(math.ceil(pair_with(yarn.beta_slow)), config.rotary_dim - 1)
+    ramp = (constant(range(config.rotary_dim // 2)) - first) / (last - first or 1e-3)
+    return 1 - ramp.clamp(0, 1) * (1 - 1 / yarn.factor)
 
 
 class PLE(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qwen4exp.engine.prompts import Prompt, plain
-from qwen4exp.engine.requests import Request, Sampling
+from qwen4exp.engine.requests import Request, Sampling, checked_biases
 from qwen4exp.errors import Qwen4ExpError, integer
 from qwen4exp.language import Language
 from qwen4exp.settings import Settings
@@ -19,6 +19,7 @@ from qwen4exp.starting import start
 from qwen4exp.tokenizer import ids_of
 
 PromptLike = str | Sequence[int] | Tensor | Prompt
+MAX_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class LLM:
     """Qwen4Exp from a checkpoint's folder or hub name, in a mode of `graphsplit.wrap`.
 
     The options are `device`, `tensor_parallel_size`, `enable_expert_parallel`, `draft_tokens`,
-    `indexer_dtype`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`,
+    `indexer_dtype`, `hf_overrides`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`,
     `gpu_memory_utilization`, `pool_bytes`, `recurrent_dtype`, `ple_on_host`, `kernels` and
     `progress_bar`, and those of graphsplit.
     """
@@ -60,7 +61,7 @@ class LLM:
         It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
         """
         settings, llm = Settings.parse(**options), cls.__new__(cls)
-        llm._start(Random.find(config, seed), settings)
+        llm._start(Random.find(config, settings, seed), settings)
         return llm
 
     def _start(self, source: Source, settings: Settings) -> None:
@@ -87,11 +88,17 @@ class LLM:
     def generate(
         self,
         prompts: Iterable[PromptLike] | str | Prompt,
-        max_tokens: int = 32,
+        max_tokens: int = MAX_TOKENS,
         *,
         temperature: float = 0,
         top_k: int = 0,
         top_p: float = 1,
+        min_p: float = 0,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        repetition_penalty: float = 1,
+        logit_bias: Mapping[int, float] | None = None,
+        min_tokens: int = 0,
         seed: int | None = None,
         stop_token_ids: Collection[int] | None = None,
         ignore_eos: bool = False,
@@ -100,14 +107,20 @@ class LLM:
         """One completion for each prompt, in order. A bad prompt raises before any is run."""
         if stop_token_ids is None or isinstance(stop_token_ids, Set):
             stop_token_ids = list(stop_token_ids or ())
-        stop_ids = self._language.stop_ids(stop_token_ids, ignore_eos, self._engine.model.config)
+        config = self._engine.model.config
         sampling = Sampling(
             max_tokens=integer("max_tokens", max_tokens),
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            repetition_penalty=repetition_penalty,
+            logit_bias={} if logit_bias is None else checked_biases(logit_bias, config),
+            min_tokens=min_tokens,
             seed=seed,
-            stop_ids=stop_ids,
+            stop_ids=self._language.stop_ids(stop_token_ids, ignore_eos, config),
             logprobs=logprobs,
         )
         requests = self._run(_listed(prompts), sampling)
@@ -137,7 +150,7 @@ class LLM:
             raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")
         if not isinstance(given, str):
             return given if isinstance(given, Prompt) else Prompt(given)
-        return Prompt(ids_of(given, self._language.tokenizer))
+        return Prompt(ids_of(given, self._language.tokenizer.encode))
 
     def _completion(self, index: int, request: Request) -> Completion:
         ids, reason = request.generated, str(request.finish_reason)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwen4exp.config import Config
+from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.layers import HyperConnection, Layer, Rotary
 from qwen4exp.modules import Linear, Weight
 from qwen4exp.ops.norm import norm
@@ -13,6 +14,11 @@ from qwen4exp.state import LayerState
 class Drafter(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        if config.unsupported_mtp:
+            raise Qwen4ExpError(
+                f"the config's draft layer is not implemented: {config.unsupported_mtp}. Use the "
+                "official checkpoint, or set draft_tokens to 0."
+            )
         hidden, self.eps = config.hidden_size, config.rms_norm_eps
         self.pre_fc_norm_embedding = Weight(hidden)
         self.pre_fc_norm_hidden = Weight(config.hc_count * hidden)

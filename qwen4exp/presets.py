@@ -83,17 +83,17 @@ _BENCH = {
 PRESETS: dict[str, dict[str, Any]] = {"tiny": _TINY, "bench": _BENCH}
 
 
-def config_from(source: Any) -> Config:
+def config_from(source: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     """From a preset's name, a dict, a transformers config, or a config.json or its folder."""
     if isinstance(source, str) and source in PRESETS:
-        return parse_config(PRESETS[source])
+        return parse_config(PRESETS[source], overrides)
     if isinstance(source, Mapping):
-        return parse_config(source)
+        return parse_config(source, overrides)
     if hasattr(source, "to_dict"):
-        return parse_config(source.to_dict())
+        return parse_config(source.to_dict(), overrides)
     if isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source)):
         path = Path(source).expanduser()
-        return read_config(path / "config.json" if path.is_dir() else path)
+        return read_config(path / "config.json" if path.is_dir() else path, overrides)
     raise Qwen4ExpError(
         f"{source!r:.200} is not a preset ({', '.join(PRESETS)}), a config or the path of one."
     )

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -37,6 +37,7 @@ class Settings:
     enable_expert_parallel: bool = False
     draft_tokens: int = 0
     indexer_dtype: str = "bf16"
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 2048
@@ -66,6 +67,8 @@ class Settings:
                 "Raise max_num_batched_tokens to that, or more."
             )
         one_of("indexer_dtype", self.indexer_dtype, INDEXER_DTYPES)
+        if not isinstance(self.hf_overrides, Mapping):
+            raise Qwen4ExpError(f"hf_overrides must be a dict, not {self.hf_overrides!r:.80}.")
         if self.max_model_len is not None:
             self.max_model_len = integer("max_model_len", self.max_model_len, least=2)
         if self.pool_bytes is not None:

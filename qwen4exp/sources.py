@@ -23,7 +23,7 @@ class Source(Protocol):
 
     def tokenizer(self) -> Tokenizer: ...
 
-    def sampling_defaults(self) -> dict[str, Any]: ...
+    def generation_config(self) -> dict[str, Any]: ...
 
     def fill(self, model: Qwen4Exp, settings: Settings) -> None: ...
 
@@ -38,15 +38,15 @@ class Checkpoint:
     @classmethod
     def find(cls, name: Any, settings: Settings) -> "Checkpoint":
         folder = files.folder_of(name)
-        config, stored = checking.inspect(folder, with_mtp=settings.draft_tokens > 0)
+        config, stored = checking.inspect(folder, settings.draft_tokens > 0, settings.hf_overrides)
         eos_ids = frozenset([*config.eos_token_ids, *generation.stop_ids_in(folder)])
         return cls(config, eos_ids, folder, stored)
 
     def tokenizer(self) -> Tokenizer:
         return tokenizer_in(self.folder)
 
-    def sampling_defaults(self) -> dict[str, Any]:
-        return generation.sampling_in(self.folder)
+    def generation_config(self) -> dict[str, Any]:
+        return generation.config_in(self.folder)
 
     def fill(self, model: Qwen4Exp, settings: Settings) -> None:
         loading.load(model, self.stored, settings.progress_bar)
@@ -58,8 +58,8 @@ class Random:
     seed: int
 
     @classmethod
-    def find(cls, config: Any, seed: int = 0) -> "Random":
-        return cls(config_from(config), integer("seed", seed, least=0))
+    def find(cls, config: Any, settings: Settings, seed: int = 0) -> "Random":
+        return cls(config_from(config, settings.hf_overrides), integer("seed", seed, least=0))
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -68,7 +68,7 @@ class Random:
     def tokenizer(self) -> Tokenizer:
         return Bytes()
 
-    def sampling_defaults(self) -> dict[str, Any]:
+    def generation_config(self) -> dict[str, Any]:
         return {}
 
     def fill(self, model: Qwen4Exp, settings: Settings) -> None:

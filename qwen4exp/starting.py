@@ -4,6 +4,7 @@ from qwen4exp import weights
 from qwen4exp.engine.lockstep import Follower, Leader
 from qwen4exp.engine.loop import Engine
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.parallel import torch_settings
 from qwen4exp.parallel.launch import launch
 from qwen4exp.parallel.ranks import Ranks, Several
 from qwen4exp.parallel.shards import config_of
@@ -21,6 +22,10 @@ def start(source: Source, settings: Settings) -> Engine:
 
 def start_rank(source: Source, settings: Settings, ranks: Several) -> Leader | Follower:
     with ranks.together():
+        if ranks.rank:
+            torch_settings.adopt(ranks.receive())
+        else:
+            ranks.send(torch_settings.current())
         # Under torchrun, each rank was given its own.
         ranks.agree(f"start with {settings.common}", source.config)
         return (Follower if ranks.rank else Leader)(

@@ -1,10 +1,12 @@
 """One packed pool for all that requests keep between steps.
 
-The pool holds blocks of two kinds. A request has one *slot*, for its recurrent state and its rings,
-and one *page* for every few tokens, for their keys and values. A block packs the parts of all
-layers end to end, so each part's view has its own offset and the block's size as its stride.
+The pool holds blocks of two kinds. A request has one *slot*, for its recurrent state, its rings and
+its token counts, and one *page* for every few tokens, for their keys and values. A block packs the
+parts of all layers end to end, so each part's view has its own offset and the block's size as its
+stride.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,9 +53,13 @@ class Layout:
             [*self._parts(config, index, dtype, recurrent_dtype, indexer_dtype or dtype)]
             for index in range(config.num_hidden_layers + bool(drafts))
         ]
+        self.sampler = [
+            Part("slot", "counts", (config.vocab_size,), torch.int32),
+            Part("slot", "biases", (config.vocab_size,), torch.float32),
+        ]
+        parts = [*itertools.chain(*self.layers, self.sampler)]
         self.slot_bytes, self.page_bytes = (
-            sum(part.bytes for parts in self.layers for part in parts if part.block == block)
-            for block in ("slot", "page")
+            sum(part.bytes for part in parts if part.block == block) for block in ("slot", "page")
         )
 
     def pages_for(self, tokens: int) -> int:
@@ -118,7 +124,9 @@ class Pool:
         strides = {"slot": layout.slot_bytes, "page": layout.page_bytes}
         offsets = {"slot": 0, "page": counts["slot"] * layout.slot_bytes}
         self.layers: list[LayerState] = [{} for _ in layout.layers]
-        for views, parts in zip(self.layers, layout.layers, strict=True):
+        self.sampler: LayerState = {}
+        owners = [*self.layers, self.sampler]
+        for views, parts in zip(owners, [*layout.layers, layout.sampler], strict=True):
             for part in parts:
                 block = part.block
                 views[part.name] = self._view(part, counts[block], offsets[block], strides[block])

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from qwen4exp.errors import Qwen4ExpError
@@ -21,22 +23,41 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer(Protocol):
-    eos_ids: frozenset[int]
+    """The defaults are for one that has no tokens but those of plain text."""
+
+    eos_ids: frozenset[int] = frozenset()
     """A chat model's is the end of a turn."""
+    added: Mapping[str, int] = MappingProxyType({})
+    """The tokens that are found in a text before the rest is split, such as `<think>`."""
+    special: frozenset[str] = frozenset()
+    """Those of them that decoding skips, such as `<|im_start|>`."""
 
-    def encode(self, text: str, is_chat: bool = False) -> list[int]: ...
+    def encode(self, text: str, adds_special: bool = True) -> list[int]: ...
 
-    def decode(self, ids: Sequence[int]) -> str | None: ...
+    def encode_chat(self, text: str, nonce: str) -> list[int]:
+        """`nonce` is dropped. An added token that it interrupts is encoded as plain text."""
+        return self.encode(text.replace(nonce, ""), adds_special=False)
 
-    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        """Up to where the assistant's reply starts. The template gets the `variables` too."""
+    def decode(self, ids: Sequence[int], skips_special: bool = True) -> str | None: ...
+
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any], **options: Any) -> str:
+        """The template gets the `variables` too. `options` are `apply_chat_template`'s."""
 
     def bytes_of(self, token: int) -> bytes: ...
 
+    def name_of(self, token: int) -> str:
+        """Its text, or else its bytes as OpenAI's interface spells them."""
+        spelt = self.bytes_of(token)
+        try:
+            return spelt.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 
-def ids_of(
-    text: str, tokenizer: Tokenizer, enough: int | None = None, is_chat: bool = False
-) -> list[int]:
+    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+        """An `LLTokenizer` of llguidance's."""
+
+
+def ids_of(text: str, encode: Callable[[str], list[int]], enough: int | None = None) -> list[int]:
     """Once a start of the text has `enough` tokens, only those. Megabytes would take seconds."""
     try:
         text.encode()
@@ -44,7 +65,7 @@ def ids_of(
         raise Qwen4ExpError(f"character {error.start} is not valid Unicode.") from None
     length = 4 * enough if enough else len(text)
     while True:
-        ids = tokenizer.encode(text[:length], is_chat) if text else []
+        ids = encode(text[:length]) if text else []
         if length >= len(text) or len(ids) >= (enough or 0):
             return ids
         length *= 2
@@ -65,17 +86,38 @@ def tokenizer_in(folder: Path) -> Tokenizer:
         ) from error
 
 
-class Pretrained:
+class Pretrained(Tokenizer):
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        import tokenizers
+
+        self._tokenizer, backend = tokenizer, tokenizer.backend_tokenizer
         self.eos_ids = frozenset({tokenizer.eos_token_id} - {None})
+        added = backend.get_added_tokens_decoder()
+        self.added = {token.content: number for number, token in added.items()}
+        self.special = frozenset(token.content for token in added.values() if token.special)
+        longest_first = sorted(self.added, key=len, reverse=True)
+        self._added_token = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._plain = tokenizers.Tokenizer(backend.model)  # It has no added tokens.
+        self._plain.normalizer, self._plain.pre_tokenizer = (
+            backend.normalizer,
+            backend.pre_tokenizer,
+        )
         self._spelt = functools.cache(self._spell)
         # The first call turns truncation off, which no other thread may witness.
         self.encode("")
 
-    def encode(self, text: str, is_chat: bool = False) -> list[int]:
-        # A template writes its own special tokens.
-        return self._tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)
+    def encode(self, text: str, adds_special: bool = True) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)
+
+    def encode_chat(self, text: str, nonce: str) -> list[int]:
+        if nonce not in text:
+            return self.encode(text, adds_special=False)
+        parts = self._added_token.split(text)
+        texts = self._plain.encode_batch_fast([part.replace(nonce, "") for part in parts[::2]])
+        ids = texts[0].ids
+        for token, following in zip(parts[1::2], texts[1:], strict=True):
+            ids += self.added[token], *following.ids
+        return ids
 
     def decode(self, ids: Sequence[int], skips_special: bool = True) -> str:
         # The clean-up would take spaces out of text that has already been streamed.
@@ -83,7 +125,7 @@ class Pretrained:
             ids, skip_special_tokens=skips_special, clean_up_tokenization_spaces=False
         )
 
-    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any], **options: Any) -> str:
         if not self._tokenizer.chat_template:
             raise _no_template("the checkpoint has none. Add its chat_template.jinja")
         render = self._tokenizer.apply_chat_template
@@ -91,12 +133,17 @@ class Pretrained:
         if taken := sorted(variables.keys() & {"messages", *inspect.signature(render).parameters}):
             raise Qwen4ExpError(f"chat_template_kwargs cannot set {taken[0]!r}. Leave it out.")
         try:
-            return render(messages, tokenize=False, add_generation_prompt=True, **variables)
+            return render(messages, tokenize=False, **options, **variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Qwen4ExpError(f"the chat template refuses these messages: {error}") from None
 
     def bytes_of(self, token: int) -> bytes:
         return self._spelt(token)
+
+    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+        from llguidance import hf
+
+        return hf.from_tokenizer(self._tokenizer, vocabulary, eos_ids)
 
     def _spell(self, token: int) -> bytes:
         # Some decoders drop the space before a text's first word.
@@ -110,42 +157,56 @@ class Pretrained:
         return twice[len(alone) :].encode()
 
 
-class Bytes:
+class Bytes(Tokenizer):
     """For random weights: a token for each byte of UTF-8. Larger ids wrap around."""
 
-    eos_ids = frozenset[int]()
-
-    def encode(self, text: str, is_chat: bool = False) -> list[int]:
+    def encode(self, text: str, adds_special: bool = True) -> list[int]:
         return list(text.encode())
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skips_special: bool = True) -> str:
         return b"".join(map(self.bytes_of, ids)).decode(errors="replace")
 
-    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        turns = "".join(f"{each['role']}: {each['content']}\n" for each in messages)
-        return f"{turns}assistant: "
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any], **options: Any) -> str:
+        tools = [json.dumps(tool, ensure_ascii=False) for tool in options.get("tools") or ()]
+        text = "\n".join([*tools, *(f"{each['role']}: {each['content']}" for each in messages)])
+        if options.get("continue_final_message"):
+            return text
+        return f"{text}\n" + "assistant: " * options.get("add_generation_prompt", False)
 
     def bytes_of(self, token: int) -> bytes:
         return bytes([token % 256])
 
+    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-class Absent:
-    eos_ids = frozenset[int]()
+        class Vocabulary:
+            tokens = tuple(map(self.bytes_of, range(vocabulary)))
+            eos_token_id, bos_token_id, special_token_ids = eos_ids[0], None, eos_ids
 
+            def __call__(self, text: bytes) -> list[int]:
+                return [*text]
+
+        return LLTokenizer(TokenizerWrapper(Vocabulary()), eos_token=eos_ids)
+
+
+class Absent(Tokenizer):
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def encode(self, text: str, is_chat: bool = False) -> list[int]:
+    def encode(self, text: str, adds_special: bool = True) -> list[int]:
         raise Qwen4ExpError(f"text needs a tokenizer, but {self._reason}, or give token ids.")
 
-    def decode(self, ids: Sequence[int]) -> None:
+    def decode(self, ids: Sequence[int], skips_special: bool = True) -> None:
         return None
 
-    def chat_text(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any], **options: Any) -> str:
         raise _no_template(self._reason)
 
     def bytes_of(self, token: int) -> bytes:
         return f"token_id:{token}".encode()
+
+    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+        raise Qwen4ExpError(f"{self._reason}.")
 
 
 def _no_template(reason: str) -> Qwen4ExpError:

@@ -1,9 +1,10 @@
 """Check a checkpoint against its model from the headers alone, before any memory is taken."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,9 +24,11 @@ _PROBLEMS_SHOWN = 5
 _log = logging.getLogger("qwen4exp")
 
 
-def inspect(folder: Path, with_mtp: bool = False) -> tuple[Config, list[Stored]]:
+def inspect(
+    folder: Path, with_mtp: bool = False, overrides: Mapping[str, Any] | None = None
+) -> tuple[Config, list[Stored]]:
     """The config as stored, and the tensors to load. So a fault is found at once."""
-    config, stored = read_config(folder / "config.json"), list_tensors(folder)
+    config, stored = read_config(folder / "config.json", overrides), list_tensors(folder)
     if with_mtp and not any(tensor.name.startswith(MTP_PREFIX) for tensor in stored):
         raise Qwen4ExpError(
             f"draft_tokens needs the MTP draft layer, but {folder} has no {MTP_PREFIX}* tensors. "

@@ -19,6 +19,7 @@ from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.requests import Request
 from qwen4exp.errors import Qwen4ExpError, RankError
 from qwen4exp.model import Qwen4Exp
+from qwen4exp.parallel import torch_settings
 from qwen4exp.parallel.ranks import Several
 from qwen4exp.settings import Settings
 
@@ -29,6 +30,7 @@ class _Turn(NamedTuple):
     running: list[tuple[int, ...]]
     takes_a_step: bool
     """If not, a call of `complete` is over."""
+    torch_settings: torch_settings.Values
 
 
 class _OneOfSeveral(Engine):
@@ -75,7 +77,7 @@ class Leader(_OneOfSeveral):
 
     def _tell(self, takes_a_step: bool) -> None:
         news, self._news = self._news, []
-        self.ranks.send(_Turn(news, self._running(), takes_a_step))
+        self.ranks.send(_Turn(news, self._running(), takes_a_step, torch_settings.current()))
 
 
 class Follower(_OneOfSeveral):
@@ -85,6 +87,7 @@ class Follower(_OneOfSeveral):
         with self.ranks.together():
             while True:
                 turn: _Turn = self.ranks.receive()
+                torch_settings.adopt(turn.torch_settings)
                 for news in turn.news:
                     if isinstance(news, Request):
                         self.submit(unfinished.setdefault(news.number, news))
@@ -127,12 +130,12 @@ def _asked(request: Request) -> tuple[Any, ...]:
 
 
 def _portable(request: Request) -> Request:
-    """As it is now, and with its tensors on no rank's GPU."""
+    """As it is now, with its tensors on no rank's GPU, and without its matcher."""
     sent, tensors = copy.copy(request), {}
     for name in ("embeddings", "positions"):
         if (tensor := getattr(request.prompt, name)) is not None:
             tensors[name] = tensor.detach().to("cpu", copy=True)
-    sent.prompt = dataclasses.replace(request.prompt, **tensors)
+    sent.prompt, sent.matcher = dataclasses.replace(request.prompt, **tensors), None
     return sent
 
 

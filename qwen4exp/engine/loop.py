@@ -4,14 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qwen4exp.engine.prompts import Prompt, checked_prompt
-from qwen4exp.engine.requests import Request, Sampling
-from qwen4exp.engine.runner import Runner
-from qwen4exp.engine.sampling import Choice, Outcome
+from qwen4exp.engine.requests import Choice, Request, Sampling
+from qwen4exp.engine.runner import Forward, Runner
+from qwen4exp.engine.sampling import Outcome, Scored
 from qwen4exp.engine.scheduler import Chunk, Scheduler
 from qwen4exp.engine.sizing import make_pool
 from qwen4exp.engine.warming import warm_up
@@ -24,6 +25,14 @@ from qwen4exp.settings import Settings
 _LOGIT_ROWS_AT_ONCE = 256
 
 
+class _Step(NamedTuple):
+    """A step that has been queued, and whose results the host has yet to read."""
+
+    chunks: Sequence[Chunk] = ()
+    scored: Sequence[Scored] = ()
+    outcome: Outcome | None = None
+
+
 class Engine:
     def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Ranks | None = None) -> None:
         self.model, self.settings, self.ranks = model, settings, ranks or Ranks()
@@ -32,8 +41,8 @@ class Engine:
         self.frontier = Frontier.empty(self.pool.slots + 1, settings.width, settings.device)
         self.drafted = self.accepted = 0
         """Counts of drafts, but for those past a request's end."""
-        self._runner = Runner(model, self.pool, self.frontier, settings, self.max_len)
-        self._outcome: Outcome | None = None
+        self._runner = Runner(model, self.pool, self.frontier, settings, self.max_len, self.ranks)
+        self._queued = _Step()
         with self._own_modes():
             warm_up(self._runner, self.pool.slots, self.max_len, self.ranks)
         self.drain()
@@ -73,23 +82,22 @@ class Engine:
 
         So the host prepares a step while the device runs the last one. A request that meets a stop
         token has then been given one more step, which is harmless: the device works in order.
+        Grammars need those tokens earlier, so their masks are made while the model's call runs.
 
-        Returns the requests that were given tokens. If this raises, the running requests' state is
-        lost: cancel them.
+        Returns the requests that were given tokens, or that have ended without any. If this raises,
+        the running requests' state is lost: cancel them.
         """
         chunks = self.scheduler.next_batch()
-        last, self._outcome = self._outcome, None
+        last, self._queued, extended = self._queued, _Step(), []
         if chunks:
             with self._own_modes():
-                self._outcome = self._compute(chunks)
-        extended = []
-        for request, choices in (last.wait() if last else {}).items():
-            request.awaited -= 1
-            if request.finish_reason is None:
-                self._extend(request, choices)
-                extended.append(request)
+                forward = self._runner.forward(chunks)
+                if forward.has_grammars:
+                    extended, last = self._read(last), _Step()
+                self._queued = self._choose(forward)
+        extended += self._read(last)
         for chunk in chunks:
-            if chunk.chooses and chunk.request.needs_no_step:
+            if chunk.request.needs_no_step:
                 self.scheduler.remove(chunk.request)
         return extended
 
@@ -112,18 +120,45 @@ class Engine:
         ):
             yield
 
-    def _compute(self, chunks: Sequence[Chunk]) -> Outcome | None:
-        hidden, outcome = self._runner.run(chunks)
+    def _choose(self, forward: Forward) -> _Step:
+        chunks, outcome, scored = forward.chunks, self._runner.choose(forward), list[Scored]()
         for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
             request = chunk.request
             request.awaited += chunk.chooses
             if request.logits is not None:
-                request.logits += self._logits(chunk, hidden[end - chunk.length : end])
+                request.logits += self._logits(chunk, forward.hidden[end - chunk.length : end])
             if not chunk.is_decode:
                 request.computed = chunk.end
-                if request.computed == request.limit:
-                    self._finish(request, "length")
-        return outcome
+                if request.sampling.prompt_logprobs is not None:
+                    scored += self._score(chunk, forward.hidden[end - chunk.length : end])
+        return _Step(chunks, scored, outcome)
+
+    def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[Scored]:
+        """It takes a few rows at a time, since the logits of each are a megabyte."""
+        following = chunk.request.prompt.token_ids[chunk.start + 1 : chunk.end + 1]
+        for start in range(0, len(following), _LOGIT_ROWS_AT_ONCE):
+            tokens = [*following[start : start + _LOGIT_ROWS_AT_ONCE]]
+            logits = self.model.logits(hidden[start : start + len(tokens)])
+            yield Scored(chunk.request, tokens, logits)
+
+    def _read(self, step: _Step) -> list[Request]:
+        extended = []
+        for part in step.scored:
+            if (request := part.request).finish_reason is None:
+                request.scored += (choices := part.wait())
+                if any(math.isnan(choice.logprob) for choice in choices):
+                    self._finish(request, "not finite")
+                    extended.append(request)
+        for request, choices in (step.outcome.wait() if step.outcome else {}).items():
+            request.awaited -= 1
+            if request.finish_reason is None:
+                self._extend(request, choices)
+                extended.append(request)
+        for request, _, end, is_decode in step.chunks:
+            if not is_decode and end == request.limit and request.finish_reason is None:
+                self._finish(request, "length")
+                extended.append(request)
+        return extended
 
     def _logits(self, chunk: Chunk, hidden: Tensor) -> list[Tensor]:
         if chunk.is_decode:
@@ -145,6 +180,8 @@ class Engine:
             request.tokens.append(choice.token)
             request.logprobs.append(choice.logprob)
             request.top_logprobs.append(choice.top_logprobs)
+            if request.matcher is not None:
+                request.matcher.consume_token(choice.token)
             if choice.token in request.sampling.stop_ids:
                 return self._finish(request, "stop")
             if len(request.tokens) == request.limit:

@@ -1,37 +1,93 @@
 """What is asked of the engine, and how far each request has come."""
 
+import functools
 import itertools
+import math
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qwen4exp.engine.prompts import Prompt
-from qwen4exp.errors import integer, number
+from qwen4exp.config import Config
+from qwen4exp.engine.prompts import Prompt, checked_ids
+from qwen4exp.errors import Qwen4ExpError, integer, number
 from qwen4exp.ops.sampling import SEED_BITS
 
 _numbers = itertools.count()
+
+
+# The least and the most of each setting that is a number.
+RANGES = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+MOST_BIAS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     max_tokens: int = 0
     """With 0, the prompt alone is computed."""
+    min_tokens: int = 0
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    has_grammar: bool = False
+    """If so, the request on rank 0 has a `matcher`."""
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
     logprobs: int = 0
+    prompt_logprobs: int | None = None
+    """If it is set, the prompt's tokens are scored, each beside so many of the likeliest."""
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k", "logprobs"):
             integer(name, getattr(self, name), least=0)
-        number("temperature", self.temperature)
-        number("top_p", self.top_p, most=1)
+        if integer("min_tokens", self.min_tokens, least=0) > self.max_tokens:
+            raise Qwen4ExpError(
+                f"min_tokens is {self.min_tokens!r:.20}, but max_tokens is only "
+                f"{self.max_tokens!r:.20}. Lower the one or raise the other."
+            )
+        for name, bounds in RANGES.items():
+            number(name, getattr(self, name), *bounds)
         if self.seed is not None:
             integer("seed", self.seed, least=0)
+
+    @functools.cached_property
+    def has_penalties(self) -> bool:
+        """Whether its slot keeps counts or biases."""
+        counted = self.presence_penalty, self.frequency_penalty, self.repetition_penalty != 1
+        return any((*counted, self.min_tokens, self.logit_bias))
+
+
+def checked_biases(given: Any, config: Config) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise Qwen4ExpError(f"logit_bias must map token ids to numbers, but it is {given!r:.80}.")
+    ids = checked_ids("logit_bias", [*given], config)
+    biases = (number("each logit_bias", x, -MOST_BIAS, MOST_BIAS) for x in given.values())
+    return dict(zip(ids, biases, strict=True))
+
+
+class Choice(NamedTuple):
+    """Log-probabilities are the model's own, before penalties and every other setting."""
+
+    token: int
+    logprob: float
+    top_logprobs: dict[int, float]
+    rank: int = 0
+    """It counts from 1 for the likeliest, and is known only for a token of the prompt."""
 
 
 @dataclass(eq=False)
@@ -42,6 +98,8 @@ class Request:
     """The most tokens that it may come to, with its prompt."""
     logits: list[Tensor] | None = None
     """If a list, it is given the logits of every row that is computed."""
+    matcher: Any = None
+    """An `LLMatcher` of llguidance's, which has consumed the new tokens that the host has read."""
 
     number: int = field(default_factory=_numbers.__next__)
     """By which other ranks know it."""
@@ -53,6 +111,8 @@ class Request:
     pages: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    scored: list[Choice] = field(default_factory=list)
+    """With `prompt_logprobs`, this holds the prompt's tokens after the first."""
     finish_reason: str | None = None
 
     def __post_init__(self) -> None:
@@ -68,13 +128,17 @@ class Request:
 
     @property
     def needs_no_step(self) -> bool:
-        return len(self.tokens) + self.awaited >= self.limit
+        has_prompt = self.computed == len(self.prompt.token_ids)
+        return has_prompt and len(self.tokens) + self.awaited >= self.limit
 
     @property
     def fault(self) -> str | None:
         """Why its tokens are no answer."""
         if self.finish_reason != "not finite":
             return None
+        if self.matcher is not None and self.matcher.is_error():
+            cause = self.matcher.get_error().partition("\n")[0]
+            return f"the grammar cannot go on: {cause:.300}. Simplify the schema."
         return (
             f"the logits are not finite after {len(self.tokens):,} tokens. Check the weights for "
             "NaN. If the dtype is float16, it may have overflowed: use bfloat16."

@@ -1,16 +1,19 @@
 """Queue a step's work on the device: the model, the choice of tokens, and the next drafts."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from qwen4exp.engine.graphs import Graphed
 from qwen4exp.engine.inputs import Inputs, Rows
+from qwen4exp.engine.penalties import Penalties
 from qwen4exp.engine.sampling import Choices, Outcome
 from qwen4exp.engine.scheduler import Chunk
-from qwen4exp.engine.transfers import integers, upload
+from qwen4exp.engine.transfers import Download, integers, upload
 from qwen4exp.model import Qwen4Exp
 from qwen4exp.ops.frontier import Frontier, advance
+from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 from qwen4exp.state import LayerState, Pool
 
@@ -26,12 +29,32 @@ class _Held(nn.Module):
         return iter(self.layers)
 
 
+class Forward(NamedTuple):
+    """A call of the model that has been queued."""
+
+    chunks: Sequence[Chunk]
+    rows: Rows
+    streams: Tensor
+    hidden: Tensor
+    has_grammars: bool
+    """If so, `choose` needs the host to have read the tokens of all earlier steps."""
+    ids: Download | None
+    """Grammars also need the drafts. They arrive while the model runs."""
+
+
 class Runner:
     def __init__(
-        self, model: Qwen4Exp, pool: Pool, frontier: Frontier, settings: Settings, max_len: int
+        self,
+        model: Qwen4Exp,
+        pool: Pool,
+        frontier: Frontier,
+        settings: Settings,
+        max_len: int,
+        ranks: Ranks,
     ) -> None:
         self.model, self.frontier, self.settings = model, frontier, settings
         self.inputs = Inputs(pool, frontier, max_len)
+        self._penalties = Penalties(pool, frontier, ranks)
         last = model.config.draft_layer
         self.target = Graphed(model, "ids", _Held(pool.layers[:last]), settings)
         self.drafter = None
@@ -39,28 +62,41 @@ class Runner:
             assert model.mtp is not None
             self.drafter = Graphed(model.mtp, "streams", pool.layers[last], settings)
 
-    def run(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Outcome | None]:
-        """Returns each row's hidden state too. Decodes must come first. Nothing here waits."""
+    def forward(self, chunks: Sequence[Chunk]) -> Forward:
+        """Decodes must come first."""
         rows = self.inputs.of_step(chunks)
-        ids, positions, batch, choosing = rows
+        ids, positions, batch, _ = rows
+        has_grammars = any(c.request.sampling.has_grammar and c.chooses for c in chunks)
+        download = Download(ids) if has_grammars and self.drafter else None
         streams, hidden = self.target(batch, ids, positions, self._embed(ids, chunks, lead=0))
+        return Forward(chunks, rows, streams, hidden, has_grammars, download)
+
+    def choose(self, forward: Forward) -> Outcome | None:
+        """Draw the tokens, accept drafts, and make the next ones."""
+        chunks, rows, streams, hidden, has_grammars, download = forward
+        ids, _, batch, choosing = rows
         choosers = [chunk for chunk in chunks if chunk.chooses]
         if not choosers:
             if self.drafter and any(chunk.request.sampling.max_tokens for chunk in chunks):
                 self._follow(self.drafter, chunks, rows, streams, chosen=ids[:0])
-            return hidden, None
+            return None
         # With a token chosen after every row, accepting the drafts that equal those tokens keeps
         # the model's distribution: a draft then has the very chance that the model gives it.
-        owners = [c.request for c in choosers for _ in range(c.length if c.is_decode else 1)]
+        owners = [chunk.request for chunk in choosers for _ in range(chunk.choices)]
         logits = self.model.logits(_select(hidden, choosing))
-        choices = Choices(logits, owners, _select(batch.indices, choosing))
+        indices, scores, penalties = _select(batch.indices, choosing), None, None
+        if has_grammars or any(chunk.request.sampling.has_penalties for chunk in choosers):
+            scores, penalties = self._penalties.apply(logits, choosers, rows, indices, download)
+        choices = Choices(logits, owners, indices, scores)
         accepted, last_rows = advance(self.frontier, ids, choices.tokens, choosing, batch)
         outcome = Outcome(choices, accepted)
+        if penalties is not None:
+            self._penalties.count(penalties, choices.tokens)
         if self.drafter:
             results = self._follow(self.drafter, chunks, rows, streams, choices.tokens)
             newest = (_select(x, last_rows) for x in (*results, batch.slots))
             self._draft(self.drafter, choosers, *newest)
-        return hidden, outcome
+        return outcome
 
     def _follow(
         self, drafter: Graphed, chunks: Sequence[Chunk], rows: Rows, streams: Tensor, chosen: Tensor

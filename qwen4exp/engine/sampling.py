@@ -1,36 +1,34 @@
-"""Choose each request's next token."""
+"""Choose each request's next token, and score those of prompts, without waiting for the device."""
 
 import itertools
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from qwen4exp.engine.requests import Request
-from qwen4exp.engine.transfers import Download, upload
+from qwen4exp.engine.requests import Choice, Request
+from qwen4exp.engine.transfers import Download, integers, upload
 from qwen4exp.ops.sampling import sample
 
 
-class Choice(NamedTuple):
-    token: int
-    logprob: float
-    top_logprobs: dict[int, float]
-
-
 class Choices:
-    """One for each row, made on the device without waiting for it.
+    """There is one for each row of the logits."""
 
-    Log-probabilities are the model's own, before temperature, top-k and top-p.
-    """
-
-    def __init__(self, logits: Tensor, requests: Sequence[Request], indices: Tensor) -> None:
-        """`requests` and `indices` have an entry for each row."""
+    def __init__(
+        self,
+        logits: Tensor,
+        requests: Sequence[Request],
+        indices: Tensor,
+        scores: Tensor | None = None,
+    ) -> None:
+        """`requests` and `indices` have an entry for each row. See `sample` for `scores`."""
         vocabulary = logits.shape[1]
         settings = [_settings(request, vocabulary) for request in requests]
-        on_device = upload(array("d", itertools.chain(*settings)), logits.device).view(-1, 4)
-        most = max(top_k for _, top_k, _, _ in settings)
-        self.requests, (self.tokens, logprobs) = requests, sample(logits, on_device, indices, most)
+        on_device = upload(array("d", itertools.chain(*settings)), logits.device).view(-1, 5)
+        most = max(top_k for _, _, top_k, _, _ in settings)
+        self.requests = requests
+        self.tokens, logprobs = sample(logits, scores, on_device, indices, most)
         listed = min(max(request.sampling.logprobs for request in requests), vocabulary)
         tops = logits.float().log_softmax(-1).topk(listed) if listed else ()
         self._download = Download(self.tokens, logprobs, *tops)
@@ -60,8 +58,25 @@ class Outcome:
         return by_request
 
 
-def _settings(request: Request, vocabulary: int) -> tuple[float, int, float, int]:
+class Scored:
+    """Some tokens of a prompt, each judged by the logits of the row before it."""
+
+    def __init__(self, request: Request, tokens: list[int], logits: Tensor) -> None:
+        self.request, self._tokens = request, tokens
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        own = logprobs.gather(1, upload(integers(tokens), logits.device).long()[:, None])
+        tops = logprobs.topk(min(request.sampling.prompt_logprobs or 0, logits.shape[1]))
+        ranks = 1 + (logprobs > own).sum(1, dtype=torch.int32)
+        self._download = Download(own[:, 0], ranks, *tops)
+
+    def wait(self) -> list[Choice]:
+        logprobs, ranks, values, ids = self._download.wait()
+        likeliest = [dict(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
+        return list(map(Choice, self._tokens, logprobs, likeliest, ranks))
+
+
+def _settings(request: Request, vocabulary: int) -> tuple[float, float, int, float, int]:
     s = request.sampling
     if not s.temperature:
-        return 1, 1, 1, 0
-    return s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, request.seed
+        return 1, 0, 1, 1, 0
+    return s.temperature, s.min_p, min(s.top_k or vocabulary, vocabulary), s.top_p, request.seed

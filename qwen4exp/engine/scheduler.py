@@ -32,6 +32,11 @@ class Chunk(NamedTuple):
         prompt = len(self.request.prompt.token_ids)
         return self.is_decode or self.end == prompt < self.request.limit
 
+    @property
+    def choices(self) -> int:
+        """If it `chooses`, this is the count of its last rows that a token is chosen after."""
+        return self.length if self.is_decode else 1
+
 
 class Scheduler:
     def __init__(self, pool: Pool, step_tokens: int) -> None:

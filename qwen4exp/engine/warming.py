@@ -22,7 +22,7 @@ def warm_up(runner: Runner, slots: int, max_len: int, ranks: Ranks) -> None:
     with target.plainly(), drafter.plainly() if drafter else nullcontext():
         for chunks in rehearsals(settings, max_len, records):
             runner.frontier.indices[SCRATCH] = 0
-            runner.run(chunks)
+            runner.choose(runner.forward(chunks))
     if not records:
         return
     target.record(functools.partial(_blank_ids, runner), [settings.width], slots, ranks)
@@ -58,7 +58,9 @@ def rehearsals(settings: Settings, max_len: int, records: bool) -> list[list[Chu
     # Largest first, so that the smaller reuse its memory.
     steps = [prefills(tokens) for tokens in sorted(counts | {1}, reverse=True)]
     contexts = sorted({min(max_len, SWEPT_TOKENS), max_len})
-    return [*steps, *([decode, *prefills(1, context)] for context in contexts)]
+    asked = Sampling(max_tokens=1, min_tokens=1, repetition_penalty=2, logit_bias={0: 1})
+    penalized = Chunk(Request(Prompt([0]), asked, 2), 0, 1)
+    return [*steps, *([decode, *prefills(1, context)] for context in contexts), [penalized]]
 
 
 def _blank_ids(

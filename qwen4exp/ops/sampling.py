@@ -38,40 +38,49 @@ def uniform_numbers(seeds: Tensor, indices: Tensor) -> Tensor:
 
 
 def sample_reference(
-    logits: Tensor, settings: Tensor, indices: Tensor, most: int
+    logits: Tensor, scores: Tensor | None, settings: Tensor, indices: Tensor, most: int
 ) -> tuple[Tensor, Tensor]:
     """[rows, vocabulary] -> int32 tokens, and their log-probabilities before any setting.
 
-    `settings` is float64 [rows, 4]: temperature, top-k, top-p and the seed. `most` is the largest
-    top-k. Ties go to the lower token. A row with a NaN gives a valid token, and NaN.
+    Tokens are drawn from the `scores`, if there are any. `settings` is float64 [rows, 5]:
+    temperature, min-p, top-k and top-p, which apply in that order, and the seed. `most` is the
+    largest top-k. Ties go to the lower token. A row with a NaN, or with no score above minus
+    infinity, gives a valid token and a log-probability that is not finite.
     """
+    scores, drawn = logits if scores is None else scores, []
     # A sort takes several times the memory of its rows.
-    parts = slices(len(logits), 4 * logits.shape[1])
-    drawn = [_draw(logits[rows].float(), settings[rows], indices[rows], most) for rows in parts]
+    for rows in slices(len(logits), 4 * logits.shape[1]):
+        tokens = _draw(scores[rows].float(), settings[rows], indices[rows], most)
+        logprobs = logits[rows].float().log_softmax(-1).gather(1, tokens)
+        if scores is not logits:
+            logprobs = logprobs.where(scores[rows].gather(1, tokens) > -torch.inf, torch.nan)
+        drawn.append((tokens[:, 0].int(), logprobs[:, 0]))
     tokens, logprobs = map(torch.cat, zip(*drawn, strict=True))
     return tokens, logprobs
 
 
-def _draw(logits: Tensor, settings: Tensor, indices: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def _draw(scores: Tensor, settings: Tensor, indices: Tensor, most: int) -> Tensor:
     if most == 1:
-        tokens = logits.argmax(-1, keepdim=True)
-    else:
-        temperature, top_k, top_p, seeds = settings.split(1, dim=1)
-        uniform = uniform_numbers(seeds, indices[:, None])
-        best, order = (part[:, :most] for part in logits.sort(descending=True, stable=True))
-        mass = ((best - best[:, :1]) / temperature).exp().cumsum(-1)
+        return scores.argmax(-1, keepdim=True)
+    temperature, min_p, top_k, top_p, seeds = settings.split(1, dim=1)
+    uniform = uniform_numbers(seeds, indices[:, None])
+    best, order = (part[:, :most] for part in scores.sort(descending=True, stable=True))
+    # These rise, and are 0 for the best token.
+    falls = (best[:, :1] - best) / temperature
+    kept = torch.searchsorted(falls, -min_p.log(), right=True).minimum(top_k.long())
+    mass = falls.neg_().exp_().cumsum(-1)
 
-        def reaching(share: Tensor, last: Tensor) -> Tensor:
-            """The first rank at which the mass reaches that share of the mass up to rank `last`."""
-            return torch.searchsorted(mass, share * mass.gather(1, last)).minimum(last)
+    def reaching(share: Tensor, last: Tensor) -> Tensor:
+        """The first rank at which the mass reaches that share of the mass up to rank `last`."""
+        return torch.searchsorted(mass, share * mass.gather(1, last)).minimum(last)
 
-        tokens = order.gather(1, reaching(uniform, reaching(top_p, top_k.long() - 1)))
-    return tokens[:, 0].int(), logits.log_softmax(-1).gather(1, tokens)[:, 0]
+    return order.gather(1, reaching(uniform, reaching(top_p, (kept - 1).clamp(min=0))))
 
 
 @Kernel
 def _sample_blocks(
     logits: tl.tuple,
+    scores: tl.tuple,
     peaks: tl.tuple,
     masses: tl.tuple,
     VOCABULARY: tl.constexpr,
@@ -87,8 +96,11 @@ def _sample_blocks(
         blocks * COLS < VOCABULARY,
     )
     mass = tl.sum(tl.where(x == float("-inf"), 0, tl.exp(x - from_ordered(peak)[:, None])), 1)
+    write(at(masses, row, blocks), from_ordered(peak) + tl.log(mass), is_block)
+    if scores is not None:
+        x = read(at(scores, row, ids), ids < VOCABULARY)
+        peak = tl.max(tl.where(ids < VOCABULARY, ordered(x), LOWEST), 1)
     write(at(peaks, row, blocks), peak, is_block)
-    write(at(masses, row, blocks), mass, is_block)
 
 
 @inline
@@ -108,6 +120,7 @@ def _uniform_number(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
 @Kernel
 def _sample_draw(
     logits: tl.tuple,
+    scores: tl.tuple,
     peaks: tl.tuple,
     masses: tl.tuple,
     settings: tl.tuple,
@@ -121,13 +134,14 @@ def _sample_draw(
 ) -> None:
     take_turn()
     row, blocks, ranks = tl.program_id(0), span(BLOCKS), tl.arange(0, DEPTH)
-    temperature, top_k = tl.load(at(settings, row, 0)), tl.load(at(settings, row, 1)).to(tl.int32)
-    top_p = tl.load(at(settings, row, 2))
-    uniform = _uniform_number(tl.load(at(settings, row, 3)), tl.load(at(indices, row)))
+    temperature, min_p = tl.load(at(settings, row, 0)), tl.load(at(settings, row, 1))
+    top_k, top_p = tl.load(at(settings, row, 2)).to(tl.int32), tl.load(at(settings, row, 3))
+    uniform = _uniform_number(tl.load(at(settings, row, 4)), tl.load(at(indices, row)))
     bests = read(at(peaks, row, blocks), blocks < BLOCKS, LOWEST)
     peak = from_ordered(tl.max(bests))
-    shares = read(at(masses, row, blocks), blocks < BLOCKS) * tl.exp(from_ordered(bests) - peak)
-    whole = tl.sum(tl.where(blocks < BLOCKS, shares, 0))
+    log_masses = read(at(masses, row, blocks), blocks < BLOCKS, float("-inf"))
+    largest = tl.max(log_masses)
+    log_rest = tl.log(tl.sum(tl.exp(log_masses - largest)))
 
     picks, values = tl.zeros_like(ranks), tl.full((DEPTH,), float("-inf"), tl.float32)
     last_key, last_pick = top_k * 0 + LOWEST, top_k * 0
@@ -135,7 +149,7 @@ def _sample_draw(
         key = tl.max(bests)
         block = tl.min(tl.where(bests == key, blocks, BLOCKS))
         ids = block * COLS + tl.arange(0, COLS)
-        x = read(at(logits, row, ids), ids < VOCABULARY).to(tl.float32)
+        x = read(at(scores, row, ids), ids < VOCABULARY).to(tl.float32)
         keys = tl.where(ids < VOCABULARY, ordered(x), LOWEST)
         pick = tl.min(
             tl.where((keys == key) & ((key != last_key) | (ids > last_pick)), ids, VOCABULARY)
@@ -146,26 +160,29 @@ def _sample_draw(
         values = tl.where(ranks == rank, from_ordered(key), values)
         last_key, last_pick = key, pick
 
-    mass = tl.cumsum(tl.exp((values - peak).to(tl.float64) / temperature))
-    is_drawn = ranks == _reaching(mass, ranks, uniform, _reaching(mass, ranks, top_p, top_k - 1))
-    tl.store(at(tokens, row), tl.sum(tl.where(is_drawn, picks, 0)))
-    tl.store(at(logprobs, row), tl.sum(tl.where(is_drawn, values, 0)) - peak - tl.log(whole))
+    weights = tl.exp((values - peak).to(tl.float64) / temperature)
+    last = tl.max(tl.where((weights >= min_p) & (ranks < top_k), ranks, 0))
+    mass = tl.cumsum(weights)
+    is_drawn = ranks == _reaching(mass, ranks, uniform, _reaching(mass, ranks, top_p, last))
+    token = tl.sum(tl.where(is_drawn, picks, 0))
+    logprob = tl.load(at(logits, row, token)).to(tl.float32) - largest - log_rest
+    tl.store(at(tokens, row), token)
+    tl.store(at(logprobs, row), tl.where(peak == float("-inf"), peak, logprob))
 
 
 def sample_triton(
-    logits: Tensor, settings: Tensor, indices: Tensor, most: int
+    logits: Tensor, scores: Tensor | None, settings: Tensor, indices: Tensor, most: int
 ) -> tuple[Tensor, Tensor]:
     if most > _DRAW.depth:
-        return sample_reference(logits, settings, indices, most)
+        return sample_reference(logits, scores, settings, indices, most)
     rows, vocabulary = logits.shape
     blocks = ceil_div(vocabulary, _BLOCKS.cols)
     peaks, tokens = (logits.new_empty(shape, dtype=torch.int32) for shape in ((rows, blocks), rows))
     masses, logprobs = (torch.empty_like(x, dtype=torch.float32) for x in (peaks, tokens))
-    _sample_blocks(
-        (rows, ceil_div(blocks, _BLOCKS.rows)), _BLOCKS, logits, peaks, masses, vocabulary
-    )
-    tensors = logits, peaks, masses, settings, indices, tokens, logprobs
-    _sample_draw((rows,), _DRAW, *tensors, vocabulary, blocks)
+    grid = rows, ceil_div(blocks, _BLOCKS.rows)
+    _sample_blocks(grid, _BLOCKS, logits, scores, peaks, masses, vocabulary)
+    tensors = logits, logits if scores is None else scores, peaks, masses, settings, indices
+    _sample_draw((rows,), _DRAW, *tensors, tokens, logprobs, vocabulary, blocks)
     return tokens, logprobs
 
 

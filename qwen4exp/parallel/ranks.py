@@ -45,6 +45,9 @@ class Ranks:
     def least(self, value: int) -> int:
         return value
 
+    def add_up(self, x: torch.Tensor) -> None:
+        """Over all ranks, and in place."""
+
     def agree(self, what: str, *details: object) -> None:
         """Raise unless all ranks are about to do that."""
 
@@ -94,6 +97,10 @@ class Several(Ranks):
 
     def least(self, value: int) -> int:
         return min(self._gathered(value))
+
+    def add_up(self, x: torch.Tensor) -> None:
+        with self.computing():
+            add_up(x)
 
     def agree(self, what: str, *details: object) -> None:
         if len({*self._gathered(zlib.crc32(repr((what, details)).encode()))}) > 1:

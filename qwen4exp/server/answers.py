@@ -4,13 +4,15 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
+from typing import Any
 
-from qwen4exp.engine.requests import Request
-from qwen4exp.engine.sampling import Choice
+from qwen4exp.chat.reply import Parts, Reply
+from qwen4exp.engine.requests import Choice
+from qwen4exp.server.calls import Job
+from qwen4exp.server.errors import ApiError
 from qwen4exp.server.metrics import Metrics
-from qwen4exp.server.protocol import ApiError, Ask
+from qwen4exp.server.protocol import Ask
 from qwen4exp.server.service import Inbox, Progress, Service
-from qwen4exp.server.text import TextStream
 from qwen4exp.tokenizer import Tokenizer
 
 
@@ -19,50 +21,48 @@ class Delta:
     """More of one completion. They add up to the whole."""
 
     index: int
-    text: str = ""
+    is_first: bool
+    parts: Parts = field(default_factory=Parts)
     tokens: list[Choice] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     """Where each token's text starts."""
     finish_reason: str | None = None
 
     def extend(self, later: "Delta") -> None:
-        self.text, self.finish_reason = self.text + later.text, later.finish_reason
+        self.parts.extend(later.parts)
         self.tokens += later.tokens
         self.offsets += later.offsets
+        self.finish_reason = later.finish_reason
 
 
 class _Completion:
-    def __init__(self, index: int, request: Request, text: TextStream) -> None:
-        self.index, self.request, self._text = index, request, text
-        self.count = 0
+    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
+        self.index, self.request, self.reply = index, job.request, Reply(tokenizer, job.reading)
         self.first_token_time = 0.0
 
     def advance(self, progress: Progress) -> Delta:
-        request, text, delta = self.request, self._text, Delta(self.index)
+        request, reply = self.request, self.reply
+        delta = Delta(self.index, is_first=not reply.tokens)
         if progress.has_finished and request.fault:
             raise ApiError(500, request.fault)
-        for token in request.tokens[len(request.prompt.token_ids) + self.count : progress.length]:
-            likelihoods = request.logprobs[self.count], request.top_logprobs[self.count]
+        for token in request.tokens[len(request.prompt.token_ids) + reply.tokens : progress.length]:
+            likelihoods = request.logprobs[reply.tokens], request.top_logprobs[reply.tokens]
             delta.tokens.append(Choice(token, *likelihoods))
-            delta.offsets.append(text.length)
-            self.count += 1
-            if token not in request.sampling.stop_ids:
-                delta.text += text.add(token)
-            if text.has_stopped:
+            delta.offsets.append(reply.length)
+            delta.parts.extend(reply.add(token))
+            if reply.has_stopped:
                 break
-        if progress.has_finished or text.has_stopped:
-            delta.text += text.finish()
-            delta.finish_reason = "stop" if text.has_stopped else request.finish_reason
+        if progress.has_finished or reply.has_stopped:
+            delta.parts.extend(reply.finish())
+            reason = "stop" if reply.has_stopped else request.finish_reason
+            delta.finish_reason = "tool_calls" if reason == "stop" and reply.has_calls else reason
         return delta
 
 
 class Answer:
-    def __init__(self, ask: Ask, requests: list[Request], tokenizer: Tokenizer) -> None:
-        self.ask, self.requests = ask, requests
-        self._completions = [
-            _Completion(index, request, TextStream(tokenizer, ask.stop))
-            for index, request in enumerate(requests)
-        ]
+    def __init__(self, ask: Ask, jobs: list[Job], tokenizer: Tokenizer) -> None:
+        self.ask, self.jobs = ask, jobs
+        self._completions = [_Completion(index, job, tokenizer) for index, job in enumerate(jobs)]
 
     async def deltas(
         self, inbox: Inbox, service: Service, metrics: Metrics, arrival: float
@@ -88,10 +88,15 @@ class Answer:
         finally:
             metrics.completions.labels(ending).inc(len(unfinished))
 
-    def usage(self) -> dict[str, int]:
-        prompt = sum(len(each.prompt.token_ids) for each in self.requests[:: self.ask.n])
-        new = sum(each.count for each in self._completions)
-        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+    def usage(self) -> dict[str, Any]:
+        prompt = sum(len(job.request.prompt.token_ids) for job in self.jobs[:: self.ask.n])
+        replies = [each.reply for each in self._completions]
+        new = sum(reply.tokens for reply in replies)
+        usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        if not self.jobs[0].reading.starts_in_thought:
+            return usage
+        thought = sum(reply.thought_tokens for reply in replies)
+        return usage | {"completion_tokens_details": {"reasoning_tokens": thought}}
 
 
 def _count(metrics: Metrics, completion: _Completion, delta: Delta, arrival: float) -> None:
@@ -103,5 +108,5 @@ def _count(metrics: Metrics, completion: _Completion, delta: Delta, arrival: flo
     if delta.finish_reason:
         metrics.completions.labels(delta.finish_reason).inc()
         metrics.latency.observe(now - arrival)
-        if completion.count > 1:
-            metrics.per_token.observe((now - completion.first_token_time) / (completion.count - 1))
+        if (count := completion.reply.tokens) > 1:
+            metrics.per_token.observe((now - completion.first_token_time) / (count - 1))

@@ -2,9 +2,14 @@
 
 import asyncio
 import functools
+import logging
 import secrets
 import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -12,18 +17,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from qwen4exp.language import Language
+from graphsplit.errors import suggest
+from qwen4exp.server import protocol
 from qwen4exp.server.answers import Answer
-from qwen4exp.server.calls import requests_for
+from qwen4exp.server.calls import Preparer
+from qwen4exp.server.errors import ApiError
 from qwen4exp.server.formats import Chats, Completions, Json
 from qwen4exp.server.metrics import Metrics
-from qwen4exp.server.protocol import ApiError, Ask, ChatAsk, CompletionAsk, parse
+from qwen4exp.server.protocol import Ask, Body, ChatAsk, CompletionAsk
 from qwen4exp.server.replies import WhileConnected, json_response, send_events, send_whole
 from qwen4exp.server.service import Service
 
 MOST_BODY_BYTES = 8 * 2**20
 _STUCK_SECONDS = 120
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_MOST_LOGGED_FIELDS = 200
+_log = logging.getLogger("qwen4exp")
+_Body = TypeVar("_Body", bound=Body)
 
 
 @dataclass(frozen=True)
@@ -40,23 +50,27 @@ class Api:
         self._service: Service | None = None
         self._terms, self._created = terms, int(time.time())
         self._metrics = Metrics(lambda: self._service.engine if self._service else None)
-        self._admitted = 0
+        self._admitted, self._logged_fields = 0, set[str]()
+        # Schemas have threads of their own, so that slow ones hold up no call without a grammar.
+        self._compilers = ThreadPoolExecutor(4, "grammars")
 
         self.app = FastAPI(openapi_url=None)
         self.app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         self.app.get("/metrics")(self._report)
-        v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
-        v1.get("/models")(self._models)
-        v1.get("/models/{name:path}")(self._model)
-        v1.post("/completions")(self._complete)
-        v1.post("/chat/completions")(self._chat)
-        self.app.include_router(v1)
+        guarded = APIRouter(dependencies=[Depends(self._authorize)])
+        guarded.get("/v1/models")(self._models)
+        guarded.get("/v1/models/{name:path}")(self._model)
+        guarded.post("/v1/completions")(self._complete)
+        guarded.post("/v1/chat/completions")(self._chat)
+        guarded.post("/tokenize")(self._tokenize)
+        guarded.post("/detokenize")(self._detokenize)
+        self.app.include_router(guarded)
         for kind in (ApiError, HTTPException, Exception):
             self.app.add_exception_handler(kind, self._refuse)
 
-    def open(self, service: Service, language: Language) -> None:
+    def open(self, service: Service, preparer: Preparer) -> None:
         """From any thread, once the engine is warm."""
-        self._language = language
+        self._preparer = preparer
         self._service = service
 
     async def _health(self) -> Response:
@@ -79,25 +93,55 @@ class Api:
     async def _chat(self, request: Request) -> Response:
         return await self._accept(request, ChatAsk, Chats)
 
+    async def _tokenize(self, request: Request) -> Response:
+        self._ready()
+        given = protocol.read_object(await _body_of(request))
+        kind = protocol.ChatToTokenize if "messages" in given else protocol.TextToTokenize
+        async with self._prepared(1, self._preparer.tokenize, self._parse(given, kind)) as result:
+            return json_response(result)
+
+    async def _detokenize(self, request: Request) -> Response:
+        self._ready()
+        body = self._parse(protocol.read_object(await _body_of(request)), protocol.Tokens)
+        async with self._prepared(1, self._preparer.detokenize, body) as result:
+            return json_response(result)
+
     async def _accept(self, request: Request, kind: type[Ask], form: type[Completions]) -> Response:
         arrival, service = time.monotonic(), self._ready()
-        ask = parse(await _body_of(request), kind)
+        ask = self._parse(protocol.read_object(await _body_of(request)), kind)
         return WhileConnected(functools.partial(self._answer, service, ask, form, arrival))
 
     async def _answer(
         self, service: Service, ask: Ask, form: type[Completions], arrival: float, send: Send
     ) -> None:
-        name, tokenizer = self._served(ask.model), self._language.tokenizer
-        self._admit(count := len(ask.prompts) * ask.n, service)
-        loop = asyncio.get_running_loop()
-        preparing = loop.run_in_executor(None, requests_for, ask, self._language, service.engine)
-        try:
-            requests = await asyncio.shield(preparing)
-            with service.running(requests) as inbox:
-                answer = Answer(ask, requests, tokenizer)
+        count, tokenizer = len(ask.prompts) * ask.n, self._preparer.tokenizer
+        threads = self._compilers if ask.has_grammar else None
+        async with self._prepared(count, self._preparer.jobs, ask, threads) as jobs:
+            with service.running([job.request for job in jobs]) as inbox:
+                answer = Answer(ask, jobs, tokenizer)
                 deltas = answer.deltas(inbox, service, self._metrics, arrival)
                 reply = send_events if ask.stream else send_whole
-                await reply(deltas, form(answer, name, tokenizer), send)
+                await reply(deltas, form(answer, self._served(ask.model), tokenizer), send)
+
+    def _parse(self, given: Json, kind: type[_Body]) -> _Body:
+        body, logged = protocol.parse(given, kind), self._logged_fields
+        self._served(body.model)
+        for name in body.ignored():
+            if name not in logged and len(logged) < _MOST_LOGGED_FIELDS:
+                logged.add(name)
+                hint = suggest(name, kind.model_fields)
+                _log.warning("Ignoring the field %r, in this call and later ones.%s", name, hint)
+        return body
+
+    @asynccontextmanager
+    async def _prepared(
+        self, count: int, prepare: Callable[[Any], Any], body: Body, threads: Executor | None = None
+    ) -> AsyncIterator[Any]:
+        """Take `count` places in the queue for the block, which gets what a thread has prepared."""
+        self._admit(count, self._ready())
+        preparing = asyncio.get_running_loop().run_in_executor(threads, prepare, body)
+        try:
+            yield await asyncio.shield(preparing)
         finally:  # A thread cannot be cancelled, so its call keeps its place until it ends.
             preparing.add_done_callback(lambda _: self._release(count))
 
@@ -147,6 +191,9 @@ class Api:
         elif not isinstance(error, ApiError):
             error = ApiError(500, "the server failed. Its log has the cause.")
         self._metrics.refusals.labels(error.status).inc()
+        if (path := request.scope["path"]) != "/health":
+            # With %r, no client can write control characters or lines of its own to the log.
+            _log.warning("Refused %r with %d: %r", path[:200], error.status, str(error)[:500])
         return json_response(error.body, error.status, headers or _HEADERS.get(error.status))
 
 

@@ -1,10 +1,12 @@
 """Completions as OpenAI's JSON objects: whole, or as the chunks of a stream."""
 
+import itertools
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from qwen4exp.engine.requests import Choice
 from qwen4exp.server.answers import Answer, Delta
 from qwen4exp.tokenizer import Tokenizer
 
@@ -18,11 +20,9 @@ class Completions:
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, answer: Answer, model: str, tokenizer: Tokenizer) -> None:
-        self._answer, self._tokenizer = answer, tokenizer
+        self._answer, self._ask, self._tokenizer = answer, answer.ask, tokenizer
         name = f"{self._PREFIX}-{uuid.uuid4().hex}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
-        self._has_logprobs = answer.ask.listed_logprobs is not None
-        self._has_usage = answer.ask.stream_options.include_usage
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         choices = [self._choice(delta, is_whole=True) for delta in deltas]
@@ -40,66 +40,120 @@ class Completions:
         return self._chunk_of([self._choice(delta, is_whole=False)])
 
     def closing_chunks(self) -> Iterator[Json]:
-        if self._has_usage:
+        if self._ask.stream_options.include_usage:
             yield self._chunk_of([]) | {"usage": self._answer.usage()}
 
     def _chunk_of(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._has_usage else {}
-        return {**self._head, "object": self._CHUNK, "choices": choices, **usage}
+        chunk: Json = {**self._head, "object": self._CHUNK, "choices": choices}
+        if self._ask.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._answer.usage()
+        elif self._ask.stream_options.include_usage:
+            chunk["usage"] = None
+        return chunk
 
     def _choice(self, delta: Delta, is_whole: bool) -> Json:
-        choice = {"index": delta.index, **self._content(delta.text, is_whole)}
-        choice["logprobs"] = self._logprobs(delta) if self._has_logprobs else None
-        if self._answer.ask.return_token_ids:
+        choice = {"index": delta.index, **self._content(delta, is_whole)}
+        choice["logprobs"] = None if self._ask.listed_logprobs is None else self._logprobs(delta)
+        if self._ask.return_token_ids:
             choice["token_ids"] = [each.token for each in delta.tokens]
+        if delta.is_first and (count := self._ask.prompt_logprobs) is not None:
+            scored = self._answer.jobs[delta.index].request.scored
+            choice["prompt_logprobs"] = [None, *(self._ranked(each, count) for each in scored)]
         return choice | {"finish_reason": delta.finish_reason}
 
-    def _content(self, text: str, is_whole: bool) -> Json:
-        return {"text": text}
+    def _content(self, delta: Delta, is_whole: bool) -> Json:
+        echo = self._answer.jobs[delta.index].echo
+        return {"text": (echo.text if echo and delta.is_first else "") + delta.parts.text}
 
     def _logprobs(self, delta: Delta) -> Json:
-        def by_name(likeliest: dict[int, float]) -> dict[str, float]:
-            named: dict[str, float] = {}
-            for token, logprob in likeliest.items():
-                named.setdefault(self._name(token), max(logprob, _LEAST_LOGPROB))
-            return named
-
+        request, _, echo = self._answer.jobs[delta.index]
+        tokens, offsets, first = delta.tokens, delta.offsets, []
+        if echo:
+            offsets = [len(echo.text) + offset for offset in offsets]
+        if echo and delta.is_first:  # Nothing predicts the prompt's first token.
+            tokens, offsets = request.scored + tokens, echo.offsets + offsets
+            first = [self._name(request.prompt.token_ids[0])]
+        blank = [None] * len(first)
         return {
-            "tokens": [self._name(each.token) for each in delta.tokens],
-            "token_logprobs": [each.logprob for each in delta.tokens],
-            "top_logprobs": [by_name(t.top_logprobs | {t.token: t.logprob}) for t in delta.tokens],
-            "text_offset": delta.offsets,
+            "tokens": [*first, *(self._name(each.token) for each in tokens)],
+            "token_logprobs": [*blank, *(_finite(each.logprob) for each in tokens)],
+            "top_logprobs": [*blank, *map(self._by_name, tokens)],
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, choice: Choice) -> dict[str, float]:
+        named: dict[str, float] = {}
+        likeliest = itertools.islice(choice.top_logprobs.items(), self._ask.listed_logprobs)
+        for token, logprob in (*likeliest, (choice.token, choice.logprob)):
+            named.setdefault(self._name(token), _finite(logprob))
+        return named
+
+    def _ranked(self, choice: Choice, count: int) -> Json:
+        """vLLM's form of a prompt's token, and then of the likeliest in its place."""
+        likeliest = enumerate(itertools.islice(choice.top_logprobs.items(), count), 1)
+        own = choice.rank, (choice.token, choice.logprob)
+        return {
+            str(token): {
+                "logprob": _finite(logprob),
+                "rank": rank,
+                "decoded_token": self._name(token),
+            }
+            for rank, (token, logprob) in (own, *likeliest)
         }
 
     def _name(self, token: int) -> str:
-        spelt = self._tokenizer.bytes_of(token)
-        try:
-            return spelt.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+        as_id = self._ask.return_tokens_as_token_ids
+        return f"token_id:{token}" if as_id else self._tokenizer.name_of(token)
 
 
 class Chats(Completions):
     _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, answer: Answer, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(answer, model, tokenizer)
+        self._call_indices = [itertools.count() for _ in answer.jobs]
+        thinks = answer.jobs[0].reading.starts_in_thought
+        self._shows_thought = thinks and getattr(answer.ask, "include_reasoning", True)
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        whole = super().whole(deltas)
+        if self._ask.prompt_logprobs is not None:  # They are the same for all choices.
+            whole["prompt_logprobs"], *_ = [c.pop("prompt_logprobs") for c in whole["choices"]]
+        return whole
+
     def opening_chunks(self) -> Iterator[Json]:
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        for index in range(len(self._answer.requests)):
+        for index in range(len(self._answer.jobs)):
             yield self._chunk_of([{"index": index, **start, "finish_reason": None}])
 
-    def _content(self, text: str, is_whole: bool) -> Json:
-        if is_whole:
-            return {"message": {"role": "assistant", "content": text}}
-        return {"delta": {"content": text}}
+    def _content(self, delta: Delta, is_whole: bool) -> Json:
+        parts = delta.parts
+        message: Json = {"content": parts.text}
+        if self._shows_thought and (is_whole or parts.thought):
+            message |= dict.fromkeys(["reasoning", "reasoning_content"], parts.thought)
+        for call in parts.calls:
+            index = {} if is_whole else {"index": next(self._call_indices[delta.index])}
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {**index, "id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        if not is_whole:
+            return {"delta": message}
+        if parts.calls and not parts.text:
+            message["content"] = None
+        return {"message": {"role": "assistant", **message}}
 
     def _logprobs(self, delta: Delta) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            spelt, logprob = [*self._tokenizer.bytes_of(token)], max(logprob, _LEAST_LOGPROB)
-            return {"token": self._name(token), "logprob": logprob, "bytes": spelt}
+            spelt = [*self._tokenizer.bytes_of(token)]
+            return {"token": self._name(token), "logprob": _finite(logprob), "bytes": spelt}
 
         return {
             "content": [
                 entry(token, logprob) | {"top_logprobs": [entry(*top) for top in tops.items()]}
-                for token, logprob, tops in delta.tokens
+                for token, logprob, tops, _ in delta.tokens
             ]
         }
+
+
+def _finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)

@@ -14,9 +14,10 @@ from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.language import Language
 from qwen4exp.server.app import Api, Terms
-from qwen4exp.server.calls import chat_tokens
+from qwen4exp.server.calls import Preparer
+from qwen4exp.server.defaults import Defaults
+from qwen4exp.server.errors import ApiError
 from qwen4exp.server.listening import Listening
-from qwen4exp.server.protocol import ApiError
 from qwen4exp.server.service import Service
 from qwen4exp.server.signals import STOPPING, Signals
 from qwen4exp.settings import Settings
@@ -29,7 +30,12 @@ _log = logging.getLogger("qwen4exp")
 
 
 def serve(
-    find: Callable[[], Source], settings: Settings, terms: Terms, host: str, port: int
+    find: Callable[[], Source],
+    defaults_for: Callable[[Source], Defaults],
+    settings: Settings,
+    terms: Terms,
+    host: str,
+    port: int,
 ) -> None:
     """In the main thread. `find` may be a long download."""
     if settings.shard.rank:
@@ -40,17 +46,19 @@ def serve(
         _log.warning("Anyone who can reach %s may use it. Set --api-key.", listening.url)
     print(f"Loading, for {listening.url}", file=sys.stderr)
     source = find()
-    language = Language.of(source, with_defaults=True)
+    language, defaults = Language.of(source), defaults_for(source)
     engine = start(source, settings)
     _rehearse(engine)
+    preparer = Preparer(engine, language, defaults)
     gc.freeze()  # Or each full collection would stall every stream, to walk torch and the tapes.
     # Frozen objects would outlive the interpreter, and Triton's bindings report those as leaks.
     atexit.register(gc.unfreeze)
     signals = Signals(listening.stop_accepting, 2 * _GRACE_SECONDS)
-    api.open(service := Service(engine, listening.loop), language)
+    api.open(service := Service(engine, listening.loop), preparer)
+    reply = min(defaults.max_tokens(None, 0, True, engine), engine.max_len)
     print(
         f"Ready on {listening.url}: {engine.pool.slots:,} requests at once, of up to "
-        f"{engine.max_len:,} tokens. By default, a reply has up to {chat_tokens(engine):,}.",
+        f"{engine.max_len:,} tokens. By default, a reply has up to {reply:,}.",
         file=sys.stderr,
     )
     try:

@@ -1,6 +1,7 @@
-"""What a client may ask for, and how it is told that it may not."""
+"""The bodies of calls: which fields are read, which are ignored, and which are refused."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -11,78 +12,148 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
-from graphsplit.errors import suggest
+from qwen4exp.engine.requests import MOST_BIAS, RANGES
+from qwen4exp.server.errors import ApiError
 
 _MOST_LOGPROBS = 20
 _MOST_STOPS, _LONGEST_STOP = 32, 256
-# Clients send these unasked. Each is accepted with a value that changes nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    "best_of": [1],
-    "echo": [False],
-    "frequency_penalty": [0],
-    "logit_bias": [{}],
-    "min_p": [0],
-    "min_tokens": [0],
-    "parallel_tool_calls": [True, False],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "response_format": [{"type": "text"}],
-    "store": [False],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
+_MOST_TOOLS = 1024
+_USE_FORMAT, _USE_TOOLS = "Use response_format.", "Use tools and tool_choice."
+# These fields of OpenAI's, vLLM's and SGLang's would change the output. Each has the values that
+# change nothing, and what to do instead. Any other field that is not read is ignored.
+_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
+    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json"], ([], _USE_FORMAT)),
+    **dict.fromkeys(["guided_regex", "ebnf", "json_schema", "regex"], ([], _USE_FORMAT)),
+    **dict.fromkeys(["structural_tag", "structured_outputs"], ([{}], _USE_FORMAT)),
+    **dict.fromkeys(["allowed_token_ids", "bad_words"], ([[]], "Use logit_bias.")),
+    **dict.fromkeys(["thinking_budget", "thinking_token_budget"], ([], "Use reasoning_effort.")),
+    **dict.fromkeys(["audio", "lora_path", "prompt_embeds", "web_search_options"], ([], "")),
+    **dict.fromkeys(["documents", "logits_processors", "stop_regex"], ([[]], "")),
+    "best_of": ([1], "Use n."),
+    "chat_template": ([], ""),
+    "echo": ([False], "Only /v1/completions has it. Use prompt_logprobs."),
+    "function_call": (["none", "auto"], _USE_TOOLS),
+    "functions": ([[]], _USE_TOOLS),
+    "modalities": ([["text"]], ""),
+    "suffix": ([""], ""),
+    "truncate_prompt_tokens": ([], "Shorten the prompt with /tokenize."),
+    "use_beam_search": ([False], ""),
 }
 _ROUTES = {"prompt": "/v1/completions", "messages": "/v1/chat/completions"}
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class ApiError(Exception):
-    def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some clients write 4 as 4.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+def _stops(value: Any) -> Any:
+    stops = [value] if isinstance(value, str) else value
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
-class StreamOptions(_Strict):
-    include_usage: bool | None = None
-    continuous_usage_stats: Literal[False] | None = None
+def _text_of(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        is_text = isinstance(part, dict) and part.get("type") == "text"
+        if not is_text or not isinstance(part.get("text"), str):
+            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+    return "".join(part["text"] for part in content)
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _within(name: str) -> Any:
+    least, most = RANGES[name]
+    return Field(None, ge=least, le=most)
 
 
-_Stop = Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]
-_Count = Annotated[int, Field(ge=1)]
-_Listed = Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)]
+_Integer = Annotated[int, BeforeValidator(_whole)]
+_Count = Annotated[_Integer, Field(ge=0)]
+_Listed = Annotated[_Count, Field(le=_MOST_LOGPROBS)]
+_Stop = Annotated[str, Field(max_length=_LONGEST_STOP)]
+_Stops = Annotated[list[_Stop], BeforeValidator(_stops), Field(max_length=_MOST_STOPS)]
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Bias = Annotated[float, Field(ge=-MOST_BIAS, le=MOST_BIAS)]
 
 
-class Ask(_Strict):
-    """What both endpoints take."""
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Body(_Object):
     model: str | None = None
+
+    def ignored(self) -> Iterator[str]:
+        """The names of the fields that are not read."""
+        return (name[:80] for name in self.model_extra or () if name not in _UNSUPPORTED)
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(_Object):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError('this type needs "json_schema": {"schema": {...}}')
+        return self
+
+    @property
+    def definition(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.definition
+        return None if self.type == "text" else {"type": "object"}
+
+
+class Ask(Body):
+    """What both kinds of completion take."""
+
     max_tokens: _Count | None = None
-    n: _Count = 1
+    min_tokens: _Count | None = None
+    n: Annotated[_Integer, Field(ge=1)] = 1
     temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    seed: int | None = None
-    stop: Annotated[list[_Stop], BeforeValidator(_listed), Field(max_length=_MOST_STOPS)] = []
+    top_p: float | None = _within("top_p")
+    top_k: Annotated[_Integer, Field(ge=-1)] | None = None
+    min_p: float | None = _within("min_p")
+    presence_penalty: float | None = _within("presence_penalty")
+    frequency_penalty: float | None = _within("frequency_penalty")
+    repetition_penalty: float | None = _within("repetition_penalty")
+    logit_bias: dict[_TokenId, _Bias] = {}
+    seed: _Integer | None = None
+    stop: _Stops | None = None
     stop_token_ids: list[Any] = []
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    prompt_logprobs: _Listed | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    user: str | None = None
+    return_tokens_as_token_ids: bool = False
+
+    def ignored(self) -> Iterator[str]:
+        yield from super().ignored()
+        yield from (f"stream_options.{name:.80}" for name in self.stream_options.model_extra or ())
 
     @property
     def prompts(self) -> list[Any]:
@@ -97,10 +168,19 @@ class Ask(_Strict):
         """How many of the likeliest tokens to list. With None, there are no log-probabilities."""
         raise NotImplementedError
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.response_format.definition is not None
 
-class CompletionAsk(Ask):
+
+class Text(Body):
     prompt: Any
+    add_special_tokens: bool = True
+
+
+class CompletionAsk(Text, Ask):
     logprobs: _Listed | None = None
+    echo: bool = False
 
     @property
     def prompts(self) -> list[Any]:
@@ -113,34 +193,57 @@ class CompletionAsk(Ask):
         return self.logprobs
 
 
-def _text_of(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        is_text = isinstance(part, dict) and part.get("type") == "text"
-        if not is_text or not isinstance(part.get("text"), str):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
+class _Function(_Object):
+    name: str
 
 
-class Message(_Strict):
-    # A reply that is sent back has more fields. The template may read them.
-    model_config = ConfigDict(extra="allow")
+class _NamedFunction(_Object):
+    """A call in a chat's history, or the tool that must be called."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_text_of)]
-
-    def for_template(self) -> dict[str, Any]:
-        fields = {name: value for name, value in self if value is not None}
-        return fields | {"role": "system" if self.role == "developer" else self.role}
+    type: Literal["function"] = "function"
+    function: _Function
 
 
-class ChatAsk(Ask):
+class Message(_Object):
+    """The template may read more fields than these."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text_of)] = ""
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_NamedFunction] = []
+
+
+class Chat(Body):
     messages: Annotated[list[Message], Field(min_length=1)]
+    tools: Annotated[list[dict[str, Any]], Field(max_length=_MOST_TOOLS)] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    @field_validator("add_generation_prompt")
+    @classmethod
+    def _not_both(cls, adds: bool, so_far: ValidationInfo) -> bool:
+        if adds and so_far.data.get("continue_final_message"):
+            raise ValueError("this must be false with continue_final_message")
+        return adds
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        names = {"reasoning_effort", "enable_thinking", "preserve_thinking"}
+        return self.chat_template_kwargs | self.model_dump(include=names, exclude_none=True)
+
+
+class ChatAsk(Chat, Ask):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Listed = 0
-    chat_template_kwargs: dict[str, Any] = {}
+    tool_choice: Literal["auto", "none", "required"] | _NamedFunction = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @field_validator("top_logprobs")
     @classmethod
@@ -149,54 +252,80 @@ class ChatAsk(Ask):
             raise ValueError("this needs logprobs to be true, or else must be 0")
         return count
 
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _one_message(cls, given: Any, check: Any) -> Any:
+        try:
+            return check(given)
+        except ValidationError:
+            named = '{"type": "function", "function": {"name": ...}}'
+            raise ValueError(f'this must be "auto", "none", "required" or {named}') from None
+
     @property
     def prompts(self) -> list[Any]:
-        return [[message.for_template() for message in self.messages]]
+        return [self.messages]
 
     @property
     def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
     def listed_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
+    @property
+    def constrains_calls(self) -> bool:
+        """With a response format, "auto" is a choice between that and calls."""
+        if self.tool_choice != "auto":
+            return self.tool_choice != "none"
+        functions = [tool.get("function") for tool in self.tools]
+        is_strict = any(isinstance(each, dict) and each.get("strict") is True for each in functions)
+        return is_strict or (bool(self.tools) and super().has_grammar)
 
-_Ask = TypeVar("_Ask", bound=Ask)
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or self.constrains_calls
 
 
-def parse(body: bytes, kind: type[_Ask]) -> _Ask:
-    """A null is the same as no value."""
+class Tokens(Body):
+    tokens: list[Any]
+
+
+class TextToTokenize(Text):
+    return_token_strs: bool = False
+
+
+class ChatToTokenize(Chat):
+    return_token_strs: bool = False
+
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+def read_object(body: bytes) -> dict[str, Any]:
     try:
         given = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(given, dict):
         raise ApiError(400, f"the body must be a JSON object, not a {type(given).__name__}.")
-    given = {
-        name: value
-        for name, value in given.items()
-        if value is not None and value not in _NEUTRAL.get(name, ())
-    }
-    for name in given:
-        if name not in kind.model_fields:
-            raise _unsupported(name, kind)
+    return given
+
+
+def parse(given: dict[str, Any], kind: type[_Body]) -> _Body:
+    """A null is the same as no value."""
+    for name, (neutral, fix) in _UNSUPPORTED.items():
+        if name not in kind.model_fields and given.get(name) not in (None, *neutral):
+            fault = f"{name!r} is not supported. {fix or 'Leave it out.'}"
+            raise ApiError(400, fault, name, "unsupported_parameter")
     try:
         return kind.model_validate(given)
     except ValidationError as errors:
         first = errors.errors()[0]
         param = ".".join(map(str, first["loc"]))[:80]
         fault = first["msg"].removeprefix("Value error, ")
-        found = "" if first["type"] == "missing" else f", but it is {first['input']!r:.80}"
-        raise ApiError(400, f"{param}: {fault}{found}.", param, "invalid_value") from None
-
-
-def _unsupported(name: str, kind: type[Ask]) -> ApiError:
-    name = name[:80]
-    if name in _NEUTRAL:
-        fix = f" Leave it out, or set it to {json.dumps(_NEUTRAL[name][0])}."
-    elif name in _ROUTES:
-        fix = f" Send it to {_ROUTES[name]}."
-    else:
-        fix = suggest(name, kind.model_fields) or " Leave it out."
-    return ApiError(400, f"{name!r} is not supported.{fix}", name, "unsupported_parameter")
+        if first["type"] != "missing":
+            fault += f", but it is {first['input']!r:.80}"
+        elif param in _ROUTES and (other := [*given.keys() & _ROUTES.keys() - {param}]):
+            fault += f". Send a body with {other[0]!r} to {_ROUTES[other[0]]}"
+        raise ApiError(400, f"{param}: {fault}.", param, "invalid_value") from None

@@ -10,8 +10,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from qwen4exp.server.answers import Delta
+from qwen4exp.server.errors import ApiError
 from qwen4exp.server.formats import Completions, Json
-from qwen4exp.server.protocol import ApiError
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _STREAM_HEADERS = [
@@ -53,7 +53,7 @@ async def send_whole(deltas: AsyncGenerator[Delta], form: Completions, send: Sen
     wholes: dict[int, Delta] = {}
     async with aclosing(deltas):
         async for delta in deltas:
-            wholes.setdefault(delta.index, Delta(delta.index)).extend(delta)
+            wholes.setdefault(delta.index, Delta(delta.index, is_first=True)).extend(delta)
     response = json_response(form.whole([wholes[index] for index in sorted(wholes)]))
     await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.requests import Request
-from qwen4exp.server.protocol import ApiError
+from qwen4exp.server.errors import ApiError
 
 _IDLE_SECONDS = 0.1
 

@@ -16,6 +16,7 @@ from qwen4exp.engine.requests import Sampling
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.launching import IS_INTERPRETED
 from qwen4exp.presets import PRESETS
+from qwen4exp.tokenizer import Bytes
 from tests.support import Unguarded
 
 # The config.json that the Qwen team publishes with Qwen3.8-Flash-Next, unchanged.
@@ -30,6 +31,7 @@ FP8_CONFIG = {
         "weight_block_size": [128, 128],
     }
 }
+PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": 0.4, "repetition_penalty": 1.3}
 ODD_SIZES = {
     "hidden_size": 44,
     "hc_count": 3,
@@ -152,6 +154,23 @@ def ids_of(length, seed=0):
 
 def tokens(llm, prompts, max_tokens=12, **sampling):
     return [c.token_ids for c in llm.generate(prompts, max_tokens, ignore_eos=True, **sampling)]
+
+
+def matcher_of(llm, grammar):
+    """For a model whose tokens are bytes."""
+    import llguidance
+
+    vocabulary = Bytes().for_grammars(llm._engine.model.config.vocab_size, [EOS])
+    return llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+
+
+def held_to(llm, grammar, prompts, **sampling):
+    """The tokens of each prompt under a grammar in Lark."""
+    asked = Sampling(max_tokens=60, has_grammar=True, stop_ids=frozenset([EOS]), **sampling)
+    requests = [llm._engine.request(qwen4exp.Prompt(prompt), asked) for prompt in prompts]
+    for request in requests:
+        request.matcher = matcher_of(llm, grammar)
+    return [request.generated for request in llm._engine.complete(requests)]
 
 
 def decoded(llm, prompt, steps):

@@ -13,9 +13,11 @@ from qwen4exp.engine.requests import Sampling
 from qwen4exp.presets import PRESETS
 from tests.qwen4exp.support import (
     FP8_CONFIG,
+    PENALTIES,
     TINY,
     assert_rows_close,
     decoded,
+    held_to,
     ids_of,
     is_idle,
     load,
@@ -117,6 +119,9 @@ def test_nothing_compiles_over_mixed_traffic(mode, drafts, is_fp8):
             if len(requests) < 70 and draw.random() < 0.4:
                 length = draw.choice([1, 2, 3, 16, 17, 100, 640, 2500]) if requests else 17_000
                 settings = draw.choice([{}, {"temperature": 1}, {"temperature": 1, "top_k": 20}])
+                settings |= draw.choice(
+                    [{}, PENALTIES, {"logit_bias": {5: 1}, "prompt_logprobs": 1}]
+                )
                 sampling = Sampling(max_tokens=draw.randint(1, 80), **settings)
                 requests.append(engine.add(Prompt(ids_of(length)), sampling))
             engine.step()
@@ -139,13 +144,19 @@ def test_no_step_outlasts_its_call():
 def test_no_step_waits_for_the_device(mode, drafts):
     """But for the tokens of the step before, which is an event's wait."""
     llm = tiny("cuda", mode=mode, draft_tokens=drafts, max_num_batched_tokens=32)
+    prompts, asked = [ids_of(70), [3], ids_of(9)], {"temperature": 1, "top_k": 5, "seed": 0}
+    penalties = PENALTIES | {"logit_bias": {7: 2}, "min_tokens": 5, "stop_token_ids": [9]}
+
+    def results(llm):
+        held = held_to(llm, "start: /[a-f]{9}/", prompts, prompt_logprobs=1, **asked)
+        return tokens(llm, prompts, **asked), tokens(llm, prompts, **asked, **penalties), held
+
     torch.cuda.set_sync_debug_mode("error")
     try:
-        got = tokens(llm, [ids_of(70), [3], ids_of(9)], temperature=1, top_k=5, seed=0)
+        got = results(llm)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    plain = tiny("cuda", kernels=False)
-    assert got == tokens(plain, [ids_of(70), [3], ids_of(9)], temperature=1, top_k=5, seed=0)
+    assert got == results(tiny("cuda", kernels=False))
 
 
 def test_gpu_memory_utilization():

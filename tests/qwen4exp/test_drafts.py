@@ -67,6 +67,20 @@ def test_modes_replay_full_graphs(device, monkeypatch, mode, drafts):
     assert (grown.replays, sum(count is None for count in counts)) == (1 + drafts, 0)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mtp": {"layer_types": ["linear_attention"]}},
+        {"mtp": {"x": 1}},
+        {"mtp_num_hidden_layers": 2},
+    ],
+)
+def test_a_draft_layer_of_another_kind_is_refused(changes):
+    with pytest.raises(Qwen4ExpError, match=r"mtp[._]\w+ is "):
+        tiny(config=TINY | changes, draft_tokens=1)
+    assert tokens(tiny(config=TINY | changes), [[5]]) == tokens(tiny(), [[5]])
+
+
 def test_piecewise_graphs(wrapped):
     wanted = tokens(tiny(wrapped.device), PROMPTS[:3])
     options = wrapped.options | {"mode": wrapped.mode, "max_num_batched_tokens": 16}

@@ -49,6 +49,14 @@ VARIANTS = {
     },
     "odd sizes": ODD_SIZES,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize("more", [{}, {"attention_factor": 1.5, "beta_fast": 2, "beta_slow": 0.1}])
+def test_yarn_past_the_original_length(saved, device, more):
+    oracle = make_oracle(rope_parameters=TINY["rope_parameters"] | YARN | more)
+    overrides = {"text_config": {"rope_parameters": YARN | more}}
+    check_parity(oracle, load(saved, device, hf_overrides=overrides), 70)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -25,6 +25,8 @@ def choose(logits, requests):
         ({"top_k": 3}, [0, 0.4, 0, 0.3, 0.15, 0]),
         ({"top_k": 10**30}, PROBABILITIES),
         ({"top_p": 0.6}, [0, 0.4, 0, 0.3, 0, 0]),
+        ({"min_p": 0.3}, [0, 0.4, 0, 0.3, 0.15, 0]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 0.16, 0, 0.09, 0, 0]),
         ({"top_p": 0}, [0, 1, 0, 0, 0, 0]),
         # Top-p applies to what top-k leaves: alone, it would keep three tokens.
         ({"top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0, 0]),

@@ -13,8 +13,9 @@ ODD = {"num_hidden_layers": 8, "ple_layer_ids": [1, 2], "hidden_size": 48, "line
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_two_views_overlap(device, dtype):
     pool = Pool(Layout(parse_config(TINY | ODD), dtype, torch.float32), 3, 5, torch.device(device))
-    blocks = [b.view(torch.uint8) for views in pool.layers for v in views.values() for b in v]
-    assert len(blocks) == (6 * 2 + 2 * 1 + 2 * 2) * 4 + 2 * 2 * 6
+    parts = [view for views in (*pool.layers, pool.sampler) for view in views.values()]
+    blocks = [block.view(torch.uint8) for view in parts for block in view]
+    assert len(blocks) == (6 * 2 + 2 * 1 + 2 * 2 + 2) * 4 + 2 * 2 * 6
 
     assert all(block.storage_offset() % 256 == 0 for block in blocks), "kernels count on it"
 
@@ -28,7 +29,7 @@ def test_no_two_views_overlap(device, dtype):
 def test_official_sizes():
     layout = Layout(read_config(OFFICIAL_CONFIG), torch.bfloat16, torch.float32)
     assert layout.page_bytes / layout.page_tokens == 25_344
-    assert round(layout.slot_bytes / 1e6, 1) == 116.4, "115.7, and the rings' spare rows"
+    assert round(layout.slot_bytes / 1e6, 1) == 118.4, "115.7, spare rows, counts and biases"
 
 
 def test_recurrent_state_is_float32_by_default():

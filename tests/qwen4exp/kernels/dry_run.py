@@ -116,7 +116,9 @@ def mixed_chunks(draw, width):
     for slot, length in enumerate(lengths, 1):
         start = draw.choice([0, 1, 64, 2500, 16_384, 131_000])
         prompt = Prompt([0] * (start + length + draw.choice([0, 0, 1])))
-        request = Request(prompt, Sampling(), LONGEST, slot=slot, pages=[1])
+        request = Request(
+            prompt, Sampling(presence_penalty=draw.choice([0, 0, 1])), LONGEST, slot=slot, pages=[1]
+        )
         yield Chunk(request, start, start + length) if length else Chunk(request, 0, width, True)
 
 
@@ -138,13 +140,13 @@ def main():
         settings.device, settings.kernels = meta, True
         pool = Pool(settings.layout(config), SLOTS, 5000, meta)
         frontier = Frontier.empty(SLOTS + 1, settings.width, meta)
-        runner = Runner(model, pool, frontier, settings, LONGEST)
+        runner = Runner(model, pool, frontier, settings, LONGEST, Ranks())
         with torch.inference_mode(), use_kernels(True), Launchers():
             phase = "warm-up"
             warm_up(runner, SLOTS, LONGEST, Ranks())
             phase = "traffic"
             for _ in range(30):
-                runner.run([*mixed_chunks(draw, settings.width)])
+                runner.choose(runner.forward([*mixed_chunks(draw, settings.width)]))
 
 
 if __name__ == "__main__":

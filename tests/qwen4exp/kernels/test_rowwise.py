@@ -9,6 +9,12 @@ from qwen4exp.ops.experts import experts_reference, experts_triton
 from qwen4exp.ops.fp8 import FP8, blocks
 from qwen4exp.ops.hyper import hyper_reference, hyper_triton
 from qwen4exp.ops.linear import linear_reference, linear_triton
+from qwen4exp.ops.penalties import (
+    count_reference,
+    count_triton,
+    penalize_reference,
+    penalize_triton,
+)
 from qwen4exp.ops.routing import route_reference, route_triton
 from qwen4exp.ops.sampling import sample_reference, sample_triton
 from qwen4exp.ops.tail import moe_tail_reference, moe_tail_triton
@@ -134,28 +140,70 @@ def test_moe_tail(case, tokens, routing, is_fp8):
     case.check(moe_tail_reference, moe_tail_triton, *args, rows=rows)
 
 
-@pytest.mark.parametrize("top_k", [1, 20, 64])
-def test_sample(case, top_k):
+@pytest.mark.parametrize(
+    ("top_k", "has_scores"), [(1, False), (20, False), (20, True), (64, False)]
+)
+def test_sample(case, top_k, has_scores):
     logits = case.random(6, case.pick(2300, 248_320), scale=3)
     logits[1], logits[2], logits[3, 5:] = logits[1].round(), 0, -torch.inf
     logits[4, -3:] = 20
-    settings = torch.rand(6, 4, dtype=torch.float64, device=case.device)
-    settings[:, 0], settings[:, 1] = settings.new_tensor([1, 5, 1, 2, 1, 1e-300]), top_k
-    settings[::2, 2], settings[0, 1] = 1, (top_k + 1) // 2
-    settings[:, 3] = (settings[:, 3] * 2**53).floor()
-    case.check(
-        lambda logits, indices: sample_reference(logits, settings, indices, top_k),
-        lambda logits, indices: sample_triton(logits, settings, indices, top_k),
-        logits,
-        torch.randint(300_000, (6,), dtype=torch.int32, device=case.device),
-    )
+    settings = torch.rand(6, 5, dtype=torch.float64, device=case.device)
+    settings[:, 0], settings[:, 2] = settings.new_tensor([1, 5, 1, 2, 1, 1e-300]), top_k
+    settings[1::3, 1], settings[::2, 3], settings[0, 2] = 0, 1, (top_k + 1) // 2
+    settings[:, 4] = (settings[:, 4] * 2**53).floor()
+
+    def drawing(sample):
+        def run(logits, indices):
+            scores = logits.float().flip(0).where(logits > -1, -torch.inf) if has_scores else None
+            return sample(logits, scores, settings, indices, top_k)
+
+        return run
+
+    if has_scores:
+        logits[3, 5:] = 1
+    indices = torch.randint(300_000, (6,), dtype=torch.int32, device=case.device)
+    case.check(drawing(sample_reference), drawing(sample_triton), logits, indices)
 
 
-def test_sample_of_nan_gives_a_valid_token_and_shows(case):
+@pytest.mark.parametrize("sample", [sample_reference, sample_triton])
+def test_sample_of_nan_or_of_no_allowed_token_gives_a_valid_token_and_shows(case, sample):
     logits = case.random(5, 700)
+    settings = torch.tensor([[1, 0, 3, 1, 9]] * 5, dtype=torch.float64, device=case.device)
+    drawn = [sample(logits, logits.float() - torch.inf, settings, settings[:, 0].int(), 3)]
     logits[0], logits[1], logits[2, 600], logits[3, 1] = torch.nan, -torch.inf, torch.nan, torch.inf
     logits[4, 2] = -logits[0, 0]
-    settings = torch.tensor([[1, 3, 1, 9]] * 5, dtype=torch.float64, device=case.device)
-    tokens, logprobs = sample_triton(logits, settings, settings[:, 0].int(), 3)
-    assert not logprobs.isfinite().any()
-    assert all(0 <= token < 700 for token in tokens.tolist())
+    for tokens, logprobs in [*drawn, sample(logits, None, settings, settings[:, 0].int(), 3)]:
+        assert not logprobs.isfinite().any()
+        assert all(0 <= token < 700 for token in tokens.tolist())
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_penalize_and_count(case, width):
+    """Three decodes, of which one has no counts, and the end of a prompt."""
+    vocabulary, rows = case.pick(2309, 248_320), 3 * width + 1
+
+    def integers(least, most, *shape):
+        return torch.randint(least, most, shape, dtype=torch.int32, device=case.device)
+
+    settings = [
+        [slot, drafts, mask, slot % 2, 50, 1.3 * slot + 0.5, 1.5 - slot, 0.4]
+        for slot, mask, count in [(2, -1, width), (0, 1, width), (1, 0, width), (3, -1, 1)]
+        for drafts in range(count)
+    ]
+    settings = torch.tensor(settings, dtype=torch.float64, device=case.device)
+    counts = integers(0, 20, 4, vocabulary) * integers(0, 2, 4, vocabulary)
+    masks = integers(-(2**31), 2**31 - 1, 2, -(-vocabulary // 32))
+    ids, indices = integers(0, 3, rows), integers(48, 52, rows)
+
+    def bounded(penalize):
+        def run(*args):
+            scores = penalize(*args, width)
+            return scores.clamp(min=-300), (scores == -torch.inf).int()
+
+        return run
+
+    args = case.random(rows, vocabulary, scale=3), settings, ids, indices, counts
+    biases = case.random(4, vocabulary).float()
+    case.check(bounded(penalize_reference), bounded(penalize_triton), *args, biases, masks)
+    accepted = counts.new_tensor([0, width - 1, width // 2, 0])
+    case.check(count_reference, count_triton, counts, settings, ids, accepted)

@@ -17,7 +17,9 @@ from qwen4exp.engine.runner import Runner
 from tests.conftest import needs_gpu
 from tests.qwen4exp.parallel.support import CONFIG, ENGINE, PROMPTS, SIZES, OnOneGpu
 from tests.qwen4exp.support import (
+    PENALTIES,
     assert_rows_close,
+    held_to,
     is_idle,
     load,
     make_oracle,
@@ -38,6 +40,16 @@ CASES = [
 ]
 if int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1")) > 1:  # Each rank imports and compiles.
     CASES = [*itertools.product(["eager", "breakable", "compiled"], [2, 4], [False, True], [0, 2])]
+
+WATCHER = """
+import torch
+
+def watch(*_):
+    with open({1!r}, "w") as file:
+        print({0}, file=file)
+
+torch.nn.modules.module.register_module_forward_pre_hook(watch)
+"""
 
 
 def workers_of(llm):
@@ -80,11 +92,12 @@ def test_an_fp8_checkpoint_against_transformers(tmp_path):
 
 @pytest.mark.usefixtures("ctrl_c")
 def test_ranks_stay_in_step(monkeypatch):
-    """Through Ctrl-C, a seed from torch, tensors in a prompt, and one rank losing its graphs."""
+    """Through Ctrl-C, a seed from torch, tensors in a prompt, one rank losing its graphs, and
+    penalties and a grammar, whose matcher only rank 0 has."""
     one, several = (
         tiny(config=CONFIG, mode="breakable", tensor_parallel_size=n, **ENGINE) for n in (1, 2)
     )
-    run, steps = Runner.run, itertools.count()
+    run, steps = Runner.forward, itertools.count()
 
     def interrupted(runner, chunks):
         if next(steps) == 3:
@@ -92,7 +105,7 @@ def test_ranks_stay_in_step(monkeypatch):
         return run(runner, chunks)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "run", interrupted)
+        patch.setattr(Runner, "forward", interrupted)
         with pytest.raises(KeyboardInterrupt):
             tokens(several, PROMPTS)
     assert is_idle(several)
@@ -103,6 +116,12 @@ def test_ranks_stay_in_step(monkeypatch):
         torch.manual_seed(1)
         results.append(tokens(llm, prompts, temperature=1))
     assert results[0] == results[1]
+    held = [
+        held_to(llm, "start: /[\\x02-\\x09]{7}/", PROMPTS[:2], **PENALTIES)
+        for llm in (several, one)
+    ]
+    assert held[0] == held[1]
+    assert [[2 <= token <= 9 for token in ids] for ids in held[0]] == [[True] * 7 + [False]] * 2
 
 
 def test_a_rank_that_dies_ends_the_others():
@@ -115,14 +134,21 @@ def test_a_rank_that_dies_ends_the_others():
     assert all(worker.poll() for worker in workers.values())
 
 
-def test_a_rank_with_other_tokens_ends_all():
+def test_workers_take_torchs_settings_and_a_rank_with_other_tokens_ends_all(monkeypatch, tmp_path):
+    """In each step, the worker writes down a setting from before its start, and one from after."""
+    watched = "torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark"
+    (tmp_path / "sitecustomize.py").write_text(WATCHER.format(watched, str(tmp_path / "seen")))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     llm = tiny(config=CONFIG, tensor_parallel_size=2, **ENGINE)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     request = llm._engine.add(Prompt([5, 6]), Sampling(max_tokens=9))
     while not request.generated:
         llm._engine.step()
     request.tokens[-1] ^= 1
     with pytest.raises(Qwen4ExpError, match=r"rank 1 failed .*other tokens than rank 0"):
         llm._engine.step()
+    assert (tmp_path / "seen").read_text() == "True True\n"
 
 
 def test_a_fork_harms_nothing_and_a_worker_that_fails_shows_where(capfd):

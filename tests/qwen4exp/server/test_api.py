@@ -10,6 +10,7 @@ import pytest
 
 from qwen4exp.server.app import MOST_BODY_BYTES
 from tests.qwen4exp.server.support import LONGEST, eventually
+from tests.qwen4exp.support import PENALTIES
 
 ENDLESS = {"extra_body": {"ignore_eos": True, "return_token_ids": True}}
 GREEDY = {"model": "tiny", "temperature": 0, **ENDLESS}
@@ -132,20 +133,104 @@ def test_logprobs(server, llm):
     assert b"".join(bytes(each.bytes) for each in entries).decode(errors="replace") == wanted.text
 
 
-def test_values_that_change_nothing_are_accepted(server):
-    neutral = {"presence_penalty": 0.0, "echo": False, "logit_bias": {}, "best_of": 1, "stop": None}
-    body = json.dumps({"prompt": "a", "max_tokens": 1, "user": "u", "unknown": None, **neutral})
-    assert server.call("/v1/completions", body.encode("utf-8-sig"))[0] == 200
+def test_penalties(server, llm):
+    settings = PENALTIES | {"min_p": 0.2, "min_tokens": 9}
+    (wanted,) = llm.generate("the", 20, seed=1, logit_bias={1: 50}, **SAMPLED, **settings)
+    extra = settings | {"return_token_ids": True}
+    asked = {"model": "tiny", "prompt": "the", "max_tokens": 20, "seed": 1, "extra_body": extra}
+    (got,) = server.client.completions.create(logit_bias={"1": 50}, **asked).choices
+    assert (got.token_ids, len(got.token_ids)) == (wanted.token_ids, 10)
+
+
+def test_a_stop_string_with_a_special_token(server):
+    asked = {"prompt": "a", "logit_bias": {"0": 100}, "stop": "<|im_start|>", **GREEDY}
+    got = server.client.completions.create(**asked)
+    assert (got.choices[0].finish_reason, got.usage.completion_tokens) == ("stop", 1)
+
+
+@pytest.mark.parametrize("new", [0, 3])
+def test_echo(server, llm, chat_tokenizer, new):
+    """The prompt takes two steps."""
+    ids = chat_tokenizer.encode(prompt := CHAT * 7)
+    (wanted,) = llm.generate(prompt, 3, ignore_eos=True)
+    logprobs = llm.logits(ids).log_softmax(-1)[:-1]
+    own = logprobs[range(len(ids) - 1), ids[1:]].tolist() + wanted.logprobs[:new]
+    asked = {"echo": True, "logprobs": 1, "max_tokens": new, **GREEDY}
+    whole = server.client.completions.create(prompt=[prompt, ids], **asked)
+    assert (len(ids) > 128, whole.usage.completion_tokens) == (True, 2 * new)
+    for choice in whole.choices:
+        got = choice.logprobs
+        assert (choice.text, choice.finish_reason) == (prompt + wanted.text * bool(new), "length")
+        assert (got.token_logprobs[0], got.top_logprobs[0]) == (None, None)
+        assert got.token_logprobs[1:] == pytest.approx(own, abs=1e-4)
+        best = [max(each.values()) for each in got.top_logprobs[1 : len(ids)]]
+        assert best == pytest.approx(logprobs.amax(1).tolist(), abs=1e-4)
+        places = [*zip(got.tokens, got.text_offset, strict=True)][: len(ids)]
+        assert all(prompt.startswith(name, at) for name, at in places if name[:6] != "bytes:")
+    chunks = [
+        c.choices[0] for c in server.client.completions.create(prompt=ids, stream=True, **asked)
+    ]
+    assert "".join(chunk.text for chunk in chunks) == choice.text
+    assert [at for chunk in chunks for at in chunk.logprobs.text_offset] == got.text_offset
+
+
+def test_prompt_logprobs(server, llm, chat_tokenizer):
+    ids = chat_tokenizer.encode(CHAT)
+    logprobs = llm.logits(ids).log_softmax(-1)[:-1]
+    asked = {"model": "tiny", "max_tokens": 0, "extra_body": {"prompt_logprobs": 2}}
+    for first, *rest in (
+        server.client.completions.create(prompt=CHAT, **asked).choices[0].prompt_logprobs,
+        server.client.chat.completions.create(messages=MESSAGES, **asked).prompt_logprobs,
+    ):
+        assert first is None
+        for entries, token, row in zip(rest, ids[1:], logprobs, strict=True):
+            assert {*map(int, entries)} == {token, *row.topk(2).indices.tolist()}
+            for key, entry in entries.items():
+                assert entry["logprob"] == pytest.approx(row[int(key)].item(), abs=1e-4)
+                assert entry["rank"] == 1 + (row > row[int(key)]).sum()
+
+
+def test_tokenize_and_detokenize(server, chat_tokenizer):
+    ids = chat_tokenizer.encode(CHAT)
+    wanted = {"count": len(ids), "max_model_len": LONGEST, "tokens": ids, "token_strs": None}
+    for body in ({"prompt": CHAT}, {"messages": MESSAGES, "model": "alias"}):
+        assert json.loads(server.call("/tokenize", body)[1]) == wanted
+    assert json.loads(server.call("/detokenize", {"tokens": ids})[1]) == {"prompt": CHAT}
+    assert server.call("/detokenize", {"tokens": [320]})[0] == 400
+
+
+def test_usage_in_every_chunk(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    asked = {"prompt": "a", "max_tokens": 3, "stream": True, "stream_options": options, **GREEDY}
+    counts = [chunk.usage.completion_tokens for chunk in server.client.completions.create(**asked)]
+    assert counts == [1, 2, 3, 3]
+
+
+def test_fields_that_change_nothing_are_accepted_and_unknown_ones_logged_once(server):
+    neutral = {"presence_penalty": 0.0, "echo": False, "logit_bias": {}, "best_of": 1, "stop": ""}
+    neutral |= {"modalities": ["text"], "skip_special_tokens": True, "add_generation_prompt": True}
+    unknown = {"metadata": {"a": "b"}, "temprature": 1, "\x1b[2J\n": 0, "suffix": None}
+    unknown["stream_options"] = {"include_obfuscation": False}
+    asked, replies = {"messages": MESSAGES, "max_tokens": 4.0, "seed": 0}, []
+    for more in ({}, neutral | unknown, unknown):
+        _, text = server.call("/v1/chat/completions", json.dumps(asked | more).encode("utf-8-sig"))
+        replies.append(json.loads(text)["choices"])
+    assert replies == replies[:1] * 3
+    assert len(re.findall("Ignoring the field 'temprature'.*temperature", server.log)) == 1
+    assert server.log.count("'stream_options.include_obfuscation'") == 1
+    assert "\x1b" not in server.log
 
 
 @pytest.mark.parametrize("key", ["", "sesam", "sésame"])
 def test_api_key(server, key):
-    for path, body in (("/v1/models", None), ("/v1/completions", b"{")):
+    for path, body in (("/v1/models", None), ("/v1/completions", b"{"), ("/tokenize", b"{")):
         status, text = server.call(path, body, key)
         assert (status, json.loads(text)["error"]["code"]) == (401, "invalid_api_key")
 
 
 USER = {"role": "user", "content": "a"}
+IMPOSSIBLE = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "colour"}}}
+DEEP = json.loads('{"a":' * 600 + "1" + "}" * 600)
 REFUSALS = [
     (b'{"prompt": ', 400, None, "not valid JSON"),
     (b"\xff\xfe\xfd", 400, None, "not valid JSON"),
@@ -157,24 +242,30 @@ REFUSALS = [
     ({"prompt": []}, 400, "prompt", "empty"),
     ({"prompt": 7}, 400, "prompt", "a text or a list"),
     ({"prompt": "猫 a" * 500_000}, 400, "prompt", "tokens or more"),
-    ({"messages": [USER], "prompt": "a"}, 400, "prompt", "Send it to /v1/completions"),
+    (b'{"messages": []}', 400, "prompt", "to /v1/chat/completions"),
     ({"prompt": [1, 320]}, 400, "prompt", "outside the vocabulary"),
     ({"prompt": [[1], [True]]}, 400, "prompt", "prompt 1: .*not an integer"),
     ({"prompt": "a\ud800"}, 400, "prompt", "not valid Unicode"),
     ({"prompt": [5] * LONGEST}, 400, "prompt", "4,096 tokens.*Shorten it"),
     ({"max_tokens": LONGEST}, 400, "prompt", "Lower max_tokens to 4095"),
-    ({"max_tokens": 0}, 400, "max_tokens", "greater than or equal to 1"),
+    ({"max_tokens": -1}, 400, "max_tokens", "greater than or equal to 0"),
+    ({"max_tokens": 1.5}, 400, "max_tokens", "integer"),
+    ({"min_tokens": 17}, 400, "min_tokens", "max_tokens is only 16"),
     ({"max_tokens": "3"}, 400, "max_tokens", "integer"),
     ({"top_p": 1.5}, 400, "top_p", "but it is 1.5"),
     ({"logprobs": 21}, 400, "logprobs", "20"),
-    ({"stop": [""]}, 400, "stop.0", "at least 1 character"),
+    ({"stop": ["a" * 257]}, 400, "stop.0", "at most 256"),
     ({"stop_token_ids": [-1]}, 400, "stop_token_ids", "outside the vocabulary"),
     ({"n": 129}, 400, "n", "holds 128"),
-    ({"presence_penalty": 1}, 400, "presence_penalty", "not supported.*set it to 0"),
-    ({"temprature": 1}, 400, "temprature", "not supported.*temperature"),
+    ({"presence_penalty": 3}, 400, "presence_penalty", "less than or equal to 2"),
+    ({"logit_bias": {"320": 1}}, 400, "logit_bias", "outside the vocabulary"),
+    ({"best_of": 2}, 400, "best_of", "not supported. Use n"),
+    ({"guided_regex": "a"}, 400, "guided_regex", "Use response_format"),
+    ({"response_format": {"type": "json_schema"}}, 400, "response_format", "needs"),
+    ({"response_format": IMPOSSIBLE}, 400, "response_format", "cannot be compiled"),
     ({"model": "other"}, 404, "model", "'other' is not served"),
     ({"messages": []}, 400, "messages", "at least 1"),
-    ({"messages": [USER | {"role": "tool"}]}, 400, "messages.0.role", "'user'"),
+    ({"messages": [USER | {"role": "robot"}]}, 400, "messages.0.role", "'user'"),
     ({"messages": [USER | {"role": "assistant"}]}, 400, "messages", "user goes first"),
     (
         {"messages": [USER | {"content": [{"type": "image_url"}]}]},
@@ -183,7 +274,11 @@ REFUSALS = [
         "text",
     ),
     ({"messages": [USER | {"content": "猫" * 9000}]}, 400, "messages", "too long"),
-    ({"messages": [USER], "tools": [{}]}, 400, "tools", "not supported"),
+    ({"messages": [USER], "tools": [{}]}, 400, "tools", "tool 0"),
+    ({"messages": [USER], "tool_choice": "required"}, 400, "tool_choice", "there are no tools"),
+    ({"messages": [USER], "tool_choice": "any"}, 400, "tool_choice", "must be"),
+    ({"messages": [USER | {"more": DEEP}]}, 400, "messages", "nested too deeply"),
+    ({"messages": [USER], "modalities": ["audio"]}, 400, "modalities", "not supported"),
     ({"messages": [USER], "top_logprobs": 2}, 400, "top_logprobs", "needs logprobs"),
     ({"messages": [USER], "chat_template_kwargs": {"chat_template": "x"}}, 400, "messages", "set"),
 ]
@@ -199,6 +294,10 @@ def test_refusals(server, body, status, param, cause):
         server.client.post(path, content=body, cast_to=object)
     error = raised.value
     assert (error.status_code, error.param, error.type) == (status, param, "invalid_request_error")
+    assert re.match(
+        f"Refused '/v1{path}' with {status}: .*{cause}",
+        server.log.splitlines()[-1].replace("\\'", "'"),
+    )
 
 
 def test_other_routes(server):

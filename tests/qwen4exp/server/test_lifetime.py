@@ -14,10 +14,10 @@ import openai
 import pytest
 import torch
 
-from qwen4exp import cli
+from qwen4exp import Qwen4ExpError, cli
 from qwen4exp.server.app import Api, Terms
-from qwen4exp.server.calls import chat_tokens
-from qwen4exp.server.protocol import ApiError
+from qwen4exp.server.defaults import Defaults, chat_tokens
+from qwen4exp.server.errors import ApiError
 from qwen4exp.server.service import Service
 from tests.qwen4exp.server.support import ROOT, eventually, serving
 from tests.qwen4exp.support import read, tiny, tokens, write
@@ -134,6 +134,22 @@ def test_chats_with_no_max_tokens_share_the_pool():
     roomy = tiny(**sizes)._engine
     tight = tiny(pool_bytes=roomy.pool.layout.bytes_for(4, 128), **sizes)._engine
     assert (chat_tokens(roomy), chat_tokens(tight)) == (4096, 2048)
+
+
+def test_a_generation_config_gives_defaults():
+    engine, config = tiny()._engine, {"do_sample": False, "min_p": 0.1, "repetition_penalty": 1.1}
+    defaults = Defaults.of(config | {"num_beams": 1, "max_length": 50, "min_length": 9}, {}, {})
+    assert defaults.sampling == {"temperature": 0, "min_p": 0.1, "repetition_penalty": 1.1}
+    assert [defaults.max_tokens(asked, 7, True, engine) for asked in (None, 99)] == [43, 99]
+    assert defaults.min_tokens(7) == 2
+    overrides = {"temperature": 2, "num_beams": None, "max_new_tokens": 20}
+    defaults = Defaults.of(config | {"num_beams": 4}, overrides, {})
+    assert [defaults.max_tokens(asked, 7, True, engine) for asked in (None, 9, 99)] == [20, 9, 20]
+    assert defaults.sampling["temperature"] == 2
+    with pytest.raises(Qwen4ExpError, match=r"num_beams=4.*--override-generation-config"):
+        Defaults.of({"num_beams": 4}, {}, {})
+    with pytest.raises(Qwen4ExpError, match="presence_penalty in the generation config must be"):
+        Defaults.of({"presence_penalty": "1"}, {}, {})
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwen4exp.server.text import TextStream
+from qwen4exp.chat.reply import Reading, Reply
 from qwen4exp.tokenizer import Absent, Bytes, Pretrained, ids_of
 from tests.qwen4exp.server.support import CORPUS, SPECIAL, byte_level_tokenizer
 from tests.support import seeded
@@ -28,12 +28,12 @@ def tokenizer_of(kind):
 
 
 def pieces(tokenizer, ids, stops=()):
-    stream, given_out = TextStream(tokenizer, stops), []
+    stream, given_out = Reply(tokenizer, Reading(stops=stops)), []
     for token in ids:
-        given_out.append(stream.add(token))
+        given_out.append(stream.add(token).text)
         if stream.has_stopped:
             break
-    return [*given_out, stream.finish()]
+    return [*given_out, stream.finish().text]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "byte level", "metaspace"])
@@ -63,7 +63,7 @@ def test_the_work_for_a_token_does_not_grow():
     class Counting(Bytes):
         longest = 0
 
-        def decode(self, ids):
+        def decode(self, ids, skips_special):
             self.longest = max(self.longest, len(ids))
             return super().decode([*filter(None, ids)])  # 0 is a special token.
 
@@ -91,5 +91,5 @@ def test_bytes_of_tokens(kind, start):
 def test_a_text_is_encoded_only_until_it_is_too_long():
     tokenizer, text = tokenizer_of("byte level"), " assistant" * 5000
     whole = tokenizer.encode(text)
-    assert 100 <= len(ids_of(text, tokenizer, enough=100)) < 200 < len(whole)
-    assert ids_of(text, tokenizer, enough=len(whole) + 1) == whole
+    assert 100 <= len(ids_of(text, tokenizer.encode, enough=100)) < 200 < len(whole)
+    assert ids_of(text, tokenizer.encode, enough=len(whole) + 1) == whole

@@ -1,0 +1,151 @@
+"""Write what a reply must look like as a grammar, in llguidance's dialect of Lark.
+
+It covers the whole reply: any thought, and then JSON or tool calls. So the engine needs no notion
+of thinking, and a draft may cross its end.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qwen4exp.chat import schemas, tools
+from qwen4exp.chat.schemas import Schema
+from qwen4exp.chat.thinking import END_OF_THINK
+from qwen4exp.chat.tools import Tool
+
+# With no bound, a model can go on with white space until its limit.
+_SPACE = r" |\n[ \t]{0,40}"
+_ANY = "(?s:.*)"
+# What the parser would take for the end of a string value.
+_VALUE_ENDS = r"\n<\/parameter>|<parameter=|<\/function>\s*<\/tool_call>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """An answer is JSON that fits `schema`, or else calls of `tools`."""
+
+    schema: Schema | None = None
+    tools: Sequence[Tool] = ()
+    allows_text: bool = False
+    """Whether any text may come before the calls, or in their place."""
+    has_parallel_calls: bool = True
+
+
+def grammar_of(
+    form: Format, starts_in_thought: bool, added: Mapping[str, int], eos_ids: Collection[int]
+) -> str:
+    """`added` has the tags that are tokens of their own."""
+    rules, answers = _Rules(added, eos_ids), []
+    if form.schema is not None:
+        answers.append(rules.json(form.schema))
+    if form.tools:
+        function = rules.add(" | ".join(map(rules.function, form.tools)))
+        rest = f'"\\n" {function} {rules.tag(tools.END_OF_CALL)}'
+        more = f' ("\\n" {rules.tag(tools.CALL)} {rest})*' if form.has_parallel_calls else ""
+        first = rules.up_to if form.allows_text else rules.tag
+        answers.append(f"{first(tools.CALL)} {rest}{more}")
+    if form.allows_text:
+        answers.append(rules.without(tools.CALL))
+    thought = ""
+    if starts_in_thought:
+        thought = rules.up_to(END_OF_THINK) + (" " if form.allows_text else ' "\\n\\n" ')
+    return "\n".join([f"start: {thought}({' | '.join(answers)})", *rules.lines])
+
+
+class _Rules:
+    def __init__(self, added: Mapping[str, int], eos_ids: Collection[int]) -> None:
+        self._added, self._eos_ids = added, eos_ids
+        self._names: dict[tuple[str, str], str] = {}
+        self.lines: list[str] = []
+
+    def add(self, body: str, kind: str = "rule", options: str = "") -> str:
+        """Returns its name. A terminal's `kind` is in capitals."""
+        if (key := (body, options)) not in self._names:
+            self._names[key] = f"{kind}_{len(self.lines)}"
+            self.lines.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
+
+    def tag(self, tag: str) -> str:
+        return f"<[{self._added[tag]}]>" if tag in self._added else _literal(tag)
+
+    def without(self, tag: str) -> str:
+        """Any text that does not have the tag."""
+        if tag in self._added:  # A mask takes microseconds so, and not milliseconds.
+            return f"<[^{','.join(map(str, sorted({self._added[tag], *self._eos_ids})))}]>*"
+        return self.add(f"/{_ANY}/ & ~/{_ANY}{_escaped(tag)}{_ANY}/", "TEXT")
+
+    def up_to(self, tag: str) -> str:
+        """Any text, and then the tag."""
+        if tag in self._added:
+            return f"{self.without(tag)} {self.tag(tag)}"
+        return self.add(f"/{_ANY}/ {_literal(tag)}", options="[lazy]")
+
+    def json(self, schema: Schema, is_lenient: bool = False) -> str:
+        options = {"whitespace_pattern": _SPACE, "lenient": is_lenient}
+        return self.add(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def function(self, tool: Tool) -> str:
+        signatures = " | ".join(self._signature(tool, each) for each in tool.parameters.signatures)
+        head, end = f"{tools.FUNCTION}{tool.name}>\n", f"{tools.END_OF_FUNCTION}\n"
+        return self.add(f"{_literal(head)} ({signatures}) {_literal(end)}")
+
+    def _signature(self, tool: Tool, signature: Schema) -> str:
+        """Its parameters come in the schema's order."""
+        required, parts = schemas.required_of(signature), ['""']
+        for name, schema in schemas.properties_of(signature).items():
+            if schema is not False:
+                argument = self._argument(_literal(name), tool, schema)
+                parts.append(argument if name in required else f"{argument}?")
+        if others := signature.get("additionalProperties"):
+            taken = "".join(f" & ~{_literal(name)}" for name in schemas.properties_of(signature))
+            name = self.add(rf"/[^<>\n]{{1,256}}/{taken}", "NAME")
+            parts.append(f"{self._argument(name, tool, others)}*")
+        return " ".join(parts)
+
+    def _argument(self, name: str, tool: Tool, schema: Any) -> str:
+        branches, values = tool.parameters.branches_of(schema), []
+        types = frozenset[str]().union(*map(schemas.types_of, branches))
+        strings = [branch for branch in branches if "string" in schemas.types_of(branch)]
+        if texts := [text for branch in strings for text in _strings(branch, tool.is_strict)]:
+            ends = f"~/{_ANY}({_VALUE_ENDS}){_ANY}/"
+            ending = _literal(f"\n{tools.END_OF_PARAMETER}\n")
+            values.append(self.add(f'(("\\n" ({" | ".join(texts)})) & {ends}) {ending}', "TEXT"))
+        # Any text is a string, JSON included.
+        if types - {"string"} and f"/{_ANY}/" not in texts:
+            part = schemas.standalone(schema, tool.parameters.root)
+            value = self.json(part | {"type": sorted(types - {"string"})}, not tool.is_strict)
+            values.append(f'"\\n" {value} "\\n{tools.END_OF_PARAMETER}\\n"')
+        return self.add(f'{_literal(tools.PARAMETER)} {name} ">" ({" | ".join(values)})')
+
+
+def _strings(branch: Schema, is_strict: bool) -> list[str]:
+    """Terminals for the strings that a schema allows, written with no quotes or escapes."""
+    if (values := schemas.listed_values(branch)) is not None:
+        return [_literal(value) for value in values if isinstance(value, str)]
+    limits = []
+    if "minLength" in branch or "maxLength" in branch:
+        least, most = branch.get("minLength", 0), branch.get("maxLength", "")
+        limits.append(_regex(f"(?s:.{{{least},{most}}})"))
+    if is_strict and isinstance(pattern := branch.get("pattern"), str):
+        # A pattern matches anywhere, unless it is anchored.
+        inner = re.sub(r"(?<!\\)\$\Z", "", pattern.removeprefix("^"))
+        before = "" if pattern.startswith("^") else _ANY
+        after = _ANY if pattern.removeprefix("^") == inner else ""
+        limits.append(_regex(f"{before}(?:{inner}){after}"))
+    return [f"({' & '.join(limits)})" if limits else f"/{_ANY}/"]
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _escaped(tag: str) -> str:
+    return tag.replace("/", r"\/")
+
+
+def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/"

@@ -1,0 +1,140 @@
+"""What a tool's JSON Schema says of its parameters and their types."""
+
+import itertools
+import json
+from typing import Any
+from urllib.parse import unquote
+
+from qwen4exp.errors import Qwen4ExpError
+
+Schema = dict[str, Any]
+
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+ALL_TYPES = frozenset(_TYPES.values())
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+_MOST_BRANCHES = 20_000
+
+
+def type_of(value: Any) -> str:
+    return _TYPES[type(value)]
+
+
+def listed_values(branch: Schema) -> list[Any] | None:
+    """The only values that it allows, if it lists them."""
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def types_of(branch: Schema) -> frozenset[str]:
+    """A type that JSON Schema does not have, such as "str", rules nothing out."""
+    names = name if isinstance(name := branch.get("type"), list) else [name]
+    types = frozenset(each for each in ALL_TYPES if each in names) or ALL_TYPES
+    types |= {"integer"} if "number" in types else set()
+    types |= {"null"} if branch.get("nullable") is True else set()
+    values = listed_values(branch)
+    return types if values is None else types & {*map(type_of, values)}
+
+
+class Parameters:
+    """The parameters of one tool, with references and unions resolved."""
+
+    def __init__(self, root: Schema) -> None:
+        self.root, self._visited = root, 0
+        self.signatures = self._branches(root, ())
+        """There are several if the whole schema is a union."""
+        self.branches: dict[str, list[Schema]] = {}
+        """By parameter. Its value may match any of them."""
+        for signature in self.signatures:
+            for name, schema in properties_of(signature).items():
+                self.branches.setdefault(name, []).extend(self.branches_of(schema))
+
+    def branches_of(self, schema: Any) -> list[Schema]:
+        return self._branches(schema, ())
+
+    def _branches(self, schema: Any, open_refs: tuple[str, ...]) -> list[Schema]:
+        """A schema as a union of schemas that have no `$ref`, `allOf`, `anyOf` or `oneOf`."""
+        self._count(1)
+        if not isinstance(schema, dict):
+            return [] if schema is False else [{}]
+        factors = [[{key: value for key, value in schema.items() if key not in _COMBINERS}]]
+        if isinstance(ref := schema.get("$ref"), str):
+            if ref in open_refs:
+                return []
+            factors.append(self._branches(self._target(ref), (*open_refs, ref)))
+        factors += [self._branches(part, open_refs) for part in _listed(schema.get("allOf"))]
+        for parts in filter(None, (_listed(schema.get(key)) for key in ("anyOf", "oneOf"))):
+            factors.append([each for part in parts for each in self._branches(part, open_refs)])
+        branches = factors[0]
+        for factor in factors[1:]:
+            self._count(len(branches) * len(factor))
+            merged = itertools.starmap(_both, itertools.product(branches, factor))
+            branches = [each for each in merged if each is not None]
+        return branches
+
+    def _target(self, ref: str) -> Any:
+        """One that is outside this schema is never fetched, and so allows anything."""
+        if not ref.startswith("#"):
+            return True
+        target: Any = self.root
+        for step in unquote(ref).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, dict) else None
+        return target
+
+    def _count(self, more: int) -> None:
+        self._visited += more
+        if self._visited > _MOST_BRANCHES:
+            raise Qwen4ExpError(f"its schema has over {_MOST_BRANCHES:,} branches. Simplify it.")
+
+
+def properties_of(signature: Schema) -> dict[str, Any]:
+    given = signature.get("properties")
+    declared = given if isinstance(given, dict) else {}
+    return declared | {name: True for name in required_of(signature) if name not in declared}
+
+
+def required_of(signature: Schema) -> list[str]:
+    return [name for name in _listed(signature.get("required")) if isinstance(name, str)]
+
+
+def standalone(schema: Any, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, whose references still resolve."""
+    if '"$ref"' not in json.dumps(schema):
+        return {"allOf": [schema]}
+    return {"allOf": [_moved(schema)], "$defs": {"root": _moved(root)}}
+
+
+def _moved(node: Any) -> Any:
+    if isinstance(node, list):
+        return [*map(_moved, node)]
+    if not isinstance(node, dict):
+        return node
+    moved = {key: _moved(value) for key, value in node.items()}
+    if isinstance(ref := node.get("$ref"), str) and ref.startswith("#"):
+        moved["$ref"] = f"#/$defs/root{ref[1:]}"
+    return moved
+
+
+def _both(one: Schema, other: Schema) -> Schema | None:
+    """Their intersection, as far as types and parameters go. None if it is empty."""
+    if not (types := types_of(one) & types_of(other)):
+        return None
+    merged = one | other | {"type": sorted(types), "nullable": False}
+    merged["required"] = required_of(one) + required_of(other)
+    first, second = properties_of(one), properties_of(other)
+    shared = {name: {"allOf": [first[name], second[name]]} for name in first if name in second}
+    return merged | {"properties": first | second | shared}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -1,0 +1,153 @@
+"""Whatever a grammar allows is read back as what was asked for, and natural replies are allowed."""
+
+import functools
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from qwen4exp import Qwen4ExpError
+from qwen4exp.chat import matchers
+from qwen4exp.chat.grammar import Format
+from qwen4exp.chat.matchers import Matchers
+from qwen4exp.chat.tools import tools_in
+from qwen4exp.tokenizer import Absent, Bytes
+from tests.qwen4exp.chat.support import KINDS, call_text, read, tokenizer_with, tool
+from tests.qwen4exp.server.support import VOCABULARY
+
+EOS = 1
+SMALL = {"type": "integer", "minimum": 0, "maximum": 99}
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": SMALL, "s": {"type": "string", "maxLength": 4}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
+PROPERTIES = {
+    "code": {"type": "string", "pattern": r"^\d{3}/$"},
+    "unit": {"enum": ["°C", 'a "b"', 3]},
+    "note": {"anyOf": [{"type": "string", "minLength": 1, "maxLength": 6}, {"type": "null"}]},
+    "where": {"$ref": "#/$defs/place"},
+    "many": {"type": "array", "items": {"$ref": "#/properties/where"}, "maxItems": 2},
+}
+STRICT = tool("f", PROPERTIES, True, required=["code", "where"], **{"$defs": {"place": SCHEMA}})
+LOOSE = tool(
+    "h",
+    {"text": {"type": "string"}, "n": SMALL | {"not": {"const": 3}}},
+    additionalProperties=SMALL,
+)
+TOOLS = [STRICT, tool("g", {})]
+
+
+@functools.cache
+def matchers_for(kind="added"):
+    return Matchers(tokenizer_with(kind), VOCABULARY, [EOS, VOCABULARY + 9])
+
+
+def walk(matcher, draw, ids):
+    """After the given ids, random ones that the grammar allows."""
+    matcher, ids = matcher.deep_copy(), [*ids]
+    assert matcher.consume_tokens(ids)
+    while ids[-1:] != [EOS]:
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0]
+        ids.append(int(draw.choice(allowed)))
+        assert matcher.consume_token(ids[-1]), matcher.get_error()
+        assert len(ids) < 3000
+    return ids
+
+
+def allows(form, text, kind="added", thinks=False):
+    ids = tokenizer_with(kind).encode(text)
+    matcher = matchers_for(kind).matcher(form, thinks).deep_copy()
+    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("thought", ["", "{ <tool_call> 猫\n</think>"])
+def test_random_replies_fit(kind, thought):
+    form = Format(schema=SCHEMA, tools=[*tools_in(TOOLS).values()])
+    matcher, seen = matchers_for(kind).matcher(form, bool(thought)), set()
+    for seed in range(40):
+        ids = walk(matcher, random.Random(seed), tokenizer_with(kind).encode(thought))
+        parts = read(ids, kind, TOOLS, starts_in_thought=bool(thought))
+        assert bool(parts.text) != bool(parts.calls)
+        if parts.text:
+            jsonschema.validate(json.loads(parts.text), SCHEMA)
+        for call in parts.calls:
+            arguments = json.loads(call.arguments)
+            jsonschema.validate(
+                arguments, STRICT["function"]["parameters"] if call.name == "f" else {"const": {}}
+            )
+            seen |= {call.name, *arguments}
+        seen.add(min(len(parts.calls), 2))
+    assert seen == {0, 1, 2, "f", "g", *PROPERTIES}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_is_allowed(kind):
+    tools = [*tools_in([*TOOLS, LOOSE]).values()]
+    good = call_text("f", code="007/", note="null", where='{"n": 5, "s": "a b"}')
+    loose = call_text("h", text="\n<a>\n x</parameter> 猫", n=4, other=5)
+    required, auto = Format(tools=tools), Format(tools=tools, allows_text=True)
+    for form, text, is_allowed in [
+        (required, f"{good}\n{loose}\n{call_text('h', text='')}", True),
+        (Format(tools=tools, has_parallel_calls=False), f"{good}\n{good}", False),
+        (required, "text", False),
+        (required, good.replace("007", "7"), False),
+        (required, call_text("f", code="007/"), False),
+        (auto, "Some text.", True),
+        (auto, f"Some text.\n\n{good}", True),
+        (auto, f"Some text.\n\n{call_text('unknown')}", False),
+        (
+            Format(schema=SCHEMA),
+            json.dumps({"n": 5, "s": "猫"}, indent=4, ensure_ascii=False),
+            True,
+        ),
+        (Format(schema=SCHEMA), '{"n":  5}', False),
+        (Format(schema={"type": "object"}), '{"a": [1, {"b": null}]}', True),
+    ]:
+        assert allows(form, text, kind) == is_allowed, text
+        assert allows(form, f"hm\n</think>\n\n{text}", kind, thinks=True) == is_allowed, text
+    assert not allows(auto, "The thought must end.", kind, thinks=True)
+
+
+def test_random_weights_have_grammars_too():
+    matcher = Matchers(Bytes(), 256, [EOS]).matcher(Format(schema=SCHEMA), False)
+    jsonschema.validate(json.loads(bytes(walk(matcher, random.Random(0), [])[:-1])), SCHEMA)
+
+
+CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": SMALL}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "nonsense"}, "nonsense"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"type": "string", "pattern": "("}, "regex"),
+        ({"$ref": "#/$defs/0", "$defs": CHAIN}, "nested too deeply"),
+        ({"description": "a" * 2**20}, "the limit is 1,048,576"),
+    ],
+    ids=range(7),
+)
+def test_schemas_that_cannot_be_compiled(schema, cause):
+    with pytest.raises(Qwen4ExpError, match=f"cannot be compiled: .*{cause}"):
+        matchers_for().matcher(Format(schema=schema), True)
+
+
+def test_compiling_has_a_time_limit(monkeypatch):
+    monkeypatch.setattr(matchers, "MOST_SECONDS", 0.001)
+    with pytest.raises(Qwen4ExpError, match=r"more than 0\.001 seconds"):
+        matchers_for().matcher(Format(schema={"const": "too slow"}), False)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "eos", "cause"), [(Bytes(), 256, "eos"), (Absent("x"), 1, "x")]
+)
+def test_a_model_that_cannot_have_grammars(tokenizer, eos, cause):
+    with pytest.raises(Qwen4ExpError, match=f"not available, since .*{cause}"):
+        Matchers(tokenizer, 256, [eos]).matcher(Format(schema={}), False)
