@@ -19,6 +19,7 @@ from benchmarks import (
     indexer,
     modes,
     qwen,
+    sampling,
     serving,
     starting,
     viewer,
@@ -247,6 +248,7 @@ SECTIONS = {
     ),
     "fp8-experts": _on_bench_preset(fp8.experts, _rows("fp8-experts"), fp8.targets),
     "fp8-accuracy": _on_bench_preset(fp8.indexer_accuracy, _rows("fp8-accuracy")),
+    "sampling": _on_bench_preset(sampling.measure, _rows("sampling"), sampling.targets),
     "serving": _on_bench_preset(serving.measure, _rows("serving"), serving.targets),
     "serving-idle": _on_bench_preset(serving.idle, _rows("serving-idle"), serving.idle_targets),
     "gdn": Section(

@@ -14,6 +14,7 @@ from benchmarks import clients
 from benchmarks.cases import Alone
 from benchmarks.clients import Times
 from benchmarks.engines import MODES, random_model
+from benchmarks.sampling import made_up_tokenizer
 from qwen4exp.bench import steps
 from qwen4exp.bench.timing import kernel_profile
 from qwen4exp.engine.loop import Engine
@@ -66,7 +67,7 @@ def _servers(
     longest = max(load.inputs + load.outputs for load in LOADS)
     options["max_model_len"] = min(longest, model.config.max_position_embeddings)
     options |= {"max_num_seqs": max(load.concurrency for load in LOADS), "progress_bar": False}
-    tokenizer = _tokenizer(model.config.vocab_size)
+    tokenizer = made_up_tokenizer(model.config.vocab_size)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
         for mode in modes:
             server = _Server(
@@ -165,16 +166,6 @@ class _Server:
         while not future.done():
             self._service.turn()
         return future.result()
-
-
-def _tokenizer(size: int) -> Pretrained:
-    """Made-up words, so that text is decoded by the code that a checkpoint's would be."""
-    import tokenizers
-    import transformers
-
-    words = tokenizers.Tokenizer(tokenizers.models.BPE({f"Ġw{n}": n for n in range(size)}, []))
-    words.decoder = tokenizers.decoders.ByteLevel()
-    return Pretrained(transformers.PreTrainedTokenizerFast(tokenizer_object=words))
 
 
 def _figures(load: Load, times: Sequence[Times]) -> dict[str, float]:

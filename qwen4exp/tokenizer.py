@@ -53,7 +53,7 @@ class Tokenizer(Protocol):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 
-    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+    def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
         """An `LLTokenizer` of llguidance's."""
 
 
@@ -140,10 +140,10 @@ class Pretrained(Tokenizer):
     def bytes_of(self, token: int) -> bytes:
         return self._spelt(token)
 
-    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+    def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
         from llguidance import hf
 
-        return hf.from_tokenizer(self._tokenizer, vocabulary, eos_ids)
+        return hf.from_tokenizer(self._tokenizer, vocabulary, eos_ids, slices)
 
     def _spell(self, token: int) -> bytes:
         # Some decoders drop the space before a text's first word.
@@ -176,7 +176,7 @@ class Bytes(Tokenizer):
     def bytes_of(self, token: int) -> bytes:
         return bytes([token % 256])
 
-    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+    def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         class Vocabulary:
@@ -186,7 +186,7 @@ class Bytes(Tokenizer):
             def __call__(self, text: bytes) -> list[int]:
                 return [*text]
 
-        return LLTokenizer(TokenizerWrapper(Vocabulary()), eos_token=eos_ids)
+        return LLTokenizer(TokenizerWrapper(Vocabulary()), eos_token=eos_ids, slices=slices)
 
 
 class Absent(Tokenizer):
@@ -205,7 +205,7 @@ class Absent(Tokenizer):
     def bytes_of(self, token: int) -> bytes:
         return f"token_id:{token}".encode()
 
-    def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> Any:
+    def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
         raise Qwen4ExpError(f"{self._reason}.")
 
 

@@ -3,7 +3,7 @@
 import functools
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -118,15 +118,23 @@ def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
 
 
 @contextmanager
-def decoding(engine: Engine, batch: int, context: int) -> Iterator[None]:
+def decoding(
+    engine: Engine,
+    batch: int,
+    context: int,
+    new_matcher: Callable[[], Any] = lambda: None,
+    **settings: Any,
+) -> Iterator[None]:
     """With Qwen's own sampling settings. Greedy tokens of random weights soon repeat."""
     requests = [
         engine.add(
             prompt_of(engine, context, seed),
-            Sampling(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED),
+            Sampling(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED, **settings),
         )
         for seed in range(batch)
     ]
+    for request in requests:
+        request.matcher = new_matcher()
     while not (requests[-1].generated or requests[-1].finish_reason):
         engine.step()
     yield

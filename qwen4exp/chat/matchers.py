@@ -11,6 +11,11 @@ from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.tokenizer import Tokenizer
 
 MOST_BYTES, MOST_SECONDS = 2**20, 10
+# llguidance allows such a slice of the vocabulary at once where all of it fits. With more lengths
+# than it has by default, masks take half the time in a string that has a `maxLength`.
+_LETTER = r'[^"\\\x00-\x1F\x7F]'
+_LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_LETTER}{{1,{n}}}" for n in _LENGTHS), f"{_LETTER}+"]
 # Its stack is smaller than that of any thread of ours.
 _TRIAL = """
 import os, sys, threading
@@ -31,42 +36,50 @@ class Matchers:
         self._added = tokenizer.added
         self.eos_ids = frozenset(token for token in eos_ids if token < vocabulary)
         """Once its grammar is complete, a reply ends with one of these."""
-        self._compiled = functools.lru_cache(64)(self._compile)
         self._obstacle = None
         try:
             if not self.eos_ids:
                 raise Qwen4ExpError("the model has no eos_token_id to end a reply with.")
-            self._vocabulary = tokenizer.for_grammars(vocabulary, sorted(self.eos_ids))
+            self._vocabulary = tokenizer.for_grammars(vocabulary, sorted(self.eos_ids), _SLICES)
         except ValueError as error:  # Requests that need no grammar can still be served.
             self._obstacle = f"grammars are not available, since {error}"
 
     def matcher(self, form: Format, starts_in_thought: bool) -> Any:
-        """An `LLMatcher` at the start of a reply. It is shared, so use a `deep_copy`."""
+        """An `LLMatcher` at the start of a reply.
+
+        Each is built anew, because copies of one share a lock and would make their masks in turn.
+        """
+        from llguidance import LLMatcher
+
         if self._obstacle:
             raise Qwen4ExpError(self._obstacle)
         grammar = grammar_of(form, starts_in_thought, self._added, self.eos_ids)
-        if isinstance(compiled := self._compiled(grammar), str):
-            raise Qwen4ExpError(f"the schema cannot be compiled: {compiled}. Simplify or mend it.")
-        return compiled
-
-    def _compile(self, grammar: str) -> Any:
-        """A matcher, or else why there is none."""
-        from llguidance import LLMatcher
-
         if len(source := grammar.encode(errors="replace")) > MOST_BYTES:
-            return f"its grammar has {len(source):,} bytes, and the limit is {MOST_BYTES:,}"
-        # llguidance cannot be interrupted, and a long chain of references overflows its stack.
-        # Either would take the server with it, so another process tries first.
-        trial = [sys.executable, "-P", "-c", _TRIAL]
-        try:
-            tried = subprocess.run(trial, input=source, capture_output=True, timeout=MOST_SECONDS)
-        except subprocess.TimeoutExpired:
-            return f"it takes more than {MOST_SECONDS} seconds"
-        if tried.returncode:
-            return "it is nested too deeply"
-        matcher = LLMatcher(self._vocabulary, source.decode(), log_level=0)
-        matcher.compute_bitmask()
-        return _cause(matcher.get_error()) if matcher.is_error() else matcher
+            cause = f"its grammar has {len(source):,} bytes, and the limit is {MOST_BYTES:,}"
+        elif not (cause := _trial(source)):
+            matcher = LLMatcher(self._vocabulary, source.decode(), log_level=0)
+            matcher.compute_bitmask()
+            if not matcher.is_error():
+                return matcher
+            cause = _cause(matcher.get_error())
+        raise Qwen4ExpError(f"the schema cannot be compiled: {cause}. Simplify or mend it.")
+
+
+@functools.lru_cache(256)
+def _trial(grammar: bytes) -> str:
+    """Why it is not safe to compile, if it is not.
+
+    llguidance cannot be interrupted, and a long chain of references overflows its stack. Either
+    would take the server with it, so another process tries first.
+    """
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    try:
+        tried = subprocess.run(command, input=grammar, capture_output=True, timeout=MOST_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"it takes more than {MOST_SECONDS} seconds"
+    if tried.returncode == 1:
+        raise RuntimeError(f"a trial of a grammar failed: {tried.stderr.decode(errors='replace')}")
+    return "it is nested too deeply" if tried.returncode else ""
 
 
 def _cause(error: str) -> str:

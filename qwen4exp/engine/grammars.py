@@ -62,4 +62,4 @@ class Masker:
     def _threads(self) -> Any:
         import llguidance
 
-        return llguidance.LLExecutor(min(8, torch.get_num_threads()))
+        return llguidance.LLExecutor(min(16, torch.get_num_threads()))

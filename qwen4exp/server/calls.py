@@ -87,7 +87,9 @@ class Preparer:
                     )
                 jobs.append(Job(request, own, echo))
         if form is not None:
-            self._constrain(jobs, form)
+            with blaming("tools" if form.schema is None else "response_format"):
+                for request, own, _ in jobs:
+                    request.matcher = self._matchers.matcher(form, own.starts_in_thought)
         return jobs
 
     def tokenize(self, body: TextToTokenize | ChatToTokenize) -> dict[str, Any]:
@@ -171,12 +173,6 @@ class Preparer:
             tools=tools if may_call else {},
             has_parallel_calls=not isinstance(ask, ChatAsk) or ask.parallel_tool_calls,
         )
-
-    def _constrain(self, jobs: list[Job], form: Format) -> None:
-        with blaming("tools" if form.schema is None else "response_format"):
-            first = self._matchers.matcher(form, jobs[0].reading.starts_in_thought)
-        for job in jobs:
-            job.request.matcher = first.deep_copy()
 
     def _echo(self, ask: Ask, prompt: Any, ids: list[int]) -> Echo | None:
         if not isinstance(ask, CompletionAsk) or not ask.echo:

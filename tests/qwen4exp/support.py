@@ -160,7 +160,7 @@ def matcher_of(llm, grammar):
     """For a model whose tokens are bytes."""
     import llguidance
 
-    vocabulary = Bytes().for_grammars(llm._engine.model.config.vocab_size, [EOS])
+    vocabulary = Bytes().for_grammars(llm._engine.model.config.vocab_size, [EOS], [])
     return llguidance.LLMatcher(vocabulary, grammar, log_level=0)
 
 

@@ -60,7 +60,7 @@ def walk(matcher, draw, ids):
 
 def allows(form, text, kind="added", thinks=False):
     ids = tokenizer_with(kind).encode(text)
-    matcher = matchers_for(kind).matcher(form, thinks).deep_copy()
+    matcher = matchers_for(kind).matcher(form, thinks)
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 

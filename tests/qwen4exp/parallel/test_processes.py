@@ -14,6 +14,7 @@ from graphsplit.testing import assert_steady
 from qwen4exp import Prompt, Qwen4ExpError
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.engine.runner import Runner
+from qwen4exp.parallel import torch_settings
 from tests.conftest import needs_gpu
 from tests.qwen4exp.parallel.support import CONFIG, ENGINE, PROMPTS, SIZES, OnOneGpu
 from tests.qwen4exp.support import (
@@ -134,14 +135,22 @@ def test_a_rank_that_dies_ends_the_others():
     assert all(worker.poll() for worker in workers.values())
 
 
+@pytest.fixture
+def restored_settings():
+    before = torch_settings.current()
+    yield
+    torch_settings.adopt(before)
+
+
+@pytest.mark.usefixtures("restored_settings")
 def test_workers_take_torchs_settings_and_a_rank_with_other_tokens_ends_all(monkeypatch, tmp_path):
     """In each step, the worker writes down a setting from before its start, and one from after."""
     watched = "torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark"
     (tmp_path / "sitecustomize.py").write_text(WATCHER.format(watched, str(tmp_path / "seen")))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.backends.cuda.matmul.allow_tf32 = True
     llm = tiny(config=CONFIG, tensor_parallel_size=2, **ENGINE)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    torch.backends.cudnn.benchmark = True
     request = llm._engine.add(Prompt([5, 6]), Sampling(max_tokens=9))
     while not request.generated:
         llm._engine.step()

@@ -1,0 +1,101 @@
+"""What penalties and grammars add to a decode step, with and without drafts."""
+
+import functools
+import random
+import string
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.cases import Alone
+from benchmarks.engines import decoding_engine, random_model
+from qwen4exp.bench import steps
+from qwen4exp.bench.timing import median_ms
+from qwen4exp.chat.grammar import Format
+from qwen4exp.chat.matchers import Matchers
+from qwen4exp.chat.tools import tools_in
+from qwen4exp.engine.loop import Engine
+from qwen4exp.presets import PRESETS
+from qwen4exp.tokenizer import Pretrained
+
+CONTEXT, STEPS = 1024, 24
+SHAPES = ((1, 0), (16, 0), (64, 0), (1, 2), (16, 2))
+"""Each is a batch and a count of drafts."""
+_TAGS = ["<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
+_PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": 0.1, "repetition_penalty": 1.1}
+_FIELDS = {
+    "name": {"type": "string", "maxLength": 40},
+    "count": {"type": "integer", "minimum": 0, "maximum": 999},
+    "kind": {"enum": ["new", "used"]},
+}
+_RECORD = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS]}
+_RECORDS = {"type": "array", "items": _RECORD | {"additionalProperties": False}, "minItems": 200}
+_FILE = {"properties": {"text": {"type": "string"}}, "required": ["text"]}
+_WRITE = tools_in([{"function": {"name": "write", "parameters": _FILE}}])["write"]
+# Random weights would never leave a free string, so those of the records have a limit.
+GRAMMARS = {
+    "thought": (Format(schema=_RECORDS), True),
+    "JSON": (Format(schema=_RECORDS), False),
+    "tool's text": (Format(tools=[_WRITE]), False),
+}
+
+
+def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Any]:
+    model = random_model(PRESETS[preset], with_mtp=True, **options)
+    tokenizer = made_up_tokenizer(model.config.vocab_size)
+    matchers = Matchers(tokenizer, model.config.vocab_size, tokenizer.eos_ids)
+    cases: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "penalties": _PENALTIES | {"logit_bias": {5: 1.0}, "min_tokens": 8, "min_p": 0.01},
+    }
+    for name, grammar in GRAMMARS.items():
+        new_matcher = functools.partial(matchers.matcher, *grammar)
+        cases[name] = {"has_grammar": True, "new_matcher": new_matcher}
+    rows = {}
+    with alone():
+        for batch, drafts in SHAPES:
+            engine = decoding_engine(
+                model, batch, CONTEXT, mode="breakable", draft_tokens=drafts, **options
+            )
+            timed = functools.partial(_step_ms, engine, batch)
+            timed(cases["plain"])  # The card's clock settles.
+            label = f"batch {batch}" + f", {drafts} drafts" * bool(drafts)
+            rows[label] = {f"{name}, ms": timed(case) for name, case in cases.items()}
+            del engine, timed
+    return {"rows": rows}
+
+
+def _step_ms(engine: Engine, batch: int, settings: dict[str, Any]) -> float:
+    with steps.decoding(engine, batch, CONTEXT, **settings):
+        return median_ms(engine.step, engine.settings.device, calls=STEPS)
+
+
+def made_up_tokenizer(size: int) -> Pretrained:
+    """Qwen's kind, with the model's tags. A third of its words are Chinese, and some are signs."""
+    import tokenizers
+    import transformers
+
+    splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    words, draw = dict.fromkeys(sorted(splitter.alphabet())), random.Random(0)
+    chinese = [*map(chr, range(0x4E00, 0x6000))]
+    kinds = [(string.ascii_lowercase, 12), (chinese, 4), (string.punctuation + "\n ", 4)]
+    while len(words) < size - len(_TAGS):
+        ((letters, longest),) = draw.choices(kinds, [64, 33, 3])
+        word = " " * draw.randint(0, 1) + "".join(draw.choices(letters, k=draw.randint(1, longest)))
+        words[splitter.pre_tokenize_str(word)[0][0]] = None
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({w: n for n, w in enumerate(words)}, []))
+    made.pre_tokenizer, made.decoder = splitter, tokenizers.decoders.ByteLevel()
+    made.add_tokens(_TAGS)
+    return Pretrained(
+        transformers.PreTrainedTokenizerFast(tokenizer_object=made, eos_token=_TAGS[0])
+    )
+
+
+def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    for label, row in results["rows"].items():
+        for name, bound in {"penalties": 1.03, **dict.fromkeys(GRAMMARS, 1.1)}.items():
+            yield (
+                f"{label}: {name} over plain",
+                row[f"{name}, ms"] / row["plain, ms"],
+                "at most",
+                bound,
+            )
