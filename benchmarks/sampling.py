@@ -10,7 +10,7 @@ from benchmarks.cases import Alone
 from benchmarks.engines import decoding_engine, random_model
 from qwen4exp.bench import steps
 from qwen4exp.bench.timing import median_ms
-from qwen4exp.chat.grammar import Format
+from qwen4exp.chat.grammar import Constraint
 from qwen4exp.chat.matchers import Matchers
 from qwen4exp.chat.tools import tools_in
 from qwen4exp.engine.loop import Engine
@@ -33,9 +33,9 @@ _FILE = {"properties": {"text": {"type": "string"}}, "required": ["text"]}
 _WRITE = tools_in([{"function": {"name": "write", "parameters": _FILE}}])["write"]
 # Random weights would never leave a free string, so those of the records have a limit.
 GRAMMARS = {
-    "thought": (Format(schema=_RECORDS), True),
-    "JSON": (Format(schema=_RECORDS), False),
-    "tool's text": (Format(tools=[_WRITE]), False),
+    "thought": (Constraint(schema=_RECORDS), True),
+    "JSON": (Constraint(schema=_RECORDS), False),
+    "tool's text": (Constraint(tools=[_WRITE]), False),
 }
 
 

@@ -86,9 +86,9 @@ class _Server:
         # The other sections run without the server's packages.
         from qwen4exp.language import Language
         from qwen4exp.server.app import Api, Terms
-        from qwen4exp.server.calls import Preparer
         from qwen4exp.server.defaults import Defaults
         from qwen4exp.server.listening import Listening
+        from qwen4exp.server.preparing import Preparer
         from qwen4exp.server.service import Service
 
         self._engine, self._outside = engine, outside

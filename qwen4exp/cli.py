@@ -94,7 +94,13 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
     add("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine reaches")
     add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
     add("--api-key", metavar="KEY", help=f"that calls need; default: ${_KEY_VARIABLES[0]}, or none")
-    add("--served-model-name", nargs="+", metavar="NAME", help="default: the model, as given")
+    add(
+        "--served-model-name",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="default: the model, as given",
+    )
     add("--max-queued-requests", type=int, default=1024, metavar="N", help="default: 1024")
     add("--seed", type=int, metavar="N", help="for the calls that have none; default: random")
     add("--generation-config", default="auto", metavar="FOLDER", help="or auto, or vllm for none")

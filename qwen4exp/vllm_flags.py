@@ -124,6 +124,7 @@ def _only(values: str, cause: str) -> _Rule:
 _TABLE: dict[str, _Flag] = {
     # These have an equivalent.
     "--model": _Flag("value", lambda name, value: [value]),
+    "--served-model-name": _Flag("values", lambda name, values: [f"{name}={x}" for x in values]),
     "-tp": _Flag("value", _renamed("--tensor-parallel-size")),
     "-ep": _Flag("nothing", _means("--enable-expert-parallel")),
     "--dtype": _Flag("value", _dtype("--dtype", _means("--dtype=bfloat16"))),
@@ -221,7 +222,7 @@ def translate(words: Sequence[str]) -> list[str]:
             given = value if is_joined else _next_value(name, left)
         if takes == "values":
             given = [given]
-            while left and left[0].isdigit():
+            while left and not left[0].startswith("-"):
                 given.append(left.popleft())
         if takes == "object":
             _set(objects.setdefault(full_name, {}), name, path, given)

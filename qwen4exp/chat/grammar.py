@@ -14,16 +14,19 @@ from qwen4exp.chat import schemas, tools
 from qwen4exp.chat.schemas import Schema
 from qwen4exp.chat.thinking import END_OF_THINK
 from qwen4exp.chat.tools import Tool
+from qwen4exp.errors import Qwen4ExpError
 
 # With no bound, a model can go on with white space until its limit.
 _SPACE = r" |\n[ \t]{0,40}"
+# Otherwise llguidance tokenizes literal text itself, and takes "<|im_end|>" in it for that token.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY = "(?s:.*)"
 # What the parser would take for the end of a string value.
 _VALUE_ENDS = r"\n<\/parameter>|<parameter=|<\/function>\s*<\/tool_call>"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Format:
+class Constraint:
     """An answer is JSON that fits `schema`, or else calls of `tools`."""
 
     schema: Schema | None = None
@@ -31,32 +34,57 @@ class Format:
     allows_text: bool = False
     """Whether any text may come before the calls, or in their place."""
     has_parallel_calls: bool = True
+    start: str = ""
+    """The text that the answer continues."""
+
+
+def constraint_for(
+    schema: Schema | None, offered: Mapping[str, Tool], choice: str, is_parallel: bool, start: str
+) -> Constraint | None:
+    """What the answer is held to, if anything. `choice` is "auto", "none" or "required"."""
+    allowed = [] if choice == "none" else [*offered.values()]
+    if choice == "required":
+        if not allowed:
+            raise Qwen4ExpError("tool_choice asks for a call, but there are no tools. Add them.")
+        return Constraint(tools=allowed, has_parallel_calls=is_parallel)
+    if schema is not None:
+        return Constraint(schema=schema, tools=allowed, has_parallel_calls=is_parallel, start=start)
+    if any(tool.is_strict for tool in allowed):
+        return Constraint(tools=allowed, allows_text=True, has_parallel_calls=is_parallel)
+    return None
 
 
 def grammar_of(
-    form: Format, starts_in_thought: bool, added: Mapping[str, int], eos_ids: Collection[int]
+    constraint: Constraint,
+    starts_in_thought: bool,
+    added: Mapping[str, int],
+    eos_ids: Collection[int],
+    is_loose: bool = False,
 ) -> str:
-    """`added` has the tags that are tokens of their own."""
-    rules, answers = _Rules(added, eos_ids), []
-    if form.schema is not None:
-        answers.append(rules.json(form.schema))
-    if form.tools:
-        function = rules.add(" | ".join(map(rules.function, form.tools)))
+    """`added` has the tags that are tokens of their own.
+
+    With `is_loose`, the arguments of a tool that is not strict are held only to their types.
+    """
+    rules, answers = _Rules(added, eos_ids, is_loose), []
+    if constraint.schema is not None:
+        answers.append(rules.json(constraint.schema))
+    if constraint.tools:
+        function = rules.add(" | ".join(map(rules.function, constraint.tools)))
         rest = f'"\\n" {function} {rules.tag(tools.END_OF_CALL)}'
-        more = f' ("\\n" {rules.tag(tools.CALL)} {rest})*' if form.has_parallel_calls else ""
-        first = rules.up_to if form.allows_text else rules.tag
+        more = f' ("\\n" {rules.tag(tools.CALL)} {rest})*' if constraint.has_parallel_calls else ""
+        first = rules.up_to if constraint.allows_text else rules.tag
         answers.append(f"{first(tools.CALL)} {rest}{more}")
-    if form.allows_text:
+    if constraint.allows_text:
         answers.append(rules.without(tools.CALL))
     thought = ""
     if starts_in_thought:
-        thought = rules.up_to(END_OF_THINK) + (" " if form.allows_text else ' "\\n\\n" ')
-    return "\n".join([f"start: {thought}({' | '.join(answers)})", *rules.lines])
+        thought = rules.up_to(END_OF_THINK) + (" " if constraint.allows_text else ' "\\n\\n" ')
+    return "\n".join([_OPTIONS, f"start: {thought}({' | '.join(answers)})", *rules.lines])
 
 
 class _Rules:
-    def __init__(self, added: Mapping[str, int], eos_ids: Collection[int]) -> None:
-        self._added, self._eos_ids = added, eos_ids
+    def __init__(self, added: Mapping[str, int], eos_ids: Collection[int], is_loose: bool) -> None:
+        self._added, self._eos_ids, self._is_loose = added, eos_ids, is_loose
         self._names: dict[tuple[str, str], str] = {}
         self.lines: list[str] = []
 
@@ -84,6 +112,8 @@ class _Rules:
 
     def json(self, schema: Schema, is_lenient: bool = False) -> str:
         options = {"whitespace_pattern": _SPACE, "lenient": is_lenient}
+        if isinstance(own := schema.get("x-guidance"), dict):
+            options |= own
         return self.add(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def function(self, tool: Tool) -> str:
@@ -114,7 +144,8 @@ class _Rules:
             values.append(self.add(f'(("\\n" ({" | ".join(texts)})) & {ends}) {ending}', "TEXT"))
         # Any text is a string, JSON included.
         if types - {"string"} and f"/{_ANY}/" not in texts:
-            part = schemas.standalone(schema, tool.parameters.root)
+            is_typed_only = self._is_loose and not tool.is_strict
+            part = {} if is_typed_only else schemas.standalone(schema, tool.parameters.root)
             value = self.json(part | {"type": sorted(types - {"string"})}, not tool.is_strict)
             values.append(f'"\\n" {value} "\\n{tools.END_OF_PARAMETER}\\n"')
         return self.add(f'{_literal(tools.PARAMETER)} {name} ">" ({" | ".join(values)})')
@@ -125,9 +156,9 @@ def _strings(branch: Schema, is_strict: bool) -> list[str]:
     if (values := schemas.listed_values(branch)) is not None:
         return [_literal(value) for value in values if isinstance(value, str)]
     limits = []
-    if "minLength" in branch or "maxLength" in branch:
-        least, most = branch.get("minLength", 0), branch.get("maxLength", "")
-        limits.append(_regex(f"(?s:.{{{least},{most}}})"))
+    least, most = (schemas.bound(branch, key) for key in ("minLength", "maxLength"))
+    if least or most is not None:
+        limits.append(f"/(?s:.{{{int(least or 0)},{'' if most is None else int(most)}}})/")
     if is_strict and isinstance(pattern := branch.get("pattern"), str):
         # A pattern matches anywhere, unless it is anchored.
         inner = re.sub(r"(?<!\\)\$\Z", "", pattern.removeprefix("^"))

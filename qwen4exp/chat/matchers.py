@@ -1,12 +1,13 @@
 """Compile grammars for a model's vocabulary, with llguidance."""
 
 import functools
+import re
 import subprocess
 import sys
 from collections.abc import Collection
 from typing import Any
 
-from qwen4exp.chat.grammar import Format, grammar_of
+from qwen4exp.chat.grammar import Constraint, grammar_of
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.tokenizer import Tokenizer
 
@@ -33,7 +34,7 @@ class Matchers:
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: Collection[int]) -> None:
         """This takes seconds for a large vocabulary."""
-        self._added = tokenizer.added
+        self._tokenizer = tokenizer
         self.eos_ids = frozenset(token for token in eos_ids if token < vocabulary)
         """Once its grammar is complete, a reply ends with one of these."""
         self._obstacle = None
@@ -44,20 +45,38 @@ class Matchers:
         except ValueError as error:  # Requests that need no grammar can still be served.
             self._obstacle = f"grammars are not available, since {error}"
 
-    def matcher(self, form: Format, starts_in_thought: bool) -> Any:
+    def matcher(self, constraint: Constraint, starts_in_thought: bool) -> Any:
         """An `LLMatcher` at the start of a reply.
 
         Each is built anew, because copies of one share a lock and would make their masks in turn.
         """
-        from llguidance import LLMatcher
-
         if self._obstacle:
             raise Qwen4ExpError(self._obstacle)
-        grammar = grammar_of(form, starts_in_thought, self._added, self.eos_ids)
+        write = functools.partial(grammar_of, constraint, starts_in_thought, self._tokenizer.added)
+        try:
+            matcher = self._compile(write(self.eos_ids))
+        except Qwen4ExpError:
+            if all(tool.is_strict for tool in constraint.tools):
+                raise
+            matcher = self._compile(write(self.eos_ids, is_loose=True))
+        if constraint.start and not starts_in_thought:
+            ids = self._tokenizer.encode(constraint.start, adds_special=False)
+            if not matcher.consume_tokens(ids):
+                raise Qwen4ExpError(
+                    "the message that is to be continued is not the start of an answer in this "
+                    "format. Mend it, or leave out continue_final_message."
+                )
+        return matcher
+
+    def _compile(self, grammar: str) -> Any:
+        from llguidance import LLMatcher, LLParserLimits
+
         if len(source := grammar.encode(errors="replace")) > MOST_BYTES:
             cause = f"its grammar has {len(source):,} bytes, and the limit is {MOST_BYTES:,}"
         elif not (cause := _trial(source)):
-            matcher = LLMatcher(self._vocabulary, source.decode(), log_level=0)
+            # An object takes four items for each optional property.
+            limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+            matcher = LLMatcher(self._vocabulary, source.decode(), log_level=0, limits=limits)
             matcher.compute_bitmask()
             if not matcher.is_error():
                 return matcher
@@ -79,9 +98,9 @@ def _trial(grammar: bytes) -> str:
         return f"it takes more than {MOST_SECONDS} seconds"
     if tried.returncode == 1:
         raise RuntimeError(f"a trial of a grammar failed: {tried.stderr.decode(errors='replace')}")
-    return "it is nested too deeply" if tried.returncode else ""
+    return "it is too large, or nested too deeply" if tried.returncode else ""
 
 
 def _cause(error: str) -> str:
-    """Without the place in the grammar, which the user has never seen."""
-    return error.partition("\n")[0].split("): ", error.startswith("at "))[-1][:300]
+    """On one line, and without the place in the grammar, which the user has never seen."""
+    return " ".join(re.sub(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*|^ *\^+$", "", error).split())[:400]

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+import operator
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,6 +21,12 @@ _TYPES = {
     dict: "object",
 }
 ALL_TYPES = frozenset(_TYPES.values())
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _MOST_BRANCHES = 20_000
 
@@ -39,8 +47,24 @@ def types_of(branch: Schema) -> frozenset[str]:
     types = frozenset(each for each in ALL_TYPES if each in names) or ALL_TYPES
     types |= {"integer"} if "number" in types else set()
     types |= {"null"} if branch.get("nullable") is True else set()
-    values = listed_values(branch)
-    return types if values is None else types & {*map(type_of, values)}
+    if (values := listed_values(branch)) is None:
+        return types
+    listed = {*map(type_of, values)}
+    return types & (listed | {"integer"} if "number" in listed else listed)
+
+
+def bound(branch: Schema, key: str) -> float | None:
+    value = branch.get(key)
+    return value if isinstance(value, int | float) and abs(value) < math.inf else None
+
+
+def fits(value: Any, branch: Schema) -> bool:
+    """By its type, the listed values and the bounds of a number. What it holds is not checked."""
+    if type_of(value) not in types_of(branch) or value not in (listed_values(branch) or [value]):
+        return False
+    limits = ((holds, bound(branch, key)) for key, holds in _BOUNDS.items())
+    is_number = type(value) in (int, float)
+    return not is_number or all(limit is None or holds(value, limit) for holds, limit in limits)
 
 
 class Parameters:
@@ -50,11 +74,16 @@ class Parameters:
         self.root, self._visited = root, 0
         self.signatures = self._branches(root, ())
         """There are several if the whole schema is a union."""
-        self.branches: dict[str, list[Schema]] = {}
-        """By parameter. Its value may match any of them."""
+        self._declared: dict[str, list[Schema]] = {}
+        self._others: list[Schema] = []
         for signature in self.signatures:
             for name, schema in properties_of(signature).items():
-                self.branches.setdefault(name, []).extend(self.branches_of(schema))
+                self._declared.setdefault(name, []).extend(self.branches_of(schema))
+            self._others += self.branches_of(signature.get("additionalProperties"))
+
+    def branches_for(self, name: str) -> list[Schema]:
+        """The value of that parameter may match any of them."""
+        return self._declared.get(name) or self._others or [{}]
 
     def branches_of(self, schema: Any) -> list[Schema]:
         return self._branches(schema, ())

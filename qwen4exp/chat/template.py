@@ -43,7 +43,7 @@ def chat_prompt(
     ]
     text = tokenizer.chat_text(
         turns,
-        escape(_with_effort(variables)),
+        escape(dict(variables)),
         tools=escape([*tools]) or None,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
@@ -54,13 +54,16 @@ def chat_prompt(
     return ids_of(text, encode, enough), ends_in_thought(text, tokenizer)
 
 
-def _with_effort(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """OpenAI's effort "none" is the template's `enable_thinking`."""
-    given = dict(variables)
-    if given.get("reasoning_effort") == "none":
-        del given["reasoning_effort"]
-        given["enable_thinking"] = False
-    return given
+def merged_variables(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """An effort also says whether to think, unless `enable_thinking` stands beside it."""
+    merged: dict[str, Any] = {}
+    for variables in (defaults, given):
+        if (effort := variables.get("reasoning_effort")) is not None:
+            merged["enable_thinking"] = effort != "none"
+        merged |= variables
+    if merged.get("reasoning_effort") == "none":  # It is OpenAI's word, and not the template's.
+        del merged["reasoning_effort"]
+    return merged
 
 
 def _turn(index: int, message: Message) -> dict[str, Any]:

@@ -20,7 +20,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qwen4exp.chat.schemas import ALL_TYPES, Parameters, Schema, listed_values, type_of, types_of
+from qwen4exp.chat.schemas import (
+    ALL_TYPES,
+    Parameters,
+    Schema,
+    fits,
+    listed_values,
+    type_of,
+    types_of,
+)
 from qwen4exp.chat.text import Scanner
 from qwen4exp.errors import Qwen4ExpError
 
@@ -140,7 +148,7 @@ class CallParser:
             for part in parts:
                 if not (found := _ARGUMENT.fullmatch(part)) or found[1] in arguments:
                     return None
-                arguments[found[1]] = _typed(found[2], tool.parameters.branches.get(found[1], [{}]))
+                arguments[found[1]] = _typed(found[2], tool.parameters.branches_for(found[1]))
         except ValueError:
             return None
         return Call(tool.name, json.dumps(arguments, ensure_ascii=False))
@@ -158,8 +166,9 @@ def _typed(text: str, branches: Sequence[Schema]) -> Any:
         value = text
     if isinstance(value, float) and value.is_integer() and "number" not in types:
         value = int(value)
-    if type_of(value) in types - {"string"}:
-        return value
-    if "string" not in types:
+    if "string" in types:
+        is_json = not isinstance(value, str) and any(fits(value, branch) for branch in branches)
+        return value if is_json else text
+    if type_of(value) not in types:
         raise ValueError(f"{text!r:.80} has none of the types {sorted(types)}.")
-    return text
+    return value

@@ -147,7 +147,7 @@ class Engine:
             if (request := part.request).finish_reason is None:
                 request.scored += (choices := part.wait())
                 if any(math.isnan(choice.logprob) for choice in choices):
-                    self._finish(request, "not finite")
+                    self._finish(request, "failed")
                     extended.append(request)
         for request, choices in (step.outcome.wait() if step.outcome else {}).items():
             request.awaited -= 1
@@ -176,7 +176,7 @@ class Engine:
     def _append(self, request: Request, choices: Sequence[Choice]) -> None:
         for choice in choices:
             if not math.isfinite(choice.logprob):
-                return self._finish(request, "not finite")
+                return self._finish(request, "failed")
             request.tokens.append(choice.token)
             request.logprobs.append(choice.logprob)
             request.top_logprobs.append(choice.top_logprobs)

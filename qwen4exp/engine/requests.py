@@ -114,6 +114,7 @@ class Request:
     scored: list[Choice] = field(default_factory=list)
     """With `prompt_logprobs`, this holds the prompt's tokens after the first."""
     finish_reason: str | None = None
+    """It is "stop", "length", "cancelled", or "failed" with a `fault`."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
@@ -134,7 +135,7 @@ class Request:
     @property
     def fault(self) -> str | None:
         """Why its tokens are no answer."""
-        if self.finish_reason != "not finite":
+        if self.finish_reason != "failed":
             return None
         if self.matcher is not None and self.matcher.is_error():
             cause = self.matcher.get_error().partition("\n")[0]

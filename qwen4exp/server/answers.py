@@ -8,9 +8,9 @@ from typing import Any
 
 from qwen4exp.chat.reply import Parts, Reply
 from qwen4exp.engine.requests import Choice
-from qwen4exp.server.calls import Job
 from qwen4exp.server.errors import ApiError
 from qwen4exp.server.metrics import Metrics
+from qwen4exp.server.preparing import Job
 from qwen4exp.server.protocol import Ask
 from qwen4exp.server.service import Inbox, Progress, Service
 from qwen4exp.tokenizer import Tokenizer

@@ -5,8 +5,8 @@ import functools
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,12 +20,12 @@ from starlette.types import Send
 from graphsplit.errors import suggest
 from qwen4exp.server import protocol
 from qwen4exp.server.answers import Answer
-from qwen4exp.server.calls import Preparer
 from qwen4exp.server.errors import ApiError
 from qwen4exp.server.formats import Chats, Completions, Json
 from qwen4exp.server.metrics import Metrics
+from qwen4exp.server.preparing import Job, Preparer
 from qwen4exp.server.protocol import Ask, Body, ChatAsk, CompletionAsk
-from qwen4exp.server.replies import WhileConnected, json_response, send_events, send_whole
+from qwen4exp.server.sending import WhileConnected, json_response, send_events, send_whole
 from qwen4exp.server.service import Service
 
 MOST_BODY_BYTES = 8 * 2**20
@@ -96,14 +96,20 @@ class Api:
     async def _tokenize(self, request: Request) -> Response:
         self._ready()
         given = protocol.read_object(await _body_of(request))
-        kind = protocol.ChatToTokenize if "messages" in given else protocol.TextToTokenize
-        async with self._prepared(1, self._preparer.tokenize, self._parse(given, kind)) as result:
-            return json_response(result)
+        kind = (
+            protocol.ChatToTokenize
+            if given.get("messages") is not None
+            else protocol.TextToTokenize
+        )
+        return await self._in_a_thread(self._preparer.tokenize, self._parse(given, kind))
 
     async def _detokenize(self, request: Request) -> Response:
         self._ready()
         body = self._parse(protocol.read_object(await _body_of(request)), protocol.Tokens)
-        async with self._prepared(1, self._preparer.detokenize, body) as result:
+        return await self._in_a_thread(self._preparer.detokenize, body)
+
+    async def _in_a_thread(self, answer: Callable[[Any], Json], body: Body) -> Response:
+        async with self._prepared(1, lambda: asyncio.to_thread(answer, body)) as result:
             return json_response(result)
 
     async def _accept(self, request: Request, kind: type[Ask], form: type[Completions]) -> Response:
@@ -115,13 +121,18 @@ class Api:
         self, service: Service, ask: Ask, form: type[Completions], arrival: float, send: Send
     ) -> None:
         count, tokenizer = len(ask.prompts) * ask.n, self._preparer.tokenizer
-        threads = self._compilers if ask.has_grammar else None
-        async with self._prepared(count, self._preparer.jobs, ask, threads) as jobs:
+        async with self._prepared(count, lambda: self._jobs(ask)) as jobs:
             with service.running([job.request for job in jobs]) as inbox:
                 answer = Answer(ask, jobs, tokenizer)
                 deltas = answer.deltas(inbox, service, self._metrics, arrival)
                 reply = send_events if ask.stream else send_whole
                 await reply(deltas, form(answer, self._served(ask.model), tokenizer), send)
+
+    async def _jobs(self, ask: Ask) -> list[Job]:
+        jobs, loop = await asyncio.to_thread(self._preparer.jobs, ask), asyncio.get_running_loop()
+        if jobs[0].constraint is not None:
+            await loop.run_in_executor(self._compilers, self._preparer.constrain, jobs)
+        return jobs
 
     def _parse(self, given: Json, kind: type[_Body]) -> _Body:
         body, logged = protocol.parse(given, kind), self._logged_fields
@@ -135,11 +146,11 @@ class Api:
 
     @asynccontextmanager
     async def _prepared(
-        self, count: int, prepare: Callable[[Any], Any], body: Body, threads: Executor | None = None
+        self, count: int, prepare: Callable[[], Awaitable[Any]]
     ) -> AsyncIterator[Any]:
-        """Take `count` places in the queue for the block, which gets what a thread has prepared."""
+        """Take `count` places in the queue for the block, which gets what threads have prepared."""
         self._admit(count, self._ready())
-        preparing = asyncio.get_running_loop().run_in_executor(threads, prepare, body)
+        preparing = asyncio.ensure_future(prepare())
         try:
             yield await asyncio.shield(preparing)
         finally:  # A thread cannot be cancelled, so its call keeps its place until it ends.

@@ -2,10 +2,13 @@
 
 import functools
 import json
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphsplit.errors import suggest
+from qwen4exp.config import token_ids
 from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.requests import RANGES
 from qwen4exp.errors import Qwen4ExpError, integer, number
@@ -15,7 +18,9 @@ _COMPLETION_TOKENS = 16
 _LEAST_CHAT_TOKENS = 1024
 
 _count = functools.partial(integer, least=0)
-_SAMPLING: dict[str, Callable[[str, Any], Any]] = {"top_k": _count} | {
+_SAMPLING: dict[str, Callable[[str, Any], Any]] = {
+    "top_k": functools.partial(integer, least=-1)
+} | {
     name: functools.partial(number, least=least, most=most)
     for name, (least, most) in RANGES.items()
 }
@@ -44,6 +49,8 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "suppress_tokens": [[]],
     "typical_p": [1],
 }
+_KNOWN = {*_SAMPLING, *_LIMITS, *_UNSUPPORTED, "do_sample", "eos_token_id", "stop_strings"}
+_log = logging.getLogger("qwen4exp")
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class Defaults:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     limits: Mapping[str, int] = field(default_factory=dict)
     stops: tuple[str, ...] = ()
+    eos_ids: frozenset[int] = frozenset()
     ceiling: int | None = None
     """No call gets more new tokens than this, whatever it asks for."""
     template_variables: Mapping[str, Any] = field(default_factory=dict)
@@ -60,7 +68,14 @@ class Defaults:
         cls, config: Mapping[str, Any], overrides: Mapping[str, Any], variables: Mapping[str, Any]
     ) -> "Defaults":
         """From a generation config, and the changes that the server's operator makes to it."""
-        merged = {**_greedy_or_not(config), **_greedy_or_not(overrides)}
+        for name in overrides.keys() - _KNOWN:
+            _log.warning(
+                "Ignoring %r in --override-generation-config.%s", name, suggest(name, _KNOWN)
+            )
+        merged = {**config, **overrides}
+        has_own_temperature = "temperature" in overrides and "do_sample" not in overrides
+        if merged.get("do_sample") is False and not has_own_temperature:
+            merged["temperature"] = 0
         given = {name: value for name, value in merged.items() if value is not None}
         for name, value in given.items():
             if value not in _UNSUPPORTED.get(name, [value]):
@@ -81,11 +96,13 @@ class Defaults:
         if not isinstance(stops, list) or not all(isinstance(each, str) for each in stops):
             raise Qwen4ExpError(f"stop_strings must be a list of strings, not {stops!r:.80}.")
         ceiling = overrides.get("max_new_tokens")
-        return cls(sampling, limits, tuple(filter(None, stops)), ceiling, variables)
+        eos_ids = frozenset(token_ids("eos_token_id", given.get("eos_token_id")))
+        return cls(sampling, limits, tuple(filter(None, stops)), eos_ids, ceiling, variables)
 
-    def max_tokens(self, asked: int | None, prompt: int, is_chat: bool, engine: Engine) -> int:
-        if asked is not None:
-            return min(asked, self.ceiling or asked)
+    def capped(self, asked: int) -> int:
+        return min(asked, self.ceiling or asked)
+
+    def max_tokens(self, prompt: int, is_chat: bool, engine: Engine) -> int:
         if "max_new_tokens" in self.limits:
             return self.limits["max_new_tokens"]
         if "max_length" in self.limits:
@@ -101,7 +118,3 @@ def chat_tokens(engine: Engine) -> int:
     pool = engine.pool
     share = pool.pages // pool.slots * pool.layout.page_tokens
     return min(engine.max_len, max(share, _LEAST_CHAT_TOKENS))
-
-
-def _greedy_or_not(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {**config, "temperature": 0} if config.get("do_sample") is False else config

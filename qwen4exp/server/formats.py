@@ -66,7 +66,7 @@ class Completions:
         return {"text": (echo.text if echo and delta.is_first else "") + delta.parts.text}
 
     def _logprobs(self, delta: Delta) -> Json:
-        request, _, echo = self._answer.jobs[delta.index]
+        request, _, echo, _ = self._answer.jobs[delta.index]
         tokens, offsets, first = delta.tokens, delta.offsets, []
         if echo:
             offsets = [len(echo.text) + offset for offset in offsets]

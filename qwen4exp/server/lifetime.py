@@ -8,16 +8,17 @@ import sys
 import time
 from collections.abc import Callable
 
+from qwen4exp.chat.template import chat_prompt, merged_variables
 from qwen4exp.engine.lockstep import Follower
 from qwen4exp.engine.loop import Engine
 from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.language import Language
 from qwen4exp.server.app import Api, Terms
-from qwen4exp.server.calls import Preparer
 from qwen4exp.server.defaults import Defaults
 from qwen4exp.server.errors import ApiError
 from qwen4exp.server.listening import Listening
+from qwen4exp.server.preparing import Preparer
 from qwen4exp.server.service import Service
 from qwen4exp.server.signals import STOPPING, Signals
 from qwen4exp.settings import Settings
@@ -47,6 +48,8 @@ def serve(
     print(f"Loading, for {listening.url}", file=sys.stderr)
     source = find()
     language, defaults = Language.of(source), defaults_for(source)
+    if variables := merged_variables(defaults.template_variables, {}):  # A bad one shows now.
+        chat_prompt([{"role": "user", "content": "Hi"}], language.tokenizer, variables)
     engine = start(source, settings)
     _rehearse(engine)
     preparer = Preparer(engine, language, defaults)
@@ -55,7 +58,7 @@ def serve(
     atexit.register(gc.unfreeze)
     signals = Signals(listening.stop_accepting, 2 * _GRACE_SECONDS)
     api.open(service := Service(engine, listening.loop), preparer)
-    reply = min(defaults.max_tokens(None, 0, True, engine), engine.max_len)
+    reply = min(defaults.max_tokens(0, True, engine), engine.max_len)
     print(
         f"Ready on {listening.url}: {engine.pool.slots:,} requests at once, of up to "
         f"{engine.max_len:,} tokens. By default, a reply has up to {reply:,}.",

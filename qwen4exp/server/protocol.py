@@ -110,6 +110,8 @@ class JsonSchema(_Object):
 class ResponseFormat(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    of_object: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    """Some clients put their schema here, with the type "json_object"."""
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> "ResponseFormat":
@@ -121,7 +123,7 @@ class ResponseFormat(_Object):
     def definition(self) -> dict[str, Any] | None:
         if self.type == "json_schema" and self.json_schema:
             return self.json_schema.definition
-        return None if self.type == "text" else {"type": "object"}
+        return None if self.type == "text" else self.of_object
 
 
 class Ask(Body):
@@ -167,10 +169,6 @@ class Ask(Body):
     def listed_logprobs(self) -> int | None:
         """How many of the likeliest tokens to list. With None, there are no log-probabilities."""
         raise NotImplementedError
-
-    @property
-    def has_grammar(self) -> bool:
-        return self.response_format.definition is not None
 
 
 class Text(Body):
@@ -272,19 +270,6 @@ class ChatAsk(Chat, Ask):
     @property
     def listed_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
-
-    @property
-    def constrains_calls(self) -> bool:
-        """With a response format, "auto" is a choice between that and calls."""
-        if self.tool_choice != "auto":
-            return self.tool_choice != "none"
-        functions = [tool.get("function") for tool in self.tools]
-        is_strict = any(isinstance(each, dict) and each.get("strict") is True for each in functions)
-        return is_strict or (bool(self.tools) and super().has_grammar)
-
-    @property
-    def has_grammar(self) -> bool:
-        return super().has_grammar or self.constrains_calls
 
 
 class Tokens(Body):

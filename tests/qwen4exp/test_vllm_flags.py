@@ -86,6 +86,13 @@ def test_graphs_for_one_token_alone(served):
     assert tokens(llm, [[5, 6, 7]]) == wanted
 
 
+def test_the_model_may_come_last(monkeypatch):
+    monkeypatch.setattr(lifetime, "serve", lambda *args: names.extend(args[3].names))
+    names = []
+    assert cli.main(["serve", "--served-model-name", "a", "b", "--enforce-eager", "folder"]) == 0
+    assert names == ["a", "b"]
+
+
 def test_a_key_and_defaults(served, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "sesame")
     flags = "--default-chat-template-kwargs.enable_thinking false --generation-config vllm"

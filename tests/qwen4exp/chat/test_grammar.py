@@ -10,7 +10,7 @@ import pytest
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.chat import matchers
-from qwen4exp.chat.grammar import Format
+from qwen4exp.chat.grammar import Constraint
 from qwen4exp.chat.matchers import Matchers
 from qwen4exp.chat.tools import tools_in
 from qwen4exp.tokenizer import Absent, Bytes
@@ -21,13 +21,18 @@ EOS = 1
 SMALL = {"type": "integer", "minimum": 0, "maximum": 99}
 SCHEMA = {
     "type": "object",
-    "properties": {"n": SMALL, "s": {"type": "string", "maxLength": 4}},
+    "properties": {
+        "n": SMALL,
+        "s": {"type": "string", "maxLength": 4},
+        "t": {"const": "a<|im_end|>"},
+    },
     "required": ["n"],
     "additionalProperties": False,
 }
 PROPERTIES = {
     "code": {"type": "string", "pattern": r"^\d{3}/$"},
-    "unit": {"enum": ["°C", 'a "b"', 3]},
+    "unit": {"enum": ["°C", 'a "b" <think><|im_end|>', 3.0]},
+    "zip": {"anyOf": [{"type": "string", "pattern": "^[1-9]{5}$"}, SMALL]},
     "note": {"anyOf": [{"type": "string", "minLength": 1, "maxLength": 6}, {"type": "null"}]},
     "where": {"$ref": "#/$defs/place"},
     "many": {"type": "array", "items": {"$ref": "#/properties/where"}, "maxItems": 2},
@@ -58,17 +63,17 @@ def walk(matcher, draw, ids):
     return ids
 
 
-def allows(form, text, kind="added", thinks=False):
+def allows(constraint, text, kind="added", thinks=False):
     ids = tokenizer_with(kind).encode(text)
-    matcher = matchers_for(kind).matcher(form, thinks)
+    matcher = matchers_for(kind).matcher(constraint, thinks)
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("thought", ["", "{ <tool_call> 猫\n</think>"])
 def test_random_replies_fit(kind, thought):
-    form = Format(schema=SCHEMA, tools=[*tools_in(TOOLS).values()])
-    matcher, seen = matchers_for(kind).matcher(form, bool(thought)), set()
+    constraint = Constraint(schema=SCHEMA, tools=[*tools_in(TOOLS).values()])
+    matcher, seen = matchers_for(kind).matcher(constraint, bool(thought)), set()
     for seed in range(40):
         ids = walk(matcher, random.Random(seed), tokenizer_with(kind).encode(thought))
         parts = read(ids, kind, TOOLS, starts_in_thought=bool(thought))
@@ -90,10 +95,10 @@ def test_what_is_allowed(kind):
     tools = [*tools_in([*TOOLS, LOOSE]).values()]
     good = call_text("f", code="007/", note="null", where='{"n": 5, "s": "a b"}')
     loose = call_text("h", text="\n<a>\n x</parameter> 猫", n=4, other=5)
-    required, auto = Format(tools=tools), Format(tools=tools, allows_text=True)
-    for form, text, is_allowed in [
+    required, auto = Constraint(tools=tools), Constraint(tools=tools, allows_text=True)
+    for constraint, text, is_allowed in [
         (required, f"{good}\n{loose}\n{call_text('h', text='')}", True),
-        (Format(tools=tools, has_parallel_calls=False), f"{good}\n{good}", False),
+        (Constraint(tools=tools, has_parallel_calls=False), f"{good}\n{good}", False),
         (required, "text", False),
         (required, good.replace("007", "7"), False),
         (required, call_text("f", code="007/"), False),
@@ -101,20 +106,47 @@ def test_what_is_allowed(kind):
         (auto, f"Some text.\n\n{good}", True),
         (auto, f"Some text.\n\n{call_text('unknown')}", False),
         (
-            Format(schema=SCHEMA),
+            Constraint(schema=SCHEMA),
             json.dumps({"n": 5, "s": "猫"}, indent=4, ensure_ascii=False),
             True,
         ),
-        (Format(schema=SCHEMA), '{"n":  5}', False),
-        (Format(schema={"type": "object"}), '{"a": [1, {"b": null}]}', True),
+        (Constraint(schema=SCHEMA), '{"n":  5}', False),
+        (Constraint(schema={"type": "object"}), '{"a": [1, {"b": null}]}', True),
     ]:
-        assert allows(form, text, kind) == is_allowed, text
-        assert allows(form, f"hm\n</think>\n\n{text}", kind, thinks=True) == is_allowed, text
+        assert allows(constraint, text, kind) == is_allowed, text
+        assert allows(constraint, f"hm\n</think>\n\n{text}", kind, thinks=True) == is_allowed, text
     assert not allows(auto, "The thought must end.", kind, thinks=True)
 
 
+def test_a_tool_that_is_not_strict_is_at_least_held_to_its_types():
+    emails = {"type": "array", "items": {"type": "string", "pattern": "(?=a)"}}
+    odd = {"to": emails, "s": {"type": "string", "minLength": None, "maxLength": 2.0}}
+    constraint = Constraint(
+        tools=[
+            *tools_in(
+                [tool("f", odd), STRICT | {"function": STRICT["function"] | {"name": "g"}}]
+            ).values()
+        ]
+    )
+    assert allows(constraint, call_text("f", to='["b"]', s="ab"))
+    assert not allows(constraint, call_text("f", to="5"))
+    assert not allows(constraint, call_text("g", code="007/", where="{}"))
+
+
+def test_an_answer_that_is_continued():
+    assert allows(Constraint(schema=SCHEMA, start='{"n": '), "5}")
+    assert not allows(Constraint(schema=SCHEMA, start='{"n": '), '{"n": 5}')
+    with pytest.raises(Qwen4ExpError, match="not the start of an answer"):
+        allows(Constraint(schema=SCHEMA, start="Here:"), "")
+
+
+def test_many_optional_properties():
+    schema = {"properties": {f"p{n}": SMALL for n in range(600)}}
+    assert allows(Constraint(schema=schema), '{"p5": 1, "p599": 2}')
+
+
 def test_random_weights_have_grammars_too():
-    matcher = Matchers(Bytes(), 256, [EOS]).matcher(Format(schema=SCHEMA), False)
+    matcher = Matchers(Bytes(), 256, [EOS]).matcher(Constraint(schema=SCHEMA), False)
     jsonschema.validate(json.loads(bytes(walk(matcher, random.Random(0), [])[:-1])), SCHEMA)
 
 
@@ -128,7 +160,7 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": S
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
         ({"$ref": "#/$defs/absent"}, "absent"),
-        ({"type": "string", "pattern": "("}, "regex"),
+        ({"type": "string", "pattern": "(?=a)"}, r"\(\?=a\).*look-around"),
         ({"$ref": "#/$defs/0", "$defs": CHAIN}, "nested too deeply"),
         ({"description": "a" * 2**20}, "the limit is 1,048,576"),
     ],
@@ -136,13 +168,13 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": S
 )
 def test_schemas_that_cannot_be_compiled(schema, cause):
     with pytest.raises(Qwen4ExpError, match=f"cannot be compiled: .*{cause}"):
-        matchers_for().matcher(Format(schema=schema), True)
+        matchers_for().matcher(Constraint(schema=schema), True)
 
 
 def test_compiling_has_a_time_limit(monkeypatch):
     monkeypatch.setattr(matchers, "MOST_SECONDS", 0.001)
     with pytest.raises(Qwen4ExpError, match=r"more than 0\.001 seconds"):
-        matchers_for().matcher(Format(schema={"const": "too slow"}), False)
+        matchers_for().matcher(Constraint(schema={"const": "too slow"}), False)
 
 
 @pytest.mark.parametrize(
@@ -150,4 +182,4 @@ def test_compiling_has_a_time_limit(monkeypatch):
 )
 def test_a_model_that_cannot_have_grammars(tokenizer, eos, cause):
     with pytest.raises(Qwen4ExpError, match=f"not available, since .*{cause}"):
-        Matchers(tokenizer, 256, [eos]).matcher(Format(schema={}), False)
+        Matchers(tokenizer, 256, [eos]).matcher(Constraint(schema={}), False)

@@ -140,6 +140,8 @@ TYPED = [
     ({"enum": ["1", 2]}, "1", "1"),
     ({"enum": ["1", 2]}, "2", 2),
     ({"const": "true"}, "true", "true"),
+    ({"type": "number", "enum": [0.5, 1.0]}, "1", 1),
+    ({"anyOf": [{"type": "string"}, {"type": "integer", "maximum": 9}]}, "55", "55"),
     ({}, "[1]", [1]),
     ({}, "NaN", "NaN"),
 ]
@@ -151,6 +153,11 @@ def test_the_schema_types_a_value(schema, text, value):
         call_text("f", x=text), tools=[tool("f", {"x": schema}, **{"$defs": DEFINITIONS})]
     ).calls
     assert call.arguments == json.dumps({"x": value}, ensure_ascii=False)
+
+
+def test_additional_properties_have_types_too():
+    tools = [tool("f", {}, additionalProperties={"type": "string"})]
+    assert read(call_text("f", x=12), tools=tools).calls == [Call("f", '{"x": "12"}')]
 
 
 @seeded(60, "eager")

@@ -3,7 +3,7 @@
 import pytest
 
 from qwen4exp import Qwen4ExpError
-from qwen4exp.chat.template import chat_prompt
+from qwen4exp.chat.template import chat_prompt, merged_variables
 from qwen4exp.tokenizer import Pretrained
 from tests.qwen4exp.chat.support import KINDS, TAGS, thinking_tokenizer, tokenizer_with, tool
 from tests.qwen4exp.server.support import SPECIAL, byte_level_tokenizer
@@ -12,7 +12,9 @@ USER = {"role": "user", "content": "the 猫"}
 
 
 def rendered(messages, variables=None, kind="added", **options):
-    ids, thinks = chat_prompt(messages, tokenizer_with(kind), variables or {}, **options)
+    ids, thinks = chat_prompt(
+        messages, tokenizer_with(kind), merged_variables({}, variables or {}), **options
+    )
     return tokenizer_with(kind).decode(ids, skips_special=False), thinks
 
 
@@ -46,6 +48,13 @@ def test_when_a_reply_starts_in_thought(kind):
     text, thinks = rendered([USER, {"role": "assistant", "content": "The"}], **continuing)
     assert (text.endswith("</think>\n\nThe"), thinks) == (True, False)
     assert not rendered([USER | {"content": "<think>"}], **continuing)[1]
+
+
+@pytest.mark.parametrize("off", [{"enable_thinking": False}, {"reasoning_effort": "none"}])
+@pytest.mark.parametrize("on", [{"enable_thinking": True}, {"reasoning_effort": "low"}])
+def test_a_call_overrules_the_servers_choice_of_thinking(on, off):
+    assert merged_variables(off, on) == {"enable_thinking": True} | on
+    assert merged_variables(on, off)["enable_thinking"] is False
 
 
 def test_tags_in_messages_and_tools_stay_text():

@@ -193,7 +193,7 @@ def test_prompt_logprobs(server, llm, chat_tokenizer):
 def test_tokenize_and_detokenize(server, chat_tokenizer):
     ids = chat_tokenizer.encode(CHAT)
     wanted = {"count": len(ids), "max_model_len": LONGEST, "tokens": ids, "token_strs": None}
-    for body in ({"prompt": CHAT}, {"messages": MESSAGES, "model": "alias"}):
+    for body in ({"prompt": CHAT, "messages": None}, {"messages": MESSAGES, "model": "alias"}):
         assert json.loads(server.call("/tokenize", body)[1]) == wanted
     assert json.loads(server.call("/detokenize", {"tokens": ids})[1]) == {"prompt": CHAT}
     assert server.call("/detokenize", {"tokens": [320]})[0] == 400

@@ -15,10 +15,14 @@ import pytest
 import torch
 
 from qwen4exp import Qwen4ExpError, cli
+from qwen4exp.language import Language
 from qwen4exp.server.app import Api, Terms
 from qwen4exp.server.defaults import Defaults, chat_tokens
 from qwen4exp.server.errors import ApiError
+from qwen4exp.server.preparing import Preparer
+from qwen4exp.server.protocol import CompletionAsk, parse
 from qwen4exp.server.service import Service
+from qwen4exp.tokenizer import Bytes
 from tests.qwen4exp.server.support import ROOT, eventually, serving
 from tests.qwen4exp.support import read, tiny, tokens, write
 
@@ -140,12 +144,19 @@ def test_a_generation_config_gives_defaults():
     engine, config = tiny()._engine, {"do_sample": False, "min_p": 0.1, "repetition_penalty": 1.1}
     defaults = Defaults.of(config | {"num_beams": 1, "max_length": 50, "min_length": 9}, {}, {})
     assert defaults.sampling == {"temperature": 0, "min_p": 0.1, "repetition_penalty": 1.1}
-    assert [defaults.max_tokens(asked, 7, True, engine) for asked in (None, 99)] == [43, 99]
-    assert defaults.min_tokens(7) == 2
-    overrides = {"temperature": 2, "num_beams": None, "max_new_tokens": 20}
+    assert (defaults.max_tokens(7, True, engine), defaults.min_tokens(7)) == (43, 2)
+    assert (
+        Defaults.of(config | {"temperature": 3}, {"do_sample": True}, {}).sampling["temperature"]
+        == 3
+    )
+    overrides = {"temperature": 2, "num_beams": None, "max_new_tokens": 20, "eos_token_id": 7}
     defaults = Defaults.of(config | {"num_beams": 4}, overrides, {})
-    assert [defaults.max_tokens(asked, 7, True, engine) for asked in (None, 9, 99)] == [20, 9, 20]
-    assert defaults.sampling["temperature"] == 2
+    preparer = Preparer(engine, Language(Bytes(), frozenset()), defaults)
+    asked = [{}, {"max_tokens": 9}, {"max_tokens": 10**6, "min_tokens": 99}]
+    jobs = [preparer.jobs(parse({"prompt": "a", **each}, CompletionAsk))[0] for each in asked]
+    assert [job.request.sampling.max_tokens for job in jobs] == [20, 9, 20]
+    got = jobs[0].request.sampling
+    assert (got.temperature, got.repetition_penalty, got.stop_ids) == (2, 1.1, {7})
     with pytest.raises(Qwen4ExpError, match=r"num_beams=4.*--override-generation-config"):
         Defaults.of({"num_beams": 4}, {}, {})
     with pytest.raises(Qwen4ExpError, match="presence_penalty in the generation config must be"):

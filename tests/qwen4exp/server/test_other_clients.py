@@ -41,7 +41,9 @@ def server(checkpoint, tmp_path_factory):
 def run(folder, *words):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder), "NO_PROXY": "127.0.0.1"}
     command = [sys.executable, "-m", *map(str, words)]
-    done = subprocess.run(command, cwd=folder, env=os.environ | offline, capture_output=True)
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | offline, capture_output=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr.decode()
 
 
@@ -78,18 +80,18 @@ def test_lm_eval_scores_as_with_transformers(server, checkpoint, tmp_path):
 
 @needs("guidellm")
 def test_guidellm_at_its_defaults(server, checkpoint, tmp_path):
-    """Its sweep goes up to 512 calls at once."""
+    """Its sweep starts with one call at a time, and then 512 at once."""
     flags = {
         "--backend": f"kind=openai_http,target={server.url}",
         "--tokenizer": f"kind=huggingface_auto,model={checkpoint}",
-        "--data": "kind=synthetic_text,prompt_tokens=32,output_tokens=8",
-        "--profile": "kind=sweep",
-        "--constraint": "kind=max_duration,seconds=4",
+        "--data": "kind=synthetic_text,prompt_tokens=32,output_tokens=3",
+        "--profile": "kind=sweep,sweep_size=2",
+        "--constraint": "kind=max_requests,count=600",
         "--output": "kind=json,path=report.json",
     }
     run(tmp_path, "guidellm", "run", *(word for flag in flags.items() for word in flag))
     runs = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
-    assert len(runs) > 2
+    assert len(runs) == 2
     for requests in (each["requests"] for each in runs):
         assert requests["errored"] == []
-        assert {each["output_tokens"] for each in requests["successful"]} == {8}
+        assert [each["output_tokens"] for each in requests["successful"]] == [3] * 600

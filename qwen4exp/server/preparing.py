@@ -3,17 +3,17 @@
 A long text or a new schema takes a while, so none of this is for the event loop.
 """
 
-import dataclasses
 import functools
 import itertools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from qwen4exp.chat.grammar import Format
+from qwen4exp.chat.grammar import Constraint, constraint_for
 from qwen4exp.chat.matchers import Matchers
 from qwen4exp.chat.reply import Reading
-from qwen4exp.chat.template import chat_prompt
+from qwen4exp.chat.template import chat_prompt, merged_variables
 from qwen4exp.chat.text import Detokenizer
 from qwen4exp.chat.tools import CALL, Tool, tools_in
 from qwen4exp.engine.loop import Engine
@@ -25,6 +25,7 @@ from qwen4exp.server.defaults import Defaults
 from qwen4exp.server.errors import ApiError, blaming
 from qwen4exp.server.protocol import (
     Ask,
+    Body,
     Chat,
     ChatAsk,
     ChatToTokenize,
@@ -50,10 +51,12 @@ class Job(NamedTuple):
     request: Request
     reading: Reading
     echo: Echo | None
+    constraint: Constraint | None
 
 
 class Preparer:
     def __init__(self, engine: Engine, language: Language, defaults: Defaults) -> None:
+        language = replace(language, eos_ids=language.eos_ids | defaults.eos_ids)
         self._engine, self._language, self._defaults = engine, language, defaults
         self.tokenizer, self._config = language.tokenizer, engine.model.config
         self._matchers = Matchers(self.tokenizer, self._config.vocab_size, language.eos_ids)
@@ -61,41 +64,46 @@ class Preparer:
         self._far_too_many = engine.max_len + 1024
 
     def jobs(self, ask: Ask) -> list[Job]:
-        """`n` for each prompt."""
-        tools = self._tools(ask)
-        form = _format(ask, tools)
-        settings, jobs = self._settings(ask), []
-        reading = self._reading(ask, tools, settings["stop_ids"])
-        param = "messages" if isinstance(ask, ChatAsk) else "prompt"
+        """`n` for each prompt. If they have a constraint, pass them to `constrain` next."""
+        constraint, reading = self._answer_for(ask)
+        settings, jobs = self._settings(ask, constraint is not None), []
+        param, limit = (
+            _prompt_param(ask),
+            ask.token_limit and self._defaults.capped(ask.token_limit),
+        )
         for index, prompt in enumerate(prompts := ask.prompts):
             which = f"prompt {index}: " * (len(prompts) > 1)
             with blaming(param, which):
                 ids, thinks = self._ids(ask, prompt, self._far_too_many)
-            if fault := self._too_long(len(ids), ask.token_limit):
+            if fault := self._too_long(len(ids), limit):
                 raise ApiError(400, which + fault, param, "context_length_exceeded")
             with blaming("min_tokens"):
                 sampling = self._sampling(ask, len(ids), settings)
-            own = dataclasses.replace(
-                reading, starts_in_thought=thinks, min_tokens=sampling.min_tokens
+            own = replace(
+                reading,
+                starts_in_thought=thinks,
+                stop_ids=sampling.stop_ids,
+                min_tokens=sampling.min_tokens,
             )
             echo = self._echo(ask, prompt, ids)
             for copy in range(ask.n):
                 seed = None if ask.seed is None else (ask.seed + copy) % 2**64
                 with blaming(param, which):
-                    request = self._engine.request(
-                        Prompt(ids), dataclasses.replace(sampling, seed=seed)
-                    )
-                jobs.append(Job(request, own, echo))
-        if form is not None:
-            with blaming("tools" if form.schema is None else "response_format"):
-                for request, own, _ in jobs:
-                    request.matcher = self._matchers.matcher(form, own.starts_in_thought)
+                    request = self._engine.request(Prompt(ids), replace(sampling, seed=seed))
+                jobs.append(Job(request, own, echo, constraint))
         return jobs
+
+    def constrain(self, jobs: list[Job]) -> None:
+        """This takes up to seconds for a new schema."""
+        for request, reading, _, constraint in jobs:
+            assert constraint is not None
+            with blaming("tools" if constraint.schema is None else "response_format"):
+                request.matcher = self._matchers.matcher(constraint, reading.starts_in_thought)
 
     def tokenize(self, body: TextToTokenize | ChatToTokenize) -> dict[str, Any]:
         if isinstance(body, Chat):
-            self._tools(body)
-        with blaming("messages" if isinstance(body, Chat) else "prompt"):
+            _tools(body)
+        with blaming(_prompt_param(body)):
             ids, _ = self._ids(body, getattr(body, "prompt", None), None)
         strings = [*map(self.tokenizer.name_of, ids)] if body.return_token_strs else None
         longest = self._engine.max_len
@@ -116,7 +124,7 @@ class Preparer:
             prompt, thinks = chat_prompt(
                 [_plain(message) for message in body.messages],
                 self.tokenizer,
-                {**self._defaults.template_variables, **body.template_variables},
+                merged_variables(self._defaults.template_variables, body.template_variables),
                 tools=body.tools,
                 add_generation_prompt=not body.continue_final_message if adds is None else adds,
                 continue_final_message=body.continue_final_message,
@@ -129,11 +137,31 @@ class Preparer:
             raise Qwen4ExpError(f"the prompt must be a text or a list of ids, not {prompt!r:.80}.")
         return checked_ids("the prompt", prompt, self._config), thinks
 
-    def _tools(self, body: Any) -> dict[str, Tool]:
-        with blaming("tools"):
-            return tools_in(body.tools) if isinstance(body, Chat) else {}
+    def _answer_for(self, ask: Ask) -> tuple[Constraint | None, Reading]:
+        """What the answers are held to, and how they are read."""
+        tools, choice, is_parallel, start = dict[str, Tool](), "none", True, ""
+        if isinstance(ask, ChatAsk):
+            tools, is_parallel = _tools(ask), ask.parallel_tool_calls
+            start = ask.messages[-1].content if ask.continue_final_message else ""
+            if isinstance(ask.tool_choice, str):
+                choice = ask.tool_choice
+            elif (name := ask.tool_choice.function.name) in tools:
+                tools, choice, is_parallel = {name: tools[name]}, "required", False
+            else:
+                fault = f"tool_choice names {name!r:.80}, which is not in tools."
+                raise ApiError(400, fault, "tool_choice", "invalid_value")
+        reading = Reading(
+            stops=self._defaults.stops if ask.stop is None else ask.stop,
+            includes_stop=ask.include_stop_str_in_output,
+            skips_special=ask.skip_special_tokens,
+            tools={} if choice == "none" else tools,
+            has_parallel_calls=is_parallel,
+        )
+        with blaming("tool_choice"):
+            schema = ask.response_format.definition
+            return constraint_for(schema, tools, choice, is_parallel, start), reading
 
-    def _settings(self, ask: Ask) -> dict[str, Any]:
+    def _settings(self, ask: Ask, has_grammar: bool) -> dict[str, Any]:
         """Those of `Sampling` that do not depend on the prompt."""
         chosen = ask.model_dump(include={"top_k", *RANGES}, exclude_none=True)
         settings = {"temperature": 1, "top_k": 0, **self._defaults.sampling, **chosen}
@@ -151,27 +179,20 @@ class Preparer:
         return settings | {
             "top_k": max(0, settings["top_k"]),
             "logit_bias": biases,
-            "stop_ids": stop_ids | self._matchers.eos_ids if ask.has_grammar else stop_ids,
-            "has_grammar": ask.has_grammar,
+            "stop_ids": stop_ids | self._matchers.eos_ids if has_grammar else stop_ids,
+            "has_grammar": has_grammar,
             "logprobs": ask.listed_logprobs or 0,
             "prompt_logprobs": max((count for count in scored if count is not None), default=None),
         }
 
     def _sampling(self, ask: Ask, prompt: int, settings: dict[str, Any]) -> Sampling:
-        defaults, least = self._defaults, ask.min_tokens
-        most = defaults.max_tokens(ask.token_limit, prompt, isinstance(ask, Chat), self._engine)
-        least = min(defaults.min_tokens(prompt), most) if least is None else least
-        return Sampling(max_tokens=most, min_tokens=least, **settings)
-
-    def _reading(self, ask: Ask, tools: dict[str, Tool], stop_ids: frozenset[int]) -> Reading:
-        may_call = isinstance(ask, ChatAsk) and ask.tool_choice != "none"
-        return Reading(
-            stops=self._defaults.stops if ask.stop is None else ask.stop,
-            stop_ids=stop_ids,
-            includes_stop=ask.include_stop_str_in_output,
-            skips_special=ask.skip_special_tokens,
-            tools=tools if may_call else {},
-            has_parallel_calls=not isinstance(ask, ChatAsk) or ask.parallel_tool_calls,
+        defaults = self._defaults
+        if (most := ask.token_limit) is None:
+            most = defaults.max_tokens(prompt, isinstance(ask, Chat), self._engine)
+        if (least := ask.min_tokens) is None:
+            least = min(defaults.min_tokens(prompt), most)
+        return Sampling(
+            max_tokens=defaults.capped(most), min_tokens=defaults.capped(least), **settings
         )
 
     def _echo(self, ask: Ask, prompt: Any, ids: list[int]) -> Echo | None:
@@ -185,13 +206,21 @@ class Preparer:
     def _too_long(self, prompt: int, new: int | None) -> str | None:
         if prompt + (1 if new is None else new) <= (most := self._engine.max_len):
             return None
-        asked, fix = " or more" * (prompt >= self._far_too_many), "Shorten it."
-        if new and prompt < most:
-            asked, fix = f" and max_tokens is {new!r:.20}", f"Lower max_tokens to {most - prompt}."
-        return (
-            f"the prompt is too long: it has {prompt:,} tokens{asked}, but the maximum context "
-            f"length is {most:,} tokens, the completion's included. {fix}"
-        )
+        limit = f"the maximum context length is {most:,} tokens, the completion's included"
+        if prompt < most:
+            asked = f"the prompt has {prompt:,} tokens and max_tokens is {new!r:.20}"
+            return f"{asked}, but {limit}. Lower max_tokens to {most - prompt}."
+        count = f"{prompt:,} tokens" + " or more" * (prompt >= self._far_too_many)
+        return f"the prompt is too long: it has {count}, but {limit}. Shorten it."
+
+
+def _prompt_param(body: Body) -> str:
+    return "messages" if isinstance(body, Chat) else "prompt"
+
+
+def _tools(chat: Chat) -> dict[str, Tool]:
+    with blaming("tools"):
+        return tools_in(chat.tools)
 
 
 def _plain(value: Any) -> Any:
@@ -199,25 +228,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return {name: _plain(item) for name, item in value}
     return [*map(_plain, value)] if isinstance(value, list) else value
-
-
-def _format(ask: Ask, tools: dict[str, Tool]) -> Format | None:
-    """What the answer is held to, if anything."""
-    schema = ask.response_format.definition
-    if not isinstance(ask, ChatAsk) or not ask.constrains_calls:
-        return None if schema is None else Format(schema=schema)
-    choice, is_parallel = ask.tool_choice, ask.parallel_tool_calls
-    with blaming("tool_choice"):
-        if not tools:
-            raise Qwen4ExpError("tool_choice asks for a call, but there are no tools. Add them.")
-        if not isinstance(choice, str):
-            if (name := choice.function.name) not in tools:
-                raise Qwen4ExpError(f"tool_choice names {name!r:.80}, which is not in tools.")
-            return Format(tools=[tools[name]], has_parallel_calls=False)
-    is_free = choice == "auto"
-    return Format(
-        schema=schema if is_free else None,
-        tools=[*tools.values()],
-        allows_text=is_free and schema is None,
-        has_parallel_calls=is_parallel,
-    )
