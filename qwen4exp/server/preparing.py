@@ -67,10 +67,8 @@ class Preparer:
         """`n` for each prompt. If they have a constraint, pass them to `constrain` next."""
         constraint, reading = self._answer_for(ask)
         settings, jobs = self._settings(ask, constraint is not None), []
-        param, limit = (
-            _prompt_param(ask),
-            ask.token_limit and self._defaults.capped(ask.token_limit),
-        )
+        param = _prompt_param(ask)
+        limit = ask.token_limit and self._defaults.capped(ask.token_limit)
         for index, prompt in enumerate(prompts := ask.prompts):
             which = f"prompt {index}: " * (len(prompts) > 1)
             with blaming(param, which):

@@ -5,8 +5,10 @@ import json
 import random
 
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
+from llguidance.numpy import fill_next_token_bitmask_par_with_draft_tokens
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.chat import matchers
@@ -116,6 +118,34 @@ def test_what_is_allowed(kind):
         assert allows(constraint, text, kind) == is_allowed, text
         assert allows(constraint, f"hm\n</think>\n\n{text}", kind, thinks=True) == is_allowed, text
     assert not allows(auto, "The thought must end.", kind, thinks=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafts_may_cross_the_end_of_a_thought_and_leave_no_trace(kind):
+    """The thought has a special token, a stray byte, and an id that the tokenizer lacks."""
+    tokenizer, draw = tokenizer_with(kind), random.Random(0)
+    constraint = Constraint(schema=SCHEMA, tools=[*tools_in(TOOLS).values()])
+    odd = [0, VOCABULARY - 1, tokenizer.encode("🐈")[-1]] * (kind != "spelt")
+    thought, threads = [*odd, *tokenizer.encode("a cat\n</think>")], llguidance.LLExecutor(1)
+    for _ in range(6):
+        drafting, plain = (matchers_for(kind).matcher(constraint, True) for _ in range(2))
+        ids = walk(plain, draw, thought)
+        wanted = []
+        for token in ids:
+            wanted.append(plain.compute_bitmask()[: VOCABULARY // 8])
+            plain.consume_token(token)
+        at = 0
+        while at < len(ids):
+            right = ids[at : at + draw.randrange(4)][: len(ids) - at - 1]
+            drafts = [*right, *draw.choices([EOS, *tokenizer.added.values(), 70, 319], k=3)][:3]
+            if at > len(thought) and draw.random() < 0.7:  # They are wrong, but allowed.
+                drafts = [*walk(drafting, draw, right), EOS, EOS][:3]
+            masks = np.zeros((4, VOCABULARY // 32), np.int32)
+            fill_next_token_bitmask_par_with_draft_tokens(threads, [(drafting, 0, drafts)], masks)
+            end = at + len(right) + 1
+            assert [row.tobytes() for row in masks[: end - at]] == wanted[at:end]
+            assert drafting.consume_tokens(ids[at:end]) or end == len(ids)
+            at = end
 
 
 def test_a_tool_that_is_not_strict_is_at_least_held_to_its_types():
