@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from qwen4exp.chat import schemas, tools
 from qwen4exp.chat.schemas import Schema
@@ -121,21 +120,21 @@ class _Rules:
         head, end = f"{tools.FUNCTION}{tool.name}>\n", f"{tools.END_OF_FUNCTION}\n"
         return self.add(f"{_literal(head)} ({signatures}) {_literal(end)}")
 
-    def _signature(self, tool: Tool, signature: Schema) -> str:
+    def _signature(self, tool: Tool, signature: schemas.Signature) -> str:
         """Its parameters come in the schema's order."""
-        required, parts = schemas.required_of(signature), ['""']
-        for name, schema in schemas.properties_of(signature).items():
-            if schema is not False:
-                argument = self._argument(_literal(name), tool, schema)
-                parts.append(argument if name in required else f"{argument}?")
-        if others := signature.get("additionalProperties"):
-            taken = "".join(f" & ~{_literal(name)}" for name in schemas.properties_of(signature))
+        parts = ['""']
+        for name, allowed in signature.declared.items():
+            if allowed.schema is not False:
+                argument = self._argument(_literal(name), tool, allowed)
+                parts.append(argument if name in signature.required else f"{argument}?")
+        if signature.others.schema:
+            taken = "".join(f" & ~{_literal(name)}" for name in signature.declared)
             name = self.add(rf"/[^<>\n]{{1,256}}/{taken}", "NAME")
-            parts.append(f"{self._argument(name, tool, others)}*")
+            parts.append(f"{self._argument(name, tool, signature.others)}*")
         return " ".join(parts)
 
-    def _argument(self, name: str, tool: Tool, schema: Any) -> str:
-        branches, values = tool.parameters.branches_of(schema), []
+    def _argument(self, name: str, tool: Tool, allowed: schemas.Value) -> str:
+        (schema, branches), values = allowed, []
         types = frozenset[str]().union(*map(schemas.types_of, branches))
         strings = [branch for branch in branches if "string" in schemas.types_of(branch)]
         if texts := [text for branch in strings for text in _strings(branch, tool.is_strict)]:

@@ -4,7 +4,8 @@ import itertools
 import json
 import math
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from qwen4exp.errors import Qwen4ExpError
@@ -67,26 +68,40 @@ def fits(value: Any, branch: Schema) -> bool:
     return not is_number or all(limit is None or holds(value, limit) for holds, limit in limits)
 
 
+class Value(NamedTuple):
+    """What a parameter may be: its schema as it was given, and as a union of plain ones."""
+
+    schema: Any
+    branches: list[Schema]
+
+
+class Signature(NamedTuple):
+    declared: dict[str, Value]
+    required: list[str]
+    others: Value
+    """It is for `additionalProperties`."""
+
+
 class Parameters:
     """The parameters of one tool, with references and unions resolved."""
 
     def __init__(self, root: Schema) -> None:
         self.root, self._visited = root, 0
-        self.signatures = self._branches(root, ())
+        self.signatures = [*map(self._signature, self._branches(root, ()))]
         """There are several if the whole schema is a union."""
-        self._declared: dict[str, list[Schema]] = {}
-        self._others: list[Schema] = []
-        for signature in self.signatures:
-            for name, schema in properties_of(signature).items():
-                self._declared.setdefault(name, []).extend(self.branches_of(schema))
-            self._others += self.branches_of(signature.get("additionalProperties"))
 
     def branches_for(self, name: str) -> list[Schema]:
         """The value of that parameter may match any of them."""
-        return self._declared.get(name) or self._others or [{}]
+        declared = (each.declared[name] for each in self.signatures if name in each.declared)
+        others = (each.others for each in self.signatures)
+        return _union(declared) or _union(others) or [{}]
 
-    def branches_of(self, schema: Any) -> list[Schema]:
-        return self._branches(schema, ())
+    def _signature(self, branch: Schema) -> Signature:
+        def value(schema: Any) -> Value:
+            return Value(schema, self._branches(schema, ()))
+
+        declared = {name: value(schema) for name, schema in _properties_of(branch).items()}
+        return Signature(declared, _required_of(branch), value(branch.get("additionalProperties")))
 
     def _branches(self, schema: Any, open_refs: tuple[str, ...]) -> list[Schema]:
         """A schema as a union of schemas that have no `$ref`, `allOf`, `anyOf` or `oneOf`."""
@@ -126,13 +141,17 @@ class Parameters:
             raise Qwen4ExpError(f"its schema has over {_MOST_BRANCHES:,} branches. Simplify it.")
 
 
-def properties_of(signature: Schema) -> dict[str, Any]:
+def _union(values: Iterable[Value]) -> list[Schema]:
+    return [branch for value in values for branch in value.branches]
+
+
+def _properties_of(signature: Schema) -> dict[str, Any]:
     given = signature.get("properties")
     declared = given if isinstance(given, dict) else {}
-    return declared | {name: True for name in required_of(signature) if name not in declared}
+    return declared | {name: True for name in _required_of(signature) if name not in declared}
 
 
-def required_of(signature: Schema) -> list[str]:
+def _required_of(signature: Schema) -> list[str]:
     return [name for name in _listed(signature.get("required")) if isinstance(name, str)]
 
 
@@ -159,8 +178,8 @@ def _both(one: Schema, other: Schema) -> Schema | None:
     if not (types := types_of(one) & types_of(other)):
         return None
     merged = one | other | {"type": sorted(types), "nullable": False}
-    merged["required"] = required_of(one) + required_of(other)
-    first, second = properties_of(one), properties_of(other)
+    merged["required"] = _required_of(one) + _required_of(other)
+    first, second = _properties_of(one), _properties_of(other)
     shared = {name: {"allOf": [first[name], second[name]]} for name in first if name in second}
     return merged | {"properties": first | second | shared}
 

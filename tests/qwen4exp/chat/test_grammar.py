@@ -12,7 +12,7 @@ from llguidance.numpy import fill_next_token_bitmask_par_with_draft_tokens
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.chat import matchers
-from qwen4exp.chat.grammar import Constraint
+from qwen4exp.chat.grammar import Constraint, grammar_of
 from qwen4exp.chat.matchers import Matchers
 from qwen4exp.chat.tools import tools_in
 from qwen4exp.tokenizer import Absent, Bytes
@@ -161,6 +161,12 @@ def test_a_tool_that_is_not_strict_is_at_least_held_to_its_types():
     assert allows(constraint, call_text("f", to='["b"]', s="ab"))
     assert not allows(constraint, call_text("f", to="5"))
     assert not allows(constraint, call_text("g", code="007/", where="{}"))
+
+
+def test_many_completions_do_not_use_up_a_tools_limit_of_branches():
+    tools = tools_in([tool("f", {f"p{n}": {"type": "string"} for n in range(250)})])
+    constraint = Constraint(tools=[*tools.values()])
+    assert len({grammar_of(constraint, False, {}, [EOS]) for _ in range(100)}) == 1
 
 
 def test_an_answer_that_is_continued():
