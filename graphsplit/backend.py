@@ -164,7 +164,7 @@ def _load_or_compile(
         passes = selected_passes(options.passes)
         attempt.cache = _or_why_not(FrameCache, frame, store, options, passes)
     cache = attempt.cache
-    if isinstance(cache, FrameCache) and frame.has_room and (found := cache.load()):
+    if isinstance(cache, FrameCache) and frame.can_adopt and (found := cache.load()):
         built, trace, guards, attempt.assumptions = found
         registry.note_compiled(frame.code)
         attempt.bodies = Bodies(bodies_of(use.op for use in built.op_uses))

@@ -16,7 +16,7 @@ with releases.reporting_missing_names():
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from graphsplit._torch import frames, inductor
+    from graphsplit._torch import frames, inductor, traces
     from graphsplit._torch.attention import attention_without_cudnn, left_padded_attention
     from graphsplit._torch.cuda import (
         allocating_in_pool,
@@ -130,5 +130,5 @@ with releases.reporting_missing_names():
         write_count,
     )
 
-for _namespace in (globals(), vars(frames), vars(inductor)):
+for _namespace in (globals(), vars(frames), vars(inductor), vars(traces)):
     releases.report_missing_names_in(_namespace)

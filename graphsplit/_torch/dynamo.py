@@ -19,11 +19,21 @@ def is_assumed_constant(function: Any) -> bool:
 
 def backend_and_options(wrapped: Any) -> tuple[Any, Any]:
     """What was given to `torch.compile`, from inside Dynamo's layers of wrappers."""
-    while hasattr(wrapped, "_torchdynamo_orig_backend"):
-        wrapped = wrapped._torchdynamo_orig_backend
+    wrapped = _innermost_backend(wrapped)
     if isinstance(wrapped, torch._TorchCompileWrapper):
         return wrapped.compiler_fn, wrapped.kwargs.get("options")
     return wrapped, None
+
+
+def compile_mode(wrapped: Any) -> str | None:
+    """Return the `mode` that was given to `torch.compile`."""
+    return getattr(_innermost_backend(wrapped), "kwargs", {}).get("mode")
+
+
+def _innermost_backend(wrapped: Any) -> Any:
+    while hasattr(wrapped, "_torchdynamo_orig_backend"):
+        wrapped = wrapped._torchdynamo_orig_backend
+    return wrapped
 
 
 def code_being_compiled() -> CodeType:

@@ -18,8 +18,8 @@ from graphsplit.errors import GraphsplitError, summary_of
 TESTED_RELEASES = ["2.11", "2.13", "2.14.1", "2.16"]
 
 _FOLDER = os.path.dirname(__file__) + os.sep
-# These only look up a name that they were given: `config.patch` and `mock.patch`.
-_PATCHERS = ("_config_module.py", os.path.join("unittest", "mock.py"))
+# `config.patch`, which is defined here, only looks up the names that its caller gives it.
+_CONFIG_MODULE = "_config_module.py"
 
 
 def is_newer_than_tested() -> bool:
@@ -106,6 +106,6 @@ def _was_looked_up_here(error: AttributeError | ImportError) -> bool:
     askers = [
         code.co_filename
         for code in codes
-        if code.co_name != "__getattr__" and not code.co_filename.endswith(_PATCHERS)
+        if code.co_name != "__getattr__" and not code.co_filename.endswith(_CONFIG_MODULE)
     ]
     return bool(askers) and askers[-1].startswith(_FOLDER)

@@ -3,8 +3,12 @@
 import ast
 import functools
 import inspect
+import os
+import threading
+import uuid
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,16 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsplit
 from graphsplit import _torch
-from graphsplit._torch.dynamo import backend_and_options
+from graphsplit._torch.dynamo import backend_and_options, compile_mode
 from graphsplit._torch.frames import (
     Frame,
-    Guard,
-    Trace,
     in_own_frame,
     intercept_frames,
-    portable_name,
-    portable_source,
-    tensor_traits,
 )
 from graphsplit._torch.inductor import (
     Artifact,
@@ -34,6 +33,17 @@ from graphsplit._torch.inductor import (
     inductor_has_custom_passes,
     inductor_writes,
     load_artifact,
+)
+from graphsplit._torch.traces import (
+    GuardSpec,
+    Trace,
+    TraceLoader,
+    collecting_unguarded,
+    earlier_entries,
+    export_trace,
+    portable_name,
+    portable_source,
+    tensor_traits,
 )
 from graphsplit.watching.diverting import Diversions
 from tests.support import line_of
@@ -308,6 +318,9 @@ def test_backend_and_options():
     compiled = torch.compile(torch.nn.ReLU(), backend=backend, options={"level": 1})
     assert backend_and_options(compiled.dynamo_ctx.callback) == (backend, {"level": 1})
     assert backend_and_options(backend) == (backend, None)
+    assert compile_mode(compiled.dynamo_ctx.callback) is None
+    tuned = torch.compile(torch.nn.ReLU(), backend=backend, mode="tuned")
+    assert compile_mode(tuned.dynamo_ctx.callback) == "tuned"
 
 
 def test_module_compiled_in_place():
@@ -573,6 +586,60 @@ def test_an_artifact_runs_again_and_keeps_its_guards():
     assert _torch.guard_count(mode) == before + 1
 
 
+def test_an_artifact_has_source_whichever_of_torchs_caches_hit():
+    module = functools.partial(torch.fx.symbolic_trace, lambda x: (x + 2,))
+    for key in ("key", "key", None, None):
+        _, artifact = compile_with_inductor(module(), [torch.empty(3)], key)
+        assert artifact.source.count("def call(") == 1
+        assert (artifact.data is None) is (key is None)
+
+
+def test_constants_are_pickled_outside_fake_mode(monkeypatch):
+    """On a GPU, pickling one in fake mode would crash the process."""
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    constant = graph.call_function(torch.tensor, ([*map(float, range(24))],))
+    graph.output((graph.call_function(torch.add, (x, constant)),))
+    reduce, modes = torch.storage.TypedStorage.__reduce__, []
+
+    def spy(storage):
+        modes.append(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE))
+        return reduce(storage)
+
+    monkeypatch.setattr(torch.storage.TypedStorage, "__reduce__", spy)
+    module = torch.fx.GraphModule({}, graph)
+    _, artifact = compile_with_inductor(module, [torch.empty(24)], uuid.uuid4().hex)
+    assert modes == [None, None]  # For torch's cache, and for the artifact.
+    assert load_artifact(artifact)(torch.zeros(24))[0].tolist() == [*range(24)]
+
+
+def test_only_the_tracing_thread_collects_unguarded_values():
+    from torch._dynamo import symbolic_convert
+    from torch._dynamo.variables import PythonModuleVariable
+
+    def read(module):
+        PythonModuleVariable(module)
+        skips_os.append(symbolic_convert.is_stdlib(os))
+
+    found, skips_os = [], []
+    with collecting_unguarded(found):
+        read(ast)
+        (thread := threading.Thread(target=read, args=[inspect])).start()
+        thread.join()
+    read(weakref)
+    assert (found, skips_os) == ([ast], [False, True, True])
+
+
+def test_export_trace_refuses_a_global_that_cannot_be_imported():
+    output = SimpleNamespace(global_scope={"added": object()}, installed_globals={"added"})
+    assert export_trace(body.__code__, body.__code__, output, [], set()) is None
+
+
+def test_earlier_entries():
+    assert earlier_entries({"cache_entry": 1}) == 1
+    assert earlier_entries({"cache_entry": 1, "cache_entries": [1, 2]}) == [1, 2]
+
+
 def test_settings_that_a_cache_must_follow():
     before = compiler_settings()
     with torch._inductor.config.patch(size_asserts=False):
@@ -600,8 +667,8 @@ def test_a_frame_adopts_the_trace_of_another(monkeypatch):
         frames.append(frame)
         if frames[0] is frame:
             return frame.compile()
-        frame.prepare(trace := frames[0].trace)
-        return frame.adopt(trace, frame.guards_for(trace), lambda x: (x - 1,))
+        frame.loader.add_globals(trace := frames[0].trace)
+        return frame.adopt(trace, frame.loader.guards_for(trace), lambda x: (x - 1,))
 
     def function(x):
         return x + len(x)
@@ -612,12 +679,13 @@ def test_a_frame_adopts_the_trace_of_another(monkeypatch):
         torch.compiler.reset()
         assert torch.compile(function, backend=backend)(torch.zeros(1)).item() == expected
     assert type(frames[0]) is Frame
+    assert type(frames[0].loader) is TraceLoader
     trace = frames[0].trace
     assert type(trace) is Trace
     assert portable_name("__compiled_fn_1_a") in trace.bytecode.co_names
 
     (guard,) = (guard for guard in trace.guards if guard.kind == "TENSOR_MATCH")
-    assert guard == Guard(guard.source, "TENSOR_MATCH", {})
+    assert guard == GuardSpec(guard.source, "TENSOR_MATCH", {})
     kind, fields = portable_source(guard.source)
     assert kind(*fields) == guard.source
     assert portable_source("no source") is None

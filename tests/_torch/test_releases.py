@@ -70,7 +70,7 @@ def test_the_readme_and_ci_name_the_tested_releases():
 @pytest.mark.usefixtures("newer_torch")
 def test_a_newer_torch_traces_each_time_and_says_so_once(capsys, monkeypatch):
     # Only the trace cache uses this.
-    monkeypatch.setattr(frames, "_noting_unguarded", None)
+    monkeypatch.setattr(frames, "collecting_unguarded", None)
     found = []
     for mode in ("compiled", "compiled", None):
         with restarted() as grown:
@@ -103,7 +103,7 @@ WAYS_IN = {
     ("way", "path"),
     [
         ("wrap", "torch._dynamo.utils:graph_break_reasons"),
-        ("wrap", "torch._inductor.graph:GraphLowering.save_output_code"),
+        ("wrap", "torch._inductor.compile_fx:compile_fx_inner"),
         ("breakable", "torch._C:_get_function_stack_at"),
         ("backend", "torch.nn.attention:_backend_from_string"),
         ("backend", "torch._inductor.compile_fx:compile_fx"),

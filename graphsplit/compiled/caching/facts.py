@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit._torch.frames import Frame, Guard, Trace, tensor_traits
+from graphsplit._torch.frames import Frame
+from graphsplit._torch.traces import GuardSpec, Trace, tensor_traits
 from graphsplit.base.nesting import map_leaves
 from graphsplit.base.nodes import argument_values, calls, value_of
 from graphsplit.base.source import OUR_FOLDER, TORCH_FOLDER
@@ -64,7 +65,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 def facts_of(frame: Frame, trace: Trace, namer: Namer) -> Iterator[tuple[Any, str]]:
     """Each with its source, and one by one, so that a comparison can stop at the first change."""
-    frame.prepare(trace)
+    frame.loader.add_globals(trace)
     first_seen: dict[int, int] = {}
     for index, guard in enumerate(trace.guards):
         if guard.kind in _GLOBAL:
@@ -74,7 +75,7 @@ def facts_of(frame: Frame, trace: Trace, namer: Namer) -> Iterator[tuple[Any, st
             continue
         if guard.kind != "TENSOR_MATCH" and guard.kind not in _PARTS:
             raise NotStorableError(f"Dynamo has a guard of the kind {guard.kind} on it")
-        value = frame.value(guard.source)
+        value = frame.loader.value(guard.source)
         if guard.kind == "TENSOR_MATCH":
             part = _tensor_form(value, guard.source, trace.layouts[guard.source])
         elif guard.kind == "ID_MATCH" and isinstance(value, torch.nn.Module):
@@ -86,7 +87,7 @@ def facts_of(frame: Frame, trace: Trace, namer: Namer) -> Iterator[tuple[Any, st
         first = None if is_shared else first_seen.setdefault(id(value), index)
         yield guard.source, f"{namer.name(part)} {first}"
     for source in sorted(trace.ordered, key=lambda source: source.name):
-        yield source, namer.name([*frame.value(source)])
+        yield source, namer.name([*frame.loader.value(source)])
 
 
 def check_coverage(frame: Frame, namer: Namer) -> None:
@@ -122,11 +123,11 @@ def _globals_of(module: Any) -> str:
     return str(sorted(name for name in names if f"{module.__name__}.{name}" not in sys.modules))
 
 
-def _has_attribute(frame: Frame, guard: Guard) -> bool:
+def _has_attribute(frame: Frame, guard: GuardSpec) -> bool:
     if "attr" in guard.settings:
-        return hasattr(frame.value(guard.source), guard.settings["attr"])
+        return hasattr(frame.loader.value(guard.source), guard.settings["attr"])
     try:
-        frame.value(guard.source)
+        frame.loader.value(guard.source)
     except AttributeError:
         return False
     return True

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from graphsplit import _torch
-from graphsplit._torch.frames import Frame, Trace
+from graphsplit._torch.frames import Frame
 from graphsplit._torch.inductor import Artifact, load_artifact
+from graphsplit._torch.traces import Trace
 from graphsplit.compiled.assumptions import Assumptions
 from graphsplit.compiled.caching import NotStorableError, keys, pickling
 from graphsplit.compiled.caching.facts import OpUse, check_coverage, facts_of
@@ -74,7 +75,7 @@ class FrameCache:
             keys.compiler_key(namer),
             keys.options_key(namer, options, passes),
             keys.splitting_key(namer, options, passes),
-            namer.name([frame.code, frame.settings(), keys.folded_constants()]),
+            namer.name([frame.code, frame.loader.settings(), keys.folded_constants()]),
             shadowed_builtins(frame.globals),
             # Only so that different models are in different folders.
             "" if isinstance(subject, types.CodeType) else namer.outline(subject),
@@ -102,7 +103,7 @@ class FrameCache:
                 raise _MissError(f"{source.name} differs")
         if self._needs_dump and not entry.has_dump:
             raise _MissError("it was stored without a dump")
-        if not (guards := self._frame.guards_for(entry.trace)):
+        if not (guards := self._frame.loader.guards_for(entry.trace)):
             raise _MissError("its guards fail")
         built: Built = pickle.loads(entry.built)
         for use, now, then in zip(
@@ -110,7 +111,7 @@ class FrameCache:
         ):
             if now != then:
                 raise _MissError(f"the op {use.op.name()} differs")
-        self._frame.recall(entry.trace)
+        self._frame.assume_traced(entry.trace)
         if (assumptions := Assumptions(self._frame)).aliases != built.aliases:
             raise _MissError("a global names another of the model's modules")
         code = {n: load_artifact(each) for n, each in built.artifacts.items()}
@@ -126,7 +127,7 @@ class FrameCache:
             raise NotStorableError("it has a graph break" if is_part else _OWN_GLOBALS)
         # As the next process will have it.
         trace: Trace = pickle.loads(pickling.dumps(frame.trace))
-        namer.name([frame.code, frame.settings()])
+        namer.name([frame.code, frame.loader.settings()])
         facts, op_facts = (
             [fact for _, fact in facts_of(frame, trace, namer)],
             _op_facts(built, namer),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit._torch.frames import portable_source
+from graphsplit._torch.traces import portable_source
 from graphsplit.base.nodes import method_caller
 from graphsplit.base.targets import Target, resolve
 from graphsplit.base.tensors import SYMBOLIC
