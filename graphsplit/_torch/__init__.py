@@ -1,8 +1,8 @@
-"""Every private name of torch's that graphsplit uses is in this package, to check each release by.
+"""Every private name of torch that graphsplit uses, in one place to check against each release.
 
-This file is an index, so that a use reads `_torch.name`. The few users of `frames` and `inductor`
-import from those. Dynamo and Inductor are imported on first use: they take seconds to load.
-Whatever is used by either route raises a GraphsplitError if torch lacks a name: see `releases`.
+This file is an index, so that a use reads `_torch.name`. The few users of `frames`, `traces` and
+`inductor` import from those modules. Dynamo and Inductor take seconds to load, so they are imported
+on first use. By either route, a name that torch lacks raises a GraphsplitError: see `releases`.
 """
 
 # ruff: noqa: F401
@@ -17,7 +17,14 @@ with releases.reporting_missing_names():
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from graphsplit._torch import frames, inductor, traces
-    from graphsplit._torch.attention import attention_without_cudnn, left_padded_attention
+    from graphsplit._torch.backends import (
+        attention_choices,
+        attention_without_cudnn,
+        enabled_attention_backends,
+        left_padded_attention,
+        precision_choices,
+        settle_attention_order,
+    )
     from graphsplit._torch.cuda import (
         allocating_in_pool,
         current_stream_id,
@@ -26,70 +33,16 @@ with releases.reporting_missing_names():
         keep_gpu_busy,
         stop_allocating_in_pool,
     )
-    from graphsplit._torch.dynamo import (
-        backend_fake_mode,
-        break_graph,
-        code_being_compiled,
-        compiled_version_count,
-        enclosing_call,
-        forget_compiled,
-        frame_compiler,
-        function_compiled_by,
-        is_assumed_constant,
-        is_compiled_call,
-        is_rewritten,
-        leave_frame_uncompiled,
-        mark_dynamic,
-        misses_new_classes,
-        never_compile,
-        no_recompile_limit,
-        sets_seeds,
-        uncompiled,
-    )
-    from graphsplit._torch.fakes import (
-        below_autograd,
-        copy_with_fake_tensors,
-        fake_execution,
-        fake_has_dynamic_size,
-        fake_view,
-        is_plain_fake,
-        new_fake,
-    )
-    from graphsplit._torch.graphs import (
-        ends_in_graph_break,
-        is_module_state,
-        is_subclass_input,
-        is_wrapped_float,
-        origin_of,
-        state_change,
-        triton_constants,
-        triton_writes,
-    )
-    from graphsplit._torch.inlining import TracedCall, Tracer, dynamo_would_inline, intercept_calls
-    from graphsplit._torch.mode_stacks import (
-        UnguardedDispatchMode,
-        active_modes,
-        default_device_of,
-        thread_state,
-        without_function_modes,
-        without_modes,
-    )
-    from graphsplit._torch.modules import (
-        MODULE_BOOKKEEPING,
-        dict_version,
-        global_hook_tables,
-        has_forward_hooks,
-        hook_tables,
-        is_hook_table,
-        module_tables,
-    )
-    from graphsplit._torch.ops import (
+    from graphsplit._torch.dispatch import (
         CHECK_LINALG_ERRORS,
         READ_SCALAR,
+        UnguardedDispatchMode,
+        active_modes,
         call_composite,
         call_past_function_modes,
         custom_op_run_by,
         decomposition,
+        default_device_of,
         fake_function,
         is_composite,
         is_opaque,
@@ -99,29 +52,69 @@ with releases.reporting_missing_names():
         python_kernel,
         registered_op_names,
         schema_of,
+        thread_state,
+        without_function_modes,
+        without_modes,
     )
-    from graphsplit._torch.settings import (
-        attention_choices,
-        enabled_attention_backends,
-        precision_choices,
-        settle_attention_order,
+    from graphsplit._torch.dynamo import (
+        backend_fake_mode,
+        break_graph,
+        code_being_compiled,
+        compiled_version_count,
+        enclosing_call,
+        ends_in_graph_break,
+        forget_compiled,
+        frame_compiler,
+        function_compiled_by,
+        is_assumed_constant,
+        is_compiled_call,
+        is_module_state,
+        is_rewritten,
+        is_subclass_input,
+        is_wrapped_float,
+        leave_frame_uncompiled,
+        mark_dynamic,
+        misses_new_classes,
+        never_compile,
+        no_recompile_limit,
+        origin_of,
+        sets_seeds,
+        state_change,
+        triton_constants,
+        triton_writes,
+        uncompiled,
     )
-    from graphsplit._torch.sizes import (
+    from graphsplit._torch.fakes import (
+        below_autograd,
+        copy_with_fake_tensors,
+        fake_execution,
+        fake_has_dynamic_size,
+        fake_view,
         guard_count,
+        is_plain_fake,
+        new_fake,
         new_size,
         refusing_guards,
         size_guards,
         symbolic_mode,
         with_known_sizes,
     )
+    from graphsplit._torch.inlining import TracedCall, Tracer, dynamo_would_inline, intercept_calls
     from graphsplit._torch.tensors import (
+        MODULE_BOOKKEEPING,
         alias_of,
         base_of,
         copy_together,
+        dict_version,
+        global_hook_tables,
+        has_forward_hooks,
         hollow_like,
+        hook_tables,
+        is_hook_table,
         is_marked_static,
         is_tensor_mark,
         layout_check,
+        module_tables,
         storage_id,
         storage_use_count,
         turn_into,

@@ -9,7 +9,11 @@ import torch
 
 @contextmanager
 def allocating_in_pool(device: int, pool: Any, *, release: bool = True) -> Iterator[None]:
-    """Route this thread's CUDA allocations to a graph pool. Unreleased, it lasts for good."""
+    """Route this thread's CUDA allocations to a graph pool. Without `release` it is never freed.
+
+    `torch.cuda.use_mem_pool` needs a `MemPool`, whose destructor frees memory at once and can abort
+    the process during a capture. A graph pool may be dropped at any time.
+    """
     torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
     try:
         yield
@@ -28,7 +32,7 @@ def free_blas_workspaces() -> None:
 
 
 def is_stream_capturing() -> bool:
-    """The true answer, which `hazards` does not divert."""
+    """Whether the stream is really capturing. The public function is patched in warm-up runs."""
     return torch._C._cuda_isCurrentStreamCapturing()
 
 

@@ -170,9 +170,8 @@ def intercept_frames(backend: Any, handle: Callable[[Frame], Any]) -> None:
     @functools.wraps(compile_frame)
     def _compile(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
-        if backend_and_options(arguments["compiler_fn"])[0] is not backend or not arguments.get(
-            "frame"
-        ):
+        is_ours = backend_and_options(arguments["compiler_fn"])[0] is backend
+        if not (is_ours and arguments.get("frame")):
             return compile_frame(*args, **kwargs)
         return handle(Frame(compile_frame, arguments))
 

@@ -1,4 +1,4 @@
-"""Stand between Dynamo and a function that it would inline."""
+"""Intercept Dynamo's tracing of a function, to emit one node in place of inlining it."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -32,6 +32,7 @@ class TracedCall:
         self._variables = (args, kwargs)
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """Return the args and kwargs. Raise ValueError if a graph node could not take them."""
         args, kwargs = self._variables
         # Dynamo applies a mode by tracing it, so the graph's call would run without it.
         for mode in self._translator.symbolic_torch_function_state.mode_stack:
@@ -40,7 +41,7 @@ class TracedCall:
         return [self._lower(v) for v in args], {k: self._lower(v) for k, v in kwargs.items()}
 
     def callers(self) -> list[Any]:
-        """Returns the objects whose `forward` this call is inside."""
+        """Return the objects whose `forward` this call is inside."""
         found, translator = [], self._translator.output.current_tx
         while translator is not None:
             owner = translator.symbolic_locals.get("self")
@@ -83,7 +84,7 @@ class TracedCall:
         raise ValueError(f"it takes a {variable.python_type_name()} argument")
 
     def emit(self, target: Any, args: Sequence[Any], result: Any, **meta: Any) -> Any:
-        """Add a node whose fake value is `result`, and give Dynamo its variable."""
+        """Add a node whose fake value is `result`, and return Dynamo's variable for it."""
         from torch._dynamo.variables import ConstantVariable, TensorVariable
         from torch._dynamo.variables.builder import handle_traced_output
 
@@ -103,10 +104,10 @@ Tracer = Callable[[TracedCall], Any]
 
 
 def intercept_calls(choose: Callable[[Any, Any, Any], Tracer | None]) -> None:
-    """Ask `choose(function, backend, options)` about each function that Dynamo meets from now on.
+    """From now on, call `choose(function, backend, options)` for each function that Dynamo meets.
 
-    Its answer, if any, traces the calls of that function. A backend has no other way to act
-    before tracing, and this one sees a function under every name that it is imported as.
+    If it returns a tracer, that traces the function's calls. A backend has no other way to act
+    before tracing, and this way sees a function under every name that it is imported as.
     """
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.variables.builder import VariableBuilder

@@ -23,7 +23,10 @@ _CONFIG_MODULE = "_config_module.py"
 
 
 def is_newer_than_tested() -> bool:
-    """A patch release counts as tested: it fixes bugs, and leaves Dynamo's design alone."""
+    """Whether torch's minor version is newer than every tested one.
+
+    A patch release counts as tested: it fixes bugs, and leaves Dynamo's design alone.
+    """
 
     def minor(version: str) -> list[int]:
         return [int(number) for number in version.split(".")[:2]]
@@ -41,7 +44,7 @@ def advice_on_releases() -> str:
 
 @contextmanager
 def reporting_missing_names() -> Iterator[None]:
-    """In this block, a name that this package does not find in torch is a GraphsplitError."""
+    """Raise a GraphsplitError if code of this package, run in the block, misses a name in torch."""
     try:
         yield
     except Exception as error:
@@ -73,20 +76,20 @@ def _reporting(function: Callable[..., Any]) -> Callable[..., Any]:
             yield value
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:  # Replays come this way, so it does without a context manager.
+        try:  # Replays pay for this wrapper, so it avoids a context manager.
             return function(*args, **kwargs)
         except Exception as error:
             _raise_if_name_is_missing(error)
             raise
 
     is_block = inspect.isgeneratorfunction(inspect.unwrap(function))
-    # Dynamo counts recompilations for each code.
+    # Dynamo counts recompilations per code object, so each wrapper needs its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return functools.wraps(function)(contextmanager(block) if is_block else call)
 
 
 def _raise_if_name_is_missing(error: BaseException) -> None:
-    """Dynamo wraps what a backend or a hook raises, so this looks at the earlier errors too."""
+    """Check the error and its context, since Dynamo wraps what a backend or a hook raises."""
     earlier: BaseException | None = None if isinstance(error, GraphsplitError) else error
     while earlier is not None:
         if isinstance(earlier, AttributeError | ImportError) and _was_looked_up_here(earlier):
@@ -98,14 +101,14 @@ def _raise_if_name_is_missing(error: BaseException) -> None:
 
 
 def _was_looked_up_here(error: AttributeError | ImportError) -> bool:
-    """The user's models and op bodies run below this package, and their errors stay their own."""
+    """Whether this package did the failed lookup, and not a model or an op body that it called."""
     is_of_module = isinstance(getattr(error, "obj", None), torch.nn.Module)
     if is_of_module and hasattr(torch.nn.Module(), error.name or ""):
         return False  # The user's module has skipped `super().__init__()`.
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    askers = [
+    paths = [
         code.co_filename
         for code in codes
         if code.co_name != "__getattr__" and not code.co_filename.endswith(_CONFIG_MODULE)
     ]
-    return bool(askers) and askers[-1].startswith(_FOLDER)
+    return bool(paths) and paths[-1].startswith(_FOLDER)

@@ -1,4 +1,4 @@
-"""Tensors and their memory."""
+"""The private fields of tensors and storages, and the tables in which modules hold them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,9 +11,14 @@ from graphsplit._torch.fakes import fake_view, is_plain_fake
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
+
+dict_version = torch._C._dynamo.guards.dict_version
+"""Returns a number that changes with any item of a dict. Dynamo checks modules by it too."""
+
 
 def copy_together(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one launch, where they are dense and of one dtype."""
+    """Copy each source to its target, in one launch if all are dense and of one dtype."""
     if targets:
         torch._foreach_copy_(targets, sources)
 
@@ -23,14 +28,14 @@ def is_marked_static(tensor: Tensor) -> bool:
 
 
 def is_tensor_mark(tensor: Tensor, name: str) -> bool:
-    """Whether an attribute of this name is a compiler's note, which no model reads."""
+    """Whether this attribute is a compiler's mark, which no model reads."""
     if type(tensor) is FakeTensor and (name.startswith("_") or name in FakeTensor.__annotations__):
         return True
     return name.startswith(("_dynamo_", "_has_dynamo_", "_specialize_on", "graphsplit_"))
 
 
 def with_bits_of(tensor: Tensor, like: Tensor) -> Tensor:
-    """Give `tensor` the lazy conjugation and negation of `like`. No memory changes."""
+    """Give `tensor` the conjugate and negative bits of `like`. Its memory is unchanged."""
     if like.is_conj():
         torch._C._set_conj(tensor, True)
     if like.is_neg():
@@ -43,7 +48,10 @@ storage_use_count = torch._C._storage_Use_Count
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tells if its arguments are laid out as `tensors`. A change of inference mode fails it too."""
+    """Return a function that tells whether its arguments have the layouts of `tensors`.
+
+    It also returns False after a change of inference mode.
+    """
     guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
     check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     count = len(tensors)
@@ -51,12 +59,12 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Equal for a tensor and its views, fake ones included."""
+    """Return a number that is equal for a tensor and its views, fake ones included."""
     return tensor.untyped_storage()._cdata
 
 
 def hollow_like(tensor: Tensor, kind: type[_Subclass]) -> _Subclass:
-    """With the same layout and no memory. Any op on it goes to `kind.__torch_dispatch__`."""
+    """Return a tensor with the same layout and no memory, whose ops go to the subclass `kind`."""
     hollow = Tensor._make_wrapper_subclass(
         kind,
         tensor.shape,
@@ -70,14 +78,14 @@ def hollow_like(tensor: Tensor, kind: type[_Subclass]) -> _Subclass:
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """`detach`, which a fake mode is slow at."""
+    """Return `tensor.detach()`, by a quicker route for a fake tensor."""
     if not is_plain_fake(tensor) or tensor.requires_grad:
         return tensor.detach()
     return fake_view(tensor, tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def turn_into(hollow: Tensor, tensor: Tensor) -> None:
-    """Make that very object an alias of `tensor`. `swap_tensors` refuses weakly held ones."""
+    """Make the object `hollow` an alias of `tensor`. `swap_tensors` refuses weakly held tensors."""
     alias = alias_of(tensor)
     hollow.__class__, alias.__class__ = alias.__class__, hollow.__class__
     hollow.__dict__.update(alias.__dict__)
@@ -93,7 +101,31 @@ def write_count(tensor: Tensor) -> int:
 
 
 def unowned_storage(storage: torch.UntypedStorage) -> Any:
-    """The same bytes, without keeping them allocated."""
+    """Return a storage on the same bytes that does not keep them allocated."""
     return torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), storage.device, storage.nbytes()
     )
+
+
+def module_tables(module: torch.nn.Module) -> list[Any]:
+    """Return the dicts of the module's parameters, buffers, children and forward hooks."""
+    names = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+    return [table for name in names if isinstance(table := vars(module).get(name), dict)]
+
+
+def is_hook_table(module: torch.nn.Module, table: Any) -> bool:
+    return table is module._forward_hooks or table is module._forward_pre_hooks
+
+
+def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether the module has a forward hook, or there is a global one."""
+    return any((*hook_tables(module), *global_hook_tables()))
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    shared = torch.nn.modules.module
+    return [shared._global_forward_hooks, shared._global_forward_pre_hooks]
