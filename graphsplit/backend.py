@@ -19,15 +19,15 @@ from graphsplit.base.nodes import copy_graph
 from graphsplit.base.source import name_and_line, source_of_error
 from graphsplit.compiled import opaque, token_marks
 from graphsplit.compiled.assumptions import Assumptions, Bodies, bodies_in, bodies_of
-from graphsplit.compiled.caching import NotStorableError, keys
-from graphsplit.compiled.caching.facts import op_uses
-from graphsplit.compiled.caching.frames import Built, FrameCache
-from graphsplit.compiled.caching.pieces import PieceCache
 from graphsplit.compiled.codegen import Code, compile_pieces
 from graphsplit.compiled.dump import FrameDump
+from graphsplit.compiled.hashing import NotStorableError
+from graphsplit.compiled.piece_cache import PieceCache, store_for
 from graphsplit.compiled.planning import Plan, plan_for, plan_graph
 from graphsplit.compiled.programs.program import Program
 from graphsplit.compiled.runnable import runnable
+from graphsplit.compiled.trace_cache.frames import BackendResult, TraceCache
+from graphsplit.compiled.trace_cache.portable_guards import custom_op_calls
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, Reason, summary_of, warn
@@ -45,9 +45,9 @@ class _Attempt:
 
     frame: Frame | None
     dump: FrameDump
-    built: Built | str = "Dynamo made no graph of it"
+    built: BackendResult | str = "Dynamo made no graph of it"
     """Or why it cannot be stored."""
-    cache: FrameCache | str = "the cache is off"
+    cache: TraceCache | str = "the cache is off"
     """Or why there is none."""
     bodies: Bodies = field(default_factory=Bodies)
     program: Program | None = None
@@ -94,7 +94,7 @@ def compile_graph(
 
 def _build(
     graph: fx.GraphModule, plan: Plan, options: Options, passes: Passes, dump: FrameDump
-) -> Built | str:
+) -> BackendResult | str:
     if (program := plan.program) is None or program.graph is None:
         return "its graph cannot be split"
     codes: dict[int, Code] = {}
@@ -106,11 +106,11 @@ def _build(
     if program.needs_grad or reasons:
         return reasons[0] if reasons else "it needs gradients"
     try:
-        uses = op_uses(copy_graph(graph), rewritten)
+        uses = custom_op_calls(copy_graph(graph), rewritten)
     except NotStorableError as error:
         return str(error)
     artifacts = {number: code.artifact for number, code in codes.items()}
-    return Built(program, graph if program.notes.apart else None, artifacts, uses)
+    return BackendResult(program, graph if program.notes.apart else None, artifacts, uses)
 
 
 def _compile_frame(frame: Frame) -> Any:
@@ -135,7 +135,7 @@ def _compile_frame(frame: Frame) -> Any:
         if frame.bytecode is not None or reasons:
             why = f", because {reasons[0].partition(chr(10))[0]}" if reasons else ""
             announce(f"compiled {name_and_line(frame.subject)[0]}{why}")
-    missed = attempt.cache.missed if isinstance(attempt.cache, FrameCache) else None
+    missed = attempt.cache.missed if isinstance(attempt.cache, TraceCache) else None
     attempt.dump.finished(time.perf_counter() - start, is_warm, missed, not_stored)
     if attempt.assumptions is None:
         return result
@@ -160,14 +160,14 @@ def _load_or_compile(
     frame: Frame, options: Options, attempt: _Attempt
 ) -> tuple[Any, bool, str | None]:
     """Returns Dynamo's result, whether it is from the cache, and why it is not in the cache."""
-    if store := keys.store_for(options):
+    if store := store_for(options):
         passes = selected_passes(options.passes)
-        attempt.cache = _or_why_not(FrameCache, frame, store, options, passes)
+        attempt.cache = _or_why_not(TraceCache, frame, store, options, passes)
     cache = attempt.cache
-    if isinstance(cache, FrameCache) and frame.can_adopt and (found := cache.load()):
+    if isinstance(cache, TraceCache) and frame.can_adopt and (found := cache.load()):
         built, trace, guards, attempt.assumptions = found
         registry.note_compiled(frame.code)
-        attempt.bodies = Bodies(bodies_of(use.op for use in built.op_uses))
+        attempt.bodies = Bodies(bodies_of(use.op for use in built.custom_op_calls))
         attempt.program = built.program
         totals.cache_hits += sum(piece.compiled is not None for piece in built.program.pieces)
         attempt.dump.restore(built.dump_lines or [], built.program)

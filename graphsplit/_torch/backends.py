@@ -25,7 +25,7 @@ def enabled_attention_backends() -> list[str]:
 
 @functools.cache
 def _attention_backends(*state: int) -> list[str]:
-    """Return the enabled backends by priority. `state` is the cache key, and far quicker to read."""
+    """Return the enabled backends by priority. `state`, which is quick to read, is the key."""
     backends = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
     return [backend.name for backend in backends]
 

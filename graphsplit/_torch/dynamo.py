@@ -89,7 +89,7 @@ def misses_new_classes() -> bool:
 
 
 def backend_fake_mode() -> FakeTensorMode:
-    """Return the mode that shares Dynamo's symbols, so that Inductor's assumptions become guards."""
+    """Return the mode with Dynamo's symbols, so that Inductor's assumptions become guards."""
     mode: Any = TracingContext.get().fake_mode
     assert mode is not None
     return mode

@@ -57,7 +57,7 @@ class Trace:
 
 
 def portable_name(name: str) -> str:
-    """Return a fixed name for a global that Dynamo numbers, since another process reuses numbers."""
+    """Return a fixed name for a numbered global, since another process would reuse the number."""
     if name.startswith("__builtins_dict__"):
         return _BUILTINS
     return _COMPILED if name.startswith("__compiled_fn_") else name
@@ -235,7 +235,7 @@ class TraceLoader:
         ]
 
     def add_globals(self, trace: Trace) -> None:
-        """Add the globals that the trace's sources start from. Only torch's modules are imported."""
+        """Add the globals that the trace's sources start from, importing only torch's modules."""
         from torch._dynamo.symbolic_convert import _import_module
 
         scope = self._globals

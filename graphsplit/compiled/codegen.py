@@ -11,8 +11,8 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit._torch.inductor import Artifact, compile_with_inductor
 from graphsplit.base.counters import totals
-from graphsplit.compiled.caching import NotStorableError
-from graphsplit.compiled.caching.pieces import PieceCache
+from graphsplit.compiled.hashing import NotStorableError
+from graphsplit.compiled.piece_cache import PieceCache
 from graphsplit.compiled.programs.program import Program
 from graphsplit.compiled.programs.steps import Piece
 
@@ -58,7 +58,7 @@ def _code_for(piece: Piece, cache: PieceCache) -> Code:
     try:
         if torch.is_grad_enabled():
             raise NotStorableError("it needs gradients")
-        name = cache.name_of(piece)
+        name = cache.hash_of(piece)
     except NotStorableError as error:
         not_stored = str(error)
     if name and (found := cache.load(name, inputs)):

@@ -51,7 +51,7 @@ _FIELDS: dict[Any, tuple[str, ...]] = {
 _TRANSPARENT = {object, tuple, list, dict, OrderedDict, types.SimpleNamespace, *_FIELDS}
 _TRANSPARENT |= {types.FunctionType, weakref.ref, *_VIEWS, *_PROXIES}
 _NATIVE_MODULES = ("torch._C", "pybind11")
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def per_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
@@ -163,7 +163,7 @@ def parts_of_function(function: types.FunctionType) -> Attributes:
 @per_class
 def native_base(kind: type) -> type:
     """The nearest base class that is not written in Python."""
-    flags = _HEAP_TYPE | _IMMUTABLE_TYPE
+    flags = _HEAP_TYPE | IMMUTABLE_TYPE
     return next(
         base
         for base in kind.__mro__

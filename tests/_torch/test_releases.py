@@ -14,7 +14,7 @@ import graphsplit
 from graphsplit import _torch
 from graphsplit._torch import frames, releases
 from graphsplit.errors import log_once
-from tests.compiled.caching.support import restarted
+from tests.compiled.support import restarted
 from tests.support import Machine, callback, wave
 
 ROOT = Path(__file__).parents[2]

@@ -18,7 +18,7 @@ from graphsplit.reporting import sections, timing
 from graphsplit.viewer import cli
 from graphsplit.viewer.notices import notices
 from graphsplit.viewer.reading import read_run
-from tests.compiled.caching.support import restarted
+from tests.compiled.support import restarted
 from tests.support import Machine, Unguarded, accumulate, like_input, line_of, ramp, warned, wave
 
 

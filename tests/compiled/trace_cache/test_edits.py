@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import graphsplit
-from tests.compiled.caching import support
-from tests.compiled.caching.support import module_in, restarted
+from tests.compiled import support
+from tests.compiled.support import module_in, restarted
 from tests.support import Machine
 
 SOURCE = """
@@ -16,7 +16,7 @@ import dataclasses, enum, functools, math, os, sys
 import torch
 import torch.nn.functional as F
 from tests.support import wave
-from tests.compiled.caching import support as SETTINGS
+from tests.compiled import support as SETTINGS
 
 SCALE = 2.0
 TABLE = {"shift": 1, "other": 5}
@@ -211,7 +211,7 @@ def test_every_edit_misses(tmp_path, monkeypatch):
     original = load(SOURCE).build()
     before, traces = original(x), {}
     assert [traces_for(machine, original) for _ in range(2)] == [1, 0]
-    monkeypatch.setattr("graphsplit.compiled.caching.store.Store.write", lambda *_: None)
+    monkeypatch.setattr("graphsplit.compiled.piece_cache.DiskStore.write", lambda *_: None)
     for name, (old, new) in EDITS.items():
         assert SOURCE.count(old) == 1, name
         model = load(SOURCE.replace(old, new)).build()

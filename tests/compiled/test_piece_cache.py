@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import graphsplit
-from graphsplit.compiled.caching import store
-from graphsplit.compiled.caching.store import Store
-from tests.compiled.caching.support import restarted
+from graphsplit.compiled import piece_cache
+from graphsplit.compiled.piece_cache import DiskStore
+from tests.compiled.support import restarted
 from tests.support import Machine, wave
 
 PROGRAM = """
@@ -54,7 +54,7 @@ def test_two_processes_at_once_and_then_a_third(device, tmp_path):
         variables |= {"GRAPHSPLIT_CACHE_DIR": str(tmp_path / "cache")}
         return subprocess.Popen(
             [sys.executable, "-c", PROGRAM, device, kind],
-            cwd=Path(__file__).parents[3],
+            cwd=Path(__file__).parents[2],
             env=os.environ | variables,
             stdout=subprocess.PIPE,
         )
@@ -91,12 +91,12 @@ def test_damaged_entries_are_rebuilt(device, tmp_path):
     _, first, second = entries(tmp_path)
     first.write_bytes(second.read_bytes())
     for path in tmp_path.rglob("frame-*/*"):
-        Store(str(tmp_path)).write(path.parent.name, path.stem, b"whole, but no pickle")
+        DiskStore(str(tmp_path)).write(path.parent.name, path.stem, b"whole, but no pickle")
     assert [work(machine, cache_dir=tmp_path) for _ in range(2)] == [(1, 1), (0, 0)]
 
 
 def test_a_reader_never_sees_half_an_entry(tmp_path):
-    shared, versions = Store(str(tmp_path)), [bytes([n]) * 200_000 for n in range(4)]
+    shared, versions = DiskStore(str(tmp_path)), [bytes([n]) * 200_000 for n in range(4)]
     shared.write("key", "variant", versions[0])
 
     def write(data):
@@ -113,8 +113,8 @@ def test_a_reader_never_sees_half_an_entry(tmp_path):
 
 
 def test_the_least_recently_used_entries_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "MAX_BYTES", 3500)
-    limited = Store(str(tmp_path))
+    monkeypatch.setattr(piece_cache, "MAX_BYTES", 3500)
+    limited = DiskStore(str(tmp_path))
     for age, key in enumerate("abc"):
         limited.write(key, "variant", bytes(1000))
         os.utime(entries(tmp_path)[-1], (age, age))
@@ -124,7 +124,7 @@ def test_the_least_recently_used_entries_go(tmp_path, monkeypatch):
     assert [path.parent.name for path in entries(tmp_path)] == ["a", "c", "d"]
     assert theirs.exists()
 
-    monkeypatch.setattr(store, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(piece_cache, "MAX_VARIANTS", 2)
     for variant in "xyz":
         limited.write("e", variant, b"")
     assert len([*limited.variants("e")]) == 2

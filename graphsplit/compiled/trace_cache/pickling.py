@@ -17,13 +17,12 @@ from graphsplit._torch.traces import portable_source
 from graphsplit.base.nodes import method_caller
 from graphsplit.base.targets import Target, resolve
 from graphsplit.base.tensors import SYMBOLIC
-from graphsplit.compiled.caching import NotStorableError
-from graphsplit.compiled.caching.naming import is_library_code
+from graphsplit.compiled.hashing import NotStorableError, is_library_code, refuse_triton_launch
 from graphsplit.compiled.programs.program import Program
 from graphsplit.errors import summary_of
 
-# What pickles of sizes and of this package's objects are made with.
-_REBUILDERS = ("graphsplit", "sympy", "copyreg")
+# Symbolic sizes and this package's objects are unpickled by functions of these modules.
+_TRUSTED_MODULES = ("graphsplit", "sympy", "copyreg")
 
 
 def dumps(value: Any) -> bytes:
@@ -36,9 +35,12 @@ def dumps(value: Any) -> bytes:
 
 
 def without_code(program: Program) -> Program:
-    """Each piece has its code's number for a fingerprint, and twins have one module."""
+    """Return the program without compiled code, and with code numbers in place of fingerprints.
+
+    Pieces that share code also share one module.
+    """
     numbers, modules = program.code_numbers, {p.fingerprint: p.module for p in program.pieces}
-    bare = {
+    stripped = {
         piece: dataclasses.replace(
             piece,
             module=modules[piece.fingerprint],
@@ -47,7 +49,7 @@ def without_code(program: Program) -> Program:
         )
         for piece in program.pieces
     }
-    return dataclasses.replace(program, steps=[bare.get(s, s) for s in program.steps])  # type: ignore[call-overload]
+    return dataclasses.replace(program, steps=[stripped.get(s, s) for s in program.steps])  # type: ignore[call-overload]
 
 
 class _Pickler(pickle.Pickler):
@@ -57,11 +59,10 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, _torch.OpOverload | _torch.OpOverloadPacket):
             return _op, (str(value),)
         if isinstance(value, _torch.HigherOrderOperator):
-            if "triton" in value.__name__:
-                raise NotStorableError("it launches a Triton kernel outside any custom op")
+            refuse_triton_launch(value)
             return _op, (f"higher_order.{value.__name__}",)
         if isinstance(value, Target) and value.function is not None:
-            return resolve, (value.function,)  # Its key is an address.
+            return resolve, (value.function,)  # A target's key is an address, so make it again.
         if isinstance(value, fx.GraphModule):
             return _LazyModule, (dumps(_nodes_of(value)),)
         if isinstance(value, types.CodeType):
@@ -78,7 +79,7 @@ def _function(function: Any) -> Any:
         return method_caller, (name,)
     if function.__name__ == "plain_function":
         raise NotStorableError("a split point is a plain Python function")
-    if is_library_code(function) or str(function.__module__).startswith(_REBUILDERS):
+    if is_library_code(function) or str(function.__module__).startswith(_TRUSTED_MODULES):
         return NotImplemented
     raise NotStorableError(f"its graph calls {function.__qualname__}")
 
@@ -92,12 +93,12 @@ def _code(marshalled: bytes, constants: tuple[Any, ...]) -> types.CodeType:
 
 
 @dataclasses.dataclass(frozen=True)
-class _NodeAt:
+class _NodeIndex:
     position: int
 
 
 def _nodes_of(module: fx.GraphModule) -> list[tuple[Any, ...]]:
-    places = {node: _NodeAt(position) for position, node in enumerate(module.graph.nodes)}
+    indices = {node: _NodeIndex(position) for position, node in enumerate(module.graph.nodes)}
     nodes = []
     for node in module.graph.nodes:
         target, extra = node.target, None
@@ -105,13 +106,16 @@ def _nodes_of(module: fx.GraphModule) -> list[tuple[Any, ...]]:
             extra = functools.reduce(getattr, str(target).split("."), module)
         elif "function" in node.meta:
             target, extra = node.meta["function"], node.meta["modes"]
-        arguments = fx.map_arg((node.args, node.kwargs), places.__getitem__)  # type: ignore[arg-type]
+        arguments = fx.map_arg((node.args, node.kwargs), indices.__getitem__)  # type: ignore[arg-type]
         nodes.append((node.op, node.name, target, arguments, extra))
     return nodes
 
 
 class _LazyModule:
-    """Stands in for a graph module. Where there is compiled code, few ever run."""
+    """A graph module that is unpickled on its first call. Few run where there is compiled code.
+
+    torch's `GraphPickler` cannot pickle a node that runs under autocast or another of our `Modes`.
+    """
 
     def __init__(self, nodes: bytes) -> None:
         self._nodes = nodes
@@ -132,7 +136,7 @@ class _LazyModule:
             elif extra is not None:
                 target = extra.around(target)
             args, kwargs = fx.node.map_aggregate(
-                arguments, lambda x: made[x.position] if isinstance(x, _NodeAt) else x
+                arguments, lambda x: made[x.position] if isinstance(x, _NodeIndex) else x
             )
             made.append(graph.create_node(op, target, args, kwargs, name))
         return fx.GraphModule(root, graph)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 import graphsplit
 from benchmarks.decoder import Decoder
-from graphsplit.compiled.caching import keys
+from graphsplit.compiled import hashing
 from graphsplit.fusing import discovery
-from tests.compiled.caching.support import restarted
+from tests.compiled.support import restarted
 from tests.support import Machine, accumulate, like_input, pair, ramp, warned, wave
 
 
@@ -52,11 +52,11 @@ def test_each_part_of_the_key(inductor, monkeypatch):
     assert [work(inductor), work(inductor)] == [(1, 2), (0, 0)]
     for options in ({"passes": []}, {"max_recordings": 9}):
         assert work(inductor, **options) == (1, 2)
-    versions = keys.versions()
+    versions = hashing.versions()
     changes = [("versions", lambda n=name: versions | {n: "0.1"}) for name in ("torch", "triton")]
     for name, changed in [*changes, ("hardware", lambda: ["another card"])]:
         with monkeypatch.context() as patch:
-            patch.setattr(keys, name, changed)
+            patch.setattr(hashing, name, changed)
             assert work(inductor) == (1, 2)
     with torch._inductor.config.patch(size_asserts=False):
         assert work(inductor) == (1, 2)
