@@ -13,7 +13,7 @@ from torch import Tensor
 import graphsplit
 from benchmarks.cases import Target
 from benchmarks.decoder import Decoder
-from graphsplit.guards.outside import OutsideState
+from graphsplit.guards.outside_state import OutsideState
 from graphsplit.runtime.devices.simulated import SimulatedCapture
 
 SETUPS = [(mode, graphs) for mode in ("breakable", "compiled") for graphs in ("piecewise", "full")]

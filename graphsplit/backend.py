@@ -18,7 +18,7 @@ from graphsplit.base.counters import announce, is_listened_to, progress, totals
 from graphsplit.base.nodes import copy_graph
 from graphsplit.base.source import name_and_line, source_of_error
 from graphsplit.compiled import opaque, token_marks
-from graphsplit.compiled.assumptions import Assumptions, Bodies, bodies_in, bodies_of
+from graphsplit.compiled.assumptions import Assumptions, OpBodies, bodies_in, bodies_of
 from graphsplit.compiled.codegen import Code, compile_pieces
 from graphsplit.compiled.dump import FrameDump
 from graphsplit.compiled.hashing import NotStorableError
@@ -49,7 +49,7 @@ class _Attempt:
     """Or why it cannot be stored."""
     cache: TraceCache | str = "the cache is off"
     """Or why there is none."""
-    bodies: Bodies = field(default_factory=Bodies)
+    bodies: OpBodies = field(default_factory=OpBodies)
     program: Program | None = None
     assumptions: Assumptions | None = None
 
@@ -139,10 +139,10 @@ def _compile_frame(frame: Frame) -> Any:
     attempt.dump.finished(time.perf_counter() - start, is_warm, missed, not_stored)
     if attempt.assumptions is None:
         return result
-    if reason := attempt.assumptions.objection(attempt.bodies):
+    if reason := attempt.assumptions.fallback_reason(attempt.bodies):
         registry.declined.update(attempt.program.matched if attempt.program else ())
         return _left_uncompiled(frame, reason, attempt.dump)
-    attempt.assumptions.guard(result)
+    attempt.assumptions.add_guards(result)
     return result
 
 
@@ -167,7 +167,7 @@ def _load_or_compile(
     if isinstance(cache, TraceCache) and frame.can_adopt and (found := cache.load()):
         built, trace, guards, attempt.assumptions = found
         registry.note_compiled(frame.code)
-        attempt.bodies = Bodies(bodies_of(use.op for use in built.custom_op_calls))
+        attempt.bodies = OpBodies(bodies_of(use.op for use in built.custom_op_calls))
         attempt.program = built.program
         totals.cache_hits += sum(piece.compiled is not None for piece in built.program.pieces)
         attempt.dump.restore(built.dump_lines or [], built.program)

@@ -14,7 +14,7 @@ _Subclass = TypeVar("_Subclass", bound=Tensor)
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 dict_version = torch._C._dynamo.guards.dict_version
-"""Returns a number that changes with any item of a dict. Dynamo checks modules by it too."""
+"""A function of a dict whose result changes with any item. Dynamo checks modules by it too."""
 
 
 def copy_together(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -44,7 +44,7 @@ def with_bits_of(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 storage_use_count = torch._C._storage_Use_Count
-"""Takes a `storage_id`, and counts the tensors and storage objects that share it."""
+"""A function of a `storage_id` that counts the tensors and storage objects that share it."""
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -26,9 +26,8 @@ from graphsplit.breakable.results import FIXED_RESULTS, Results
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.bytecode import catches_at
-from graphsplit.guards.flatten import FlatInputs
+from graphsplit.guards.flatten import FlatInputs, items_of
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.guards.holders import items_of
 from graphsplit.guards.origins import Origin, origin_of
 from graphsplit.guards.rebuild import builder
 from graphsplit.padding.rows import Rows, on_real_rows
@@ -111,7 +110,7 @@ class Breaks:
             executor.scope.note(results.reason("changes an argument's shape or attributes", fix))
         elif not all(map(is_dense, first.tensors)):
             executor.scope.note(results.reason(_UNUSUAL.format("returns"), _MAKE_DENSE))
-        elif any(isinstance(row.value, Number) for row in first.rows):
+        elif any(isinstance(guard.value, Number) for guard in first.guards):
             executor.scope.note(results.reason("returns a number, which a graph would freeze"))
         elif torch.is_grad_enabled() and any(tensor.grad_fn for tensor in first.tensors):
             executor.scope.note(hazards.GRADIENTS)
@@ -230,7 +229,7 @@ class Breaks:
         return self._executor.place(new, (shape, strides_like(tensor, shape)) if shape else None)
 
     def _with_tensors(self, first: GuardSet, tensors: list[Tensor], results: Results) -> Any:
-        result = first.rows[0].value
+        result = first.guards[0].value
         try:
             positions = {id(tensor): index for index, tensor in enumerate(first.tensors)}
             build = builder(

@@ -65,7 +65,9 @@ class Breakable:
         elif None in default_devices:
             mode = modes[default_devices.index(None)]
             results = runner.fall_back(hazards.under_mode(mode, calling_line()), call.run)
-        elif torch.is_grad_enabled() and any(call.inputs[i].requires_grad for i in contents.loose):
+        elif torch.is_grad_enabled() and any(
+            call.inputs[i].requires_grad for i in contents.non_static
+        ):
             results = runner.fall_back(hazards.GRADIENTS, call.run)
         else:
             settings = settings_key(), default_devices, registry.version, runner.drops

@@ -16,7 +16,7 @@ from graphsplit.breakable.padding_check import PaddingPlan
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.errors import CaptureError, Reason
-from graphsplit.guards.stores import changed, changes_in
+from graphsplit.guards.mutations import changed, changes_in
 from graphsplit.padding.rows import share_token_count
 from graphsplit.runtime.recordings import Sighting
 from graphsplit.runtime.trial import Trial
@@ -69,7 +69,7 @@ class Forward:
 
     @property
     def bound(self) -> Sequence[int]:
-        return self._call.contents.bound
+        return self._call.contents.all_static
 
     def key(self, inputs: Sequence[Any]) -> Hashable:
         return self.without_size, self.plan, self._size
@@ -96,7 +96,7 @@ class Forward:
 
         states = call.guard_sets(args, kwargs)
         executor.given(*states, function=call.model.function)
-        copied = {storage_address(given[index]) for index in call.contents.loose}
+        copied = {storage_address(given[index]) for index in call.contents.non_static}
         # What was not fused at a symbolic size has not been checked for padding.
         fuser = replace(call.fuser, allowed=plan.sites) if plan else call.fuser
         if plan:

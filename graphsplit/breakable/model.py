@@ -19,11 +19,10 @@ from graphsplit.breakable.padding_check import Isolation, PaddingPlan, check_pad
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.declarations.options import Options
 from graphsplit.fusing.discovery import selected_passes
-from graphsplit.guards.checking import ModuleGuards
 from graphsplit.guards.flatten import FlatInputs
-from graphsplit.guards.guard_set import GuardSet, is_costly, state_of
+from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly, state_of
+from graphsplit.guards.mutations import undoing
 from graphsplit.guards.rebuild import builder
-from graphsplit.guards.stores import undoing
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.runtime.interrupts import postponing_interrupts, restoring_after_interrupts
 from graphsplit.runtime.trial import Trial

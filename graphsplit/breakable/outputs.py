@@ -77,10 +77,10 @@ class Outputs:
             else:
                 maker = self._copy(tensor, its_rows)
             self._makers.append(maker)
-        for row in found.rows:
-            if id(row.value) in inputs and id(row.value) not in positions:
-                positions[id(row.value)] = len(self._makers)
-                self._makers.append(self._as_it_is(own(inputs[id(row.value)])))
+        for guard in found.guards:
+            if id(guard.value) in inputs and id(guard.value) not in positions:
+                positions[id(guard.value)] = len(self._makers)
+                self._makers.append(self._as_it_is(own(inputs[id(guard.value)])))
         bare = {id(tensor) for tensor in found.tensors} - inputs.keys() - unplaced.keys()
         self._build = builder(output, positions, existing, bare)
 

@@ -24,10 +24,10 @@ from graphsplit.declarations.rehearsal import rehearse
 from graphsplit.errors import Reason, raise_interrupt_behind, summary_of
 from graphsplit.fusing.notes import Notes
 from graphsplit.guards.bytecode import is_logging_at
+from graphsplit.guards.flatten import items_of
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.guards.holders import items_of
+from graphsplit.guards.mutations import changes_in, split_off_growth
 from graphsplit.guards.origins import Origin, origin_of
-from graphsplit.guards.stores import apart_from_growth, changes_in
 from graphsplit.padding.rows import Cut, Rows
 from graphsplit.padding.rules import RowChecker
 from graphsplit.padding.symbols import (
@@ -106,7 +106,7 @@ def check_padding(
             if storage_ids(list(inputs.values())) & tracer.faking.written:
                 raise UnpaddableError(*WRITES_TOKENS)
             for state in states:
-                for row in apart_from_growth(state, changes_in(state), memos)[0]:
+                for row in split_off_growth(state, changes_in(state), memos)[0]:
                     raise UnpaddableError(f"it changes `{row.path}`.", "keep state in tensors.")
             existing = {number for state in states for number in state.ids}
             plan.outputs = _rows_of(output, tracer.tokens, existing)
@@ -133,7 +133,7 @@ def check_padding(
 
 def _rows_of(result: Any, tokens: Tokens, existing: Collection[int]) -> list[Rows | None]:
     found = GuardSet({"result": result}, opaque=existing)
-    if any(tokens.are_in(e.value) for e in found.rows if not tensors_in(e.value)):
+    if any(tokens.are_in(e.value) for e in found.guards if not tensors_in(e.value)):
         raise UnpaddableError("the token count is returned.", "read it from a tensor's shape.")
     return [*map(tokens.rows, found.tensors)]
 
@@ -265,4 +265,4 @@ class _Tracer(RowChecker):
         return cuts
 
     def _hides_tokens(self, value: Any) -> bool:
-        return any(self.tokens.are_in(row.value) for row in GuardSet({"": value}).rows)
+        return any(self.tokens.are_in(guard.value) for guard in GuardSet({"": value}).guards)

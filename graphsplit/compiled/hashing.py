@@ -36,7 +36,7 @@ from graphsplit.base.versions import versions
 from graphsplit.compiled.splitting.fingerprint import Reference
 from graphsplit.declarations.options import Options
 from graphsplit.fusing.discovery import Passes
-from graphsplit.guards.holders import CONSTANTS, IMMUTABLE_TYPE
+from graphsplit.guards.flatten import CONSTANTS, IMMUTABLE_TYPE
 
 _BY_REPR = CONSTANTS | {float, complex, slice, re.Pattern, types.NotImplementedType, torch.Tag}
 _BY_REPR |= {types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo}
@@ -88,7 +88,7 @@ class StableHasher:
         self._codes: set[types.CodeType] = set()
 
     def hash(self, value: Any) -> str:
-        """Return the value's hash. Raise NotStorableError for an object whose state could matter."""
+        """Return the hash, or raise NotStorableError for an object whose state could matter."""
         if type(value) in _BY_REPR:
             return repr(value)
         if id(value) not in self._known:

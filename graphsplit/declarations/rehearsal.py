@@ -21,7 +21,7 @@ from graphsplit.base.nesting import leaves, map_leaves, outline, tensors_in
 from graphsplit.base.tensors import storage_ids
 from graphsplit.declarations.context import current_metadata, metadata
 from graphsplit.errors import raise_interrupt_behind, summary_of
-from graphsplit.guards.stores import reachable_from, undoing
+from graphsplit.guards.mutations import reachable_from, undoing
 
 # A loop that waits for a tensor's value to change would otherwise never end.
 _MAX_GUESSES = 10_000

@@ -1,8 +1,9 @@
-"""Python state that a graph would freeze: turn it into a key, and notice when it changes.
+"""Guard the Python state that a graph would freeze: turn it into a key, and notice changes.
 
-`holders` finds the parts of a value, and `flatten` walks them for a key and a list of tensors. A
-`guard_set` also keeps each part's place, to check, diff or restore it; `rebuild` makes copies.
+`flatten` walks a value for a key and a list of tensors. A `guard_set` is the same walk with one
+guard for each item, so that it can be checked, diffed or restored. `rebuild` makes copies.
 
-The model and its arguments are walked before a call. Other state is found by `reads`, from the
-`bytecode` of the frames that the `tracer` sees in a warm-up run, and is then guarded by `outside`.
+The model and its arguments are walked before a call. Other state is found in a warm-up run: the
+`tracer` sees each frame, a `read_set` follows the names in its `bytecode`, and `outside_state`
+guards what they lead to. `mutations` decides whether a change during that run rules out a replay.
 """

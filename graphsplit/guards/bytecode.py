@@ -1,4 +1,4 @@
-"""What a code object names, and how it uses each name. This goes by all its branches."""
+"""Find the names that a code object uses, and how it uses each, in all of its branches."""
 
 import dis
 import functools
@@ -20,8 +20,8 @@ _MUTATORS |= {"popitem", "popleft", "remove", "reverse", "set", "setdefault", "s
 _LOOKUPS = {"getattr", "hasattr", "setattr", "delattr"}
 _REFLECTION = {"vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"}
 _REFLECTION |= {"__getattribute__", "globals", "eval"}
-_IN_A_TEST = _NAMED | {"BUILD_TUPLE", "LOAD_FAST"}
-_MISTAKES = {"TypeError", "AttributeError", "ImportError", "KeyError", "StopIteration"}
+_EXCEPT_CLAUSE_OPS = _NAMED | {"BUILD_TUPLE", "LOAD_FAST"}
+_PROGRAMMING_ERRORS = {"TypeError", "AttributeError", "ImportError", "KeyError", "StopIteration"}
 CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 _MESSAGES = {"print", "debug", "info", "warn", "warning", "warning_once", "error"}
 _LOGGING = _MESSAGES | {"log", "write", "record_function", "range_push"}
@@ -30,40 +30,40 @@ _FIELD = re.compile(r"\{\w*\.([\w.]+)")
 
 
 @dataclass
-class Names:
-    """Lines are "path:line". Nested functions and comprehensions count as part of the code."""
+class CodeNames:
+    """The names in some code and in its nested functions. Each line is given as "path:line"."""
 
     codes: list[CodeType] = field(default_factory=list)
-    """The nested ones."""
+    """The code objects of the nested functions and comprehensions."""
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
-    """With the string constants, which `getattr` and dicts take."""
+    """The attribute names, and the string constants, since `getattr` and dicts take those."""
     imports: set[str] = field(default_factory=set)
     lines: dict[str, str] = field(default_factory=dict)
     """The first line that has each name."""
     stores: dict[str, str] = field(default_factory=dict)
     """The names and constant keys that are assigned to."""
     targets: dict[str, set[str | None]] = field(default_factory=dict)
-    """For each of those, the names of the classes that store it on `self`; None for any other."""
+    """The classes that set each name of `stores` on `self`. None stands for any other store."""
     attached: dict[str, str] = field(default_factory=dict)
     """The attributes that are set on a local variable other than `self`, which may be a tensor."""
     mutations: dict[str, str] = field(default_factory=dict)
     """The names of the containers that are changed in place, at a key that is no constant."""
     variables: dict[str, str] = field(default_factory=dict)
-    """For each local variable, a line that changes it in place, or else one that uses it."""
+    """A line that mutates each local variable, or else one that uses it."""
     compared: set[str] = field(default_factory=set)
     """The names of the values that are compared with `==`."""
     is_reflective: bool = False
-    """It can read an attribute that it does not name."""
+    """Whether the code can read an attribute that it does not name."""
 
 
-_known: "weakref.WeakKeyDictionary[CodeType, dict[str, Names]]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[CodeType, dict[str, CodeNames]]" = weakref.WeakKeyDictionary()
 
 
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> CodeNames:
     by_path = _known.setdefault(code, {})  # Equal code may come from two files.
     if code.co_filename not in by_path:
-        names = Names()
+        names = CodeNames()
         for each in (code, *_nested(code)):
             names.codes += [each] * (each is not code)
             _read(each, names, outer=code.co_freevars)
@@ -85,9 +85,10 @@ def is_logging_at(code: CodeType, offset: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def catches_at(code: CodeType, offset: int) -> bool:
-    """Whether an error at `offset` can reach an `except` clause that does not raise in its turn.
+    """Whether an error at `offset` can reach an `except` clause that does not raise again.
 
-    One that only takes errors such as TypeError is for mistakes that no tensor's values cause.
+    A clause that only catches errors such as TypeError does not count: no tensor's values cause
+    those.
     """
     entries, seen = dis.Bytecode(code).exception_entries, set()  # type: ignore[attr-defined]
     while entry := next((x for x in entries if x.start <= offset < x.end and x not in seen), None):
@@ -97,9 +98,9 @@ def catches_at(code: CodeType, offset: int) -> bool:
         ops = [each.opname for each in handler]
         if ops[0] != "PUSH_EXC_INFO":
             continue
-        test = [*itertools.takewhile(lambda each: each.opname in _IN_A_TEST, handler[1:])]
+        test = [*itertools.takewhile(lambda each: each.opname in _EXCEPT_CLAUSE_OPS, handler[1:])]
         caught = {each.argval for each in test if each.opname in _NAMED}
-        is_clause = ops[len(test) + 1] == "CHECK_EXC_MATCH" and not caught <= _MISTAKES
+        is_clause = ops[len(test) + 1] == "CHECK_EXC_MATCH" and not caught <= _PROGRAMMING_ERRORS
         end = next((op for op in ops if op in ("POP_EXCEPT", "RAISE_VARARGS")), None)
         if (is_clause or ops[1] == "POP_TOP") and end == "POP_EXCEPT":
             return True
@@ -127,7 +128,7 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
     ]
 
 
-def _read(code: CodeType, names: Names, outer: Sequence[str]) -> None:
+def _read(code: CodeType, names: CodeNames, outer: Sequence[str]) -> None:
     instructions = instructions_of(code)
     printed, aliases = {*_only_printed(instructions)}, _aliases_in(instructions)
     for index, each in enumerate(instructions):
@@ -176,7 +177,7 @@ def _read(code: CodeType, names: Names, outer: Sequence[str]) -> None:
 
 
 def _aliases_in(instructions: list[dis.Instruction]) -> dict[str, str]:
-    """Maps the variable of each statement like `log = context.log` to the last name in it."""
+    """Map the variable of each statement like `log = context.log` to the last name in it."""
     found = {}
     for load, store in itertools.pairwise(instructions):
         if is_named_load(load) and store.opname.startswith("STORE_FAST"):
@@ -185,12 +186,12 @@ def _aliases_in(instructions: list[dis.Instruction]) -> dict[str, str]:
 
 
 def _first_variable(instruction: dis.Instruction) -> str:
-    """From Python 3.13 on, one instruction may name two."""
+    """Return its first variable. From Python 3.13 on, one instruction may name two."""
     return instruction.argrepr.partition(",")[0]
 
 
 def _only_printed(instructions: list[dis.Instruction]) -> Iterator[int]:
-    """Yields the positions of the arguments of statements like `logger.debug("step %d", STEP)`."""
+    """Yield the positions of the arguments of statements like `logger.debug("step %d", STEP)`."""
     for index, each in enumerate(instructions):
         if is_named_load(each) and each.argval in _MESSAGES:
             after = instructions[index + 1 :]
@@ -201,7 +202,7 @@ def _only_printed(instructions: list[dis.Instruction]) -> Iterator[int]:
                 yield from range(index + 1, index + 1 + count)
 
 
-def _read_use(instructions: list[dis.Instruction], index: int, names: Names, line: str) -> None:
+def _read_use(instructions: list[dis.Instruction], index: int, names: CodeNames, line: str) -> None:
     name, before = instructions[index].argval, instructions[index - 1]
     names.is_reflective |= name in _REFLECTION
     if name in _LOOKUPS:
@@ -217,7 +218,7 @@ def _read_use(instructions: list[dis.Instruction], index: int, names: Names, lin
 
 
 def _second_argument(instructions: list[dis.Instruction], index: int) -> str | None:
-    """Returns it if it is a string constant, and the first is a chain of attributes."""
+    """Return the second argument if it is a string constant and the first an attribute chain."""
     key = next((each for each in instructions[index + 2 :] if each.opname != "LOAD_ATTR"), None)
     if key is None or key.opname != "LOAD_CONST" or type(key.argval) is not str:
         return None
@@ -230,11 +231,11 @@ def _second_argument(instructions: list[dis.Instruction], index: int) -> str | N
 def _read_item_store(
     earlier: list[dis.Instruction],
     store: dis.Instruction,
-    names: Names,
+    names: CodeNames,
     line: str,
     aliases: dict[str, str],
 ) -> None:
-    """The container and the key are found by their places in the source."""
+    """Note a store to `container[key]`. Both parts are found by their spans in the source."""
     start, end = span_of(store)
     inside = [each for each in earlier if start <= span_of(each)[0] and span_of(each)[1] < end]
     inside = [each for each in inside if each.opname != "RESUME"]

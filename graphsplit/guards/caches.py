@@ -1,6 +1,7 @@
-"""The caches that code fills itself: `functools.lru_cache`, and *memos*, which are dicts and sets.
+"""Recognize the caches that code fills itself: `functools.lru_cache`, and dicts or sets (*memos*).
 
-More entries in one change no result, so only those that it has after a warm-up run are guarded.
+A new entry in such a cache changes no result, so only the entries that it has after a warm-up run
+are guarded.
 """
 
 import dis
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphsplit.guards.bytecode import instructions_of, is_named_load, names_in, span_of
-from graphsplit.guards.holders import holders_of
+from graphsplit.guards.flatten import holders_of
 
 _MAX_ENTRIES = 1024
 _SUBSCRIPTS = {"BINARY_SUBSCR": "load", "STORE_SUBSCR": "insert"}
@@ -23,7 +24,7 @@ _PASSES_A_VALUE_ON = ("COPY", "STORE_FAST", "LOAD_FAST", "TO_BOOL", "NOT_TAKEN",
 
 
 class MemoUses(NamedTuple):
-    """A name is that of a memo if some code inserts into it, and none makes any other use."""
+    """How code uses names. A memo is one that some code inserts into, and that has no other use."""
 
     inserts: set[str]
     others: set[str]
@@ -31,7 +32,7 @@ class MemoUses(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def memo_uses_in(code: CodeType) -> MemoUses:
-    """A lookup that can miss must insert if it does. Or else a later entry would matter."""
+    """Classify each name. A lookup that can miss must then insert, or later entries matter."""
     uses = MemoUses(set(), set())
     for each in (code, *names_in(code).codes):
         steps = instructions_of(each)
@@ -48,7 +49,7 @@ def memo_uses_in(code: CodeType) -> MemoUses:
 
 
 def _use(steps: list[dis.Instruction], index: int) -> tuple[str, int]:
-    """Returns what is done with the value that is loaded at `index`, and where that ends."""
+    """Return what is done with the value that is loaded at `index`, and where that use ends."""
     following, (start, end) = steps[index + 1], span_of(steps[index])
     if following.opname == "CONTAINS_OP":
         return "not in" if following.arg else "in", index + 1
@@ -68,7 +69,7 @@ def _use(steps: list[dis.Instruction], index: int) -> tuple[str, int]:
 
 
 def _after_a_miss(code: CodeType, steps: list[dis.Instruction], use: str, end: int) -> int | None:
-    """Returns where the code goes on: -1 if that is not known, and None if it does not."""
+    """Return where the code goes on after a failed lookup: -1 if unknown, None if nowhere."""
     if use == "test" or (use == "load" and "KeyError" not in code.co_names):
         return None
     if use == "load":
@@ -93,7 +94,7 @@ def _at(steps: list[dis.Instruction], offset: int) -> int:
 
 
 def _always_reaches(steps: list[dis.Instruction], start: int, goals: set[int]) -> bool:
-    """Whether every way from `start` comes to one of the `goals`, or raises."""
+    """Whether every path from `start` comes to one of the `goals`, or raises."""
     pending, seen = [start], set(goals)
     while pending:
         if (index := pending.pop()) in seen:
@@ -110,12 +111,12 @@ def _always_reaches(steps: list[dis.Instruction], start: int, goals: set[int]) -
 
 
 def entries_of(cache: Any) -> dict[Any, Any]:
-    """Returns the dict of a function under `functools.lru_cache`."""
+    """Return the dict inside a function under `functools.lru_cache`."""
     dicts = [x for x in gc.get_referents(cache) if type(x) is dict and x is not vars(cache)]
     return next(x for x in reversed(dicts) if len(x) == cache.cache_info().currsize)
 
 
-class Links(Mapping[Any, bool]):
+class LruLinks(Mapping[Any, bool]):
     """The nodes of a bounded `lru_cache`. An eviction reuses one, and only clearing drops it."""
 
     def __init__(self, cache: Any) -> None:
@@ -133,15 +134,15 @@ class Links(Mapping[Any, bool]):
         return len(self._entries)
 
 
-def parts_that_count(cache: Any) -> Iterator[tuple[Any, frozenset[Any] | None]]:
-    """Yields what shows a `cache_clear` or a change inside a result, each with its keys or None."""
+def guarded_parts(cache: Any) -> Iterator[tuple[Any, frozenset[Any] | None]]:
+    """Yield the objects that show a `cache_clear` or a mutated result, with the keys to guard."""
     _, _, limit, count = cache.cache_info()
     if not count:
         return
     entries, held = entries_of(cache), gc.get_referents(cache) if limit else []
     if count != limit:
         yield entries, frozenset(itertools.islice(reversed(entries), _MAX_ENTRIES))
-    elif not any(isinstance(x, Tensor) for x in held):  # A recording is dropped with a tensor.
+    elif not any(isinstance(x, Tensor) for x in held):  # Evicting a tensor drops its recording.
         yield cache, frozenset(itertools.islice(entries.values(), 1))
     for value in held[:_MAX_ENTRIES]:
         is_own = value is entries or value is vars(cache) or value is cache.__wrapped__
@@ -150,7 +151,7 @@ def parts_that_count(cache: Any) -> Iterator[tuple[Any, frozenset[Any] | None]]:
 
 
 def mutable_results_of(cache: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Yields the args, the kwargs and the result of each entry whose result has parts."""
+    """Yield the args, the kwargs and the result of each entry whose result has parts."""
     for key in [*entries_of(cache)][:_MAX_ENTRIES] if not cache.cache_parameters()["typed"] else ():
         given = key if type(key) is tuple else (key,)
         args = (*itertools.takewhile(lambda x: type(x) is not object, given),)

@@ -1,4 +1,8 @@
-"""Note where each part of some Python values is: to check it quickly, diff it, or put it back."""
+"""Guards on Python values: build them, check them on each call, diff them and restore them.
+
+A `GuardSet` holds every value that it walked, and serves warm-up runs and recordings. For replays
+it is reduced to a `GuardChecker`, which is faster and keeps no tensor alive.
+"""
 
 import functools
 import inspect
@@ -18,22 +22,28 @@ from contextlib import suppress
 from contextvars import ContextVar
 from itertools import compress
 from operator import getitem, is_not, ne
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from graphsplit import _torch
 from graphsplit.base.nesting import is_container
-from graphsplit.base.tensors import is_ordinary
-from graphsplit.guards.flatten import FlatInputs, Identity, as_key
-from graphsplit.guards.holders import (
+from graphsplit.base.tensors import is_ordinary, layout_of
+from graphsplit.guards.flatten import (
     CONSTANTS,
     MISSING,
-    Target,
+    Attributes,
+    FlatInputs,
+    IdentityKey,
+    Referent,
+    as_key,
     has_hidden_state,
     holders_of,
     items_of,
+    native_base,
     per_class,
-    without_defaults,
+    safe_lookup,
 )
 
 # A model may hold a vocabulary, which is worth checking only if captured code reads it.
@@ -42,48 +52,53 @@ _INDIRECT = (types.FunctionType, types.MethodType, types.BuiltinMethodType, func
 _INDIRECT += (weakref.ref, *weakref.ProxyTypes, ContextVar)  # type: ignore[assignment]
 
 
-class Place(NamedTuple):
-    """A holder, as it was when it was walked."""
+class GuardGroup(NamedTuple):
+    """What the guards on one holder share."""
 
     holder: Any
     owner: Any
-    parent: "Row | None"
+    parent: "Guard | None"
+    """The guard whose value is `owner`."""
     before: Any
+    """A copy of the holder's items at the time of the walk."""
     names: Collection[Any] | None
-    """The only keys that count, or None for all."""
+    """The keys that are guarded, or None for all."""
 
 
-class Row(NamedTuple):
-    """One guard: `place.holder[key]` is `value`."""
+class Guard(NamedTuple):
+    """The condition that `group.holder[key]` is `value`."""
 
-    place: Place
+    group: GuardGroup
     key: Any
     value: Any
 
     @property
-    def lineage(self) -> Iterator["Row"]:
-        row: Row | None = self
-        while row is not None:
-            yield row
-            row = row.place.parent
+    def chain(self) -> Iterator["Guard"]:
+        """This guard and those on its owners, up to the root."""
+        guard: Guard | None = self
+        while guard is not None:
+            yield guard
+            guard = guard.group.parent
 
     @property
     def names(self) -> list[str]:
         """The attributes, variables and string keys that lead here, innermost first."""
-        return [row.key for row in self.lineage if type(row.key) is str and row.key]
+        return [guard.key for guard in self.chain if type(guard.key) is str and guard.key]
 
     @property
     def path(self) -> str:
-        is_new_item = self.value is MISSING and self.place.holder is self.place.owner
+        is_new_item = self.value is MISSING and self.group.holder is self.group.owner
         steps = [
-            f"[{row.key!r}]" if row.place.holder is row.place.owner else f".{row.key}".rstrip(".")
-            for row in self.lineage
+            f"[{guard.key!r}]"
+            if guard.group.holder is guard.group.owner
+            else f".{guard.key}".rstrip(".")
+            for guard in self.chain
         ]
         return "".join(reversed(steps[is_new_item:])).lstrip(".")
 
 
 class GuardSet(FlatInputs):
-    """Flat rows of (holder, key, expected value), from any roots."""
+    """A flat list of guards on everything that can be reached from some roots."""
 
     def __init__(
         self,
@@ -92,116 +107,123 @@ class GuardSet(FlatInputs):
         opaque: Collection[int] = (),
         defers: Callable[[Any], bool] | None = None,
     ) -> None:
-        """Objects whose ids are `opaque` are not looked into.
+        """Walk `roots`, but not into the objects whose ids are in `opaque`.
 
-        Neither are those that `defers` picks, which go by their identity.
+        The objects that `defers` picks are not walked either, and are guarded by identity.
         """
-        self.rows: list[Row] = []
-        self.places: list[Place] = []
-        self.mutable: list[tuple[Row, Hashable]] = []
-        """Sets and arrays, which can change though no holder of theirs does."""
-        self.deferred: list[Row] = []
+        self.guards: list[Guard] = []
+        self.groups: list[GuardGroup] = []
+        self.mutable: list[tuple[Guard, Hashable]] = []
+        """The sets and arrays, which can change though no holder of theirs does."""
+        self.deferred: list[Guard] = []
         self._roots, self._opaque, self._defers = roots, opaque, defers
-        self._layouts: list[tuple[Row, Any]] = []
+        self._layouts: list[tuple[Guard, Any]] = []
         self._known_columns: tuple[list[Any], ...] = [], [], [], [], []
         super().__init__(None)
         self._visit_holder(None, roots, False, None)
 
-    def _visit_attributes(self, tensor: Tensor, row: Any) -> None:
+    def _visit_attributes(self, tensor: Tensor, guard: Any) -> None:
         if is_ordinary(tensor):
-            self._layouts.append((row, (tensor.data_ptr(), tensor.shape)))
-        self._visit_holder(tensor, vars(tensor), True, row)
+            self._layouts.append((guard, (tensor.data_ptr(), tensor.shape)))
+        self._visit_holder(tensor, vars(tensor), True, guard)
 
-    def _visit_object(self, value: Any, in_object: bool, row: Any) -> None:
+    def _visit_object(self, value: Any, in_object: bool, guard: Any) -> None:
         kind = type(value)
         if self._defers and self._defers(value):
-            self.deferred.append(row)
-            self._key += (kind, Identity(value) if kind.__weakrefoffset__ else id(value))
+            self.deferred.append(guard)
+            self._key += (kind, IdentityKey(value) if kind.__weakrefoffset__ else id(value))
             return
-        if _is_mutable(kind):
-            self.mutable.append((row, as_key(value)))
-        super()._visit_object(value, in_object, row)
+        if _changes_invisibly(kind):
+            self.mutable.append((guard, as_key(value)))
+        super()._visit_object(value, in_object, guard)
 
-    def _visit_holder(self, owner: Any, holder: Any, in_object: bool, row: Any) -> None:
-        self.add_rows(self.add_place(owner, holder, row, None), items_of(owner, holder), in_object)
+    def _visit_holder(self, owner: Any, holder: Any, in_object: bool, guard: Any) -> None:
+        self.add_guards(
+            self.add_group(owner, holder, guard, None), items_of(owner, holder), in_object
+        )
 
-    def add_place(
-        self, owner: Any, holder: Any, parent: Row | None, names: Collection[Any] | None
-    ) -> Place:
+    def add_group(
+        self, owner: Any, holder: Any, parent: Guard | None, names: Collection[Any] | None
+    ) -> GuardGroup:
         before = dict(items_of(None, holder)) if isinstance(holder, Mapping) else [*holder]
-        self.places.append(place := Place(holder, owner, parent, before, names))
-        return place
+        self.groups.append(group := GuardGroup(holder, owner, parent, before, names))
+        return group
 
-    def add_rows(self, place: Place, items: Iterable[tuple[Any, Any]], in_object: bool) -> None:
+    def add_guards(
+        self, group: GuardGroup, items: Iterable[tuple[Any, Any]], in_object: bool
+    ) -> None:
         for name, item in [*items]:
-            self.rows.append(row := Row(place, name, item))
-            self._add_name(name, row)
+            self.guards.append(guard := Guard(group, name, item))
+            self._add_name(name, guard)
             if id(item) not in self._opaque:
-                self._visit(item, in_object, row)
+                self._visit(item, in_object, guard)
         self._key.append(...)
 
     @functools.cached_property
     def ids(self) -> set[int]:
-        """The ids of all in it that has an identity, other than tensors."""
+        """The ids of its `objects`."""
         return {*map(id, self.objects)}
 
     @property
-    def tensor_rows(self) -> list[Tensor]:
-        """The tensor of each row that has one."""
-        return [row.value for row in self.rows if issubclass(type(row.value), Tensor)]
+    def guarded_tensors(self) -> list[Tensor]:
+        """The value of each guard that is on a tensor."""
+        return [guard.value for guard in self.guards if issubclass(type(guard.value), Tensor)]
 
     def still_holds_for(self, roots: Mapping[str, Any]) -> bool:
-        """Whether a walk of those would find the very same."""
+        """Whether a walk of `roots` would give the same guards."""
         ours = self._roots
         are_same = ours.keys() == roots.keys() and all(ours[name] is roots[name] for name in roots)
         return are_same and self.first_change() is None
 
-    def changes(self, *, of_tensors: bool = True) -> Iterator[Row]:
-        """Yields each row that no longer holds. A new item gives a row whose value is MISSING."""
-        # This runs at each split point of a trial, where a loop in Python is slow.
+    def changes(self, *, of_tensors: bool = True) -> Iterator[Guard]:
+        """Yield each guard that fails. A new item gives a guard whose value is MISSING."""
+        # This runs at each split point of a warm-up run, where a loop in Python is slow.
         holders, keys, values, sized, sizes = self._columns()
         try:
-            suspects = [*compress(self.rows, map(is_not, map(getitem, holders, keys), values))]
+            suspects = [*compress(self.guards, map(is_not, map(getitem, holders, keys), values))]
         except LookupError:
-            suspects = self.rows
-        for row in suspects:
-            if not _are_equal_constants(_item(row.place.holder, row.key), row.value):
-                yield row
-        for row, layout in self._layouts if of_tensors else ():
-            if layout != (row.value.data_ptr(), row.value.shape):
-                yield row
-        for place in [*compress(self.places, map(ne, map(len, sized), sizes))]:
-            yield from (Row(place, key, MISSING) for key in _added(place))
-        yield from (row for row, key in self.mutable if as_key(row.value) != key)
+            suspects = self.guards
+        for guard in suspects:
+            if not _are_equal_constants(_item(guard.group.holder, guard.key), guard.value):
+                yield guard
+        for guard, layout in self._layouts if of_tensors else ():
+            if layout != (guard.value.data_ptr(), guard.value.shape):
+                yield guard
+        for group in [*compress(self.groups, map(ne, map(len, sized), sizes))]:
+            yield from (Guard(group, key, MISSING) for key in _added(group))
+        yield from (guard for guard, key in self.mutable if as_key(guard.value) != key)
 
     def _columns(self) -> tuple[list[Any], ...]:
         holders, keys, values, sized, sizes = self._known_columns
-        for place, key, value in self.rows[len(keys) :]:
-            holders.append(without_defaults(place.holder))
+        for group, key, value in self.guards[len(keys) :]:
+            holders.append(safe_lookup(group.holder))
             keys.append(key)
             values.append(value)
-        for place in self.places[len(sized) :]:
-            sized.append(place.holder)
-            sizes.append(len(place.before))
+        for group in self.groups[len(sized) :]:
+            sized.append(group.holder)
+            sizes.append(len(group.before))
         return self._known_columns
 
-    def first_change(self) -> Row | None:
+    def first_change(self) -> Guard | None:
         return next(self.changes(), None)
 
-    def restore(self, changes: Iterable[Row]) -> None:
+    def members_before(self, members: set[Any]) -> list[Any]:
+        """Return what a guarded set contained when it was walked."""
+        return next(group.before for group in self.groups if group.owner is members)
+
+    def restore(self, changes: Iterable[Guard]) -> None:
         """Undo these changes. The contents of tensors and arrays stay as they are."""
-        for row in [*changes]:
-            holder, before = row.place.holder, row.place.before
-            if isinstance(row.value, set) and _item(holder, row.key) is row.value:
-                members = next(p.before for p in self.places if p.owner is row.value)
-                row.value.clear()
-                row.value.update(members)
+        for guard in [*changes]:
+            holder, before = guard.group.holder, guard.group.before
+            if isinstance(guard.value, set) and _item(holder, guard.key) is guard.value:
+                guard.value.clear()
+                guard.value.update(self.members_before(guard.value))
             elif isinstance(holder, list | deque):
                 holder.clear()
                 holder.extend(before)
             else:
-                with suppress(AttributeError, TypeError):  # It is read-only.
-                    _put(row)
+                with suppress(AttributeError, TypeError):  # The holder is read-only.
+                    _put(guard)
 
 
 def is_indirect(value: Any) -> bool:
@@ -210,12 +232,12 @@ def is_indirect(value: Any) -> bool:
 
 
 def is_costly(value: Any) -> bool:
-    """A model's guards defer these. `reads` guards what is in one if captured code names it."""
+    """Whether a model's guard set defers it. A `ReadSet` walks it if captured code names it."""
     return is_indirect(value) or _is_large(value)
 
 
 def state_of(function: Any) -> dict[str, Any]:
-    """Returns the modules and tensors that `function` names, or the object that it belongs to."""
+    """Return the modules and tensors that `function` names, or the object that it belongs to."""
     if inspect.ismethod(function):
         return {"self": function.__self__}
     if isinstance(function, functools.partial):
@@ -232,7 +254,7 @@ def state_of(function: Any) -> dict[str, Any]:
 
 
 def modules_in(value: Any) -> list[nn.Module]:
-    """Returns `value` if it is a module, or its items if it is a container of modules."""
+    """Return `[value]` if it is a module, or its items if it is a container of modules."""
     if isinstance(value, nn.Module):
         return [value]
     found = []
@@ -244,7 +266,7 @@ def modules_in(value: Any) -> list[nn.Module]:
 
 
 @per_class
-def _is_mutable(kind: Any) -> bool:
+def _changes_invisibly(kind: Any) -> bool:
     return kind.__hash__ is None and has_hidden_state(kind)
 
 
@@ -256,13 +278,13 @@ def _is_large(value: Any) -> bool:
 
 def _item(holder: Any, key: Any) -> Any:
     try:
-        return without_defaults(holder)[key]
+        return safe_lookup(holder)[key]
     except LookupError:
         return MISSING
 
 
-def _added(place: Place) -> list[Any]:
-    holder, owner, _, before, names = place
+def _added(group: GuardGroup) -> list[Any]:
+    holder, owner, _, before, names = group
     if not isinstance(before, dict):
         return [len(before)] * (len(holder) > len(before))
     if not (keys := holder.keys() - before.keys()):
@@ -271,9 +293,9 @@ def _added(place: Place) -> list[Any]:
     return [key for key in keys if key in counted and (names is None or key in names)]
 
 
-def _put(row: Row) -> None:
-    (holder, owner, *_), key, value = row
-    if isinstance(holder, Target):
+def _put(guard: Guard) -> None:
+    (holder, owner, *_), key, value = guard
+    if isinstance(holder, Referent):
         holder.source.set(value) if value is not MISSING else None
     elif isinstance(holder, types.MappingProxyType):
         delattr(owner, key) if value is MISSING else setattr(owner, key, value)
@@ -292,3 +314,156 @@ def _are_equal_constants(first: Any, second: Any) -> bool:
     return (kind in CONSTANTS and first == second) or (
         kind is float and repr(first) == repr(second)
     )
+
+
+class GuardChecker:
+    """A guard set in the form that every call checks. Its time adds to each replay.
+
+    It keeps none of the tensors alive.
+    """
+
+    def __init__(self, found: GuardSet, root: Any = None) -> None:
+        """`root` is not kept alive either, so the caller must check its identity and class."""
+        self.is_ordinary, self.accelerator = found.is_ordinary, found.accelerator
+        mutable = [(guard.value, key) for guard, key in found.mutable]
+        self._arrays = [(value, key) for value, key in mutable if not isinstance(value, set)]
+        self._sets = [(value, [*value]) for value, _ in mutable if isinstance(value, set)]
+        self._measures: list[tuple[Callable[[Any], Any], list[Any], list[Any]]] = []
+        self._measure(type, [x for x in found.objects if x is not root and _can_change_class(x)])
+        self._add_groups(found)
+        self._add_guards(found, root)
+        tensors, seen = found.guarded_tensors, dict[int, int]()
+        # torch's check fails for a tensor that it is given twice, as tied weights would be.
+        self._is_checked = [
+            seen.setdefault(id(tensor), index) == index and is_ordinary(tensor)
+            for index, tensor in enumerate(tensors)
+        ]
+        checked = [*compress(tensors, self._is_checked)]
+        self._checks_all = len(checked) == len(tensors)
+        self._layouts = (*map(layout_of, checked),)
+        self._have_same_layouts = _torch.layout_check(checked)
+        self.token: Hashable = _InternedKey.of((found.key, self._layouts))
+        """One object shared by all checkers with equal keys, so that a call hashes no key."""
+
+    def _add_groups(self, found: GuardSet) -> None:
+        whole, self._versioned, self._last_keys, self._orders = [], [], [], []
+        for holder, owner, _, _, names in found.groups[1:]:
+            if not isinstance(holder, dict | list | deque | types.MappingProxyType):
+                continue
+            is_modules = issubclass(type(owner), nn.Module)
+            if is_modules and holder:
+                # Modules have most of the guards. One version number covers a whole dict.
+                self._versioned.append(holder)
+            elif names is None or not all(name in holder for name in names):
+                if names is None or not holder or isinstance(owner, type):
+                    whole.append(holder)
+                else:  # A new key comes last, even if another has gone.
+                    self._last_keys.append((holder, next(reversed(holder))))
+            is_ordered = type(holder) is not dict if is_modules else holder is owner
+            if is_ordered and names is None and isinstance(holder, dict) and len(holder) > 1:
+                self._orders.append((holder, [*holder]))
+        self._measure(_torch.dict_version, self._versioned)
+        self._empty = [holder for holder in whole if not holder]
+        self._measure(len, [holder for holder in whole if holder])
+
+    def _measure(self, measure: Callable[[Any], Any], subjects: list[Any]) -> None:
+        if subjects:
+            self._measures.append((measure, subjects, [*map(measure, subjects)]))
+
+    def _add_guards(self, found: GuardSet, root: Any) -> None:
+        self._items, self._attributes, self._tensors, self._tensor_dicts = [], [], [], []
+        versioned = {*map(id, self._versioned)}
+        for group, key, value in found.guards:
+            holder = safe_lookup(group.holder)
+            is_covered = id(group.holder) in versioned or type(holder) is tuple
+            if issubclass(type(value), Tensor):
+                self._tensors.append((holder, key))
+                if not is_covered:  # Compare its `__dict__`, so as not to hold the tensor.
+                    self._tensor_dicts.append((holder, key, vars(value)))
+            elif is_covered or (value is root and root is not None):
+                continue
+            elif type(holder) is Attributes and value is not MISSING:
+                self._attributes.append((*holder.locations[key], value))
+            else:
+                self._items.append((holder, key, value))
+
+    def check(self) -> list[Tensor] | None:
+        """Return the tensors, or None if anything but their addresses and contents has changed."""
+        try:
+            if not self._have_same_items():
+                return None
+            if not self._tensors:
+                return []
+            tensors = [holder[key] for holder, key in self._tensors]
+        except (LookupError, AttributeError, ValueError, StopIteration):
+            return None
+        return tensors if self._are_laid_out_alike(tensors) else None
+
+    def _have_same_items(self) -> bool:
+        if any(self._empty):
+            return False
+        for measure, subjects, wanted in self._measures:
+            if [*map(measure, subjects)] != wanted:
+                return False
+        # Plain loops are quicker here than `map` over the functions of `operator`.
+        for holder, key, value in self._items:
+            if holder[key] is not value:
+                return False
+        for owner, name, value in self._attributes:
+            if getattr(owner, name) is not value:
+                return False
+        for holder, key, attributes in self._tensor_dicts:
+            if holder[key].__dict__ is not attributes:
+                return False
+        for holder, key in self._last_keys:
+            if next(reversed(holder)) is not key:
+                return False
+        for members, before in self._sets:
+            if len(members) != len(before) or any(map(is_not, members, before)):
+                return False
+        for holder, keys in self._orders:
+            if [*holder] != keys:
+                return False
+        return not self._arrays or all(as_key(value) == key for value, key in self._arrays)
+
+    def _are_laid_out_alike(self, tensors: list[Tensor]) -> bool:
+        checked = tensors if self._checks_all else [*compress(tensors, self._is_checked)]
+        if self._have_same_layouts(*checked):
+            return True
+        if not all(map(is_ordinary, checked)) or (*map(layout_of, checked),) != self._layouts:
+            return False
+        self._have_same_layouts = _torch.layout_check(checked)  # Only the inference mode is new.
+        return True
+
+
+def _can_change_class(value: Any) -> bool:
+    kind = type(value)
+    return bool(kind.__dictoffset__) and native_base(kind) is object
+
+
+class ModuleGuards:
+    """A checker for each module that calls are given. It keeps no module alive."""
+
+    def __init__(self) -> None:
+        self._checkers = WeakIdKeyDictionary()
+
+    def current(self, module: nn.Module) -> tuple[GuardChecker, list[Tensor]]:
+        """Return the module's checker and tensors. It is walked again only if a guard fails."""
+        checker = self._checkers.get(module)
+        if checker is None or (weights := checker.check()) is None:
+            found = GuardSet({"": module}, defers=is_costly)
+            checker = self._checkers[module] = GuardChecker(found, module)
+            weights = found.guarded_tensors
+        return checker, weights
+
+
+class _InternedKey:
+    """Stands for a large key, and is hashed and compared by identity."""
+
+    _all: ClassVar["weakref.WeakValueDictionary[Hashable, _InternedKey]"] = (
+        weakref.WeakValueDictionary()
+    )
+
+    @classmethod
+    def of(cls, key: Hashable) -> "_InternedKey":
+        return cls._all.setdefault(key, cls())

@@ -1,4 +1,4 @@
-"""Make new containers and objects of one form, around other tensors."""
+"""Rebuild a value's containers and objects around other tensors."""
 
 import enum
 import numbers
@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from graphsplit.base.nesting import tuple_like
-from graphsplit.guards.holders import CONSTANTS, MISSING, holders_of, items_of, native_base
+from graphsplit.guards.flatten import CONSTANTS, MISSING, holders_of, items_of, native_base
 
 Builder = Callable[[Sequence[Any]], Any]
-_Step = Callable[[Sequence[Any], dict[int, Any]], Any]
-"""Takes the list, and what has been made so far by the id of its original."""
+_Constructor = Callable[[Sequence[Any], dict[int, Any]], Any]
+"""A function of the list of values and of the copies made so far, by their originals' ids."""
 
 # The state of other built-in classes is out of reach.
 _BASES = (OrderedDict, dict, list, types.SimpleNamespace, object)
@@ -28,14 +28,15 @@ def builder(
     shared: Collection[int] = (),
     bare: Collection[int] = (),
 ) -> Builder:
-    """Returns a function from a list to a copy of `value`. Raises ValueError if there is none.
+    """Return a function from a list of values to a copy of `value`, or raise ValueError.
 
-    What has its id in `positions` is taken from the list, and what has it in `shared` is kept. The
-    tensors whose ids are `bare` come from the list without their attributes, and are given them.
+    A part whose id is in `positions` is taken from the list, and one whose id is in `shared` is
+    reused. The tensors whose ids are in `bare` come from the list without attributes, and get
+    copies of the original's.
     """
-    steps: dict[int, _Step | None] = {}
+    constructors: dict[int, _Constructor | None] = {}
 
-    def plan(value: Any) -> _Step:
+    def plan(value: Any) -> _Constructor:
         kind, number = type(value), id(value)
         if number in positions and not (number in bare and items_of(value, vars(value))):
             take = itemgetter(positions[number])
@@ -44,14 +45,14 @@ def builder(
             return lambda *_: value
         if number in shared and number not in positions:
             return lambda *_: value
-        if number not in steps:
-            steps[number] = None
-            steps[number] = _once(number, plan_parts(value))
-        if (step := steps[number]) is None:
+        if number not in constructors:
+            constructors[number] = None
+            constructors[number] = _once(number, plan_parts(value))
+        if (construct := constructors[number]) is None:
             raise ValueError(f"a {kind.__name__} that holds itself")
-        return step
+        return construct
 
-    def plan_parts(value: Any) -> _Step:
+    def plan_parts(value: Any) -> _Constructor:
         kind, holders = type(value), holders_of(value)
         base: Any = native_base(kind)
         is_tensor = isinstance(value, Tensor)
@@ -64,45 +65,45 @@ def builder(
         items = parts.pop(0) if holders[0] is value else []
         attributes = [part for holder in parts for part in holder]
         position = positions[id(value)] if is_tensor else None
-        return _object_step(kind, base, position, items, attributes)
+        return _object_constructor(kind, base, position, items, attributes)
 
-    step = plan(value)
-    return lambda values: step(values, {})
+    construct = plan(value)
+    return lambda values: construct(values, {})
 
 
-def _once(number: int, step: _Step) -> _Step:
+def _once(number: int, construct: _Constructor) -> _Constructor:
     def make(values: Sequence[Any], made: dict[int, Any]) -> Any:
         if number not in made:
-            made[number] = step(values, made)
+            made[number] = construct(values, made)
         return made[number]
 
     return make
 
 
-def _object_step(
+def _object_constructor(
     kind: type,
     base: Any,
     position: int | None,
-    items: list[tuple[Any, _Step]],
-    attributes: list[tuple[str, _Step]],
-) -> _Step:
+    items: list[tuple[Any, _Constructor]],
+    attributes: list[tuple[str, _Constructor]],
+) -> _Constructor:
     is_tuple = issubclass(kind, tuple)
 
     def make(values: Sequence[Any], made: dict[int, Any]) -> Any:
-        # The class's own hooks have had their effect on the original.
+        # Bypass the class's own hooks, which have already had their effect on the original.
         if position is not None:
             new = values[position]
         elif is_tuple:
-            new = tuple_like(kind, [step(values, made) for _, step in items])
+            new = tuple_like(kind, [construct(values, made) for _, construct in items])
         else:
             new = base.__new__(kind)
-            for name, step in items:
+            for name, construct in items:
                 if base is list:
-                    list.append(new, step(values, made))
+                    list.append(new, construct(values, made))
                 else:
-                    base.__setitem__(new, name, step(values, made))
-        for name, step in attributes:
-            base.__setattr__(new, name, step(values, made))
+                    base.__setitem__(new, name, construct(values, made))
+        for name, construct in attributes:
+            base.__setattr__(new, name, construct(values, made))
         return new
 
     return make

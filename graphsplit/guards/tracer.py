@@ -1,4 +1,4 @@
-"""See which Python runs in a warm-up run, through the interpreter's profiling hook."""
+"""See which Python code runs in a warm-up run, through the interpreter's profiling hook."""
 
 import datetime
 import gc
@@ -21,9 +21,9 @@ from graphsplit.base.nesting import is_container
 from graphsplit.base.source import line_of_frame
 from graphsplit.errors import Reason, summary_of
 from graphsplit.guards.bytecode import is_logging_at
-from graphsplit.guards.holders import Target
+from graphsplit.guards.flatten import Referent
 from graphsplit.guards.origins import Origin, is_library_name, is_standard, origin_of
-from graphsplit.guards.reads import ENVIRONMENT, Reads, functions_behind
+from graphsplit.guards.read_set import ENVIRONMENT, ReadSet, functions_behind
 
 _PASS_IT = "do that outside the model and pass the result as a tensor, or do it in a split op."
 _CLOCK = "it reads the clock"
@@ -55,11 +55,11 @@ _BUSY = Reason(
 )
 
 
-class Tracer:
-    """It tells `captured` of the code that is on its way into a graph, and `bodies` of the rest."""
+class StateTracer:
+    """Adds code that runs inside a graph to `captured`, and code between graphs to `bodies`."""
 
     def __init__(self, is_captured: Callable[[], Any]) -> None:
-        self.captured, self.bodies = Reads(), Reads()
+        self.captured, self.bodies = ReadSet(), ReadSet()
         self.hazards: list[Reason] = []
         self.runs_compiled_code = self.has_failed = False
         self._is_captured = is_captured
@@ -74,17 +74,17 @@ class Tracer:
 
     def _hook(self) -> Callable[[types.FrameType, str, Any], None]:
         ignored: set[int] = set()
-        muted: types.FrameType | None = None
+        skipped_frame: types.FrameType | None = None
 
-        # It hears of every call in the process's deepest plumbing, so it must be quick.
+        # This runs on every call, however deep in a library, so it must be quick.
         def on_event(frame: types.FrameType, event: str, argument: Any) -> None:
-            nonlocal muted
-            if muted is not None:
-                if frame is muted and event == "return":
-                    muted = None
+            nonlocal skipped_frame
+            if skipped_frame is not None:
+                if frame is skipped_frame and event == "return":
+                    skipped_frame = None
             elif event == "call":
                 if id(frame.f_code) not in ignored and self._on_call(frame, ignored):
-                    muted = frame
+                    skipped_frame = frame
             elif event == "c_call":
                 if (name := argument.__name__) in _IMPURE:
                     self._on_impure_call(frame, argument)
@@ -94,48 +94,48 @@ class Tracer:
         return on_event
 
     def _on_call(self, frame: types.FrameType, ignored: set[int]) -> bool:
-        """Returns whether to ignore all that the frame calls."""
+        """Handle a new frame. Return whether to ignore all that it calls."""
         code, is_captured = frame.f_code, bool(self._is_captured())
         if id(code) in self._seen[is_captured]:
             return False
-        if (origin := origin_of(code.co_filename)) is Origin.MUTED:
+        if (origin := origin_of(code.co_filename)) is Origin.IGNORED:
             return True
         if code.co_filename == "<string>" and is_library_name(str(frame.f_globals.get("__name__"))):
-            origin = Origin.PLUMBING  # It is a generated method, as of a dataclass.
+            origin = Origin.INTERNAL  # It is a generated method, as of a dataclass.
         self._alive.append(code)
         try:
             with _torch.without_function_modes():
-                if origin is not Origin.PLUMBING:
+                if origin is not Origin.INTERNAL:
                     self._seen[is_captured].add(id(code))
                     self._add_frame(frame, self.captured if is_captured else self.bodies)
-                elif not self._on_plumbing(frame, is_captured=is_captured):
+                elif not self._on_internal(frame, is_captured=is_captured):
                     ignored.add(id(code))
-        except Exception as error:  # It would end the model's call, as if it were its own.
+        except Exception as error:  # If it escaped, it would look like the model's own error.
             if is_captured:
                 cause = f"the state that it names could not be examined: {summary_of(error)}"
                 self.hazards.append(Reason(cause, _PASS_IT, line_of_user(frame)))
                 self.has_failed = True
         return False
 
-    def _add_frame(self, frame: types.FrameType, reads: Reads) -> None:
+    def _add_frame(self, frame: types.FrameType, read_set: ReadSet) -> None:
         code = frame.f_code
-        is_local = reads.has_code(code)
-        reads.add_code(code, frame.f_globals)
+        is_local = read_set.has_code(code)
+        read_set.add_code(code, frame.f_globals)
         if origin_of(code.co_filename) is not Origin.USER:
             return
         values = [*frame.f_locals.values()]
-        reads.add_names(value for value in values if type(value) is str)
-        if reads is self.bodies and not is_local:
+        read_set.add_names(value for value in values if type(value) is str)
+        if read_set is self.bodies and not is_local:
             # Its containers are likely the call's own.
             for value in itertools.filterfalse(is_container, values):
-                reads.add_value(value)
-            reads.add_value([frame.f_locals.get(name) for name in code.co_freevars])
-        if not (is_local or reads.knows_closure_of(code) or _torch.is_rewritten(code)):
-            for function in _functions_of(frame, is_thorough=reads is self.captured):
-                reads.meet(function)
+                read_set.add_value(value)
+            read_set.add_value([frame.f_locals.get(name) for name in code.co_freevars])
+        if not (is_local or read_set.knows_closure_of(code) or _torch.is_rewritten(code)):
+            for function in _functions_of(frame, is_thorough=read_set is self.captured):
+                read_set.discover(function)
 
-    def _on_plumbing(self, frame: types.FrameType, *, is_captured: bool) -> bool:
-        """Returns whether its code is of any interest."""
+    def _on_internal(self, frame: types.FrameType, *, is_captured: bool) -> bool:
+        """Handle a frame of internal code. Return whether that code is of any interest."""
         code = frame.f_code
         if code is _READS_VARIABLE or code is _READS_ALL:
             if is_captured and _is_for_the_user(frame):
@@ -158,7 +158,7 @@ class Tracer:
 
     def _on_lookup(self, variable: ContextVar[Any]) -> None:
         if not self._is_captured():
-            self.bodies.lookups[variable].append(Target(variable)[""])
+            self.bodies.lookups[variable].append(Referent(variable)[""])
 
     def _on_impure_call(self, frame: types.FrameType, function: Any) -> None:
         owner, cause = getattr(function, "__self__", None), _IMPURE[function.__name__]
@@ -179,7 +179,7 @@ def line_of_user(frame: types.FrameType | None) -> str | None:
 
 @contextmanager
 def profiling(hook: Callable[[types.FrameType, str, Any], None]) -> Iterator[bool]:
-    """Yields False, and does nothing, if a profiler is running that could not be put back."""
+    """Install `hook`. Yield False, and do nothing, if a running profiler could not be restored."""
     before = sys.getprofile()
     if not (before is None or callable(before) or hasattr(before, "enable")):
         yield False
@@ -193,7 +193,7 @@ def profiling(hook: Callable[[types.FrameType, str, Any], None]) -> Iterator[boo
 
 
 def restore_profiler(profiler: Any) -> None:
-    """Before Python 3.12, `cProfile` holds the same hook, and only it can put itself back."""
+    """Reinstall a profiler. Before Python 3.12, `cProfile` is one, and must enable itself."""
     sys.setprofile(profiler if callable(profiler) else None)
     if profiler is not None and not callable(profiler):
         profiler.enable()
@@ -201,7 +201,7 @@ def restore_profiler(profiler: Any) -> None:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """Use this around a compilation, which makes millions of calls."""
+    """Suspend the tracer. Use this around a compilation, which makes millions of calls."""
     hook = sys.getprofile()
     is_ours = getattr(hook, "__globals__", None) is globals()
     try:
@@ -240,7 +240,7 @@ def _uses_the_result(caller: types.FrameType) -> bool:
 
 
 def _functions_of(frame: types.FrameType, *, is_thorough: bool) -> list[Any]:
-    """A frame does not tell its function, which is needed where native code alone holds that."""
+    """Find the frame's function, which a frame does not expose and only native code may hold."""
     code = frame.f_code
     callers = [each for each in (frame.f_back, frame.f_back and frame.f_back.f_back) if each]
     near = (f for each in callers for x in each.f_locals.values() for f in functions_behind(x))

@@ -12,10 +12,9 @@ from graphsplit.base.tensors import layout_of, padded_layout
 from graphsplit.declarations.context import Metadata, metadata_fields
 from graphsplit.declarations.options import METADATA_PREFIX, Options
 from graphsplit.errors import GraphsplitError, Reason, suggest
-from graphsplit.guards.checking import ModuleGuards
 from graphsplit.guards.flatten import FlatInputs
-from graphsplit.guards.guard_set import GuardSet, is_costly
-from graphsplit.guards.stores import changed, changes_in
+from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly
+from graphsplit.guards.mutations import changed, changes_in
 from graphsplit.runtime.runner import Instead, Recordable, Runner
 from graphsplit.runtime.trial import Padded, Trial
 from graphsplit.watching import hazards
@@ -105,7 +104,7 @@ class _FullCall:
 
     @property
     def bound(self) -> Sequence[int]:
-        own = (self._input_count + index for index in self._contents.bound)
+        own = (self._input_count + index for index in self._contents.all_static)
         return [*self._function.bound, *own]
 
     def key(self, inputs: Sequence[Any]) -> Hashable:

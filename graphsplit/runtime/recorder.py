@@ -30,7 +30,7 @@ from graphsplit.base.tensors import (
     unowned_view,
 )
 from graphsplit.errors import CaptureError, Reason, summary_of
-from graphsplit.guards.stores import changed, changes_in, holds_tensors
+from graphsplit.guards.mutations import changed, changes_in, holds_tensors
 from graphsplit.runtime import tape as entries
 from graphsplit.runtime.devices import Device, Pool
 from graphsplit.runtime.executor import Body

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor, UntypedStorage
 
 from graphsplit.errors import Reason
-from graphsplit.guards.outside import OutsideState
+from graphsplit.guards.outside_state import OutsideState
 from graphsplit.runtime.devices import Pool
 from graphsplit.runtime.tape import Tape
 

@@ -13,10 +13,10 @@ from graphsplit.base.tensors import copy_padded, storage_address
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import Reason
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.guards.outside import OutsideState
-from graphsplit.guards.reads import functions_behind
-from graphsplit.guards.stores import Stores
-from graphsplit.guards.tracer import Tracer
+from graphsplit.guards.mutations import MutationCheck
+from graphsplit.guards.outside_state import OutsideState
+from graphsplit.guards.read_set import functions_behind
+from graphsplit.guards.tracer import StateTracer
 from graphsplit.runtime.devices import Device
 from graphsplit.runtime.executor import Body, Executor
 from graphsplit.runtime.log import Log
@@ -43,8 +43,10 @@ class Trial(Executor):
         self.seen = Sightings()
         self._open_graph: ExitStack | None = None
         self._source: str | None = None
-        self.tracer = None if self.records else Tracer(hazards.current_scope)
-        self.stores = Stores(self.tracer.captured, self.tracer.bodies) if self.tracer else None
+        self.tracer = None if self.records else StateTracer(hazards.current_scope)
+        self.stores = (
+            MutationCheck(self.tracer.captured, self.tracer.bodies) if self.tracer else None
+        )
         self.workspaces = Workspaces()
         self.seen.on_use = self.workspaces.used
         self._body_source: list[str | None] = []
@@ -77,9 +79,9 @@ class Trial(Executor):
         """Tell of state that is in the call's key, and of the function that is about to run."""
         if self.tracer is not None:
             for state in states:
-                self.tracer.captured.add_given(state)
+                self.tracer.captured.add_inputs(state)
             for each in [*functions_behind(function)]:
-                self.tracer.captured.meet(each)
+                self.tracer.captured.discover(each)
 
     def conclude(self) -> None:
         """Judge what the model has done to Python's state. None of its code may run after this."""

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from graphsplit.base.tensors import have_same_bits
 from graphsplit.errors import GraphsplitError
-from graphsplit.guards.flatten import as_key
-from graphsplit.guards.holders import CONSTANTS
+from graphsplit.guards.flatten import CONSTANTS, as_key
 
 # A few units in the last place. A fused op rounds at other points than its parts.
 _ROUNDING = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}

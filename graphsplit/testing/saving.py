@@ -30,10 +30,10 @@ class Saved:
     def __init__(self, roots: Mapping[str, Any], like: "Saved | None" = None) -> None:
         """Memory that is still as it is in `like` is not copied again."""
         self._guard_set = found = GuardSet(dict(roots), defers=is_indirect)
-        self.tensors = {e.path: e.value for e in found.rows if isinstance(e.value, Tensor)}
+        self.tensors = {e.path: e.value for e in found.guards if isinstance(e.value, Tensor)}
         self.memory: dict[int, tuple[Tensor, Tensor]] = {}
         """By storage: all of it as integers, and a copy of that."""
-        self.values = {entry.path: comparable(entry.value) for entry in found.rows}
+        self.values = {entry.path: comparable(entry.value) for entry in found.guards}
         """By path, as they are now."""
         for path, tensor in self.tensors.items():
             if not is_ordinary(tensor) or tensor.is_meta:

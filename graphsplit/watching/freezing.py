@@ -20,7 +20,7 @@ from graphsplit.base.arguments import Arguments, Slot
 from graphsplit.base.nesting import leaves, map_leaves, tensors_in
 from graphsplit.base.source import OUR_FOLDER, TORCH_FOLDER
 from graphsplit.base.tensors import is_dense, storage_address
-from graphsplit.guards.holders import CONSTANTS
+from graphsplit.guards.flatten import CONSTANTS
 from graphsplit.guards.origins import is_library_name
 from graphsplit.guards.tracer import profiling
 from graphsplit.watching.intercepting import Interceptor

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphsplit.base.tensors import is_ordinary
-from graphsplit.guards.holders import CONSTANTS
+from graphsplit.guards.flatten import CONSTANTS
 
 
 class Footprint(NamedTuple):

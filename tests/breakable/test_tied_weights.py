@@ -2,7 +2,7 @@
 
 import torch
 
-from graphsplit.guards.checking import ModuleGuards
+from graphsplit.guards.guard_set import ModuleGuards
 
 
 def test_layouts_are_not_read_again_until_the_tie_ends():

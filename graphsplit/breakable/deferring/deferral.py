@@ -27,8 +27,8 @@ from graphsplit.breakable.deferring.traces import Step, Traces
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.fusing.marks import handled_by
-from graphsplit.guards.reads import Reads
-from graphsplit.guards.stores import kernels_of, reachable_from, shared_stores
+from graphsplit.guards.mutations import kernels_of, reachable_from, shared_stores
+from graphsplit.guards.read_set import ReadSet
 from graphsplit.watching.intercepting import Interceptor
 
 # A stand-in can answer these. Its strides are only those of a fake tensor, which may be off.
@@ -187,7 +187,7 @@ class Deferral(Interceptor):
         return known[self._code, op]
 
     @functools.cached_property
-    def _reads(self) -> Reads:
+    def _reads(self) -> ReadSet:
         modules = [arg for arg in self._args if isinstance(arg, torch.nn.Module)]
         return reachable_from(self._function, *modules, values=self._args)
 

@@ -41,7 +41,7 @@ _NO_ENTRY = "no intact entry for this code, options and versions"
 
 @dataclass
 class BackendResult:
-    """What the backend made of a graph."""
+    """The backend's output for one graph, in the form that is stored."""
 
     program: Program
     unsplit: fx.GraphModule | None

@@ -24,7 +24,7 @@ from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.compiled.hashing import NotStorableError, StableHasher
 from graphsplit.compiled.token_marks import TOKEN_DIM
 from graphsplit.errors import summary_of
-from graphsplit.guards.holders import CONSTANTS
+from graphsplit.guards.flatten import CONSTANTS
 from graphsplit.guards.origins import is_standard
 
 _BY_VALUE = "BOOL BUILTIN CLASS CLOSURE CONSTANT EQUALS FUNCTION ID NONE"

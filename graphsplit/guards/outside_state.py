@@ -1,7 +1,8 @@
 """Guard the state that captured code reads outside the model and its arguments.
 
-It is given as *roots*: the namespaces, classes and closures that the code has used. Below those,
-only the attributes that some of the code names count, so a context object may hold anything else.
+That state is reached from *roots*: the namespaces, classes and closures that the code has used.
+Below a root, only the attributes that the code names are guarded, so a context object is free to
+hold anything else.
 """
 
 import functools
@@ -20,34 +21,41 @@ from torch import Tensor, nn
 from graphsplit import _torch
 from graphsplit.base.tensors import is_ordinary
 from graphsplit.errors import Reason
-from graphsplit.guards.caches import Links
-from graphsplit.guards.checking import Guards
-from graphsplit.guards.flatten import Identity, as_key
-from graphsplit.guards.guard_set import GuardSet, Place, Row
-from graphsplit.guards.holders import Attributes, items_of, native_base, parts_of_function
+from graphsplit.guards.caches import LruLinks
+from graphsplit.guards.flatten import (
+    Attributes,
+    IdentityKey,
+    as_key,
+    items_of,
+    native_base,
+    parts_of_function,
+)
+from graphsplit.guards.guard_set import Guard, GuardChecker, GuardGroup, GuardSet
 
 LRU_CACHE = type(functools.cache(id))
 DESCRIPTORS = (property, staticmethod, classmethod, functools.cached_property)
 DESCRIPTORS += (functools.partialmethod, functools.singledispatchmethod)  # type: ignore[assignment]
 _CODE: Any = (types.FunctionType, types.CodeType, type, types.ModuleType, LRU_CACHE, *DESCRIPTORS)
-_CODE += (Field,)  # Each of a dataclass's would be a dozen rows.
+_CODE += (Field,)  # Walking a dataclass's field would add a dozen guards.
 _OLDEST_GENERATION = 2
 
 
-class Root(NamedTuple):
-    owner: Identity
+class GuardRoot(NamedTuple):
+    """An object from which outside state is reached."""
+
+    owner: IdentityKey
     label: str
     names: frozenset[Any] | None
-    """The keys that count, or None for all."""
+    """The keys that are guarded, or None for all."""
 
 
 def is_code(value: Any) -> bool:
-    """Whether it goes by its identity, and what is in it has a root of its own."""
+    """Whether it is guarded by identity alone. What code reads inside it has a root of its own."""
     return issubclass(type(value), _CODE) or value is os.environ or value is sys.modules
 
 
-class NamedState(GuardSet):
-    """A guard set of only the attributes that have one of the `names`."""
+class NamedGuardSet(GuardSet):
+    """A guard set that skips each attribute whose name is not in `attr_names`."""
 
     def __init__(
         self,
@@ -57,63 +65,66 @@ class NamedState(GuardSet):
         known: Collection[int],
         memos: Mapping[int, Collection[Any]],
     ) -> None:
-        """Objects whose ids are `known` are guarded elsewhere. Of a memo, its given keys count."""
-        self.names, self.is_reflective = names, is_reflective
+        """Objects whose ids are in `known` are guarded elsewhere, and are not walked.
+
+        `memos` maps the id of each memo to the keys that are guarded in it.
+        """
+        self.attr_names, self.is_reflective = names, is_reflective
         self._known, self._memos = known, memos
         super().__init__({})
 
     def add_root(self, owner: Any, label: str, names: Collection[Any] | None) -> None:
-        place = self.new_root(owner, label, names)
-        self._add_named(place, self._open(place))
+        group = self.new_root(owner, label, names)
+        self._add_named(group, self._guarded_keys(group))
 
-    def new_root(self, owner: Any, label: str, names: Collection[Any] | None) -> Place:
+    def new_root(self, owner: Any, label: str, names: Collection[Any] | None) -> GuardGroup:
         kind = type(owner)
         if issubclass(kind, type):
             holder: Any = vars(owner)
         elif kind is types.FunctionType:
             holder = parts_of_function(owner)
         elif kind is LRU_CACHE:
-            holder = Links(owner)
+            holder = LruLinks(owner)
         elif kind is dict and names is not None:
             holder, owner = owner, None
         else:
             holder, owner = {"": owner}, None
-        return self.add_place(owner, holder, Row(self.places[0], label, None), names)
+        return self.add_group(owner, holder, Guard(self.groups[0], label, None), names)
 
-    def _open(self, place: Place) -> list[Any]:
-        """Returns the keys of the place that count, in an order that is the same for equal ones."""
-        if place.names is None:
-            return [*place.before]
-        keys = [key for key in place.before if key in place.names]
+    def _guarded_keys(self, group: GuardGroup) -> list[Any]:
+        """Return the keys to guard, in an order that is the same for equal holders."""
+        if group.names is None:
+            return [*group.before]
+        keys = [key for key in group.before if key in group.names]
         return sorted(keys) if all(type(key) is str for key in keys) else keys
 
-    def _add_named(self, place: Place, keys: Iterable[Any]) -> None:
-        self.add_rows(place, [(key, place.before[key]) for key in keys], True)
+    def _add_named(self, group: GuardGroup, keys: Iterable[Any]) -> None:
+        self.add_guards(group, [(key, group.before[key]) for key in keys], True)
 
-    def _visit_object(self, value: Any, in_object: bool, row: Any) -> None:
+    def _visit_object(self, value: Any, in_object: bool, guard: Any) -> None:
         kind = type(value)
         if issubclass(kind, io.IOBase):
             return  # The tracer reports the use of a file.
         if kind is set and id(value) in self._memos:
             keys = self._memos[id(value)]
-            self.mutable.append((row, as_key(value)))
+            self.mutable.append((guard, as_key(value)))
             self._key.append(frozenset(x for x in value if x in keys))
             return
         if is_code(value) or issubclass(kind, nn.Module):
-            self._key.append(Identity(value))
+            self._key.append(IdentityKey(value))
         if not is_code(value) and id(value) not in self._known:
-            super()._visit_object(value, in_object, row)
+            super()._visit_object(value, in_object, guard)
 
-    def _visit_holder(self, owner: Any, holder: Any, in_object: bool, row: Any) -> None:
+    def _visit_holder(self, owner: Any, holder: Any, in_object: bool, guard: Any) -> None:
         if holder is owner and id(holder) in self._memos:
             names: Any = self._memos[id(holder)]
         elif _has_attributes(owner, holder) and not self.is_reflective:
-            names = self.names
+            names = self.attr_names
         else:
-            return super()._visit_holder(owner, holder, in_object, row)
-        place = self.add_place(owner, holder, row, names)
+            return super()._visit_holder(owner, holder, in_object, guard)
+        group = self.add_group(owner, holder, guard, names)
         counted = dict(items_of(owner, holder))
-        return self._add_named(place, [key for key in self._open(place) if key in counted])
+        return self._add_named(group, [key for key in self._guarded_keys(group) if key in counted])
 
 
 def _has_attributes(owner: Any, holder: Any) -> bool:
@@ -125,42 +136,42 @@ def _has_attributes(owner: Any, holder: Any) -> bool:
     return type(holder) is dict and not is_table
 
 
-class _Part(NamedTuple):
-    guards: Guards
+class _CheckedRoots(NamedTuple):
+    checker: GuardChecker
     objects: list[Any]
 
 
 @dataclass(unsafe_hash=True)
 class OutsideState:
-    """What one warm-up run has read. Each value that this state takes has recordings of its own."""
+    """The outside state that one warm-up run read. Each value of it gets its own recordings."""
 
-    code: tuple[Root, ...] = ()
-    """Those whose values are functions, classes and modules. They rarely change."""
-    data: tuple[Root, ...] = ()
-    """The others, which are walked again without the first when they do."""
+    code: tuple[GuardRoot, ...] = ()
+    """The roots whose values are functions, classes and modules, and so rarely change."""
+    data: tuple[GuardRoot, ...] = ()
+    """The other roots. A change in them does not make `code` be walked again."""
     names: frozenset[str] = frozenset()
     is_reflective: bool = False
-    known: tuple[Identity, ...] = ()
-    memos: tuple[tuple[Identity, frozenset[Any]], ...] = ()
-    """The caches that the code fills itself, each with the keys that it had then."""
+    known: tuple[IdentityKey, ...] = ()
+    memos: tuple[tuple[IdentityKey, frozenset[Any]], ...] = ()
+    """The caches that the code fills itself, each with its keys after the warm-up run."""
     if_changed: Reason | None = None
-    """Set if an op body can reach some of it. This says what a change during a replay means."""
-    _parts: dict[bool, _Part] = field(default_factory=dict, compare=False, repr=False)
+    """The reason to give for a change during a replay. It is set if an op body could make one."""
+    _parts: dict[bool, _CheckedRoots] = field(default_factory=dict, compare=False, repr=False)
 
     def key(self) -> Hashable:
-        """Returns a value that is equal whenever the state is."""
-        code = self._current(is_data=False)[0].guards.token if self.code else None
+        """Return a value that is equal whenever the state is."""
+        code = self._current(is_data=False)[0].checker.token if self.code else None
         if not self.data:
             return code
         data, tensors = self._current(is_data=True)
         if not tensors:
-            return code, data.guards.token
+            return code, data.checker.token
         with _torch.without_function_modes():
             addresses = [tensor.data_ptr() for tensor in tensors if is_ordinary(tensor)]
-        return code, data.guards.token, *addresses
+        return code, data.checker.token, *addresses
 
     def values(self) -> list[Any]:
-        """Returns its objects and tensors, in an order that is the same for equal keys."""
+        """Return its objects and tensors, in an order that is the same for equal keys."""
         part, tensors = self._current(is_data=True)
         return [*part.objects, *tensors]
 
@@ -168,27 +179,29 @@ class OutsideState:
         return [*filter(is_ordinary, self._current(is_data=True)[1])] if self.data else []
 
     def release(self) -> None:
-        """Let go of values that may have been replaced. The next call finds the present ones."""
+        """Drop references to values that may have been replaced. The next call walks again."""
         self._parts = {}
 
     def snapshot(self) -> GuardSet:
-        """Returns all of it as it is now, with the whole of each memo, to diff or restore it."""
+        """Return a guard set of the present state, with whole memos, to diff or restore it."""
         return self._walk((*self.code, *self.data), {})
 
-    def _current(self, *, is_data: bool) -> tuple[_Part, list[Tensor]]:
+    def _current(self, *, is_data: bool) -> tuple[_CheckedRoots, list[Tensor]]:
         part = self._parts.get(is_data)
-        if part is not None and (tensors := part.guards.tensors()) is not None:
+        if part is not None and (tensors := part.checker.check()) is not None:
             return part, tensors
         memos = {id(memo.get()): keys for memo, keys in self.memos}
         found = self._walk(self.data if is_data else self.code, memos)
-        part = self._parts[is_data] = _Part(Guards(found), found.objects)
+        part = self._parts[is_data] = _CheckedRoots(GuardChecker(found), found.objects)
         if found.tensors:
             _release_when_collecting(self)
-        return part, found.tensor_rows
+        return part, found.guarded_tensors
 
-    def _walk(self, roots: Iterable[Root], memos: Mapping[int, Collection[Any]]) -> GuardSet:
+    def _walk(self, roots: Iterable[GuardRoot], memos: Mapping[int, Collection[Any]]) -> GuardSet:
         known = {id(each.get()) for each in self.known}
-        found = NamedState(self.names, is_reflective=self.is_reflective, known=known, memos=memos)
+        found = NamedGuardSet(
+            self.names, is_reflective=self.is_reflective, known=known, memos=memos
+        )
         with _torch.without_function_modes():
             for owner, label, names in roots:
                 found.add_root(owner.get(), label, names)
@@ -199,7 +212,10 @@ _holding_tensors: "weakref.WeakValueDictionary[int, OutsideState]" = weakref.Wea
 
 
 def _release_when_collecting(state: OutsideState) -> None:
-    """Guards hold the objects that tensors are in, which the user may drop to free the memory."""
+    """Release the state at each full garbage collection.
+
+    Its guards hold the objects that own its tensors, which the user may drop to free memory.
+    """
     _holding_tensors[id(state)] = state
     if _on_collection not in gc.callbacks:
         _torch.never_compile(_on_collection.__code__)
