@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from graphsplit.frontend.explaining import explain
     from graphsplit.frontend.warming import warm_up
     from graphsplit.frontend.wrapping import drop_recordings, wrap
-    from graphsplit.fusing.marks import fusible
+    from graphsplit.fusion.discovery import fusible
 
 __all__ = [
     "CaptureError",
@@ -42,7 +42,7 @@ _HOMES = {
     "declarations.context": ("current_metadata", "metadata", "token_count", "use_graphs"),
     "base.counters": ("stats",),
     "frontend.explaining": ("explain",),
-    "fusing.marks": ("fusible",),
+    "fusion.discovery": ("fusible",),
     "declarations.marking": ("allow_padding", "epilogue", "split_at", "split_op"),
     "frontend.warming": ("warm_up",),
     "frontend.wrapping": ("drop_recordings", "wrap"),

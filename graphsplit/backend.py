@@ -31,7 +31,7 @@ from graphsplit.compiled.runnable import runnable
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, Reason, summary_of, warn
-from graphsplit.fusing.discovery import Passes, selected_passes
+from graphsplit.fusion.discovery import Passes, selected_passes
 from graphsplit.padding.symbols import MOVE_IT
 from graphsplit.runtime.interrupts import restoring_after_interrupts
 from graphsplit.runtime.recordings import Recordings
@@ -110,7 +110,7 @@ def _build(
     except NotStorableError as error:
         return str(error)
     artifacts = {number: code.artifact for number, code in codes.items()}
-    return Built(program, graph if program.notes.apart else None, artifacts, uses)
+    return Built(program, graph if program.notes.disjoint_inputs else None, artifacts, uses)
 
 
 def _compile_frame(frame: Frame) -> Any:

@@ -7,7 +7,7 @@ from graphsplit.breakable.listing import Listing, Point
 from graphsplit.breakable.model import ModelCall
 from graphsplit.declarations import registry
 from graphsplit.declarations.unmatched import warn_unmatched
-from graphsplit.fusing.notes import NearMiss, Notes
+from graphsplit.fusion.rewrite import FusionNotes, NearMiss
 from graphsplit.reporting.report import PieceInfo, Report, Row, SplitPoint, Uncaptured
 from graphsplit.runtime.devices import graph_device
 from graphsplit.runtime.full import UNUSUAL_TENSOR
@@ -28,7 +28,7 @@ def describe(call: ModelCall) -> Report:
     warn_unmatched(call.model.options, forward.findings.matched)
     rows = [*(Uncaptured(each.cause, each.source) for each in trial.scope.found), *_rows(listing)]
     notes = _padded_notes(call, forward.findings) or call.fuser.notes
-    return Report(rows, [notes, Notes(near_misses=_unseen(call, trial.seen.custom_ops))], 0)
+    return Report(rows, [notes, FusionNotes(near_misses=_unseen(call, trial.seen.custom_ops))], 0)
 
 
 def _rows(listing: Listing) -> Iterator[Row]:
@@ -40,7 +40,7 @@ def _rows(listing: Listing) -> Iterator[Row]:
             yield PieceInfo(codes[(*step.names,)], len(step.names), step.sources[0])
 
 
-def _padded_notes(call: ModelCall, findings: Findings) -> Notes | None:
+def _padded_notes(call: ModelCall, findings: Findings) -> FusionNotes | None:
     """Later calls are padded, and then only what holds at every size is fused."""
     options, fused = call.model.options, call.fuser.notes.fusions
     can_pad = options.capture_sizes and not findings.trial.scope.found

@@ -12,8 +12,8 @@ from graphsplit.base.tensors import is_ordinary
 from graphsplit.breakable.listing import Listing, Point, Stretch
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
-from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.notes import Notes
+from graphsplit.fusion.discovery import Passes
+from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.reporting import rendering
 from graphsplit.reporting.files import Text, never_raising
 from graphsplit.reporting.sections import Section, TapeLog, fusion_fields, watched
@@ -85,7 +85,7 @@ class _ModelLog(Listing, TapeLog):
     def __init__(self) -> None:
         Listing.__init__(self)
         TapeLog.__init__(self)
-        self.notes = Notes()
+        self.notes = FusionNotes()
         self._code: dict[int, _Code] = {}
         """By the position of a stretch."""
 
@@ -93,7 +93,7 @@ class _ModelLog(Listing, TapeLog):
         super().reached(step)
         self.note_step(len(self.steps) - 1, None if step.is_captured else step.name)
 
-    def fused(self, notes: Notes) -> None:
+    def fused(self, notes: FusionNotes) -> None:
         self.notes = notes
 
     @never_raising

@@ -18,7 +18,7 @@ from graphsplit.breakable.lessons import Lessons
 from graphsplit.breakable.padding_check import Isolation, PaddingPlan, check_padding
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.declarations.options import Options
-from graphsplit.fusing.discovery import selected_passes
+from graphsplit.fusion.discovery import selected_passes
 from graphsplit.guards.checking import ModuleGuards
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, is_costly, state_of

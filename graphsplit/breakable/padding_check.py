@@ -22,7 +22,7 @@ from graphsplit.breakable.points import SplitPoints, looks_up
 from graphsplit.declarations import registry
 from graphsplit.declarations.rehearsal import rehearse
 from graphsplit.errors import Reason, raise_interrupt_behind, summary_of
-from graphsplit.fusing.notes import Notes
+from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.guards.bytecode import is_logging_at
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.holders import items_of
@@ -59,7 +59,7 @@ class PaddingPlan:
     calls: list[PlannedCall] = field(default_factory=list)
     outputs: list[Rows | None] = field(default_factory=list)
     trusts_an_op: bool = False
-    notes: Notes = field(default_factory=Notes)
+    notes: FusionNotes = field(default_factory=FusionNotes)
     sites: Sites = field(default_factory=dict)
     traces: Traces = field(default_factory=Traces)
     path: Path = field(default_factory=Path)

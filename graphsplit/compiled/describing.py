@@ -17,7 +17,7 @@ from graphsplit.compiled.programs.steps import Call, Piece, Role
 from graphsplit.compiled.token_marks import symbolic
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.unmatched import warn_unmatched
-from graphsplit.fusing.discovery import selected_passes
+from graphsplit.fusion.discovery import selected_passes
 from graphsplit.reporting.report import PieceInfo, Report, Row, SplitPoint, Uncaptured
 
 _NO_GRAPH = (

@@ -17,7 +17,7 @@ from graphsplit.compiled.programs.program import Program
 from graphsplit.compiled.programs.steps import Call, Piece, Role
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
-from graphsplit.fusing.discovery import Passes
+from graphsplit.fusion.discovery import Passes
 from graphsplit.reporting.files import Text, never_raising
 from graphsplit.reporting.rendering import bytecode_texts, graph_text
 from graphsplit.reporting.sections import Section, TapeLog, fusion_fields, watched

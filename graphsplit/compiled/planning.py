@@ -12,7 +12,7 @@ from graphsplit.compiled.splitting.split import split_graph
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
-from graphsplit.fusing.discovery import Passes
+from graphsplit.fusion.discovery import Passes
 from graphsplit.runtime.devices import has_graphs
 from graphsplit.watching.hazards import GRADIENTS
 

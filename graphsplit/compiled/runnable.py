@@ -17,7 +17,7 @@ from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.unmatched import warn_unmatched, warn_unmatched_later
 from graphsplit.errors import NOT_CAPTURING, Reason, warn, warn_uncaptured
-from graphsplit.fusing.notes import INPUTS_OVERLAP
+from graphsplit.fusion.rewrite import INPUTS_OVERLAP
 from graphsplit.runtime.journal import Journal
 
 _NOT_SPLITTING = "not splitting or compiling the graph of"
@@ -57,7 +57,7 @@ def runnable(
         # One graph of several may run again, or feed the next, before the caller's call ends.
         borrower = id(code) if options.borrow_outputs and is_whole_call else None
         function = CompiledGraph(plan.program, options, borrower, journal).run
-        if plan.program.notes.apart:
+        if plan.program.notes.disjoint_inputs:
             unfused = functools.partial(unsplit, INPUTS_OVERLAP, NOT_CAPTURING)
             function = _where_fusions_hold(plan.program, function, unfused)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.declarations.options import GRAPHS, Options
 from graphsplit.errors import GraphsplitError, suggest
-from graphsplit.fusing.marks import catch_up
+from graphsplit.fusion.discovery import flush_deferred
 from graphsplit.watching import hazards
 
 
@@ -48,7 +48,7 @@ def metadata(**fields: Any) -> Iterator[None]:
     # Dynamo would apply the change after the whole graph, too late for the op bodies in it.
     if torch.compiler.is_dynamo_compiling():
         _torch.break_graph()
-    catch_up("a change of metadata")
+    flush_deferred("a change of metadata")
     hazards.report("it sets metadata, which a replay would not do.", "set it around the call.")
     scope = hazards.current_scope()
     token = _current.set(Metadata(**(vars(_current.get()) | fields)))
@@ -57,7 +57,7 @@ def metadata(**fields: Any) -> Iterator[None]:
         scope.metadata = Metadata(**(vars(frozen) | fields))
     try:
         yield
-        catch_up("a change of metadata")
+        flush_deferred("a change of metadata")
     finally:
         _current.reset(token)
         if scope:

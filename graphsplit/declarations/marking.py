@@ -12,7 +12,7 @@ from graphsplit.base.bodies import between_graphs
 from graphsplit.base.targets import custom_op, resolve
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError, suggest
-from graphsplit.fusing.epilogues import Epilogue, outline_of, paired_arguments
+from graphsplit.fusion.epilogue import Epilogue, outline_of, paired_arguments
 from graphsplit.watching import hazards
 
 _Marked = TypeVar("_Marked")

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphsplit.base.targets import Target, resolve
 from graphsplit.errors import GraphsplitError, suggest
-from graphsplit.fusing.discovery import check_names
+from graphsplit.fusion.discovery import check_names
 
 GRAPHS = ("piecewise", "full", "none")
 _CHOICES = {"compiler": ("inductor", "eager"), "graphs": GRAPHS}

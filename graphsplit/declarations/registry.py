@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from graphsplit import _torch
 from graphsplit.base.targets import Target, resolve
 from graphsplit.declarations.options import Options
-from graphsplit.fusing.epilogues import Epilogue
+from graphsplit.fusion.epilogue import Epilogue
 
 targets: dict[Hashable, Target] = {}
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphsplit.errors import counted
-from graphsplit.fusing.notes import Fusion, NearMiss, Notes
+from graphsplit.fusion.rewrite import Fusion, FusionNotes, NearMiss
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ Row = SplitPoint | PieceInfo | Uncaptured
 class Report:
     """What `graphsplit.explain` found. `print(report)` shows it as tables."""
 
-    def __init__(self, rows: Sequence[Row], notes: Sequence[Notes], graph_breaks: int) -> None:
+    def __init__(
+        self, rows: Sequence[Row], notes: Sequence[FusionNotes], graph_breaks: int
+    ) -> None:
         self._rows = rows
         self.split_points = [row for row in self._rows if isinstance(row, SplitPoint)]
         self.pieces = [row for row in self._rows if isinstance(row, PieceInfo)]

@@ -13,9 +13,8 @@ import torch
 from graphsplit.base.source import name_and_line, source_of_error
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
-from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.notes import Notes
-from graphsplit.fusing.rewriting import Rewriting
+from graphsplit.fusion.discovery import Passes
+from graphsplit.fusion.rewrite import FusionNotes, Rewriting
 from graphsplit.reporting.files import DumpFile, Text, file_in, never_raising
 from graphsplit.reporting.rendering import graph_text
 from graphsplit.reporting.timing import TimedTape
@@ -132,7 +131,7 @@ class Section:
         return TimedTape(tape, device if is_on_gpu else None, report)
 
 
-def fusion_fields(notes: Notes) -> dict[str, Any]:
+def fusion_fields(notes: FusionNotes) -> dict[str, Any]:
     return {
         "fusions": [*map(asdict, notes.fusions)],
         "near_misses": [*map(asdict, notes.near_misses)],

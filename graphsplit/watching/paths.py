@@ -19,7 +19,7 @@ from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.guards.origins import Origin, origin_of
 
 # Below these, a call is part of another one, of a split point, or of what a pass has made.
-_INNER = {"__torch_function__", "call_diverted", "catch_up"}
+_INNER = {"__torch_function__", "call_diverted", "flush_deferred"}
 
 
 class Call(NamedTuple):

@@ -4,17 +4,18 @@ import functools
 from collections.abc import Callable
 
 from graphsplit.passes import Rewriting, declared_epilogues
-from graphsplit_passes.epilogues.attempts import fuse
+from graphsplit_passes.epilogue import fuse
 
 __all__ = ["passes"]
 
 
 def passes() -> dict[str, Callable[[Rewriting], None]]:
-    """One for each declared epilogue, named after its fused op."""
+    """Return a pass for each declared epilogue, named after its fused op."""
     waiting = sorted(declared_epilogues(), key=lambda each: -len(each.outline.nodes))
     ordered: dict[str, Callable[[Rewriting], None]] = {}
     while waiting:
-        # An op's longest epilogue goes first, and that of a fused op after the one that makes it.
+        # An op's longest epilogue goes first. That of a fused op follows the pass that makes the
+        # op.
         unmade = {each.fused.name() for each in waiting}
         chosen = next((each for each in waiting if each.op.name() not in unmade), waiting[0])
         waiting.remove(chosen)

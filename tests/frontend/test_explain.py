@@ -8,7 +8,7 @@ from rich.console import Console
 
 import graphsplit
 from benchmarks.decoder import Decoder, Layer, attention
-from graphsplit.fusing.notes import NearMiss, Notes
+from graphsplit.fusion.rewrite import FusionNotes, NearMiss
 from graphsplit.reporting.report import Report, SplitPoint
 from graphsplit.testing import assert_splits
 from tests.support import counting, line_of, pair, scaled, wave
@@ -50,7 +50,7 @@ def test_draw_on_the_host_cuts_a_piece_only_if_it_is_used(is_used):
 
 
 def test_user_text_stays_text():
-    notes = Notes(near_misses=[NearMiss("[i]\x1b[1m", "op", "[/reason]\x1b[2J", None)])
+    notes = FusionNotes(near_misses=[NearMiss("[i]\x1b[1m", "op", "[/reason]\x1b[2J", None)])
     report = Report([SplitPoint("[bold]op[/x]", "a\x1b[31m.py:1")], [notes], 0)
     console = Console(file=io.StringIO(), width=100)
     console.print(report)

@@ -11,7 +11,7 @@ from torch import Tensor
 import graphsplit
 import graphsplit_passes
 from graphsplit import GraphsplitError
-from graphsplit.fusing import discovery
+from graphsplit.fusion import discovery
 from graphsplit.testing import assert_epilogue
 from tests.passes.support import added, attend, attended, check, gated, normed, program, project
 from tests.support import accumulate, contiguous_like_input, warned

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import graphsplit
 from graphsplit.errors import log_once
-from graphsplit.fusing import discovery
+from graphsplit.fusion import discovery
 from graphsplit.reporting import sections, timing
 from graphsplit.viewer import cli
 from graphsplit.viewer.notices import notices

@@ -26,7 +26,7 @@ from graphsplit.breakable.deferring.scripts import Script
 from graphsplit.breakable.deferring.traces import Step, Traces
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError, Reason, summary_of
-from graphsplit.fusing.marks import handled_by
+from graphsplit.fusion.discovery import handled_by
 from graphsplit.guards.reads import Reads
 from graphsplit.guards.stores import kernels_of, reachable_from, shared_stores
 from graphsplit.watching.intercepting import Interceptor
@@ -97,7 +97,7 @@ class Deferral(Interceptor):
     def on_plain_split_point(self, target: Any, proceed: Any, args: Any, kwargs: Any) -> Any:
         if self._is_examining:
             raise CannotDeferError
-        self.catch_up(f"the split point {target.name}")
+        self.flush_deferred(f"the split point {target.name}")
         return self._call_now(proceed, args, kwargs)
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -112,13 +112,13 @@ class Deferral(Interceptor):
         if not (op or tensors_in((args, kwargs)) or aten_name(function)):
             return self._call_now(function, args, kwargs)  # It cannot tell what has been put off.
         if self._step is not None and settings_key() != self._settings:
-            self.catch_up("a change of autocast or grad mode")
+            self.flush_deferred("a change of autocast or grad mode")
         try:
             with _torch.without_function_modes():
                 return self._defer(*called)
         except CannotDeferError as error:
             why = str(error) or f"`{name.removesuffix('.default')}`"
-        self.catch_up(why)
+        self.flush_deferred(why)
         if op is not None:
             self._scripter.ops.setdefault(op.name(), _interruption(why))
         return self._call_now(function, args, kwargs)
@@ -132,10 +132,10 @@ class Deferral(Interceptor):
             raise GraphsplitError(
                 Reason(_OUT_OF_SIGHT.cause, _UNMARK, calling_line()).message("cannot run")
             )
-        self.catch_up("native code")
+        self.flush_deferred("native code")
         return self._call_now(lambda: _torch.call_past_function_modes(op, args, kwargs), (), {})
 
-    def catch_up(self, why: str | None) -> None:
+    def flush_deferred(self, why: str | None) -> None:
         """`why` is what cannot wait, or None at the function's end."""
         step, inputs, stand_ins = self._step, self._inputs, dict(self._stand_ins)
         if step is None:

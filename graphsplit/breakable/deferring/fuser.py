@@ -16,12 +16,11 @@ from graphsplit.breakable.deferring.traces import Step, Traces
 from graphsplit.breakable.points import SplitPoints
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
-from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.marks import handled_by
-from graphsplit.fusing.notes import Notes, Site
+from graphsplit.fusion.discovery import Passes, handled_by
+from graphsplit.fusion.rewrite import FusionNotes, FusionSite
 from graphsplit.watching.diverting import Diversions
 
-Sites = Mapping[Hashable, Collection[Site]]
+Sites = Mapping[Hashable, Collection[FusionSite]]
 """For each run of calls: by its function, and by how many of that function's came before it."""
 
 
@@ -39,8 +38,8 @@ class Fuser:
     watch: PassWatch | None = None
     allowed: Sites | None = None
     """The only places at which to fuse."""
-    notes: Notes = field(init=False, default_factory=Notes)
-    sites: dict[Hashable, Collection[Site]] = field(init=False, default_factory=dict)
+    notes: FusionNotes = field(init=False, default_factory=FusionNotes)
+    sites: dict[Hashable, Collection[FusionSite]] = field(init=False, default_factory=dict)
     """Those at which it has fused."""
     ops: dict[str, Reason | None] = field(init=False, default_factory=dict)
     """The ops that marked functions ran, each with what kept the passes from seeing its users."""
@@ -71,9 +70,9 @@ class Fuser:
             try:
                 return function(*args, **kwargs)
             finally:
-                deferral.catch_up(None)
+                deferral.flush_deferred(None)
 
-    def catch_up(self, why: str | None) -> None:
+    def flush_deferred(self, why: str | None) -> None:
         """Outside a marked function, nothing is put off."""
 
     def script_for(
@@ -94,7 +93,7 @@ class Fuser:
         notes = script.notes
         with _torch.without_function_modes():
             if not notes.hold_for(inputs):
-                script, notes = step.script(outputs, {}, split_points, None), notes.given_up()
+                script, notes = step.script(outputs, {}, split_points, None), notes.unfused()
         hint = f" {interruption.cause} {interruption.fix}" if interruption else ""
         self.notes.fusions += notes.fusions
         self.notes.near_misses += [replace(x, reason=x.reason + hint) for x in notes.near_misses]

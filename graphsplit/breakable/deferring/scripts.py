@@ -10,13 +10,13 @@ from graphsplit.base.arguments import Arguments, Slot
 from graphsplit.base.nodes import calls, function_of
 from graphsplit.base.source import calling_from, source_of_node
 from graphsplit.base.targets import sole_overload
-from graphsplit.fusing.notes import Notes
+from graphsplit.fusion.rewrite import FusionNotes
 
 
 class Script:
     """A graph's calls. Each is made from the line that the user wrote it on."""
 
-    def __init__(self, graph: fx.Graph, notes: Notes) -> None:
+    def __init__(self, graph: fx.Graph, notes: FusionNotes) -> None:
         self.notes = notes
         self.ops = {op.name() for node in calls(graph) if (op := sole_overload(node.target))}
         slots: dict[fx.Node, Any] = {node: Slot(index) for index, node in enumerate(graph.nodes)}

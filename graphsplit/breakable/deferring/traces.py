@@ -25,9 +25,8 @@ from graphsplit.base.tensors import SYMBOLIC, empty_strided_like, layout_of
 from graphsplit.breakable.deferring.keys import call_key
 from graphsplit.breakable.deferring.scripts import Script
 from graphsplit.errors import raise_interrupt_behind
-from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.notes import Site
-from graphsplit.fusing.rewriting import run_passes
+from graphsplit.fusion.discovery import Passes
+from graphsplit.fusion.rewrite import FusionSite, run_passes
 from graphsplit.watching.effects import EffectWatcher, remembered_effects
 
 _MAX_STEPS = 16384
@@ -60,7 +59,7 @@ class Step:
         outputs: tuple[int, ...],
         passes: Passes,
         split_points: Mapping[Hashable, Target],
-        allowed: frozenset[Site] | None,
+        allowed: frozenset[FusionSite] | None,
     ) -> Script:
         key = outputs, allowed, *passes
         if key not in self.scripts:
@@ -174,7 +173,7 @@ class Traces:
         with _in_private(), torch.inference_mode(False), torch.no_grad():
             try:
                 with _torch.fake_execution(self._mode):
-                    # Each in memory of its own. `Notes.hold_for` tells where that is not so.
+                    # Each in memory of its own. `FusionNotes.hold_for` tells where that is not so.
                     fakes = [*step.fakes, *map(empty_strided_like, new_inputs)]
                     # Other runs share the fakes, and the call may change their layout in place.
                     aliases = {number: _torch.alias_of(fakes[number]) for number in given.slots}

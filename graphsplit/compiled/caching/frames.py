@@ -19,7 +19,7 @@ from graphsplit.compiled.caching.store import Store
 from graphsplit.compiled.programs.program import Program
 from graphsplit.declarations.options import Options
 from graphsplit.errors import log_once, summary_of
-from graphsplit.fusing.discovery import Passes
+from graphsplit.fusion.discovery import Passes
 
 _OWN_GLOBALS = "Dynamo's bytecode for it holds objects of this process"
 _NO_ENTRY = "no intact entry for this code, options and versions"

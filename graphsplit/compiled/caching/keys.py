@@ -23,7 +23,7 @@ from graphsplit.compiled.caching.naming import Namer, digest, is_library_code
 from graphsplit.compiled.caching.store import Store
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
-from graphsplit.fusing.discovery import Passes
+from graphsplit.fusion.discovery import Passes
 
 
 def store_for(options: Options) -> Store | None:

@@ -10,7 +10,7 @@ from graphsplit.compiled.caching.naming import Namer, digest
 from graphsplit.compiled.programs.steps import Piece
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, log_once
-from graphsplit.fusing.discovery import Passes
+from graphsplit.fusion.discovery import Passes
 
 
 class PieceCache:

@@ -19,7 +19,7 @@ from graphsplit.base.targets import Target
 from graphsplit.compiled.programs.expectations import Expectation
 from graphsplit.compiled.programs.steps import Call, Expected, Piece, Role, Step
 from graphsplit.errors import Reason
-from graphsplit.fusing.notes import Notes
+from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.padding.rows import Rows
 from graphsplit.padding.symbols import Guards, Tokens
 from graphsplit.runtime.executor import Executor
@@ -68,7 +68,7 @@ class Program:
     tokens: TokenInputs | None
     """Set if there are capture sizes, and an input to read the token count from."""
     result_rows: tuple[Rows | None, ...]
-    notes: Notes
+    notes: FusionNotes
     graph: fx.Graph | None
     """What the steps were cut from, until `seal`."""
 

@@ -21,8 +21,8 @@ from graphsplit.compiled.splitting.regions import annotate_modes
 from graphsplit.compiled.splitting.roles import assign_roles
 from graphsplit.compiled.splitting.tokens import plan_padding
 from graphsplit.compiled.splitting.vetting import vet
-from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.rewriting import run_passes
+from graphsplit.fusion.discovery import Passes
+from graphsplit.fusion.rewrite import run_passes
 from graphsplit.watching.effects import Effects, remembered_effects
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import graphsplit
 from benchmarks.decoder import Decoder
 from graphsplit.compiled.caching import keys
-from graphsplit.fusing import discovery
+from graphsplit.fusion import discovery
 from tests.compiled.caching.support import restarted
 from tests.support import Machine, accumulate, like_input, pair, ramp, warned, wave
 

@@ -1,4 +1,4 @@
-"""What some code computes, in a form that is equal for all its spellings and for nothing else.
+"""Reduce code to canonical terms, which are equal only for spellings of the same computation.
 
 A term stands for a tensor's elements in row-major order, so a reshape leaves it as it is. It is
 made from the aten ops that the code runs on fake tensors.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from graphsplit.passes import OpCall
-from graphsplit_passes.epilogues.values import described, numel_of, shape_of, size_of, tensors_in
+from graphsplit_passes.shapes import describe, numel_of, shape_of, size_of, tensors_in
 
 _RESHAPES = {"_to_copy", "_unsafe_view", "alias", "clone", "detach", "expand", "select", "slice"}
 _RESHAPES |= {"squeeze", "unsqueeze", "view"}
@@ -26,6 +26,8 @@ _MASKS = ("condition", "mask")
 
 @dataclass(frozen=True)
 class Term:
+    """An expression for a tensor. `text` shows it in messages."""
+
     op: Any
     arguments: Any
     dtype: torch.dtype
@@ -33,34 +35,36 @@ class Term:
 
 
 @dataclass(frozen=True)
-class _Known:
+class _TensorTerm:
     tensor: Tensor
-    """Kept, so that its id is not used again."""
+    """The tensor is kept alive, so that its id is not reused."""
     term: Term
-    spelled: frozenset[int] = frozenset()
-    """The dims, counted from the last, that the code itself has made ready to broadcast."""
+    explicit_dims: frozenset[int] = frozenset()
+    """The dims, counted from the last, that the code explicitly made ready to broadcast."""
 
 
-class Reading:
-    """Give it the inputs, and then `note` each torch call."""
+class TermBuilder:
+    """Builds the term of each tensor. `name` the inputs first, then `note` each torch call."""
 
     def __init__(self) -> None:
-        self._known: dict[int, _Known] = {}
-        self.unspelled: list[str] = []
-        """Where the code broadcasts or promotes a tensor without saying so."""
+        self._known: dict[int, _TensorTerm] = {}
+        self.implicit: list[str] = []
+        """A message for each implicit broadcast or type promotion."""
 
     def name(self, tensor: Tensor, identity: Any, text: str) -> None:
-        self._known.setdefault(id(tensor), _Known(tensor, Term(identity, (), tensor.dtype, text)))
+        self._known.setdefault(
+            id(tensor), _TensorTerm(tensor, Term(identity, (), tensor.dtype, text))
+        )
 
     def term(self, tensor: Tensor) -> Term:
-        return self._about(tensor).term
+        return self._lookup(tensor).term
 
     def note(self, given: Sequence[Tensor], ops: Sequence[OpCall]) -> None:
         computing = [op for op in ops if op.name.removeprefix("aten::") not in _RESHAPES]
         for op in ops:
-            # What the parts of a function such as `rms_norm` broadcast is its own business.
+            # Broadcasts inside a composite function such as `rms_norm` need not be explicit.
             if len(computing) == 1 and op is computing[0]:
-                self._note_unspelled(op)
+                self._note_implicit(op)
             self._note_op(op)
         if len(computing) > 1:
             self._note_dtypes("a call", [tensor for tensor in given if tensor.is_floating_point()])
@@ -80,22 +84,24 @@ class Reading:
                 self._known[key] = _unknown(known.tensor, "a tensor that was overwritten")
         self._known |= {id(known.tensor): known for known in found}
 
-    def _about(self, tensor: Tensor) -> _Known:
+    def _lookup(self, tensor: Tensor) -> _TensorTerm:
         return self._known.get(id(tensor)) or _unknown(tensor, "another tensor")
 
-    def _reshaped(self, name: str, given: dict[str, Any], result: Tensor) -> _Known:
-        before = self._about(given["self"])
+    def _reshaped(self, name: str, given: dict[str, Any], result: Tensor) -> _TensorTerm:
+        before = self._lookup(given["self"])
         term = _cast(_broadcast(before, result) if name == "expand" else before.term, result.dtype)
         if name == "unsqueeze":
             new = result.dim() - 1 - given["dim"] % result.dim()
-            return _Known(result, term, frozenset({new, *(d + (d >= new) for d in before.spelled)}))
+            return _TensorTerm(
+                result, term, frozenset({new, *(d + (d >= new) for d in before.explicit_dims)})
+            )
         if shape_of(result) == shape_of(before.tensor):
-            return _Known(result, term, before.spelled)
-        return _Known(result, term, frozenset(range(result.dim())))
+            return _TensorTerm(result, term, before.explicit_dims)
+        return _TensorTerm(result, term, frozenset(range(result.dim())))
 
-    def _computed(self, name: str, index: int, call: OpCall, result: Tensor) -> _Known:
+    def _computed(self, name: str, index: int, call: OpCall, result: Tensor) -> _TensorTerm:
         given, defaults = call.arguments, call.defaults
-        inputs = [*map(self._about, tensors_in(given))]
+        inputs = [*map(self._lookup, tensors_in(given))]
         is_pointwise = _is_pointwise(name)
         spread = {id(x.tensor): _broadcast(x, result) for x in inputs if is_pointwise}
         # The sigmoid of a broadcast is the broadcast of the sigmoid.
@@ -124,11 +130,11 @@ class Reading:
         term = Term((name, index), frozenset(values.items()), result.dtype, text)
         dims = range(result.dim())
         if not is_pointwise:
-            return _Known(result, term, frozenset(dims) or frozenset({0}))
-        spelled = [d for d in dims or [0] if all(d in x.spelled for x in inputs)]
-        return _Known(result, _spread(term, runs) if runs else term, frozenset(spelled))
+            return _TensorTerm(result, term, frozenset(dims) or frozenset({0}))
+        explicit_dims = [d for d in dims or [0] if all(d in x.explicit_dims for x in inputs)]
+        return _TensorTerm(result, _spread(term, runs) if runs else term, frozenset(explicit_dims))
 
-    def _note_unspelled(self, call: OpCall) -> None:
+    def _note_implicit(self, call: OpCall) -> None:
         name, given = call.name.removeprefix("aten::").removesuffix("_"), call.arguments
         tensors = tensors_in([value for key, value in given.items() if key not in _MASKS])
         if not _is_pointwise(name):
@@ -136,28 +142,30 @@ class Reading:
                 self._note_dtypes(f"`{name}`", [x for x in tensors if x.is_floating_point()])
             return
         result = tensors_in(call.result)[0]
-        for known in map(self._about, tensors_in(given)):
+        for known in map(self._lookup, tensors_in(given)):
             tensor, sizes = known.tensor, (shape_of(x)[::-1] for x in (known.tensor, result))
             differing = {d for d, (a, b) in enumerate(itertools.zip_longest(*sizes)) if a != b}
-            is_reduced = known.spelled and not tensor.dim()
-            if tensor.device != result.device or not (differing <= known.spelled or is_reduced):
-                self.unspelled.append(
-                    f"`{name}` broadcasts {known.term.text} from {described(tensor)} to "
-                    f"{described(result)}. If the fused op can do that, have the epilogue say so, "
+            is_reduced = known.explicit_dims and not tensor.dim()
+            if tensor.device != result.device or not (
+                differing <= known.explicit_dims or is_reduced
+            ):
+                self.implicit.append(
+                    f"`{name}` broadcasts {known.term.text} from {describe(tensor)} to "
+                    f"{describe(result)}. If the fused op can do that, have the epilogue say so, "
                     "with `expand_as` or `[..., None]`."
                 )
         self._note_dtypes(f"`{name}`", tensors + [result] * (result.dtype != torch.bool))
 
     def _note_dtypes(self, caller: str, tensors: Sequence[Tensor]) -> None:
         if len(dtypes := {_text(tensor.dtype) for tensor in tensors}) > 1:
-            self.unspelled.append(
+            self.implicit.append(
                 f"{caller} mixes {' and '.join(sorted(dtypes))}. If the fused op can do that, have "
                 "the epilogue say so, with a cast."
             )
 
 
-def _unknown(tensor: Tensor, text: str) -> _Known:
-    return _Known(tensor, Term(object(), (), tensor.dtype, f"<{text}>"))
+def _unknown(tensor: Tensor, text: str) -> _TensorTerm:
+    return _TensorTerm(tensor, Term(object(), (), tensor.dtype, f"<{text}>"))
 
 
 def _keeps_elements(name: str, before: Tensor, after: Tensor) -> bool:
@@ -190,10 +198,13 @@ def _is_exact(source: torch.dtype, target: torch.dtype) -> bool:
     return are_floats and source.itemsize < target.itemsize
 
 
-def _broadcast(known: _Known, result: Tensor) -> Term:
-    """It is described by runs of neighbouring dims, which are all repeated or all not."""
+def _broadcast(known: _TensorTerm, result: Tensor) -> Term:
+    """Return the term of a tensor as it is broadcast to `result`.
+
+    A broadcast is described by runs of neighbouring dims, which are all repeated or all not.
+    """
     pairs = itertools.zip_longest(shape_of(known.tensor)[::-1], shape_of(result)[::-1], fillvalue=1)
-    dims = [(ours != size, size) for ours, size in pairs if size != 1]
+    dims = [(own != size, size) for own, size in pairs if size != 1]
     runs = tuple(
         (repeats, math.prod(size for _, size in run))
         for repeats, run in itertools.groupby(dims, key=lambda dim: dim[0])

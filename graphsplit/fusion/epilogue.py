@@ -1,4 +1,7 @@
-"""An epilogue: what a fused op does after the work of another op. Each is checked when declared."""
+"""Epilogues, and the checks that run when one is declared.
+
+An epilogue is the extra work that a fused op does on the result of another op.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +18,8 @@ from graphsplit.errors import GraphsplitError, summary_of
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
+    """A declaration that `fused` computes `function(op(...), *operands)`."""
+
     op: _torch.OpOverload
     fused: _torch.OpOverload
     function: Callable[..., Any]
@@ -28,7 +33,7 @@ class Epilogue:
     def fused_arguments(
         self, args: Any, kwargs: Any, operands: Sequence[Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For the call of `fused` that stands for `op(*args, **kwargs)` and the epilogue."""
+        """Return the arguments of the `fused` call that replaces `op(*args, **kwargs)`."""
         given = named_arguments(self.op, args, kwargs)
         values = {theirs: given[ours] for ours, theirs in self.shared.items()}
         values |= zip(self.operands, operands, strict=True)
@@ -42,25 +47,29 @@ class Epilogue:
 def paired_arguments(
     op: _torch.OpOverload, fused: _torch.OpOverload
 ) -> tuple[dict[str, str], list[str]]:
-    """By position, or else by name, which lets the operands precede arguments with defaults."""
+    """Return the name that `fused` has for each argument of `op`, and its other arguments.
+
+    Arguments pair up by position, or else by name, which lets the operands precede arguments with
+    defaults.
+    """
     ours, theirs = ({a.name: a.type for a in _torch.schema_of(x).arguments} for x in (op, fused))
-    readings = [
+    pairings = [
         dict(zip(ours, names, strict=True))
         for names in dict.fromkeys([(*ours,), (*theirs,)[: len(ours)]])
         if [theirs.get(name) for name in names] == list(ours.values())
     ]
-    if len(readings) > 1:
+    if len(pairings) > 1:
         raise GraphsplitError(
             f"by name, {fused.name()} takes the arguments of {op.name()} as {[*ours]}, but by "
-            f"position as {[*readings[1].values()]}. Give them the same names and put them first."
+            f"position as {[*pairings[1].values()]}. Give them the same names and put them first."
         )
-    if op.name() == fused.name() or not readings:
+    if op.name() == fused.name() or not pairings:
         raise GraphsplitError(
             f"the fused op must be another op that takes the arguments of {op.name()}, and then "
             f"the epilogue's operands.\n    op:    {_torch.schema_of(op)}\n"
             f"    fused: {_torch.schema_of(fused)}"
         )
-    (shared,) = readings
+    (shared,) = pairings
     written = {shared[name] for name in written_arguments(op)}
     if written != set(written_arguments(fused)):
         raise GraphsplitError(
@@ -76,6 +85,7 @@ def outline_of(
     fused: _torch.OpOverload,
     operands: Sequence[str],
 ) -> fx.Graph:
+    """Trace an epilogue without shapes, and check that its result depends on every argument."""
     names, results = ["result", *operands], len(_torch.schema_of(op).returns)
     if not results:
         raise GraphsplitError(f"{op.name()} returns nothing, so it can have no epilogue.")

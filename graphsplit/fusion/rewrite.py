@@ -1,8 +1,12 @@
-"""A graph as a pass sees it: what each node does, and the means to change it."""
+"""Run passes on an FX graph, and record what they did.
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+A pass sees the graph as a `Rewriting`. Its fusions and near misses are collected in `FusionNotes`,
+for `explain` and for dumps.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, fx
@@ -16,18 +20,108 @@ from graphsplit.base.nodes import (
     calls,
     function_of,
     input_values,
+    name_of,
     value_of,
     values_in,
 )
 from graphsplit.base.source import source_of_node
 from graphsplit.base.targets import is_random, named_arguments, sole_overload, written_by
-from graphsplit.base.tensors import storage_ids
-from graphsplit.errors import GraphsplitError, summary_of
-from graphsplit.fusing.discovery import Passes
-from graphsplit.fusing.notes import Fusion, NearMiss, Notes, Site
-from graphsplit.fusing.spellings import usual_name
+from graphsplit.base.tensors import may_overlap, storage_address, storage_ids
+from graphsplit.errors import GraphsplitError, Reason, summary_of
+from graphsplit.fusion.discovery import Passes
 from graphsplit.watching.effects import Effects
 from graphsplit.watching.intercepting import Interceptor
+
+FusionSite = tuple[str, int]
+"""The name of a pass, and the position of a call in the graph before any pass."""
+
+INPUTS_OVERLAP = Reason(
+    "an input that a fused op reads shares memory with one that the call writes to.",
+    'pass a clone, or set the "passes" option to [].',
+)
+
+_SPELLINGS = {
+    "abs": "absolute",
+    "add": "iadd radd",
+    "clamp": "clip",
+    "div": "divide itruediv true_divide truediv",
+    "matmul": "mm",
+    "mul": "imul multiply rmul",
+    "neg": "negative",
+    "pow": "ipow",
+    "sigmoid": "expit special_expit",
+    "sub": "isub rsub subtract",
+}
+_USUAL_NAMES = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A rewrite that a pass has made at a call of `op`."""
+
+    name: str
+    """The name of the pass. An epilogue's pass is named after its fused op."""
+    op: str
+    source: str | None
+    """The line that calls `op`, as "path:line"."""
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """A call of `op` that a pass nearly fused, and the reason why it did not."""
+
+    name: str
+    op: str
+    reason: str
+    source: str | None
+    """The line that prevents the fusion."""
+
+
+@dataclass
+class FusionNotes:
+    """What the passes did to one graph, what they nearly did, and what they relied on."""
+
+    fusions: list[Fusion] = field(default_factory=list)
+    near_misses: list[NearMiss] = field(default_factory=list)
+    sites: set[FusionSite] = field(default_factory=set)
+    """Where the fusions were made."""
+    disjoint_inputs: set[tuple[int, int]] = field(default_factory=set)
+    """Pairs of inputs that must not overlap.
+
+    A read of the first was moved past a write to the second.
+    """
+
+    def unfused(self) -> "FusionNotes":
+        """Return the notes for a call that runs unfused because its inputs overlap."""
+        lost = [NearMiss(x.name, x.op, INPUTS_OVERLAP.cause, x.source) for x in self.fusions]
+        return FusionNotes(near_misses=lost + self.near_misses)
+
+    def hold_for(self, inputs: Sequence[Any]) -> bool:
+        """Whether these inputs are as disjoint as they were when traced. No guard checks that."""
+        if not self.disjoint_inputs:
+            return True
+        is_fake = any(isinstance(value, _torch.FakeTensor) for value in inputs)
+        memory_of = _torch.storage_id if is_fake else storage_address
+        memory = {index: memory_of(inputs[index]) for index in set().union(*self.disjoint_inputs)}
+        return not any(
+            memory[read] == memory[written]
+            and (is_fake or may_overlap(inputs[read], inputs[written]))
+            for read, written in self.disjoint_inputs
+        )
+
+
+def usual_name(node: fx.Node) -> str:
+    """Return one name for all spellings of a call, or "" if the node is not a call.
+
+    For example, `a * b`, `torch.multiply(a, b)` and `a.mul_(b)` all give "mul". The spelling also
+    differs between the modes.
+    """
+    if not node.op.startswith("call"):
+        return ""
+    if node.target is getattr:
+        return str(node.args[1])
+    name = name_of(node).partition(".")[0].strip("_")
+    return _USUAL_NAMES.get(name, name)
 
 
 @dataclass(frozen=True)
@@ -35,7 +129,7 @@ class OpCall:
     """An aten or custom op that has run on fake tensors."""
 
     name: str
-    """Such as "aten::mul_", for any overload."""
+    """The name without its overload, such as "aten::mul_"."""
     arguments: dict[str, Any]
     defaults: dict[str, Any]
     result: Any
@@ -44,13 +138,14 @@ class OpCall:
 
 
 OnCall = Callable[[list[Tensor], list[OpCall]], None]
-"""Takes the tensors that a torch function was given, and the ops that it ran."""
+"""A callback that takes the tensors that a torch function was given, and the ops that it ran."""
 
 
 class Rewriting:
-    """`graph` has the model's torch calls in order, in-place ones included.
+    """A graph as a pass sees it: what each node does, and the means to change it.
 
-    Code after an in-place call uses that call's node. Each item of a tuple of results has a node.
+    `graph` has the model's torch calls in order, in-place ones included. Code after an in-place
+    call uses that call's node. Each item of a tuple of results has a node.
     """
 
     def __init__(
@@ -58,32 +153,39 @@ class Rewriting:
         graph: fx.Graph,
         effects_of: Callable[[fx.Node], Effects],
         split_points: Collection[Hashable],
-        allowed: Collection[Site] | None,
+        allowed: Collection[FusionSite] | None,
     ) -> None:
         self.graph, self._effects_of, self._split_points = graph, effects_of, split_points
         self._inputs = [value_of(node) for node in graph.find_nodes(op="placeholder")]
         self._pass_name, self._allowed = "", allowed
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
-        self._fusions: dict[Site, Fusion] = {}
+        self._fusions: dict[FusionSite, Fusion] = {}
         self._misses: dict[fx.Node, list[NearMiss]] = {}
-        self._apart: set[tuple[int, int]] = set()
+        self._disjoint: set[tuple[int, int]] = set()
 
     def value(self, argument: Any) -> Any:
-        """With each node's fake tensor, or symbolic number, in place of the node."""
+        """Return `argument` with each node replaced by its fake tensor or symbolic number."""
         return values_in(argument)
 
     def calls_of(self, op: Any) -> list[fx.Node]:
-        """Of an overload, however it is spelled."""
-        # By name: torch makes new objects for an op once an older definition of it is freed.
+        """Return the nodes that call this overload, however it is spelled, and may be fused."""
+        # Compare names: torch makes new objects for an op once an older definition is freed.
         overloads = {node: sole_overload(node.target) for node in calls(self.graph)}
-        found = [node for node, its in overloads.items() if its and its.name() == op.name()]
+        found = [
+            node
+            for node, overload in overloads.items()
+            if overload and overload.name() == op.name()
+        ]
         return [x for x in found if self._allowed is None or self._site(x) in self._allowed]
 
     def is_split_point(self, node: fx.Node) -> bool:
         return any(key in self._split_points for key in self._effects_of(node).keys)
 
     def is_pure(self, node: fx.Node) -> bool:
-        """It may be moved or dropped. No custom op is: its body may have effects of its own."""
+        """Whether the node may be moved or dropped.
+
+        A custom op is never pure, since its body may have side effects.
+        """
         if node.op not in ("call_function", "call_method") or value_of(node) is None:
             return False
         effects = self._effects_of(node)
@@ -93,19 +195,22 @@ class Rewriting:
         return bool(storage_ids(value_of(first)) & storage_ids(value_of(second)))
 
     def writes_to(self, call: fx.Node, node: fx.Node) -> bool:
-        """Where the answer rests on two inputs being apart, every call checks that they are."""
+        """Whether `call` writes to the memory of `node`.
+
+        If the answer relies on two inputs being disjoint, every later call checks that they are.
+        """
         if call.op not in ("call_function", "call_method"):
             return False
         written, read = self._effects_of(call).writes, storage_ids(value_of(node))
         if written and not written & read:
             readers, writers = self._inputs_in(read), self._inputs_in(written)
-            self._apart.update((reader, writer) for reader in readers for writer in writers)
+            self._disjoint.update((reader, writer) for reader in readers for writer in writers)
         return bool(written & read)
 
     def evaluate(
         self, function: Any, args: Any, kwargs: Any, at: fx.Node, on_call: OnCall | None = None
     ) -> Any:
-        """Call `function` on fake values, under the autocast that holds `at` a node.
+        """Call `function` on fake values, under the autocast state of the node `at`.
 
         Raises ValueError if that fails, or would hold for some of the graph's sizes only.
         """
@@ -116,14 +221,14 @@ class Rewriting:
                 modes.entered(),
                 _torch.fake_execution(mode),
                 _torch.refusing_guards(mode),
-                _Reporter(on_call).seeing_all() if on_call else nullcontext(),
+                _OpCollector(on_call).seeing_all() if on_call else nullcontext(),
             ):
                 return function(*args, **kwargs)
         except Exception as error:
             raise ValueError(summary_of(error).rstrip(".")) from error
 
     def rerun(self, node: fx.Node, args: Any, kwargs: Any, on_call: OnCall | None = None) -> Any:
-        """`evaluate` a node's own call, on other fake values."""
+        """Run a node's own call on other fake values, as `evaluate` does."""
         return self.evaluate(function_of(node), args, kwargs, node, on_call)
 
     def insert(self, target: Any, args: Any, kwargs: Any, before: fx.Node) -> fx.Node:
@@ -144,29 +249,30 @@ class Rewriting:
         memory, fresh, traced = storage_ids(value_of(new)), value_of(new), value_of(old)
 
         # The views that later nodes take must still be known as views of this result.
-        def rehoused(value: Any) -> Any:
+        def rebased(value: Any) -> Any:
             if value is fresh or not storage_ids(value) & memory:
                 return traced if value is fresh else value
             return self.evaluate(traced.as_strided, (value.shape, value.stride()), {}, new)
 
-        holders = [new]
-        for holder in holders:
-            holder.meta["example_value"] = map_leaves(rehoused, value_of(holder))
-            holders += [x for x in holder.all_input_nodes if storage_ids(value_of(x)) & memory]
+        aliases = [new]
+        for alias in aliases:
+            alias.meta["example_value"] = map_leaves(rebased, value_of(alias))
+            aliases += [x for x in alias.all_input_nodes if storage_ids(value_of(x)) & memory]
         old.replace_all_uses_with(new)
 
     def note_fusion(self, call: fx.Node) -> None:
-        """`explain` lists it, in place of any near miss at the same call."""
+        """Record a fusion for `explain`. It replaces any near miss at the same call."""
         self._misses.pop(call, None)
         fusion = Fusion(self._pass_name, _op_name(call), source_of_node(call))
         self._fusions[self._site(call)] = fusion
 
     def note_near_miss(self, call: fx.Node, reason: str, culprit: fx.Node) -> None:
+        """Record why `call` was not fused. `culprit` is the node that prevents it."""
         source = source_of_node(culprit) or source_of_node(call)
         miss = NearMiss(self._pass_name, _op_name(call), reason, source)
         self._misses.setdefault(call, []).append(miss)
 
-    def _site(self, call: fx.Node) -> Site:
+    def _site(self, call: fx.Node) -> FusionSite:
         return self._pass_name, self._positions[call]
 
     def _inputs_in(self, memory: set[int]) -> Iterable[int]:
@@ -174,7 +280,7 @@ class Rewriting:
 
 
 class _PassRunner(Rewriting):
-    def run(self, passes: Passes) -> Notes:
+    def run(self, passes: Passes) -> FusionNotes:
         self._follow_writes()
         for name, rewrite in passes.items():
             self._pass_name = name
@@ -189,10 +295,13 @@ class _PassRunner(Rewriting):
                     'out with the "passes" option.'
                 ) from error
         misses = [miss for each in self._misses.values() for miss in each]
-        return Notes([*self._fusions.values()], misses, set(self._fusions), self._apart)
+        return FusionNotes([*self._fusions.values()], misses, set(self._fusions), self._disjoint)
 
     def _follow_writes(self) -> None:
-        """After `y.mul_(2)`, a trace goes on naming `y`. Passes follow values, not names."""
+        """Make later nodes use an in-place call's node, in place of the node that it wrote to.
+
+        After `y.mul_(2)`, a trace goes on naming `y`, but passes follow values and not names.
+        """
         newest: dict[int, fx.Node] = {}
         for node in self.graph.nodes:
             for earlier in node.all_input_nodes:
@@ -209,12 +318,19 @@ def run_passes(
     graph: fx.Graph,
     effects_of: Callable[[fx.Node], Effects],
     split_points: Collection[Hashable],
-    allowed: Collection[Site] | None = None,
-) -> Notes:
-    return _PassRunner(graph, effects_of, split_points, allowed).run(passes) if passes else Notes()
+    allowed: Collection[FusionSite] | None = None,
+) -> FusionNotes:
+    """Rewrite `graph` in place. If `allowed` is given, fuse only at those sites."""
+    return (
+        _PassRunner(graph, effects_of, split_points, allowed).run(passes)
+        if passes
+        else FusionNotes()
+    )
 
 
-class _Reporter(Interceptor):
+class _OpCollector(Interceptor):
+    """Reports the ops that each torch function runs."""
+
     def __init__(self, report: OnCall) -> None:
         self._report = report
         self._ops: list[OpCall] = []

@@ -1,4 +1,4 @@
-"""Facts about fake tensors that hold at all sizes. Finding them adds no guard."""
+"""Read the shapes and strides of fake tensors as expressions, without adding a guard."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def size_of(size: Any) -> Any:
-    """A number, or an expression."""
+    """Return a size as a plain number or a sympy expression."""
     if not isinstance(size, torch.SymInt | torch.SymFloat):
         return size
     return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
@@ -32,16 +32,16 @@ def numel_of(tensor: Tensor) -> Any:
     return math.prod(shape_of(tensor))
 
 
-def steps_of(tensor: Tensor) -> list[Any]:
-    """The strides that matter."""
+def strides_of(tensor: Tensor) -> list[Any]:
+    """Return the strides of the dims whose size is not 1."""
     pairs = zip(shape_of(tensor), tensor.stride(), strict=True)
     return [size_of(stride) for size, stride in pairs if size != 1]
 
 
 def is_dense(tensor: Tensor) -> bool:
     sizes = [size for size in shape_of(tensor) if size != 1]
-    return steps_of(tensor) == [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+    return strides_of(tensor) == [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
 
 
-def described(tensor: Tensor) -> str:
+def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{[*shape_of(tensor)]}"
