@@ -15,11 +15,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.fixture
 def graphsplit_pin(request: pytest.FixtureRequest) -> Callable[..., None]:
-    """`graphsplit_pin(model, args, *, kwargs=None, options=None, name=None)` calls the model once,
-    and compares its split points and fusions with a file beside the test."""
+    """Pin a model's split points and fusions to a file beside the test.
+
+    `graphsplit_pin(model, args, *, kwargs=None, options=None, name=None)` calls the model once, and
+    compares what it finds with that file.
+    """
     from graphsplit.testing.pins import Pins
 
-    # With its classes, and without what xdist appends to the node's id.
+    # The name includes the test's classes, but not what xdist appends to the node's id.
     nodes = request.node.listchain()
     name = "-".join(x.name for x in nodes if isinstance(x, pytest.Class | pytest.Item))
     return Pins(request.path, name, update=request.config.getoption(_UPDATE_FLAG, False))

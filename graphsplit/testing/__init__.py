@@ -1,8 +1,7 @@
 """Assertions about split points, fusions, ops and modes. They need no GPU."""
 
-from graphsplit.testing.agreement import assert_modes_agree
-from graphsplit.testing.epilogues import assert_epilogue
-from graphsplit.testing.ops import assert_op
+from graphsplit.testing.modes import assert_modes_agree
+from graphsplit.testing.ops import assert_epilogue, assert_op
 from graphsplit.testing.steadiness import assert_steady
 from graphsplit.testing.structure import assert_fusions, assert_splits
 

@@ -1,4 +1,7 @@
-"""`assert_op`: hold a custom op's body to what the op declares."""
+"""`assert_op` and `assert_epilogue`: check a custom op's body against its declarations.
+
+Those are its fake function, its `mutates_args` and, for a fused op, its epilogue.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -9,16 +12,30 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.base.bodies import direct_body
-from graphsplit.base.nesting import map_leaves, tensors_in
+from graphsplit.base.nesting import leaves, map_leaves, tensors_in
 from graphsplit.base.targets import custom_op, named_arguments, written_arguments, written_by
-from graphsplit.base.tensors import copy_into, storage_address, storage_ids
+from graphsplit.base.tensors import (
+    SYMBOLIC,
+    clone_strided,
+    copy_into,
+    have_same_bits,
+    padded_layout,
+    storage_address,
+    storage_ids,
+)
+from graphsplit.declarations import registry
 from graphsplit.declarations.context import metadata
 from graphsplit.declarations.options import METADATA_PREFIX, Options
-from graphsplit.errors import GraphsplitError, counted, suggest, warn
-from graphsplit.testing.basics import MismatchError, as_arguments
-from graphsplit.testing.comparing import is_unchanged
-from graphsplit.testing.fakes import declares_alias, fake_problem, symbolic_problem
-from graphsplit.testing.saving import Saved, named_metadata, place_of
+from graphsplit.errors import GraphsplitError, counted, suggest, summary_of, warn
+from graphsplit.testing.comparison import (
+    MismatchError,
+    Tolerance,
+    as_arguments,
+    describe_tensor,
+    difference,
+    is_unchanged,
+)
+from graphsplit.testing.snapshot import StateSnapshot, layout_of, named_metadata
 from graphsplit.watching.sightings import Sightings, WriteSpy
 
 __tracebackhide__ = True
@@ -50,8 +67,9 @@ def assert_op(
         with metadata(**{name.removeprefix(METADATA_PREFIX): x for name, x in fields.items()}):
             fail(_check_call(overload, fewer, fewer_kwargs)[0], f" at {counted(tokens, 'token')}")
     if dims:
-        fail(symbolic_problem(overload, args, kwargs, dims, count))
-    # No failure: other arguments may take a path that writes, or a kernel wrote what was there.
+        fail(_symbolic_problem(overload, args, kwargs, dims, count))
+    # Only a warning: other arguments may take a path that writes, or a kernel may have written the
+    # values that were there.
     for name in unwritten:
         warn(
             f"{overload.name()} has `{name}` in its mutates_args, but this call left it as it "
@@ -60,18 +78,18 @@ def assert_op(
 
 
 def _check_call(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[str | None, list[str]]:
-    """The first problem, and the declared arguments that were not seen to be written to."""
+    """Return the first problem, and the declared arguments that were not seen to be written to."""
     named, seen = named_arguments(op, args, kwargs), Sightings()
-    before = Saved(named | named_metadata())
-    places = {path: place_of(tensor) for path, tensor in before.tensors.items()}
-    # As a replay calls it. The dispatcher would raise its own error for some of the faults.
+    before = StateSnapshot(named | named_metadata())
+    layouts = {path: layout_of(tensor) for path, tensor in before.tensors.items()}
+    # Call the body as a replay does. The dispatcher would raise its own error for some faults.
     body = direct_body(op, args, kwargs)
     try:
         with torch.no_grad():
             with WriteSpy(seen).seeing_ops():
                 returned = body(*args, **kwargs)
             for path, tensor in before.tensors.items():
-                if place_of(tensor) != places[path]:
+                if layout_of(tensor) != layouts[path]:
                     return f"it changes the shape, strides or storage of `{path}`.", []
             written = {
                 _root(path)
@@ -82,7 +100,7 @@ def _check_call(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[str | No
             problem = (
                 _aliasing(op, returned, before)
                 or _undeclared_write(written_by(op, args, kwargs), before, seen)
-                or fake_problem(op, args, kwargs, returned)
+                or _fake_problem(op, args, kwargs, returned)
             )
             if not problem:  # A workspace that the body keeps shows only in a second call.
                 before.restore()
@@ -97,8 +115,11 @@ def _root(path: str) -> str:
     return path.partition("[")[0]
 
 
-def _aliasing(op: _torch.OpOverload, returned: Any, before: Saved, earlier: Any = ()) -> str | None:
-    results = [] if declares_alias(op) else tensors_in(returned)
+def _aliasing(
+    op: _torch.OpOverload, returned: Any, before: StateSnapshot, earlier: Any = ()
+) -> str | None:
+    """Describe a result that shares memory with an argument or another result, if there is one."""
+    results = [] if _declares_alias(op) else tensors_in(returned)
     names = [f"result {index}" for index in range(len(results))] if results[1:] else ["its result"]
     ours = [(name, x) for name, x in zip(names, results, strict=False) if x.numel()]
     given = [(f"`{path}`", tensor) for path, tensor in before.tensors.items()]
@@ -111,13 +132,19 @@ def _aliasing(op: _torch.OpOverload, returned: Any, before: Saved, earlier: Any 
 
 
 def _starts_inside(tensor: Tensor, other: Tensor) -> bool:
-    """A view that went through numpy or DLPack has a storage of its own."""
+    """Whether `tensor` starts in the memory of `other`.
+
+    A view that went through numpy or DLPack has a storage of its own, so ids do not show this.
+    """
     offset = tensor.data_ptr() - storage_address(other)
     return tensor.device == other.device and 0 <= offset < other.untyped_storage().nbytes()
 
 
-def _undeclared_write(declared: list[Tensor], before: Saved, seen: Sightings) -> str | None:
-    """It undoes the writes that are allowed. Any byte that then differs should not."""
+def _undeclared_write(declared: list[Tensor], before: StateSnapshot, seen: Sightings) -> str | None:
+    """Describe a write outside `mutates_args`, if there is one.
+
+    The declared writes are undone first, so any byte that still differs is a fault.
+    """
     allowed = {
         path: tensor
         for path, tensor in before.tensors.items()
@@ -138,7 +165,7 @@ def _undeclared_write(declared: list[Tensor], before: Saved, seen: Sightings) ->
 
 
 def _token_dims(arguments: dict[str, Any], given: object) -> tuple[dict[int, int], int]:
-    """The dims by the id of a tensor, and the token count."""
+    """Return the token dim of each tensor by its id, and the token count."""
     named, dims, counts = arguments | named_metadata(), dict[int, int](), set[int]()
     for name, dim in Options.parse({"token_dims": given}).token_dims:
         tensors = tensors_in(named.get(name) if isinstance(name, str) else None)
@@ -164,3 +191,141 @@ def _first_rows(values: Any, dims: Mapping[int, int], tokens: int) -> Any:
         return rows.contiguous() if value.is_contiguous() else rows
 
     return map_leaves(cut, values)
+
+
+def assert_epilogue(
+    fused: object,
+    args: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """Check that `fused(*args, **kwargs)` does what its op and its epilogue do.
+
+    Both sides run on copies. An element may be off by `tolerance` times its own size plus the mean
+    size; by default, that is the rounding of its dtype. NaN in a result fails.
+    """
+    op, bound = custom_op(fused), Tolerance(tolerance)
+    if (declared := registry.epilogues.get(op.name())) is None:
+        raise GraphsplitError(
+            f"{op.name()} is no fused op. Name the one that `graphsplit.epilogue` got as `fused`."
+        )
+
+    def copies() -> Any:
+        given = as_arguments(args), dict(kwargs or {})
+        return map_leaves(lambda x: clone_strided(x) if isinstance(x, Tensor) else x, given)
+
+    devices = {tensor.device for tensor in tensors_in((args, kwargs)) if tensor.is_cuda}
+    with torch.no_grad():
+        fused_args, before, plain_args = copies(), named_arguments(op, *copies()), copies()
+        with torch.random.fork_rng(devices):
+            got = tensors_in(returned := op(*fused_args[0], **fused_args[1]))
+        after, named = named_arguments(op, *fused_args), named_arguments(op, *plain_args)
+        with torch.random.fork_rng(devices):
+            raw = declared.op(**{own: named[name] for own, name in declared.shared.items()})
+            wanted = tensors_in(declared.function(raw, *[named[x] for x in declared.operands]))
+
+    def fail(problem: str) -> None:
+        raise MismatchError(f"{op.name()} is not {declared.op.name()} and its epilogue: {problem}")
+
+    if len(got) != len(wanted):
+        fail(f"it returns {len(got)} tensors, and the epilogue {len(wanted)}.")
+    for index, (result, expected) in enumerate(zip(got, wanted, strict=True)):
+        if problem := difference(result, expected, None, bound):
+            fail(f"{f'result {index}' if got[1:] else 'its result'} {problem}")
+    if problem := _fake_problem(op, fused_args[0], fused_args[1], returned):
+        fail(problem)
+    for name in before:
+        sides = (tensors_in(side[name]) for side in (before, after, named))
+        for old, new, expected in zip(*sides, strict=True):
+            if name in written_arguments(op):
+                if problem := difference(new, expected, old, bound):
+                    fail(f"what it leaves in `{name}` {problem}")
+            elif not (have_same_bits(old, new) and have_same_bits(old, expected)):
+                writer = "the op or the epilogue" if have_same_bits(old, new) else "it"
+                fail(f"{writer} writes to `{name}`, which is not in its mutates_args.")
+
+
+def _fake_problem(op: _torch.OpOverload, args: Any, kwargs: Any, returned: Any) -> str | None:
+    """Describe how the op's fake function disagrees with what its body `returned`, if it does.
+
+    `torch.library.opcheck` is not used: it runs the body again, and misses wrong strides on torch
+    2.11.
+    """
+    mode = _torch.symbolic_mode()
+    args, kwargs = map_leaves(
+        lambda x: mode.from_tensor(x) if isinstance(x, Tensor) else x, (args, kwargs)
+    )
+    try:
+        with _torch.fake_execution(mode):
+            predicted = leaves(op(*args, **kwargs))
+    except Exception as error:
+        return f"its fake function is missing, or fails. {summary_of(error)}"
+    if len(predicted) != len(results := leaves(returned)):
+        count = counted(len(predicted), "result")
+        return f"its fake function gives {count}, and its body {len(results)}."
+    for index, (fake, real) in enumerate(zip(predicted, results, strict=True)):
+        place = f"as result {index}, " if results[1:] else ""
+        if not _describes(fake, real):
+            return f"{place}its fake function gives {_describe_result(fake)}, and its body {_describe_result(real)}."
+        if storage_ids(fake) & storage_ids((args, kwargs)) and not _declares_alias(op):
+            return (
+                f"{place}its fake function gives an argument, or a view of one. Make a new tensor."
+            )
+    return None
+
+
+def _symbolic_problem(
+    op: _torch.OpOverload, args: Any, kwargs: Any, token_dims: Mapping[int, int], count: int
+) -> str | None:
+    """Describe how the fake function fails or specializes on a symbolic token count, if it does.
+
+    `token_dims` maps the id of a tensor to its token dim.
+    """
+    mode = _torch.symbolic_mode()
+    tokens = _torch.new_size(mode, count)
+
+    def fake(x: Any) -> Any:
+        if id(x) not in token_dims:
+            return mode.from_tensor(x) if isinstance(x, Tensor) else x
+        with _torch.fake_execution(mode):
+            shape, _ = padded_layout(x, token_dims[id(x)], tokens)
+            return torch.empty(shape, dtype=x.dtype, device=x.device)
+
+    args, kwargs = map_leaves(fake, (args, kwargs))
+    try:
+        with _torch.fake_execution(mode):
+            op(*args, **kwargs)
+    except Exception as error:
+        return f"its fake function fails on a symbolic token count. {summary_of(error)}"
+    if _torch.with_known_sizes(mode, tokens.node.expr).is_number:
+        return (
+            f"its fake function fixes the token count at {count}, so a model with this op cannot "
+            "be padded. Use `x.shape[0]`, not `len(x)` or `int(...)`; and have token_dims name "
+            "every argument with a row per token."
+        )
+    return None
+
+
+def _declares_alias(op: _torch.OpOverload) -> bool:
+    return any(result.alias_info is not None for result in _torch.schema_of(op).returns)
+
+
+def _describes(fake: Any, real: Any) -> bool:
+    """Whether a fake result describes a real one. A symbol depends on data, so it matches all."""
+    if not (isinstance(fake, Tensor) and isinstance(real, Tensor)):
+        are_scalars = not isinstance(fake, Tensor) and not isinstance(real, Tensor)
+        return are_scalars and (isinstance(fake, SYMBOLIC) or fake == real)
+    if (fake.dtype, fake.device, fake.dim()) != (real.dtype, real.device, real.dim()):
+        return False
+    pairs = [*zip(fake.shape, real.shape, strict=True)]
+    if real.numel():
+        dims = zip(real.shape, fake.stride(), real.stride(), strict=True)
+        pairs += [(predicted, stride) for size, predicted, stride in dims if size > 1]
+    return all(isinstance(predicted, SYMBOLIC) or predicted == found for predicted, found in pairs)
+
+
+def _describe_result(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{describe_tensor(value)} with strides {[*value.stride()]}"
+    return repr(value)

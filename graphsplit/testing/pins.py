@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphsplit.errors import GraphsplitError
-from graphsplit.testing.basics import MismatchError
+from graphsplit.testing.comparison import MismatchError
 from graphsplit.testing.structure import fail_on, fusion_differences, report_of, split_differences
 
 __tracebackhide__ = True
@@ -23,12 +23,14 @@ _REWRITE = "run pytest with --graphsplit-update, then review and commit the file
 
 
 class Pin(NamedTuple):
+    """The split points and fusions that one file lists."""
+
     split_points: list[str]
     fusions: list[str]
 
 
 class Pins:
-    """Those of one test. Each has a file to itself, so workers never have to merge."""
+    """The pins of one test. Each has its own file, so parallel workers never have to merge."""
 
     def __init__(self, test_file: Path, test_name: str, *, update: bool) -> None:
         self._folder, self._test_name = test_file.with_suffix(".pins"), test_name
@@ -63,7 +65,7 @@ class Pins:
 
 
 def _file_name(name: str) -> str:
-    """Safe on any file system, and different for different names even where case is ignored."""
+    """Return a name that is safe on any file system, and distinct even where case is ignored."""
     safe = re.sub(r"[^a-z0-9_\[\]-]+", "_", name.lower())[:_MAX_NAME]
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:8]
     return name if safe == name else f"{safe}.{digest}"
@@ -101,7 +103,7 @@ def _read(path: Path) -> Pin:
 
 def _write(path: Path, pin: Pin) -> None:
     try:
-        if _read(path) == pin:  # Its comments and line endings stay.
+        if _read(path) == pin:  # Keep its comments and line endings.
             return
     except GraphsplitError:
         path.parent.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from graphsplit.base.counters import listening, stats
 from graphsplit.errors import counted
-from graphsplit.testing.basics import MismatchError, tallied
+from graphsplit.testing.comparison import MismatchError, tallied
 
 __tracebackhide__ = True
 

@@ -1,19 +1,21 @@
-"""Hold a model to the split points and fusions that it should have."""
+"""`assert_splits` and `assert_fusions`: check where a model is split, and what is fused."""
 
+import difflib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from graphsplit.base.targets import resolve
 from graphsplit.errors import GraphsplitError, counted
 from graphsplit.frontend.explaining import explain
 from graphsplit.reporting.report import Report
-from graphsplit.testing.basics import MismatchError, as_arguments, tallied
-from graphsplit.testing.diffs import diff, shared_start
+from graphsplit.testing.comparison import MismatchError, as_arguments, tallied
 
 __tracebackhide__ = True
 
 _OTHER_CUTS = "the split points match, but the model has other cuts (`strict=False` allows them)"
+
+_MAX_PERIOD = 64
 
 
 def assert_splits(
@@ -65,14 +67,14 @@ def split_differences(wanted: Sequence[str], report: Report, strict: bool) -> li
     if (found := [point.op for point in report.split_points]) == wanted:
         return [_OTHER_CUTS] if strict and (report.uncaptured or report.graph_breaks) else []
     headline = (
-        f"split points differ from number {shared_start(wanted, found) + 1} on: "
+        f"split points differ from number {_common_prefix(wanted, found) + 1} on: "
         f"expected {len(wanted)}, found {len(found)} (- missing, + unexpected)"
     )
-    return [headline, *diff(wanted, found, [point.source for point in report.split_points])]
+    return [headline, *_diff(wanted, found, [point.source for point in report.split_points])]
 
 
 def fusion_differences(wanted: Sequence[str], report: Report) -> list[str]:
-    """The order is left out, since it depends on the mode."""
+    """Describe how the fusions differ. Their order is ignored, since it depends on the mode."""
     expected, found = Counter(wanted), Counter(fusion.name for fusion in report.fusions)
     if expected == found:
         return []
@@ -85,6 +87,7 @@ def fusion_differences(wanted: Sequence[str], report: Report) -> list[str]:
 
 
 def fail_on(differences: Sequence[str], report: Report, *advice: str) -> None:
+    """Raise if there are any differences, and add what the report says of their causes."""
     if not differences:
         return
     causes = [
@@ -97,7 +100,7 @@ def fail_on(differences: Sequence[str], report: Report, *advice: str) -> None:
 
 
 def _names(expected: object, kind: str) -> list[str]:
-    # Going through a dict of counts would quietly drop the counts.
+    # Iterating over a dict of counts would silently drop the counts.
     if isinstance(expected, str | Mapping) or not isinstance(expected, Iterable):
         raise GraphsplitError(
             f'expected must be a list of {kind}, such as ["demo::op"] * 4, not {expected!r}.'
@@ -107,3 +110,62 @@ def _names(expected: object, kind: str) -> list[str]:
 
 def _at(source: str | None) -> str:
     return f" at {source}" if source else ""
+
+
+class _DiffLine(NamedTuple):
+    sign: str
+    name: str
+    source: str | None = None
+
+
+def _diff(wanted: Sequence[str], found: Sequence[str], sources: Sequence[str | None]) -> list[str]:
+    """Return a diff with repeated layers folded. An unexpected name is shown with its source."""
+    lines: list[_DiffLine] = []
+    for is_equal, old, new in _aligned(wanted, found):
+        lines += [_DiffLine(" " if is_equal else "-", name) for name in wanted[old]]
+        if not is_equal:
+            lines += map(_DiffLine, "+" * len(found), found[new], sources[new])
+    return [*_folded(lines, "")]
+
+
+def _common_prefix(first: Sequence[str], second: Sequence[str]) -> int:
+    """Return the length of the common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _aligned(wanted: Sequence[str], found: Sequence[str]) -> Iterator[tuple[bool, slice, slice]]:
+    # difflib starts from the longest match, which among equal layers may be a few layers off.
+    start = _common_prefix(wanted, found)
+    end = _common_prefix(wanted[start:][::-1], found[start:][::-1])
+    old, new = wanted[start : len(wanted) - end], found[start : len(found) - end]
+    yield True, slice(start), slice(start)
+    for tag, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        yield tag == "equal", slice(start + a, start + b), slice(start + c, start + d)
+    yield True, slice(len(wanted) - end, None), slice(len(found) - end, None)
+
+
+def _folded(lines: Sequence[_DiffLine], indent: str) -> Iterator[str]:
+    start = 0
+    while start < len(lines):
+        period, times = _longest_repeat(lines[start:])
+        if period == 1:
+            sign, name, source = lines[start]
+            repeats = f" ({times} times)" if times > 1 else ""
+            yield f"{sign} {indent}{name}{repeats}" + (f"  at {source}" if source else "")
+        else:
+            yield f"  {indent}{counted(times, 'time')}:"
+            yield from _folded(lines[start : start + period], indent + "    ")
+        start += period * times
+
+
+def _longest_repeat(lines: Sequence[_DiffLine]) -> tuple[int, int]:
+    """Return the period and the count of the repetition that covers the longest prefix."""
+    best = 1, 1
+    for period in range(1, min(len(lines) // 2, _MAX_PERIOD) + 1):
+        times = 1
+        while lines[times * period : (times + 1) * period] == lines[:period]:
+            times += 1
+        if times > 1 and period * times > best[0] * best[1]:
+            best = period, times
+    return best

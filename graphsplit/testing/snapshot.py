@@ -1,4 +1,4 @@
-"""Save all that a call could change, to compare it later or to put it back where it was.
+"""Snapshot all that a call could change, to compare it later or to restore it in place.
 
 Copies would not do: graphs are bound to addresses, and a function may close over its state.
 """
@@ -17,24 +17,24 @@ from graphsplit.declarations.options import METADATA_PREFIX
 from graphsplit.errors import GraphsplitError
 from graphsplit.guards.flatten import as_key
 from graphsplit.guards.guard_set import GuardSet, is_indirect
-from graphsplit.testing.comparing import comparable
+from graphsplit.testing.comparison import comparable
 
 
 def named_metadata() -> dict[str, Any]:
     return {METADATA_PREFIX + name: value for name, value in metadata_fields().items()}
 
 
-class Saved:
-    """The tensors and Python values under some roots, and the random generators."""
+class StateSnapshot:
+    """A copy of the tensors and Python values under some roots, and of the random generators."""
 
-    def __init__(self, roots: Mapping[str, Any], like: "Saved | None" = None) -> None:
-        """Memory that is still as it is in `like` is not copied again."""
+    def __init__(self, roots: Mapping[str, Any], like: "StateSnapshot | None" = None) -> None:
+        """Memory that is unchanged since the snapshot `like` is not copied again."""
         self._guard_set = found = GuardSet(dict(roots), defers=is_indirect)
         self.tensors = {e.path: e.value for e in found.rows if isinstance(e.value, Tensor)}
         self.memory: dict[int, tuple[Tensor, Tensor]] = {}
-        """By storage: all of it as integers, and a copy of that."""
+        """For each storage, a view of all of it as integers, and a copy of that view."""
         self.values = {entry.path: comparable(entry.value) for entry in found.rows}
-        """By path, as they are now."""
+        """The value at each path when the snapshot was taken."""
         for path, tensor in self.tensors.items():
             if not is_ordinary(tensor) or tensor.is_meta:
                 raise GraphsplitError(
@@ -52,7 +52,7 @@ class Saved:
         self._cpu_generator = torch.get_rng_state()
         self._gpu_generators = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
-    def _copy_of_memory(self, tensor: Tensor, like: "Saved | None") -> Tensor:
+    def _copy_of_memory(self, tensor: Tensor, like: "StateSnapshot | None") -> Tensor:
         if (key := _torch.storage_id(tensor)) not in self.memory:
             storage = tensor.untyped_storage()
             # Wide words compare several times faster.
@@ -70,7 +70,7 @@ class Saved:
                 with torch.inference_mode(live.is_inference()):
                     live.copy_(before)
         for tensor, before in self._layouts:
-            if place_of(tensor) != place_of(before):
+            if layout_of(tensor) != layout_of(before):
                 tensor.data = before
         for value, contents, _ in self._mutable:
             if isinstance(value, set):
@@ -82,21 +82,22 @@ class Saved:
         torch.cuda.set_rng_state_all(self._gpu_generators)
 
     def release(self, storages: Collection[int]) -> None:
-        """Let go of the values, and of the copies of these storages. `restore` does the rest."""
+        """Free the values, and the copies of these storages. `restore` still restores the rest."""
         self.values = {}
         self.memory = {key: pair for key, pair in self.memory.items() if key not in storages}
 
 
-def place_of(tensor: Tensor) -> tuple[Any, ...]:
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a tensor's storage id, offset, shape and strides."""
     return _torch.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _view_like(tensor: Tensor, memory: Tensor) -> Tensor:
-    _, *layout = place_of(tensor)
+    _, *layout = layout_of(tensor)
     return tensor.new_empty(0).set_(memory.untyped_storage(), *layout)
 
 
 def _array_as_tensor(value: Any) -> Any:
-    """So that its numbers get a tolerance."""
+    """Convert a floating-point array to a tensor, so that it is compared with a tolerance."""
     is_numeric = getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c")
     return torch.as_tensor(value) if is_numeric else value

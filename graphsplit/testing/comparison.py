@@ -1,10 +1,11 @@
-"""Say how a value differs from the one that it should equal."""
+"""Compare a value with the one that it should equal, and report a mismatch."""
 
 import enum
 import math
 import numbers
 import reprlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +22,27 @@ _ROUNDING = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 1e-5, t
 _MASK_SIZE, _MASK_RATIO = 1000, 100
 
 
+class MismatchError(GraphsplitError, AssertionError):
+    """An assertion does not hold. One that cannot be checked raises a plain `GraphsplitError`."""
+
+
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    """Return `args` as a tuple. A sole argument may be given without one."""
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def tallied(lines: Iterable[str]) -> list[str]:
+    """Return each distinct line once, with its count if it repeats."""
+    return [line if n == 1 else f"{line} ({n} times)" for line, n in Counter(lines).items()]
+
+
 @dataclass(frozen=True)
 class Tolerance:
+    """The relative error that is allowed: the one given, or a multiple of the dtype's rounding."""
+
     given: float | None
     roundings: int = 1
-    """How many of its dtype's an element may be off by, if no tolerance is given."""
+    """The number of rounding errors that an element may be off by, if no tolerance is given."""
 
     def __post_init__(self) -> None:
         given = self.given
@@ -37,13 +54,15 @@ class Tolerance:
         return self.roundings * rounding if self.given is None else self.given
 
 
-def form_of(tensor: Tensor) -> str:
+def describe_tensor(tensor: Tensor) -> str:
+    """Describe a tensor's dtype, shape and device."""
     return f"{tensor.dtype}{[*tensor.shape]} on {tensor.device}"
 
 
 def is_unchanged(now: Any, before: Any) -> bool:
+    """Whether two values are equal, and in the case of tensors, bit for bit."""
     if isinstance(now, Tensor) and isinstance(before, Tensor):
-        if form_of(now) != form_of(before):
+        if describe_tensor(now) != describe_tensor(before):
             return False
         is_one_copy = (now.data_ptr(), now.stride()) == (before.data_ptr(), before.stride())
         return is_one_copy or have_same_bits(now, before)
@@ -53,10 +72,13 @@ def is_unchanged(now: Any, before: Any) -> bool:
 def difference(
     got: Tensor, wanted: Tensor, before: Tensor | None, tolerance: Tolerance
 ) -> str | None:
-    """NaN passes only where it was `before` and both sides have left it."""
-    if form_of(got) != form_of(wanted):
-        return f"is {form_of(got)}, and should be {form_of(wanted)}."
-    if before is not None and form_of(before) != form_of(got):
+    """Describe how `got` differs from `wanted`, or return None if they agree.
+
+    NaN passes only where it was in `before` and both sides have left it there.
+    """
+    if describe_tensor(got) != describe_tensor(wanted):
+        return f"is {describe_tensor(got)}, and should be {describe_tensor(wanted)}."
+    if before is not None and describe_tensor(before) != describe_tensor(got):
         before = None
     if not (got.is_floating_point() or got.is_complex()):
         is_right = got == wanted
@@ -69,7 +91,7 @@ def difference(
         if before is not None:
             before = before.to(wide)
             is_right |= got.isnan() & wanted.isnan() & before.isnan()
-        # What the rest of a cache holds says nothing of the size of what was written.
+        # The scale comes from what was written, and not from the rest of a cache.
         counts = ~_is_mask(wanted.real)
         written = sizes[counts if before is None else counts & (wanted != before)]
         is_right |= (got - wanted).abs() <= bound * (sizes + written.nanmean().nan_to_num())
@@ -83,7 +105,7 @@ def difference(
 
 
 def _is_mask(values: Tensor) -> Tensor:
-    """A stand-in for minus infinity says nothing of the size of the other values."""
+    """Find the stand-ins for minus infinity, which must not set the scale of other values."""
     largest = values.nan_to_num(0, 0, 0).max().item() if values.numel() else 0
     return values < -max(_MASK_SIZE, _MASK_RATIO * largest)
 
@@ -94,7 +116,10 @@ def first_difference(
     before: Mapping[str, Any],
     tolerance: Tolerance,
 ) -> str | None:
-    """Each maps paths to values. A container's items have paths of their own."""
+    """Describe the first path whose value differs, or return None.
+
+    Each mapping is from paths to values. A container's items have paths of their own.
+    """
     for path, expected in wanted.items():
         if path not in got:
             return f"`{path}` is missing, and should be {_shown(expected)}."
@@ -107,13 +132,16 @@ def first_difference(
 
 
 def comparable(value: Any) -> Any:
-    """What stands for a value that is no tensor. Each call may make an object of its own."""
+    """Return what to compare for a value that is not a tensor.
+
+    Each call may make an object of its own, so most objects are compared by their type alone.
+    """
     is_plain = type(value) in CONSTANTS or isinstance(value, numbers.Number | enum.Enum | type)
-    return value if is_plain else _Instance(type(value))
+    return value if is_plain else _InstanceOf(type(value))
 
 
 @dataclass(frozen=True)
-class _Instance:
+class _InstanceOf:
     kind: type
 
 
@@ -130,7 +158,7 @@ def _value_difference(got: Any, wanted: Any, before: Any, tolerance: Tolerance) 
 
 def _shown(value: Any) -> str:
     if isinstance(value, Tensor):
-        return form_of(value)
-    if isinstance(value, _Instance):
+        return describe_tensor(value)
+    if isinstance(value, _InstanceOf):
         return f"a {value.kind.__name__}"
     return f"{value:.6g}" if isinstance(value, float | complex) else reprlib.repr(value)
