@@ -10,20 +10,18 @@ from pathlib import Path
 
 from rich.console import Console
 
-from graphsplit.viewer.comparing import compare
-from graphsplit.viewer.dumps import Dump, open_dump
-from graphsplit.viewer.errors import ViewError
-from graphsplit.viewer.page.export import export
-from graphsplit.viewer.records import Graph, Run
+from graphsplit.viewer.diff import compare
+from graphsplit.viewer.page import export
+from graphsplit.viewer.reader import DumpFolder, ViewError, open_dump
+from graphsplit.viewer.schema import GraphRecord, RunRecord
 from graphsplit.viewer.summary import summarize
-from graphsplit.viewer.terminal.details import print_graph, print_piece
-from graphsplit.viewer.terminal.difference import print_difference
-from graphsplit.viewer.terminal.overview import print_overview
-from graphsplit.viewer.terminal.wording import printable, some
+from graphsplit.viewer.terminal.diff import print_difference
+from graphsplit.viewer.terminal.text import printable, some
+from graphsplit.viewer.terminal.views import print_graph, print_overview, print_piece
 
 _WIDTH_IN_A_PIPE = 100
 
-# Flags, and those that cannot go with each.
+# For each flag, the flags that cannot go with it.
 _CONFLICTS = {
     "graph": ("diff", "json", "html"),
     "piece": ("diff", "json", "html"),
@@ -39,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _view(given)
         sys.stdout.flush()
     except ViewError as error:
-        _tell(error.cause)
+        _print_message(error.cause)
         print(f"Fix: {printable(error.fix)}", file=sys.stderr)
         return 1
     except BrokenPipeError:
@@ -79,7 +77,7 @@ def _view(given: argparse.Namespace) -> None:
     dump = _open(given.dump)
     if given.html is not None:
         export(dump, given.html)
-        _tell(f"wrote {given.html}")
+        _print_message(f"wrote {given.html}")
     difference = None if given.diff is None else compare(dump, _open(given.diff))
     if given.json:
         print(json.dumps(difference or summarize(dump), indent=2))
@@ -90,7 +88,12 @@ def _view(given: argparse.Namespace) -> None:
         if difference:
             print_difference(console, difference)
         elif given.piece is not None:
-            print_piece(console, dump.run, _owner(dump.run, given.graph, given.piece), given.piece)
+            print_piece(
+                console,
+                dump.run,
+                _graph_with_piece(dump.run, given.graph, given.piece),
+                given.piece,
+            )
         elif given.graph is not None:
             print_graph(console, _graph(dump.run, given.graph))
         elif given.html is None:
@@ -104,18 +107,18 @@ def _console() -> Console:
     return Console(width=None if measured else _WIDTH_IN_A_PIPE, force_jupyter=False)
 
 
-def _open(path: Path) -> Dump:
+def _open(path: Path) -> DumpFolder:
     dump = open_dump(path)
     for warning in dump.warnings:
-        _tell(f"warning: {warning}")
+        _print_message(f"warning: {warning}")
     return dump
 
 
-def _tell(message: str) -> None:
+def _print_message(message: str) -> None:
     print(f"graphsplit: {printable(message)}", file=sys.stderr)
 
 
-def _graph(run: Run, name: str) -> Graph:
+def _graph(run: RunRecord, name: str) -> GraphRecord:
     for graph in run.graphs:
         if str(graph.id) == name:
             return graph
@@ -123,7 +126,8 @@ def _graph(run: Run, name: str) -> Graph:
     raise ViewError(f"{run.path} has no graph {name}", f"give one of {known}.")
 
 
-def _owner(run: Run, name: str | None, piece: int) -> Graph:
+def _graph_with_piece(run: RunRecord, name: str | None, piece: int) -> GraphRecord:
+    """Return the named graph, or else the first one, if it has this piece."""
     graphs = run.graphs if name is None else [_graph(run, name)]
     for graph in graphs:
         if piece in graph.twins:

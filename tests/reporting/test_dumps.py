@@ -16,8 +16,8 @@ from graphsplit.errors import log_once
 from graphsplit.fusion import discovery
 from graphsplit.reporting import sections, timing
 from graphsplit.viewer import cli
-from graphsplit.viewer.notices import notices
-from graphsplit.viewer.reading import read_run
+from graphsplit.viewer.reader import read_run
+from graphsplit.viewer.summary import notices
 from tests.compiled.caching.support import restarted
 from tests.support import Machine, Unguarded, accumulate, like_input, line_of, ramp, warned, wave
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 FROZEN = Path(__file__).parent / "version1"
+GOLDEN = Path(__file__).parent / "golden"
 
 SOURCE = "\n".join(f"x = step_{line}(x)" for line in range(1, 61))
 

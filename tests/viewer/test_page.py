@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from graphsplit.viewer.dumps import open_dump
-from graphsplit.viewer.page.export import export
+from graphsplit.viewer.page import export
+from graphsplit.viewer.reader import open_dump
 from tests.viewer import samples
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -177,3 +177,18 @@ def test_ascii_terminal(tmp_path):
     result = python("-m", "graphsplit", "view", lines.write(tmp_path), PYTHONIOENCODING="ascii")
     assert "x11 /" in result.stdout
     assert r"mod\xe8le" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("overview", []),
+        ("compiled", ["--graph", 0]),
+        ("breakable", ["--graph", 2]),
+        ("piece", ["--piece", 1]),
+    ],
+)
+def test_an_old_dump_prints_as_it_did_then(view, name, flags):
+    """Commit ee94f2f wrote the dump, and its viewer printed the texts beside it."""
+    result = view(samples.GOLDEN, *flags)
+    assert (result.out, result.err) == ((samples.GOLDEN / f"{name}.txt").read_text("utf-8"), "")

@@ -1,22 +1,22 @@
-"""Print what `comparing.compare` found."""
+"""Print the difference between two runs, for `--diff`."""
 
 from collections.abc import Iterator
 
 from rich.console import Console
 from rich.text import Text
 
-from graphsplit.viewer.comparing import COUNTED
-from graphsplit.viewer.costs import piece_name
-from graphsplit.viewer.hunks import Hunk
-from graphsplit.viewer.summary import Json
-from graphsplit.viewer.terminal.listings import print_heading, print_hunks
-from graphsplit.viewer.terminal.sections import tape_size
-from graphsplit.viewer.terminal.wording import (
+from graphsplit.viewer.diff import COUNTED
+from graphsplit.viewer.repeats import Hunk
+from graphsplit.viewer.summary import Json, piece_name
+from graphsplit.viewer.terminal.tables import tape_size
+from graphsplit.viewer.terminal.text import (
     add_row,
     count,
     mebibytes,
     micros,
     plain,
+    print_heading,
+    print_hunks,
     seconds,
     table,
 )
@@ -35,10 +35,10 @@ def print_difference(console: Console, found: Json) -> None:
         console.print(Text("The same split points, fusions, code and fallbacks.", "green"))
     for graph in found["graphs"]:
         print_heading(console, " -> ".join(dict.fromkeys(_graph_name(graph[s]) for s in _SIDES)))
-        made = table("what", "", ">before", ">after", ">change")
+        grid = table("what", "", ">before", ">after", ">change")
         for row in (*_structure_rows(graph), *_time_rows(graph)):
-            add_row(made, *row)
-        console.print(made if made.row_count else Text("No change.", "dim"))
+            add_row(grid, *row)
+        console.print(grid if grid.row_count else Text("No change.", "dim"))
         for change in graph["pieces"]:
             _print_code_change(console, change)
 
@@ -110,7 +110,7 @@ def _ratio(before: float | None, after: float | None) -> Text:
 
 
 def _print_code_change(console: Console, change: Json) -> None:
-    # Other FX makes other Inductor code, which would only repeat the change at length.
+    # A change in the FX changes the Inductor code too, which would only repeat it at length.
     language, listed = ("FX", change["fx"]) if change["fx"] else ("Inductor", change["inductor"])
     if not listed:
         return

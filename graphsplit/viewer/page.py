@@ -1,19 +1,105 @@
-"""The data that the page's scripts read. Unlike the summary, it may change with each release."""
+"""Write a run as one offline web page, which holds its own style, scripts and data."""
 
+import base64
+import fnmatch
+import hashlib
+import json
+import os
 from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 
-from graphsplit.viewer.costs import costs, entry_name, gpu_us, host_us, typical_tape
-from graphsplit.viewer.dumps import Dump
-from graphsplit.viewer.folding import Outline, Repeat, outline
-from graphsplit.viewer.hunks import hunks
-from graphsplit.viewer.notices import notices
-from graphsplit.viewer.records import Graph, Piece, Split, Step, Tape
-from graphsplit.viewer.summary import Json, describe_run
+from graphsplit.viewer.reader import DumpFolder, ViewError
+from graphsplit.viewer.repeats import Outline, RepeatedBlock, hunks, outline
+from graphsplit.viewer.schema import (
+    FILE_PATTERN,
+    FORMAT,
+    GraphRecord,
+    PieceRecord,
+    SplitRecord,
+    StepRecord,
+    TapeRecord,
+)
+from graphsplit.viewer.summary import (
+    Json,
+    costs,
+    describe_run,
+    entry_name,
+    gpu_us,
+    host_us,
+    notices,
+    typical_tape,
+)
+
+_ASSETS = Path(__file__).parent / "assets"
+# The scripts share one scope, and `main` starts the page.
+_SCRIPTS = ("basics", "listing", "strip", "step", "tabs", "search", "main")
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>graphsplit</title>
+<style>{style}</style>
+</head>
+<body>
+<noscript>This page needs JavaScript.</noscript>
+<script id="content" type="application/json">{content}</script>
+<script>{script}</script>
+</body>
+</html>
+"""
 
 
-class _Strings:
-    """Each long or frequent string is stored once, and referred to by its position."""
+def export(dump: DumpFolder, path: Path) -> None:
+    try:
+        if _belongs_to_a_dump(path):
+            raise ViewError(
+                f"{path} is a dump file, or is named like one",
+                "give --html another name, such as dump.html.",
+            )
+        # Write bytes, since translated line endings would not match the hashes.
+        path.write_bytes(_page(dump).encode())
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ViewError(
+            f"cannot write {path}: {error.strerror}",
+            "give --html a file in a folder that exists and can be written to.",
+        ) from None
+
+
+def _belongs_to_a_dump(path: Path) -> bool:
+    """Whether a file is a dump, by its name or its first line, so links and renamed files count."""
+    if fnmatch.fnmatch(os.path.basename(os.path.realpath(path)), FILE_PATTERN):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return FORMAT.encode() in file.readline(1 << 20)
+
+
+def _page(dump: DumpFolder) -> str:
+    style = (_ASSETS / "page.css").read_text("utf-8")
+    scripts = ((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    script = "\n".join(['"use strict";', *scripts])
+    policy = (
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    # ASCII with no "<" cannot end its element, open a comment, or fail to encode.
+    content = json.dumps(_page_content(dump), separators=(",", ":")).replace("<", "\\u003c")
+    return _PAGE.format(policy=policy, style=style, content=content, script=script)
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+class _StringTable:
+    """Stores each long or frequent string once. The page refers to it by its position."""
 
     def __init__(self) -> None:
         self.positions: dict[str, int] = {}
@@ -22,8 +108,9 @@ class _Strings:
         return None if string is None else self.positions.setdefault(string, len(self.positions))
 
 
-def page_content(dump: Dump) -> Json:
-    run, strings = dump.run, _Strings()
+def _page_content(dump: DumpFolder) -> Json:
+    """Return the data that the page's scripts read. Unlike the summary, it may change freely."""
+    run, strings = dump.run, _StringTable()
     typical = typical_tape(run.graphs)
     first = typical[0] if typical else max(run.graphs, key=lambda graph: len(graph.steps))
     return {
@@ -39,7 +126,7 @@ def page_content(dump: Dump) -> Json:
     }
 
 
-def _graph(graph: Graph, strings: _Strings) -> Json:
+def _graph(graph: GraphRecord, strings: _StringTable) -> Json:
     typical, bytecode = typical_tape([graph]), graph.bytecode
     return {
         "id": str(graph.id),
@@ -77,8 +164,8 @@ def _graph(graph: Graph, strings: _Strings) -> Json:
     }
 
 
-def _step(step: Step, strings: _Strings) -> Json:
-    if isinstance(step, Piece):
+def _step(step: StepRecord, strings: _StringTable) -> Json:
+    if isinstance(step, PieceRecord):
         return {
             "kind": "piece",
             "code": step.code,
@@ -87,20 +174,20 @@ def _step(step: Step, strings: _Strings) -> Json:
             "lines": list(map(strings.add, step.lines)),
             "fx": strings.add(step.fx),
         }
-    return {"kind": "split" if isinstance(step, Split) else "uncaptured", **asdict(step)}
+    return {"kind": "split" if isinstance(step, SplitRecord) else "uncaptured", **asdict(step)}
 
 
 def _outline(parts: Outline) -> list[int | Json]:
     items: list[int | Json] = []
     for part in parts:
-        if isinstance(part, Repeat):
+        if isinstance(part, RepeatedBlock):
             items.append({"times": part.times, "body": _outline(part.body)})
         else:
             items.extend(part)
     return items
 
 
-def _tape(graph: Graph, tape: Tape, strings: _Strings) -> Json:
+def _tape(graph: GraphRecord, tape: TapeRecord, strings: _StringTable) -> Json:
     return {
         "id": str(tape.id),
         "graphs": tape.graphs,

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from graphsplit.viewer.reading import read_run
+from graphsplit.viewer.reader import read_run
 from tests.viewer import samples
 
 

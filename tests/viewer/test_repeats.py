@@ -4,19 +4,18 @@ import random
 
 import pytest
 
-from graphsplit.viewer.folding import Repeat, outline
-from graphsplit.viewer.hunks import hunks
-from graphsplit.viewer.records import Split
+from graphsplit.viewer.repeats import RepeatedBlock, hunks, outline
+from graphsplit.viewer.schema import SplitRecord
 
 
 def spelled(ops, expand=False):
     def spell(part):
-        if not isinstance(part, Repeat):
+        if not isinstance(part, RepeatedBlock):
             return "".join(ops[place] for place in part)
         body = "".join(map(spell, part.body))
         return body * part.times if expand else f"{part.times}({body})"
 
-    return "".join(map(spell, outline([Split(op, None) for op in ops])))
+    return "".join(map(spell, outline([SplitRecord(op, None) for op in ops])))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The tables that the overview and the details share."""
+"""The tables that several views share."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,18 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from graphsplit.viewer.costs import Cost, costs, gpu_us, host_us, piece_name
-from graphsplit.viewer.folding import Outline, Repeat, Row, outline
-from graphsplit.viewer.notices import Notice
-from graphsplit.viewer.records import Fusion, Graph, NearMiss, Piece, Split, Step, Tape
-from graphsplit.viewer.sources import short
-from graphsplit.viewer.terminal.wording import (
+from graphsplit.viewer.repeats import Outline, OutlineRow, RepeatedBlock, outline
+from graphsplit.viewer.schema import (
+    FusionRecord,
+    GraphRecord,
+    NearMissRecord,
+    PieceRecord,
+    SplitRecord,
+    StepRecord,
+    TapeRecord,
+)
+from graphsplit.viewer.summary import EntryCost, Notice, costs, gpu_us, host_us, piece_name
+from graphsplit.viewer.terminal.text import (
     add_row,
     count,
     mebibytes,
@@ -19,6 +25,7 @@ from graphsplit.viewer.terminal.wording import (
     plain,
     printable_lines,
     seconds,
+    short_source,
     some,
     table,
     times,
@@ -29,20 +36,20 @@ _KIND_STYLES = {"graph": "green", "call": "cyan"}
 _BAR_WIDTH = 20
 
 
-def graph_names(graphs: Sequence[Graph]) -> str:
+def graph_names(graphs: Sequence[GraphRecord]) -> str:
     return f"graph{'s' if len(graphs) > 1 else ''} {some((graph.id for graph in graphs), 4)}"
 
 
-def graph_table(graphs: Sequence[Graph]) -> Table:
-    made = table("graph", "mode", "function", ">splits", ">pieces", ">distinct", "compile")
+def graph_table(graphs: Sequence[GraphRecord]) -> Table:
+    grid = table("graph", "mode", "function", ">splits", ">pieces", ">distinct", "compile")
     for graph in graphs:
-        function = plain(graph.name).append(plain(f" {short(graph.source)}", "dim"))
+        function = plain(graph.name).append(plain(f" {short_source(graph.source)}", "dim"))
         numbers = (len(graph.splits), len(graph.pieces), len(graph.twins))
-        add_row(made, str(graph.id), graph.mode, function, *map(str, numbers), _compile_time(graph))
-    return made
+        add_row(grid, str(graph.id), graph.mode, function, *map(str, numbers), _compile_time(graph))
+    return grid
 
 
-def _compile_time(graph: Graph) -> str:
+def _compile_time(graph: GraphRecord) -> str:
     if graph.compilation is None:
         return "failed" if graph.errors else ""
     words = f"{seconds(graph.compilation.seconds)} {'warm' if graph.compilation.warm else 'cold'}"
@@ -51,9 +58,9 @@ def _compile_time(graph: Graph) -> str:
 
 
 def notice_text(notice: Notice, where: str = "", *, brief: bool = False) -> Text:
-    """Dynamo's reasons go on for paragraphs, of which `brief` keeps the start."""
+    """Format a notice. Dynamo's reasons run for paragraphs, of which `brief` keeps the start."""
     title = plain(notice.title, _LEVEL_STYLES[notice.level])
-    place = ", ".join(filter(None, (where, short(notice.source), times(notice.times))))
+    place = ", ".join(filter(None, (where, short_source(notice.source), times(notice.times))))
     lines = [line for line in printable_lines(notice.cause) if line.strip()]
     kept = lines[: 2 if notice.level == "error" else 1] if brief else lines
     cause = "\n  ".join(kept) + (" ..." if kept != lines else "")
@@ -63,21 +70,23 @@ def notice_text(notice: Notice, where: str = "", *, brief: bool = False) -> Text
     return text
 
 
-def cut_table(graph: Graph, title: str, *, ascii_only: bool, most: int | None = None) -> Table:
-    """Each row is a piece and the eager step after it. Brackets mark what repeats."""
-    made = table("", title, ">ops", "starts at", "then", "at")
+def cut_table(
+    graph: GraphRecord, title: str, *, ascii_only: bool, most: int | None = None
+) -> Table:
+    """Tabulate each piece with the eager step after it. Brackets mark what repeats."""
+    grid = table("", title, ">ops", "starts at", "then", "at")
     rows = list(_bracketed(outline(graph.steps), "/|\\-" if ascii_only else "┌│└─"))
     for margin, row in rows[:most]:
-        add_row(made, plain(margin, "magenta"), *_cut_cells([graph.steps[place] for place in row]))
+        add_row(grid, plain(margin, "magenta"), *_cut_cells([graph.steps[place] for place in row]))
     if most is not None and len(rows) > most:
-        add_row(made, "", plain(f"{len(rows) - most} more rows", "dim"))
-    return made
+        add_row(grid, "", plain(f"{len(rows) - most} more rows", "dim"))
+    return grid
 
 
-def _bracketed(parts: Outline, strokes: str) -> Iterator[tuple[str, Row]]:
+def _bracketed(parts: Outline, strokes: str) -> Iterator[tuple[str, OutlineRow]]:
     top, side, bottom, alone = tuple(strokes)
     for part in parts:
-        if not isinstance(part, Repeat):
+        if not isinstance(part, RepeatedBlock):
             yield "", part
             continue
         inner = list(_bracketed(part.body, strokes))
@@ -87,43 +96,43 @@ def _bracketed(parts: Outline, strokes: str) -> Iterator[tuple[str, Row]]:
             yield f"{'' if index else label:{len(label)}} {mark} {margin}".rstrip(), row
 
 
-def _cut_cells(steps: list[Step]) -> list[Text]:
+def _cut_cells(steps: list[StepRecord]) -> list[Text]:
     cells = [Text() for _ in range(5)]
     for step in steps:
-        source = plain(short(step.source), "dim")
-        if isinstance(step, Piece):
+        source = plain(short_source(step.source), "dim")
+        if isinstance(step, PieceRecord):
             cells[:3] = Text(piece_name(step.code), "green"), Text(str(step.ops)), source
-        elif isinstance(step, Split):
+        elif isinstance(step, SplitRecord):
             cells[3:] = plain(step.op, "cyan"), source
         else:
             cells[3:] = plain(f"uncaptured {step.op}", "yellow"), source
     return cells
 
 
-def fusion_table(graph: Graph, title: str, *, by_source: bool) -> Table:
-    """Without `by_source`, a pass has one row for each outcome, wherever it applied."""
-    made = table(title, ">times", "op", "at")
-    groups: dict[tuple[str, str | None, object], list[Fusion | NearMiss]] = {}
-    notes: list[Fusion | NearMiss] = [*graph.fusions, *graph.near_misses]
+def fusion_table(graph: GraphRecord, title: str, *, by_source: bool) -> Table:
+    """Tabulate fusions and near misses. Without `by_source`, a pass has one row per outcome."""
+    grid = table(title, ">times", "op", "at")
+    groups: dict[tuple[str, str | None, object], list[FusionRecord | NearMissRecord]] = {}
+    notes: list[FusionRecord | NearMissRecord] = [*graph.fusions, *graph.near_misses]
     for note in notes:
-        reason = note.reason if isinstance(note, NearMiss) else None
+        reason = note.reason if isinstance(note, NearMissRecord) else None
         groups.setdefault((note.name, reason, by_source and note), []).append(note)
     for (name, reason, _), group in groups.items():
         ops = plain(some(dict.fromkeys(note.op for note in group), 2))
         if reason is not None:
             ops = Text.assemble(("near miss", "yellow"), " at ", ops, plain(f": {reason}"))
-        places = some(dict.fromkeys(short(note.source) for note in group), 1)
+        places = some(dict.fromkeys(short_source(note.source) for note in group), 1)
         style = "green" if reason is None else "yellow"
-        add_row(made, plain(name, style), str(len(group)), ops, plain(places, "dim"))
-    return made
+        add_row(grid, plain(name, style), str(len(group)), ops, plain(places, "dim"))
+    return grid
 
 
 def tape_size(tokens: int | None, inputs: str) -> str:
     return inputs if tokens is None else count(tokens, "token")
 
 
-def tape_table(graph: Graph) -> Table:
-    made = table(
+def tape_table(graph: GraphRecord) -> Table:
+    grid = table(
         "tape",
         "kind",
         "for",
@@ -138,7 +147,7 @@ def tape_table(graph: Graph) -> Table:
     for tape in graph.tapes:
         kinds = Counter(entry.kind for entry in tape.entries)
         add_row(
-            made,
+            grid,
             str(tape.id),
             tape.graphs,
             tape_size(tape.tokens, tape.inputs),
@@ -148,15 +157,15 @@ def tape_table(graph: Graph) -> Table:
             micros(host_us(tape)),
             micros(gpu_us(tape)),
         )
-    return made
+    return grid
 
 
-def cost_table(graph: Graph, tape: Tape, most: int | None = None) -> Table:
+def cost_table(graph: GraphRecord, tape: TapeRecord, most: int | None = None) -> Table:
     size = "" if tape.tokens is None else f", {count(tape.tokens, 'token')}"
     title = f"time in tape {tape.id} (graph {graph.id}{size})"
     every = costs(graph, tape)
     on_gpu = gpu_us(tape) is not None
-    made = table(title, ">times", ">host", "", *([">GPU", ""] if on_gpu else []))
+    grid = table(title, ">times", ">host", "", *([">GPU", ""] if on_gpu else []))
     if most is not None and len(every) > most:
         every[most - 1 :] = [_rest(every[most - 1 :], on_gpu)]
     longest = max((max(cost.host_us, cost.gpu_us or 0) for cost in every), default=0)
@@ -167,10 +176,10 @@ def cost_table(graph: Graph, tape: Tape, most: int | None = None) -> Table:
             if us is not None:
                 width = round(_BAR_WIDTH * us / longest) if longest else 0
                 cells += [micros(us), Text("=" * width, style)]
-        add_row(made, *cells)
-    return made
+        add_row(grid, *cells)
+    return grid
 
 
-def _rest(rest: list[Cost], on_gpu: bool) -> Cost:
+def _rest(rest: list[EntryCost], on_gpu: bool) -> EntryCost:
     host, gpu = sum(cost.host_us for cost in rest), sum(cost.gpu_us or 0 for cost in rest)
-    return Cost("other", "the rest", sum(c.count for c in rest), host, gpu if on_gpu else None)
+    return EntryCost("other", "the rest", sum(c.count for c in rest), host, gpu if on_gpu else None)

@@ -1,4 +1,4 @@
-"""What changed between two runs. The result is the output of `--diff --json`.
+"""Compare two runs. The result is the output of `--diff --json`.
 
 Paths and line numbers are left out, so that an edit or another checkout is no change in itself.
 """
@@ -10,19 +10,18 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from typing import TypeVar
 
-from graphsplit.viewer.costs import gpu_us, host_us
-from graphsplit.viewer.dumps import Dump
-from graphsplit.viewer.hunks import hunks
-from graphsplit.viewer.records import Graph, Piece, Tape
-from graphsplit.viewer.summary import VERSION, Json, describe_run
+from graphsplit.viewer.reader import DumpFolder
+from graphsplit.viewer.repeats import hunks
+from graphsplit.viewer.schema import GraphRecord, PieceRecord, TapeRecord
+from graphsplit.viewer.summary import VERSION, Json, describe_run, gpu_us, host_us
 
 T = TypeVar("T")
 
 # The space tells a comment from a directive in Inductor's C++.
 _COMMENT = re.compile(r"(^|\s)# .*")
 
-# What is counted in a graph, under its name in the result.
-_COUNTED: dict[str, Callable[[Graph], list[str]]] = {
+# What is counted in a graph, by its key in the result.
+_COUNTED: dict[str, Callable[[GraphRecord], list[str]]] = {
     "split_points": lambda graph: [split.op for split in graph.splits],
     "uncaptured": lambda graph: [step.cause for step in graph.uncaptured],
     "fusions": lambda graph: [f"{each.name} at {each.op}" for each in graph.fusions],
@@ -33,10 +32,10 @@ _COUNTED: dict[str, Callable[[Graph], list[str]]] = {
 }
 COUNTED = tuple(_COUNTED)
 
-_NO_GRAPH = Graph(id="", mode="", name="", source=None, options={})
+_NO_GRAPH = GraphRecord(id="", mode="", name="", source=None, options={})
 
 
-def compare(before: Dump, after: Dump) -> Json:
+def compare(before: DumpFolder, after: DumpFolder) -> Json:
     pairs = _paired(before.run.graphs, after.run.graphs, lambda graph: graph.name, _anything)
     graphs = [_compare_graphs(old, new) for old, new in pairs]
     return {
@@ -56,7 +55,7 @@ def _both(before: object, after: object) -> Json:
 
 
 def _anything(item: object) -> None:
-    """The key under which whatever is left pairs up in order."""
+    """Give every item the same key, so that whatever is left pairs up in order."""
 
 
 def _paired(
@@ -76,7 +75,7 @@ def _paired(
     return [*pairs, *zip(itertools.repeat(None), free.values())]
 
 
-def _compare_graphs(before: Graph | None, after: Graph | None) -> Json:
+def _compare_graphs(before: GraphRecord | None, after: GraphRecord | None) -> Json:
     old, new = before or _NO_GRAPH, after or _NO_GRAPH
     changes = {name: _count_changes(names(old), names(new)) for name, names in _COUNTED.items()}
     changes["pieces"] = _piece_changes(old, new)
@@ -104,12 +103,12 @@ def _compare_graphs(before: Graph | None, after: Graph | None) -> Json:
     }
 
 
-def _describe_graph(graph: Graph) -> Json:
+def _describe_graph(graph: GraphRecord) -> Json:
     compiled = graph.compilation and asdict(graph.compilation)
     return {"id": graph.id, "mode": graph.mode, "name": graph.name, "compiled": compiled}
 
 
-def _describe_tape(tape: Tape) -> Json:
+def _describe_tape(tape: TapeRecord) -> Json:
     return {
         "id": tape.id,
         "graphs": tape.graphs,
@@ -129,18 +128,18 @@ def _count_changes(before: list[str], after: list[str]) -> list[Json]:
     ]
 
 
-def _bare(code: str) -> str:
-    """Comments hold paths and line numbers."""
+def _without_comments(code: str) -> str:
+    """Strip comments, which hold paths and line numbers, and blank lines."""
     lines = (_COMMENT.sub("", line).rstrip() for line in code.split("\n"))
     return "\n".join(filter(None, lines))
 
 
-def _piece_changes(old: Graph, new: Graph) -> list[Json]:
+def _piece_changes(old: GraphRecord, new: GraphRecord) -> list[Json]:
     changes = []
     for before, after in _paired(
         list(old.twins.values()),
         list(new.twins.values()),
-        lambda twins: _bare(twins[0].fx),
+        lambda twins: _without_comments(twins[0].fx),
         lambda twins: (twins[0].code, len(twins)),
         _anything,
     ):
@@ -148,7 +147,7 @@ def _piece_changes(old: Graph, new: Graph) -> list[Json]:
         if before and after:
             # The two modes spell the same ops differently, so that every line would differ.
             if old.mode == new.mode:
-                fx = hunks(_bare(before[0].fx), _bare(after[0].fx))
+                fx = hunks(_without_comments(before[0].fx), _without_comments(after[0].fx))
             old_code, new_code = _inductor(old, before[0]), _inductor(new, after[0])
             if old_code and new_code:
                 inductor = hunks(old_code, new_code)
@@ -165,10 +164,10 @@ def _piece_changes(old: Graph, new: Graph) -> list[Json]:
     return changes
 
 
-def _inductor(graph: Graph, piece: Piece) -> str | None:
+def _inductor(graph: GraphRecord, piece: PieceRecord) -> str | None:
     code = graph.codes.get(piece.code)
-    return _bare(code.inductor) if code and code.inductor else None
+    return _without_comments(code.inductor) if code and code.inductor else None
 
 
-def _describe_twins(twins: list[Piece]) -> Json:
+def _describe_twins(twins: list[PieceRecord]) -> Json:
     return {"code": twins[0].code, "ops": twins[0].ops, "count": len(twins)}

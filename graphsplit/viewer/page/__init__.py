@@ -1,1 +1,0 @@
-"""A dump as one offline web page."""
