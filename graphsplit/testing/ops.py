@@ -267,7 +267,10 @@ def _fake_problem(op: _torch.OpOverload, args: Any, kwargs: Any, returned: Any) 
     for index, (fake, real) in enumerate(zip(predicted, results, strict=True)):
         place = f"as result {index}, " if results[1:] else ""
         if not _describes(fake, real):
-            return f"{place}its fake function gives {_describe_result(fake)}, and its body {_describe_result(real)}."
+            return (
+                f"{place}its fake function gives {_describe_result(fake)}, and its body "
+                f"{_describe_result(real)}."
+            )
         if storage_ids(fake) & storage_ids((args, kwargs)) and not _declares_alias(op):
             return (
                 f"{place}its fake function gives an argument, or a view of one. Make a new tensor."

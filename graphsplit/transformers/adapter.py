@@ -12,19 +12,22 @@ import graphsplit
 from graphsplit.adapters import Adapter, Host, Report, Uncaptured
 from graphsplit.transformers import internals
 from graphsplit.transformers.calls import CACHE_NAMES
-from graphsplit.transformers.misfit import MisfitError
-from graphsplit.transformers.stack import CAPTURE_SIZES, ExplainedError, Stack, reports
-from graphsplit.transformers.views import view_of
+from graphsplit.transformers.dispatch import CAPTURE_SIZES, DecoderDispatcher, reports
+from graphsplit.transformers.errors import ExplainedError, UnsupportedError
+from graphsplit.transformers.proxy import proxy_of
 
 _WARM_UP_TOKENS = 4
-_REPLACED_CALL = MisfitError(
+_REPLACED_CALL = UnsupportedError(
     "its `forward` has been replaced, as by `torch.compile` or a `device_map` of several devices.",
     "wrap the model as it was loaded, on one device.",
 )
 
 
 def adapt(model: nn.Module, pretrained: Any, host: Host) -> Adapter | None:
-    """`pretrained` is `model`, or is inside it. Returns None if it has no causal decoder."""
+    """Return an adapter for `model`, or None if it has no causal decoder.
+
+    `pretrained` is `model` itself, or the transformers model inside it.
+    """
     paths = {id(module): name for name, module in model.named_modules()}
     candidates = pretrained.get_decoder(), pretrained.base_model, *pretrained.children()
     stacks = (x for x in candidates if isinstance(x, PreTrainedModel) and not x.can_generate())
@@ -33,23 +36,27 @@ def adapt(model: nn.Module, pretrained: Any, host: Host) -> Adapter | None:
         getattr(module, "is_causal", False) is True for module in decoder.modules()
     )
     path = paths[id(decoder)]
-    return _Adapter(model, pretrained, path.split(".") if path else [], host) if is_causal else None
+    return (
+        _DecoderAdapter(model, pretrained, path.split(".") if path else [], host)
+        if is_causal
+        else None
+    )
 
 
-class _Adapter:
+class _DecoderAdapter:
     def __init__(self, model: nn.Module, pretrained: Any, path: list[str], host: Host) -> None:
         self._model, self._pretrained, self._path, self._host = model, pretrained, path, host
         self._chain: list[nn.Module] = []
-        self._follow()
+        self._refresh()
 
-    def _follow(self) -> None:
-        """The user may have replaced a module on the way to the decoder."""
+    def _refresh(self) -> None:
+        """Rebuild the proxy if the user has replaced a module on the path to the decoder."""
         chain = [self._model]
         for name in self._path:
             chain.append(getattr(chain[-1], name))
         if chain != self._chain:
-            self._stack = Stack(chain[-1], self._host, has_head=bool(self._path))
-            self.model = view_of(self._model, self._path, self._stack)
+            self._dispatcher = DecoderDispatcher(chain[-1], self._host, has_head=bool(self._path))
+            self.model = proxy_of(self._model, self._path, self._dispatcher)
             self._chain = chain
 
     def takes(self, args: Any, kwargs: Any) -> bool:
@@ -66,15 +73,18 @@ class _Adapter:
         return self._takes(can_run_whole=cache is not None and cache.is_compileable)
 
     def _takes(self, *, can_run_whole: bool) -> bool:
-        """A call whose shapes repeat can also be captured whole, as that of any other model."""
-        self._follow()
+        """Whether the adapter takes a call.
+
+        A call whose shapes repeat `can_run_whole`: it can be captured like that of any other model.
+        """
+        self._refresh()
         if any(map(internals.has_replaced_call, self._chain)):
             if not can_run_whole:
                 self._host.fall_back(_REPLACED_CALL.reason)
             return not can_run_whole
         if not can_run_whole:
             return True
-        return self._host.chosen_graphs() != "full" and self._stack.may_fit()
+        return self._host.chosen_graphs() != "full" and self._dispatcher.may_be_supported()
 
     @property
     def warm_up_sizes(self) -> Sequence[int]:
@@ -86,7 +96,7 @@ class _Adapter:
         return [min(size, longest) for size in self._host.capture_sizes or CAPTURE_SIZES]
 
     def warm_up_step(self, tokens: int) -> None:
-        """A prompt of so many tokens. For one token, the decode steps of a batch of one."""
+        """Run a prompt of this many tokens. For one token, run decode steps at batch size 1."""
         pretrained = self._pretrained
         if pretrained.main_input_name != "input_ids":
             raise graphsplit.GraphsplitError(
@@ -113,7 +123,7 @@ class _Adapter:
         return found[0] if found else Report([Uncaptured(_REPLACED_CALL.reason.cause, None)], [], 0)
 
     def drop_recordings(self) -> None:
-        self._stack.drop_recordings()
+        self._dispatcher.drop_recordings()
 
 
 def _cache_among(args: Any, kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
-"""What the shadow's layers call: functions for transformers' interfaces, and a stateless cache.
+"""What the patched decoder's layers call: our interface functions, and a stateless cache.
 
-This is the code that is traced and captured. While the probe runs, it tells an `Observer` of each
-call, so that the checks cost nothing afterwards.
+This is the code that is traced and captured. While the probe runs, it reports each call to a
+`SiteObserver`, so that the checks cost nothing afterwards.
 """
 
 import functools
@@ -21,9 +21,9 @@ from transformers import (
 )
 from transformers.integrations.moe import ExpertsInterface
 
-from graphsplit.transformers import internals, ops, recurrent
+from graphsplit.transformers import internals, ops
 from graphsplit.transformers.calls import CACHE_NAMES
-from graphsplit.transformers.misfit import MisfitError
+from graphsplit.transformers.errors import UnsupportedError
 from graphsplit.transformers.sites import BIDIRECTIONAL, FULL, SLIDING
 
 NAME = "graphsplit"
@@ -35,7 +35,7 @@ def _observer() -> Any:
 
 
 class _EmptyLayer:
-    """Cross-attention takes its keys from a layer of the cache. These have no width."""
+    """A cache layer with keys of zero width, for cross-attention to read."""
 
     is_compileable = is_sliding = False
 
@@ -44,7 +44,7 @@ class _EmptyLayer:
 
 
 class StatelessCache(Cache):  # type: ignore[misc]
-    """It stores nothing: the real cache is updated in the op that follows."""
+    """A cache that stores nothing: the real one is updated in the op that follows."""
 
     def __init__(
         self, layers: int, like: Tensor, slots: Tensor | None, real: Tensor | None
@@ -53,14 +53,14 @@ class StatelessCache(Cache):  # type: ignore[misc]
         self.slots, self.real_tokens = slots, real
 
     def update(self, key: Tensor, value: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        if watching := _observer():
-            watching.updated(key, value, layer_idx)
+        if probing := _observer():
+            probing.on_cache_update(key, value, layer_idx)
         return key, value
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
-        """Models add this to `arange(length)`. So it is what makes that each token's own slot."""
-        if watching := _observer():
-            watching.reads_length = True
+        """Return offsets that give each token's own slot when a model adds `arange(length)`."""
+        if probing := _observer():
+            probing.reads_length = True
         assert self.slots is not None
         return self.slots[0] - torch.arange(self.slots.shape[1], device=self.slots.device)
 
@@ -71,8 +71,8 @@ class StatelessCache(Cache):  # type: ignore[misc]
         return query_length, 0
 
 
-class StatelessPair(EncoderDecoderCache):  # type: ignore[misc]
-    """For a decoder whose cross-attention has its keys already."""
+class StatelessEncoderDecoderCache(EncoderDecoderCache):  # type: ignore[misc]
+    """The stateless cache of a decoder whose cross-attention already has its keys."""
 
     def __init__(self, cache: StatelessCache) -> None:
         self.self_attention_cache = self.cross_attention_cache = cache
@@ -83,7 +83,7 @@ class StatelessPair(EncoderDecoderCache):  # type: ignore[misc]
 
 
 def _mask(mask_function: Any, config: Any, local_size: int | None = None, **given: Any) -> str:
-    """The kind of mask stands in for it, and the model routes that to the layers that it is for."""
+    """Return the name of the mask's kind, which the model routes to its layers as the mask."""
     if mask_function is masking_utils.causal_mask_function:
         return FULL
     if mask_function is masking_utils.bidirectional_mask_function:
@@ -93,14 +93,14 @@ def _mask(mask_function: Any, config: Any, local_size: int | None = None, **give
     is_chunked = getattr(config, "attention_chunk_size", None) is not None
     if is_window and given.get("allow_is_causal_skip") and not is_chunked:
         return SLIDING
-    raise MisfitError("its attention mask is neither causal nor a sliding window.")
+    raise UnsupportedError("its attention mask is neither causal nor a sliding window.")
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if watching := _observer():
-        watching.attended(module, key, value, attention_mask, kwargs)
+    if probing := _observer():
+        probing.on_attention(module, key, value, attention_mask, kwargs)
     new = [x[0].transpose(0, 1) if x.shape[-1] else None for x in (key, value)]
     sinks = kwargs.get("s_aux")
     return ops.attention(query[0].transpose(0, 1), *new, sinks, module.graphsplit_site)[None], None
@@ -108,12 +108,14 @@ def _attention(
 
 def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     result = run_experts(module, hidden_states, top_k_index, top_k_weights)
-    if watching := _observer():
-        return watching.routed(module, (hidden_states, top_k_index, top_k_weights), result)
+    if probing := _observer():
+        return probing.on_experts(module, (hidden_states, top_k_index, top_k_weights), result)
     return result
 
 
 def run_experts(module: Any, hidden_states: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """Run a mixture of experts as two grouped matrix products."""
+
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
         weight = weight.mT if module.is_transposed else weight
@@ -143,9 +145,10 @@ def _subclass(original: type, **members: Any) -> type:
 
 @functools.cache
 def with_deferred_bias(original: type) -> type:
-    """A relative position bias has a column for each key, so it is computed in the op.
+    """Return a subclass whose `compute_bias` returns the number of its module's call site.
 
-    The number of its module's site stands in for it, as the model passes it from layer to layer.
+    A relative position bias has a column for each key, so it is computed in the op. The model
+    passes the number from layer to layer in its place.
     """
     return _subclass(original, compute_bias=lambda self, *args, **kwargs: self.graphsplit_site)
 
@@ -169,41 +172,44 @@ def _delta_rule(
 
 
 @functools.cache
-def cut_at_delta_rule(original: Any) -> type:
-    """Its own `forward` runs as it does with no cache, and finds our ops under the usual names."""
+def split_at_delta_rule(original: Any) -> type:
+    """Return a subclass of a gated delta net that calls our ops.
+
+    The original `forward` runs as it does with no cache, and finds the ops under the usual names.
+    """
     own = inspect.unwrap(original.forward)
-    names: dict[str, Any] = own.__globals__ | {recurrent.CHUNKED_RULE: _delta_rule}
-    newer, older = recurrent.CONVOLUTIONS
+    names: dict[str, Any] = own.__globals__ | {ops.CHUNKED_RULE: _delta_rule}
+    newer, older = ops.CONVOLUTIONS
     names[newer], names[older] = _conv1d_forward, _conv1d_fn
-    del names["__name__"]  # Or Dynamo would look the names up in the original's module.
+    del names["__name__"]  # Otherwise Dynamo would look the names up in the original's module.
     rebound = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
 
     def forward(self: Any, hidden_states: Tensor, **given: Any) -> Tensor:
         (cache,) = [given[name] for name in CACHE_NAMES if name in given]
-        if watching := _observer():
-            watching.met_delta_rule(self, inspect.getmodule(own))
+        if probing := _observer():
+            probing.on_delta_rule(self, inspect.getmodule(own))
         real, site = cache.real_tokens, self.graphsplit_site
         return rebound(self, hidden_states, attention_mask=real, graphsplit_site=site)
 
     return _subclass(original, forward=forward)
 
 
-class Rotary(nn.Module):
-    """It stands in for a rotary embedding that changes its frequencies with the length."""
+class RotaryStub(nn.Module):
+    """The replacement for a RoPE module whose frequencies change with the length."""
 
     def __init__(self, site: int, width: int) -> None:
         super().__init__()
         self.graphsplit_site, self.width = site, width
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        if watching := _observer():
-            watching.rotated(self)
+        if probing := _observer():
+            probing.on_rotary(self)
         cos, sin = ops.rotary(x[0], position_ids[0], self.width, self.graphsplit_site)
         return cos[None], sin[None]
 
 
-class Mixer(nn.Module):
-    """It stands in for a layer with a recurrent state, all of which runs in the op."""
+class MixerStub(nn.Module):
+    """The replacement for a layer with a recurrent state, all of which runs in the op."""
 
     def __init__(self, site: int, module: nn.Module) -> None:
         super().__init__()
@@ -212,6 +218,6 @@ class Mixer(nn.Module):
         self.graphsplit_site = site
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if watching := _observer():
-            watching.mixed(self, args, kwargs)
+        if probing := _observer():
+            probing.on_mixer(self, args, kwargs)
         return ops.mixer(hidden_states[0], self.graphsplit_site)[None]

@@ -18,14 +18,20 @@ def experts_name(config: Any) -> str:
 
 
 def config_with(config: Any, name: str) -> Any:
-    """A copy that selects this attention and experts implementation. Sub-configs keep theirs."""
+    """Return a copy that selects this attention and experts implementation.
+
+    Sub-configs keep their own.
+    """
     copied = copy.copy(config)
     vars(copied).update({_ATTENTION: name, _EXPERTS: name})
     return copied
 
 
 def differ_in_experts_only(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Of two configs' attributes. Before 5.27, `generate` switches that setting to and fro."""
+    """Whether two configs' attributes are equal but for the experts implementation.
+
+    Before transformers 5.27, `generate` switches that setting back and forth.
+    """
     return first | {_EXPERTS: None} == second | {_EXPERTS: None}
 
 
@@ -65,5 +71,8 @@ def global_hook_tables() -> list[dict[int, Any]]:
 
 
 def has_replaced_call(module: nn.Module) -> bool:
-    """As `module.compile()` and accelerate's hooks do it. The replacement is bound to `module`."""
+    """Whether the module's call is replaced, as `module.compile()` and accelerate's hooks do.
+
+    The replacement is bound to `module`.
+    """
     return "forward" in vars(module) or module._compiled_call_impl is not None

@@ -1,4 +1,4 @@
-"""What the probe has learnt of each place where the stack is cut."""
+"""The call sites of our split ops, as the probe records them. Each has a number in its model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ FULL, SLIDING, BIDIRECTIONAL = "full_attention", "sliding_attention", "bidirecti
 
 @dataclass(frozen=True)
 class AttentionSite:
+    """What the probe has found at one call of the attention function."""
+
     module: Any
-    """The user's own, which `function` is given."""
+    """The user's own module, which is passed to `function`."""
     function: Callable[..., Any]
     layer: int
-    """Of the cache."""
+    """The index of its layer in the cache."""
     is_cross: bool
     updates: bool
-    """False if it reads what another layer has stored."""
+    """Whether it writes the cache. If not, it reads what another layer has stored."""
     mask: str | None
     constants: dict[str, Any]
     takes_positions: bool
@@ -28,11 +30,13 @@ class AttentionSite:
     """The module whose `compute_bias` gives its relative position bias."""
     has_zero_bias: bool
     is_plain: bool
-    """It is torch's causal attention with nothing added, at a head size that suits flash."""
+    """Whether it is torch's plain causal attention, at a head size that FlashAttention supports."""
 
 
 @dataclass(frozen=True)
 class DeltaRuleSite:
+    """A gated delta net, which is split at its convolution and at its delta rule."""
+
     layer: int
     functions: ModuleType
     """The model's own Python module, which has its convolution and its delta rule."""
@@ -40,7 +44,7 @@ class DeltaRuleSite:
 
 @dataclass(frozen=True)
 class MixerSite:
-    """Any other layer with a recurrent state, such as Mamba-2's. It runs whole."""
+    """Any other layer with a recurrent state, such as Mamba-2's. The whole layer runs in one op."""
 
     layer: int
     module: nn.Module
@@ -52,7 +56,7 @@ class MixerSite:
 
 @dataclass(frozen=True)
 class RotarySite:
-    """RoPE whose frequencies follow the longest position, which it reads on the host."""
+    """A RoPE module whose frequencies follow the longest position, which it reads on the host."""
 
     forward: Callable[..., Any]
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 from graphsplit.viewer.reader import DumpFolder
 from graphsplit.viewer.repeats import hunks
 from graphsplit.viewer.schema import GraphRecord, PieceRecord, TapeRecord
-from graphsplit.viewer.summary import VERSION, Json, describe_run, gpu_us, host_us
+from graphsplit.viewer.summary import JSON_VERSION, Json, describe_run, gpu_us, host_us
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def compare(before: DumpFolder, after: DumpFolder) -> Json:
     graphs = [_compare_graphs(old, new) for old, new in pairs]
     return {
         "format": "graphsplit-diff",
-        "version": VERSION,
+        "version": JSON_VERSION,
         "before": describe_run(before.run),
         "after": describe_run(after.run),
         "warnings": before.warnings + after.warnings,

@@ -12,7 +12,8 @@ LEVELS = ("error", "warning", "note")
 _SKIPPED = "Dynamo made no graph of this function, so its own lines run eagerly."
 _SKIPPED_FIX = "remove the graph break, or move it out of any loop or `with` block."
 
-VERSION = 1
+JSON_VERSION = 1
+"""The version of what `--json` prints, which is separate from that of the dump format."""
 
 Json = dict[str, Any]
 
@@ -47,7 +48,7 @@ def entry_name(graph: GraphRecord, entry: EntryRecord) -> str:
 
 
 def costs(graph: GraphRecord, tape: TapeRecord) -> list[EntryCost]:
-    """Return the costs, largest first by the longer of host and GPU time. An untimed tape has none."""
+    """Return the costs, largest first by the longer of host and GPU time, if the tape was timed."""
     if tape.timing is None:
         return []
     places: dict[tuple[str, str], list[int]] = {}
@@ -137,7 +138,7 @@ def summarize(dump: DumpFolder) -> Json:
     """Return the output of `--json`. Within a version, fields are only ever added."""
     return {
         "format": "graphsplit-summary",
-        "version": VERSION,
+        "version": JSON_VERSION,
         "run": describe_run(dump.run),
         "equal_runs": [describe_run(run) for run in dump.equal],
         "different_runs": [describe_run(run) for runs in dump.different for run in runs],

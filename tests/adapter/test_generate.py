@@ -15,7 +15,7 @@ from transformers import DynamicCache, StaticCache
 import graphsplit
 from graphsplit.runtime.devices import cuda, simulated
 from graphsplit.testing import assert_steady
-from graphsplit.transformers import storage
+from graphsplit.transformers import static_buffers
 from qwen4exp.bench.peer import cache_keyword
 from tests.adapter.models import (
     WHOLE,
@@ -31,14 +31,14 @@ from tests.support import counting
 
 @pytest.fixture
 def buffers(monkeypatch):
-    """A function that gives the bytes of all storage that is alive."""
-    made, view = weakref.WeakSet(), storage.Storage._view
+    """A function that gives the bytes of all static buffers that are alive."""
+    made, view = weakref.WeakSet(), static_buffers.StaticBuffers._view
 
     def noting(*args, **kwargs):
         made.add((result := view(*args, **kwargs)).untyped_storage())
         return result
 
-    monkeypatch.setattr(storage.Storage, "_view", noting)
+    monkeypatch.setattr(static_buffers.StaticBuffers, "_view", noting)
     return lambda: sum(each.nbytes() for each in made)
 
 
@@ -94,8 +94,8 @@ def test_new_lengths_and_batch_sizes_compile_nothing(shipped):
 
 @pytest.mark.parametrize("name", ["Gemma3", "Qwen3.5", "T5"])
 def test_storage_grows_and_windows_slide(breakable, monkeypatch, name):
-    monkeypatch.setattr(storage, "STEP", 4)
-    monkeypatch.setattr(storage, "_LEAST_TOKENS", 8)
+    monkeypatch.setattr(static_buffers, "STEP", 4)
+    monkeypatch.setattr(static_buffers, "_LEAST_TOKENS", 8)
     model = make(name, breakable.device)
     fast = breakable.compile(model)
     for lengths in [(3, 2), (9,), (2, 5, 3)]:

@@ -45,7 +45,7 @@ def attention_inputs(like, batch, kv_heads, group, widths, held, first=0):
     is_real = torch.ones(first + held + 3, batch, dtype=torch.bool, device=like.device).T
     is_real[0, : first + held // 2] = False
     zeros = torch.zeros(batch * kv_heads, dtype=torch.int32, device=like.device)
-    span = references.Span(zeros[0] + first + held - 1, zeros[0] + first, is_real, zeros)
+    span = references.KVSpan(zeros[0] + first + held - 1, zeros[0] + first, is_real, zeros)
     new = tuple(strided(like, batch, kv_heads, width) for width in widths)
     return strided(like, batch, kv_heads * group, widths[0]), new, keys, values, span
 

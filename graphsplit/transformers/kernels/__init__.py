@@ -13,7 +13,7 @@ from graphsplit.transformers.kernels import references
 
 @functools.cache
 def run_on(device: torch.device) -> bool:
-    """Triton's matrix products need compute capability 8.0."""
+    """Whether the kernels run on this device. Triton's products need compute capability 8.0."""
     if device.type != "cuda" or importlib.util.find_spec("triton") is None:
         return False
     return torch.cuda.get_device_capability(device) >= (8, 0)
@@ -21,7 +21,7 @@ def run_on(device: torch.device) -> bool:
 
 @functools.cache
 def for_device(name: str, device: torch.device) -> Callable[..., Any]:
-    """The launcher of this name, or its reference. The launcher's module imports Triton."""
+    """Return the launcher of this name, or its reference. Only a launcher imports Triton."""
     if not run_on(device):
         return getattr(references, name)
     launch = getattr(importlib.import_module(f"{__name__}.{name}"), name)

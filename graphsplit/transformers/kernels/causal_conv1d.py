@@ -1,6 +1,6 @@
-"""A causal depthwise convolution and its activation, on channels that lie side by side in memory.
+"""A causal depthwise convolution and its activation, on channels-last tensors.
 
-torch's own wants each channel's tokens side by side, which costs two transposing copies.
+torch's own convolution needs channels first, which costs two transposing copies.
 """
 
 import triton

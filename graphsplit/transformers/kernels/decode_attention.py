@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphsplit.transformers.kernels.references import Span
+from graphsplit.transformers.kernels.references import KVSpan
 
-# About two for each multiprocessor of an H100.
+# This is about two programs for each SM of an H100.
 _PROGRAMS = 256
 _MAX_SPLITS = 32
 _TILE_BYTES = 32 * 1024
@@ -64,9 +64,9 @@ def _decode_attention(
     first = tl.load(first_at)
     end = tl.load(position_at) - first + 1
     start = tl.maximum(end - window, 0)
-    share = tl.cdiv(tl.cdiv(end - start, splits), TILE_SLOTS) * TILE_SLOTS
-    busy = tl.cdiv(end - start, share)
-    if split >= busy:
+    split_length = tl.cdiv(tl.cdiv(end - start, splits), TILE_SLOTS) * TILE_SLOTS
+    active_splits = tl.cdiv(end - start, split_length)
+    if split >= active_splits:
         return
 
     members, key_dims, value_dims = (
@@ -82,7 +82,7 @@ def _decode_attention(
     query = _at(query, query_strides, row, heads)[:, None] + key_dims * query_strides[2]
     queries = tl.load(query, is_member[:, None] & in_key, 0.0)
     if new_key is not None:  # noqa: SIM102, since only this branch is taken at compile time.
-        if split == busy - 1:
+        if split == active_splits - 1:
             newest = (end - 1).to(tl.int64)
             key = _at(new_key, new_key_strides, row, kv_head) + key_dims * new_key_strides[2]
             tl.store(keys + newest * key_strides[2], tl.load(key, in_key), in_key)
@@ -92,76 +92,74 @@ def _decode_attention(
             tl.debug_barrier()
 
     # Online softmax over this split.
-    highest = tl.full([TILE_GROUP], _LOWEST, tl.float32)
-    total = tl.zeros([TILE_GROUP], tl.float32)
-    mixed = tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32)
-    own_start = start + split * share
-    for offset in range(own_start, tl.minimum(own_start + share, end), TILE_SLOTS):
+    row_max = tl.full([TILE_GROUP], _LOWEST, tl.float32)
+    row_sum = tl.zeros([TILE_GROUP], tl.float32)
+    acc = tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32)
+    own_start = start + split * split_length
+    for offset in range(own_start, tl.minimum(own_start + split_length, end), TILE_SLOTS):
         slots = offset + tl.arange(0, TILE_SLOTS).to(tl.int64)
         is_held = slots < end
         flags = is_real + row.to(tl.int64) * real_strides[0] + (first + slots) * real_strides[1]
-        is_seen = tl.load(flags, is_held, 0) != 0
-        some_keys = tl.load(keys + slots[:, None] * key_strides[2], is_held[:, None] & in_key, 0.0)
-        some_values = tl.load(
-            values + slots[:, None] * value_strides[2], is_held[:, None] & in_value, 0.0
-        )
-        scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * scale
+        is_visible = tl.load(flags, is_held, 0) != 0
+        k = tl.load(keys + slots[:, None] * key_strides[2], is_held[:, None] & in_key, 0.0)
+        v = tl.load(values + slots[:, None] * value_strides[2], is_held[:, None] & in_value, 0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
         if SOFTCAP is not None:
             scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # That is tanh.
         if bias is not None:
             biases = bias + heads[:, None] * bias_strides[0] + slots * bias_strides[1]
             scores += tl.load(biases, is_member[:, None] & is_held, 0.0).to(tl.float32)
-        scores = tl.where(is_seen[None, :], scores, -float("inf"))
-        higher = tl.maximum(highest, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
-        total = total * decay + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(some_values.dtype),
-            some_values,
-            mixed * decay[:, None],
+        scores = tl.where(is_visible[None, :], scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
+        acc = tl.dot(
+            weights.to(v.dtype),
+            v,
+            acc * decay[:, None],
             input_precision="ieee",
         )
-        highest = higher
+        row_max = new_max
 
-    # A partial is a head's mix of values, followed by its highest score and its total weight.
+    # A split's partial result is its weighted sum of values, then its row max and row sum.
     WIDTH: tl.constexpr = TILE_VALUE + 4
     partials += (pair.to(tl.int64) * splits * GROUP + members) * WIDTH
     own = partials + split * GROUP * WIDTH
-    tl.store(own[:, None] + value_dims, mixed, is_member[:, None] & in_value)
-    tl.store(own + TILE_VALUE, highest, is_member)
-    tl.store(own + TILE_VALUE + 1, total, is_member)
+    tl.store(own[:, None] + value_dims, acc, is_member[:, None] & in_value)
+    tl.store(own + TILE_VALUE, row_max, is_member)
+    tl.store(own + TILE_VALUE + 1, row_sum, is_member)
     tl.debug_barrier()
-    if tl.atomic_add(counters + pair, 1, sem="acq_rel") != busy - 1:
+    if tl.atomic_add(counters + pair, 1, sem="acq_rel") != active_splits - 1:
         return
     tl.store(counters + pair, 0)
 
-    highest = tl.full([TILE_GROUP], _LOWEST, tl.float32)
-    total = tl.zeros([TILE_GROUP], tl.float32)
+    row_max = tl.full([TILE_GROUP], _LOWEST, tl.float32)
+    row_sum = tl.zeros([TILE_GROUP], tl.float32)
     if sinks is not None:
-        highest = tl.load(sinks + heads * sink_strides[0], is_member, 0.0).to(tl.float32)
-        highest = tl.maximum(highest, _LOWEST)
-        total += 1
-    mixed = tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32)
-    for other in tl.range(busy, loop_unroll_factor=4):
-        theirs = partials + other * GROUP * WIDTH
-        # Other multiprocessors wrote these, so they must not come from this one's L1 cache.
-        its_mix = tl.load(
-            theirs[:, None] + value_dims, is_member[:, None] & in_value, 0.0, cache_modifier=".cg"
+        row_max = tl.load(sinks + heads * sink_strides[0], is_member, 0.0).to(tl.float32)
+        row_max = tl.maximum(row_max, _LOWEST)
+        row_sum += 1
+    acc = tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32)
+    for other in tl.range(active_splits, loop_unroll_factor=4):
+        partial = partials + other * GROUP * WIDTH
+        # Other SMs wrote these, so they must not come from this one's L1 cache.
+        split_acc = tl.load(
+            partial[:, None] + value_dims, is_member[:, None] & in_value, 0.0, cache_modifier=".cg"
         )
-        its_highest = tl.load(theirs + TILE_VALUE, is_member, 0.0, cache_modifier=".cg")
-        its_total = tl.load(theirs + TILE_VALUE + 1, is_member, 0.0, cache_modifier=".cg")
-        higher = tl.maximum(highest, its_highest)
-        decay, weight = tl.exp(highest - higher), tl.exp(its_highest - higher)
-        total = total * decay + its_total * weight
-        mixed = mixed * decay[:, None] + its_mix * weight[:, None]
-        highest = higher
-    mixed /= tl.where(total == 0, 1, total)[:, None]
+        split_max = tl.load(partial + TILE_VALUE, is_member, 0.0, cache_modifier=".cg")
+        split_sum = tl.load(partial + TILE_VALUE + 1, is_member, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, split_max)
+        decay, weight = tl.exp(row_max - new_max), tl.exp(split_max - new_max)
+        row_sum = row_sum * decay + split_sum * weight
+        acc = acc * decay[:, None] + split_acc * weight[:, None]
+        row_max = new_max
+    acc /= tl.where(row_sum == 0, 1, row_sum)[:, None]
     result += (pair.to(tl.int64) * GROUP + members)[:, None] * VALUE_WIDTH + value_dims
-    tl.store(result, mixed.to(result.dtype.element_ty), is_member[:, None] & in_value)
+    tl.store(result, acc.to(result.dtype.element_ty), is_member[:, None] & in_value)
 
 
 def _tile(size: int) -> int:
-    """Triton's tiles come in powers of two, and those of a matrix product are at least 16 wide."""
+    """Round a size up to a tile: a power of two, and at least 16 for a matrix product."""
     return max(16, triton.next_power_of_2(size))
 
 
@@ -170,7 +168,7 @@ def decode_attention(
     new: tuple[Tensor, Tensor] | None,
     keys: Tensor,
     values: Tensor,
-    span: Span,
+    span: KVSpan,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,

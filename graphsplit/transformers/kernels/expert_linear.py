@@ -11,7 +11,8 @@ from torch import Tensor
 
 # Up to this many pairs, sorting takes longer than reading an expert twice.
 _UNSORTED_PAIRS = 16
-# By the most pairs for each expert: a tile's rows, columns and depth, then warps and stages.
+# By the most pairs for each expert, these are a tile's rows, columns and depth, then its warps and
+# stages.
 _TILES = {
     8: (16, 64, 128, 4, 4),
     24: (32, 128, 128, 4, 3),
@@ -70,12 +71,12 @@ def _expert_linear(
     product = tl.zeros([ROWS, COLUMNS], tl.float32)
     for done in range(0, INPUTS, DEPTH):
         if INPUTS % DEPTH == 0:
-            some_x, some_weights = tl.load(x), tl.load(weight)
+            x_tile, weight_tile = tl.load(x), tl.load(weight)
         else:
             is_input = depths < INPUTS - done
-            some_x = tl.load(x, is_input[None, :], 0.0)
-            some_weights = tl.load(weight, is_input[:, None], 0.0)
-        product = tl.dot(some_x, some_weights, product, input_precision="ieee")
+            x_tile = tl.load(x, is_input[None, :], 0.0)
+            weight_tile = tl.load(weight, is_input[:, None], 0.0)
+        product = tl.dot(x_tile, weight_tile, product, input_precision="ieee")
         x += DEPTH * x_strides[2]
         weight += DEPTH * weight_strides[2]
     result += own[:, None] * OUTPUTS + columns

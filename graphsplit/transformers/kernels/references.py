@@ -1,4 +1,4 @@
-"""What the kernels compute, in plain torch. None waits for the device."""
+"""The kernels' references, in plain torch. None of them synchronizes with the device."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,15 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Span:
-    """Which slots of a KV buffer hold tokens. All of it is on the device."""
+class KVSpan:
+    """The slots of a KV buffer that hold tokens. Every field is on the device."""
 
     position: Tensor
     """The position of the newest token, 0-d."""
     first: Tensor
     """The position of the token in slot 0, 0-d."""
     is_real: Tensor
-    """[batch, positions], False for the padding of a batch."""
+    """A [batch, positions] mask that is False for the padding of a batch."""
     counters: Tensor
     """At least batch * KV heads int32 zeros, which the kernel uses and leaves as zeros."""
 
@@ -26,7 +26,7 @@ def decode_attention(
     new: tuple[Tensor, Tensor] | None,
     keys: Tensor,
     values: Tensor,
-    span: Span,
+    span: KVSpan,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
@@ -45,10 +45,10 @@ def decode_attention(
         keys.index_copy_(2, slot, new[0].unsqueeze(2))
         values.index_copy_(2, slot, new[1].unsqueeze(2))
     positions = span.first + torch.arange(slots, device=keys.device)
-    is_seen = positions <= span.position
+    is_visible = positions <= span.position
     if window is not None:
-        is_seen &= positions > span.position - window
-    is_seen = is_seen & span.is_real.index_select(1, positions.minimum(span.position))
+        is_visible &= positions > span.position - window
+    is_visible = is_visible & span.is_real.index_select(1, positions.minimum(span.position))
 
     grouped = query.unflatten(1, (kv_heads, -1)).float()
     scores = (grouped @ keys.float().mT).flatten(1, 2) * scale
@@ -56,13 +56,13 @@ def decode_attention(
         scores = torch.tanh(scores / softcap) * softcap
     if bias is not None:
         scores = scores + bias
-    scores = scores.where(is_seen[:, None], -torch.inf)
+    scores = scores.where(is_visible[:, None], -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().expand(batch, -1)[..., None]], -1)
     # The other slots may hold NaN, and a row of padding alone has NaN for weights.
-    weights = scores.softmax(-1)[..., :slots].where(is_seen[:, None], 0)
-    seen_values = values.float().where(is_seen[:, None, :, None], 0)
-    return (weights.unflatten(1, (kv_heads, -1)) @ seen_values).flatten(1, 2).to(query.dtype)
+    weights = scores.softmax(-1)[..., :slots].where(is_visible[:, None], 0)
+    visible_values = values.float().where(is_visible[:, None, :, None], 0)
+    return (weights.unflatten(1, (kv_heads, -1)) @ visible_values).flatten(1, 2).to(query.dtype)
 
 
 def causal_conv1d(
@@ -84,6 +84,6 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
     The result is [tokens, top-k, out].
     """
     result = x.new_zeros(*choices.shape, weight.shape[1])
-    for expert, its_weight in enumerate(weight):
-        result = (x @ its_weight.T).where((choices == expert)[..., None], result)
+    for expert, expert_weight in enumerate(weight):
+        result = (x @ expert_weight.T).where((choices == expert)[..., None], result)
     return result.contiguous()

@@ -53,8 +53,8 @@ function listingLine({ text, number, style }) {
   return element(style ? `div.line.${style}` : "div.line", { "data-number": number ?? "" }, parts);
 }
 
-// `position` is that of a string. The line of a search result in it is marked and shown;
-// otherwise the first line that matches `start`, to skip what is alike in every piece.
+// Lists the string at `position`. If it holds a search result, that line is marked and shown.
+// Otherwise the first line that matches `start` is shown, to skip what is alike in every piece.
 function codeListing(label, position, start) {
   const found = state.target?.string === position ? state.target.line : null;
   const rows = splitLines(string(position)).map((text, index) => (

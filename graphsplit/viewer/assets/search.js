@@ -1,7 +1,7 @@
 // Search in names first, then in code. Each result holds the state that shows it.
 
 const MOST_RESULTS = 60;
-// So that a long text does not crowd out the others.
+// This limit keeps a long text from crowding out the others.
 const MOST_IN_ONE_TEXT = 4;
 const EXCERPT = 110;
 

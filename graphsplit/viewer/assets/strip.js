@@ -81,7 +81,7 @@ class Strip {
     this.mark(this.selected);
   }
 
-  // Marks an entry, and more lightly those that run the same thing.
+  // Marks an entry, and more lightly the other entries that run the same thing.
   mark(selected) {
     this.selected = selected;
     const group = selected === null ? null : this.tape.entries[selected][2];

@@ -1,21 +1,25 @@
-"""A piecewise call: between its graphs, transformers' own cache, masks and attention run."""
+"""The state of one call that the split ops use: for piecewise graphs, or for one full graph."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, masking_utils
 
 from graphsplit.adapters import attention_without_cudnn, left_padded_attention
-from graphsplit.transformers import kernels
-from graphsplit.transformers.calls import Call, cache_name_of
-from graphsplit.transformers.decode import kernel_settings
-from graphsplit.transformers.sites import BIDIRECTIONAL, AttentionSite, MixerSite, Site
+from graphsplit.transformers import internals, kernels
+from graphsplit.transformers.calls import DecoderCall, cache_name_of
+from graphsplit.transformers.kernels.references import KVSpan
+from graphsplit.transformers.sites import BIDIRECTIONAL, SLIDING, AttentionSite, MixerSite, Site
+
+# The kernel follows `scaling` and `softcap`, and takes the window from the kind of mask.
+KNOWN_CONSTANTS = {"scaling", "softcap", "sliding_window", "dropout", "is_causal", "use_cache"}
 
 
 class _WithoutCudnn(TorchFunctionMode):
@@ -28,13 +32,13 @@ class _WithoutCudnn(TorchFunctionMode):
 
 
 def avoiding_cudnn(device: torch.device) -> AbstractContextManager[Any]:
-    """Unlike torch's `sdpa_kernel`, this holds for one thread, and changes no setting."""
+    """Keep attention off cuDNN. Unlike `sdpa_kernel`, this affects only the calling thread."""
     is_possible = device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
     return _WithoutCudnn() if is_possible else nullcontext()
 
 
-def _bounds_of_prompts(call: Call, like: Tensor) -> tuple[Tensor, Tensor] | None:
-    """For `left_padded_attention`, or None unless the call is a first prefill that it can serve."""
+def _bounds_of_prompts(call: DecoderCall, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Return the bounds for `left_padded_attention`, if this is a first prefill that it serves."""
     mask, shape = call.mask, (call.batch, call.length)
     if (
         call.length == 1
@@ -56,15 +60,22 @@ def _bounds_of_prompts(call: Call, like: Tensor) -> tuple[Tensor, Tensor] | None
     return on_device[: len(starts)], on_device[len(starts) :]
 
 
-class Step:
-    def __init__(
-        self, call: Call, sites: Mapping[int, Site], config: Any, like: Tensor, shortcuts: bool
-    ) -> None:
-        """`like` has the model's dtype. With `shortcuts`, faster kernels may replace its functions.
+class PiecewiseStep:
+    """A piecewise call: transformers' own cache, masks and attention run between its graphs."""
 
-        Masks are made now, before the cache has grown.
+    def __init__(
+        self,
+        call: DecoderCall,
+        sites: Mapping[int, Site],
+        config: Any,
+        like: Tensor,
+        fast_kernels: bool,
+    ) -> None:
+        """Prepare the step. Masks are made here, before the cache has grown.
+
+        `like` has the model's dtype. With `fast_kernels`, ours may replace the model's functions.
         """
-        self.takes_shortcuts = shortcuts
+        self.uses_fast_kernels = fast_kernels
         self.batch, self.length, self.sites = call.batch, call.length, sites
         self.own_cache = call.own_cache
         self.positions = call.tokens.get("position_ids")
@@ -72,7 +83,7 @@ class Step:
         self._embeds = like.new_empty(call.batch, call.length, 0)
         self._backends = avoiding_cudnn(call.device)
         attention = [site for site in sites.values() if isinstance(site, AttentionSite)]
-        is_plain = shortcuts and all(site.is_plain for site in attention)
+        is_plain = fast_kernels and all(site.is_plain for site in attention)
         self._bounds = _bounds_of_prompts(call, like) if is_plain and attention else None
         kinds = set() if self._bounds else {site.mask for site in attention}
         self._masks = {kind: self._mask(kind) for kind in kinds}
@@ -88,7 +99,10 @@ class Step:
                 self._project_encoder_states(site.module, like)
 
     def _project_encoder_states(self, module: Any, like: Tensor) -> None:
-        """They have any length, so no graph can. The module caches them when it attends."""
+        """Have the module cache the encoder's keys and values, which it does when it attends.
+
+        The encoder's states can have any length, so no graph can project them.
+        """
         call = self._call
         query = like.new_zeros(call.batch, 1, self._config.hidden_size)
         given = {"key_value_states": call.encoder_states, str(cache_name_of(module)): call.cache}
@@ -109,14 +123,14 @@ class Step:
 
     @property
     def _text_positions(self) -> Tensor | None:
-        """Multimodal RoPE adds three rows of positions to those of the text."""
+        """The positions of the text, without the three rows that multimodal RoPE adds."""
         positions = self.positions
         return positions[0] if positions is not None and positions.dim() == 3 else positions
 
     def attend(
         self, number: int, query: Tensor, new: tuple[Tensor, Tensor] | None, sinks: Tensor | None
     ) -> Tensor:
-        """Tensors are [batch, length, heads, width]."""
+        """Write the KV cache and attend. Tensors are [batch, length, heads, width]."""
         site: Any = self.sites[number]
         keys, values = self._keys_and_values(site, new)
         if self._bounds and new:
@@ -163,3 +177,60 @@ class Step:
                 self.length, keys, device=self._call.device, past_seen_tokens=self._past
             )
         return self._biases[source]
+
+
+def kernel_settings(site: AttentionSite, key_width: int) -> dict[str, Any]:
+    """Return the keywords with which `decode_attention` computes what the site's function does."""
+    config, scale = site.module.config, site.constants.get("scaling")
+    is_sdpa = internals.attention_name(config) == "sdpa"  # It ignores a soft cap.
+    return {
+        "scale": key_width**-0.5 if scale is None else float(scale),
+        "softcap": None if is_sdpa else site.constants.get("softcap"),
+        "window": config.sliding_window if site.mask == SLIDING else None,
+    }
+
+
+@dataclass(frozen=True)
+class DecodeAttentionArgs:
+    """The arguments of the decode kernel at one attention site."""
+
+    keys: Tensor
+    values: Tensor
+    span: KVSpan
+    settings: dict[str, Any]
+    updates: bool
+    bias: Tensor | None
+    computes_bias: Any
+    """The module that fills `bias`, at the first site that reads it."""
+
+
+class FullGraphStep(nn.Module):
+    """A decode step that is one graph: its ops read static buffers, and lengths on the device.
+
+    It is a module, so that each call checks it from a flat list, and its tensors are static inputs.
+    """
+
+    length, uses_fast_kernels = 1, True
+    recurrent_mask = positions = None
+
+    def __init__(self, batch: int, sites: dict[int, Any], own_cache: Any) -> None:
+        """`own_cache` holds only the recurrent layers."""
+        super().__init__()
+        self.batch, self.sites, self.own_cache = batch, sites, own_cache
+
+    def attend(
+        self, number: int, query: Tensor, new: tuple[Tensor, Tensor] | None, sinks: Tensor | None
+    ) -> Tensor:
+        """Write the KV cache and attend. Tensors are [batch, 1, heads, width]."""
+        site = self.sites[number]
+        if site.computes_bias is not None:
+            bias = site.computes_bias.compute_bias(
+                1, site.keys.shape[2], device=query.device, past_seen_tokens=site.span.position
+            )
+            site.bias.copy_(bias[0, :, 0])
+        new = (new[0][:, 0], new[1][:, 0]) if new and site.updates else None
+        kernel = kernels.for_device("decode_attention", query.device)
+        stored = site.keys, site.values, site.span
+        return kernel(query[:, 0], new, *stored, sinks=sinks, bias=site.bias, **site.settings)[
+            :, None
+        ]

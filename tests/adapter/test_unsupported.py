@@ -17,7 +17,7 @@ from tests.adapter.models import TOKENS, assert_close, check_generate, make, pro
 from tests.support import counting, warned, wave
 
 
-def check_misfit(machine, model, cause, **settings):
+def check_fallback(machine, model, cause, **settings):
     fast = machine.compile(model)
     with warned(cause) as messages, counting() as grown:
         for lengths in [(7, 4), (5,), (6, 9)]:
@@ -36,7 +36,7 @@ def with_mlps(model, forward):
 
 def test_its_own_attention(wrapped):
     model = make("BloomForCausalLM", wrapped.device, **TOKENS, hidden_size=32, n_head=4)
-    check_misfit(wrapped, model, "attention")
+    check_fallback(wrapped, model, "attention")
 
 
 def test_an_attention_function_of_the_users(wrapped):
@@ -45,7 +45,7 @@ def test_an_attention_function_of_the_users(wrapped):
 
     transformers.AttentionInterface.register("halved", halved)
     model = make("Llama", wrapped.device, attn_implementation="halved")
-    check_misfit(wrapped, model, "own attention function, 'halved'")
+    check_fallback(wrapped, model, "own attention function, 'halved'")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_an_attention_function_of_the_users(wrapped):
     ],
 )
 def test_layers_that_mix_or_count_tokens(wrapped, change):
-    check_misfit(wrapped, with_mlps(make("Llama", wrapped.device), change), "mixes tokens")
+    check_fallback(wrapped, with_mlps(make("Llama", wrapped.device), change), "mixes tokens")
 
 
 @pytest.mark.filterwarnings("ignore:not padding")
@@ -69,12 +69,12 @@ def test_a_layer_that_acts_otherwise_past_some_length(breakable):
 
 
 def test_a_split_op_of_the_users(wrapped):
-    check_misfit(wrapped, with_mlps(make("Llama", wrapped.device), wave), "test::wave")
+    check_fallback(wrapped, with_mlps(make("Llama", wrapped.device), wave), "test::wave")
 
 
 def test_dropout_in_training_mode(wrapped):
     model = make("GPT-2", wrapped.device).train()
-    fast = check_misfit(wrapped, model, r"model\.eval\(\)")
+    fast = check_fallback(wrapped, model, r"model\.eval\(\)")
     assert check_generate(model.eval(), fast, prompts(model, 5)).replays == 5
 
 
@@ -116,7 +116,7 @@ def test_a_hook_sees_every_call_until_it_is_removed(wrapped):
 def test_a_replaced_forward(wrapped):
     model = make("Llama", wrapped.device)
     model.forward = model.forward
-    check_misfit(wrapped, model, "`forward` has been replaced")
+    check_fallback(wrapped, model, "`forward` has been replaced")
 
 
 def test_the_wrapper_follows_changes_to_the_model(wrapped):
@@ -212,7 +212,7 @@ def test_a_layer_that_keeps_its_input(wrapped):
 
     model = make("Llama", wrapped.device)
     (mlp := model.model.layers[0].mlp).__class__ = Keeping
-    check_misfit(wrapped, model, "change their own attributes")
+    check_fallback(wrapped, model, "change their own attributes")
     assert mlp.kept.shape == (2, 1, 32)
 
 

@@ -1,0 +1,147 @@
+"""The model as its wrapper runs it: the user's own, except that its decoder is ours.
+
+A proxy shares all attributes with its module, and differs only in the child on the path to the
+decoder, which is a proxy too. So heads, losses, image encoders and `generate` run unchanged.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
+from transformers.generation import GenerationMode
+
+from graphsplit.transformers.calls import CACHE_NAMES
+from graphsplit.transformers.dispatch import step_lock
+from graphsplit.transformers.static_buffers import binding_caches
+
+_SEEN_BY_THE_USER = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+
+
+def proxy_of(module: Any, path: Sequence[str], dispatcher: Callable[..., Any]) -> Any:
+    """Return a proxy of `module`. `path` has the names that lead from it to its decoder."""
+    proxy: Any = object.__new__(_proxy_class(module.__class__, path[0] if path else None))
+    below = proxy_of(getattr(module, path[0]), path[1:], dispatcher) if path else dispatcher
+    object.__setattr__(proxy, "__dict__", vars(module))
+    object.__setattr__(proxy, "graphsplit_below", below)
+    return proxy
+
+
+@functools.cache
+def _proxy_class(original: Any, child: str | None) -> type:
+    @functools.wraps(original.forward, updated=())  # Callers read its signature.
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.graphsplit_below(*args, **kwargs)
+
+    members: dict[str, Any] = {
+        "__slots__": ("graphsplit_below",),
+        "__module__": original.__module__,
+    }
+    if child is None:
+        members["forward"] = forward
+    else:
+        members[child] = property(lambda self: self.graphsplit_below)
+    if not issubclass(original, GenerationMixin):
+        return type(original)(original.__name__, (original,), members)
+    # Otherwise `generate` would put a compilation of its own around the call.
+    members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__
+    return type(original)(original.__name__, (original, ProxyGenerationMixin), members)
+
+
+@dataclass
+class _GenerateState:
+    """The state of one call of `generate`."""
+
+    is_user_visible: bool
+    """Whether the user's code runs on each step, or the cache is the user's."""
+    draws_last: bool = False
+    """Whether each step ends with its processors, a random draw, then its stopping criteria."""
+    holds_lock: bool = False
+
+    def release_lock(self) -> None:
+        if self.holds_lock:
+            self.holds_lock = False
+            step_lock.release()
+
+
+_state: ContextVar[_GenerateState] = ContextVar("generate_state")
+
+
+class _LockBeforeSampling(LogitsProcessor):  # type: ignore[misc]
+    """Takes the step lock, since torch refuses a random draw while any thread captures a graph."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not (state := _state.get()).holds_lock:
+            state.holds_lock = step_lock.acquire()
+        return scores
+
+
+class _UnlockAfterSampling(StoppingCriteriaList):  # type: ignore[misc]
+    """Releases the lock that `_LockBeforeSampling` took."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        _state.get().release_lock()
+        return super().__call__(*args, **kwargs)
+
+
+class ProxyGenerationMixin(GenerationMixin):  # type: ignore[misc]
+    """What a proxy adds to `generate`, mostly by overriding transformers' private methods.
+
+    It comes just before `GenerationMixin`, so a model's own `generate` sees finished caches.
+    """
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        given = (kwargs.get(name) for name in (*_SEEN_BY_THE_USER, *CACHE_NAMES))
+        state = _GenerateState(is_user_visible=len(args) > 2 or any(x is not None for x in given))
+        token = _state.set(state)
+        try:
+            with binding_caches():
+                return super().generate(*args, **kwargs)
+        finally:
+            state.release_lock()
+            _state.reset(token)
+
+    def _prepare_cache_for_generation(
+        self, settings: Any, model_kwargs: Any, mode: GenerationMode, *args: Any, **kwargs: Any
+    ) -> Any:
+        if state := _state.get(None):
+            state.draws_last = mode in (GenerationMode.SAMPLE, GenerationMode.BEAM_SAMPLE)
+        # A static cache that nobody gets to see is only a request for speed.
+        if settings.cache_implementation == "static" and not settings.return_dict_in_generate:
+            settings = copy.copy(settings)
+            settings.cache_implementation = None
+        return super()._prepare_cache_for_generation(settings, model_kwargs, mode, *args, **kwargs)
+
+    def _valid_auto_compile_criteria(self, model_kwargs: Any, settings: Any) -> bool:
+        """Whether newer releases may launch a step before they know if the last one was final.
+
+        That hides the host's time. A surplus step is undone, but its random draw and its calls of
+        the user's code would show.
+        """
+        state, is_observable = (
+            _state.get(None),
+            settings.do_sample or settings.return_dict_in_generate,
+        )
+        return not (
+            state is None or state.is_user_visible or is_observable or settings.disable_compile
+        )
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        processors = super()._get_logits_processor(*args, **kwargs)
+        if (state := _state.get(None)) and state.draws_last:
+            return type(processors)([*processors, _LockBeforeSampling()])
+        return processors
+
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
+        criteria = super()._get_stopping_criteria(*args, **kwargs)
+        return _UnlockAfterSampling(criteria) if _state.get(None) else criteria
+
+    def _optimize_model_for_decode(self) -> Any:
+        """Do nothing. Older releases would switch the user's experts while other threads run."""
+        return nullcontext()
