@@ -93,8 +93,8 @@ def test_new_lengths_and_batch_sizes_compile_nothing(shipped):
 
 
 @pytest.mark.parametrize("name", ["Gemma3", "Qwen3.5", "T5"])
-def test_storage_grows_and_windows_slide(breakable, monkeypatch, name):
-    monkeypatch.setattr(static_buffers, "STEP", 4)
+def test_static_buffers_grow_and_windows_slide(breakable, monkeypatch, name):
+    monkeypatch.setattr(static_buffers, "SLOT_MULTIPLE", 4)
     monkeypatch.setattr(static_buffers, "_LEAST_TOKENS", 8)
     model = make(name, breakable.device)
     fast = breakable.compile(model)
