@@ -35,7 +35,7 @@ from graphsplit.base.targets import Target, is_custom_op
 from graphsplit.base.versions import versions
 from graphsplit.compiled.splitting.fingerprint import Reference
 from graphsplit.declarations.options import Options
-from graphsplit.fusing.discovery import Passes
+from graphsplit.fusion.discovery import Passes
 from graphsplit.guards.flatten import CONSTANTS, IMMUTABLE_TYPE
 
 _BY_REPR = CONSTANTS | {float, complex, slice, re.Pattern, types.NotImplementedType, torch.Tag}

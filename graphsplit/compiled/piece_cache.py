@@ -22,7 +22,7 @@ from graphsplit.compiled.hashing import (
 from graphsplit.compiled.programs.steps import Piece
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, log_once, summary_of
-from graphsplit.fusing.discovery import Passes
+from graphsplit.fusion.discovery import Passes
 
 MAX_BYTES = 2 * 2**30
 MAX_VARIANTS = 32

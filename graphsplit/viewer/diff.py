@@ -1,0 +1,173 @@
+"""Compare two runs. The result is the output of `--diff --json`.
+
+Paths and line numbers are left out, so that an edit or another checkout is no change in itself.
+"""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import asdict
+from typing import TypeVar
+
+from graphsplit.viewer.reader import DumpFolder
+from graphsplit.viewer.repeats import hunks
+from graphsplit.viewer.schema import GraphRecord, PieceRecord, TapeRecord
+from graphsplit.viewer.summary import JSON_VERSION, Json, describe_run, gpu_us, host_us
+
+T = TypeVar("T")
+
+# The space tells a comment from a directive in Inductor's C++.
+_COMMENT = re.compile(r"(^|\s)# .*")
+
+# What is counted in a graph, by its key in the result.
+_COUNTED: dict[str, Callable[[GraphRecord], list[str]]] = {
+    "split_points": lambda graph: [split.op for split in graph.splits],
+    "uncaptured": lambda graph: [step.cause for step in graph.uncaptured],
+    "fusions": lambda graph: [f"{each.name} at {each.op}" for each in graph.fusions],
+    "near_misses": lambda graph: [f"{m.name} at {m.op}: {m.reason}" for m in graph.near_misses],
+    "fallbacks": lambda graph: [f"{each.headline}: {each.cause}" for each in graph.fallbacks],
+    "graph_breaks": lambda graph: [each.reason.partition("\n")[0] for each in graph.graph_breaks],
+    "errors": lambda graph: [each.message.partition("\n")[0] for each in graph.errors],
+}
+COUNTED = tuple(_COUNTED)
+
+_NO_GRAPH = GraphRecord(id="", mode="", name="", source=None, options={})
+
+
+def compare(before: DumpFolder, after: DumpFolder) -> Json:
+    pairs = _paired(before.run.graphs, after.run.graphs, lambda graph: graph.name, _anything)
+    graphs = [_compare_graphs(old, new) for old, new in pairs]
+    return {
+        "format": "graphsplit-diff",
+        "version": JSON_VERSION,
+        "before": describe_run(before.run),
+        "after": describe_run(after.run),
+        "warnings": before.warnings + after.warnings,
+        "same": all(graph["same"] for graph in graphs),
+        "pool_bytes": _both(before.run.pool_bytes, after.run.pool_bytes),
+        "graphs": graphs,
+    }
+
+
+def _both(before: object, after: object) -> Json:
+    return {"before": before, "after": after}
+
+
+def _anything(item: object) -> None:
+    """Give every item the same key, so that whatever is left pairs up in order."""
+
+
+def _paired(
+    old: Sequence[T], new: Sequence[T], *keys: Callable[[T], Hashable]
+) -> list[tuple[T | None, T | None]]:
+    """Pair items that are equal under the first key, then the rest under the next."""
+    partners: dict[int, T] = {}
+    free = dict(enumerate(new))
+    for key in keys:
+        waiting: dict[Hashable, list[int]] = {}
+        for place, item in free.items():
+            waiting.setdefault(key(item), []).append(place)
+        for place, item in enumerate(old):
+            if place not in partners and (places := waiting.get(key(item))):
+                partners[place] = free.pop(places.pop(0))
+    pairs = [(item, partners.get(place)) for place, item in enumerate(old)]
+    return [*pairs, *zip(itertools.repeat(None), free.values())]
+
+
+def _compare_graphs(before: GraphRecord | None, after: GraphRecord | None) -> Json:
+    old, new = before or _NO_GRAPH, after or _NO_GRAPH
+    changes = {name: _count_changes(names(old), names(new)) for name, names in _COUNTED.items()}
+    changes["pieces"] = _piece_changes(old, new)
+    old_order, new_order = ([split.op for split in graph.splits] for graph in (old, new))
+    reordered = old_order != new_order and not changes["split_points"]
+    return {
+        **_both(before and _describe_graph(before), after and _describe_graph(after)),
+        "same": old.mode == new.mode and not reordered and not any(changes.values()),
+        "split_points_reordered": reordered,
+        **changes,
+        "options": [
+            {"what": name, **_both(old.options.get(name), new.options.get(name))}
+            for name in old.options
+            if name in new.options and old.options[name] != new.options[name]
+        ],
+        "tapes": [
+            _both(old_tape and _describe_tape(old_tape), new_tape and _describe_tape(new_tape))
+            for old_tape, new_tape in _paired(
+                old.tapes,
+                new.tapes,
+                lambda tape: (tape.graphs, tape.tokens, tape.inputs),
+                lambda tape: (tape.graphs, tape.inputs if tape.tokens is None else tape.tokens),
+            )
+        ],
+    }
+
+
+def _describe_graph(graph: GraphRecord) -> Json:
+    compiled = graph.compilation and asdict(graph.compilation)
+    return {"id": graph.id, "mode": graph.mode, "name": graph.name, "compiled": compiled}
+
+
+def _describe_tape(tape: TapeRecord) -> Json:
+    return {
+        "id": tape.id,
+        "graphs": tape.graphs,
+        "tokens": tape.tokens,
+        "inputs": tape.inputs,
+        "host_us": host_us(tape),
+        "gpu_us": gpu_us(tape),
+    }
+
+
+def _count_changes(before: list[str], after: list[str]) -> list[Json]:
+    old, new = Counter(before), Counter(after)
+    return [
+        {"what": name, **_both(old[name], new[name])}
+        for name in old | new
+        if old[name] != new[name]
+    ]
+
+
+def _without_comments(code: str) -> str:
+    """Strip comments, which hold paths and line numbers, and blank lines."""
+    lines = (_COMMENT.sub("", line).rstrip() for line in code.split("\n"))
+    return "\n".join(filter(None, lines))
+
+
+def _piece_changes(old: GraphRecord, new: GraphRecord) -> list[Json]:
+    changes = []
+    for before, after in _paired(
+        list(old.twins.values()),
+        list(new.twins.values()),
+        lambda twins: _without_comments(twins[0].fx),
+        lambda twins: (twins[0].code, len(twins)),
+        _anything,
+    ):
+        fx, inductor = [], []
+        if before and after:
+            # The two modes spell the same ops differently, so that every line would differ.
+            if old.mode == new.mode:
+                fx = hunks(_without_comments(before[0].fx), _without_comments(after[0].fx))
+            old_code, new_code = _inductor(old, before[0]), _inductor(new, after[0])
+            if old_code and new_code:
+                inductor = hunks(old_code, new_code)
+            as_large = (len(before), before[0].ops) == (len(after), after[0].ops)
+            if as_large and not fx and not inductor:
+                continue
+        changes.append(
+            {
+                **_both(before and _describe_twins(before), after and _describe_twins(after)),
+                "fx": [asdict(hunk) for hunk in fx],
+                "inductor": [asdict(hunk) for hunk in inductor],
+            }
+        )
+    return changes
+
+
+def _inductor(graph: GraphRecord, piece: PieceRecord) -> str | None:
+    code = graph.codes.get(piece.code)
+    return _without_comments(code.inductor) if code and code.inductor else None
+
+
+def _describe_twins(twins: list[PieceRecord]) -> Json:
+    return {"code": twins[0].code, "ops": twins[0].ops, "count": len(twins)}
