@@ -21,7 +21,7 @@ from torch import Tensor
 import graphsplit
 from benchmarks.decoder import Decoder, attention
 from graphsplit.base.targets import resolve
-from graphsplit.compiled.splitting.split import split_graph
+from graphsplit.compiled.partition.split import split_graph
 from qwen4exp.bench.peer import cache_keyword
 
 Alone = Callable[[], AbstractContextManager[Any]]

@@ -24,9 +24,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, layer: int) -> Tensor
     return out[0].transpose(0, 1).contiguous()
 
 
-attention = graphsplit.split_op(
-    "bench::attention", mutates_args=("cache",), per_token=("q", "k", "v")
-)(attend)
+attention = graphsplit.split_op("bench::attention", mutates_args=("cache",))(attend)
 # The same op with no tag to keep it out of stock CUDA graphs.
 untagged_attention = torch.library.custom_op("bench::untagged", attend, mutates_args=("cache",))
 for op in (attention, untagged_attention):

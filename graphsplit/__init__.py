@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphsplit import testing
-    from graphsplit.base.counters import stats
     from graphsplit.declarations.context import current_metadata, metadata, token_count, use_graphs
-    from graphsplit.declarations.marking import allow_padding, epilogue, split_at, split_op
+    from graphsplit.declarations.marks import allow_padding, epilogue, split_at, split_op
     from graphsplit.errors import CaptureError, GraphsplitError, GraphsplitWarning
-    from graphsplit.frontend.explaining import explain
-    from graphsplit.frontend.warming import warm_up
-    from graphsplit.frontend.wrapping import drop_recordings, wrap
+    from graphsplit.events import stats
+    from graphsplit.frontend.explain import explain
+    from graphsplit.frontend.warm_up import warm_up
+    from graphsplit.frontend.wrap import drop_recordings, wrap
     from graphsplit.fusion.discovery import fusible
 
 __all__ = [
@@ -40,12 +40,12 @@ _HOMES = {
     # First, so that `except graphsplit.GraphsplitError` works where the others fail to load.
     "errors": ("CaptureError", "GraphsplitError", "GraphsplitWarning"),
     "declarations.context": ("current_metadata", "metadata", "token_count", "use_graphs"),
-    "base.counters": ("stats",),
-    "frontend.explaining": ("explain",),
+    "events": ("stats",),
+    "frontend.explain": ("explain",),
     "fusion.discovery": ("fusible",),
-    "declarations.marking": ("allow_padding", "epilogue", "split_at", "split_op"),
-    "frontend.warming": ("warm_up",),
-    "frontend.wrapping": ("drop_recordings", "wrap"),
+    "declarations.marks": ("allow_padding", "epilogue", "split_at", "split_op"),
+    "frontend.warm_up": ("warm_up",),
+    "frontend.wrap": ("drop_recordings", "wrap"),
 }
 
 if not TYPE_CHECKING:

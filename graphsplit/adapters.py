@@ -6,13 +6,13 @@ from graphsplit._torch import (
     left_padded_attention,
     module_tables,
 )
+from graphsplit.debug.report import Report, Uncaptured
 from graphsplit.errors import Reason, summary_of
-from graphsplit.frontend.adapting import Adapter, Host
-from graphsplit.reporting.report import Report, Uncaptured
+from graphsplit.frontend.adapter import Adapter, AdapterHost
 
 __all__ = [
     "Adapter",
-    "Host",
+    "AdapterHost",
     "Reason",
     "Report",
     "Uncaptured",

@@ -7,54 +7,76 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from torch import fx
 
 from graphsplit import _torch
 from graphsplit._torch.frames import Frame, intercept_frames, is_failure_on_fakes
-from graphsplit.base.counters import announce, is_listened_to, progress, totals
 from graphsplit.base.nodes import copy_graph
-from graphsplit.base.source import name_and_line, source_of_error
-from graphsplit.compiled import opaque, token_marks
+from graphsplit.base.source import name_and_line, source_of_error, source_of_stack
+from graphsplit.compiled import leaf_calls, token_marks
 from graphsplit.compiled.assumptions import Assumptions, OpBodies, bodies_in, bodies_of
-from graphsplit.compiled.codegen import Code, compile_pieces
-from graphsplit.compiled.dump import FrameDump
+from graphsplit.compiled.codegen import CompiledPiece, compile_pieces
+from graphsplit.compiled.describe import steps_found
+from graphsplit.compiled.graph import function_for_dynamo
 from graphsplit.compiled.hashing import NotStorableError
+from graphsplit.compiled.partition.split import partition_graph, partition_of
 from graphsplit.compiled.piece_cache import PieceCache, store_for
-from graphsplit.compiled.planning import Plan, plan_for, plan_graph
-from graphsplit.compiled.programs.program import Program
-from graphsplit.compiled.runnable import runnable
+from graphsplit.compiled.program import Program
 from graphsplit.compiled.trace_cache.frames import BackendResult, TraceCache
 from graphsplit.compiled.trace_cache.portable_guards import custom_op_calls
+from graphsplit.debug.dump import Dump, reporting_passes
+from graphsplit.debug.dump_file import never_raising
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
-from graphsplit.errors import GraphsplitError, Reason, summary_of, warn
+from graphsplit.errors import GraphsplitError, Reason, summary_of
+from graphsplit.events import (
+    BytecodeRewritten,
+    CompilationEnded,
+    Compiled,
+    EventStream,
+    Failed,
+    GraphBroke,
+    Noticed,
+    PiecesReused,
+    Recompiling,
+    Traced,
+    is_listened_to,
+    warn,
+)
 from graphsplit.fusion.discovery import Passes, selected_passes
-from graphsplit.padding.symbols import MOVE_IT
+from graphsplit.padding.plan import MOVE_TO_SPLIT_OP
+from graphsplit.runtime.cache import RecordingCache
 from graphsplit.runtime.interrupts import restoring_after_interrupts
-from graphsplit.runtime.recordings import Recordings
 
 _NOT_COMPILING = "not compiling or capturing"
 
 
-@dataclass
-class _Attempt:
-    """What the backend call shares with the compilation of the frame around it."""
-
-    frame: Frame | None
-    dump: FrameDump
-    built: BackendResult | str = "Dynamo made no graph of it"
-    """Or why it cannot be stored."""
-    cache: TraceCache | str = "the cache is off"
-    """Or why there is none."""
-    bodies: OpBodies = field(default_factory=OpBodies)
-    program: Program | None = None
-    assumptions: Assumptions | None = None
+# Dynamo goes on to the frames that a refused one calls, and they meet the same reason.
+_refusals: set[Reason] = set()
 
 
-_attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
+class _Compilation:
+    """What the backend call shares with the compilation of the frame around it.
+
+    Dynamo stands between the two and passes nothing on, so they meet through a context variable.
+    """
+
+    def __init__(self, frame: Frame | None, subject: Any, options: Options) -> None:
+        self.frame = frame
+        self.dump = Dump(subject, "compiled", options) if options.dump_dir else None
+        self.events = EventStream(self.dump)
+        self.result: BackendResult | str = "Dynamo made no graph of it"
+        """What the trace cache can store, or why there is nothing."""
+        self.cache: TraceCache | str = "the cache is off"
+        """The frame's trace cache, or why it has none."""
+        self.bodies = OpBodies()
+        self.program: Program | None = None
+        self.assumptions: Assumptions | None = None
+
+
+_current: ContextVar[_Compilation | None] = ContextVar("compilation", default=None)
 
 
 def compile_graph(
@@ -63,7 +85,7 @@ def compile_graph(
     options: object = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    code, attempt = _torch.code_being_compiled(), _attempt.get()
+    code, compilation = _torch.code_being_compiled(), _current.get()
     try:
         if mode is not None:
             raise GraphsplitError(
@@ -71,35 +93,48 @@ def compile_graph(
                 "CUDA graphs by default."
             )
         parsed = Options.parse(options)
-        if attempt is not None and attempt.frame is not None and attempt.frame.code is code:
-            attempt.frame.note_backend_call()
-        else:  # Called by a backend of the user's.
-            announce(f"compiled {name_and_line(code)[0]}")
-            attempt = _Attempt(None, FrameDump(code, parsed))
-        attempt.dump.traced(graph)
-        attempt.bodies = bodies_in(graph.graph)
+        if compilation and compilation.frame and compilation.frame.code is code:
+            compilation.frame.note_backend_call()
+        else:  # A backend of the user's has called this one.
+            compilation = _Compilation(None, code, parsed)
+            compilation.events.emit(Compiled(name_and_line(code)[0]))
+        events = compilation.events
+        events.emit(Traced(graph.graph))
+        compilation.bodies = bodies_in(graph.graph)
         passes = selected_passes(parsed.passes)
-        plan = plan_graph(graph, parsed, attempt.dump.watching(passes))
+        partition = partition_graph(graph, parsed, reporting_passes(passes, None, events))
     except GraphsplitError as error:
-        if attempt is not None:
-            attempt.dump.failed(error)
+        if compilation is not None:
+            compilation.events.emit(Failed(error))
         # Raised from here, Dynamo would wrap it in an error of its own, or suppress it.
         return functools.partial(_raise, str(error))
-    attempt.dump.planned(plan)
-    attempt.program = plan.program
-    attempt.built = _build(graph, plan, parsed, passes, attempt.dump)
+    if (
+        events.is_detailed
+        and partition.program
+        and (found := never_raising(steps_found)(partition))
+    ):
+        events.emit(found)
+    compilation.program = partition.program
+    compilation.result = _generate_code(graph, partition.program, parsed, passes, events)
     is_whole_frame = not _torch.ends_in_graph_break(graph)
-    return runnable(plan, graph.forward, parsed, code, attempt.dump, is_whole_frame=is_whole_frame)
+    return function_for_dynamo(
+        partition, graph.forward, parsed, code, events, is_whole_frame=is_whole_frame
+    )
 
 
-def _build(
-    graph: fx.GraphModule, plan: Plan, options: Options, passes: Passes, dump: FrameDump
+def _generate_code(
+    graph: fx.GraphModule,
+    program: Program | None,
+    options: Options,
+    passes: Passes,
+    events: EventStream,
 ) -> BackendResult | str:
-    if (program := plan.program) is None or program.graph is None:
+    """Compile and seal the program. Return what the trace cache can store, or why nothing."""
+    if program is None or program.graph is None:
         return "its graph cannot be split"
-    codes: dict[int, Code] = {}
+    codes: dict[int, CompiledPiece] = {}
     if options.compiler == "inductor":
-        codes = compile_pieces(program, PieceCache(options, passes), dump.compiled_piece)
+        codes = compile_pieces(program, PieceCache(options, passes), events)
     rewritten = program.graph
     program.seal()
     reasons = [code.not_stored for code in codes.values() if code.not_stored]
@@ -119,71 +154,88 @@ def _compile_frame(frame: Frame) -> Any:
         options = Options.parse(frame.options)
     except GraphsplitError:
         return frame.compile()  # The backend reports it.
-    attempt = _Attempt(frame, FrameDump(frame.subject, options))
-    reasons = frame.recompile_reasons() if options.dump_dir or is_listened_to() else []
-    attempt.dump.recompiling(reasons)
-    token = _attempt.set(attempt)
+    compilation = _Compilation(frame, frame.subject, options)
+    events = compilation.events
+    reasons = frame.recompile_reasons() if events.is_detailed or is_listened_to() else []
+    events.emit(Recompiling(reasons))
+    token = _current.set(compilation)
     try:
-        result, is_warm, not_stored = _load_or_compile(frame, options, attempt)
+        result, is_warm, not_stored = _load_or_compile(frame, options, compilation)
     except Exception as error:
-        attempt.dump.broke(frame)
+        _report_graph_breaks(frame, compilation)
         if not frame.is_skipped:
-            attempt.dump.failed(error)
+            events.emit(Failed(error))
         raise
     finally:
-        _attempt.reset(token)
+        _current.reset(token)
         if frame.bytecode is not None or reasons:
-            why = f", because {reasons[0].partition(chr(10))[0]}" if reasons else ""
-            announce(f"compiled {name_and_line(frame.subject)[0]}{why}")
-    missed = attempt.cache.missed if isinstance(attempt.cache, TraceCache) else None
-    attempt.dump.finished(time.perf_counter() - start, is_warm, missed, not_stored)
-    if attempt.assumptions is None:
+            events.emit(Compiled(name_and_line(frame.subject)[0], reasons))
+    missed = compilation.cache.missed if isinstance(compilation.cache, TraceCache) else None
+    events.emit(CompilationEnded(time.perf_counter() - start, is_warm, missed, not_stored))
+    if compilation.assumptions is None:
         return result
-    if reason := attempt.assumptions.fallback_reason(attempt.bodies):
-        registry.declined.update(attempt.program.matched if attempt.program else ())
-        return _left_uncompiled(frame, reason, attempt.dump)
-    attempt.assumptions.add_guards(result)
+    if reason := compilation.assumptions.fallback_reason(compilation.bodies):
+        registry.declined.update(compilation.program.matched if compilation.program else ())
+        return _leave_uncompiled(frame, reason, events)
+    compilation.assumptions.add_guards(result)
     return result
 
 
-def _left_uncompiled(frame: Frame, reason: Reason, dump: FrameDump) -> Any:
-    dump.fell_back(reason, _NOT_COMPILING, 0)
+def _report_graph_breaks(frame: Frame, compilation: _Compilation) -> None:
+    if (dump := compilation.dump) is None:
+        return
+    if frame.subject is not frame.code and frame.bytecode and not dump.is_started:
+        return  # This frame only calls the model, whose own frame will meet the break again.
+    breaks = [(reason.strip(), source_of_stack(stack)) for reason, stack in frame.breaks]
+    for reason, source in dict.fromkeys(breaks):
+        compilation.events.emit(GraphBroke(reason, source))
+
+
+def _leave_uncompiled(frame: Frame, reason: Reason, events: EventStream) -> Any:
+    events.emit(Noticed(reason, _NOT_COMPILING))
     if (skipped := frame.skip()) is None:
         raise GraphsplitError(reason.message("cannot compile"))
-    if progress.obstacle != reason:  # Dynamo goes on to the frames that this one calls.
-        progress.obstacle = reason
+    if reason not in _refusals:
+        _refusals.add(reason)
         warn(reason.message(_NOT_COMPILING))
     return skipped
 
 
 def _load_or_compile(
-    frame: Frame, options: Options, attempt: _Attempt
+    frame: Frame, options: Options, compilation: _Compilation
 ) -> tuple[Any, bool, str | None]:
-    """Returns Dynamo's result, whether it is from the cache, and why it is not in the cache."""
+    """Return Dynamo's result, whether it is from the cache, and why it is not in the cache."""
     if store := store_for(options):
         passes = selected_passes(options.passes)
-        attempt.cache = _or_why_not(TraceCache, frame, store, options, passes)
-    cache = attempt.cache
+        compilation.cache = _or_why_not(TraceCache, frame, store, options, passes)
+    cache, dump, events = compilation.cache, compilation.dump, compilation.events
     if isinstance(cache, TraceCache) and frame.can_adopt and (found := cache.load()):
-        built, trace, guards, attempt.assumptions = found
+        stored, trace, guards, compilation.assumptions = found
         registry.note_compiled(frame.code)
-        attempt.bodies = OpBodies(bodies_of(use.op for use in built.custom_op_calls))
-        attempt.program = built.program
-        totals.cache_hits += sum(piece.compiled is not None for piece in built.program.pieces)
-        attempt.dump.restore(built.dump_lines or [], built.program)
-        plan, unsplit = plan_for(built.program, options), built.unsplit and built.unsplit.forward
-        function = runnable(plan, unsplit, options, frame.code, attempt.dump, is_whole_frame=True)
+        compilation.bodies = OpBodies(bodies_of(call.op for call in stored.custom_op_calls))
+        program = compilation.program = stored.program
+        events.emit(PiecesReused(sum(piece.compiled is not None for piece in program.pieces)))
+        if dump is not None:
+            dump.restore(stored.dump_lines or [])
+        partition, unsplit = (
+            partition_of(program, options),
+            stored.unsplit and stored.unsplit.forward,
+        )
+        function = function_for_dynamo(
+            partition, unsplit, options, frame.code, events, is_whole_frame=True
+        )
         return frame.adopt(trace, guards, function), True, None
 
     result = _trace(frame)
-    attempt.dump.broke(frame)
-    attempt.dump.rewrote(frame.bytecode)
-    attempt.assumptions = Assumptions(frame) if frame.bytecode else None
-    if isinstance(cache, str) or isinstance(attempt.built, str):
-        return result, False, cache if isinstance(cache, str) else str(attempt.built)
-    attempt.built.dump_lines = attempt.dump.lines_to_store
-    attempt.built.aliases = attempt.assumptions.aliases if attempt.assumptions else []
-    return result, False, _or_why_not(cache.save, attempt.built)
+    _report_graph_breaks(frame, compilation)
+    if frame.bytecode:
+        events.emit(BytecodeRewritten(frame.bytecode))
+        compilation.assumptions = Assumptions(frame)
+    if isinstance(cache, str) or isinstance(compilation.result, str):
+        return result, False, cache if isinstance(cache, str) else str(compilation.result)
+    compilation.result.dump_lines = dump.lines_to_store if dump else None
+    compilation.result.aliases = compilation.assumptions.aliases if compilation.assumptions else []
+    return result, False, _or_why_not(cache.save, compilation.result)
 
 
 def _trace(frame: Frame) -> Any:
@@ -194,7 +246,7 @@ def _trace(frame: Frame) -> Any:
         if not is_failure_on_fakes(error):
             raise
         cause = "an op here cannot be traced with a symbolic token count."
-        reason = Reason(cause, MOVE_IT, source_of_error(error))
+        reason = Reason(cause, MOVE_TO_SPLIT_OP, source_of_error(error))
     if (marks := token_marks.current.get()) is not None:
         marks.remove()
         marks.refusal = reason
@@ -215,8 +267,13 @@ def _raise(message: str, *inputs: Any) -> NoReturn:
     raise GraphsplitError(message)
 
 
+def _reset() -> None:
+    RecordingCache.drop_all()
+    _refusals.clear()
+
+
 # torch.compile imports this module when it looks the backend up, which is before it traces.
-opaque.serve(compile_graph)
+leaf_calls.serve(compile_graph)
 intercept_frames(compile_graph, functools.partial(restoring_after_interrupts, _compile_frame))
 # torch.compiler.reset() calls this. Dynamo itself can keep a compiled function for good.
-compile_graph.reset = Recordings.drop_all  # type: ignore[attr-defined]
+compile_graph.reset = _reset  # type: ignore[attr-defined]

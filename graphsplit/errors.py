@@ -4,8 +4,6 @@ import difflib
 import functools
 import linecache
 import logging
-import threading
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -49,26 +47,10 @@ class CaptureError(GraphsplitError):
         )
 
 
-class _Said(threading.local):
-    warnings = 0
-
-
-said = _Said()
-
-
-def warn(message: str) -> None:
-    said.warnings += 1
-    warnings.warn(message, GraphsplitWarning, stacklevel=2)
-
-
 @functools.cache
 def log_once(message: str) -> None:
     """For trouble with a dump or the cache. A warning can be made to raise, and so end a call."""
     logging.getLogger("graphsplit").warning("graphsplit: %s", message)
-
-
-def warn_uncaptured(reason: Reason) -> None:
-    warn(reason.message(NOT_CAPTURING))
 
 
 def summary_of(error: BaseException) -> str:

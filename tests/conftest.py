@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from graphsplit._torch import releases
-from graphsplit.declarations import registry, unmatched
+from graphsplit.declarations import registry
 from tests.support import Machine
 
 # Workers that each spin on every core make small ops several times slower.
@@ -71,7 +71,7 @@ def _isolated(monkeypatch, tmp_path_factory):
     registry.unproven.clear()
     registry.declined.clear()
     registry.fakes.clear()
-    unmatched._seen_in_parts.clear()
+    registry._seen_in_parts.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from graphsplit.base.counters import listening
 from graphsplit.testing.pins import Pins
+from graphsplit.testing.steadiness import watching_activity
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,9 +53,9 @@ def test_code_blocks(page, tmp_path, monkeypatch):
     script = tmp_path / f"page_{page.stem}.py"
     script.write_text(python_in(page))
     monkeypatch.syspath_prepend(tmp_path)
-    with listening() as work:
+    with watching_activity() as activity:
         defined = vars(importlib.import_module(script.stem))
-    assert work, "the page should compile or record something"
+    assert activity.work, "the page should compile or record something"
 
     # A test on a page must make the pin that the page shows.
     for name in [name for name in defined if name.startswith("test_")]:

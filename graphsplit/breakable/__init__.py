@@ -1,6 +1,5 @@
-"""Graphs without a compiler: the forward pass is captured as it runs, and split points break it.
+"""Breakable mode: the forward pass is captured as it runs, and split points break the graph.
 
-`calls.Breakable` is the entry. It hands the runner a `forward.Forward` for each call of a `model`.
-That runs under the `splitter`, which makes the `breaks`. With capture sizes, `padding_check` goes
-first.
+`model` flattens each call and hands it to the driver. In a warm-up run or a recording, the model's
+Python runs under the `splitter`, which ends a graph at each of its `breaks`.
 """

@@ -1,119 +1,215 @@
-"""An uncompiled model, and one call of it: its inputs, its tokens and its state."""
+"""Breakable mode's side of a call: flatten it, find its padding plan, and run the model's Python."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from graphsplit.base.counters import progress
+from graphsplit import _torch
+from graphsplit.analysis import hazards
+from graphsplit.base.global_modes import settings_key, users_modes
 from graphsplit.base.nesting import is_container
-from graphsplit.breakable.deferring.fuser import Fuser, PassWatch
-from graphsplit.breakable.deferring.traces import Traces
-from graphsplit.breakable.lessons import Lessons
-from graphsplit.breakable.padding_check import Isolation, PaddingPlan, check_padding
-from graphsplit.breakable.points import SplitPoints
+from graphsplit.base.source import calling_line, name_and_line
+from graphsplit.base.tensors import layout_of, padded_layout, storage_address
+from graphsplit.breakable.breaks import Breaks
+from graphsplit.breakable.lazy.region import LazyFuser
+from graphsplit.breakable.lazy.traces import TraceTree
+from graphsplit.breakable.outputs import ModelOutputs
+from graphsplit.breakable.padding_check import Isolation, ModelPaddingPlan, PlanCache, check_padding
+from graphsplit.breakable.shortcuts import RunShortcuts
+from graphsplit.breakable.split_points import SplitPoints
+from graphsplit.breakable.splitter import NO_PADDING, Splitter
+from graphsplit.declarations import registry
+from graphsplit.declarations.context import warm_up_memo
 from graphsplit.declarations.options import Options
+from graphsplit.declarations.registry import warn_unmatched
+from graphsplit.errors import CaptureError, Reason
+from graphsplit.events import EventStream
 from graphsplit.fusion.discovery import selected_passes
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly, state_of
-from graphsplit.guards.mutations import undoing
+from graphsplit.guards.mutations import changed, changes_in, undoing
 from graphsplit.guards.rebuild import builder
 from graphsplit.padding.arguments import TokenArguments
+from graphsplit.padding.plan import WRITES_TOKENS, Padding
+from graphsplit.runtime.cache import CacheEntry
+from graphsplit.runtime.call import FlatCall
+from graphsplit.runtime.driver import Driver
+from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.full_graph import UNUSUAL_TENSOR
 from graphsplit.runtime.interrupts import postponing_interrupts, restoring_after_interrupts
-from graphsplit.runtime.trial import Trial
 
 _CPU = torch.device("cpu")
+_MAX_REMEMBERED = 16384
 
 
-@dataclass(eq=False)
-class Model:
-    """What is the same for every call."""
+class BreakableModel:
+    """An uncompiled model, with what its calls have shown so far."""
 
-    function: Callable[..., Any]
-    options: Options
-    arguments: TokenArguments
-    watch: PassWatch | None = None
-    modules: ModuleGuards = field(default_factory=ModuleGuards)
-    traces: Traces = field(default_factory=Traces)
+    def __init__(self, function: Callable[..., Any], options: Options, events: EventStream) -> None:
+        self.function, self.options, self.events = function, options, events
+        self.arguments = TokenArguments(function, options)
+        self.traces = TraceTree()
+        self.has_run = False
+        self.mutated: dict[Hashable, Sequence[int]] = {}
+        """The positions of the inputs that the model writes to, by the structure of a call."""
+        self.plans: dict[Hashable, PlanCache] = {}
+        """The padding plans, by the key of a call without its token count."""
+        self._module_guards = ModuleGuards()
+        self._drivers: dict[torch.device, Driver] = {}
 
-    def state(self) -> dict[str, Any]:
-        return state_of(self.function)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = ModelCall(self, args, kwargs)
+        return call.driver.run(call)[0][0]  # The one result is a list around the model's output.
 
-    def lessons(self, kind_of_call: Hashable) -> Lessons | None:
-        """Outside a warm-up, every call is watched in full."""
-        if progress.learnt is None:
-            return None
-        return progress.learnt.setdefault((self, kind_of_call), Lessons())
+    def flatten(self, args: Any, kwargs: Any) -> FlatInputs:
+        held: Any = self.function
+        if not isinstance(held, nn.Module):
+            held = SimpleNamespace(**state_of(held))  # Tensors in an object are static inputs.
+        return FlatInputs((held, args, kwargs), self._module_guards)
+
+    def driver_on(self, device: torch.device) -> Driver:
+        if (driver := self._drivers.get(device)) is None:
+            borrower = object() if self.options.borrow_outputs else None
+            driver = Driver(self.options, device, self.events, borrower)
+            driver = self._drivers.setdefault(device, driver)
+        return driver
 
     def guard_set(self) -> GuardSet:
-        """Its state. A warm-up walks it again only once it has changed."""
-        state, learnt = self.state(), {} if progress.learnt is None else progress.learnt
-        if self not in learnt or not learnt[self].still_holds_for(state):
-            learnt[self] = GuardSet(state, defers=is_costly)
-        return learnt[self]
+        """Return the guards of the model's state. A warm-up walks it again only after a change."""
+        state, memo = state_of(self.function), warm_up_memo()
+        memo = {} if memo is None else memo
+        if self not in memo or not memo[self].still_holds_for(state):
+            memo[self] = GuardSet(state, defers=is_costly)
+        return memo[self]
 
 
-class ModelCall:
-    def __init__(self, model: Model, args: Any, kwargs: Any) -> None:
+class ModelCall(FlatCall):
+    """One call of an uncompiled model. Its inputs are its tensors, the weights, then its objects."""
+
+    def __init__(self, model: BreakableModel, args: Any, kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
-        held: Any = model.function
-        if not isinstance(held, nn.Module):
-            held = SimpleNamespace(**model.state())  # In an object, tensors are bound by address.
-        self.contents = contents = FlatInputs((held, args, kwargs), model.modules)
-        self.inputs = [*contents.tensors, *contents.weights, *contents.objects]
-        self.device = contents.accelerator or _CPU
+        self.flat = flat = model.flatten(args, kwargs)
+        self.inputs = [*flat.tensors, *flat.weights, *flat.objects]
+        self.device = flat.accelerator or _CPU
+        self.driver = model.driver_on(self.device)
+        modes = users_modes()
+        default_devices = (*map(_torch.default_device_of, modes),)
+        if not flat.is_ordinary:
+            self.obstacle = UNUSUAL_TENSOR
+        elif None in default_devices:
+            self.obstacle = hazards.under_mode(modes[default_devices.index(None)], calling_line())
+        elif torch.is_grad_enabled() and any(self.inputs[i].requires_grad for i in flat.non_static):
+            self.obstacle = hazards.GRADIENTS
+        settings = settings_key(), default_devices, registry.version, self.driver.cache.drops
+        self._structure = flat.key, settings
+        """The call's key without the layouts of its tensors."""
+        self._mutated: Sequence[int] = ()
+        self._token_dims: Mapping[int, int] = {}
+        self._key_without_count: Hashable = None
 
     @cached_property
-    def fuser(self) -> Fuser:
-        options = self.model.options
-        passes = selected_passes(options.passes)
-        return Fuser(self.model.traces, passes, options, self.device, self.model.watch)
+    def fuser(self) -> LazyFuser:
+        model = self.model
+        passes = selected_passes(model.options.passes)
+        return LazyFuser(model.traces, passes, model.options, self.device, model.events)
 
-    def run(self) -> list[Any]:
+    def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
+        if padding is None:
+            return self._structure, *map(layout_of, self.flat.tensors)
+        return self._key_without_count, padding.plan, padding.bucket
+
+    def static_inputs(self) -> Sequence[int]:
+        return self.flat.all_static
+
+    def mutated_inputs(self, padding: Padding | None) -> Sequence[int]:
+        return () if padding is None else self._mutated
+
+    def run_eagerly(self) -> Sequence[Any]:
         run = partial(self.fuser.around(self.model.function), *self.args, **self.kwargs)
         return [[restoring_after_interrupts(run)]]
 
-    def tokens(self, written: Sequence[int]) -> tuple[dict[int, int], int] | None:
-        """The token dims by the position of an input, and the count."""
+    # Padding. A plan is made right after a warm-up run at the exact size.
+
+    def token_count(self) -> int | None:
+        # Until a real call has shown what the model writes to, nothing is padded.
+        if (mutated := self.model.mutated.get(self._structure)) is None:
+            return None
+        self._mutated = mutated
+        self._token_dims, count = self.find_tokens(mutated)
+        return count
+
+    def find_tokens(self, mutated: Sequence[int]) -> tuple[dict[int, int], int | None]:
+        """Return the token dim of each input that has one, by position, and the token count."""
         arguments = self.model.arguments
-        positions = {id(tensor): index for index, tensor in enumerate(self.contents.tensors)}
-        fixed = () if arguments.are_named else {*written, *self.contents.static}
+        positions = {id(tensor): index for index, tensor in enumerate(self.flat.tensors)}
+        fixed = () if arguments.are_named else {*mutated, *self.flat.static}
         found = [
             (positions[id(tensor)], dim, tensor.size(dim))
             for tensor, dim in arguments.candidates(self.args, self.kwargs)
             if positions[id(tensor)] not in fixed
         ]
-        if not found:
-            return None
-        count = found[0][2]
+        count = found[0][2] if found else None
         return {index: dim for index, dim, size in found if size == count}, count
 
-    def with_tensors(self, stand_ins: Mapping[int, Any]) -> tuple[Any, Any]:
-        """Returns its args and kwargs in new containers, with the stand-ins for these ids."""
-        kept = [x for x in self.inputs if not is_container(x)]
-        build = builder((self.args, self.kwargs), {id(x): index for index, x in enumerate(kept)})
-        return build([stand_ins.get(id(x), x) for x in kept])
+    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
+        if count < 2:
+            return None
+        if self._token_dims.keys() & {*self._mutated, *self.flat.static}:
+            return Reason(*WRITES_TOKENS)
+        layouts: list[Any] = [*map(layout_of, self.flat.tensors)]
+        for index, dim in self._token_dims.items():
+            shape, _, *rest = layouts[index]
+            layouts[index] = shape[:dim], shape[dim + 1 :], *rest
+        self._key_without_count = self._structure, *layouts
+        plans = self.model.plans.get(self._key_without_count)
+        found = None if plans is None else plans.find(count, bucket)
+        if found is None or isinstance(found, Reason):
+            return found
+        return Padding(found.plan, count, bucket, self.inputs, found.state)
 
-    def guard_sets(self, args: Any, kwargs: Any) -> tuple[GuardSet, GuardSet]:
-        """Returns those of the model, and of these arguments."""
-        model = self.model.guard_set()
-        return model, GuardSet(self.model.arguments.named(args, kwargs), opaque=model.ids)
+    def after_warmup(self, run: WarmupRun, entry: CacheEntry | None) -> Reason | None:
+        model = self.model
+        if not model.has_run:
+            model.has_run = True
+            warn_unmatched(model.options, run.split_points)
+        if entry is None:
+            return None
+        _remember(model.mutated, self._structure, self.mutated_in(run))
+        count = self.token_count() or 0
+        bucket = model.options.bucket_for(count)
+        if count < 2 or bucket is None or self.pad(count, bucket) is not None:
+            return None
+        if (plans := model.plans.get(self._key_without_count)) is None:
+            _remember(model.plans, self._key_without_count, plans := PlanCache())
+        if plans.is_full_for(entry):
+            return plans.why_none_holds(entry, count)
+        plans.add(self.plan_padding(self._token_dims, count, run), run, entry)
+        return None
 
-    def check_padding(self, token_dims: Mapping[int, int], count: int, trial: Trial) -> PaddingPlan:
-        """What the run changes is put back, of all the state that the `trial` has read."""
-        assert trial.state is not None
-        assert trial.tracer is not None
-        outside, captured = trial.state.snapshot(), trial.tracer.captured
+    def mutated_in(self, run: WarmupRun) -> list[int]:
+        """Return the positions of the tensors that an unpadded warm-up run has written to."""
+        writes = set(run.accesses.writes)
+        return [i for i, x in enumerate(self.flat.tensors) if storage_address(x) in writes]
+
+    def plan_padding(
+        self, token_dims: Mapping[int, int], count: int, run: WarmupRun
+    ) -> ModelPaddingPlan:
+        """Run the model on fake tensors, and undo its changes to any state that `run` has read."""
+        assert run.state is not None
+        assert run.tracer is not None
+        outside, captured = run.state.snapshot(), run.tracer.captured
 
         @contextmanager
         def isolated(stand_ins: Mapping[int, Any]) -> Iterator[Isolation]:
-            args, kwargs = self.with_tensors(stand_ins)
-            states = [*self.guard_sets(args, kwargs), outside]
+            args, kwargs = self._arguments_with(stand_ins)
+            states = [*self._guard_sets(args, kwargs), outside]
             with undoing(states, captured.caches):
                 yield Isolation(args, kwargs, states, captured.memos())
 
@@ -122,3 +218,120 @@ class ModelCall:
         given = self.model.function, isolated, tokens, count, points, self.fuser
         with postponing_interrupts():
             return restoring_after_interrupts(check_padding, *given)
+
+    # A warm-up run or a recording.
+
+    def run(
+        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+    ) -> Sequence[Any]:
+        function, args, kwargs = self.model.function, self.args, self.kwargs
+        given = self._place_inputs(executor, inputs, padding)
+        # Graphs hold none of these, so op bodies get the caller's own on every call.
+        per_call = {id(x): inputs[i] for i, x in enumerate(self.inputs) if x is given[i]}
+        is_as_given = not executor.records and padding is None
+        if not is_as_given:
+            args, kwargs = self._arguments_with(dict(zip(map(id, self.inputs), given, strict=True)))
+            objects = self.model.flatten(args, kwargs).objects
+            given[len(given) - len(objects) :] = objects
+        states = self._guard_sets(args, kwargs)
+        executor.add_keyed_state(*states, function=function)
+
+        count = inputs[-1] if padding else None
+        output = self._run_split(executor, args, kwargs, given, per_call, padding, count)
+        if executor.records:
+            for guard in (guard for state in states for guard in changes_in(state)):
+                executor.scope.note(changed(guard.path, None))
+        try:
+            outputs = ModelOutputs(
+                output,
+                given,
+                inputs,
+                {number for state in states for number in state.ids},
+                padding.plan.outputs if padding else None,
+                self._token_dims if padding else (),
+                executor,
+                unplaced=per_call,
+                borrows=self.model.options.borrow_outputs,
+            )
+        except ValueError as error:
+            fix = NO_PADDING if padding else "return dense tensors, in containers or plain objects."
+            cause = f"it returns {error}, which a replay could not make again."
+            reason = Reason(cause, fix, name_and_line(function)[1])
+            if not is_as_given:
+                raise CaptureError(reason) from None
+            executor.scope.note(reason)
+        if is_as_given:
+            return [[output]]
+        return executor.eager(outputs.body(), (count, *outputs.values), {})
+
+    def _place_inputs(
+        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+    ) -> list[Any]:
+        """Return what the model gets for each input: tensors at fixed addresses, and padded."""
+        given = list(self.inputs)
+        for index, tensor in enumerate(self.flat.tensors):
+            if padding and (dim := self._token_dims.get(index)) is not None:
+                layout = padded_layout(tensor, dim, padding.bucket)
+                given[index] = executor.place(inputs[index], layout)
+            elif tensor.device == executor.device.device:
+                given[index] = executor.place(inputs[index])
+        return given
+
+    def _run_split(
+        self,
+        executor: WarmupRun,
+        args: Any,
+        kwargs: Any,
+        given: Sequence[Any],
+        per_call: dict[int, Any],
+        padding: Padding | None,
+        count: Any,
+    ) -> Any:
+        """Run the model's Python under a `Splitter`, and return its output."""
+        options, fuser = self.model.options, self.fuser
+        plan = cast(ModelPaddingPlan, padding.plan) if padding else None
+        if padding and plan:
+            # What was not fused at a symbolic size has not been checked for padding.
+            fuser = replace(fuser, allowed=plan.sites)
+            fuser.traces.adopt(plan.traces, plan.sizes_at(padding.bucket))
+        kind_of_call = self.model, self._structure, executor.is_full_graph
+        shortcuts = RunShortcuts(kind_of_call, executor, given, padding)
+        splitter = Splitter(
+            executor,
+            SplitPoints(options),
+            Breaks(executor, per_call, count, padding.bucket if padding else 0),
+            {storage_address(given[index]) for index in self.flat.non_static},
+            plan,
+            shortcuts.repeats,
+            fuser.stop if shortcuts.may_fast_forward else None,
+        )
+        needs_path = options.capture_sizes and not executor.records and padding is None
+        try:
+            with executor.path.followed(inspect.currentframe()) if needs_path else nullcontext():
+                output = splitter.run(fuser.around(self.model.function), args, kwargs)
+        except Exception:
+            if splitter.log and not splitter.log.is_empty:  # A dump shows how far it got.
+                executor.events.emit(splitter.log.steps_found(fuser.notes))
+            raise
+        executor.conclude()
+        shortcuts.finish()
+        if splitter.log:
+            executor.events.emit(splitter.log.steps_found(fuser.notes))
+        return output
+
+    def _arguments_with(self, stand_ins: Mapping[int, Any]) -> tuple[Any, Any]:
+        """Return the args and kwargs in new containers, with the stand-ins for these ids."""
+        kept = [x for x in self.inputs if not is_container(x)]
+        build = builder((self.args, self.kwargs), {id(x): index for index, x in enumerate(kept)})
+        return build([stand_ins.get(id(x), x) for x in kept])
+
+    def _guard_sets(self, args: Any, kwargs: Any) -> tuple[GuardSet, GuardSet]:
+        """Return the guard sets of the model, and of these arguments."""
+        model = self.model.guard_set()
+        return model, GuardSet(self.model.arguments.named(args, kwargs), opaque=model.ids)
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _MAX_REMEMBERED:
+        table.clear()
+    table[key] = value

@@ -11,23 +11,23 @@ from graphsplit import _torch
 from graphsplit.base.tensors import clone_strided, is_dense, storage_address, view_of_storage
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.rebuild import builder
-from graphsplit.padding.rows import Rows
-from graphsplit.runtime.trial import Trial
+from graphsplit.padding.plan import PaddedDims
+from graphsplit.runtime.executor import WarmupRun
 
 Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
 """Takes the values of a call, the first of which is the real count, and the storages copied."""
 
 
-class Outputs:
+class ModelOutputs:
     def __init__(
         self,
         output: Any,
         given: Sequence[Any],
-        live: Sequence[Any],
+        per_call: Sequence[Any],
         existing: Collection[int],
-        rows: Sequence[Rows | None] | None,
+        dims: Sequence[PaddedDims | None] | None,
         padded: Collection[int],
-        trial: Trial,
+        run: WarmupRun,
         *,
         unplaced: Mapping[int, Any],
         borrows: bool,
@@ -38,17 +38,19 @@ class Outputs:
         Raises ValueError for an output that cannot be made again.
         """
         self._borrows = borrows
-        outside = trial.state.values() if trial.state else []
+        outside = run.state.values() if run.state else []
         existing = {*existing, *(id(x) for x in outside if not isinstance(x, Tensor))}
         found = GuardSet({"output": output}, opaque=existing)
-        if rows is not None and len(rows) != len(found.tensors):
+        if dims is not None and len(dims) != len(found.tensors):
             raise ValueError("other tensors than the padding check saw")
         self.values: list[Any] = []
         """What `make` needs after the count."""
 
         def own(index: int) -> Any:
             return (
-                live[index - len(outside)] if index >= len(outside) else trial.outside(olds[index])
+                per_call[index - len(outside)]
+                if index >= len(outside)
+                else run.outside(olds[index])
             )
 
         olds, padded = [*outside, *given], {len(outside) + index for index in padded}
@@ -60,22 +62,22 @@ class Outputs:
         sharing = Counter(map(storage_address, found.tensors))
         self._makers: list[Maker] = []
         positions = {}
-        for tensor, its_rows in zip(
-            found.tensors, rows or [None] * len(found.tensors), strict=True
+        for tensor, its_dims in zip(
+            found.tensors, dims or [None] * len(found.tensors), strict=True
         ):
             address, positions[id(tensor)] = storage_address(tensor), len(self._makers)
             base = bases.get(address) if tensor.numel() else None
-            is_in_place = its_rows is None or not its_rows.has_gaps
+            is_in_place = its_dims is None or not its_dims.has_gaps
             if id(tensor) in inputs:
                 maker = self._as_it_is(own(inputs[id(tensor)]))
             elif id(tensor) in unplaced:
                 maker = self._as_it_is(unplaced[id(tensor)])
             elif base is not None and base not in padded:
-                maker = _cut(self._view_of_input(tensor, olds[base], own(base)), its_rows)
+                maker = _unpadded(self._view_of_input(tensor, olds[base], own(base)), its_dims)
             elif sharing[address] > 1 and tensor.numel() and is_in_place and not borrows:
-                maker = _cut(self._view_of_copy(tensor), its_rows)
+                maker = _unpadded(self._view_of_copy(tensor), its_dims)
             else:
-                maker = self._copy(tensor, its_rows)
+                maker = self._copy(tensor, its_dims)
             self._makers.append(maker)
         for guard in found.guards:
             if id(guard.value) in inputs and id(guard.value) not in positions:
@@ -98,12 +100,12 @@ class Outputs:
         self.values.append(value)
         return len(self.values)
 
-    def _as_it_is(self, live: Any) -> Maker:
-        index = self._add(live)
+    def _as_it_is(self, per_call: Any) -> Maker:
+        index = self._add(per_call)
         return lambda values, _: values[index]
 
-    def _view_of_input(self, view: Tensor, base: Tensor, live: Any) -> Maker:
-        index, dtype = self._add(live), view.dtype
+    def _view_of_input(self, view: Tensor, base: Tensor, per_call: Any) -> Maker:
+        index, dtype = self._add(per_call), view.dtype
         layout, start = (view.shape, view.stride()), view.data_ptr() - base.data_ptr()
         bits = _torch.with_bits_of(torch.empty(0, dtype=dtype, device="cpu"), view)
 
@@ -120,17 +122,17 @@ class Outputs:
         index, address = self._add(tensor), storage_address(tensor)
 
         def make(values: Sequence[Any], copies: dict[int, Any]) -> Tensor:
-            frozen = values[index]
+            static = values[index]
             if address not in copies:
-                copies[address] = frozen.untyped_storage().clone()
-            return view_of_storage(copies[address], frozen)
+                copies[address] = static.untyped_storage().clone()
+            return view_of_storage(copies[address], static)
 
         return make
 
-    def _copy(self, tensor: Tensor, rows: Rows | None) -> Maker:
+    def _copy(self, tensor: Tensor, dims: PaddedDims | None) -> Maker:
         index, borrows = self._add(tensor), self._borrows
-        if rows is not None:
-            return lambda values, _: rows.for_caller(values[index], values[0], borrows)
+        if dims is not None:
+            return lambda values, _: dims.for_caller(values[index], values[0], borrows)
         return lambda values, _: values[index].detach() if borrows else clone_strided(values[index])
 
 
@@ -139,7 +141,7 @@ def _described(tensor: Tensor) -> str:
     return f"a {type(tensor).__name__}" if is_subclass else "a sparse, nested or quantized tensor"
 
 
-def _cut(make: Maker, rows: Rows | None) -> Maker:
-    if rows is None:
+def _unpadded(make: Maker, dims: PaddedDims | None) -> Maker:
+    if dims is None:
         return make
-    return lambda values, copies: rows.view(make(values, copies), values[0])
+    return lambda values, copies: dims.view(make(values, copies), values[0])

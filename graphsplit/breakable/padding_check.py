@@ -1,4 +1,8 @@
-"""The padding check: run the model once on fake tensors with a symbolic token count."""
+"""Make the padding plans of an uncompiled model, and keep them.
+
+The padding check runs the model once on fake tensors with a symbolic token count. Its plan holds for
+the counts that meet its guards, and for one value of the state outside the model.
+"""
 
 import inspect
 import traceback
@@ -11,16 +15,19 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit.analysis import hazards, patching
+from graphsplit.analysis.call_paths import CallPath
+from graphsplit.analysis.patching import Patches, can_patch
 from graphsplit.base.nesting import flat_arguments, map_leaves, tensors_in
 from graphsplit.base.source import calling_line, source_of_stack
 from graphsplit.base.targets import Target
-from graphsplit.base.tensors import padded_layout, storage_ids
-from graphsplit.breakable.deferring.fuser import Fuser, Sites
-from graphsplit.breakable.deferring.traces import Traces
-from graphsplit.breakable.faking import Faking
-from graphsplit.breakable.points import SplitPoints, looks_up
+from graphsplit.base.tensors import SYMBOLIC, padded_layout, storage_ids
+from graphsplit.breakable.fake_ops import CachedFakeOps
+from graphsplit.breakable.lazy.region import FusionSites, LazyFuser
+from graphsplit.breakable.lazy.traces import TraceTree
+from graphsplit.breakable.split_points import SplitPoints, looks_up
 from graphsplit.declarations import registry
-from graphsplit.declarations.rehearsal import rehearse
+from graphsplit.declarations.infer_outputs import infer_outputs
 from graphsplit.errors import Reason, raise_interrupt_behind, summary_of
 from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.guards.bytecode import is_logging_at
@@ -28,43 +35,89 @@ from graphsplit.guards.flatten import items_of
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.mutations import changes_in, split_off_growth
 from graphsplit.guards.origins import Origin, origin_of
-from graphsplit.padding.rows import Cut, Rows
-from graphsplit.padding.rules import RowChecker
-from graphsplit.padding.symbols import (
-    MOVE_IT,
+from graphsplit.padding.plan import (
+    MOVE_TO_SPLIT_OP,
     WRITES_TOKENS,
-    Guards,
-    Tokens,
-    UnpaddableError,
+    CallPadding,
+    PaddedDims,
+    PaddingPlan,
     depends_on_count,
 )
-from graphsplit.watching import diverting, hazards
-from graphsplit.watching.diverting import Diversions, can_divert
-from graphsplit.watching.paths import Path
+from graphsplit.padding.rules import PaddingAnalysis
+from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
+from graphsplit.runtime.cache import CacheEntry, CheckedState
+from graphsplit.runtime.executor import WarmupRun
 
-
-@dataclass(frozen=True)
-class PlannedCall:
-    target: Target | None
-    """None for a lookup, such as `x[index]`."""
-    cuts: Mapping[int, Cut] | None
-    """By position among the flat arguments. None if the call can stay in its graph."""
-    results: Sequence[Rows | None]
+# A branch on the token count needs a plan for each of its sides.
+_MAX_PLANS_FOR_A_STATE = 4
+_MAX_PLANS = 64
+_DEPARTS = (
+    "it takes another path on fake tensors, as code does that tests the type of a size or of a "
+    "tensor."
+)
 
 
 @dataclass(eq=False)
-class PaddingPlan:
-    guards: Guards
-    refusal: Reason | None = None
-    calls: list[PlannedCall] = field(default_factory=list)
-    outputs: list[Rows | None] = field(default_factory=list)
-    trusts_an_op: bool = False
+class ModelPaddingPlan(PaddingPlan):
+    """A plan, with what else the run on fake tensors has shown."""
+
     notes: FusionNotes = field(default_factory=FusionNotes)
-    sites: Sites = field(default_factory=dict)
-    traces: Traces = field(default_factory=Traces)
-    path: Path = field(default_factory=Path)
+    sites: FusionSites = field(default_factory=dict)
+    """Where the passes fused. A padded run may fuse nowhere else."""
+    traces: TraceTree = field(default_factory=TraceTree)
+    path: CallPath = field(default_factory=CallPath)
     novel_calls: int = 0
-    """After so many of the `calls`, each call of a custom op is like an earlier one."""
+    """After this many of the `calls`, each call of a custom op is like an earlier one."""
+
+
+@dataclass
+class CachedPlan:
+    plan: ModelPaddingPlan
+    state: CheckedState
+    _objections: dict[int, Reason | None] = field(default_factory=dict)
+
+    def failed_guard(self, count: int) -> Reason | None:
+        if count not in self._objections:
+            self._objections[count] = self.plan.failed_guard(count)
+        return self._objections[count]
+
+
+class PlanCache:
+    """The plans of the calls that differ only in their token count, newest first."""
+
+    def __init__(self) -> None:
+        self._plans: list[CachedPlan] = []
+
+    def find(self, count: int, bucket: int) -> CachedPlan | Reason | None:
+        """Return the plan for `count`, or why that refuses to pad it. None if there is no plan."""
+        state = key = None
+        for each in self._plans:
+            if each.failed_guard(count) is None:
+                if each.state[0] is not state:
+                    state, key = each.state[0], each.state[0].key()
+                if each.state[1] == key:
+                    return each.plan.refusal or each.failed_guard(bucket) or each
+        return None
+
+    def is_full_for(self, entry: CacheEntry) -> bool:
+        return len(self._for_state_of(entry)) >= _MAX_PLANS_FOR_A_STATE
+
+    def why_none_holds(self, entry: CacheEntry, count: int) -> Reason | None:
+        return self._for_state_of(entry)[-1].failed_guard(count)
+
+    def add(self, plan: ModelPaddingPlan, run: WarmupRun, entry: CacheEntry) -> None:
+        """The plan says nothing of real calls unless it took the path of the real `run`."""
+        if not plan.refusal and (other := run.path.first_difference(plan.path)):
+            # A first call may set something up, and a library may act otherwise in a capture.
+            if entry.retry_warmup():
+                return
+            source = other.code and f"{other.code.co_filename}:{other.line}"
+            plan.refusal = Reason(_DEPARTS, f"leave that test out, or {MOVE_TO_SPLIT_OP}", source)
+        plan.path.calls.clear()
+        self._plans = [CachedPlan(plan, (entry.state, entry.state_key)), *self._plans][:_MAX_PLANS]
+
+    def _for_state_of(self, entry: CacheEntry) -> list[CachedPlan]:
+        return [each for each in self._plans if each.state == (entry.state, entry.state_key)]
 
 
 class Isolation(NamedTuple):
@@ -83,14 +136,14 @@ def check_padding(
     token_inputs: Sequence[tuple[Tensor, int]],
     count: int,
     points: SplitPoints,
-    fuser: Fuser,
-) -> PaddingPlan:
+    fuser: LazyFuser,
+) -> ModelPaddingPlan:
     """`isolated` takes the stand-ins for the `token_inputs`, by id."""
     mode = _torch.symbolic_mode()
     size = _torch.new_size(mode, count)
-    tracer = _Tracer(Tokens([size.node.expr]), mode, points)
-    plan = PaddingPlan(Guards(()), calls=tracer.calls)
-    sharing, fuser = fuser.traces.sharing, replace(fuser, traces=Traces(mode))
+    analysis = _ModelAnalysis(TokenSymbols([size.node.expr]), mode, points)
+    plan = ModelPaddingPlan(calls=analysis.calls)
+    sharing, fuser = fuser.traces.sharing, replace(fuser, traces=TraceTree(mode))
     fuser.traces.sharing = sharing
     inputs: dict[int, Tensor] = {}
     with _torch.below_autograd(), _torch.fake_execution(mode):
@@ -102,68 +155,71 @@ def check_padding(
         with isolated(inputs) as (args, kwargs, states, memos):
             path = plan.path.followed(inspect.currentframe())
             with _torch.below_autograd(), _torch.fake_execution(mode), path:
-                output = tracer.run(fuser.around(model), args, kwargs)
-            if storage_ids(list(inputs.values())) & tracer.faking.written:
+                output = analysis.run(fuser.around(model), args, kwargs)
+            if storage_ids(list(inputs.values())) & analysis.fake_ops.written:
                 raise UnpaddableError(*WRITES_TOKENS)
             for state in states:
-                for row in split_off_growth(state, changes_in(state), memos)[0]:
-                    raise UnpaddableError(f"it changes `{row.path}`.", "keep state in tensors.")
+                for guard in split_off_growth(state, changes_in(state), memos)[0]:
+                    raise UnpaddableError(f"it changes `{guard.path}`.", "keep state in tensors.")
             existing = {number for state in states for number in state.ids}
-            plan.outputs = _rows_of(output, tracer.tokens, existing)
+            plan.outputs = _padded_dims_in(output, analysis.tokens, existing)
     except UnpaddableError as error:
-        tracer.problem = tracer.problem or error
+        analysis.problem = analysis.problem or error
     except Exception as error:
         raise_interrupt_behind(error)
-        tracer.problem = tracer.problem or UnpaddableError(
+        analysis.problem = analysis.problem or UnpaddableError(
             f"it could not be checked on fake tensors, where it raised {summary_of(error)}",
-            f"give each op a fake function, or {MOVE_IT}",
+            f"give each op a fake function, or {MOVE_TO_SPLIT_OP}",
             source_of_stack(traceback.extract_tb(error.__traceback__)),
         )
 
-    guards = tracer.guards()
-    plan.refusal = tracer.problem.reason if tracer.problem else None
-    plan.trusts_an_op, plan.novel_calls = tracer.trusts_an_op, tracer.count_novel_calls()
+    guards = analysis.guards()
+    plan.refusal = analysis.problem.reason if analysis.problem else None
+    plan.trusts_an_op, plan.novel_calls = analysis.trusts_an_op, analysis.count_novel_calls()
     plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
     else:
-        plan.guards = Guards(tracer.tokens.symbols, guards)
+        plan.symbols, plan.guards = analysis.tokens.symbols, guards
     return plan
 
 
-def _rows_of(result: Any, tokens: Tokens, existing: Collection[int]) -> list[Rows | None]:
+def _padded_dims_in(
+    result: Any, tokens: TokenSymbols, existing: Collection[int]
+) -> list[PaddedDims | None]:
     found = GuardSet({"result": result}, opaque=existing)
     if any(tokens.are_in(e.value) for e in found.guards if not tensors_in(e.value)):
         raise UnpaddableError("the token count is returned.", "read it from a tensor's shape.")
-    return [*map(tokens.rows, found.tensors)]
+    return [*map(tokens.padded_dims, found.tensors)]
 
 
-class _Tracer(RowChecker):
-    def __init__(self, tokens: Tokens, mode: _torch.FakeTensorMode, points: SplitPoints) -> None:
+class _ModelAnalysis(PaddingAnalysis):
+    def __init__(
+        self, tokens: TokenSymbols, mode: _torch.FakeTensorMode, points: SplitPoints
+    ) -> None:
         super().__init__(tokens)
-        self.calls: list[PlannedCall] = []
-        self.faking = Faking(mode)
+        self.fake_ops = CachedFakeOps(mode)
         self._mode, self._points = mode, points
         self._in_body = False
         self._novel_calls = self._custom_calls = 0
         self._guard_lines: dict[int, str | None] = {}
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        scope = hazards.Scope(capturing=False, claims_capturing=True)
-        with hazards.guarding(), hazards.inside(scope), Diversions() as diversions:
-            self._points.divert_functions(diversions, self._on_split_point)
-            diversions.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
-            diversions.add(torch.SymInt.__repr__, self._on_text)
-            with self.faking.seeing_ops(), self.seeing_all():
+        scope = hazards.CaptureScope(capturing=False, claims_capturing=True)
+        with hazards.guarding(), hazards.inside(scope), Patches() as patches:
+            self._points.patch_functions(patches, self._on_split_point)
+            patches.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
+            patches.add(torch.SymInt.__repr__, self._on_text)
+            with self.fake_ops.seeing_ops(), self.seeing_all():
                 output = model(*args, **kwargs)
         for reason in scope.found:
-            raise UnpaddableError(reason.cause, MOVE_IT, reason.source)
+            raise UnpaddableError(reason.cause, MOVE_TO_SPLIT_OP, reason.source)
         return output
 
     def _on_text(self, proceed: Callable[[Any], str], size: Any) -> str:
         """The count's text is a symbol's name here, which only a log message can do with."""
         frame = (frame := inspect.currentframe()) and frame.f_back
-        while frame is not None and frame.f_code.co_filename == diverting.__file__:
+        while frame is not None and frame.f_code.co_filename == patching.__file__:
             frame = frame.f_back
         is_users = frame is not None and origin_of(frame.f_code.co_filename) is Origin.USER
         is_read = frame and is_users and not is_logging_at(frame.f_code, frame.f_lasti)
@@ -173,8 +229,8 @@ class _Tracer(RowChecker):
 
     def count_novel_calls(self) -> int:
         """Up to the call that is under way or comes next, if anything is new since the last."""
-        if self._custom_calls != len(self.faking.custom_calls):
-            self._custom_calls = len(self.faking.custom_calls)
+        if self._custom_calls != len(self.fake_ops.custom_calls):
+            self._custom_calls = len(self.fake_ops.custom_calls)
             self._novel_calls = len(self.calls) + 1
         return self._novel_calls
 
@@ -208,22 +264,22 @@ class _Tracer(RowChecker):
     def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_body:
             return function(*args, **kwargs)
-        written, self.faking.written, self._in_body = self.faking.written, set(), True
+        written, self.fake_ops.written, self._in_body = self.fake_ops.written, set(), True
         try:
             with self.unseen(), hazards.inside(None):
-                args, kwargs = map_leaves(self.faking.fake, (args, kwargs))
-                if can_divert(target.function):
-                    result = self._rehearse(target, function, args, kwargs)
+                args, kwargs = map_leaves(self.fake_ops.fake, (args, kwargs))
+                if can_patch(target.function):
+                    result = self._infer_outputs(target, function, args, kwargs)
                 else:
                     result = function(*args, **kwargs)
-                self._note_call(target, args, kwargs, result, self.faking.written)
+                self._note_call(target, args, kwargs, result, self.fake_ops.written)
         finally:
-            self.faking.written, self._in_body = self.faking.written | written, False
+            self.fake_ops.written, self._in_body = self.fake_ops.written | written, False
         return result
 
-    def _rehearse(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
+    def _infer_outputs(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return rehearse(registry.fakes.get(target, function), args, kwargs, self._mode)
+            return infer_outputs(registry.fakes.get(target, function), args, kwargs, self._mode)
         except ValueError as error:
             fix = "give `graphsplit.split_at` a `fake` for it."
             cause = f"the results of {target.name} are not known: {error}."
@@ -234,35 +290,33 @@ class _Tracer(RowChecker):
     ) -> None:
         """`written` is None for a call that can stay in its graph."""
         if target is not None and target.function is not None:
-            self.faking.custom_calls.add(object())  # Its body has not been seen.
+            self.fake_ops.custom_calls.add(object())  # Its body has not been seen.
         self.count_novel_calls()
         if written is None:
-            self.calls.append(PlannedCall(target, None, ()))
+            self.calls.append(CallPadding(None, (), target))
             return
         try:
             with self.unseen():
-                cuts = self._cuts(flat_arguments(args, kwargs), result, written)
-                self.calls.append(PlannedCall(target, cuts, _rows_of(result, self.tokens, ())))
+                arguments = flat_arguments(args, kwargs)
+                written = written | self._returned_arguments(arguments, result)
+                self.plan_call(arguments, written, _padded_dims_in(result, self.tokens, ()), target)
         except UnpaddableError as error:
             self.refuse(error)
 
-    def _cuts(self, flat: list[Any], result: Any, written: set[int]) -> dict[int, Cut]:
-        given, ids = storage_ids(flat), set(map(id, flat))
+    def _returned_arguments(self, arguments: list[Any], result: Any) -> set[int]:
+        """Return their storages. Refuse a call whose real rows could not be handed over."""
+        given, ids = storage_ids(arguments), set(map(id, arguments))
         returned = [t for t in tensors_in(result) if storage_ids(t) & given]
         if any(self.tokens.are_in(tensor) and id(tensor) not in ids for tensor in returned):
             raise UnpaddableError("it returns a view of its argument.", "return a clone.")
-        cuts = {}
-        for position, leaf in enumerate(flat):
-            is_written = bool(storage_ids(leaf) & (written | storage_ids(returned)))
-            if cut := self.tokens.cut(leaf, written=is_written):
-                cuts[position] = cut
-                self.note_cut(leaf, cut, is_written=is_written)
-            elif not isinstance(leaf, Tensor | torch.nn.Module) and self._hides_tokens(leaf):
+        for leaf in arguments:
+            is_object = not isinstance(leaf, (Tensor, torch.nn.Module, torch.Size, *SYMBOLIC))
+            if is_object and self._hides_tokens(leaf):
                 raise UnpaddableError(
                     f"a {type(leaf).__name__} argument has rows for each token inside it.",
                     "pass its tensors directly, or in tuples, lists and dicts.",
                 )
-        return cuts
+        return storage_ids(returned)
 
     def _hides_tokens(self, value: Any) -> bool:
         return any(self.tokens.are_in(guard.value) for guard in GuardSet({"": value}).guards)

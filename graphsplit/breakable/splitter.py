@@ -1,5 +1,7 @@
 """End one graph and begin the next at each split point, while the model runs."""
 
+import functools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -8,25 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphsplit import _torch
+from graphsplit.analysis import hazards
+from graphsplit.analysis.accesses import RepeatedCalls
+from graphsplit.analysis.patching import can_patch
+from graphsplit.analysis.tracker import OpTracker
 from graphsplit.base.global_modes import settings_key
 from graphsplit.base.nesting import tensors_in
 from graphsplit.base.source import calling_line
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import have_same_bits, storage_address
-from graphsplit.breakable.breaks import Breaks, Padding
-from graphsplit.breakable.draws import Draws
-from graphsplit.breakable.listing import Point
-from graphsplit.breakable.padding_check import PlannedCall
-from graphsplit.breakable.points import SplitPoints, looks_up
+from graphsplit.base.targets import Target, is_random
+from graphsplit.base.tensors import have_same_bits, is_ordinary, storage_address
+from graphsplit.breakable.breaks import Breaks
+from graphsplit.breakable.describe import StepLog
+from graphsplit.breakable.padding_check import ModelPaddingPlan
+from graphsplit.breakable.split_points import SplitPoints, looks_up
 from graphsplit.declarations import registry
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.flatten import FlatInputs
-from graphsplit.padding.symbols import unvouched
-from graphsplit.runtime.trial import Trial
-from graphsplit.watching import hazards
-from graphsplit.watching.diverting import can_divert
-from graphsplit.watching.repeats import Repeats
-from graphsplit.watching.watcher import Watcher
+from graphsplit.padding.plan import CallPadding
+from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.full_graph import joins_full_graph
 
 _DEPARTS = "it takes another path than it did on fake tensors, when it was checked for padding."
 _AS_STRIDED = torch.ops.aten.as_strided.default
@@ -35,40 +38,47 @@ _WRITES_CONSTANT = "a split op writes to a tensor that the model has made on the
 _RETURN_IT = "have the op make that tensor, and return it."
 
 
-class Splitter(Watcher):
+def _launched(executor: WarmupRun, log: StepLog | None, *launch: Any) -> None:
+    executor.launched(*launch)
+    if log:
+        log.launched(*launch)
+
+
+class Splitter(OpTracker):
+    """Sees each torch call of the model, and lets it into the open graph or breaks the graph."""
+
     def __init__(
         self,
-        executor: Trial,
+        executor: WarmupRun,
         points: SplitPoints,
-        live: dict[int, Any],
+        breaks: Breaks,
         copied: Collection[int],
-        padding: Padding | None,
-        repeats: Repeats | None,
-        on_easing: Callable[[], None] | None,
+        plan: ModelPaddingPlan | None,
+        repeats: RepeatedCalls | None,
+        on_fast_forward: Callable[[], None] | None,
     ) -> None:
-        """`copied` are the storages of the inputs that a replay would copy.
+        """`copied` has the storages of the inputs that a replay would copy.
 
-        With `on_easing`, a trial runs unwatched from where the plan has nothing new to show.
+        With `on_fast_forward`, the run stops tracking ops once the plan has no new call to show.
         """
-        super().__init__(executor.device.device, executor.seen, executor.launched, repeats)
-        self._executor, self._points, self._copied = executor, points, copied
-        self._breaks = Breaks(executor, live, padding)
-        self._planned = iter(padding.plan.calls) if padding else None
-        self._on_easing = on_easing
-        self._novel_calls = padding.plan.novel_calls if padding else 0
-        self._eased: ExitStack | None = None
+        self.log = StepLog(executor) if executor.events.is_detailed else None
+        launched = functools.partial(_launched, executor, self.log)
+        super().__init__(executor.device.device, executor.accesses, launched, repeats)
+        self._executor, self._points, self._breaks, self._copied = executor, points, breaks, copied
+        self._planned = iter(plan.calls) if plan else None
+        self._on_fast_forward = on_fast_forward
+        self._novel_calls = plan.novel_calls if plan else 0
+        self._fast_forward: ExitStack | None = None
         self._in_body = False
-        self._draws = Draws(self._device)
+        self._draws = HostRandomness(self._device)
         self.sees_every_op = points.has_aten_ops
-        self.matched: set[Target] = set()
-        self.left_out: list[Reason] = []
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         settings = settings_key()
         if reason := self._points.blind_spot():
             self._executor.scope.note(reason)
-        with self.watching() as diversions:
-            self._points.divert_functions(diversions, self._on_split_point)
+        with self.watching() as patches:
+            self._points.patch_functions(patches, self._on_split_point)
             with self.unseen():
                 self._executor.begin()
             try:
@@ -78,8 +88,8 @@ class Splitter(Watcher):
                     self._executor.abort()
                 raise
             finally:
-                if self._eased is not None:
-                    self._eased.close()
+                if self._fast_forward is not None:
+                    self._fast_forward.close()
             with self.unseen():
                 self._executor.end()
         self._breaks.finish()
@@ -95,18 +105,18 @@ class Splitter(Watcher):
         self._refuse_draws(args, kwargs)
         if target := self._points.called_by(function):
             return self._on_split_point(target, function, args, kwargs)
-        if self._eased is not None:
-            return self._call_unwatched(function, args, kwargs)
+        if self._fast_forward is not None:
+            return self._call_untracked(function, args, kwargs)
         if self._planned and not self._depth and looks_up(function, args):
             planned = self._next_planned(None)
-            if planned and planned.cuts is not None:
+            if planned and planned.unpads is not None:
                 return self._break("indexing", function, args, kwargs, planned, is_plain=False)
         return super().on_function(function, args, kwargs)
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not self._depth and (target := self._points.run_by(op)):
             return self._on_split_point(target, op, args, kwargs)
-        if self._eased is not None:
+        if self._fast_forward is not None:
             return op(*args, **kwargs)
         if op is _AS_STRIDED and storage_address(args[0]) in self._copied:
             hazards.report(*hazards.REACHES_OUTSIDE)
@@ -117,9 +127,9 @@ class Splitter(Watcher):
     def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
         self._draws.add(result := op(*args, **kwargs))
         made = set(map(storage_address, tensors_in(result)))
-        self._seen.own |= made
+        self._accesses.own |= made
         # A constant that is gone may have had that address.
-        self._checks.follow_constants(op, set(), made, on_host=False)
+        self._constants.follow(op, set(), made, on_host=False)
         return result
 
     def _refuse_draws(self, *given: Any) -> None:
@@ -137,22 +147,22 @@ class Splitter(Watcher):
     def as_one_launch(
         self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
     ) -> Any:
-        if not self._depth:
-            self._executor.log.calling(function)
+        if self.log and not self._depth:
+            self.log.calling(function)
         return super().as_one_launch(function, args, kwargs, watched=watched)
 
     def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_body:
             return function(*args, **kwargs)
         self._refuse_draws(args, kwargs)
-        self.matched.add(target)
-        is_plain = can_divert(target.function)
-        is_captured = self._executor.scope.metadata is not None and registry.is_capturable(target)
-        if not self._depth and self._has_eased():
+        executor, is_plain = self._executor, can_patch(target.function)
+        executor.split_points.add(target)
+        is_captured = executor.is_full_graph and registry.is_capturable(target)
+        if not self._depth and self._fast_forwards():
             if is_captured and registry.is_padding_safe(target):
-                return self._call_unwatched(function, args, kwargs)
+                return self._call_untracked(function, args, kwargs)
             with hazards.inside(None):
-                return self._call_unwatched(function, args, kwargs)
+                return self._call_untracked(function, args, kwargs)
         if self._depth:
             if not is_captured:
                 hazards.report(hazards.nested_split_point(target.name))
@@ -160,33 +170,38 @@ class Splitter(Watcher):
                 return function(*args, **kwargs)
             return super().on_function(function, args, kwargs)
         planned = self._next_planned(target)
-        if is_captured and planned and not registry.is_padding_safe(target):
-            self.left_out.append(unvouched(target.name, calling_line()))
-        elif is_captured:
-            self._executor.log.reached(Point(target.name, calling_line(), is_captured=True))
+        is_padded, source = planned is not None, calling_line()
+        joins = is_captured and joins_full_graph(target, source, is_padded=is_padded)
+        if isinstance(joins, Reason):
+            executor.left_out.append(joins)
+        elif joins:
+            if self.log:
+                self.log.split_point(target.name, source, is_captured=True)
             with hazards.inside(self._executor.scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS):
                 return self.as_one_launch(function, args, kwargs)
         return self._break(target.name, function, args, kwargs, planned, is_plain=is_plain)
 
-    def _has_eased(self) -> bool:
-        """At a split point, where it does so if it may."""
-        may_ease = self._novel_calls <= 0 and self._repeats and self._repeats.are_steady
-        if self._eased is None and self._on_easing and may_ease:
+    def _fast_forwards(self) -> bool:
+        """Whether the rest of the run goes untracked. That can begin only at a split point."""
+        has_seen_all = self._novel_calls <= 0 and self._repeats and self._repeats.are_steady
+        if self._fast_forward is None and self._on_fast_forward and has_seen_all:
             with self.unseen():
                 self._executor.end()
-            self._planned, self._eased = None, ExitStack()
+            self._planned, self._fast_forward = None, ExitStack()
             # The rest still counts as captured, but only the recording hears of its hazards.
-            self._eased.enter_context(hazards.inside(replace(self._executor.scope, found=[])))
-            self._on_easing()
-        return self._eased is not None
+            self._fast_forward.enter_context(
+                hazards.inside(replace(self._executor.scope, found=[]))
+            )
+            self._on_fast_forward()
+        return self._fast_forward is not None
 
-    def _call_unwatched(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _call_untracked(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self.unseen():
             if not torch.is_grad_enabled():
                 function = self._bodies.of(function, args, kwargs)
             return function(*args, **kwargs)
 
-    def _next_planned(self, target: Target | None) -> PlannedCall | None:
+    def _next_planned(self, target: Target | None) -> CallPadding | None:
         if self._planned is None:
             return None
         planned = next(self._planned, None)
@@ -201,17 +216,19 @@ class Splitter(Watcher):
         function: Any,
         args: Any,
         kwargs: Any,
-        planned: PlannedCall | None,
+        planned: CallPadding | None,
         *,
         is_plain: bool,
     ) -> Any:
         with self.unseen():
             self._executor.end()
-            self._in_body = True
+            self._in_body, source = True, calling_line()
+            if self.log:
+                self.log.split_point(name, source, is_captured=False)
             try:
                 with self._keeping_constants(tensors_in((args, kwargs))):
                     return self._breaks.call(
-                        name, function, args, kwargs, planned, is_plain=is_plain
+                        name, source, function, args, kwargs, planned, is_plain=is_plain
                     )
             finally:
                 self._in_body = False
@@ -221,7 +238,44 @@ class Splitter(Watcher):
     def _keeping_constants(self, given: Iterable[Tensor]) -> Iterator[None]:
         """A replay does not make the model's tensors on the host again."""
         on_host = (x for x in given if x.device != self._device)
-        constants = [(x, x.clone()) for x in on_host if self._checks.are_constant([x])]
+        constants = [(x, x.clone()) for x in on_host if self._constants.holds(x)]
         yield
         if not all(have_same_bits(*pair) for pair in constants):
             self._executor.scope.note(Reason(_WRITES_CONSTANT, _RETURN_IT, calling_line()))
+
+
+class HostRandomness:
+    """Follows random numbers that are drawn on another device, as LayerDrop's are in eval mode too.
+
+    A replay draws none, which is harmless only if none is given to any call or outlives the model's.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._alive = weakref.WeakKeyDictionary[torch.UntypedStorage, Reason]()
+
+    def is_one(self, op: Any, args: Any, kwargs: Any) -> bool:
+        target = kwargs.get("device")
+        return (
+            target is not None
+            and torch.device(target).type != self._device.type
+            and isinstance(op, _torch.OpOverload)
+            and is_random(op)
+            and kwargs.get("generator") is None
+            and not tensors_in((args, kwargs))
+        )
+
+    def add(self, result: Any) -> None:
+        for tensor in tensors_in(result):
+            self._alive[tensor.untyped_storage()] = Reason(
+                f"it draws random numbers on {tensor.device}, which a replay would not do.",
+                f"draw them on {self._device}.",
+                calling_line(),
+            )
+
+    def kept(self) -> Reason | None:
+        return next(self._alive.values(), None)
+
+    def among(self, tensors: Iterable[Tensor]) -> Reason | None:
+        storages = (tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor))
+        return next(filter(None, map(self._alive.get, storages)), None)

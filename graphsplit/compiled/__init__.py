@@ -1,5 +1,5 @@
-"""Graphs of what Dynamo has traced. `graphsplit.backend` takes each graph through these in order.
+"""Compiled mode: graphs of what Dynamo has traced. `graphsplit.backend` is the entry.
 
-`planning` has `splitting` cut it into one of the `programs`, and `codegen` compiles its pieces,
-unless `caching` has them. Dynamo gets a `runnable`, which hands each of its `calls` to the runner.
+`partition` cuts a graph into a `program`, and `codegen` compiles its pieces, unless a cache has
+them. Dynamo then calls the program through `graph`, which hands each call to the driver.
 """

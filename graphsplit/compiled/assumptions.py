@@ -56,7 +56,7 @@ def bodies_in(graph: fx.Graph) -> OpBodies:
     called = bodies_of(filter(None, (sole_overload(node.target) for node in calls(graph))))
     running: set[Any] = set()
     others: set[Any] = set()
-    for opaque in filter(None, (node.meta.get("opaque_call") for node in calls(graph))):
+    for opaque in filter(None, (node.meta.get("leaf_call") for node in calls(graph))):
         modules = [module() for module in opaque.modules]
         called += [opaque.target.function, *modules]
         for module in (inner for outer in modules for inner in outer.modules()):

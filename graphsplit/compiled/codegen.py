@@ -10,15 +10,14 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit._torch.inductor import Artifact, compile_with_inductor
-from graphsplit.base.counters import totals
 from graphsplit.compiled.hashing import NotStorableError
 from graphsplit.compiled.piece_cache import PieceCache
-from graphsplit.compiled.programs.program import Program
-from graphsplit.compiled.programs.steps import Piece
+from graphsplit.compiled.program import Piece, Program
+from graphsplit.events import EventStream, PieceCompiled, PiecesReused
 
 
 @dataclass(frozen=True)
-class Code:
+class CompiledPiece:
     function: Callable[..., Any]
     artifact: Artifact
     was_cached: bool
@@ -28,29 +27,28 @@ class Code:
 
 
 def compile_pieces(
-    program: Program, cache: PieceCache, tell: Callable[[int, Code], None]
-) -> dict[int, Code]:
-    """By `code_numbers`. Must run inside the backend call, while Dynamo still collects guards."""
-    codes: dict[int, Code] = {}
+    program: Program, cache: PieceCache, events: EventStream
+) -> dict[int, CompiledPiece]:
+    """Return the code for each of `program.code_numbers`.
+
+    This must run inside the backend call, while Dynamo still collects guards.
+    """
+    codes: dict[int, CompiledPiece] = {}
     numbers = program.code_numbers
     for piece in program.pieces:
         if not piece.compilable:
             continue
-        number = numbers[piece.fingerprint]
-        is_new = number not in codes
-        if is_new:
-            with torch.set_grad_enabled(program.needs_grad and torch.is_grad_enabled()):
-                codes[number] = _code_for(piece, cache)
-            tell(number, codes[number])
-        piece.compiled = codes[number].function
-        if is_new and not codes[number].was_cached:
-            totals.compiles += 1
+        if (number := numbers[piece.fingerprint]) in codes:
+            events.emit(PiecesReused(1))
         else:
-            totals.cache_hits += 1
+            with torch.set_grad_enabled(program.needs_grad and torch.is_grad_enabled()):
+                code = codes[number] = _code_for(piece, cache)
+            events.emit(PieceCompiled(number, code.artifact.source, code.seconds, code.was_cached))
+        piece.compiled = codes[number].function
     return codes
 
 
-def _code_for(piece: Piece, cache: PieceCache) -> Code:
+def _code_for(piece: Piece, cache: PieceCache) -> CompiledPiece:
     start, name, not_stored = time.perf_counter(), None, None
     with _torch.backend_fake_mode():
         placeholders = piece.module.graph.find_nodes(op="placeholder")
@@ -62,14 +60,14 @@ def _code_for(piece: Piece, cache: PieceCache) -> Code:
     except NotStorableError as error:
         not_stored = str(error)
     if name and (found := cache.load(name, inputs)):
-        return Code(*found, True, time.perf_counter() - start, None)
+        return CompiledPiece(*found, True, time.perf_counter() - start, None)
     function, artifact = compile_with_inductor(_own_copy(piece), inputs, name)
     try:
         if name:
             cache.save(name, artifact)
     except NotStorableError as error:
         not_stored = str(error)
-    return Code(function, artifact, False, time.perf_counter() - start, not_stored)
+    return CompiledPiece(function, artifact, False, time.perf_counter() - start, not_stored)
 
 
 def _own_copy(piece: Piece) -> fx.GraphModule:

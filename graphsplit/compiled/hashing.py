@@ -33,7 +33,7 @@ from graphsplit._torch.inductor import (
 from graphsplit.base.global_modes import Modes, settings_key
 from graphsplit.base.targets import Target, is_custom_op
 from graphsplit.base.versions import versions
-from graphsplit.compiled.splitting.fingerprint import Reference
+from graphsplit.compiled.fingerprint import Reference
 from graphsplit.declarations.options import Options
 from graphsplit.fusion.discovery import Passes
 from graphsplit.guards.flatten import CONSTANTS, IMMUTABLE_TYPE

@@ -19,7 +19,7 @@ from graphsplit.compiled.hashing import (
     digest,
     options_key,
 )
-from graphsplit.compiled.programs.steps import Piece
+from graphsplit.compiled.program import Piece
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, log_once, summary_of
 from graphsplit.fusion.discovery import Passes

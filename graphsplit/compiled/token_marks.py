@@ -13,7 +13,7 @@ from graphsplit.errors import Reason
 TOKEN_DIM = "graphsplit_token_dim"
 
 
-class Marks:
+class TokenMarks:
     """The marks come off again, since they would affect the caller's other compilations."""
 
     def __init__(self, token_dims: Sequence[tuple[Tensor, int]]) -> None:
@@ -28,12 +28,12 @@ class Marks:
                     vars(tensor).pop(name, None)
 
 
-current: ContextVar[Marks | None] = ContextVar("marks", default=None)
+current: ContextVar[TokenMarks | None] = ContextVar("marks", default=None)
 
 
 @contextmanager
-def symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[Marks]:
-    token = current.set(marks := Marks(token_dims))
+def symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[TokenMarks]:
+    token = current.set(marks := TokenMarks(token_dims))
     try:
         for rank, (tensor, dim) in enumerate(token_dims):
             setattr(tensor, TOKEN_DIM, (rank, dim))

@@ -1,6 +1,6 @@
-"""What a call carries besides its arguments: metadata for op bodies, and its kind of graphs."""
+"""What a call carries besides its arguments: metadata, its kind of graphs, and any warm-up."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit.analysis import hazards
 from graphsplit.declarations.options import GRAPHS, Options
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.fusion.discovery import flush_deferred
-from graphsplit.watching import hazards
 
 
 class MissingMetadataError(GraphsplitError, AttributeError):
@@ -37,6 +37,7 @@ class Metadata(SimpleNamespace):
 _NONE = Metadata()
 _current: ContextVar[Metadata] = ContextVar("metadata", default=_NONE)
 _graphs: ContextVar[str | None] = ContextVar("graphs", default=None)
+_warm_up_memo: ContextVar[dict[Hashable, Any] | None] = ContextVar("warm_up", default=None)
 
 
 @contextmanager
@@ -71,7 +72,7 @@ def current_metadata() -> Metadata:
         _torch.break_graph()
     scope = hazards.current_scope()
     if scope is not None:
-        if scope.metadata is not None:
+        if scope.is_full_graph:
             return scope.metadata
         hazards.report("it reads per-call metadata, which a CUDA graph would freeze.")
     return _current.get()
@@ -102,3 +103,20 @@ def use_graphs(graphs: str) -> Iterator[None]:
 
 def graphs_for_call(options: Options) -> str:
     return _graphs.get() or options.graphs
+
+
+@contextmanager
+def warming_up() -> Iterator[None]:
+    """Make this thread's calls in the block part of one `graphsplit.warm_up`."""
+    memo: dict[Hashable, Any] = {}
+    token = _warm_up_memo.set(memo)
+    try:
+        yield
+    finally:
+        _warm_up_memo.reset(token)
+        memo.clear()  # A simulated graph keeps a copy of the context alive.
+
+
+def warm_up_memo() -> dict[Hashable, Any] | None:
+    """Return what the calls of the present warm-up pass on to each other, or None outside one."""
+    return _warm_up_memo.get()

@@ -54,8 +54,8 @@ class Options:
         """All but those that say where files go."""
         return {name: value for name, value in vars(self).items() if name not in _VARIABLES}
 
-    def padded_size(self, count: int) -> int | None:
-        """None past the largest size. Traces assume two rows or more, so 0 and 1 are not padded."""
+    def bucket_for(self, count: int) -> int | None:
+        """Return None past the largest size. Traces assume two rows, so 0 and 1 are not padded."""
         if count < 2:
             return count
         index = bisect.bisect_left(self.capture_sizes, count)

@@ -1,7 +1,9 @@
 """The split points and epilogues that hold for every model in this process."""
 
-from collections.abc import Callable, Hashable
-from types import CodeType
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType, FrameType
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -9,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from graphsplit import _torch
 from graphsplit.base.targets import Target, resolve
 from graphsplit.declarations.options import Options
+from graphsplit.events import warn
 from graphsplit.fusion.epilogue import Epilogue
 
 targets: dict[Hashable, Target] = {}
@@ -85,3 +88,35 @@ def forget_compiled() -> None:
     for code in list(_compiled_code):
         _torch.forget_compiled(code)
     _compiled_code.clear()
+
+
+# With graph breaks, any one graph may rightly lack a split point, and the others may be cached.
+_seen_in_parts: defaultdict[Options, set[Target]] = defaultdict(set)
+
+
+def warn_unmatched(options: Options, matched: Iterable[Target]) -> None:
+    """`matched` is all that one call of the model contains."""
+    found = {*matched, *declined}
+    fused = {name for x in found if x.name in epilogues for name in included_in(x.name)}
+    missing = {x for x in {*options.split_ops, *unproven} - found if x.name not in fused}
+    unproven.clear()
+    for name in sorted(target.name for target in missing):
+        warn(
+            f"the split point {name} matches nothing in this model, so nothing is cut there. "
+            "Check that the model calls this very op or function; `graphsplit.explain` shows "
+            "where it is cut."
+        )
+
+
+def warn_unmatched_later(options: Options, matched: Iterable[Target], call: FrameType) -> None:
+    """For one graph of several: wait until the user's `call` has returned."""
+    seen = _seen_in_parts[options]
+    seen.update(matched)
+    # Dynamo has no hook for the end of a call, but the frame's locals die with it.
+    if "graphsplit_end_of_call" not in call.f_locals:
+        marker = call.f_locals["graphsplit_end_of_call"] = _Marker()
+        weakref.finalize(marker, warn_unmatched, options, seen).atexit = False
+
+
+class _Marker:
+    pass

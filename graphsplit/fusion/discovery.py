@@ -14,7 +14,8 @@ from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
-from graphsplit.errors import GraphsplitError, suggest, summary_of, warn
+from graphsplit.errors import GraphsplitError, suggest, summary_of
+from graphsplit.events import warn
 
 Passes = Mapping[str, Callable[[Any], None]]
 """The passes by name, in the order in which they run. Each takes a `Rewriting`."""

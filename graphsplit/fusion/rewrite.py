@@ -12,6 +12,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from graphsplit import _torch
+from graphsplit.analysis.effects import Effects
+from graphsplit.analysis.intercept import Interceptor
 from graphsplit.base.global_modes import Modes
 from graphsplit.base.nesting import map_leaves, tensors_in
 from graphsplit.base.nodes import (
@@ -29,8 +31,6 @@ from graphsplit.base.targets import is_random, named_arguments, sole_overload, w
 from graphsplit.base.tensors import may_overlap, storage_address, storage_ids
 from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.fusion.discovery import Passes
-from graphsplit.watching.effects import Effects
-from graphsplit.watching.intercepting import Interceptor
 
 FusionSite = tuple[str, int]
 """The name of a pass, and the position of a call in the graph before any pass."""

@@ -31,7 +31,7 @@ _STANDARD_IGNORED = re.compile(
 _STANDARD_CONTAINERS = re.compile(r"collections/|(weakref|queue|enum|configparser|functools)\.py")
 _TORCH_IGNORED = re.compile(r"_dynamo/convert_frame|_inductor/runtime/|_subclasses/|_logging/")
 _TORCH_INTERNAL = re.compile(r"_|utils/_|overrides\.py|fx/|cuda/|backends/")
-_OURS_IGNORED = re.compile(r"deferring/traces\.py$|/guards/(?!tracer)\w+\.py$")
+_OURS_IGNORED = re.compile(r"lazy/traces\.py$|/guards/(?!tracer)\w+\.py$")
 _PACKAGES_IGNORED = re.compile(r"-packages/(triton|sympy|loguru|structlog|coverage|_pytest)/")
 _PACKAGES_LIBRARY = re.compile(r"-packages/numpy/")
 

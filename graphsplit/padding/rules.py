@@ -5,7 +5,7 @@ when an op preserves that. An op with no rule is judged by its decomposition, or
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +14,19 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from graphsplit import _torch
+from graphsplit.analysis.intercept import Interceptor
 from graphsplit.base.nesting import leaves, tensors_in
 from graphsplit.base.source import calling_line
-from graphsplit.base.targets import is_custom_op, named_arguments, written_by
+from graphsplit.base.targets import Target, is_custom_op, named_arguments, written_by
 from graphsplit.base.tensors import SYMBOLIC, storage_ids
 from graphsplit.declarations import registry
-from graphsplit.padding.rows import Cut, Rows
-from graphsplit.padding.symbols import MOVE_IT, Tokens, UnpaddableError
-from graphsplit.watching.intercepting import Interceptor
+from graphsplit.padding.plan import MOVE_TO_SPLIT_OP, CallPadding, PaddedDims
+from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
 
 _NEGATIVE_INDEX = "`index` may count from the end of the tokens.", "use `index_select`."
 _STRAYS = (
     "padding rows could give it an index that is out of range, or a zero to divide by.",
-    MOVE_IT,
+    MOVE_TO_SPLIT_OP,
 )
 _STRAYING = {"arange", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _STRAYING |= {"tril", "triu"}
@@ -37,8 +37,8 @@ _QUERIES = ("sym_", "is_", "size", "stride", "numel", "dim", "storage_offset", "
 
 
 @dataclass(frozen=True)
-class _Call:
-    tokens: Tokens
+class _OpCall:
+    tokens: TokenSymbols
     given: dict[str, Any]
     result: Any
 
@@ -53,22 +53,22 @@ class _Call:
         return {dim % tensor.dim() for dim in dims}.isdisjoint(self.tokens.dims(tensor))
 
 
-def _always(call: _Call) -> bool:
+def _always(call: _OpCall) -> bool:
     return True
 
 
-def _along_other_dims(call: _Call) -> bool:
+def _along_other_dims(call: _OpCall) -> bool:
     """No dim, or an empty list, means all of them."""
     named = next((call.given[n] for n in ("dim", "dims", "dimension") if n in call.given), None)
     dims = [dim for dim in leaves(named) if dim is not None]
     return all(call.avoids(t, *(dims or range(t.dim()))) for t in tensors_in(call.given))
 
 
-def _joined(call: _Call) -> bool:
+def _joined(call: _OpCall) -> bool:
     return len(tensors_in(call.given)) == 1 or _along_other_dims(call)
 
 
-def _split_at_indices(call: _Call) -> bool:
+def _split_at_indices(call: _OpCall) -> bool:
     """Along a token dim, the first part must be all of it."""
     dim = call.given["dim"]
     if call.avoids(call.first, dim):
@@ -78,7 +78,7 @@ def _split_at_indices(call: _Call) -> bool:
     )
 
 
-def _regrouped(call: _Call) -> bool:
+def _regrouped(call: _OpCall) -> bool:
     """Real rows come first after a reshape if as much lies outside each token dim as before."""
 
     def outer_sizes(tensor: Tensor) -> list[Any]:
@@ -89,12 +89,12 @@ def _regrouped(call: _Call) -> bool:
     return len(before) == len(after) and all(statically_known_true(a == b) for a, b in pairs)
 
 
-def _is_whole_slice(call: _Call) -> bool:
+def _is_whole_slice(call: _OpCall) -> bool:
     dim = call.given["dim"]
     return statically_known_true(call.first.shape[dim] == call.result.shape[dim])
 
 
-def _sliced(call: _Call) -> bool:
+def _sliced(call: _OpCall) -> bool:
     """The whole of a token dim, or a stretch of another dim with a fixed start."""
     dim = call.given["dim"]
     start = call.given["start"] or 0
@@ -104,71 +104,71 @@ def _sliced(call: _Call) -> bool:
     )
 
 
-def _multiplied(call: _Call) -> bool:
+def _multiplied(call: _OpCall) -> bool:
     *_, left, right = tensors_in(call.given | {"out": None})
     return call.avoids(left, -1) and call.avoids(right, -2 if right.dim() > 1 else -1)
 
 
-def _linear(call: _Call) -> bool:
+def _linear(call: _OpCall) -> bool:
     return call.avoids(call.first, -1)
 
 
-def _normalised(call: _Call) -> bool:
+def _normalised(call: _OpCall) -> bool:
     return call.avoids(call.first, *range(-len(call.given["normalized_shape"]), 0))
 
 
-def _attended(call: _Call) -> bool:
+def _attended(call: _OpCall) -> bool:
     return call.avoids(call.given["key"], -2, -1)
 
 
-def _batched(call: _Call) -> bool:
+def _batched(call: _OpCall) -> bool:
     others = tensors_in(call.given)[1:]
     return call.tokens.dims(call.first) == [0] and not call.tokens.are_in(others)
 
 
-def _repeated(call: _Call) -> bool:
+def _repeated(call: _OpCall) -> bool:
     repeats = call.given["repeats"][::-1]
     return call.avoids(
         call.first, *(~i for i, n in enumerate(repeats[: call.first.dim()]) if n != 1)
     )
 
 
-def _padded(call: _Call) -> bool:
+def _padded(call: _OpCall) -> bool:
     return call.avoids(call.first, *(~(i // 2) for i, n in enumerate(call.given["pad"]) if n != 0))
 
 
-def _scattered(call: _Call) -> bool:
+def _scattered(call: _OpCall) -> bool:
     """Each row writes to its own row."""
-    own, index = (call.tokens.rows(call.given[name]) for name in ("self", "index"))
+    own, index = (call.tokens.padded_dims(call.given[name]) for name in ("self", "index"))
     return _along_other_dims(call) and (
         index is None or (own is not None and own.dims == index.dims)
     )
 
 
-def _put_at_other_dims(call: _Call) -> bool:
+def _put_at_other_dims(call: _OpCall) -> bool:
     return _along_other_dims(call) and not call.tokens.are_in(call.given["index"])
 
 
-def _indexed_dims(call: _Call) -> list[int]:
+def _indexed_dims(call: _OpCall) -> list[int]:
     return [dim for dim, index in enumerate(call.given["indices"]) if index is not None]
 
 
-def _has_mask(call: _Call) -> bool:
+def _has_mask(call: _OpCall) -> bool:
     return any(index.dtype == torch.bool for index in tensors_in(call.given["indices"]))
 
 
-def _put(call: _Call) -> bool:
+def _put(call: _OpCall) -> bool:
     if _has_mask(call):
         return len(tensors_in(call.given["indices"])) == 1 and not call.given["values"].dim()
     at_tokens = call.tokens.are_in(call.given["indices"])
     return call.avoids(call.first, *_indexed_dims(call)) and not at_tokens
 
 
-def _is_gather(call: _Call) -> bool:
+def _is_gather(call: _OpCall) -> bool:
     return not _has_mask(call)
 
 
-_NAMES: dict[Callable[[_Call], bool], str] = {
+_NAMES: dict[Callable[[_OpCall], bool], str] = {
     _always: """
         _to_copy alias arange bernoulli clone contiguous copy detach embedding empty empty_like
         empty_strided expand fill full full_like gather index_select lift_fresh masked_fill
@@ -200,12 +200,13 @@ _NAMES: dict[Callable[[_Call], bool], str] = {
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 
 
-class RowChecker(Interceptor):
+class PaddingAnalysis(Interceptor):
     """Under `seeing_ops`, and past autograd, where `linear` and its like arrive whole."""
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: TokenSymbols) -> None:
         self.tokens = tokens
         self.problem: UnpaddableError | None = None
+        self.calls: list[CallPadding] = []
         self.trusts_an_op = False
         self.picked_rows = 0
         """Counts the ops that must be given real rows only, though they keep rows apart."""
@@ -240,7 +241,7 @@ class RowChecker(Interceptor):
                 return result
         result = op(*args, **kwargs)
         try:
-            self._check(op, rule, _Call(self.tokens, named_arguments(op, args, kwargs), result))
+            self._check(op, rule, _OpCall(self.tokens, named_arguments(op, args, kwargs), result))
         except UnpaddableError as error:
             self.refuse(error)
         return result
@@ -251,13 +252,27 @@ class RowChecker(Interceptor):
             if _torch.storage_id(ours) in self._strays:
                 self._mark_strays(theirs)
 
-    def note_cut(self, value: Any, cut: Cut, *, is_written: bool) -> None:
-        """Tell of an argument of an op that runs between graphs."""
-        if is_written and isinstance(cut, Rows):
-            if cut.refills:
-                self._strays.pop(_torch.storage_id(value), None)
-            else:
-                self._mark_strays(value)
+    def plan_call(
+        self,
+        flat_arguments: Sequence[Any],
+        written: set[int],
+        outputs: Sequence[PaddedDims | None],
+        target: Target | None = None,
+    ) -> CallPadding:
+        """Add a call that runs between graphs. It writes to or returns the `written` storages."""
+        unpads = {}
+        for position, value in enumerate(flat_arguments):
+            is_written = bool(storage_ids(value) & written)
+            if (unpad := self.tokens.unpad(value, written=is_written)) is None:
+                continue
+            unpads[position] = unpad
+            if is_written and isinstance(unpad, PaddedDims):
+                if unpad.refills:
+                    self._strays.pop(_torch.storage_id(value), None)
+                else:
+                    self._mark_strays(value)
+        self.calls.append(call := CallPadding(unpads, outputs, target))
+        return call
 
     def refuse(self, error: UnpaddableError) -> None:
         self.problem = self.problem or error.at(self.blamed_line())
@@ -265,7 +280,7 @@ class RowChecker(Interceptor):
     def blamed_line(self) -> str | None:
         return calling_line()
 
-    def _check(self, op: _torch.OpOverload, rule: Any, call: _Call) -> None:
+    def _check(self, op: _torch.OpOverload, rule: Any, call: _OpCall) -> None:
         name, schema = self._outermost or op.overloadpacket.__name__, _torch.schema_of(op)
         if rule is None and schema.name in registry.padding_safe:
             self.trusts_an_op = True
@@ -274,14 +289,14 @@ class RowChecker(Interceptor):
             vouch = "if it does, say so with `graphsplit.allow_padding`. Otherwise, "
             raise UnpaddableError(
                 f"it is not known whether `{name}` keeps rows apart.",
-                vouch + MOVE_IT if is_custom_op(op) else MOVE_IT,
+                vouch + MOVE_TO_SPLIT_OP if is_custom_op(op) else MOVE_TO_SPLIT_OP,
             )
         else:
             self._check_known_op(op, name, rule, call)
         for tensor in tensors_in(call.result):
-            self.tokens.rows(tensor)
+            self.tokens.padded_dims(tensor)
 
-    def _check_known_op(self, op: _torch.OpOverload, name: str, rule: Any, call: _Call) -> None:
+    def _check_known_op(self, op: _torch.OpOverload, name: str, rule: Any, call: _OpCall) -> None:
         for argument, value in call.given.items():
             numbers = [leaf for leaf in leaves(value) if isinstance(leaf, SYMBOLIC)]
             is_size = argument in _SIZE_ARGUMENTS and torch.Tag.pointwise not in op.tags
@@ -298,7 +313,7 @@ class RowChecker(Interceptor):
             self.picked_rows, self.why_picked = self.picked_rows + 1, _NEGATIVE_INDEX
         self._follow_strays(op.overloadpacket.__name__.removesuffix("_"), call)
 
-    def _follow_strays(self, name: str, call: _Call) -> None:
+    def _follow_strays(self, name: str, call: _OpCall) -> None:
         def is_stray(value: Any) -> bool:
             return not self._strays.keys().isdisjoint(storage_ids(value))
 

@@ -1,13 +1,13 @@
-"""Run a function once, for real, and write down a tape that repeats it.
+"""Run a call once, for real, and write a tape that repeats it.
 
-A value is either frozen or live. A frozen tensor has one address for good: it is in the pool, or
-is a view of a bound input. A live value is looked up on every replay, and is copied into the
-pool only if, and when, a graph reads it.
+Each value is static or per-call. A static tensor has one address for good: it is in the pool, or is
+a view of a static input. A per-call value, such as another input or an op body's result, is looked
+up on every replay. It is copied into the pool only if, and when, a graph reads it.
 """
 
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit.base.arguments import Arguments, Slot
-from graphsplit.base.bodies import between_graphs
-from graphsplit.base.nesting import leaves, map_leaves, tensors_in
+from graphsplit.analysis import hazards
+from graphsplit.base.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
+from graphsplit.base.op_bodies import DirectBodies, unchecked_bodies
 from graphsplit.base.source import calling_line, source_of_stack
 from graphsplit.base.targets import is_custom_op, sole_overload
 from graphsplit.base.tensors import (
@@ -30,64 +30,90 @@ from graphsplit.base.tensors import (
     unowned_view,
 )
 from graphsplit.errors import CaptureError, Reason, summary_of
+from graphsplit.events import EventStream, TapeEntryInfo
 from graphsplit.guards.mutations import changed, changes_in, holds_tensors
 from graphsplit.runtime import tape as entries
+from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.devices import Device, Pool
-from graphsplit.runtime.executor import Body
-from graphsplit.runtime.loans import Loan
-from graphsplit.runtime.log import Log
-from graphsplit.runtime.recordings import Shape
-from graphsplit.runtime.tape import Entry, InputCopy, Tape
-from graphsplit.runtime.trial import REPLACED, Padded, Trial
-from graphsplit.watching import hazards
+from graphsplit.runtime.executor import REPLACED, Body, PaddedLayout, WarmupRun
+from graphsplit.runtime.kept_memory import RetentionGuard
+from graphsplit.runtime.tape import InputCopy, Tape, TapeEntry
 
 
 @dataclass(eq=False)
-class _Live:
+class _PerCall:
+    """The placeholder for a value that each replay looks up in a slot."""
+
     slot: int
     value: Any
     is_input: bool = False
-    is_bound: bool = False
+    is_static: bool = False
     copy: Tensor | None = None
-    """Where graphs find it."""
+    """The buffer in the pool where graphs find it."""
     input_copy: InputCopy | None = None
     copied_after_call: int = 0
     made_from: Sequence[Any] = ()
-    """For a view: what it was taken of."""
-    only_result_of: tuple[Entry, Body, Loan] | None = None
+    """For a view, the values that it was taken of."""
+    only_result_of: tuple[TapeEntry, Body, RetentionGuard] | None = None
 
 
-class Recorder(Trial):
-    records = skips_dispatcher = True
+class _TapeLabels:
+    """Says, for a dump, which of the model's steps each entry of the tape runs."""
+
+    def __init__(self) -> None:
+        self.entries: list[TapeEntryInfo] = []
+        self._pending: list[int] = []
+        self._eager_name: str | None = None
+
+    def reached(self, position: int, eager_name: str | None) -> None:
+        if position not in self._pending[-1:]:
+            self._pending.append(position)
+        self._eager_name = eager_name
+
+    def add(self, kind: str, name: str) -> None:
+        steps: list[int] = []
+        if kind == "graph":
+            name, steps = "graph", self._pending
+        elif kind == "call" and self._eager_name is not None:
+            name, steps = self._eager_name, self._pending[-1:]
+        elif kind != "copy":
+            kind, name = "other", "views" if kind == "other" else "token count or outputs"
+        if steps:
+            self._pending, self._eager_name = [], None
+        self.entries.append(TapeEntryInfo(kind, name, steps))
+
+
+class Recorder(WarmupRun):
+    records = True
 
     def __init__(
         self,
         device: Device,
-        log: Log,
+        events: EventStream,
         pool: Pool,
-        shape: Shape,
-        sizes: Collection[int],
-        keepers: set[Any],
+        entry: CacheEntry,
+        retaining_lines: set[str | None],
     ) -> None:
-        """The inputs at `sizes` keep their value from call to call. For `keepers`, see `Loan`."""
-        super().__init__(device, log, claims_capturing=True)
-        self._pool, self._bound, self._sizes = pool, set(shape.bound), sizes
-        self.state, self._keepers = shape.state, keepers
-        self._before = shape.state.snapshot()
-        self._outside = {id(value): index for index, value in enumerate(shape.state.values())}
-        self.change: Reason | None = None
+        """For `retaining_lines`, see `RetentionGuard`."""
+        super().__init__(device, events, claims_capturing=True)
+        self._pool, self._static = pool, set(entry.static)
+        self.state, self._retaining_lines = entry.state, retaining_lines
+        self.labels = _TapeLabels()
+        self._bodies = DirectBodies()
+        self._before = entry.state.snapshot()
+        self._outside = {id(value): index for index, value in enumerate(entry.state.values())}
+        self.state_change: Reason | None = None
         """Set if the run has changed the `state`. Its results are right, but its tape is not."""
         self.has_stored_tensors = False
-        self._next_loan: Loan | None = None
         self._last_arguments: Any = None
-        self._loans: list[Loan] = []
+        self._guards: list[RetentionGuard] = []
         self._owners: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._entries: list[Entry] = []
+        self._entries: list[TapeEntry] = []
         self._input_count = self._slot_count = self._calls_made = 0
         self._free_slots: list[int] = []
-        self._bound_storages: set[int] = set()
-        self._frozen_storages: set[int] = set()
-        self._placed_inputs: list[tuple[_Live, Tensor]] = []
+        self._static_input_storages: set[int] = set()
+        self._static_storages: set[int] = set()
+        self._placed_inputs: list[tuple[_PerCall, Tensor]] = []
         self._placed_results: list[Tensor] = []
         self._in_inference_mode = torch.is_inference_mode_enabled()
         self.was_aborted = False
@@ -116,10 +142,10 @@ class Recorder(Trial):
         return Reason(cause, hazards.MAKE_SPLIT_OP, where)
 
     def conclude(self) -> None:
-        if rows := changes_in(self._before):
-            self.change = changed(rows[0].path, None)
-            self.has_stored_tensors = holds_tensors(rows)
-        elif any(ref() is None for ref in self.seen.outside.values()):
+        if changes := changes_in(self._before):
+            self.state_change = changed(changes[0].path, None)
+            self.has_stored_tensors = holds_tensors(changes)
+        elif any(ref() is None for ref in self.accesses.outside.values()):
             self.scope.note(REPLACED)
 
     def outside(self, value: Any) -> Any:
@@ -127,28 +153,40 @@ class Recorder(Trial):
             return value
         return self._call("other", lambda: [state.values()[index]], (), {}, set())[0]
 
-    def at_split_point(
-        self, function: Callable[..., Any], source: str | None
+    def reached(self, position: int, eager_name: str | None = None) -> None:
+        self.labels.reached(position, eager_name)
+
+    def skip_dispatcher(
+        self, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Callable[..., Any]:
+        if sole_overload(function) is None:
+            return function
+        return self._bodies.of(function, *self.values((args, kwargs)))
+
+    def split_point(
+        self,
+        function: Callable[..., Any],
+        body_around: Callable[[Callable[..., Any]], Body],
+        args: Any,
+        kwargs: Any,
+        source: str | None,
+    ) -> Sequence[Any]:
         op = sole_overload(function)
         if isinstance(function, BuiltinFunctionType) or (op and not is_custom_op(op)):
-            return function
+            return self.eager(body_around(function), args, kwargs)  # torch's ops keep no tensor.
         if isinstance(function, FunctionType):
-            function = between_graphs.get(function, function)
-        self._next_loan = Loan(function, source, self._keepers)
-        return self._next_loan.call
+            function = unchecked_bodies.get(function, function)
+        guard = RetentionGuard(function, source, self._retaining_lines)
+        return self.eager(body_around(guard.call), args, kwargs, guard)
 
     def inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         super().inputs(inputs)
         self._input_count = self._slot_count = len(inputs)
-        self._bound_storages = {storage_address(inputs[index]) for index in self._bound}
-        return [
-            value if index in self._sizes else _Live(index, value, True, index in self._bound)
-            for index, value in enumerate(inputs)
-        ]
+        self._static_input_storages = {storage_address(inputs[index]) for index in self._static}
+        return [_PerCall(i, value, True, i in self._static) for i, value in enumerate(inputs)]
 
     def values(self, nested: Any) -> Any:
-        return map_leaves(lambda leaf: _value(_for_bodies(leaf)), nested)
+        return map_leaves(lambda leaf: _value(_for_eager_calls(leaf)), nested)
 
     def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
         given = [self._for_graphs(arg) for arg in args]
@@ -174,7 +212,6 @@ class Recorder(Trial):
         self._placed_results.clear()
         if replay is not None:
             self._add(entries.graph_entry(replay), "graph")
-        self.log.graph_ended()
 
     def abort(self) -> None:
         if self._open_graph is not None:
@@ -182,18 +219,18 @@ class Recorder(Trial):
             self._leave_graph()
             self._capture.abort()
 
-    def place(self, value: Any, padded: Padded | None = None) -> Any:
-        if not isinstance(value, _Live):
+    def place(self, value: Any, padded: PaddedLayout | None = None) -> Any:
+        if not isinstance(value, _PerCall):
             return super().place(value)
         source = value.value
-        if value.is_bound or not isinstance(source, Tensor):
+        if value.is_static or not isinstance(source, Tensor):
             return source
         with self._pool.allocating():
             layout = padded or (source.shape, source.stride())
             buffer = torch.empty_strided(*layout, dtype=source.dtype, device=source.device)
         vars(buffer).update(vars(source))
         entry = entries.padding_entry if padded else entries.copy_entry
-        if padded or not self._have_its_call_place(value, buffer):
+        if padded or not self._fuse_copy_into_call(value, buffer):
             self._add(entry(self._keep(buffer), value.slot), "copy", _kind_of(value))
         if value.is_input:
             self._placed_inputs.append((value, buffer))
@@ -202,26 +239,27 @@ class Recorder(Trial):
             self._placed_results.append(buffer)
         return super().place(copy_padded(buffer, source))
 
-    def _have_its_call_place(self, value: _Live, buffer: Tensor) -> bool:
-        """Returns whether the last entry, which makes the value, now also copies it there."""
+    def _fuse_copy_into_call(self, value: _PerCall, buffer: Tensor) -> bool:
+        """Have the last entry, if it makes the value, copy it to `buffer` too. Return if it does."""
         made_by = value.only_result_of
         if not made_by or made_by[0] is not self._entries[-1] or 0 in buffer.stride():
             return False
-        _, body, loan = made_by
-        self._entries[-1] = loan.checked(entries.placing_entry(body, loan, self._keep(buffer)))
+        _, body, guard = made_by
+        self._entries[-1] = guard.checked(entries.placing_entry(body, guard, self._keep(buffer)))
         return True
 
-    def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
-        loan, self._next_loan = self._next_loan, None
-        results = self._call("call", body, args, kwargs, self._frozen_storages, loan)
+    def eager(
+        self, body: Body, args: Any, kwargs: Any, guard: RetentionGuard | None = None
+    ) -> Sequence[Any]:
+        results = self._call("call", body, args, kwargs, self._static_storages, guard)
         # The body may write to an input without declaring it, and leave the copy stale.
         self._calls_made += 1
         _forget_input_copies((args, kwargs))
         return results
 
     def derive(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
-        given = [_for_bodies(leaf) for leaf in leaves((args, kwargs))]
-        if all(leaf.is_bound for leaf in given if isinstance(leaf, _Live)):
+        given = [_for_eager_calls(leaf) for leaf in leaves((args, kwargs))]
+        if all(leaf.is_static for leaf in given if isinstance(leaf, _PerCall)):
             real_args, real_kwargs = self.values((args, kwargs))
             results = body(*real_args, **real_kwargs)
             # A reshape that was traced as a view must really be one, or it would go stale.
@@ -239,36 +277,36 @@ class Recorder(Trial):
             return body(*args, **kwargs)
 
     def finish(self, results: Sequence[Any], borrow_outputs: bool) -> tuple[Tape, list[Any]]:
-        """Returns the tape, and this call's own outputs."""
+        """Return the tape, and this call's own outputs."""
         self._write_inputs_back()
         self._last_arguments = None
-        for loan in self._loans:
-            loan.count()
-        results = [_for_bodies(result) for result in results]
+        for guard in self._guards:
+            guard.count()
+        results = [_for_eager_calls(result) for result in results]
         spare_slots = [None] * (self._slot_count - self._input_count)
         tape = Tape(self._entries, spare_slots, self._template(results), borrow_outputs)
         return tape, [
-            result.value if isinstance(result, _Live) else tape.hand_over(frozen)
-            for result, frozen in zip(results, tape.outputs, strict=True)
+            result.value if isinstance(result, _PerCall) else tape.hand_over(static)
+            for result, static in zip(results, tape.outputs, strict=True)
         ]
 
     def _write_inputs_back(self) -> None:
-        """Placed inputs are in the hands of uncompiled code, which a raw kernel may be part of."""
-        touched = self.seen.exposed.union(self.seen.writes)
+        """Copy back each input whose buffer uncompiled code, or a raw kernel, may have changed."""
+        touched = self.accesses.escaped.union(self.accesses.writes)
         buffers, given = {}, [None] * self._input_count
-        for live, buffer in self._placed_inputs:
-            is_exact = buffer.shape == live.value.shape
+        for per_call, buffer in self._placed_inputs:
+            is_exact = buffer.shape == per_call.value.shape
             if storage_address(buffer) in touched or (
-                is_exact and not have_same_bits(buffer, live.value)
+                is_exact and not have_same_bits(buffer, per_call.value)
             ):
-                buffers[live.slot], given[live.slot] = self._keep(buffer), live.value
+                buffers[per_call.slot], given[per_call.slot] = self._keep(buffer), per_call.value
         if buffers:
-            self._add(entry := entries.write_back_entry(buffers), "copy", "back")
+            self._add(entry := entries.write_back_entry(buffers), "copy", "input, back")
             entry(given)
 
-    def _add(self, entry: Entry, kind: str, name: str = "") -> None:
+    def _add(self, entry: TapeEntry, kind: str, name: str = "") -> None:
         self._entries.append(entry)
-        self.log.taped(kind, name)
+        self.labels.add(kind, name)
 
     def _call(
         self,
@@ -276,53 +314,56 @@ class Recorder(Trial):
         body: Body,
         args: Any,
         kwargs: Any,
-        not_theirs: set[int],
-        loan: Loan | None = None,
-    ) -> list[_Live]:
-        """With a `loan`, the body is the user's."""
-        arguments = Arguments(*self._template((args, kwargs)))
-        if loan is None:
-            loan = Loan(body, None, set())
-            loan.arguments = arguments
+        must_copy: set[int],
+        guard: RetentionGuard | None = None,
+    ) -> list[_PerCall]:
+        """Run `body` and put it on the tape. A result in one of the `must_copy` storages is cloned.
+
+        With a `guard`, the body calls the user's code.
+        """
+        arguments = ArgumentTemplate(*self._template((args, kwargs)))
+        if guard is None:
+            guard = RetentionGuard(body, None, set())
+            guard.arguments = arguments
         else:
-            loan.pooled = {*map(storage_address, arguments.tensors())} - self._owners.keys() - {0}
-            loan.watch(arguments, self._owners)
-            self._loans.append(loan)
+            guard.pooled = {*map(storage_address, arguments.tensors())} - self._owners.keys() - {0}
+            guard.watch(arguments, self._owners)
+            self._guards.append(guard)
         real_args, real_kwargs = self.values((args, kwargs))
         # A result may be a view of one of these, so the buffer for it must not take their memory.
         self._last_arguments = real_args, real_kwargs
         results = [
-            self._new_live(
+            self._new_per_call(
                 clone_strided(result)
-                if isinstance(result, Tensor) and storage_address(result) in not_theirs
+                if isinstance(result, Tensor) and storage_address(result) in must_copy
                 else result
             )
             for result in super().eager(body, real_args, real_kwargs)
         ]
-        entry = entries.call_entry(body, loan, [result.slot for result in results], not_theirs)
-        self._add(loan.checked(entry), kind)
+        entry = entries.call_entry(body, guard, [result.slot for result in results], must_copy)
+        self._add(guard.checked(entry), kind)
         if len(results) == 1:
-            results[0].only_result_of = self._entries[-1], body, loan
+            results[0].only_result_of = self._entries[-1], body, guard
         return results
 
-    def _new_live(self, value: Any) -> _Live:
+    def _new_per_call(self, value: Any) -> _PerCall:
         if not self._free_slots:
             self._free_slots.append(self._slot_count)
             self._slot_count += 1
-        live = _Live(self._free_slots.pop(), value)
+        per_call = _PerCall(self._free_slots.pop(), value)
         # Reusing the slot is what frees its value during a replay.
-        weakref.finalize(live, self._free_slots.append, live.slot)
-        return live
+        weakref.finalize(per_call, self._free_slots.append, per_call.slot)
+        return per_call
 
     def _for_graphs(self, value: Any) -> Any:
-        if not isinstance(value, _Live):
+        if not isinstance(value, _PerCall):
             return value
-        if value.is_bound or not isinstance(value.value, Tensor):
+        if value.is_static or not isinstance(value.value, Tensor):
             return value.value
         if value.copy is None:
             with self._pool.allocating():
                 value.copy = empty_strided_like(value.value)
-            if self._have_its_call_place(value, value.copy):
+            if self._fuse_copy_into_call(value, value.copy):
                 return copy_into(value.copy, value.value)
             entry = entries.copy_entry(self._keep(value.copy), value.slot)
             if value.is_input:
@@ -338,44 +379,44 @@ class Recorder(Trial):
 
     def _template(self, nested: Any) -> Any:
         def on_tape(leaf: Any) -> Any:
-            leaf = _for_bodies(leaf)
-            return Slot(leaf.slot) if isinstance(leaf, _Live) else self._keep(leaf)
+            leaf = _for_eager_calls(leaf)
+            return Slot(leaf.slot) if isinstance(leaf, _PerCall) else self._keep(leaf)
 
         return map_leaves(on_tape, nested)
 
-    def _keep(self, frozen: Any) -> Any:
-        """A form of a frozen value that leaves the caller's and the pool's memory free to go."""
-        if not isinstance(frozen, Tensor):
-            return frozen
-        address = storage_address(frozen)
-        self._frozen_storages.add(address)
+    def _keep(self, static: Any) -> Any:
+        """Return a static value as the tape holds it: a view that keeps no memory allocated."""
+        if not isinstance(static, Tensor):
+            return static
+        address = storage_address(static)
+        self._static_storages.add(address)
         # Views of an inference tensor are cheaper to take, and op bodies take many.
-        view = unowned_view(frozen, inference=self._in_inference_mode and frozen.is_inference())
-        if address not in self._bound_storages and address not in self.seen.outside:
-            return self._pool.keep(view, frozen)
-        self._owners.setdefault(address, weakref.ref(frozen.untyped_storage()))
+        view = unowned_view(static, inference=self._in_inference_mode and static.is_inference())
+        if address not in self._static_input_storages and address not in self.accesses.outside:
+            return self._pool.keep(view, static)
+        self._owners.setdefault(address, weakref.ref(static.untyped_storage()))
         return view
 
 
-def _for_bodies(value: Any) -> Any:
-    """Bodies get the caller's own inputs. For the rest they get the copy that graphs write to."""
-    if isinstance(value, _Live) and value.copy is not None and not value.is_input:
+def _for_eager_calls(value: Any) -> Any:
+    """Op bodies get the caller's own inputs, and of other values the copy that graphs write to."""
+    if isinstance(value, _PerCall) and value.copy is not None and not value.is_input:
         return value.copy
     return value
 
 
-def _kind_of(live: _Live) -> str:
-    return "input" if live.is_input else "result"
+def _kind_of(per_call: _PerCall) -> str:
+    return "input" if per_call.is_input else "result"
 
 
 def _value(value: Any) -> Any:
-    return value.value if isinstance(value, _Live) else value
+    return value.value if isinstance(value, _PerCall) else value
 
 
 def _forget_input_copies(arguments: Any) -> None:
     """A raw kernel can write to what its op was given, and leave no trace for `InputCopy`."""
-    for live in leaves(arguments):
-        if isinstance(live, _Live):
-            if live.is_input:
-                live.copy = None
-            _forget_input_copies(live.made_from)
+    for per_call in leaves(arguments):
+        if isinstance(per_call, _PerCall):
+            if per_call.is_input:
+                per_call.copy = None
+            _forget_input_copies(per_call.made_from)

@@ -1,29 +1,30 @@
-"""Decide for each call whether to run it plainly, record it or replay it. It takes effect once."""
+"""Decide whether a call is warmed up, recorded or replayed, and do that.
+
+The first call with a key is a warm-up run, the second is recorded, and the rest are replayed.
+"""
 
 import threading
 import time
-import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
-from contextvars import ContextVar
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from graphsplit.base.counters import announce, progress, totals
-from graphsplit.base.tensors import clone_strided, may_overlap, storage_address
-from graphsplit.errors import NOT_CAPTURING, CaptureError, Reason, warn
+from graphsplit.analysis.accesses import StorageAccesses
+from graphsplit.base.tensors import storage_address
+from graphsplit.declarations.context import warm_up_memo
+from graphsplit.errors import CaptureError, Reason
+from graphsplit.events import EventStream, Failed, Recorded, Replayed, WarmupStarted
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.runtime.devices import Device, Pool
+from graphsplit.runtime.cache import CacheEntry, EntriesByState, Recording, RecordingCache
+from graphsplit.runtime.call import CallSpec
+from graphsplit.runtime.devices.interface import Device
+from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.interrupts import restoring_after_interrupts
-from graphsplit.runtime.journal import Journal, Recorded
 from graphsplit.runtime.recorder import Recorder
-from graphsplit.runtime.recordings import Recording, Recordings, Shape, Sighting, Variants
-from graphsplit.runtime.trial import Trial
-from graphsplit.watching.sightings import Sightings
 
-# One failure may be a one-off, such as a constant that an op uploads on its first call.
-_MAX_FAILURES = 2
 _MAX_WASTED_RECORDINGS = 3
 _MAX_NEW_SHAPES_IN_A_ROW = 32
 # Copying a tensor of this size in and out would cost more than a graph saves.
@@ -42,7 +43,7 @@ _CHANGING_ADDRESSES = Reason(
     "after call, and a graph is bound to its address.",
     "allocate it once, and update it in place.",
 )
-_FULL = Reason(
+_CACHE_IS_FULL = Reason(
     "more shapes are in use than there is room to record. A shape that keeps coming back will "
     "replace the least recently used one.",
     'use fewer distinct shapes, set "capture_sizes", or raise the "max_recordings" option.',
@@ -53,348 +54,251 @@ _NO_REPEATS = Reason(
     'pass a value that changes as a tensor, and set "capture_sizes" for sizes that do.',
 )
 _PASS_AS_A_TENSOR = "pass it to the model as a tensor, or update one tensor in place."
-PAST_THE_SIZES = Reason(
-    "the call has more tokens than the largest capture size.",
-    'add a larger size to "capture_sizes", if such calls are bound by launches.',
-)
-
-Instead = Callable[[], Sequence[Any]]
-
-in_use: ContextVar["weakref.WeakSet[Recordings] | None"] = ContextVar("in_use", default=None)
-"""Collects the recordings that a call goes through, for its caller to drop."""
+_REPLAYED = Replayed()
 
 
-class Recordable(Protocol):
-    """A function of flat inputs that hands its work to an executor."""
+@dataclass
+class WarmupResult:
+    results: Sequence[Any]
+    run: WarmupRun
+    entry: CacheEntry | None = None
+    """The call's entry, if the next such call can be recorded."""
+    hazard: Reason | None = None
+    """What keeps such calls from being captured, once it is known to be no one-off."""
 
-    @property
-    def sizes(self) -> Collection[int]:
-        """The positions of the inputs whose values are part of the key."""
 
-    @property
-    def bound(self) -> Sequence[int]:
-        """The inputs that are used where they are. A trial may add to these, and to `written`."""
-
-    @property
-    def written(self) -> Sequence[int]: ...
-    @property
-    def parameters(self) -> Sequence[int]: ...
-    @property
-    def known(self) -> Sighting | None:
-        """Outside state that has been checked for this call."""
-
-    def key(self, inputs: Sequence[Any]) -> Hashable: ...
-    def execute(self, executor: Trial, inputs: Sequence[Any]) -> Sequence[Any]: ...
+Outcome = list[Any] | WarmupResult | Reason | None
+"""The results of a replay, of a recording or of a warm-up run. Otherwise the call has not run, and
+this says why; None means that it only came too early to be recorded, which is no fallback."""
 
 
 class Runner:
     def __init__(
-        self, device: Device, max_recordings: int, borrower: Hashable | None, journal: Journal
+        self, device: Device, cache: RecordingCache, borrower: Hashable | None, events: EventStream
     ) -> None:
-        """With a `borrower`, outputs stay in a pool that only calls with that name share."""
-        self._device, self._borrower, self._journal = device, borrower, journal
-        self._recordings = Recordings(max_recordings)
+        self._device, self._cache, self._borrower, self._events = device, cache, borrower, events
         self._wasted_recordings = self._new_shapes = 0
         self._last_missed_key: Hashable = None
         self._last_missed_parameters: tuple[int, ...] = ()
         self._last_hazard: Reason | None = None
-        self._unpromising: Reason | None = None
-        """Why the first call of a shape is not worth a trial at present."""
+        self._why_skip_warmups: Reason | None = None
+        """Set while the first call of a new shape is not worth a warm-up run."""
         self._last_state: GuardSet | None = None
-        self._said: set[Reason] = set()
-        self._keepers: set[Any] = set()
+        self._retaining_lines: set[str | None] = set()
+        """The lines whose split points have been seen to keep a tensor argument."""
 
-    def __call__(
-        self, function: Recordable, inputs: Sequence[Any], instead: Instead, size: int | None
-    ) -> Sequence[Any]:
-        """`instead` makes the same call some other way. `size` is its capture size, if any."""
-        if (used := in_use.get()) is not None:
-            used.add(self._recordings)
-        variants = self._recordings.variants_for(function.key(inputs))
-        shape = variants.find(function.known)
-        if shape is None:
-            shape = variants.add(_new_shape(function, inputs), last=True)
-            self._note_new_shape(shape)
-            if self._unpromising is not None and not progress.warming_up:
-                return self.fall_back(self._unpromising, instead)
-        key = shape, shape.addresses(inputs)
-        recording = self._recordings.find(key)
+    def run(self, spec: CallSpec) -> Outcome:
+        entries = self._cache.entries_for(spec.key)
+        entry = entries.find(spec.padding.checked_state if spec.padding else None)
+        if entry is None:
+            entry = entries.add(spec.new_entry(), last=True)
+            self._note_new_shape(entry)
+            if self._why_skip_warmups is not None and warm_up_memo() is None:
+                return self._why_skip_warmups
+        recording = self._cache.find(entry, spec.inputs)
         if recording is None:
-            shape.size = size
-            return self._miss(function, shape, inputs, instead)
-        return self._with_graphs(function, recording, inputs, instead)
+            return self._miss(spec, entry)
+        return self._use_graphs(spec, recording)
 
-    def fall_back(
-        self, reason: Reason | None, instead: Instead, *, quietly: bool = False
-    ) -> Sequence[Any]:
-        if reason is not None:
-            progress.obstacle = reason
-            self._journal.fell_back(reason, NOT_CAPTURING, 1)
-        self.say_once(None if quietly else reason)
-        before = totals.fallbacks
+    def skip_warmup(self, spec: CallSpec, like: CacheEntry) -> None:
+        """Let the next call of `spec` be recorded, because one `like` it has had a warm-up run."""
+        entry = self._cache.entries_for(spec.key).add(spec.new_entry(), like.state)
+        entry.mutated_outside = like.mutated_outside
+        entry.warm_threads.add(threading.get_ident())
+        self._cache.count_miss(entry, spec.inputs)
+
+    def _use_graphs(self, spec: CallSpec, recording: Recording) -> Outcome:
+        """Replay the recording's tape, or record it if there is none yet."""
+        entry, inputs, device = recording.entry, spec.inputs, self._device
+        if (entry.mutated or entry.mutated_outside) and recording.would_miss_a_write(inputs):
+            return _SHARED_MEMORY
+        was_recorded = recording.tape is not None
         try:
-            return instead()
-        finally:  # A full graph falls back to piecewise ones, which may fall back in turn.
-            totals.fallbacks += totals.fallbacks == before
+            if was_recorded:
+                outcome = device.with_device_lock(recording.replay, inputs)
+            else:
+                outcome = device.with_device_lock(
+                    self._interruptible, self._record, spec, recording
+                )
+        except Exception as error:
+            if isinstance(error, CaptureError):
+                self._cache.remove(recording)
+            self._note_failure(entry, error)
+            raise
+        finally:
+            if entry.mutated:
+                # Autograd must learn of writes that went past the dispatcher.
+                torch.autograd.graph.increment_version([inputs[i] for i in entry.mutated])
+        if not isinstance(outcome, list):
+            return outcome or _BUSY
+        self._new_shapes, self._why_skip_warmups, self._last_state = 0, None, None
+        if was_recorded:
+            self._wasted_recordings -= recording.is_speculative
+            recording.is_speculative = False
+            self._events.emit(_REPLAYED)
+        return outcome
 
-    def say_once(self, reason: Reason | None, headline: str = NOT_CAPTURING) -> None:
-        if reason is not None and reason not in self._said:
-            self._said.add(reason)
-            self._journal.fell_back(reason, headline, 0)
-            warn(reason.message(headline))
+    def _miss(self, spec: CallSpec, entry: CacheEntry) -> Outcome:
+        """Handle a call that has no tape for the addresses of its static inputs."""
+        if entry.has_given_up:
+            return entry.reason
+        entry.bucket = spec.bucket
+        recording = self._cache.count_miss(entry, spec.inputs)
+        is_another_layer = self._is_another_layer(recording.key, spec.parameter_addresses())
 
-    @property
-    def drops(self) -> int:
-        """How often its recordings were dropped. What a caller has learnt is then stale too."""
-        return self._recordings.drops
+        if threading.get_ident() not in entry.warm_threads:
+            result = self._device.with_device_lock(self._interruptible, self._warm_up, spec, entry)
+            return result or _BUSY
+        if not self._cache.has_room_for(recording):
+            return _CACHE_IS_FULL
+        recording.is_speculative = recording.calls == 1
+        if recording.is_speculative and self._wasted_recordings >= _MAX_WASTED_RECORDINGS:
+            return None if is_another_layer else _CHANGING_ADDRESSES
+        return self._use_graphs(spec, recording)
 
-    def skip_trial(self, function: Recordable, inputs: Sequence[Any], like: Shape) -> None:
-        """Count the call as made, since one `like` it was."""
-        variants = self._recordings.variants_for(function.key(inputs))
-        shape = variants.add(_new_shape(function, inputs), like.state)
-        shape.written_outside = like.written_outside
-        shape.warm_threads.add(threading.get_ident())
-        self._note_call(shape, inputs)
-
-    def _note_new_shape(self, shape: Shape) -> None:
+    def _note_new_shape(self, entry: CacheEntry) -> None:
+        """Stop warming up new shapes once many have come in a row, and none has been recorded."""
         self._new_shapes += 1
         before, self._last_state = self._last_state, None
         if self._new_shapes == _MAX_NEW_SHAPES_IN_A_ROW:
-            self._last_state = shape.state.snapshot()
-        elif self._new_shapes > _MAX_NEW_SHAPES_IN_A_ROW and not progress.warming_up:
-            row = before and before.first_change()
+            self._last_state = entry.state.snapshot()
+        elif self._new_shapes > _MAX_NEW_SHAPES_IN_A_ROW and warm_up_memo() is None:
+            guard = before and before.first_change()
             cause = (
-                row and f"`{row.path}` has a new value call after call, which a graph would freeze."
+                guard
+                and f"`{guard.path}` has a new value call after call, which a graph would freeze."
             )
             reason = Reason(cause, _PASS_AS_A_TENSOR) if cause else _NO_REPEATS
-            self._unpromising = self._unpromising or reason
+            self._why_skip_warmups = self._why_skip_warmups or reason
 
-    def _note_call(self, shape: Shape, inputs: Sequence[Any]) -> Recording:
-        key = shape, shape.addresses(inputs)
-        bound = [inputs[index] for index in shape.bound] + shape.state.tensors()
-        return self._recordings.note_call(key, (tensor.untyped_storage() for tensor in bound))
-
-    def _miss(
-        self, function: Recordable, shape: Shape, inputs: Sequence[Any], instead: Instead
-    ) -> Sequence[Any]:
-        if shape.failures >= _MAX_FAILURES:
-            return self.fall_back(shape.reason, instead)
-        recording = self._note_call(shape, inputs)
-        is_another_layer = self._follows_another_layer(recording.key, _addresses(function, inputs))
-
-        if threading.get_ident() not in shape.warm_threads:
-            results = self._device.in_turn(self._carefully, self._try_out, function, shape, inputs)
-            return self.fall_back(_BUSY, instead) if results is None else results
-        if not self._recordings.has_room_for(recording):
-            return self.fall_back(_FULL, instead)
-        recording.speculative = recording.calls == 1
-        if recording.speculative and self._wasted_recordings >= _MAX_WASTED_RECORDINGS:
-            return instead() if is_another_layer else self.fall_back(_CHANGING_ADDRESSES, instead)
-        return self._with_graphs(function, recording, inputs, instead)
-
-    def _follows_another_layer(self, key: Hashable, parameters: tuple[int, ...]) -> bool:
-        """Layers that share one graph each come with their own parameters, and come again."""
+    def _is_another_layer(self, key: Hashable, parameters: tuple[int, ...]) -> bool:
+        """Whether this miss is another layer reusing the same code, not a reallocated weight."""
         last_key, last_parameters = self._last_missed_key, self._last_missed_parameters
         self._last_missed_key, self._last_missed_parameters = key, parameters
-        return parameters != last_parameters and self._recordings.knows(last_key)
+        return parameters != last_parameters and self._cache.knows(last_key)
 
-    def _carefully(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Trials and recordings change much of the process's state on their way."""
+    def _interruptible(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Run `work`, and after Ctrl-C restore the process-wide state that it has changed."""
         return restoring_after_interrupts(work, *args, also=self._device.saved_state())
 
-    def _try_out(self, function: Recordable, shape: Shape, inputs: Sequence[Any]) -> Sequence[Any]:
-        try:
-            progress.trials += 1
-            announce("made the first call of a new shape")
-            # The first trial lets a library set itself up, and the second lets it skip its syncs.
-            is_retry = shape.is_retry or shape.failures > 0 or self._last_hazard is not None
-            variants = self._recordings.variants_for(function.key(inputs))
-            with Trial(self._device, self._journal.new_log(), claims_capturing=is_retry) as trial:
-                results = function.execute(trial, trial.inputs(inputs))
-        except Exception as error:
-            self._note_failure(shape, error)
-            raise
-        self._journal.tried(trial.log)
-
-        assert trial.stores is not None
-        found, growth = trial.scope.found, trial.stores.growth
-        if growth and variants.has_grown:
-            found.append(growth)
-        variants.has_grown = growth is not None
-        shape = self._file(variants, shape, trial, function, inputs)
-        last_hazard, self._last_hazard = self._last_hazard, next(iter(found), None)
-        if self._last_hazard is None:
-            # A cached tensor may be a result that a hook collects, which the next trial will show.
-            if not trial.stores.has_cached_tensors:
-                shape.warm_threads.add(threading.get_ident())
-                trial.warmed = shape
-            return results
-        shape.note_failure(self._last_hazard)
-        if shape.failures >= _MAX_FAILURES:
-            self.say_once(shape.reason)
-        elif last_hazard == self._last_hazard:  # So the calls of other shapes will meet it too.
-            self._unpromising = self._last_hazard
-            self.say_once(self._last_hazard)
-        return results
-
-    def _file(
-        self,
-        variants: Variants,
-        shape: Shape,
-        trial: Trial,
-        function: Recordable,
-        inputs: Sequence[Any],
-    ) -> Shape:
-        """Returns the shape for the state that the trial has read, as the trial has left it."""
-        assert trial.state is not None
-        if shape.warm_threads:  # Another thread's recordings hold for the state that it has read.
-            shape = _new_shape(function, inputs)
-            self._note_call(shape, inputs)
-        state = self._recordings.intern(trial.state)
-        shape = variants.add(shape, state, last=bool(trial.scope.found))
-        self._learn(shape, inputs, trial.seen)
-        return shape
-
-    def _note_failure(self, shape: Shape, error: Exception) -> None:
-        self._journal.failed(error)
+    def _note_failure(self, entry: CacheEntry, error: Exception) -> None:
+        self._events.emit(Failed(error))
         if isinstance(error, CaptureError):  # Any other is the model's own, as in eager.
-            shape.note_failure(error.reason)
+            entry.note_failure(error.reason)
 
-    def _learn(self, shape: Shape, inputs: Sequence[Any], seen: Sightings) -> None:
-        """Uncompiled code declares no writes, so its trial is the first to show them."""
-        writes, copied = set(seen.writes), set(shape.copied)
-        shape.written_outside = writes & seen.outside.keys()
+    def _warm_up(self, spec: CallSpec, entry: CacheEntry) -> WarmupResult:
+        try:
+            self._events.emit(WarmupStarted())
+            # The first run lets a library set itself up, and the second lets it skip its syncs.
+            is_retry = entry.is_retry or entry.failures > 0 or self._last_hazard is not None
+            entries = self._cache.entries_for(spec.key)
+            with WarmupRun(self._device, self._events, claims_capturing=is_retry) as run:
+                results = spec.run(run, spec.inputs)
+        except Exception as error:
+            self._note_failure(entry, error)
+            raise
 
-        def counts_as_written(index: int) -> bool:
+        assert run.stores is not None
+        found, growth = run.scope.found, run.stores.growth
+        if growth and entries.has_grown:
+            found.append(growth)
+        entries.has_grown = growth is not None
+        entry = self._entry_after(run, spec, entries, entry)
+        last_hazard, self._last_hazard = self._last_hazard, next(iter(found), None)
+        if (hazard := self._last_hazard) is None:
+            # A cached tensor may be a result that a hook collects, which the next run will show.
+            if run.stores.has_cached_tensors:
+                return WarmupResult(results, run)
+            entry.warm_threads.add(threading.get_ident())
+            return WarmupResult(results, run, entry)
+        entry.note_failure(hazard)
+        if not entry.has_given_up:
+            if hazard != last_hazard:
+                return WarmupResult(results, run)
+            self._why_skip_warmups = hazard  # Two shapes have met it, so the others will too.
+        return WarmupResult(results, run, hazard=hazard)
+
+    def _entry_after(
+        self, run: WarmupRun, spec: CallSpec, entries: EntriesByState, entry: CacheEntry
+    ) -> CacheEntry:
+        """Return the entry for the outside state that `run` has read, as `run` has left it."""
+        assert run.state is not None
+        if entry.warm_threads:  # Another thread's recordings hold for the state that it has read.
+            entry = spec.new_entry()
+            self._cache.count_miss(entry, spec.inputs)
+        entry = entries.add(entry, self._cache.intern(run.state), last=bool(run.scope.found))
+        self._note_writes(entry, spec.inputs, run.accesses)
+        return entry
+
+    def _note_writes(
+        self, entry: CacheEntry, inputs: Sequence[Any], accesses: StorageAccesses
+    ) -> None:
+        """Make static the inputs that a warm-up run wrote to. Uncompiled code declares none."""
+        writes, copied = set(accesses.writes), set(entry.copied)
+        entry.mutated_outside = writes & accesses.outside.keys()
+
+        def counts_as_mutated(index: int) -> bool:
             tensor, address = inputs[index], storage_address(inputs[index])
-            if address in writes or address not in seen.exposed:
+            if address in writes or address not in accesses.escaped:
                 return address in writes
             if index not in copied:
                 return not isinstance(tensor, nn.Parameter)
             # A small one is copied in, and out again.
             return tensor.nbytes >= _LARGE_BYTES or tensor.device != self._device.device
 
-        written = filter(counts_as_written, (*shape.bound, *shape.copied))
-        bound = shape.bound
-        shape.bind(inputs, (), written)
-        if shape.bound != bound:  # So that the next call does not count as the first.
-            self._note_call(shape, inputs)
+        static = entry.static
+        entry.add_static_inputs(inputs, (), filter(counts_as_mutated, (*static, *entry.copied)))
+        if entry.static != static:  # The next call must not count as the first at its addresses.
+            self._cache.count_miss(entry, inputs)
 
-    def _with_graphs(
-        self, function: Recordable, recording: Recording, inputs: Sequence[Any], instead: Instead
-    ) -> Sequence[Any]:
-        shape = recording.key[0]
-        if (shape.written or shape.written_outside) and _shares_memory(recording, inputs):
-            return self.fall_back(_SHARED_MEMORY, instead)
-        outcome = self._device.in_turn(self._use_pool, function, recording, inputs)
-        if outcome is None or isinstance(outcome, Reason):
-            return self.fall_back(outcome or _BUSY, instead)
-        return outcome
+    def _record(self, spec: CallSpec, recording: Recording) -> list[Any] | Reason:
+        if recording.tape is not None:  # Another thread recorded it while this one waited.
+            self._events.emit(_REPLAYED)
+            return recording.replay(spec.inputs)
+        entry, inputs, borrows = recording.entry, spec.inputs, self._borrower is not None
+        # Two instances of a class share their compiled code, but must not share outputs.
+        pool = self._device.pool((self._borrower, spec.parameter_addresses()) if borrows else None)
+        if borrows:
+            if any(pool.holds(inputs[index]) for index in entry.static):
+                return _SHARED_MEMORY
+            inputs = entry.without_borrowed(inputs, pool)
 
-    def _use_pool(
-        self, function: Recordable, recording: Recording, inputs: Sequence[Any]
-    ) -> Sequence[Any] | Reason:
-        shape = recording.key[0]
-        try:
-            pool = recording.pool or self._carefully(self._pool_for, function, inputs)
-            if self._borrower is None or not (
-                recording.tape is None and any(pool.holds(inputs[i]) for i in shape.bound)
-            ):
-                return self._record_or_replay(function, recording, pool, inputs)
-        except Exception as error:
-            if isinstance(error, CaptureError):
-                self._recordings.remove(recording)
-            self._note_failure(shape, error)
-            raise
-        finally:
-            if shape.written:
-                # Autograd must learn of writes that went past the dispatcher.
-                torch.autograd.graph.increment_version([inputs[i] for i in shape.written])
-        return _SHARED_MEMORY
-
-    def _record_or_replay(
-        self, function: Recordable, recording: Recording, pool: Pool, inputs: Sequence[Any]
-    ) -> Sequence[Any]:
-        self._new_shapes, self._unpromising, self._last_state = 0, None, None
-        progress.graph_calls += 1
-        if self._borrower is not None:
-            # An output of the last call is about to be overwritten.
-            inputs = list(inputs)
-            for index in recording.key[0].copied:
-                if pool.holds(inputs[index]):
-                    inputs[index] = clone_strided(inputs[index])
-        if recording.tape is None:
-            return self._carefully(self._record, function, recording, pool, inputs)
-        if recording.speculative:
-            recording.speculative = False
-            self._wasted_recordings -= 1
-        totals.replays += 1
-        results, shape = recording.tape.replay(inputs), recording.key[0]
-        if (reason := shape.state.if_changed) and shape.state.key() != shape.state_key:
-            shape.failures = _MAX_FAILURES
-            raise CaptureError(reason)
-        return results
-
-    def _record(
-        self, function: Recordable, recording: Recording, pool: Pool, inputs: Sequence[Any]
-    ) -> Sequence[Any]:
-        shape, start = recording.key[0], time.perf_counter()
-        recorder = Recorder(
-            self._device, self._journal.new_log(), pool, shape, function.sizes, self._keepers
-        )
-        variants = self._recordings.variants_for(function.key(inputs))
+        start, entries = time.perf_counter(), self._cache.entries_for(spec.key)
+        recorder = Recorder(self._device, self._events, pool, entry, self._retaining_lines)
         try:
             with recorder:
-                results = function.execute(recorder, recorder.inputs(inputs))
+                results = spec.run(recorder, inputs)
         except Exception as error:
-            # It may be one that only a capture causes, and must not come on every call.
+            # The error may be one that only a capture causes, and must not come on every call.
             if recorder.was_aborted and not isinstance(error, CaptureError):
-                shape.note_failure(recorder.reason_for(error))
+                entry.note_failure(recorder.reason_for(error))
             raise
-        tape, outputs = recorder.finish(results, self._borrower is not None)
-        if recorder.change is not None:
-            shape.note_failure(recorder.change)
+        tape, outputs = recorder.finish(results, borrows)
+        if recorder.state_change is not None:
+            entry.note_failure(recorder.state_change)
             if recorder.has_stored_tensors:  # They are in the pool, where earlier tapes write.
-                Recordings.drop_all()
+                RecordingCache.drop_all()
             return outputs
-        variants.has_grown = False
-        is_full, copied = recorder.scope.metadata is not None, [inputs[i] for i in shape.copied]
-        call = Recorded(is_full, shape.size, copied, pool, time.perf_counter() - start)
-        recording.tape, recording.pool = self._journal.recorded(recorder.log, tape, call), pool
-        outside = [reference() for reference in recorder.seen.outside.values()]
-        self._recordings.add(recording, [storage for storage in outside if storage is not None])
-        self._wasted_recordings += recording.speculative
-        totals.recordings += 1
-        announce(f"recorded {call}")
+
+        entries.has_grown = False
+        recorded = Recorded(
+            tape=tape,
+            entries=recorder.labels.entries,
+            pool=pool,
+            is_full_graph=spec.metadata is not None,
+            bucket=entry.bucket,
+            inputs=_describe([inputs[index] for index in entry.copied]),
+            seconds=time.perf_counter() - start,
+            device=self._device.device,
+        )
+        recording.pool, recording.tape = pool, tape
+        outside = [reference() for reference in recorder.accesses.outside.values()]
+        self._cache.add(recording, [storage for storage in outside if storage is not None])
+        self._wasted_recordings += recording.is_speculative
+        self._events.emit(recorded)
         return outputs
 
-    def _pool_for(self, function: Recordable, inputs: Sequence[Any]) -> Pool:
-        if self._borrower is None:
-            return self._device.pool(None)
-        # Two instances of a class share their compiled code, but must not share outputs.
-        return self._device.pool((self._borrower, _addresses(function, inputs)))
 
-
-def _new_shape(function: Recordable, inputs: Sequence[Any]) -> Shape:
-    shape = Shape()
-    shape.bind(inputs, function.bound, function.written)
-    return shape
-
-
-def _addresses(function: Recordable, inputs: Sequence[Any]) -> tuple[int, ...]:
-    return tuple(inputs[index].data_ptr() for index in function.parameters)
-
-
-def _shares_memory(recording: Recording, inputs: Sequence[Any]) -> bool:
-    """A copy of such an input would miss the write."""
-    shape = recording.key[0]
-    if recording.written_storages is None:
-        recording.written_storages = {storage_address(inputs[index]) for index in shape.written}
-    return any(
-        (address := storage_address(inputs[index])) in shape.written_outside
-        or (
-            address in recording.written_storages
-            and any(may_overlap(inputs[index], inputs[other]) for other in shape.written)
-        )
-        for index in shape.copied
-    )
+def _describe(tensors: Sequence[Tensor]) -> str:
+    shown = [f"{str(x.dtype).removeprefix('torch.')}{[*x.shape]}" for x in tensors[:6]]
+    return ", ".join(shown + ["..."] * (len(tensors) > 6))

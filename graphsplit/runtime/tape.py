@@ -1,7 +1,7 @@
 """A recorded call: a flat list of entries, replayed by one loop.
 
 Values that differ from call to call (the caller's inputs, and what op bodies return) live in a
-list of slots. Everything else was frozen into the entries.
+list of slots. Everything else is static, and is held by the entries themselves.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,32 +12,32 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.arguments import Slot
+from graphsplit.base.nesting import Slot
 from graphsplit.base.tensors import clone_strided, copy_into, copy_padded
 from graphsplit.runtime.executor import Body
-from graphsplit.runtime.loans import Loan
+from graphsplit.runtime.kept_memory import RetentionGuard
 
-Entry = Callable[[list[Any]], Any]
+TapeEntry = Callable[[list[Any]], Any]
 
 
-def graph_entry(replay: Callable[[], Any]) -> Entry:
+def graph_entry(replay: Callable[[], Any]) -> TapeEntry:
     return lambda slots: replay()
 
 
-def copy_entry(buffer: Tensor, slot: int) -> Entry:
-    """Bring a value to the address that the next graph reads."""
+def copy_entry(buffer: Tensor, slot: int) -> TapeEntry:
+    """Return an entry that copies a value to the address that the next graph reads."""
     if 0 in buffer.stride():
         return lambda slots: copy_into(buffer, slots[slot])
     copy = buffer.copy_
     return lambda slots: copy(slots[slot])
 
 
-def padding_entry(buffer: Tensor, slot: int) -> Entry:
+def padding_entry(buffer: Tensor, slot: int) -> TapeEntry:
     return lambda slots: copy_padded(buffer, slots[slot])
 
 
-def write_back_entry(buffers: dict[int, Tensor]) -> Entry:
-    """For inputs, by slot, whose copies are in the hands of code that declares no writes."""
+def write_back_entry(buffers: dict[int, Tensor]) -> TapeEntry:
+    """Return an entry that copies `buffers` back to the inputs in their slots."""
 
     def entry(slots: list[Any]) -> None:
         originals, copies = [], []
@@ -57,9 +57,9 @@ def write_back_entry(buffers: dict[int, Tensor]) -> Entry:
 
 
 class InputCopy:
-    """A copy entry for one of the caller's tensors, which a body might reach by other ways."""
+    """Copies one of the caller's tensors, and does so again if an op body has written to it."""
 
-    def __init__(self, copy: Entry, slot: int) -> None:
+    def __init__(self, copy: TapeEntry, slot: int) -> None:
         self._copy, self._slot = copy, slot
         self._writes: int | None = None
 
@@ -74,31 +74,33 @@ class InputCopy:
             self(slots)
 
 
-def call_entry(body: Body, loan: Loan, outputs: Sequence[int], frozen: set[int]) -> Entry:
-    """A result at one of the `frozen` storage addresses is copied: that memory is not its own."""
+def call_entry(
+    body: Body, guard: RetentionGuard, outputs: Sequence[int], static: set[int]
+) -> TapeEntry:
+    """Return an entry that calls `body`. It clones a result in a `static` storage, which is reused."""
 
     def own(result: Any) -> Any:
         if isinstance(result, Tensor) and result.layout is torch.strided:
             # The same as `storage_address`, without making a storage object.
             address = result.data_ptr() - result.storage_offset() * result.itemsize
-            if address in frozen:
+            if address in static:
                 return clone_strided(result)
         return result
 
     def call(slots: list[Any]) -> None:
-        args, kwargs = loan.arguments.filled(slots)
+        args, kwargs = guard.arguments.filled(slots)
         for index, result in zip(outputs, body(*args, **kwargs), strict=True):
             slots[index] = own(result)
 
     return call
 
 
-def placing_entry(body: Body, loan: Loan, buffer: Tensor) -> Entry:
-    """A `call_entry` and the `copy_entry` of its one result. Most tapes are mostly these."""
+def placing_entry(body: Body, guard: RetentionGuard, buffer: Tensor) -> TapeEntry:
+    """Return a `call_entry` fused with the `copy_entry` of its one result, the commonest pair."""
     copy = buffer.copy_
 
     def entry(slots: list[Any]) -> None:
-        args, kwargs = loan.arguments.filled(slots)
+        args, kwargs = guard.arguments.filled(slots)
         copy(*body(*args, **kwargs))
 
     return entry
@@ -106,7 +108,7 @@ def placing_entry(body: Body, loan: Loan, buffer: Tensor) -> Entry:
 
 @dataclass(eq=False)
 class Tape:
-    entries: list[Entry]
+    entries: list[TapeEntry]
     spare_slots: list[None]
     outputs: list[Any]
     borrow_outputs: bool
@@ -119,7 +121,7 @@ class Tape:
             slots[out.index] if type(out) is Slot else self.hand_over(out) for out in self.outputs
         ]
 
-    def hand_over(self, frozen: Any) -> Any:
-        if not isinstance(frozen, Tensor):
-            return frozen
-        return frozen.detach() if self.borrow_outputs else clone_strided(frozen)
+    def hand_over(self, static: Any) -> Any:
+        if not isinstance(static, Tensor):
+            return static
+        return static.detach() if self.borrow_outputs else clone_strided(static)

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 
 from graphsplit import _torch
-from graphsplit.base.bodies import between_graphs
+from graphsplit.analysis.patching import Patches, can_patch
 from graphsplit.base.nesting import tensors_in
+from graphsplit.base.op_bodies import unchecked_bodies
 from graphsplit.base.targets import custom_op
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError
-from graphsplit.watching.diverting import Diversions, can_divert
 
 
 class BodyCounts:
     """A fused op counts as the op that it replaces, and what a body calls does not count."""
 
-    def __init__(self, diversions: Diversions, options: Options, device: torch.device) -> None:
+    def __init__(self, patches: Patches, options: Options, device: torch.device) -> None:
         self._counts: Counter[str] = Counter()
         self._is_in_body = False
         self._uncapturable: set[str] = set()
@@ -29,14 +29,14 @@ class BodyCounts:
         for target in registry.split_points(options).values():
             with suppress(GraphsplitError):  # It is no custom op.
                 body = _torch.python_kernel(custom_op(target.name), device)
-                if can_divert(body) and can_divert(body := between_graphs.get(body, body)):
+                if can_patch(body) and can_patch(body := unchecked_bodies.get(body, body)):
                     bodies[target.name] = body
                     if not registry.is_capturable(target):
                         self._uncapturable.add(target.name)
         for name, body in bodies.items():
             unfused = min(registry.included_in(name), key=registry.epilogues.__contains__)
             if unfused in bodies:
-                diversions.add(body, functools.partial(self._count, unfused))
+                patches.add(body, functools.partial(self._count, unfused))
 
     def take(self, graphs: str) -> Counter[str]:
         """The runs since the last time, of the bodies that such graphs run on every call."""

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.counters import progress
+from graphsplit.analysis.patching import Patches
 from graphsplit.base.source import calling_line
-from graphsplit.compiled import opaque
+from graphsplit.compiled import leaf_calls
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, GraphsplitWarning, counted, summary_of
-from graphsplit.frontend.wrapping import engine_of, wrap
+from graphsplit.frontend.wrap import wrap, wrapped_model_of
 from graphsplit.guards.flatten import accelerator_of
 from graphsplit.guards.guard_set import state_of
 from graphsplit.padding.arguments import TokenArguments
@@ -32,7 +32,6 @@ from graphsplit.testing.comparison import (
 )
 from graphsplit.testing.snapshot import StateSnapshot, named_metadata
 from graphsplit.testing.steadiness import Activity, watching_activity
-from graphsplit.watching.diverting import Diversions
 
 __tracebackhide__ = True
 
@@ -94,12 +93,12 @@ class Lockstep:
         options: Mapping[str, Any],
         state: Any,
         tolerance: Tolerance,
-        diversions: Diversions,
+        patches: Patches,
     ) -> None:
         self._model, self._given, self._state = model, options, state
         # A second eager run tells a fault of the model or the test from the fault of a mode.
         self._modes = dict.fromkeys(["eager", *modes])
-        self._tolerance, self._diversions = tolerance, diversions
+        self._tolerance, self._patches = tolerance, patches
         self._options = Options.parse(options)
         self._arguments = TokenArguments(model, self._options)
         self._wrappers: dict[str, Callable[..., Any]] = {}
@@ -163,7 +162,7 @@ class Lockstep:
     def _set_up(self, device: torch.device) -> None:
         options = {"simulate": device.type != "cuda", **self._given}
         self._wrappers = {mode: wrap(self._model, mode, **options) for mode in self._modes}
-        self._bodies = BodyCounts(self._diversions, self._options, device)
+        self._bodies = BodyCounts(self._patches, self._options, device)
 
     def _keep_outputs(self, run: ModeCall, got: StateSnapshot, before: StateSnapshot) -> None:
         if self._options.borrow_outputs or run.mode == "eager":
@@ -176,13 +175,12 @@ class Lockstep:
 
 
 def _run_monitored(run: ModeCall, wrapper: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    progress.token_count = None
     try:
         with watching_activity() as activity:
             output = wrapper(*args, **kwargs)
     except Exception as error:
         raise MismatchError(_disagreement(run, f"it raises {summary_of(error)}")) from error
-    run.activity, run.token_count = activity, progress.token_count
+    run.activity, run.token_count = activity, activity.token_count
     return output
 
 
@@ -230,8 +228,8 @@ def assert_modes_agree(
     parsed = Options.parse(options)
     counts = _default_sizes(parsed) if sizes is None else _checked_sizes(sizes, parsed)
     bound = Tolerance(tolerance, _ROUNDINGS)
-    with torch.no_grad(), Diversions() as diversions, _deferring_warnings() as caught:
-        lockstep = Lockstep(model, [*modes], options or {}, state, bound, diversions)
+    with torch.no_grad(), Patches() as patches, _lazy_warnings() as caught:
+        lockstep = Lockstep(model, [*modes], options or {}, state, bound, patches)
         try:
             have_varied = [_reach_replays(lockstep, step, n, parsed, caught) for n in counts]
             # Recordings share memory, so each must still be right after the others are made.
@@ -249,7 +247,7 @@ def assert_modes_agree(
 
 def _unwrapped(model: Any) -> tuple[Callable[..., Any], Any]:
     """Return the plain model, and the options that it was wrapped or compiled with."""
-    if engine := engine_of(model):
+    if engine := wrapped_model_of(model):
         return engine.model, engine.given
     plain, backend, options = _torch.uncompiled(model)
     if plain is model and backend is not None:
@@ -257,7 +255,7 @@ def _unwrapped(model: Any) -> tuple[Callable[..., Any], Any]:
             "this module was compiled in place, so there is no eager model to compare it with. "
             "Give the module as it was before, and its options."
         )
-    return plain, options if opaque.serves(backend) else None
+    return plain, options if leaf_calls.serves(backend) else None
 
 
 def _default_sizes(options: Options) -> list[int]:
@@ -285,7 +283,7 @@ def _checked_sizes(sizes: Any, options: Options) -> list[int]:
 
 
 def _is_too_large(tokens: int, options: Options) -> bool:
-    return bool(options.capture_sizes) and options.padded_size(tokens) is None
+    return bool(options.capture_sizes) and options.bucket_for(tokens) is None
 
 
 def _reach_replays(
@@ -338,7 +336,7 @@ def _take_step(lockstep: Lockstep, step: StepFunction, tokens: int) -> list[Mode
 
 
 @contextmanager
-def _deferring_warnings() -> Iterator[list[warnings.WarningMessage]]:
+def _lazy_warnings() -> Iterator[list[warnings.WarningMessage]]:
     """Hold warnings back, so that they can explain a failure. If none occurs, issue them after."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GraphsplitWarning)

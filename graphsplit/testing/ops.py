@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.bodies import direct_body
+from graphsplit.analysis.accesses import StorageAccesses, WriteTracker
 from graphsplit.base.nesting import leaves, map_leaves, tensors_in
+from graphsplit.base.op_bodies import direct_body
 from graphsplit.base.targets import custom_op, named_arguments, written_arguments, written_by
 from graphsplit.base.tensors import (
     SYMBOLIC,
@@ -26,7 +27,8 @@ from graphsplit.base.tensors import (
 from graphsplit.declarations import registry
 from graphsplit.declarations.context import metadata
 from graphsplit.declarations.options import METADATA_PREFIX, Options
-from graphsplit.errors import GraphsplitError, counted, suggest, summary_of, warn
+from graphsplit.errors import GraphsplitError, counted, suggest, summary_of
+from graphsplit.events import warn
 from graphsplit.testing.comparison import (
     MismatchError,
     Tolerance,
@@ -36,7 +38,6 @@ from graphsplit.testing.comparison import (
     is_unchanged,
 )
 from graphsplit.testing.snapshot import StateSnapshot, layout_of, named_metadata
-from graphsplit.watching.sightings import Sightings, WriteSpy
 
 __tracebackhide__ = True
 
@@ -79,14 +80,14 @@ def assert_op(
 
 def _check_call(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[str | None, list[str]]:
     """Return the first problem, and the declared arguments that were not seen to be written to."""
-    named, seen = named_arguments(op, args, kwargs), Sightings()
+    named, seen = named_arguments(op, args, kwargs), StorageAccesses()
     before = StateSnapshot(named | named_metadata())
     layouts = {path: layout_of(tensor) for path, tensor in before.tensors.items()}
     # Call the body as a replay does. The dispatcher would raise its own error for some faults.
     body = direct_body(op, args, kwargs)
     try:
         with torch.no_grad():
-            with WriteSpy(seen).seeing_ops():
+            with WriteTracker(seen).seeing_ops():
                 returned = body(*args, **kwargs)
             for path, tensor in before.tensors.items():
                 if layout_of(tensor) != layouts[path]:
@@ -140,7 +141,9 @@ def _starts_inside(tensor: Tensor, other: Tensor) -> bool:
     return tensor.device == other.device and 0 <= offset < other.untyped_storage().nbytes()
 
 
-def _undeclared_write(declared: list[Tensor], before: StateSnapshot, seen: Sightings) -> str | None:
+def _undeclared_write(
+    declared: list[Tensor], before: StateSnapshot, seen: StorageAccesses
+) -> str | None:
     """Describe a write outside `mutates_args`, if there is one.
 
     The declared writes are undone first, so any byte that still differs is a fault.

@@ -4,8 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from graphsplit.base.counters import listening, stats
 from graphsplit.errors import counted
+from graphsplit.events import (
+    CallStarted,
+    Compiled,
+    Event,
+    FellBack,
+    Recorded,
+    Replayed,
+    WarmupStarted,
+    listening,
+)
 from graphsplit.testing.comparison import MismatchError, tallied
 
 __tracebackhide__ = True
@@ -14,9 +23,29 @@ __tracebackhide__ = True
 @dataclass
 class Activity:
     work: list[str] = field(default_factory=list)
-    """A sentence for each compilation, trial and recording."""
+    """A sentence for each compilation, warm-up run and recording."""
     replays: int = 0
     fallbacks: int = 0
+    token_count: int | None = None
+    """The token count of the last call that had one."""
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case CallStarted(token_count=int(count)):
+                self.token_count = count
+            case Replayed():
+                self.replays += 1
+            case FellBack(is_first=True):
+                self.fallbacks += 1
+            case Compiled(name, reasons):
+                why = ", because " + reasons[0].partition("\n")[0] if reasons else ""
+                self.work.append(f"compiled {name}{why}")
+            case WarmupStarted():
+                self.work.append("made the first call of a new shape")
+            case Recorded(bucket=bucket, inputs=inputs):
+                kind = "a full graph" if event.is_full_graph else "piecewise graphs"
+                size = f"{bucket} tokens" if bucket else inputs or "new inputs"
+                self.work.append(f"recorded {kind} for {size}")
 
     @property
     def preparations(self) -> list[str]:
@@ -24,7 +53,7 @@ class Activity:
 
     @property
     def departures(self) -> list[str]:
-        """From a steady state, in which every call replays."""
+        """How the calls departed from a steady state, in which every call replays."""
         found = self.preparations
         if self.fallbacks:
             found.append(f"had {counted(self.fallbacks, 'fallback')} to uncaptured code")
@@ -33,13 +62,8 @@ class Activity:
 
 @contextmanager
 def watching_activity() -> Iterator[Activity]:
-    """What it yields is filled in when the block ends."""
-    before = stats()
-    with listening() as work:
-        yield (activity := Activity(work))
-    after = stats()
-    activity.replays = after.replays - before.replays
-    activity.fallbacks = after.fallbacks - before.fallbacks
+    with listening(activity := Activity()):
+        yield activity
 
 
 @contextmanager

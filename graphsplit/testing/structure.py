@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphsplit.base.targets import resolve
+from graphsplit.debug.report import Report
 from graphsplit.errors import GraphsplitError, counted
-from graphsplit.frontend.explaining import explain
-from graphsplit.reporting.report import Report
+from graphsplit.frontend.explain import explain
 from graphsplit.testing.comparison import MismatchError, as_arguments, tallied
 
 __tracebackhide__ = True

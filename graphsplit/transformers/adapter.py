@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import graphsplit
-from graphsplit.adapters import Adapter, Host, Report, Uncaptured
+from graphsplit.adapters import Adapter, AdapterHost, Report, Uncaptured
 from graphsplit.transformers import internals
 from graphsplit.transformers.calls import CACHE_NAMES
 from graphsplit.transformers.dispatch import CAPTURE_SIZES, DecoderDispatcher, reports
@@ -23,7 +23,7 @@ _REPLACED_CALL = UnsupportedError(
 )
 
 
-def adapt(model: nn.Module, pretrained: Any, host: Host) -> Adapter | None:
+def adapt(model: nn.Module, pretrained: Any, host: AdapterHost) -> Adapter | None:
     """Return an adapter for `model`, or None if it has no causal decoder.
 
     `pretrained` is `model` itself, or the transformers model inside it.
@@ -44,7 +44,9 @@ def adapt(model: nn.Module, pretrained: Any, host: Host) -> Adapter | None:
 
 
 class _DecoderAdapter:
-    def __init__(self, model: nn.Module, pretrained: Any, path: list[str], host: Host) -> None:
+    def __init__(
+        self, model: nn.Module, pretrained: Any, path: list[str], host: AdapterHost
+    ) -> None:
         self._model, self._pretrained, self._path, self._host = model, pretrained, path, host
         self._chain: list[nn.Module] = []
         self._refresh()

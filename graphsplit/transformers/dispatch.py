@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit.adapters import Host, Reason, Report, Uncaptured
+from graphsplit.adapters import AdapterHost, Reason, Report, Uncaptured
 from graphsplit.transformers import kernels, ops
 from graphsplit.transformers.calls import TOKEN_DIMS, DecoderCall, DecoderCallParser
 from graphsplit.transformers.errors import ExplainedError, UnsupportedError
@@ -45,7 +45,7 @@ _MAX_CHANGES_IN_A_ROW = 2
 class DecoderDispatcher:
     """Runs each call of a decoder as a full graph, as piecewise graphs or as the model's code."""
 
-    def __init__(self, decoder: Any, host: Host, *, has_head: bool) -> None:
+    def __init__(self, decoder: Any, host: AdapterHost, *, has_head: bool) -> None:
         self._decoder, self._host = decoder, host
         self._parser = DecoderCallParser(decoder, has_head=has_head)
         self._probes = ProbeCache(decoder, self._parser, host)
@@ -175,7 +175,7 @@ class ProbeCache:
     Its methods raise UnsupportedError.
     """
 
-    def __init__(self, decoder: Any, parser: DecoderCallParser, host: Host) -> None:
+    def __init__(self, decoder: Any, parser: DecoderCallParser, host: AdapterHost) -> None:
         self._decoder, self._parser, self._host = decoder, parser, host
         self._patched: PatchedDecoder | None = None
         self._found: dict[Hashable, ProbeResult | Reason] = {}

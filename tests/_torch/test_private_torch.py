@@ -45,7 +45,7 @@ from graphsplit._torch.traces import (
     portable_source,
     tensor_traits,
 )
-from graphsplit.watching.diverting import Diversions
+from graphsplit.analysis.patching import Patches
 from tests.support import line_of
 
 CPU = torch.device("cpu")
@@ -493,8 +493,8 @@ def test_frames_can_be_kept_from_the_compiler():
         return x + 1
 
     x = torch.ones(1)
-    with Diversions() as diversions:
-        diversions.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
+    with Patches() as patches:
+        patches.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
         assert traced(inner, x) == []
     assert len(traced(inner, x)) == 1
     skipped = lambda x: (lambda: x * 2)()  # noqa: E731
@@ -525,8 +525,8 @@ def test_inductors_entry():
         *torch.ones(2, 3).clone(),
     )
     compiled(x.clone(), state.clone())
-    with Diversions() as diversions:
-        diversions.add(inductor_entry(), spy)
+    with Patches() as patches:
+        patches.add(inductor_entry(), spy)
         compiled(x.clone(), state := state.clone())
     assert [tensor is state for tensor in writes] == [True]
 

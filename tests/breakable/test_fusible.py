@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit.breakable.deferring.traces import Traces
-from graphsplit.watching.diverting import Diversions
+from graphsplit.analysis.patching import Patches
+from graphsplit.breakable.lazy.traces import TraceTree
 from tests.passes.support import attend, bodies, check, program, project
 from tests.support import Machine, Unguarded, contiguous_like_input, line_of, scaled, warned
 
@@ -37,8 +37,8 @@ def test_layers_share_a_trace_and_their_python_still_runs(breakable, monkeypatch
             x = layer(x, cache)
         return x
 
-    examined, examine = [], Traces.examine
-    monkeypatch.setattr(Traces, "examine", lambda *args: examined.append(0) or examine(*args))
+    examined, examine = [], TraceTree.examine
+    monkeypatch.setattr(TraceTree, "examine", lambda *args: examined.append(0) or examine(*args))
     layers = torch.nn.ModuleList(Layer(6, 6, device=breakable.device) for _ in range(5))
     spy = Unguarded(factors=iter([1, 1, 2, 1, 2] * 8))
     bodies.clear()
@@ -197,11 +197,11 @@ def test_diversions_may_end_in_any_order():
     def function():
         return "own"
 
-    first = Diversions().__enter__()
-    with Diversions() as second:
+    first = Patches().__enter__()
+    with Patches() as second:
         second.add(function, lambda proceed: "second")
         first.__exit__()
-        third = Diversions().__enter__()
+        third = Patches().__enter__()
         assert function() == "second"
         third.add(function, lambda proceed: "third")
     assert function() == "third"

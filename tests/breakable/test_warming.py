@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 import graphsplit
-from graphsplit.breakable import faking
+from graphsplit.breakable import fake_ops
 from graphsplit.breakable import model as model_module
-from graphsplit.breakable.deferring import traces
+from graphsplit.breakable.lazy import traces
 from tests.support import Unguarded, counting, like_input, warned
 
 LAYERS, WIDTH, SIZES = 6, 4, [4, 8, 16, 32]
@@ -136,11 +136,11 @@ def test_outside_a_warm_up_every_call_is_watched(case):
     assert calls_at(4) == {("scale_tanh", True): 2 * LAYERS}
 
 
-def test_an_eased_trial_binds_what_a_whole_one_did(case):
+def test_a_fast_forwarded_run_binds_what_a_whole_one_did(case):
     case.warm_up()
-    (recordings,) = case.fast.graphsplit_engine._recordings
-    shapes = [shape for each in recordings.variants.values() for shape in each.shapes.values()]
-    written = {len(shape.written) for shape in shapes if shape.warm_threads}
+    (cache,) = case.fast.graphsplit_wrapped.monitor.caches
+    entries = [entry for each in cache.by_key.values() for entry in each.entries.values()]
+    written = {len(entry.mutated) for entry in entries if entry.warm_threads}
     assert written == {LAYERS}
 
 
@@ -208,7 +208,7 @@ def test_the_padding_check_works_out_equal_calls_once(case, monkeypatch):
                 x = scale(x, layer.bias)
             return x
 
-    made = counted(monkeypatch, faking, "_maker")
+    made = counted(monkeypatch, fake_ops, "_maker")
     other = Case(case.device, "piecewise", Unmarked())
     other.step(32)
     assert (hooks.fakes, len(made)) == (1, 1)

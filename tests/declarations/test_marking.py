@@ -191,13 +191,11 @@ def annotated(x: Tensor, cache: Tensor) -> Tensor:
         (lambda: graphsplit.split_at(torch.nn.Linear, "forward"), "or method"),
         (lambda: graphsplit.split_at(torch.nn.Linear.forward), "or method"),
         (lambda: graphsplit.split_at("torch.ops.marking.attn"), "Did you mean 'marking::attn'"),
-        (lambda: graphsplit.split_op("m::a", per_token={"x": "0"})(annotated), "integer dims"),
         (lambda: graphsplit.split_at(ops.attn, ops.attn_out), "once for each"),
         (lambda: graphsplit.split_at(ops.attn, fake=like_input), "takes no `fake`"),
         (lambda: graphsplit.split_op("no_namespace"), "namespace::op"),
         (lambda: graphsplit.split_op(annotated), "needs a name"),
         (lambda: graphsplit.split_op("m::a", mutates_args=["cach"])(annotated), "mean 'cache'"),
-        (lambda: graphsplit.split_op("m::a", per_token={"y": 0})(annotated), "no such argument"),
         (lambda: graphsplit.split_op("m::a")(lambda x: x), "type annotation"),
     ],
 )

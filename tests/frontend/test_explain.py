@@ -8,8 +8,8 @@ from rich.console import Console
 
 import graphsplit
 from benchmarks.decoder import Decoder, Layer, attention
+from graphsplit.debug.report import Report, SplitPoint
 from graphsplit.fusion.rewrite import FusionNotes, NearMiss
-from graphsplit.reporting.report import Report, SplitPoint
 from graphsplit.testing import assert_splits
 from tests.support import counting, line_of, pair, scaled, wave
 

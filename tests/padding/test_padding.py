@@ -25,7 +25,7 @@ from tests.support import (
 SIZES = [4, 8, 16]
 
 
-@graphsplit.split_op("padding::store", mutates_args=("cache",), per_token=("x", "slots"))
+@graphsplit.split_op("padding::store", mutates_args=("cache",))
 def store(x: Tensor, slots: Tensor, cache: Tensor) -> Tensor:
     cache.index_add_(0, slots, x)
     return x + cache[slots].mean(0)

@@ -14,9 +14,9 @@ import torch
 
 import graphsplit
 from graphsplit import _torch
+from graphsplit.analysis import patching
 from graphsplit.base.global_modes import settings_key
 from graphsplit.base.source import OUR_FOLDER
-from graphsplit.watching import diverting
 from tests.support import Unguarded, wave
 
 _POINTS = 12 * int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1"))
@@ -41,7 +41,7 @@ def process_state(device):
         gc.isenabled(),
         sys.getprofile(),
         warnings.showwarning,
-        [*diverting._stubs],
+        [*patching._stubs],
         halve.__code__,
         signal.getsignal(signal.SIGINT),
         {x: value for x, value in contextvars.copy_context().items() if value},

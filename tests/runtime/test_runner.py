@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 import graphsplit
+from graphsplit.runtime.cache import CALLS_BEFORE_EVICTING
 from graphsplit.runtime.devices import graph_device, interface
 from graphsplit.runtime.devices.simulated import SimulatedDevice
-from graphsplit.runtime.recordings import CALLS_BEFORE_EVICTING
 from tests.support import (
     Machine,
     Net,
@@ -352,14 +352,18 @@ def test_interrupt_at_any_point_leaves_the_device_free():
 
         sys.setprofile(interrupt)
         try:
-            device.in_turn(int)
+            device.with_device_lock(int)
             break
         except KeyboardInterrupt:
             pass
         finally:
             sys.setprofile(None)
         with ThreadPoolExecutor(1) as other:
-            assert device.in_turn(int) == other.submit(device.in_turn, int).result() == 0
+            assert (
+                device.with_device_lock(int)
+                == other.submit(device.with_device_lock, int).result()
+                == 0
+            )
     assert point >= 4
 
 

@@ -23,7 +23,7 @@ from graphsplit.compiled.hashing import (
     target_key,
 )
 from graphsplit.compiled.piece_cache import DiskStore
-from graphsplit.compiled.programs.program import Program
+from graphsplit.compiled.program import Program
 from graphsplit.compiled.trace_cache import pickling
 from graphsplit.compiled.trace_cache.portable_guards import (
     CustomOpCall,

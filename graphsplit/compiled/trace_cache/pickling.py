@@ -18,7 +18,7 @@ from graphsplit.base.nodes import method_caller
 from graphsplit.base.targets import Target, resolve
 from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.compiled.hashing import NotStorableError, is_library_code, refuse_triton_launch
-from graphsplit.compiled.programs.program import Program
+from graphsplit.compiled.program import Program
 from graphsplit.errors import summary_of
 
 # Symbolic sizes and this package's objects are unpickled by functions of these modules.
@@ -49,7 +49,7 @@ def without_code(program: Program) -> Program:
         )
         for piece in program.pieces
     }
-    return dataclasses.replace(program, steps=[stripped.get(s, s) for s in program.steps])  # type: ignore[call-overload]
+    return dataclasses.replace(program, steps=[stripped.get(s, s) for s in program.steps])  # type: ignore[arg-type]
 
 
 class _Pickler(pickle.Pickler):

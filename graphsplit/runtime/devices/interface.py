@@ -73,7 +73,7 @@ class Device(ABC):
         self._holder: int | None = None
         self._pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 
-    def in_turn(self, work: Callable[..., T], *args: Any) -> T | None:
+    def with_device_lock(self, work: Callable[..., T], *args: Any) -> T | None:
         """Runs `work` with the device to itself. None if the device is busy.
 
         Waits for another thread, but not for an op body further up this very call.
@@ -85,7 +85,7 @@ class Device(ABC):
             if not self._lock.acquire(timeout=PATIENCE_SECONDS):
                 return None
             self._holder = thread
-            return work(*args) if self._begin_turn() else None
+            return work(*args) if self._acquire_stream() else None
         finally:
             # An interrupt can land in any Python call, so none comes before the release.
             if self._holder == thread:
@@ -95,7 +95,7 @@ class Device(ABC):
             except RuntimeError:  # This thread never got it.
                 pass
 
-    def _begin_turn(self) -> bool:
+    def _acquire_stream(self) -> bool:
         """False if the device is taken by other code than ours."""
         return True
 

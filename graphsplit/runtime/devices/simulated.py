@@ -13,12 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphsplit.analysis.frozen_bodies import (
+    BodyFreezer,
+    forget_freezer,
+    frozen_runner,
+    running_bodies,
+)
+from graphsplit.analysis.tracker import custom_ops_as_bodies, tracking_custom_ops
 from graphsplit.base.global_modes import Modes
 from graphsplit.base.nesting import leaves, map_leaves, tensors_in
 from graphsplit.base.tensors import copy_into, storage_address
 from graphsplit.runtime.devices.interface import Capture, Device, Pool, Replay
-from graphsplit.watching.freezing import Freezer, forget_freezer, running_bodies, thawing
-from graphsplit.watching.watcher import custom_ops_as_bodies, watching_custom_ops
 
 
 class SimulatedCapture(Capture):
@@ -28,7 +33,7 @@ class SimulatedCapture(Capture):
 
     def begin(self) -> None:
         self._calls: list[Replay] = []
-        self._freezer, self._blocks = Freezer(self._keep), ExitStack()
+        self._freezer, self._blocks = BodyFreezer(self._keep), ExitStack()
         self._blocks.enter_context(running_bodies(self._freezer))
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
@@ -47,7 +52,7 @@ class SimulatedCapture(Capture):
         def frozen() -> Any:
             if not any(scripts):
                 return function(*args, **kwargs)
-            with running_bodies(thawing(scripts)), custom_ops_as_bodies():
+            with running_bodies(frozen_runner(scripts)), custom_ops_as_bodies():
                 return function(*args, **kwargs)
 
         def repeat() -> None:
@@ -99,4 +104,4 @@ class SimulatedDevice(Device):
         return SimulatedPool()
 
     def reporting_syncs(self) -> AbstractContextManager[Any]:
-        return watching_custom_ops(self.device)
+        return tracking_custom_ops(self.device)

@@ -53,12 +53,12 @@ def test_every_answer_is_right_and_the_pool_ends_empty(server, llm):
     async def everyone():
         numbers = iter(range(REQUESTS))
 
-        async def in_turn(client):
+        async def with_device_lock(client):
             for number in numbers:
                 await one(client, number)
 
         async with openai.AsyncOpenAI(**server.options) as client:
-            await asyncio.gather(*(in_turn(client) for _ in range(CLIENTS)))
+            await asyncio.gather(*(with_device_lock(client) for _ in range(CLIENTS)))
 
     asyncio.run(everyone())
     eventually(server.is_empty, seconds=10)

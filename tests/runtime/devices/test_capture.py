@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit.watching import hazards
+from graphsplit.analysis import hazards
 from tests.support import Unguarded, counting, like_input, line_of, warned, wave
 
 behaviour = Unguarded()

@@ -1,0 +1,141 @@
+"""Find out what each node does, by watching the ops that it runs on fake tensors."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from graphsplit import _torch
+from graphsplit.analysis.capturability import DispatchedOp, waits_for_the_device
+from graphsplit.analysis.intercept import Interceptor
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.nodes import (
+    argument_values,
+    calls,
+    copy_graph,
+    input_values,
+    name_of,
+    run_on_fakes,
+    unpacked_from,
+    value_of,
+)
+from graphsplit.base.targets import (
+    Target,
+    is_custom_op,
+    is_random,
+    keys_of,
+    sole_overload,
+    written_by,
+)
+from graphsplit.base.tensors import storage_ids
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided"}
+_ALLOCATIONS |= {"new_empty", "new_empty_strided"}
+_BRANCHES = {"cond", "while_loop"}
+
+
+@dataclass
+class Effects:
+    keys: list[Any] = field(default_factory=list)
+    """The key of every split target that the node calls."""
+    ops: list[DispatchedOp] = field(default_factory=list)
+    """The ops that it runs, with their fake arguments."""
+    writes: set[int] = field(default_factory=set)
+    """The storages that it changes."""
+    launches: bool = False
+    """False for views, allocations and arithmetic on sizes."""
+    syncs: bool = False
+    uploads: bool = False
+    """It makes a device tensor from Python data."""
+    pure: bool = True
+    """Skipping it is harmless if nothing uses its result."""
+    only_draws: bool = False
+    """It would be pure, but for advancing a random generator."""
+
+
+class EffectTracker(Interceptor):
+    def __init__(self) -> None:
+        self.ops: list[_torch.OpOverload] = []
+        self.effects = Effects()
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if isinstance(op, _torch.HigherOrderOperator):
+            self.effects.launches, self.effects.pure, self.effects.only_draws = True, False, False
+            self.effects.writes |= storage_ids((args, kwargs))
+        elif op.namespace != "prim":
+            self._note(op, args, kwargs, result)
+        return result
+
+    def _note(self, op: _torch.OpOverload, args: Any, kwargs: Any, result: Any) -> None:
+        effects, name = self.effects, op.overloadpacket.__name__
+        self.ops.append(op)
+        effects.ops.append(DispatchedOp(op, args, kwargs))
+        writes = storage_ids(written_by(op, args, kwargs))
+        only_views = storage_ids(result) <= storage_ids((args, kwargs))
+        effects.writes |= writes
+        effects.syncs |= waits_for_the_device(op)
+        effects.uploads |= name.startswith("lift_fresh") and result.device.type != "cpu"
+        effects.launches |= (
+            bool(writes)
+            or is_custom_op(op)
+            or name.startswith(("lift_fresh", "_assert_async"))
+            or not (only_views or name in _ALLOCATIONS)
+        )
+        if writes or is_custom_op(op):
+            effects.pure = effects.only_draws = False
+        elif effects.pure and is_random(op):
+            effects.pure, effects.only_draws = False, True
+
+
+def cached_effects(split_points: Iterable[Target]) -> Callable[[fx.Node], Effects]:
+    """For the nodes of one graph. Each is run once at most."""
+    composites = any(target.is_aten_op for target in split_points)
+    return functools.cache(functools.partial(_effects_of, composites=composites))
+
+
+def _effects_of(node: fx.Node, composites: bool) -> Effects:
+    """Finding the keys of `composites`, such as `aten::linear`, takes a second run."""
+    if unpacked_from(node):
+        return Effects()
+    if leaf_call := node.meta.get("leaf_call"):
+        return Effects(
+            [leaf_call.target.key], [], set(leaf_call.written_storages), True, pure=False
+        )
+    if isinstance(node.target, _torch.HigherOrderOperator):
+        return _effects_of_subgraphs(node, composites)
+    if not tensors_in([value_of(node), input_values(node)]):
+        op = sole_overload(node.target)
+        custom = op is not None and is_custom_op(op)
+        return Effects([*keys_of(node, [])], launches=custom, pure=not custom)
+    watcher, outermost = EffectTracker(), EffectTracker()
+    run_on_fakes(node, watcher.seeing_ops())
+    if composites:
+        run_on_fakes(node, outermost.seeing_ops(), composites=True)
+    watcher.effects.keys = [*keys_of(node, outermost.ops + watcher.ops)]
+    return watcher.effects
+
+
+def _effects_of_subgraphs(node: fx.Node, composites: bool) -> Effects:
+    """A higher-order op (checkpoint, cond, an autograd function) does what its subgraphs do."""
+    total = Effects([id(node.target)], launches=True, syncs=name_of(node) in _BRANCHES, pure=False)
+    if name_of(node) == "triton_kernel_wrapper_mutation":
+        launch = argument_values(node)[1]
+        total.writes = storage_ids([launch["kwargs"][n] for n in _torch.triton_writes(launch)])
+    for subgraph in input_values(node):
+        if not isinstance(subgraph, fx.GraphModule):
+            continue
+        graph = copy_graph(subgraph)
+        parameters = storage_ids([value_of(n) for n in graph.find_nodes(op="placeholder")])
+        for inner in calls(graph):
+            inner.meta["modes"] = node.meta["modes"]
+            effects = _effects_of(inner, composites)
+            total.keys += effects.keys
+            total.ops += effects.ops
+            total.syncs |= effects.syncs
+            total.uploads |= effects.uploads
+            if effects.writes & parameters:
+                total.writes |= storage_ids(input_values(node))
+    return total

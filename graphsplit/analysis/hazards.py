@@ -1,0 +1,168 @@
+"""Notice code that a graph would freeze or could not hold.
+
+Whatever is unsafe to capture reports itself here. That does nothing unless the code is on its way
+into a graph: in a trial run it is noted, and in a capture it raises before CUDA sees it.
+"""
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.analysis.patching import Patches
+from graphsplit.base.source import calling_line, source_of_stack
+from graphsplit.errors import CaptureError, GraphsplitError, Reason, summary_of
+from graphsplit.guards.tracer import untraced
+
+MAKE_SPLIT_OP = (
+    "move this code into a function marked with `@graphsplit.split_op`, or name the op that it "
+    'belongs to in the "split_ops" option.'
+)
+KEEP_OUT_OF_FULL_GRAPHS = (
+    "keep this work on the device, or declare the split op with `capturable=False`. Until then, "
+    "such calls get piecewise graphs."
+)
+CATCH_IN_SPLIT_OP = "move the whole `try` statement into a split op."
+_WARM_IT_UP = "have the first call of each shape reach it too, or " + MAKE_SPLIT_OP
+
+HOST_SYNC = "it waits for the device, which a CUDA graph cannot do."
+DATA_DEPENDENT = "a size here depends on the values in a tensor."
+UPLOAD = "it copies Python data to the device.", "use torch.full, or a buffer."
+GRADIENTS = Reason(
+    "gradients are enabled, and graphs are for inference only.",
+    'call the model under `torch.no_grad()`, or set the "graphs" option to "none".',
+)
+UNUSUAL_RESULT = "it makes a sparse, nested, quantized or subclassed tensor."
+LEAVES_MODE = Reason("it leaves a global mode changed.", "use a `with` block for the mode.")
+REACHES_OUTSIDE = (
+    "as_strided can reach outside an input, where a copy of it has nothing.",
+    "use view, unfold or slicing.",
+)
+_COMPILE = "a nested `torch.compile` first fired during the capture."
+_AUTOTUNE = "a kernel's autotuning first fired during the capture."
+
+_AUTOTUNERS = (os.path.join("_inductor", "runtime"), os.path.join("triton", "runtime", "autotuner"))
+_WAITS = (
+    *(torch.cuda.synchronize, torch.cuda.Stream.synchronize, torch.cuda.Event.synchronize),
+    *(torch.accelerator.synchronize, torch.cpu.synchronize),
+)
+
+
+@dataclass(eq=False)
+class CaptureScope:
+    """What code inside the graphs of one call can see, and what it has reported."""
+
+    capturing: bool
+    claims_capturing: bool
+    """What `torch.cuda.is_current_stream_capturing` says. Libraries skip their syncs on it."""
+    found: list[Reason] = field(default_factory=list)
+    metadata: Any = None
+    """The metadata as a full graph has frozen it. None in piecewise graphs."""
+    token_count: Tensor | None = None
+    errors: list[Reason] = field(default_factory=list)
+    """Those that ops have raised. If the call still returns, the model has caught them."""
+
+    @property
+    def is_full_graph(self) -> bool:
+        return self.metadata is not None
+
+    def note(self, reason: Reason) -> None:
+        self.found.append(reason)
+        if self.capturing:
+            raise CaptureError(reason)
+
+
+@dataclass(frozen=True)
+class _Region:
+    scope: CaptureScope
+    source: str | None
+    fix: str
+    depth: int
+
+
+_region: ContextVar[_Region | None] = ContextVar("place", default=None)
+
+
+def under_mode(mode: Any, source: str | None) -> Reason:
+    cause = f"it runs under a {type(mode).__name__}, which would not see the calls of a replay."
+    return Reason(cause, "leave that mode's block first.", source)
+
+
+def nested_split_point(name: str) -> str:
+    return f"it reaches the split op {name} from inside an op that is not one."
+
+
+def current_scope() -> CaptureScope | None:
+    """None unless the calling code is on its way into a graph."""
+    place = _region.get()
+    return place.scope if place else None
+
+
+@contextmanager
+def inside(
+    scope: CaptureScope | None, source: str | None = None, fix: str = MAKE_SPLIT_OP
+) -> Iterator[None]:
+    """`source` is blamed for what has no user's line of its own in this block."""
+    # Less this frame and contextlib's.
+    depth = sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 2 if source else 0
+    token = _region.set(_Region(scope, source, fix, depth) if scope else None)
+    try:
+        yield
+    finally:
+        _region.reset(token)
+
+
+def report(cause: str, fix: str | None = None) -> None:
+    place = _region.get()
+    if place is None or (place.scope.found and not place.scope.capturing):
+        return
+    stack = traceback.extract_stack()[place.depth :]
+    if any(folder in frame.filename for frame in stack for folder in _AUTOTUNERS):
+        if not place.scope.capturing:
+            return  # It waits for the device on a kernel's first call only.
+        cause, fix = _AUTOTUNE, _WARM_IT_UP
+    place.scope.note(Reason(cause, fix or place.fix, source_of_stack(stack) or place.source))
+
+
+def note_error(error: Exception, scope: CaptureScope | None = None) -> None:
+    """Tell of an error that may depend on the values in a tensor."""
+    if (scope := scope or current_scope()) is not None and not isinstance(error, GraphsplitError):
+        cause = f"the model catches an error here, which a replay could not: {summary_of(error)}"
+        scope.errors.append(Reason(cause, CATCH_IN_SPLIT_OP, calling_line()))
+
+
+@contextmanager
+def guarding() -> Iterator[None]:
+    """In this block, torch's functions that are hazards report themselves too."""
+    with Patches() as patches:
+        for wait in _WAITS:
+            patches.add(wait, _wait)
+        patches.add(torch.cuda.is_current_stream_capturing, _is_capturing)
+        patches.add(_torch.frame_compiler(), _compile)
+        yield
+
+
+def _wait(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    report(HOST_SYNC)
+    return proceed(*args, **kwargs)
+
+
+def _is_capturing(proceed: Callable[[], bool]) -> bool:
+    scope = current_scope()
+    return (scope is not None and scope.claims_capturing) or proceed()
+
+
+def _compile(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    scope = current_scope()
+    if scope is not None and scope.capturing:
+        report(_COMPILE, _WARM_IT_UP)
+    with inside(None), untraced():
+        return proceed(*args, **kwargs)

@@ -1,0 +1,64 @@
+"""`explain` in breakable mode: one warm-up run, which lists what it meets."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from graphsplit.breakable.model import BreakableModel, ModelCall
+from graphsplit.debug.report import Report, Uncaptured, report_of
+from graphsplit.declarations import registry
+from graphsplit.declarations.options import Options
+from graphsplit.declarations.registry import warn_unmatched
+from graphsplit.events import Event, EventStream, StepsFound
+from graphsplit.fusion.rewrite import FusionNotes, NearMiss
+from graphsplit.runtime.devices import graph_device
+from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.full_graph import UNUSUAL_TENSOR
+
+_UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
+
+
+def explain_breakable(
+    model: Callable[..., Any], args: Any, kwargs: Any, options: Options
+) -> Report:
+    found: list[Event] = []
+    call = ModelCall(BreakableModel(model, options, EventStream(found.append)), args, kwargs)
+    if not call.flat.is_ordinary:
+        call.run_eagerly()
+        return Report([Uncaptured(UNUSUAL_TENSOR.cause, None)], [call.fuser.notes], 0)
+    device = graph_device(call.device, call.device.type != "cuda")
+    with WarmupRun(device, call.model.events, claims_capturing=False) as run:
+        call.run(run, run.inputs(call.inputs), None)
+    warn_unmatched(options, run.split_points)
+    (steps,) = (event for event in found if isinstance(event, StepsFound))
+    notes = _padded_notes(call, run) or call.fuser.notes
+    near_misses = notes.near_misses + _unseen(call, run.accesses.custom_ops)
+    notes = replace(notes, near_misses=near_misses)
+    return report_of([replace(steps, notes=notes, obstacles=run.scope.found)])
+
+
+def _padded_notes(call: ModelCall, run: WarmupRun) -> FusionNotes | None:
+    """Return the fusions of the later, padded calls, which must hold at every size."""
+    options = call.model.options
+    if not (call.fuser.notes.fusions and options.capture_sizes) or run.scope.found:
+        return None
+    token_dims, count = call.find_tokens(call.mutated_in(run))
+    if count is None or count < 2 or not options.bucket_for(count):
+        return None
+    plan = call.plan_padding(token_dims, count, run)
+    return None if plan.refusal else plan.notes
+
+
+def _unseen(call: ModelCall, ran: dict[str, str | None]) -> list[NearMiss]:
+    """Return a near miss for each op with an epilogue that only ran where no pass could see it."""
+    fuser, misses = call.fuser, []
+    noted = {x.op for x in fuser.notes.fusions} | {x.op for x in fuser.notes.near_misses}
+    for name, epilogue in registry.epilogues.items():
+        op = epilogue.op.name()
+        if name not in fuser.passes or op not in ran or op in noted:
+            continue
+        if op not in fuser.ops:
+            misses.append(NearMiss(name, op, _UNMARKED, ran[op]))
+        elif reason := fuser.ops[op]:
+            misses.append(NearMiss(name, op, f"{reason.cause} {reason.fix}", reason.source))
+    return misses

@@ -1,0 +1,120 @@
+"""Run ops on fake tensors, and work out the results of equal calls only once.
+
+torch's own cache leaves out custom ops, and repeats its arithmetic on symbolic sizes at each hit.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from graphsplit import _torch
+from graphsplit.analysis.intercept import Interceptor
+from graphsplit.base.nesting import map_leaves, tensors_in
+from graphsplit.base.targets import is_custom_op, written_arguments, written_by
+from graphsplit.base.tensors import storage_ids
+from graphsplit.breakable.lazy.traces import CannotDeferError, key_of
+
+_ALIGNMENT = 16
+ResultFactory = Callable[[Sequence[Tensor]], Tensor]
+"""Takes the tensors that a call is given, and makes one of its results."""
+
+
+class CachedFakeOps(Interceptor):
+    """Given real tensors alone, torch's fake mode runs some ops for real."""
+
+    def __init__(self, mode: _torch.FakeTensorMode) -> None:
+        self._mode = mode
+        self.written: set[int] = set()
+        self.custom_calls: set[Hashable] = set()
+        """The distinct calls of custom ops, as a kernel's compiler would tell them apart."""
+        self._results: dict[Hashable, Any] = {}
+        """With a maker in place of each tensor."""
+
+    def fake(self, leaf: Any) -> Any:
+        is_real = isinstance(leaf, Tensor) and not isinstance(leaf, _torch.FakeTensor)
+        return self._mode.from_tensor(leaf, static_shapes=True) if is_real else leaf
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op is torch.ops.aten.lift_fresh.default:
+            return op(*args, **kwargs)
+        args, kwargs = map_leaves(self.fake, (args, kwargs))
+        if not isinstance(op, _torch.OpOverload) or op.namespace == "prim":
+            return op(*args, **kwargs)
+        self.written |= storage_ids(written_by(op, args, kwargs))
+        given = tensors_in((args, kwargs))
+        if is_custom_op(op):
+            self.custom_calls.add(_described(op, args, kwargs, _misalignment) or object())
+        if (key := _key(op, args, kwargs, given)) is None:
+            return op(*args, **kwargs)
+        if key in self._results:
+            return map_leaves(lambda make: make(given), self._results[key])
+        result = op(*args, **kwargs)
+        if _can_be_made_again(result, given) and _key(op, args, kwargs, given) == key:
+            self._results[key] = map_leaves(lambda leaf: _maker(leaf, given), result)
+        return result
+
+
+def _key(op: _torch.OpOverload, args: Any, kwargs: Any, given: list[Tensor]) -> Hashable | None:
+    """None unless it says all that the results depend on. aten's writes can resize a tensor."""
+    if (written_arguments(op) and not is_custom_op(op)) or not all(
+        map(_torch.is_plain_fake, given)
+    ):
+        return None
+
+    described = _described(op, args, kwargs, lambda tensor: tensor.storage_offset())
+    storages = [*map(_torch.storage_id, given)]
+    return described and (described, torch.get_default_dtype(), *map(storages.index, storages))
+
+
+def _described(op: Any, args: Any, kwargs: Any, place: Callable[[Tensor], Any]) -> Hashable | None:
+    def layout(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return [
+            *leaf.shape,
+            *leaf.stride(),
+            place(leaf),
+            leaf.dtype,
+            leaf.device,
+            leaf.requires_grad,
+        ]
+
+    if any(tensor.layout is not torch.strided for tensor in tensors_in((args, kwargs))):
+        return None
+    try:
+        return op, key_of(map_leaves(layout, (args, kwargs)))
+    except CannotDeferError:
+        return None
+
+
+def _misalignment(tensor: Tensor) -> Any:
+    offset = tensor.storage_offset()
+    return offset * tensor.itemsize % _ALIGNMENT if type(offset) is int else offset
+
+
+def _can_be_made_again(result: Any, given: list[Tensor]) -> bool:
+    results = result if type(result) in (tuple, list) else [result]
+    if not all(map(_torch.is_plain_fake, results)) or free_unbacked_symbols(results):
+        return False
+    dtypes = {_torch.storage_id(tensor): tensor.dtype for tensor in reversed(given)}
+    new = [_torch.storage_id(x) for x in results if _torch.storage_id(x) not in dtypes]
+    return len(set(new)) == len(new) and all(
+        not x.requires_grad
+        and dtypes.get(_torch.storage_id(x), x.dtype) == x.dtype
+        and not any(x is tensor for tensor in given)
+        for x in results
+    )
+
+
+def _maker(result: Any, given: list[Tensor]) -> ResultFactory:
+    layout = result.shape, result.stride(), result.storage_offset()
+    storages = [*map(_torch.storage_id, given)]
+    if _torch.storage_id(result) in storages:
+        base = storages.index(_torch.storage_id(result))
+        return lambda given: _torch.fake_view(given[base], *layout)
+    count = result.untyped_storage().nbytes() // result.itemsize
+    mode, dtype, device = result.fake_mode, result.dtype, result.device
+    return lambda _: _torch.fake_view(_torch.new_fake(mode, count, dtype, device), *layout)

@@ -1,0 +1,74 @@
+"""Recognise the calls of split points in code that is really running."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.analysis.patching import Patches, can_patch
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.targets import Target, aten_name, sole_overload
+from graphsplit.declarations import registry
+from graphsplit.declarations.options import Options
+from graphsplit.errors import Reason
+
+OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
+_LOOKUPS = {F.embedding, F.one_hot, torch.embedding, torch.index_select, Tensor.index_select}
+_LOOKUPS |= {torch.gather, Tensor.gather, torch.take_along_dim, Tensor.take_along_dim}
+
+
+class SplitPoints:
+    def __init__(self, options: Options) -> None:
+        self.targets = registry.split_points(options)
+        self._aten_ops = {t.name: t for t in self.targets.values() if t.is_aten_op}
+        self.has_aten_ops = bool(self._aten_ops)
+
+    def blind_spot(self) -> Reason | None:
+        """A split point that would be captured along with the rest, if the model called it."""
+        for target in self.targets.values():
+            module = getattr(target.function, "__module__", None) or "torch"
+            if not can_patch(target.function) and module.partition(".")[0] != "torch":
+                return Reason(
+                    f"the split point {target.name} is no Python function and no op, so its calls "
+                    "cannot be seen without a compiler.",
+                    "call it from a Python function, and split at that.",
+                )
+        return None
+
+    def patch_functions(self, patches: Patches, on_call: OnCall) -> None:
+        """No mode sees the call of a plain Python function."""
+
+        def handle(target: Target, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return on_call(target, proceed, args, kwargs)
+
+        for target in self.targets.values():
+            if can_patch(target.function):
+                patches.add(target.function, functools.partial(handle, target))
+
+    def called_by(self, function: Any) -> Target | None:
+        """For what a function mode or a dispatch mode is shown."""
+        targets = self.targets
+        if isinstance(function, _torch.OpOverload | _torch.OpOverloadPacket):
+            if (op := sole_overload(function)) is None:
+                return targets.get(_torch.packet_name(function))  # type: ignore[arg-type]
+            schema = _torch.schema_of(op)
+            return targets.get(schema.name) or targets.get((schema.name, schema.overload_name))
+        target = targets.get(id(function))
+        if target is None and self.has_aten_ops:
+            # Below this level, a composite op such as `softmax` is already taken apart.
+            is_functional = getattr(function, "__module__", None) == "torch.nn.functional"
+            name = f"aten::{function.__name__}" if is_functional else aten_name(function)
+            return self._aten_ops.get(name or "")
+        return None if target is None or can_patch(function) else target
+
+    def run_by(self, op: Any) -> Target | None:
+        return self.called_by(op) if self.has_aten_ops else None
+
+
+def looks_up(function: Any, args: Any) -> bool:
+    """Whether the call picks rows by their indices. Under padding, some such calls are breaks."""
+    return function in _LOOKUPS or (function is Tensor.__getitem__ and bool(tensors_in(args[1])))

@@ -1,0 +1,113 @@
+"""Describe the steps of split graphs, for a dump and for `explain`."""
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit._torch.frames import in_own_frame
+from graphsplit.base.nodes import calls
+from graphsplit.base.source import source_of_node
+from graphsplit.compiled import leaf_calls
+from graphsplit.compiled.partition.split import Partition, partition_graph
+from graphsplit.compiled.program import EagerStep, Piece
+from graphsplit.compiled.token_marks import symbolic
+from graphsplit.debug.render import graph_text
+from graphsplit.debug.report import Report, Uncaptured, report_of
+from graphsplit.declarations.options import Options
+from graphsplit.declarations.registry import warn_unmatched
+from graphsplit.events import Event, EventStream, StepInfo, StepsFound
+from graphsplit.fusion.discovery import selected_passes
+from graphsplit.fusion.rewrite import FusionNotes
+
+_NO_GRAPH = (
+    "Dynamo traced no graph. It gives up on a function with a graph break inside a loop or a "
+    "`with` block; `torch.compile(..., fullgraph=True)` names the line."
+)
+
+
+def steps_found(partition: Partition) -> StepsFound:
+    obstacles = [partition.obstacle] if partition.obstacle else []
+    if (program := partition.program) is None:
+        return StepsFound(object(), [], FusionNotes(), torch.device("cpu"), obstacles)
+    numbers, steps = program.code_numbers, []
+    for step in program.steps:
+        if isinstance(step, Piece):
+            graph = step.module.graph
+            piece = StepInfo(
+                "piece",
+                step.source,
+                code_id=numbers[step.fingerprint],
+                op_count=step.op_count,
+                lines=[*dict.fromkeys(filter(None, map(source_of_node, calls(graph))))],
+                text=graph_text(graph, renumbered=True),
+                uncut=step.uncut,
+            )
+            steps.append(piece)
+        elif isinstance(step, EagerStep):
+            kind: Any = "split" if step.reason is None else "uncaptured"
+            steps.append(StepInfo(kind, step.source, step.name, step.reason))
+    return StepsFound(object(), steps, program.notes, program.device, obstacles)
+
+
+@dataclass
+class _Explanation:
+    events: EventStream
+    partitions: list[Partition] = field(default_factory=list)
+    first_compiled: list[types.CodeType] = field(default_factory=list)
+
+
+# Dynamo compares backends to find its cache entries, so the backend cannot be a closure.
+_explanation: ContextVar[_Explanation] = ContextVar("explanation")
+
+
+def explain_compiled(
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    options: Mapping[str, Any] | None,
+    token_dims: Sequence[tuple[Tensor, int]],
+) -> Report:
+    """Trace, fuse and split the model, but run each graph as Dynamo traced it."""
+    leaf_calls.serve(_backend)
+    call, found = in_own_frame(model), list[Event]()
+    token = _explanation.set(explanation := _Explanation(EventStream(found.append)))
+    try:
+        with _torch.no_recompile_limit(), symbolic(token_dims):
+            traced = torch.compile(
+                call, backend=_backend, options=dict(options or {}), dynamic=False
+            )
+            traced(*args, **kwargs)
+    finally:
+        _explanation.reset(token)
+        # After a graph break, the model's own frames were compiled. Give their allowance back.
+        for code in explanation.first_compiled:
+            _torch.forget_compiled(code)
+    programs = [partition.program for partition in explanation.partitions]
+    if None not in programs:
+        matched = [target for program in programs if program for target in program.matched]
+        warn_unmatched(Options.parse(options), matched)
+    return report_of(found) if programs else Report([Uncaptured(_NO_GRAPH, None)], [], 0)
+
+
+def _backend(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], options: object = None
+) -> Callable[..., Any]:
+    parsed = Options.parse(options)
+    partition = partition_graph(graph, parsed, selected_passes(parsed.passes))
+    code, found = _torch.code_being_compiled(), steps_found(partition)
+    if not _torch.compiled_version_count(code):
+        _explanation.get().first_compiled.append(code)
+
+    def run(*inputs: Any) -> Any:
+        explanation = _explanation.get()
+        explanation.partitions.append(partition)
+        explanation.events.emit(found)
+        return graph(*inputs)
+
+    return run

@@ -1,0 +1,281 @@
+"""Compiled mode's side of a call: the function that Dynamo's bytecode calls in place of a graph.
+
+Dynamo has already flattened the arguments and checked its guards, so a call's key is just its sizes.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from graphsplit import _torch
+from graphsplit.analysis.hazards import GRADIENTS
+from graphsplit.base.global_modes import users_modes
+from graphsplit.base.tensors import overlaps_itself
+from graphsplit.compiled.merge import merged_schedule
+from graphsplit.compiled.partition.split import Partition
+from graphsplit.compiled.program import EagerStep, Program, Schedule
+from graphsplit.declarations.context import graphs_for_call
+from graphsplit.declarations.options import Options
+from graphsplit.declarations.registry import warn_unmatched, warn_unmatched_later
+from graphsplit.errors import NOT_CAPTURING, Reason
+from graphsplit.events import CallStarted, EventStream, FellBack, Noticed, warn
+from graphsplit.fusion.rewrite import INPUTS_OVERLAP
+from graphsplit.padding.plan import UNTIL_THEN, PaddedDims, Padding, PaddingPlan
+from graphsplit.runtime.call import FlatCall
+from graphsplit.runtime.devices import has_graphs
+from graphsplit.runtime.driver import Driver
+from graphsplit.runtime.executor import Executor, WarmupRun
+from graphsplit.runtime.full_graph import joins_full_graph
+from graphsplit.runtime.interrupts import surviving_interrupts
+
+_NOT_SPLITTING = "not splitting or compiling the graph of"
+_INTERLEAVED = Reason(
+    "an input is a slice of a wider tensor, whose strides leave no room for padding rows.",
+    f"pass a contiguous tensor. {UNTIL_THEN}",
+)
+
+
+_MAX_PADDED_SIZES = 4096
+
+
+class CompiledGraph:
+    """A sealed program, with the driver that serves its calls."""
+
+    def __init__(
+        self, program: Program, options: Options, borrower: Hashable | None, events: EventStream
+    ) -> None:
+        self.program, self.borrows_outputs = program, borrower is not None
+        self._driver = Driver(options, program.device, events, borrower)
+        self.modules = list({id(m()): m for s in program.eager_steps for m in s.modules}.values())
+        self._merged: dict[bool, tuple[Schedule, list[Reason]]] = {}
+        self._padded_integers: dict[tuple[int, ...], dict[int, int] | Reason] = {}
+        plan = (program.tokens and program.tokens.plan) or PaddingPlan()
+        guarded = {symbol for guard, _ in plan.guards for symbol in guard.free_symbols}
+        self._counts = [i for i, x in program.integers.items() if x.free_symbols & {*plan.symbols}]
+        """The positions of the integer inputs that depend on the token count."""
+        self._other_sizes = [
+            index
+            for index, size in program.integers.items()
+            if index not in self._counts and (index in program.sizes or size.free_symbols & guarded)
+        ]
+
+    def run(self, *inputs: Any) -> Any:
+        program = self.program
+        call = ProgramCall(self, inputs + program.constants)
+        if program.needs_grad or not torch.is_grad_enabled():
+            outputs = program.finish(call.inputs, self._driver.run(call))
+        else:
+            outputs = surviving_interrupts(self._run_without_grad, call)
+        if program.grad_at_exit is not None:
+            torch.set_grad_enabled(program.grad_at_exit)
+        return outputs
+
+    def _run_without_grad(self, call: "ProgramCall") -> Any:
+        with torch.no_grad():
+            return self.program.finish(call.inputs, self._driver.run(call))
+
+    def merged(self, *, is_padded: bool) -> tuple[Schedule, list[Reason]]:
+        """Return the schedule of a full graph, and why any split points are left out of it."""
+        if is_padded not in self._merged:
+            left_out = []
+
+            def is_captured(step: EagerStep) -> bool:
+                if step.captures_as is None:
+                    return False
+                joins = joins_full_graph(step.captures_as, step.source, is_padded=is_padded)
+                if isinstance(joins, Reason):
+                    left_out.append(joins)
+                return joins is True
+
+            self._merged[is_padded] = merged_schedule(self.program, is_captured), left_out
+        return self._merged[is_padded]
+
+    def integers_at(self, bucket: int, inputs: Sequence[Any]) -> dict[int, int] | Reason:
+        """Return the integer inputs that change with padding, or why the graph does not hold."""
+        key = bucket, *[inputs[index] for index in self._other_sizes]
+        if (found := self._padded_integers.get(key)) is not None:
+            return found
+        integers, tokens = self.program.integers, self.program.tokens
+        assert tokens is not None
+        assert tokens.plan is not None
+        sizes = {symbol: sympy.Integer(inputs[i]) for i, symbol in integers.items()}
+        sizes = {symbol: value for symbol, value in sizes.items() if symbol.is_Symbol}
+        sizes |= tokens.plan.sizes_at(bucket)
+        layouts = [layout.at(sizes) for layout in tokens.layouts.values()]
+        found = tokens.plan.failed_guard(bucket, sizes)
+        if found is None and any(overlaps_itself(x.shape, x.strides) for x in layouts):
+            found = _INTERLEAVED
+        if found is None:
+            found = {i: int(integers[i].xreplace(sizes)) for i in self._counts}
+        if len(self._padded_integers) > _MAX_PADDED_SIZES:
+            self._padded_integers.clear()
+        self._padded_integers[key] = found
+        return found
+
+
+class ProgramCall(FlatCall):
+    """One call of a compiled graph."""
+
+    def __init__(self, graph: CompiledGraph, inputs: Sequence[Any]) -> None:
+        self._graph, self._program, self.inputs = graph, graph.program, inputs
+        self.parameters = graph.program.parameters
+        if graph.program.needs_grad:
+            self.obstacle = GRADIENTS
+
+    def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
+        inputs = self.inputs if padding is None else padding.inputs
+        sizes = [inputs[index] for index in self._frozen_integers(is_full_graph)]
+        return padding is None, torch.is_inference_mode_enabled(), *sizes
+
+    def _frozen_integers(self, is_full_graph: bool) -> Iterable[int]:
+        """A full graph also freezes the integers that only op bodies read."""
+        return self._program.integers if is_full_graph else self._program.sizes
+
+    def static_inputs(self) -> Sequence[int]:
+        return self._program.static
+
+    def mutated_inputs(self, padding: Padding | None) -> Sequence[int]:
+        return self._program.mutated
+
+    def modules(self) -> Sequence[Any]:
+        return [module() for module in self._graph.modules]
+
+    def token_count(self) -> int | None:
+        if (tokens := self._program.tokens) is None:
+            return None
+        index, dim = tokens.places[0]
+        return self.inputs[index].size(dim)
+
+    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
+        tokens, inputs = self._program.tokens, list(self.inputs)
+        if tokens is None or (plan := tokens.plan) is None:
+            return None
+        if plan.refusal is not None:
+            return plan.refusal
+        for index, dim in tokens.places[1:]:
+            if inputs[index].size(dim) != count:
+                return None
+        integers = self._graph.integers_at(bucket, inputs)
+        if isinstance(integers, Reason):
+            return integers
+        for index, value in integers.items():
+            inputs[index] = value
+        return Padding(plan, count, bucket, inputs)
+
+    def run(
+        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+    ) -> Sequence[Any]:
+        program, inputs, schedule = self._program, list(inputs), None
+        for index in self._frozen_integers(executor.is_full_graph):
+            inputs[index] = executor.values(inputs[index])
+        if executor.is_full_graph:
+            schedule, left_out = self._graph.merged(is_padded=padding is not None)
+            executor.left_out += left_out
+        if padding is None or program.tokens is None:
+            return program.run(executor, inputs, schedule)
+
+        count, sizes = inputs.pop(), program.symbol_values(inputs[i] for i in program.sizes)
+        for index, symbolic in program.tokens.layouts.items():
+            layout = symbolic.at(sizes)
+            inputs[index] = executor.place(inputs[index], (layout.shape, layout.strides))
+        results = program.run(executor, inputs, schedule, count)
+        for index, dims in enumerate(padding.plan.outputs):
+            if dims is not None:
+                unpad = functools.partial(_real_rows, dims, self._graph.borrows_outputs)
+                (results[index],) = executor.derive(unpad, (results[index], count), {})
+        return results
+
+    def run_eagerly(self) -> Sequence[Any]:
+        return self._program.run(Executor(), self.inputs)
+
+
+def _real_rows(dims: PaddedDims, borrows: bool, padded: Tensor, count: int) -> Sequence[Tensor]:
+    return (dims.for_caller(padded, count, borrows),)
+
+
+def function_for_dynamo(
+    partition: Partition,
+    forward: Any,
+    options: Options,
+    code: CodeType,
+    events: EventStream,
+    *,
+    is_whole_frame: bool,
+) -> Callable[..., Any]:
+    """Return what Dynamo calls for the graph. Call this while Dynamo awaits the frame.
+
+    `forward` runs the graph as Dynamo traced it, for the calls that the program cannot serve.
+    """
+    call, is_outermost = _torch.enclosing_call()
+    is_whole_call = is_outermost and is_whole_frame
+    # Given while compiling, Dynamo could turn warnings into failures. So the first call gives them.
+    notices = _notices(partition, options)
+
+    def unsplit(reason: Reason, headline: str, *inputs: Any) -> Any:
+        events.emit(CallStarted())
+        falls_back = graphs_for_call(options) != "none"
+        events.emit(FellBack(reason, headline) if falls_back else Noticed(reason, headline))
+        return forward(*inputs)
+
+    function: Callable[..., Any]
+    if (program := partition.program) is None:
+        assert partition.obstacle is not None
+        function = functools.partial(unsplit, partition.obstacle, _NOT_SPLITTING)
+    else:
+        if is_whole_call:
+            notices.append(functools.partial(warn_unmatched, options, program.matched))
+        elif call is not None:
+            warn_unmatched_later(options, program.matched, call)
+        # One graph of several may run again, or feed the next, before the caller's call ends.
+        borrower = id(code) if options.borrow_outputs and is_whole_call else None
+        function = CompiledGraph(program, options, borrower, events).run
+        if program.notes.disjoint_inputs:
+            unfused = functools.partial(unsplit, INPUTS_OVERLAP, NOT_CAPTURING)
+            function = _where_fusions_hold(program, function, unfused)
+
+    def run(*inputs: Any) -> Any:
+        while notices:
+            notices.pop()()
+        if traced := [*filter(_is_traced, users_modes())]:
+            with _torch.without_modes(traced.__contains__):
+                return function(*inputs)
+        return function(*inputs)
+
+    return run
+
+
+def _is_traced(mode: Any) -> bool:
+    """Whether the graph has this mode's effects already. Not every Dynamo takes it off the stack."""
+    return isinstance(mode, TorchFunctionMode) and _torch.default_device_of(mode) is None
+
+
+def _where_fusions_hold(
+    program: Program, compiled: Callable[..., Any], unsplit: Callable[..., Any]
+) -> Callable[..., Any]:
+    warn_once = functools.cache(lambda: warn(INPUTS_OVERLAP.message(NOT_CAPTURING)))
+
+    def run(*inputs: Any) -> Any:
+        if program.notes.hold_for(inputs + program.constants):
+            return compiled(*inputs)
+        warn_once()
+        return unsplit(*inputs)
+
+    return run
+
+
+def _notices(partition: Partition, options: Options) -> list[Callable[[], None]]:
+    program, obstacle = partition.program, partition.obstacle
+    if program is None:
+        assert obstacle is not None
+        return [functools.partial(warn, obstacle.message(_NOT_SPLITTING))]
+    if obstacle or options.graphs == "none" or not has_graphs(program.device, options.simulate):
+        return []
+    # Later lines mostly follow from the first with the same cause.
+    reasons = {s.reason.cause: s.reason for s in reversed(program.eager_steps) if s.reason}
+    return [functools.partial(warn, reason.message(NOT_CAPTURING)) for reason in reasons.values()]

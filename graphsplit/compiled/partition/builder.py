@@ -1,0 +1,262 @@
+"""Group nodes into pieces and calls, and give each value that passes between them a slot."""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.analysis.effects import Effects
+from graphsplit.base.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
+from graphsplit.base.nodes import (
+    UnsplittableError,
+    argument_values,
+    calls,
+    function_of,
+    name_of,
+    symbols_in,
+    unpacked_from,
+    value_of,
+)
+from graphsplit.base.source import source_of_node
+from graphsplit.base.tensors import storage_ids
+from graphsplit.compiled.fingerprint import fingerprint
+from graphsplit.compiled.partition.roles import Placement, Role
+from graphsplit.compiled.program import EagerStep, NodeStep, Piece, SetupStep, ViewStep
+from graphsplit.runtime.output_specs import AliasOutput, OutputSpec, TensorOutput, spec_of_traced
+
+
+class StepBuilder:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        placements: Mapping[fx.Node, Placement],
+        effects: Mapping[fx.Node, Effects],
+        written: set[int],
+        known_symbols: set[sympy.Symbol],
+        needs_grad: bool,
+    ) -> None:
+        self._graph, self._placements, self._effects = graph, placements, effects
+        self._written, self._known_symbols, self._needs_grad = written, known_symbols, needs_grad
+        self._order = {node: index for index, node in enumerate(graph.nodes)}
+        self._last_write = {s: self._order[n] for n in calls(graph) for s in effects[n].writes}
+        self._inputs = graph.find_nodes(op="placeholder")
+        # A node's slot, or for a tuple of results the same nesting of slots.
+        self._slots: dict[fx.Node, Any] = {n: Slot(i) for i, n in enumerate(self._inputs)}
+        self._size_inputs = {
+            value_of(node).node.expr: node
+            for node in reversed(self._inputs)
+            if isinstance(value_of(node), torch.SymInt)
+        }
+        self._positions = itertools.count()
+        self.slot_count = len(self._inputs)
+        self.symbols = symbols_in([v for n in self._inputs if isinstance(v := value_of(n), Tensor)])
+        """The sizes that a recording depends on. Other integer inputs only reach op bodies."""
+
+    def build(self) -> tuple[list[Any], list[fx.Node], list[Any], Any]:
+        """Return the steps, the nodes that outputs are made of, the output views and the outputs."""
+        output = self._graph.output_node()
+        groups = self._groups()
+        needs = [self._needs(group) for group in groups]
+        output_views, output_bases = self._needs([output])
+        crossing = {*output_bases, *(node for _, bases in needs for node in bases)}
+        self._reject_shared_memory(crossing)
+
+        steps: list[Piece | NodeStep] = []
+        for group, (derived, _) in zip(groups, needs, strict=True):
+            if any(self._role(node) is Role.KERNEL for node in group):
+                steps.append(self._piece([*derived, *group], [n for n in group if n in crossing]))
+            else:
+                steps += self._calls([*derived, *group])
+        results = [node for node in output_bases if self._role(node) is not Role.INPUT]
+        return steps, results, self._calls(output_views), self._with_slots(output.args[0])
+
+    def slot_of(self, node: fx.Node) -> int:
+        return self._slots[node].index
+
+    def _role(self, node: fx.Node) -> Role:
+        return self._placements[node].role
+
+    def _groups(self) -> list[list[fx.Node]]:
+        """Runs of nodes in program order. An eager node is alone with its unpacked results."""
+        groups: list[list[fx.Node]] = []
+        placed = (node for node in calls(self._graph) if self._role(node) is not Role.DERIVED)
+        for eager, run in itertools.groupby(placed, lambda node: self._role(node) is Role.EAGER):
+            for index, node in enumerate(run):
+                if index == 0 or (eager and not unpacked_from(node)):
+                    groups.append([])
+                groups[-1].append(node)
+        return groups
+
+    def _needs(self, group: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The derived values that `group` uses, and the values from earlier steps behind them."""
+        seen, pending = set(group), list(group)
+        derived, bases = [], []
+        while pending:
+            for node in pending.pop().all_input_nodes:
+                if node in seen:
+                    continue
+                seen.add(node)
+                if self._role(node) is Role.DERIVED:
+                    derived.append(node)
+                    pending.append(node)
+                else:
+                    bases.append(node)
+        return self._in_order(derived), self._in_order(bases)
+
+    def _in_order(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+        return sorted(nodes, key=self._order.__getitem__)
+
+    def _reject_shared_memory(self, crossing: set[fx.Node]) -> None:
+        """Slots are copied one by one, which two names for one written tensor would not survive."""
+        sharing = defaultdict(list)
+        for node in self._in_order({*crossing, *self._inputs}):
+            for storage in storage_ids(value_of(node)) & self._written:
+                sharing[storage].append(node)
+        for nodes in sharing.values():
+            if len(nodes) > 1 and self._role(nodes[-1]) is not Role.INPUT:
+                raise UnsplittableError(
+                    nodes[-1],
+                    "its result is a view of another tensor, and one of them is written to.",
+                    "return a new tensor, or take the view outside the function.",
+                )
+
+    def _new_slot(self, _: Any = None) -> Slot:
+        self.slot_count += 1
+        return Slot(self.slot_count - 1)
+
+    def _with_slots(self, arguments: Any) -> Any:
+        return map_leaves(lambda a: self._slots[a] if isinstance(a, fx.Node) else a, arguments)
+
+    def _spec_of(self, value: Any) -> OutputSpec:
+        symbols = symbols_in(value)
+        if not symbols <= self._known_symbols:  # It depends on data, so nothing is known of it.
+            return OutputSpec()
+        self.symbols |= symbols
+        return spec_of_traced(value)
+
+    def _piece(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Piece:
+        graph, root = fx.Graph(), torch.nn.Module()
+        nodes, inside = self._in_order(nodes), set(nodes)
+        used = [a for node in nodes for a in node.all_input_nodes if a not in inside]
+        symbols = symbols_in([value_of(node) for node in used])
+        self.symbols |= symbols
+        # Inductor needs each symbol as an input: a size such as 2 * n does not tell it n.
+        sizes = [self._size_inputs[symbol] for symbol in sorted(symbols, key=str)]
+        inputs = list(dict.fromkeys([*sizes, *used]))
+        copies = {}
+        for index, node in enumerate(inputs):
+            copies[node] = graph.placeholder(f"input_{index}")
+            copies[node].meta["example_value"] = value_of(node)
+        for node in nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node.op == "get_attr":
+                copies[node].target = node.name
+                setattr(root, node.name, node.meta["attribute"])
+        graph.output(tuple(copies[node] for node in outputs))
+
+        key = fingerprint(graph)
+        for node in calls(graph):
+            function = function_of(node)
+            if (wrapped := node.meta["modes"].around(function)) is not function:
+                with graph.inserting_before(node):
+                    replacement = graph.call_function(wrapped, node.args, node.kwargs)
+                replacement.meta = node.meta | {"function": function}
+                node.replace_all_uses_with(replacement)
+                graph.erase_node(node)
+
+        writes = set().union(*(self._effects[n].writes for n in nodes if n in self._effects))
+        touched = storage_ids([value_of(node) for node in (*inputs, *outputs)])
+        kernels = [node for node in nodes if self._role(node) is Role.KERNEL]
+        self._slots.update({node: self._new_slot() for node in outputs})
+        return Piece(
+            position=next(self._positions),
+            module=fx.GraphModule(root, graph, "Piece"),
+            fingerprint=key,
+            inputs=tuple(self._slots[node].index for node in inputs),
+            outputs=tuple(self._slots[node].index for node in outputs),
+            specs=tuple(self._spec_of(value_of(node)) for node in outputs),
+            writes=tuple(i for i, n in enumerate(inputs) if storage_ids(value_of(n)) & writes),
+            # A compiled backward may save a tensor that eager would not, and then find it changed.
+            compilable=not (self._needs_grad and touched & self._written),
+            source=source_of_node(kernels[0]),
+            op_count=sum(not unpacked_from(node) for node in kernels),
+            uncut=tuple(
+                (point.name, source_of_node(node))
+                for node in kernels
+                if (point := self._placements[node].uncut)
+            ),
+        )
+
+    def _calls(self, nodes: Sequence[fx.Node]) -> list[NodeStep]:
+        steps = []
+        for node in self._in_order(nodes):
+            if node.op == "get_attr":
+                self._slots[node] = node.meta["attribute"]
+            elif (whole := unpacked_from(node)) and not isinstance(value_of(whole), torch.Size):
+                self._slots[node] = operator.getitem(*self._with_slots(node.args))
+            else:
+                steps.append(self._call(node))
+        return steps
+
+    def _call(self, node: fx.Node) -> NodeStep:
+        placement, value = self._placements[node], value_of(node)
+        arguments = ArgumentTemplate(*self._with_slots((node.args, node.kwargs)))
+        is_size = isinstance(value, torch.Size)
+        self._slots[node] = self._new_slot() if is_size else map_leaves(self._new_slot, value)
+        name = placement.split_at.name if placement.split_at else name_of(node)
+        outputs = tuple(slot.index for slot in leaves(self._slots[node]))
+        call = name, source_of_node(node), function_of(node), node.meta["modes"], arguments, outputs
+        if placement.role is Role.DERIVED:
+            return ViewStep(*call, ())
+        specs = [
+            self._result_spec(node, result) for result in ([value] if is_size else leaves(value))
+        ]
+        if placement.role is Role.SETUP:
+            self.symbols |= symbols_in([value_of(argument) for argument in node.all_input_nodes])
+            return SetupStep(*call, specs)
+        return EagerStep(
+            *call,
+            specs,
+            position=next(self._positions),
+            reason=placement.reason,
+            captures_as=placement.split_at if placement.capturable else None,
+            modules=node.meta["leaf_call"].modules if "leaf_call" in node.meta else (),
+            padding=node.meta.get("padding"),
+        )
+
+    def _result_spec(self, node: fx.Node, result: Any) -> OutputSpec:
+        spec = self._spec_of(result)
+        if id(result) in _returned_arguments(node):
+            return AliasOutput()
+        # An op never returns its argument, but a plain function may do so on some calls only.
+        if "leaf_call" not in node.meta or not isinstance(spec, TensorOutput):
+            return spec
+        arguments = tensors_in(argument_values(node))
+        if _torch.storage_id(result) in storage_ids(arguments):
+            return spec
+
+        def is_written_later(tensor: Tensor) -> bool:
+            return self._last_write.get(_torch.storage_id(tensor), 0) > self._order[node]
+
+        positions = tuple(
+            position
+            for position, argument in enumerate(arguments)
+            if is_written_later(result) or is_written_later(argument)
+        )
+        return replace(spec, apart_from=positions)
+
+
+def _returned_arguments(node: fx.Node) -> set[int]:
+    """Return the ids of the results of `node` that the rest of the graph knows as one of its arguments."""
+    found = {id(value_of(node))} if "returns_argument" in node.meta else set()
+    for user in node.users:
+        if unpacked_from(user):
+            found |= _returned_arguments(user)
+    return found

@@ -1,0 +1,188 @@
+"""Find the token count among a graph's sizes, and show that the graph can be padded."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.analysis.effects import Effects
+from graphsplit.base.nesting import flat_arguments, leaves, tensors_in
+from graphsplit.base.nodes import (
+    UnsplittableError,
+    argument_values,
+    calls,
+    input_values,
+    run_on_fakes,
+    symbols_in,
+    unpacked_from,
+    value_of,
+)
+from graphsplit.base.source import source_of_node
+from graphsplit.base.tensors import storage_ids
+from graphsplit.compiled.partition.roles import Placement, Role
+from graphsplit.compiled.program import TokenInputs
+from graphsplit.compiled.token_marks import TOKEN_DIM
+from graphsplit.padding.plan import WRITES_TOKENS, PaddedDims, PaddingPlan, depends_on_count
+from graphsplit.padding.rules import PaddingAnalysis
+from graphsplit.padding.symbols import TokenSymbols, UnpaddableError, specializing_line
+from graphsplit.runtime.output_specs import TensorOutput, spec_of_traced
+
+
+class _NodeAnalysis(PaddingAnalysis):
+    node: fx.Node
+
+    def blamed_line(self) -> str | None:
+        return source_of_node(self.node)
+
+
+def plan_padding(
+    graph: fx.Graph,
+    placements: dict[fx.Node, Placement],
+    effects: Mapping[fx.Node, Effects],
+    static: Collection[int],
+    token_dims: Mapping[str | int, int],
+) -> TokenInputs | None:
+    """Notes on each node how its values lose their padding. None if no input has tokens."""
+    inputs = graph.find_nodes(op="placeholder")
+    places, is_asked_for = _token_places(inputs, static, token_dims)
+    if not places:
+        return None
+    sizes = [value_of(inputs[index]).shape[dim] for index, dim in places]
+    mode = value_of(inputs[places[0][0]]).fake_mode
+    if not all(symbols_in(size) and size.node.expr.is_Symbol for size in sizes):
+        is_specialised = is_asked_for and _hint(sizes[0]) > 1
+        refusal = depends_on_count(specializing_line(mode)) if is_specialised else None
+        return TokenInputs(places, PaddingPlan(refusal=refusal) if refusal else None)
+
+    tokens = TokenSymbols(symbols_in(sizes))
+    analysis = _NodeAnalysis(tokens)
+    try:
+        layouts = _input_layouts(inputs, static, tokens)
+        gathers = _check_nodes(graph, placements, effects, analysis)
+    except UnpaddableError as error:
+        return TokenInputs(places, PaddingPlan(refusal=error.reason))
+    placements.update(dict.fromkeys(gathers, Placement(Role.EAGER)))
+    plan = PaddingPlan(tokens.symbols, calls=analysis.calls, trusts_an_op=analysis.trusts_an_op)
+    return TokenInputs(places, plan, layouts, mode)
+
+
+def _token_places(
+    inputs: Sequence[fx.Node], static: Collection[int], token_dims: Mapping[str | int, int]
+) -> tuple[list[tuple[int, int]], bool]:
+    """Any choice gives right results, since what follows from it is checked."""
+    marked, named, guessed = [], [], []
+    for index, node in enumerate(inputs):
+        value = value_of(node)
+        if not isinstance(value, Tensor) or not value.dim() or (index in static and not token_dims):
+            continue
+        origin, real = _torch.origin_of(node)
+        names = [n for n in re.findall(r"\['(\w+)'\]", origin) if n in token_dims]
+        symbolic = [dim for dim, size in enumerate(value.shape) if symbols_in(size)]
+        if hasattr(real, TOKEN_DIM):
+            rank, dim = getattr(real, TOKEN_DIM)
+            marked.append((rank, index, dim))
+        elif names:
+            named.append(([*token_dims].index(names[0]), index, token_dims[names[0]] % value.dim()))
+        elif index not in static and not origin.startswith("G["):
+            dims = symbolic[:1] if token_dims else [0]
+            guessed += [(dim not in symbolic, index, dim) for dim in dims]
+    places = [(index, dim) for _, index, dim in sorted(marked or named or guessed)]
+
+    def size_at(place: tuple[int, int]) -> Any:
+        return value_of(inputs[place[0]]).shape[place[1]]
+
+    is_symbolic = bool(places and symbols_in(size_at(places[0])))
+    return [
+        place
+        for place in places
+        if _hint(size_at(place)) == _hint(size_at(places[0]))
+        and bool(symbols_in(size_at(place))) == is_symbolic
+    ], bool(marked)
+
+
+def _hint(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def _input_layouts(
+    inputs: Sequence[fx.Node], static: Collection[int], tokens: TokenSymbols
+) -> dict[int, TensorOutput]:
+    layouts = {}
+    for index, node in enumerate(inputs):
+        value, source = value_of(node), source_of_node(next(iter(node.users), node))
+        try:
+            rows = tokens.padded_dims(value)
+        except UnpaddableError as error:
+            raise error.at(source) from None
+        if rows and index in static:
+            raise UnpaddableError(*WRITES_TOKENS, source)
+        if rows:
+            layouts[index] = cast(TensorOutput, spec_of_traced(value))
+    return layouts
+
+
+def _check_nodes(
+    graph: fx.Graph,
+    placements: Mapping[fx.Node, Placement],
+    effects: Mapping[fx.Node, Effects],
+    analysis: _NodeAnalysis,
+) -> list[fx.Node]:
+    """Returns the nodes that must see real rows only, although they are no split points."""
+    tokens, gathers = analysis.tokens, []
+    # The views that only the caller gets are taken from real rows.
+    for_caller = {graph.output_node()}
+    for node in reversed(list(calls(graph))):
+        if placements[node].role is Role.DERIVED and for_caller.issuperset(node.users):
+            for_caller.add(node)
+
+    for node in calls(graph):
+        if node in for_caller:
+            continue
+        placement, effect, is_call = placements[node], effects[node], not unpacked_from(node)
+        try:
+            is_eager = is_call and placement.role is Role.EAGER
+            if is_call and placement.split_at is None and _picks_rows(node, effect, analysis):
+                gathers.append(node)
+                is_eager = True
+            dims = node.meta["padded_dims"] = _result_dims(node, placement, tokens)
+            if is_eager:
+                written = effect.writes | storage_ids(value_of(node))
+                arguments = flat_arguments(*argument_values(node))
+                node.meta["padding"] = analysis.plan_call(arguments, written, dims)
+        except UnpaddableError as error:
+            raise error.at(source_of_node(node)) from None
+    return gathers
+
+
+def _picks_rows(node: fx.Node, effect: Effects, analysis: _NodeAnalysis) -> bool:
+    """Raises UnpaddableError if the node does anything else that padding would change."""
+    if not analysis.tokens.are_in([input_values(node), value_of(node)]):
+        return False
+    if effect.launches and not tensors_in([input_values(node), value_of(node)]):
+        raise UnpaddableError("the op uses the token count as a number.")
+    analysis.node, before = node, analysis.picked_rows
+    try:
+        result = run_on_fakes(node, analysis.seeing_ops(), composites=True)
+        analysis.stands_for(result, value_of(node))
+    except UnsplittableError as error:
+        raise analysis.problem or UnpaddableError(error.reason.cause) from None
+    if analysis.problem is not None:
+        raise analysis.problem
+    if analysis.picked_rows != before and effect.writes:
+        raise UnpaddableError(*analysis.why_picked)
+    return analysis.picked_rows != before
+
+
+def _result_dims(
+    node: fx.Node, placement: Placement, tokens: TokenSymbols
+) -> list[PaddedDims | None]:
+    value = value_of(node)
+    results = [value] if isinstance(value, torch.Size) else leaves(value)
+    if placement.role is Role.EAGER and any(
+        tokens.are_in(result) for result in results if not isinstance(result, Tensor)
+    ):
+        raise UnpaddableError("the op returns a size.", "read it from a tensor's shape.")
+    return [*map(tokens.padded_dims, results)]

@@ -1,0 +1,105 @@
+"""Decide for each node whether it is captured, run eagerly, or just a way of naming memory."""
+
+import enum
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import fx
+
+from graphsplit.analysis.capturability import Hazard, why_uncapturable
+from graphsplit.analysis.effects import Effects
+from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, MAKE_SPLIT_OP, UPLOAD
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.nodes import input_values, symbols_in, unpacked_from, value_of
+from graphsplit.base.source import source_of_node
+from graphsplit.base.targets import Target
+from graphsplit.base.tensors import storage_ids
+from graphsplit.errors import Reason
+
+# Such a node already runs between graphs, so a split op would mend nothing.
+_FIXES = {HOST_SYNC: "keep the value in a tensor.", DATA_DEPENDENT: "use a mask and fixed sizes."}
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    DERIVED = enum.auto()
+    """A view, or arithmetic on sizes. Each step that needs it works it out for itself, so no two
+    values that cross a cut share memory, and no compiler has to preserve that they do."""
+    SETUP = enum.auto()
+    """An allocation, size query or assertion: it has a place in the order, but no kernel."""
+    KERNEL = enum.auto()
+    EAGER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Placement:
+    role: Role
+    split_at: Target | None = None
+    reason: Reason | None = None
+    """Why a node runs eagerly although nobody asked for that."""
+    capturable: bool = False
+    """Nothing around this split point keeps it out of a full graph."""
+    uncut: Target | None = None
+    """The split point that it is, if it stays in its piece."""
+
+
+def assign_roles(
+    graph: fx.Graph,
+    effects: Mapping[fx.Node, Effects],
+    targets: Mapping[Hashable, Target],
+    device: torch.device,
+    known_symbols: set[sympy.Symbol],
+    *,
+    folds_constants: bool,
+    uncut: Collection[Target],
+) -> dict[fx.Node, Placement]:
+    placements: dict[fx.Node, Placement] = {}
+    data_dependent: set[fx.Node] = set()
+
+    def place(node: fx.Node) -> Placement:
+        if node.op == "placeholder":
+            return Placement(Role.INPUT)
+        if node.op == "get_attr":
+            return Placement(Role.DERIVED)
+        if container := unpacked_from(node):
+            return Placement(placements[container].role)
+        effect = effects[node]
+        if target := next((targets[key] for key in effect.keys if key in targets), None):
+            capturable = not obstacle(node, effect)
+            if not (capturable and effect.launches and target in uncut):
+                return Placement(Role.EAGER, split_at=target, capturable=capturable)
+            return Placement(Role.KERNEL, uncut=target)
+        if _is_derived(node, effect):
+            return Placement(Role.DERIVED)
+        if hazard := obstacle(node, effect):
+            fix = _FIXES.get(hazard.cause) or hazard.fix or MAKE_SPLIT_OP
+            return Placement(Role.EAGER, reason=Reason(hazard.cause, fix, source_of_node(node)))
+        return Placement(Role.KERNEL if effect.launches else Role.SETUP)
+
+    def obstacle(node: fx.Node, effect: Effects) -> Hazard | None:
+        if effect.syncs:  # A branch waits for the device too, though it runs no op that does.
+            return Hazard(HOST_SYNC)
+        if node in data_dependent or not data_dependent.isdisjoint(node.all_input_nodes):
+            return Hazard(DATA_DEPENDENT)
+        tensors = tensors_in([value_of(node), input_values(node)])
+        hazard = why_uncapturable(effect.ops, tensors, device)
+        return hazard or (Hazard(*UPLOAD) if effect.uploads and not folds_constants else None)
+
+    for node in graph.nodes:
+        if node.op == "output":
+            continue
+        if not symbols_in(value_of(node)) <= known_symbols:
+            data_dependent.add(node)
+        placements[node] = place(node)
+        if placements[node].role is Role.DERIVED and data_dependent & set(node.all_input_nodes):
+            data_dependent.add(node)
+    return placements
+
+
+def _is_derived(node: fx.Node, effect: Effects) -> bool:
+    if effect.launches or effect.syncs or value_of(node) is None:
+        return False
+    results, arguments = storage_ids(value_of(node)), storage_ids(input_values(node))
+    return results <= arguments if results else not arguments

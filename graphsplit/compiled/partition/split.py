@@ -1,0 +1,203 @@
+"""Run the passes on Dynamo's graph, and cut a copy of it into a program at its split points.
+
+Steps keep program order, so in-place writes land as they do in eager mode.
+"""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsplit import _torch
+from graphsplit.analysis.effects import Effects, cached_effects
+from graphsplit.analysis.hazards import GRADIENTS
+from graphsplit.base.nesting import tensors_in
+from graphsplit.base.nodes import UnsplittableError, calls, copy_graph, symbols_in, value_of
+from graphsplit.base.targets import Target
+from graphsplit.base.tensors import storage_ids
+from graphsplit.compiled.partition.builder import StepBuilder
+from graphsplit.compiled.partition.normalize import (
+    annotate_modes,
+    fix_floats,
+    reshape_out_of_place,
+    unpack_results,
+    unpack_sizes,
+    use_returned_arguments,
+    validate,
+)
+from graphsplit.compiled.partition.padding import plan_padding
+from graphsplit.compiled.partition.roles import assign_roles
+from graphsplit.compiled.program import Program
+from graphsplit.declarations import registry
+from graphsplit.declarations.options import Options
+from graphsplit.errors import Reason
+from graphsplit.fusion.discovery import Passes
+from graphsplit.fusion.rewrite import run_passes
+from graphsplit.runtime.devices import has_graphs
+
+
+@dataclass(frozen=True)
+class Partition:
+    program: Program | None
+    """None if the graph must run as it is."""
+    obstacle: Reason | None
+    """Why none of the graph is captured."""
+
+
+def partition_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> Partition:
+    registry.note_compiled(_torch.code_being_compiled())
+    points = registry.split_points(options)
+    try:
+        program = split_graph(
+            graph,
+            points,
+            passes=passes,
+            folds_constants=options.compiler == "inductor",
+            token_dims=options.argument_token_dims if options.capture_sizes else None,
+            uncut=[point for point in points.values() if _is_compiled_through(point, options)],
+        )
+    except UnsplittableError as error:
+        return Partition(None, error.reason)
+    return partition_of(program, options)
+
+
+def _is_compiled_through(point: Target, options: Options) -> bool:
+    """In a full graph, a cut at one of torch's own ops would only keep Inductor from fusing."""
+    is_torchs = point.name.startswith("aten::") and not point.is_plain_function
+    # Padding needs the cut, for an op that mixes tokens.
+    is_whole = options.graphs == "full" and not options.capture_sizes
+    return (
+        is_whole and options.compiler == "inductor" and is_torchs and registry.is_capturable(point)
+    )
+
+
+def partition_of(program: Program, options: Options) -> Partition:
+    can_capture = has_graphs(program.device, options.simulate)
+    is_blocked = can_capture and program.needs_grad and options.graphs != "none"
+    return Partition(program, GRADIENTS if is_blocked else None)
+
+
+def split_graph(
+    module: fx.GraphModule,
+    targets: Mapping[Hashable, Target],
+    *,
+    passes: Passes | None = None,
+    folds_constants: bool = True,
+    token_dims: Mapping[str | int, int] | None = None,
+    uncut: Collection[Target] = (),
+) -> Program:
+    """Raises UnsplittableError for a graph that is only safe to run as it is.
+
+    With `token_dims`, even empty ones, the program also says whether and how it can be padded.
+    The `uncut` targets stay inside their pieces, wherever a graph can hold them.
+    """
+    graph = copy_graph(module)
+    constants = _lift_tensor_attributes(graph)
+    needs_grad, grad_at_exit = annotate_modes(graph)
+    validate(graph)
+
+    fix_floats(graph)
+    reshape_out_of_place(graph)
+    unpack_sizes(graph)
+    unpack_results(graph)
+    examined = cached_effects(targets.values())
+    notes = run_passes(passes or {}, graph, examined, targets)
+    effects = {node: examined(node) for node in calls(graph)}
+    written = set().union(*(effect.writes for effect in effects.values()))
+    use_returned_arguments(graph, written)
+    _drop_unused(graph, effects, targets)
+
+    inputs = graph.find_nodes(op="placeholder")
+    sizes = {i: x for i, x in enumerate(map(value_of, inputs)) if isinstance(x, torch.SymInt)}
+    known_symbols = symbols_in([size for size in sizes.values() if size.node.expr.is_Symbol])
+    # Building the steps can show two symbols to be equal, and earlier steps then name the other.
+    expressions = {index: size.node.expr for index, size in sizes.items()}
+    device = _main_device(graph)
+    placements = assign_roles(
+        graph, effects, targets, device, known_symbols, folds_constants=folds_constants, uncut=uncut
+    )
+
+    def inputs_where(test: Any) -> tuple[int, ...]:
+        return tuple(index for index, node in enumerate(inputs) if test(node, value_of(node)))
+
+    written_inputs = inputs_where(lambda _, value: storage_ids(value) & written)
+    parameters = inputs_where(lambda _, value: isinstance(value, torch.nn.Parameter))
+    state = inputs_where(lambda node, _: _torch.is_module_state(node) or "attribute" in node.meta)
+    static = tuple(sorted({*written_inputs, *parameters, *state}))
+    tokens = None
+    if token_dims is not None and not needs_grad:
+        tokens = plan_padding(graph, placements, effects, static, token_dims)
+    builder = StepBuilder(graph, placements, effects, written, known_symbols, needs_grad)
+    steps, results, output_views, outputs = builder.build()
+    if tokens is not None and tokens.plan is not None:
+        tokens.plan.outputs = [node.meta.get("padded_dims", [None])[0] for node in results]
+    integers = inputs_where(lambda _, value: isinstance(value, torch.SymInt))
+    keyed = inputs_where(
+        lambda _, value: isinstance(value, torch.SymInt) and symbols_in(value) & builder.symbols
+    )
+    return Program(
+        steps=steps,
+        results=tuple(map(builder.slot_of, results)),
+        output_views=output_views,
+        outputs=outputs,
+        slot_count=builder.slot_count,
+        constants=constants,
+        sizes={index: expressions[index] for index in keyed},
+        static=static,
+        mutated=written_inputs,
+        parameters=parameters,
+        device=device,
+        needs_grad=needs_grad,
+        grad_at_exit=grad_at_exit,
+        matched=frozenset(
+            targets[key] for effect in effects.values() for key in effect.keys if key in targets
+        ),
+        integers={index: value_of(inputs[index]).node.expr for index in integers},
+        tokens=tokens,
+        notes=notes,
+        graph=graph,
+    )
+
+
+def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:
+    """Make the tensors that the graph holds its last inputs, so that they are checked too."""
+    tensors = []
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(node.meta["attribute"], Tensor):
+            with graph.inserting_before(graph.output_node()):
+                lifted = graph.placeholder(node.name)
+            lifted.meta = node.meta
+            tensors.append(node.meta["attribute"])
+            node.replace_all_uses_with(lifted)
+            graph.erase_node(node)
+    first = next(iter(graph.nodes))
+    for placeholder in graph.find_nodes(op="placeholder"):
+        if placeholder is not first:
+            first.prepend(placeholder)
+        else:
+            first = first.next
+    return tuple(tensors)
+
+
+def _drop_unused(
+    graph: fx.Graph, effects: Mapping[fx.Node, Effects], targets: Mapping[Hashable, Target]
+) -> None:
+    device = _main_device(graph)
+    for node in reversed(list(calls(graph))):
+        effect = effects[node]
+        # LayerDrop draws on the host even in eval mode, which would cut each layer in two.
+        draws_elsewhere = effect.only_draws and all(
+            tensor.device != device for tensor in tensors_in(value_of(node))
+        )
+        # A call with no result is an assertion.
+        if node.users or not (effect.pure or draws_elsewhere) or value_of(node) is None:
+            continue
+        if "returns_argument" not in node.meta and targets.keys().isdisjoint(effect.keys):
+            graph.erase_node(node)
+
+
+def _main_device(graph: fx.Graph) -> torch.device:
+    devices = [tensor.device for node in graph.nodes for tensor in tensors_in(value_of(node))]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

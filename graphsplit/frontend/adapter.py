@@ -1,0 +1,87 @@
+"""An adapter runs the models of one library through wrappers of its own. This is the contract."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from graphsplit.breakable.explain import explain_breakable
+from graphsplit.debug.report import Report
+from graphsplit.declarations import registry
+from graphsplit.declarations.context import graphs_for_call
+from graphsplit.declarations.options import Options
+from graphsplit.errors import NOT_CAPTURING, Reason
+from graphsplit.events import CallStarted, FellBack, RanWithoutGraphs, emit, warn
+from graphsplit.frontend.monitor import CallMonitor
+from graphsplit.guards.flatten import FlatInputs
+from graphsplit.runtime.devices import has_graphs
+
+_OWN_OPS = "graphsplit::"
+
+
+class Adapter(Protocol):
+    @property
+    def model(self) -> Any:
+        """What the wrapper calls in place of the user's model."""
+
+    @property
+    def warm_up_sizes(self) -> Sequence[int]: ...
+
+    def takes(self, args: Any, kwargs: Any) -> bool:
+        """If not, the call runs as that of any other model."""
+
+    def takes_generate(self, kwargs: Any) -> bool: ...
+    def warm_up_step(self, tokens: int) -> None: ...
+    def explain(self, args: Any, kwargs: Any) -> Report: ...
+    def drop_recordings(self) -> None: ...
+
+
+class AdapterHost:
+    """What the wrapper that the user holds does for its adapter."""
+
+    def __init__(
+        self, mode: str, given: Mapping[str, Any], parsed: Options, monitor: CallMonitor
+    ) -> None:
+        self.mode, self.options = mode, given
+        self.capture_sizes = parsed.capture_sizes
+        self.count = monitor.call
+        """Makes one call that counts as the wrapper's."""
+        self._parsed = parsed
+        self._chosen = Options(graphs=given.get("graphs", ""))
+        self._said: set[Reason] = set()
+
+    def has_graphs(self, device: torch.device) -> bool:
+        return has_graphs(device, self._parsed.simulate)
+
+    def chosen_graphs(self) -> str | None:
+        """The kind of graphs that the user has asked for, by the option or by `use_graphs`."""
+        return graphs_for_call(self._chosen) or None
+
+    def fall_back(self, reason: Reason, *, quietly: bool = False) -> None:
+        """Note that this call runs uncaptured. The user hears of each reason once."""
+        emit(CallStarted())
+        emit(RanWithoutGraphs(reason) if self.chosen_graphs() == "none" else FellBack(reason))
+        if not quietly and reason not in self._said:
+            self._said.add(reason)
+            warn(reason.message(NOT_CAPTURING))
+
+    def marks(self) -> Hashable:
+        """A value that changes when a split point is marked for every model."""
+        return registry.version
+
+    def users_split_points(self, model: Callable[..., Any], kwargs: Any) -> list[str]:
+        """The names of those that a call meets. With none marked, the call is not made."""
+        if all(target.name.startswith(_OWN_OPS) for target in registry.targets.values()):
+            return []
+        accelerator = FlatInputs((model, kwargs)).accelerator
+        unproven = set(registry.unproven)
+        try:
+            registry.unproven.clear()  # They may be meant for another model.
+            devices = [accelerator] if accelerator and accelerator.type == "cuda" else []
+            with torch.no_grad(), torch.random.fork_rng(devices):
+                report = explain_breakable(model, (), kwargs, Options(passes=()))
+            return [point.op for point in report.split_points]
+        except Exception:  # It needs more than these arguments, as the adapter will find too.
+            return []
+        finally:
+            registry.unproven |= unproven

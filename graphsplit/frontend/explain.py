@@ -1,0 +1,43 @@
+"""`explain`: fuse and split a model as its mode would, without compiling or capturing."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from graphsplit import _torch
+from graphsplit.breakable.explain import explain_breakable
+from graphsplit.compiled import leaf_calls
+from graphsplit.compiled.describe import explain_compiled
+from graphsplit.debug.report import Report
+from graphsplit.declarations.options import Options
+from graphsplit.errors import GraphsplitError
+from graphsplit.frontend.wrap import wrapped_model_of
+from graphsplit.padding.arguments import TokenArguments
+
+
+def explain(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Call `model` once, and report where it is cut and what is fused.
+
+    The call is real: caches and other state change as in any other call.
+    """
+    if not callable(model):
+        raise GraphsplitError(f"explain needs a module or function, not {type(model).__name__}.")
+    if wrapped := wrapped_model_of(model):
+        if wrapped.adapter and options is None and wrapped.is_adapted(args, kwargs):
+            return wrapped.adapter.explain(args, kwargs)
+        model, options = wrapped.model, wrapped.given if options is None else options
+    model, backend, its_options = _torch.uncompiled(model)
+    if options is None and leaf_calls.serves(backend):
+        options = its_options
+    parsed = Options.parse(options)
+    if wrapped and wrapped.mode == "breakable":
+        return explain_breakable(model, args, kwargs, parsed)
+    # As `wrap` traces it: what holds at some token counts only is then not fused.
+    is_padded = wrapped and parsed.capture_sizes
+    token_dims = TokenArguments(model, parsed).candidates(args, kwargs) if is_padded else []
+    return explain_compiled(model, args, kwargs, options, token_dims)

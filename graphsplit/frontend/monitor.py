@@ -1,0 +1,81 @@
+"""Listen to a wrapper's calls: note the caches that they use, and say why if none ever replays."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphsplit.declarations.context import graphs_for_call
+from graphsplit.declarations.options import Options
+from graphsplit.errors import Reason
+from graphsplit.events import (
+    CallSkipped,
+    CallStarted,
+    Event,
+    FellBack,
+    Noticed,
+    RanWithoutGraphs,
+    Recorded,
+    Replayed,
+    Warned,
+    call_and_collect,
+    emit,
+    warn,
+)
+from graphsplit.runtime.cache import RecordingCache
+
+# The runner gives up on shapes that never repeat a little earlier, with a warning of its own.
+_MANY_CALLS = 40
+
+_SKIPPED = Reason(
+    "Dynamo made no graph of the model. It skips code past its recompile limit, and a function "
+    "with a graph break inside a loop.",
+    'see where with `graphsplit.explain`, or use `mode="breakable"`.',
+)
+_NO_SECOND_CALL = Reason(
+    "a shape is recorded on its second call, and none has come twice.",
+    'use fewer distinct shapes, or set "capture_sizes".',
+)
+
+
+_CALL_EVENTS = frozenset({CallStarted, CallSkipped})
+
+
+class CallMonitor:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.caches: weakref.WeakSet[RecordingCache] = weakref.WeakSet()
+        """The caches that the calls have used. Dynamo can share one among several wrappers."""
+        self._idle_calls = 0
+        self._is_settled = False
+        """Whether the wrapper has used its graphs, or its user has been told why not."""
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        events: list[Any] = []
+        try:
+            result = call_and_collect(events, function, args, kwargs)
+            if _CALL_EVENTS.isdisjoint(map(type, events)):
+                emit(skipped := CallSkipped())
+                events.append(skipped)
+            if not self._is_settled and graphs_for_call(self._options) != "none":
+                self._count_idle_call(events)
+            return result
+        finally:
+            for event in events:
+                if type(event) is CallStarted and event.cache is not None:
+                    self.caches.add(event.cache)
+            events.clear()
+
+    def _count_idle_call(self, events: Sequence[Event]) -> None:
+        self._idle_calls += 1
+        self._is_settled = any(
+            isinstance(x, Replayed | Recorded | Warned | Noticed) for x in events
+        )
+        if self._is_settled or self._idle_calls < _MANY_CALLS:
+            return
+        self._is_settled, reason = True, _NO_SECOND_CALL
+        for event in events:
+            if isinstance(event, FellBack | RanWithoutGraphs):
+                reason = event.reason
+            elif isinstance(event, CallSkipped):
+                reason = _SKIPPED
+        warn(reason.message(f"no replay in {_MANY_CALLS} calls, nor in"))

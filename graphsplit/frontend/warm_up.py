@@ -1,0 +1,102 @@
+"""Compile and record every capture size ahead of traffic."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from graphsplit.declarations.context import warming_up
+from graphsplit.errors import GraphsplitError
+from graphsplit.events import CallStarted, Event, WarmupStarted, call_and_collect
+from graphsplit.frontend.wrap import options_of, wrapped_model_of
+
+# A size takes two calls, or a few more if its first one sets something up.
+_MAX_CALLS = 8
+_NO_FULL_COLLECTIONS = 2**30
+
+
+def warm_up(
+    model: object, step: Callable[[int], Any] | None = None, *, progress_bar: bool = True
+) -> None:
+    """Record each of `model`'s capture sizes, largest first, and then one token.
+
+    `step(tokens)` must call the model once, as traffic will, but on scratch inputs. The calls are
+    real: of what they change, only the random generators are put back. A transformers model needs
+    no `step`.
+    """
+    found, wrapped = options_of(model), wrapped_model_of(model)
+    if wrapped and wrapped.mode == "eager" and step is None:
+        return
+    adapter = wrapped.adapter if wrapped else None
+    if adapter and step is None:
+        step = adapter.warm_up_step
+    if found is None or not callable(step):
+        raise GraphsplitError(
+            'warm_up needs a result of `graphsplit.wrap` or `torch.compile(backend="graphsplit")`, '
+            "and a function that calls it with a given number of tokens."
+        )
+    mode, options = found
+    if mode == "eager":
+        return
+    capture_sizes = adapter.warm_up_sizes if adapter else options.capture_sizes
+    if not capture_sizes:
+        raise GraphsplitError('warm_up has no sizes to record. Set the "capture_sizes" option.')
+    sizes = sorted({1, *capture_sizes}, reverse=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(
+        *columns,
+        console=Console(stderr=True),
+        disable=not progress_bar,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with warming_up(), _no_full_collections(), bar, torch.random.fork_rng(devices):
+        for size in bar.track(sizes, description="Recording"):
+            _record_size(step, size, checks_count=adapter is None)
+        # Dynamo may have made a graph symbolic only when it met the second size.
+        if mode == "compiled":
+            _record_size(step, sizes[0], checks_count=adapter is None)
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Tapes pile up, and each time that they have, Python would go through all of torch again."""
+    thresholds = gc.get_threshold()
+    try:
+        gc.set_threshold(*thresholds[:2], _NO_FULL_COLLECTIONS)
+        yield
+    finally:
+        if thresholds[2] != _NO_FULL_COLLECTIONS:  # Or another warm-up will put them back.
+            gc.set_threshold(*thresholds)
+
+
+def _record_size(step: Callable[[int], Any], size: int, *, checks_count: bool) -> None:
+    """Call `step` until it needs no warm-up run.
+
+    A step that generates, or that makes a batch, has calls of other token counts too.
+    """
+    for _ in range(_MAX_CALLS):
+        events: list[Event] = []
+        call_and_collect(events, step, (size,), {})
+        counts = [event.token_count for event in events if isinstance(event, CallStarted)]
+        had_warmup_run = any(isinstance(event, WarmupStarted) for event in events)
+        events.clear()
+        if not counts:
+            raise GraphsplitError(
+                f"warming up, step({size}) did not reach the model's graphs. Have it call the "
+                "wrapped or compiled model. If it does, Dynamo has skipped the model: "
+                "`graphsplit.explain` shows why."
+            )
+        if not had_warmup_run:
+            break
+    count = next((each for each in reversed(counts) if each is not None), size)
+    if checks_count and count != size:
+        raise GraphsplitError(
+            f"warming up, step({size}) made a call whose token count is {count}. "
+            'Have it pass that many tokens, and name their dim in the "token_dims" option.'
+        )

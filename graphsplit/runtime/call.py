@@ -1,0 +1,134 @@
+"""What a mode supplies for each call, and what the driver makes of that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphsplit.errors import Reason
+from graphsplit.padding.plan import Padding
+from graphsplit.runtime.cache import CacheEntry
+from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.full_graph import MetadataInputs
+
+
+class FlatCall(ABC):
+    """One call, flattened to a list of inputs. Each mode has its own subclass."""
+
+    inputs: Sequence[Any]
+    obstacle: Reason | None = None
+    """Why the call cannot have graphs, where its arguments alone show that."""
+    parameters: Sequence[int] = ()
+    """The positions of the inputs that tell apart modules which share their compiled code."""
+
+    @abstractmethod
+    def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
+        """Return a key that is equal for two calls only if one tape can serve both.
+
+        The runner adds the addresses of the static inputs, and the state outside the model.
+        """
+
+    @abstractmethod
+    def static_inputs(self) -> Sequence[int]:
+        """Return the positions of the inputs that graphs use in place. The others are copied."""
+
+    @abstractmethod
+    def mutated_inputs(self, padding: Padding | None) -> Sequence[int]:
+        """Return the positions of the inputs known to be written to. A warm-up run may add more."""
+
+    def modules(self) -> Sequence[nn.Module]:
+        """Return the modules that only split points read, which a full graph must guard too."""
+        return ()
+
+    @abstractmethod
+    def token_count(self) -> int | None:
+        """Return None if the count is not known. This is asked only if there are capture sizes."""
+
+    @abstractmethod
+    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
+        """Return the call's padding, or why it has none. With None, it silently runs unpadded."""
+
+    @abstractmethod
+    def run(
+        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+    ) -> Sequence[Any]:
+        """Run the model and hand its work to `executor`, which may be a `Recorder`.
+
+        `inputs` are the executor's values for the inputs. With `padding`, the real count follows.
+        """
+
+    @abstractmethod
+    def run_eagerly(self) -> Sequence[Any]:
+        """Return the same results as `run`, without graphs."""
+
+    def after_warmup(self, run: WarmupRun, entry: CacheEntry | None) -> Reason | None:
+        """Learn from a warm-up run, and return why later calls will not be padded, if so.
+
+        `entry` is given only if the run was unpadded and found no hazard.
+        """
+        return None
+
+
+class CallSpec:
+    """A call with the driver's choices made: its bucket, its padding and its kind of graphs."""
+
+    __slots__ = ("bucket", "call", "inputs", "key", "metadata", "padding")
+
+    def __init__(
+        self,
+        call: FlatCall,
+        bucket: int | None,
+        padding: Padding | None,
+        metadata: MetadataInputs | None = None,
+    ) -> None:
+        """With `metadata`, the call gets one full graph. Without, it gets piecewise graphs."""
+        self.call, self.bucket, self.padding, self.metadata = call, bucket, padding, metadata
+        self.inputs: Sequence[Any] = (
+            call.inputs if padding is None else [*padding.inputs, padding.count]
+        )
+        self.key = call.key(padding, metadata is not None)
+        if metadata is not None:
+            self.inputs = [*self.inputs, *metadata.inputs]
+            self.key = self.key, metadata.key
+
+    def new_entry(self) -> CacheEntry:
+        static = [*self.call.static_inputs()]
+        if self.metadata is not None:
+            static += [self._metadata_start + index for index in self.metadata.static_inputs()]
+        entry = CacheEntry()
+        entry.add_static_inputs(self.inputs, static, self.call.mutated_inputs(self.padding))
+        return entry
+
+    def parameter_addresses(self) -> tuple[int, ...]:
+        return tuple(self.inputs[index].data_ptr() for index in self.call.parameters)
+
+    def run(self, executor: WarmupRun, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Run the call on `inputs`, which stand for `self.inputs`."""
+        values, start = executor.inputs(inputs), self._metadata_start
+        metadata, padding = self.metadata, self.padding
+        with metadata.frozen(executor, values[start:]) if metadata else nullcontext():
+            if padding is not None and (padding.plan.trusts_an_op or executor.is_full_graph):
+                _share_token_count(executor, values[start - 1])
+            return self.call.run(executor, values[:start], padding)
+
+    @property
+    def _metadata_start(self) -> int:
+        return len(self.call.inputs) + (self.padding is not None)
+
+
+def _share_token_count(executor: WarmupRun, count: Any) -> None:
+    """Keep `graphsplit.token_count()` right, for the ops that are given padding rows."""
+
+    def allocate() -> list[Tensor]:
+        return [torch.empty((), dtype=torch.int32, device=executor.device.device)]
+
+    def fill(buffer: Tensor, count: int) -> Sequence[Any]:
+        buffer.fill_(count)
+        return ()
+
+    (buffer,) = executor.setup(allocate, (), {})
+    executor.eager(fill, (buffer, count), {})
+    executor.scope.token_count = executor.place(buffer)

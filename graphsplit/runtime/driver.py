@@ -1,0 +1,120 @@
+"""Choose each call's bucket and kind of graphs, and fall back if the runner cannot serve it.
+
+The fallbacks run in one order: a full graph, then piecewise graphs, then no graphs.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from graphsplit.declarations.context import graphs_for_call
+from graphsplit.declarations.options import Options
+from graphsplit.errors import NOT_CAPTURING, Reason
+from graphsplit.events import CallStarted, EventStream, FellBack, Noticed, RanWithoutGraphs, warn
+from graphsplit.padding.plan import NOT_PADDING, Padding
+from graphsplit.runtime.cache import RecordingCache
+from graphsplit.runtime.call import CallSpec, FlatCall
+from graphsplit.runtime.devices import NO_GRAPHS, graph_device, has_graphs
+from graphsplit.runtime.full_graph import NOT_IN_FULL_GRAPH, MetadataReads
+from graphsplit.runtime.runner import Outcome, Runner, WarmupResult
+
+_PAST_THE_SIZES = Reason(
+    "the call has more tokens than the largest capture size.",
+    'add a larger size to "capture_sizes", if such calls are bound by launches.',
+)
+
+
+class Driver:
+    """Serves the calls of one model, or of one graph that Dynamo has traced, on one device."""
+
+    def __init__(
+        self, options: Options, device: torch.device, events: EventStream, borrower: Hashable | None
+    ) -> None:
+        """With a `borrower`, outputs stay in a pool that only calls with that name share."""
+        self._options, self._events = options, events
+        self.cache = RecordingCache(options.recording_limit)
+        self._runner = None
+        if has_graphs(device, options.simulate):
+            on_device = graph_device(device, options.simulate)
+            self._runner = Runner(on_device, self.cache, borrower, events)
+        self._metadata = MetadataReads(options)
+        self._warned: set[Reason] = set()
+
+    def run(self, call: FlatCall) -> Sequence[Any]:
+        """Return the call's results. The call takes effect exactly once, however it runs."""
+        graphs, runner = graphs_for_call(self._options), self._runner
+        if runner is None or graphs == "none":
+            self._events.emit(CallStarted())
+            self._events.emit(RanWithoutGraphs(NO_GRAPHS))
+            return call.run_eagerly()
+
+        has_buckets = self._options.capture_sizes and call.obstacle is None
+        count = call.token_count() if has_buckets else None
+        self._events.emit(CallStarted(self.cache, count))
+        if call.obstacle is not None:
+            self._fall_back(call.obstacle)
+            return call.run_eagerly()
+        bucket = padding = None
+        if count is not None:
+            if (bucket := self._options.bucket_for(count)) is None:
+                self._events.emit(
+                    FellBack(_PAST_THE_SIZES)
+                )  # This is usual, so it gets no warning.
+                return call.run_eagerly()
+            padding = self._pad(call, count, bucket)
+            if padding is None and bucket != count:
+                bucket = None
+
+        has_fallen_back = False
+        for is_full_graph in (True, False) if graphs == "full" else (False,):
+            metadata = self._metadata.flatten(call.modules(), padding) if is_full_graph else None
+            if isinstance(metadata, Reason):
+                outcome: Outcome = metadata
+            else:
+                outcome = runner.run(spec := CallSpec(call, bucket, padding, metadata))
+            if isinstance(outcome, list):
+                return outcome
+            if isinstance(outcome, WarmupResult):
+                self._after_warmup(runner, spec, outcome)
+                return outcome.results
+            if outcome is not None:
+                self._fall_back(outcome, is_first=not has_fallen_back)
+                has_fallen_back = True
+        return call.run_eagerly()
+
+    def _pad(self, call: FlatCall, count: int, bucket: int) -> Padding | None:
+        padding = call.pad(count, bucket)
+        if isinstance(padding, Reason):
+            self._warn_once(padding, NOT_PADDING)
+            return None
+        return padding
+
+    def _after_warmup(self, runner: Runner, spec: CallSpec, result: WarmupResult) -> None:
+        """Tell the user what the run has found. If it lets the call be padded, prepare that."""
+        call, run = spec.call, result.run
+        self._warn_once(result.hazard, NOT_CAPTURING)
+        entry = result.entry if spec.padding is None and self._options.capture_sizes else None
+        self._warn_once(call.after_warmup(run, entry), NOT_PADDING)
+        for reason in run.left_out:
+            self._warn_once(reason, NOT_IN_FULL_GRAPH)
+
+        if entry is None or (count := call.token_count()) is None:
+            return
+        bucket = self._options.bucket_for(count)
+        padding = self._pad(call, count, bucket) if bucket else None
+        if padding is None or spec.metadata is not None:
+            return
+        # torch's own kernels need no warm-up run at each size.
+        if bucket == count or not (padding.plan.trusts_an_op or run.runs_compiled_code):
+            runner.skip_warmup(CallSpec(call, bucket, padding), like=entry)
+
+    def _fall_back(self, reason: Reason, *, is_first: bool = True) -> None:
+        self._events.emit(FellBack(reason, is_first=is_first))
+        self._warn_once(reason, NOT_CAPTURING)
+
+    def _warn_once(self, reason: Reason | None, headline: str) -> None:
+        if reason is not None and reason not in self._warned:
+            self._warned.add(reason)
+            self._events.emit(Noticed(reason, headline))
+            warn(reason.message(headline))

@@ -1,0 +1,235 @@
+"""Keep results right when an op body keeps memory from one call to the next.
+
+A body may keep a tensor that it is given, though graphs reuse that memory: see `RetentionGuard`.
+It may also return a workspace that it keeps, though a replay copies that: see `WorkspaceCheck`.
+"""
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from sys import getrefcount
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.base.nesting import ArgumentTemplate, map_leaves, tensors_in
+from graphsplit.base.tensors import (
+    is_dense,
+    is_ordinary,
+    storage_address,
+    unowned_view,
+    view_of_storage,
+)
+from graphsplit.errors import CaptureError, Reason
+from graphsplit.guards.guard_set import GuardSet
+from graphsplit.guards.rebuild import builder
+
+
+class RetentionGuard:
+    """Guards one call of an op body on a tape. `call` takes the place of the body's function.
+
+    The recording hands the body copies, and sees whether any outlives the call. If so, every replay
+    does the same. Otherwise replays hand it the graphs' own memory, and count the references to that.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], source: str | None, retaining_lines: set[Any]
+    ) -> None:
+        """`retaining_lines` has the lines whose calls have been seen to keep a tensor."""
+        self._function, self._source, self._retaining_lines = function, source, retaining_lines
+        # Unlike a method, a partial can be pointed at the function itself, and then costs nothing.
+        self.call = functools.partial(self._pass_copies)
+        self.pooled: Collection[int] = ()
+        """The addresses of the storages that graphs will write to again."""
+        self.arguments = ArgumentTemplate((), {})
+        self._views: list[Tensor] = []
+        self._storages: list[int] = []
+        self._owners: Mapping[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._references = 0
+
+    def _point_at(self, function: Callable[..., Any]) -> None:
+        self.call.__setstate__((function, (), {}, {}))  # type: ignore[attr-defined]
+
+    def _pass_copies(self, *args: Any, **kwargs: Any) -> Any:
+        result, copies = self._call_with_copies(args, kwargs)
+        if any(copy() is not None for copy in copies):
+            self._retaining_lines.add(self._source)
+        if self._source not in self._retaining_lines:
+            self._point_at(self._function)
+        return result
+
+    def watch(self, arguments: ArgumentTemplate, owners: Mapping[int, Any]) -> None:
+        """`arguments` are the tape's, and `owners` what owns their memory outside the pool."""
+        self.arguments, self._owners = arguments, owners
+        self._views[:] = {id(view): view for view in arguments.tensors()}.values()
+        self._storages[:] = {*map(_torch.storage_id, self._views)}
+
+    def count(self) -> None:
+        """Call this once nothing but the tape refers to the views."""
+        self._references = self._count()
+
+    def checked(self, call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """Return a tape entry that makes the call, and then counts the references to the views."""
+        views, storages, count = self._views, self._storages, _torch.storage_use_count
+
+        def entry(slots: list[Any]) -> None:
+            call(slots)
+            references = 0  # As `_count` does, without the cost of a call.
+            for storage in storages:
+                references += count(storage)
+            for view in views:
+                references += getrefcount(view)
+            if references > self._references:
+                del view
+                self._move_kept()
+                self.count()
+
+        return entry if views else call
+
+    def _count(self) -> int:
+        shared = sum(map(_torch.storage_use_count, self._storages))
+        return shared + sum(getrefcount(view) for view in self._views)
+
+    def _call_with_copies(self, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+        pairs: dict[int, tuple[Any, Any]] = {}
+        copies: dict[int, Tensor] = {}
+
+        def copy(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or not is_dense(leaf):
+                return leaf
+            if (address := storage_address(leaf)) not in self.pooled:
+                return leaf
+            if address not in pairs:
+                pairs[address] = leaf.untyped_storage(), leaf.untyped_storage().clone()
+            if id(leaf) not in copies:
+                copies[id(leaf)] = view_of_storage(pairs[address][1], leaf)
+            return copies[id(leaf)]
+
+        given = map_leaves(copy, (args, kwargs))
+        try:
+            result = self._function(*given[0], **given[1])
+        finally:  # A raw kernel may have written to any of them.
+            for storage, its_copy in pairs.values():
+                storage.copy_(its_copy)
+        originals = {id(copies[id(x)]): x for x in tensors_in((args, kwargs)) if id(x) in copies}
+        storages = {its_copy.data_ptr(): storage for storage, its_copy in pairs.values()}
+        result = _with_originals(result, originals, storages)
+        return result, [weakref.ref(its_copy) for _, its_copy in pairs.values()]
+
+    def _move_kept(self) -> None:
+        """Move the tensors that the body has begun to keep out of the pool. This happens once."""
+        self._retaining_lines.add(self._source)
+        self._point_at(self._pass_copies)
+        old = {_torch.storage_id(view): view.untyped_storage() for view in self._views}
+        self.watch(self.arguments.mapped(_another_view), self._owners)
+        for storage in old.values():
+            if owner := self._owners.get(storage.data_ptr()):
+                vars(storage)["owner"] = owner()
+        kept = {
+            number: storage.clone()
+            for number, storage in old.items()
+            if storage.data_ptr() in self.pooled and _torch.storage_use_count(number) > 1
+        }
+        if kept:
+            _move_tensors(kept)
+        if any(_torch.storage_use_count(n) > 1 for n in kept):
+            cause = "the op has begun to keep its argument outside any tensor, as in an array."
+            raise CaptureError(Reason(cause, "keep a clone of it.", self._source))
+
+
+def _another_view(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    view = unowned_view(leaf, inference=leaf.is_inference())
+    vars(view.untyped_storage()).update(vars(leaf.untyped_storage()))
+    return view
+
+
+def _move_tensors(copies: Mapping[int, torch.UntypedStorage]) -> None:
+    """Nothing leads from a storage to its tensors, and torch 2.11 cannot move its memory."""
+    tensors = [x for x in gc.get_objects() if type(x) in (Tensor, torch.nn.Parameter)]
+    tensors = [x for x in tensors if is_dense(x) and _torch.storage_id(x) in copies]
+    # The list itself marks the tuple of arguments, which some versions of Python report too.
+    holders = gc.get_referrers(tensors, *tensors)
+    holders = [
+        x for x in holders if x is not tensors and (type(x) is not tuple or x[0] is not tensors)
+    ]
+    # One that no Python object holds is the base of an array, which would not move with it.
+    held = {id(x) for x in gc.get_referents(*holders)}
+    held |= {id(_torch.base_of(x)) for x in tensors}
+    for tensor in tensors:
+        if id(tensor) in held:
+            tensor.data = view_of_storage(copies[_torch.storage_id(tensor)], tensor)
+
+
+def _with_originals(result: Any, originals: Mapping[int, Tensor], storages: Any) -> Any:
+    """Where the body has returned its argument, or a view of it, the model must get its own."""
+    if type(result) is Tensor and storage_address(result) not in storages:
+        return result
+    found = GuardSet({"result": result}).tensors
+    aliases = [t for t in found if is_dense(t) and t.numel() and storage_address(t) in storages]
+    if not aliases:
+        return result
+    theirs = {
+        id(t): originals[id(t)] if id(t) in originals else view_of_storage(storages[address], t)
+        for t, address in zip(aliases, map(storage_address, aliases), strict=True)
+    }
+    build = builder(result, {id(tensor): index for index, tensor in enumerate(found)})
+    return build([theirs.get(id(tensor), tensor) for tensor in found])
+
+
+_CLONE = "return a clone of it."
+_WRITTEN = "the op returns memory that it keeps, and the model then writes to it."
+_STALE = "the op returns memory that it keeps, and reuses it while the model still needs it."
+
+
+class WorkspaceCheck:
+    """Finds, in a warm-up run, where a copy of an op's workspace would differ from the workspace.
+
+    The two differ if the model writes to the result, or uses it once the body has returned the same
+    memory again.
+    """
+
+    def __init__(self) -> None:
+        self._latest = weakref.WeakKeyDictionary[torch.UntypedStorage, Any]()
+        """For each storage that was returned, the line that did and the alias that it gave."""
+        self._kept: dict[int, str | None] = {}
+        self._stale = weakref.WeakKeyDictionary[torch.UntypedStorage, str | None]()
+        self.hazards: list[Reason] = []
+
+    def returned(
+        self, results: Sequence[Any], given: Any, source: str | None, reachable: Collection[int]
+    ) -> Sequence[Any]:
+        """Memory that comes again gets a storage of its own, by which to tell the results apart.
+
+        `reachable` has the addresses that the body's own state holds.
+        """
+        skipped, aliases = {0, *map(storage_address, tensors_in(given))}, {}
+        for tensor in filter(is_ordinary, tensors_in(results)):
+            storage, address = tensor.untyped_storage(), storage_address(tensor)
+            if address in skipped or tensor.requires_grad:
+                continue
+            skipped.add(address)
+            alias = None
+            if storage in self._latest:
+                line, earlier = self._latest[storage]
+                self._stale[storage if earlier is None else earlier] = line
+                aliases[id(tensor)] = view = unowned_view(tensor, inference=tensor.is_inference())
+                alias = view.untyped_storage()
+                vars(alias)["owner"] = storage
+            if alias is not None or address in reachable:
+                self._kept[address] = source
+            self._latest[storage] = source, alias
+        return [aliases.get(id(result), result) for result in results]
+
+    def used(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in filter(is_ordinary, tensors) if self._stale else ():
+            if (storage := tensor.untyped_storage()) in self._stale:
+                self.hazards.append(Reason(_STALE, _CLONE, self._stale.pop(storage)))
+
+    def written(self, addresses: Iterable[int]) -> None:
+        for address in self._kept.keys() & addresses if self._kept else ():
+            self.hazards.append(Reason(_WRITTEN, _CLONE, self._kept.pop(address)))

@@ -1,0 +1,341 @@
+"""Check that a call between graphs returns what the graphs after it were made for.
+
+Each result has an `OutputSpec`. Compiled mode takes the specs from Dynamo's trace, and breakable
+mode from the call's first result. Other strides are mended by a copy, and all else is an error.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from graphsplit.base.nesting import leaves, tensors_in
+from graphsplit.base.tensors import (
+    copy_into,
+    empty_strided_like,
+    is_dense,
+    storage_address,
+    strides_like,
+)
+from graphsplit.errors import CaptureError, GraphsplitError, Reason, counted
+from graphsplit.guards.flatten import FlatInputs
+from graphsplit.guards.guard_set import GuardSet
+from graphsplit.padding.plan import PaddedDims
+from graphsplit.runtime.executor import Body
+
+FIXED_RESULTS = (
+    "return tensors of fixed size, and move the code that depends on the rest into the split op."
+)
+_CORRECT_THE_FAKE = (
+    "make its fake function describe what it returns. "
+    "A size that varies from call to call must follow from the arguments' sizes."
+)
+_CLONE = "return a clone, so that the result is a new tensor on every call."
+
+SymbolValues = Mapping[sympy.Symbol, sympy.Integer]
+
+
+class _MismatchError(Exception):
+    def __init__(self, found: str, wanted: str, fix: str | None = None) -> None:
+        self.found, self.wanted, self.fix = found, wanted, fix
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """What one result must be like. This base class is the dynamic spec, which accepts anything."""
+
+    def at(self, sizes: SymbolValues) -> "OutputSpec":
+        """Return the spec with a number for each symbolic size."""
+        return self
+
+    def unpadded(self, dims: PaddedDims, count: int) -> "OutputSpec":
+        """Return the spec of the result's real rows, which are all that an op body returns."""
+        return self
+
+    def check(self, result: Any, arguments: Any) -> Any:
+        """Return the result, or a copy of it with the right strides."""
+        return result
+
+
+@dataclass(frozen=True)
+class ScalarOutput(OutputSpec):
+    value: Any
+
+    def at(self, sizes: SymbolValues) -> OutputSpec:
+        return ScalarOutput(_evaluate(self.value, sizes))
+
+    def check(self, result: Any, arguments: Any) -> Any:
+        if isinstance(result, Tensor) or result != self.value:
+            raise _MismatchError(_describe(result), repr(self.value))
+        return result
+
+
+@dataclass(frozen=True)
+class TensorOutput(OutputSpec):
+    """A new tensor of a fixed shape. Under padding, that is its shape at the bucket."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    """Empty if any strides will do."""
+    dtype: torch.dtype
+    device: torch.device
+    apart_from: tuple[int, ...] = ()
+    """The positions, among the tensor arguments, of those that it must not be a view of.
+
+    A result is copied, which shows if the model later writes to it or to the argument behind it.
+    """
+
+    def at(self, sizes: SymbolValues) -> "TensorOutput":
+        return replace(
+            self,
+            shape=tuple(_evaluate(size, sizes) for size in self.shape),
+            strides=tuple(_evaluate(stride, sizes) for stride in self.strides),
+        )
+
+    def unpadded(self, dims: PaddedDims, count: int) -> "TensorOutput":
+        # The rows are copied into a padded buffer next, so their strides do not matter.
+        return replace(self, shape=dims.shape(self.shape, count), strides=())
+
+    def check(self, result: Any, arguments: Any) -> Any:
+        if isinstance(result, Tensor) and type(result) is not Tensor and not is_dense(result):
+            raise _MismatchError(f"a {type(result).__name__}", "a plain tensor")
+        if not (
+            isinstance(result, Tensor)
+            and result.shape == self.shape
+            and result.dtype is self.dtype
+            and result.device == self.device
+        ):
+            has_moved = getattr(result, "device", None) != self.device
+            wanted = f"{self.dtype}{[*self.shape]}{f' on {self.device}' * has_moved}"
+            raise _MismatchError(_describe(result, with_device=has_moved), wanted)
+        if result.layout is not torch.strided:
+            raise _MismatchError("a sparse tensor", "a dense one")
+        if self.apart_from and result.numel():
+            tensors = tensors_in(arguments)
+            if any(storage_address(result) == storage_address(tensors[i]) for i in self.apart_from):
+                raise _MismatchError("its own argument", "a new tensor", _CLONE)
+        if not self.strides or result.stride() == self.strides:
+            return result
+        dims = list(zip(self.shape, result.stride(), self.strides, strict=True))
+        if all(size == 1 or real == wanted for size, real, wanted in dims) or not result.numel():
+            return result
+        if any(size > 1 and real and not wanted for size, real, wanted in dims):
+            raise _MismatchError("a full tensor", "an expanded one")
+        return copy_into(empty_strided_like(result, self.strides), result)
+
+
+@dataclass(frozen=True)
+class AliasOutput(OutputSpec):
+    """One of the call's own arguments, or a view of one. It stays in place, and is not copied."""
+
+    view: TensorOutput | None = None
+    """With `place`, the very view that it must be. None if any view of an argument will do."""
+    place: tuple[int, tuple[int, ...]] | None = None
+    """Its address and strides."""
+
+    def unpadded(self, dims: PaddedDims, count: int) -> OutputSpec:
+        return replace(self, view=self.view and self.view.unpadded(dims, count))
+
+    def check(self, result: Any, arguments: Any) -> Any:
+        if self.view is not None:
+            is_alias = (
+                self.view.check(result, arguments).data_ptr(),
+                result.stride(),
+            ) == self.place
+        else:
+            addresses = map(storage_address, tensors_in(arguments))
+            is_alias = isinstance(result, Tensor) and storage_address(result) in addresses
+        if not is_alias:
+            raise _MismatchError("a new tensor", "its own argument", _CLONE)
+        return result
+
+
+def spec_of_traced(value: Any) -> OutputSpec:
+    """Return the spec of a fake value whose sizes follow from those of the graph's inputs."""
+    if isinstance(value, Tensor):
+        shape, strides = (tuple(map(_expression, dims)) for dims in (value.shape, value.stride()))
+        return TensorOutput(shape, strides, value.dtype, value.device)
+    return (
+        ScalarOutput(_expression(value)) if isinstance(value, torch.SymInt | int) else OutputSpec()
+    )
+
+
+class CallOutputs(ABC):
+    """The specs of all results of one call, in the order in which it flattens them."""
+
+    def __init__(self, name: str, source: str | None, specs: Sequence[OutputSpec]) -> None:
+        self.name, self.source, self.specs = name, source, specs
+        self._passed_layout: Any = None
+        """The layout of the last result, if that was one tensor and its layout alone decides."""
+
+    @property
+    def is_known(self) -> bool:
+        """False if the specs will come from the next result."""
+        return True
+
+    def take_first_result(self) -> GuardSet | None:
+        """Return the result that the specs came from, once. Traced specs have none."""
+        return None
+
+    def checked(self, function: Callable[..., Any]) -> Body:
+        """Return a body that calls `function`, and returns its results that are not aliases."""
+        with_strides = any(isinstance(spec, TensorOutput) and spec.strides for spec in self.specs)
+
+        def body(*args: Any, **kwargs: Any) -> Sequence[Any]:
+            result, layout = function(*args, **kwargs), None
+            if type(result) is Tensor and not result.__dict__:  # Most op bodies return one tensor.
+                layout = result.shape, result.dtype, result.device, with_strides and result.stride()
+                if layout == self._passed_layout:
+                    return (result,)
+            return self.check(result, (args, kwargs), layout)
+
+        return body
+
+    def check(self, result: Any, arguments: Any, layout: Any = None) -> Sequence[Any]:
+        """Return the flat results that are not aliases, or raise if one is not as its spec says."""
+        values = []
+        try:
+            results = self._flatten(result)
+            if len(results) != len(self.specs):
+                raise _MismatchError(
+                    counted(len(results), "value"), counted(len(self.specs), "value")
+                )
+            for spec, each in zip(self.specs, results, strict=True):
+                each = spec.check(each, arguments)
+                if type(spec) is not AliasOutput:
+                    values.append(each)
+        except _MismatchError as mismatch:
+            raise self._error(mismatch) from None
+        if layout and values and values[0] is result and not getattr(spec, "apart_from", ()):
+            self._passed_layout = layout
+        return values
+
+    def by_spec(self, values: Sequence[Any]) -> list[Any]:
+        """Return what `check` has returned, with None at the position of each alias."""
+        remaining = iter(values)
+        return [None if type(spec) is AliasOutput else next(remaining) for spec in self.specs]
+
+    def unpadded(self, dims: Sequence[PaddedDims | None], count: int) -> "CallOutputs":
+        outputs = copy.copy(self)
+        pairs = zip(self.specs, dims, strict=True)
+        outputs.specs = [spec.unpadded(each, count) if each else spec for spec, each in pairs]
+        outputs._passed_layout = None
+        return outputs
+
+    @abstractmethod
+    def _flatten(self, result: Any) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def _error(self, mismatch: _MismatchError) -> GraphsplitError: ...
+
+
+class TracedOutputs(CallOutputs):
+    """The outputs of a node or a piece of Dynamo's graph."""
+
+    def _flatten(self, result: Any) -> Sequence[Any]:
+        return [result] if isinstance(result, torch.Size) else leaves(result)
+
+    def _error(self, mismatch: _MismatchError) -> GraphsplitError:
+        cause = (
+            f"{self.name} returned {mismatch.found} where {mismatch.wanted} was traced. "
+            "State may be partly updated."
+        )
+        reason = Reason(cause, mismatch.fix or _CORRECT_THE_FAKE, self.source)
+        return GraphsplitError(reason.message("cannot go on after"))
+
+
+class ObservedOutputs(CallOutputs):
+    """The outputs of a call in uncompiled code, as they were when it was recorded.
+
+    The result may be any structure of containers and plain objects. Only its tensors have specs.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        source: str | None,
+        argument_storages: Collection[int],
+        dims: Sequence[PaddedDims | None] | None,
+        bucket: int,
+    ) -> None:
+        """`dims` has the padded dims of each tensor in the result, if the call is padded."""
+        super().__init__(name, source, ())
+        self._argument_storages, self._dims, self._bucket = argument_storages, dims, bucket
+        self._structure: Hashable = None
+        self._is_none = False
+        self._first: GuardSet | None = None
+
+    @property
+    def is_known(self) -> bool:
+        return self._structure is not None
+
+    def check(self, result: Any, arguments: Any, layout: Any = None) -> Sequence[Any]:
+        if result is None and self._is_none:
+            return ()
+        if self._structure is None:
+            return self._observe(result)
+        return super().check(result, arguments, layout)
+
+    def take_first_result(self) -> GuardSet | None:
+        first, self._first = self._first, None  # A tape must not keep it alive.
+        return first
+
+    def _observe(self, result: Any) -> list[Tensor]:
+        """Take the specs from the first result, and return its tensors that are not aliases."""
+        self._first = GuardSet({"result": result})
+        self._structure, self._is_none = FlatInputs(result).key, result is None
+        tensors = self._first.tensors
+        if self._dims is not None and len(self._dims) != len(tensors):
+            raise CaptureError(self.reason("returned other results than the padding check saw"))
+        specs: list[OutputSpec] = []
+        new = []
+        for tensor, dims in zip(tensors, self._dims or [None] * len(tensors), strict=True):
+            shape = dims.shape(tensor.shape, self._bucket) if dims else tensor.shape
+            spec = TensorOutput(shape, (), tensor.dtype, tensor.device)
+            if tensor.numel() and storage_address(tensor) in self._argument_storages:
+                specs.append(AliasOutput(spec, (tensor.data_ptr(), tensor.stride())))
+            else:
+                specs.append(replace(spec, strides=strides_like(tensor, shape)) if dims else spec)
+                new.append(tensor)
+        self.specs = specs
+        return new
+
+    def forbid_aliases(self, argument_count: int) -> None:
+        """Require that each new tensor is on every call apart from all tensor arguments."""
+        apart_from = tuple(range(argument_count))
+        self.specs = [
+            replace(spec, apart_from=apart_from) if isinstance(spec, TensorOutput) else spec
+            for spec in self.specs
+        ]
+
+    def reason(self, problem: str, fix: str = FIXED_RESULTS) -> Reason:
+        return Reason(f"{self.name} {problem}.", fix, self.source)
+
+    def _flatten(self, result: Any) -> Sequence[Any]:
+        flat = FlatInputs(result)
+        if flat.key != self._structure:
+            raise CaptureError(self.reason("returned something else than when it was recorded"))
+        return flat.tensors
+
+    def _error(self, mismatch: _MismatchError) -> GraphsplitError:
+        problem = f"returned {mismatch.found} where {mismatch.wanted} was recorded"
+        return CaptureError(self.reason(problem, mismatch.fix or FIXED_RESULTS))
+
+
+def _expression(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def _evaluate(size: Any, sizes: SymbolValues) -> Any:
+    return int(size.xreplace(sizes)) if isinstance(size, sympy.Basic) else size
+
+
+def _describe(result: Any, *, with_device: bool = True) -> str:
+    if isinstance(result, Tensor):
+        return f"{result.dtype}{[*result.shape]}{f' on {result.device}' * with_device}"
+    return repr(result)
