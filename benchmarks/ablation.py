@@ -13,8 +13,8 @@ from rich.table import Table
 from benchmarks.cases import Alone
 from benchmarks.engines import MODES, decoding_engine, random_model
 from qwen4exp.bench import steps
-from qwen4exp.bench.timing import kernel_profile, median_ms
-from qwen4exp.presets import PRESETS
+from qwen4exp.bench.timers import kernel_profile, median_ms
+from qwen4exp.model.presets import PRESETS
 
 PASSES = {"gate": "qwen4exp::qsa_gated", "residual": "qwen4exp::ple_added"}
 PASSES["tail"] = "qwen4exp::moe_tail"

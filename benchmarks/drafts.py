@@ -17,12 +17,12 @@ from torch import Tensor
 
 from benchmarks.cases import Alone
 from benchmarks.engines import MODES, decoding_engine, random_model
-from qwen4exp.bench import floor, routing, steps
-from qwen4exp.bench.timing import bandwidth, kernel_profile, median_ms
-from qwen4exp.engine import runner
-from qwen4exp.engine.loop import Engine
-from qwen4exp.ops.frontier import Frontier, advance
-from qwen4exp.presets import PRESETS
+from qwen4exp.bench import expert_load, floor, steps
+from qwen4exp.bench.timers import bandwidth, kernel_profile, median_ms
+from qwen4exp.engine import model_runner
+from qwen4exp.engine.core import Engine
+from qwen4exp.model.presets import PRESETS
+from qwen4exp.ops.decode_state import Frontier, advance
 
 DRAFTS, CONTEXT, STEPS = 2, 1024, 20
 ACCEPTANCES = (0, 0.6, 0.8)
@@ -57,10 +57,10 @@ def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, An
 
 
 def _experts_and_bytes(engine: Engine) -> tuple[float, float]:
-    with steps.decoding(engine, 1, CONTEXT), routing.watching_routers(engine.model) as choices:
+    with steps.decoding(engine, 1, CONTEXT), expert_load.watching_routers(engine.model) as choices:
         for _ in range(16):
             engine.step()
-    experts = routing.experts_reached(choices)
+    experts = expert_load.experts_reached(choices)
     return experts, floor.decode_bytes(engine, 1, CONTEXT, experts)
 
 
@@ -87,7 +87,7 @@ def _accepting(engine: Engine, share: float) -> Iterator[None]:
             frontier, torch.cat([ids[:1], chosen[:-1] + errors[length]]), chosen, *others
         )
 
-    with mock.patch.object(runner, "advance", forced if drafts else advance):
+    with mock.patch.object(model_runner, "advance", forced if drafts else advance):
         yield
 
 

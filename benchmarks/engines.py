@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qwen4exp import weights
 from qwen4exp.bench import steps
+from qwen4exp.checkpoint import weights
 from qwen4exp.config import parse_config
-from qwen4exp.engine.loop import Engine
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.engine.core import Engine
+from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.ops.tiles import padded
 from qwen4exp.settings import Settings
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from benchmarks.cases import Alone
 from benchmarks.engines import MODES, decoding_engine, random_model
 from qwen4exp.bench import steps
-from qwen4exp.bench.timing import kernel_profile, median_ms
-from qwen4exp.engine.loop import Engine
+from qwen4exp.bench.timers import kernel_profile, median_ms
+from qwen4exp.engine.core import Engine
 from qwen4exp.engine.requests import Sampling
+from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops import qsa
-from qwen4exp.presets import PRESETS
 
 QUANTIZATION = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 BATCH, CONTEXT = 16, 8192

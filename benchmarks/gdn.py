@@ -14,7 +14,7 @@ from torch import Tensor
 
 import graphsplit
 from benchmarks.cases import Alone
-from qwen4exp.bench.timing import median_ms
+from qwen4exp.bench.timers import median_ms
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.gdn import gdn_triton
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.cases import Alone
-from qwen4exp.bench.timing import bandwidth, median_ms
+from qwen4exp.bench.timers import bandwidth, median_ms
 from qwen4exp.ops import indexer
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.fp8 import FP8

@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 import qwen4exp
 from benchmarks.cases import Alone
 from benchmarks.engines import MODES, random_model
-from qwen4exp import weights
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import floor_ms
+from qwen4exp.checkpoint import weights
 from qwen4exp.checkpoint.names import destinations
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.presets import PRESETS
 
 SHARD_BYTES = 10**9
 

@@ -9,12 +9,12 @@ from typing import Any
 from benchmarks.cases import Alone
 from benchmarks.engines import decoding_engine, random_model
 from qwen4exp.bench import steps
-from qwen4exp.bench.timing import median_ms
+from qwen4exp.bench.timers import median_ms
 from qwen4exp.chat.grammar import Constraint
 from qwen4exp.chat.matchers import Matchers
 from qwen4exp.chat.tools import tools_in
-from qwen4exp.engine.loop import Engine
-from qwen4exp.presets import PRESETS
+from qwen4exp.engine.core import Engine
+from qwen4exp.model.presets import PRESETS
 from qwen4exp.tokenizer import Pretrained
 
 CONTEXT, STEPS = 1024, 24

@@ -16,10 +16,10 @@ from benchmarks.clients import Times
 from benchmarks.engines import MODES, random_model
 from benchmarks.sampling import made_up_tokenizer
 from qwen4exp.bench import steps
-from qwen4exp.bench.timing import kernel_profile
-from qwen4exp.engine.loop import Engine
+from qwen4exp.bench.timers import kernel_profile
+from qwen4exp.engine.core import Engine
 from qwen4exp.engine.requests import Request, Sampling
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.presets import PRESETS
 from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import Pretrained
 
@@ -84,11 +84,11 @@ class _Server:
 
     def __init__(self, engine: Engine, tokenizer: Pretrained, outside: ProcessPoolExecutor) -> None:
         # The other sections run without the server's packages.
-        from qwen4exp.language import Language
+        from qwen4exp.engine.startup import Language
         from qwen4exp.server.app import Api, Terms
         from qwen4exp.server.defaults import Defaults
-        from qwen4exp.server.listening import Listening
-        from qwen4exp.server.preparing import Preparer
+        from qwen4exp.server.input_processor import Preparer
+        from qwen4exp.server.lifetime import Listening
         from qwen4exp.server.service import Service
 
         self._engine, self._outside = engine, outside

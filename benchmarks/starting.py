@@ -21,12 +21,12 @@ from benchmarks.cases import (
     random_ids,
     seconds,
 )
-from qwen4exp import weights
 from qwen4exp.bench.steps import first_token, prompt_of
+from qwen4exp.checkpoint import weights
 from qwen4exp.config import parse_config
-from qwen4exp.engine.loop import Engine
-from qwen4exp.model import Qwen4Exp
-from qwen4exp.presets import PRESETS
+from qwen4exp.engine.core import Engine
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import PRESETS
 from qwen4exp.settings import Settings
 
 DECODERS = {"stock": COMPILERS["stock"], "graphsplit": graphsplit.wrap}

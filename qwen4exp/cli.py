@@ -8,24 +8,29 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
 
 from graphsplit import GraphsplitError
-from qwen4exp import vllm_flags
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import report
-from qwen4exp.config import read_json
+from qwen4exp.checkpoint import weights
+from qwen4exp.checkpoint.sources import Checkpoint, Random, Source
+from qwen4exp.config import Config, Shard, read_json
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.errors import Qwen4ExpError, integer
-from qwen4exp.footprint import footprints
 from qwen4exp.llm import LLM, MAX_TOKENS
-from qwen4exp.presets import PRESETS, config_from
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import PRESETS, config_from
+from qwen4exp.parallel.shards import config_of
+from qwen4exp.server import vllm_flags
 from qwen4exp.settings import DTYPES, INDEXER_DTYPES, Settings
-from qwen4exp.sources import Checkpoint, Random, Source
 
 _Command = Callable[[dict[str, Any]], None]
 
@@ -33,6 +38,8 @@ _Command = Callable[[dict[str, Any]], None]
 _KEY_VARIABLES = ("QWEN4EXP_API_KEY", "VLLM_API_KEY")
 # All control characters but tab and newline: a terminal would act on them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_RANKS = 1, 2, 4, 8
+_UNITS = {"weights, GB": 1e9, "n-gram table, GB": 1e9, "a request, MB": 1e6, "a token, kB": 1e3}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -161,7 +168,7 @@ def _memory(parser: argparse.ArgumentParser) -> _Command:
     def run(given: dict[str, Any]) -> None:
         config = config_from(given["model"])
         settings = Settings.parse(device="cpu", **_picked(given, flags))
-        Console(highlight=False).print(*footprints(config, settings), sep="\n")
+        Console(highlight=False).print(*_memory_table(config, settings), sep="\n")
 
     return run
 
@@ -279,3 +286,41 @@ def _printable(text: str) -> str:
     text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class _RankMemory(NamedTuple):
+    experts: int
+    """Of each layer. The rest are bytes."""
+    weights: int
+    table: int
+    """PLE's, which is not among the `weights`, since it can stay on the host."""
+    request: int
+    token: int
+
+
+def _memory_table(config: Config, settings: Settings) -> list[RenderableType]:
+    """A table, and then why each count of ranks that it lacks is refused."""
+    table, refusals = Table("ranks", "experts", *_UNITS, title="On each rank"), []
+    for ranks in _RANKS:
+        try:
+            experts, *held = _rank_memory(config, replace(settings.shard, size=ranks), settings)
+        except Qwen4ExpError as error:
+            refusals.append(Text(str(error)))
+            continue
+        cells = (f"{size / unit:.1f}" for size, unit in zip(held, _UNITS.values(), strict=True))
+        table.add_row(str(ranks), f"{experts} of {config.num_experts}", *cells)
+    return [table, *refusals]
+
+
+def _rank_memory(whole: Config, shard: Shard, settings: Settings) -> _RankMemory:
+    config = config_of(whole, shard)
+    model, layout = Qwen4Exp(config, settings.draft_tokens > 0), settings.layout(config)
+    held = weights.as_allocated(model, settings.dtype) | dict(model.named_buffers())
+    table = sum(tensor.nbytes for name, tensor in held.items() if name.endswith(weights.TABLE))
+    return _RankMemory(
+        len(model.get_parameter("layers.0.mlp.experts.down_proj")),
+        sum(tensor.nbytes for tensor in held.values()) - table,
+        table,
+        layout.slot_bytes,
+        layout.page_bytes // layout.page_tokens,
+    )

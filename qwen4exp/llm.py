@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwen4exp.checkpoint.sources import Checkpoint, Random, Source
 from qwen4exp.engine.prompts import Prompt, plain
 from qwen4exp.engine.requests import Request, Sampling, checked_biases
+from qwen4exp.engine.startup import Language, start
 from qwen4exp.errors import Qwen4ExpError, integer
-from qwen4exp.language import Language
 from qwen4exp.settings import Settings
-from qwen4exp.sources import Checkpoint, Random, Source
-from qwen4exp.starting import start
 from qwen4exp.tokenizer import ids_of
 
 PromptLike = str | Sequence[int] | Tensor | Prompt

@@ -12,6 +12,7 @@ from torch import Tensor
 from qwen4exp.errors import Qwen4ExpError
 
 _PORTABLE_AND_MAPPED = 3
+ELEMENTS = 2**26
 
 
 def free_bytes(device: torch.device) -> int:
@@ -60,3 +61,8 @@ class _Pinned:
 def _unpin(host: Tensor, device: int) -> None:
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+
+
+def slices(rows: int, elements_per_row: int, first: int = 0) -> list[slice]:
+    step = max(1, ELEMENTS // max(1, elements_per_row))
+    return [slice(start, min(start + step, rows)) for start in range(first, rows, step)]

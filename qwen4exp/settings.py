@@ -2,9 +2,10 @@
 
 import copy
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,10 +14,9 @@ from graphsplit.declarations.options import Options
 from graphsplit.errors import suggest
 from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
+from qwen4exp.model.state import Layout
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.launching import why_no_kernels
-from qwen4exp.placement import placement
-from qwen4exp.state import Layout
+from qwen4exp.ops.kernel import why_no_kernels
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 INDEXER_DTYPES = {"bf16": None, "fp8": FP8}
@@ -52,7 +52,7 @@ class Settings:
     def __post_init__(self) -> None:
         self.dtype = _dtype("dtype", self.dtype)
         self.recurrent_dtype = _dtype("recurrent_dtype", self.recurrent_dtype)
-        self.device, rank, size, self.local_size, self.is_under_torchrun = placement(
+        self.device, rank, size, self.local_size, self.is_under_torchrun = _placement(
             self.device, self.tensor_parallel_size
         )
         one_of("enable_expert_parallel", self.enable_expert_parallel, (True, False))
@@ -168,3 +168,59 @@ def _capture_sizes(most: int) -> list[int]:
     sizes = {2**power for power in range(1, _SIZE_STEP.bit_length())}
     sizes.update(range(_SIZE_STEP, most, _SIZE_STEP))
     return sorted({size for size in sizes if size < most} | {most})
+
+
+class _Placement(NamedTuple):
+    device: torch.device
+    rank: int
+    size: int
+    local_size: int
+    """The ranks on this machine."""
+    is_under_torchrun: bool
+
+
+def _placement(device: Any, size: Any) -> _Placement:
+    """From the options `device` and `tensor_parallel_size`, and from torchrun's variables."""
+    rank, world, local_rank, local_size = _torchrun() or (0, 1, None, 1)
+    size = world if size is None else integer("tensor_parallel_size", size)
+    if world == 1 or size == 1:
+        return _Placement(_device(device, local_rank, size), 0, size, size, False)
+    if size != world:
+        raise Qwen4ExpError(
+            f"tensor_parallel_size is {size}, but torchrun started {world} processes. "
+            "Make them equal, or leave it out."
+        )
+    return _Placement(_device(device, local_rank, 1), rank, size, max(1, local_size), True)
+
+
+def _torchrun() -> tuple[int, int, int, int] | None:
+    if not os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
+        return None
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    given = [os.environ.get(name, "0") for name in names]
+    if not all(map(str.isdecimal, given)):
+        raise Qwen4ExpError(f"the variables {', '.join(names)} must be counts, not {given}.")
+    rank, world, local_rank, local_size = map(int, given)
+    return rank, world, local_rank, local_size
+
+
+def _device(given: Any, local_rank: int | None, needed: int) -> torch.device:
+    """The first of so many."""
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        raise Qwen4ExpError(f"device must be like 'cpu' or 'cuda:0', not {given!r}.") from None
+    if one_of("the device's type", device.type, ("cpu", "cuda")) == "cpu":
+        return torch.device("cpu")
+    index = local_rank if device.index is None else device.index
+    if (index or 0) >= (count := torch.cuda.device_count()):
+        name = f"cuda:{index}" if index else device
+        raise Qwen4ExpError(f"there is no device {name}: torch sees {count} GPUs. Use 'cpu'.")
+    if index is None:
+        index = torch.cuda.current_device() if needed == 1 else 0
+    if index + needed > count:
+        raise Qwen4ExpError(
+            f"tensor_parallel_size is {needed}, but from cuda:{index} on, torch sees "
+            f"{count - index} GPUs. Lower it, or use torchrun on several machines."
+        )
+    return torch.device("cuda", index)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from qwen4exp.bench.timing import CUBLAS
+from qwen4exp.bench.timers import CUBLAS
 from qwen4exp.checkpoint.names import MTP_PREFIX, destinations
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import Engine
 from qwen4exp.ops.delta import CHUNK
 from qwen4exp.ops.hyper import MIXED_TOKENS
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qwen4exp.bench.timing import median_ms
+from qwen4exp.bench.timers import median_ms
 from qwen4exp.settings import Settings
 
 

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qwen4exp.bench.steps import Figures
-from qwen4exp.bench.timing import IDLE
+from qwen4exp.bench.timers import IDLE
 
 _KERNELS_SHOWN = 16
 

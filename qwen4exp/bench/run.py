@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from qwen4exp import weights
-from qwen4exp.bench import peer, routing, steps
-from qwen4exp.bench.timing import arithmetic_rate, bandwidth
+from qwen4exp.bench import expert_load, peer, steps
+from qwen4exp.bench.timers import arithmetic_rate, bandwidth
+from qwen4exp.checkpoint import weights
 from qwen4exp.config import parse_config
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.model import Qwen4Exp
-from qwen4exp.ops.launching import triton
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import PRESETS
+from qwen4exp.ops.kernel import triton
 from qwen4exp.settings import Settings
 
 MODES = ("eager", "breakable", "compiled")
@@ -43,7 +43,7 @@ def run(
         "bandwidth": bandwidth(device),
         "arithmetic_rate": arithmetic_rate(device, settings.dtype),
         "workloads": dataclasses.asdict(workloads),
-        "even_experts": routing.experts_reached_evenly(
+        "even_experts": expert_load.experts_reached_evenly(
             config.num_experts, config.num_experts_per_tok, batch
         ),
         "modes": {},

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from qwen4exp.bench import floor, routing
-from qwen4exp.bench.timing import IDLE, kernel_profile, median_ms, triton_compilations
+from qwen4exp.bench import expert_load, floor
+from qwen4exp.bench.timers import IDLE, kernel_profile, median_ms, triton_compilations
 from qwen4exp.config import Config
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import Engine
 from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import Sampling
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.settings import Settings
 
 Figures = dict[str, Any]
@@ -71,10 +71,10 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
             with decoding(engine, batch, context):
                 row = _step_figures(engine, engine.step, calls=4 if is_eager else 32)
                 if is_eager:
-                    with routing.watching_routers(model) as choices:
+                    with expert_load.watching_routers(model) as choices:
                         for _ in range(8):
                             engine.step()
-                    row["experts"] = routing.experts_reached(choices)
+                    row["experts"] = expert_load.experts_reached(choices)
                     row["work"] = floor.decode_work(engine, batch, context, row["experts"])
             figures["decodes"].append(row)
         for length in workloads.prefills:
@@ -84,9 +84,11 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
                 row["work"] = floor.prefill_work(engine, length)
             figures["prefills"].append(row)
         if is_eager:
-            with routing.watching_routers(model) as choices:
+            with expert_load.watching_routers(model) as choices:
                 prefill()
-            figures["busiest_expert"] = routing.busiest_over_mean(choices, model.config.num_experts)
+            figures["busiest_expert"] = expert_load.busiest_over_mean(
+                choices, model.config.num_experts
+            )
     figures["compilations"] = len(compiled)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)

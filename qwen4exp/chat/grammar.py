@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from qwen4exp.chat import schemas, tools
+from qwen4exp.chat.reasoning import END_OF_THINK
 from qwen4exp.chat.schemas import Schema
-from qwen4exp.chat.thinking import END_OF_THINK
 from qwen4exp.chat.tools import Tool
 from qwen4exp.errors import Qwen4ExpError
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from qwen4exp.chat.reasoning import END_OF_THINK, Thinking
 from qwen4exp.chat.text import Detokenizer, Scanner
-from qwen4exp.chat.thinking import END_OF_THINK, Thinking
 from qwen4exp.chat.tools import CALL, END_OF_CALL, Call, CallParser, Tool
 from qwen4exp.tokenizer import Tokenizer
 

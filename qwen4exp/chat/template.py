@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from qwen4exp.chat.thinking import THINK, ends_in_thought
+from qwen4exp.chat.reasoning import THINK, ends_in_thought
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.tokenizer import Tokenizer, ids_of
 

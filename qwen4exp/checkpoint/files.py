@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from qwen4exp.config import read_config, read_json
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.presets import PRESETS
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.jinja"]

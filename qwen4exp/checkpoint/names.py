@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qwen4exp.model import Qwen4Exp
-from qwen4exp.modules import Merged
-from qwen4exp.parallel.cuts import Box, box_in
-from qwen4exp.weights import SCALE, TABLE
+from qwen4exp.checkpoint.weights import SCALE, TABLE
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.modules import Merged
+from qwen4exp.parallel.shards import Box, box_in
 
 _OFFICIAL_PREFIX, _TEXT_ONLY_PREFIX = "model.language_model.", "model."
 MTP_PREFIX = "mtp."

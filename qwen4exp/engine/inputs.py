@@ -11,9 +11,9 @@ from torch import Tensor
 from qwen4exp.engine.requests import Request
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.transfers import integers, upload, upload_together
+from qwen4exp.model.state import Pool
 from qwen4exp.ops.batch import SCRATCH, Batch
-from qwen4exp.ops.frontier import Frontier, place
-from qwen4exp.state import Pool
+from qwen4exp.ops.decode_state import Frontier, place
 
 
 class Rows(NamedTuple):

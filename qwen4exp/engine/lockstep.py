@@ -15,10 +15,10 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import Engine
 from qwen4exp.engine.requests import Request
 from qwen4exp.errors import Qwen4ExpError, RankError
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.parallel import torch_settings
 from qwen4exp.parallel.ranks import Several
 from qwen4exp.settings import Settings

@@ -8,7 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from qwen4exp.engine.requests import Request
-from qwen4exp.state import Pool
+from qwen4exp.model.state import Pool
 
 
 class Chunk(NamedTuple):

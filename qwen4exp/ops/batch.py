@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.launching import Bundle, ceil_div, inline, tl
+from qwen4exp.ops.kernel import Bundle, ceil_div, inline, tl
 from qwen4exp.ops.tiles import at, read
 
 SCRATCH = 0

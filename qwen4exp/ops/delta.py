@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.products import dot
+from qwen4exp.ops.gemm import dot
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 CHUNK = 64

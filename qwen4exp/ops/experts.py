@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
+from qwen4exp.memory import slices
 from qwen4exp.ops.fp8 import BLOCK, dequantized
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
-from qwen4exp.ops.products import add_products, dot, no_products, summed
+from qwen4exp.ops.gemm import add_products, dot, no_products, summed
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
 from qwen4exp.ops.tiles import at, below, read, rounded, silu, span, take_turn, write
-from qwen4exp.slicing import slices
 
 # By tokens. The second product has the rows of the first.
 _GATE_UP = {

@@ -15,15 +15,15 @@ from torch import Tensor
 import graphsplit
 from qwen4exp.ops.batch import current_batch, is_inside_request, place_of, start_of
 from qwen4exp.ops.delta import CHUNK, delta_chunk, delta_prefills, delta_step, rates, updated
-from qwen4exp.ops.history import (
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tl
+from qwen4exp.ops.norm import rms
+from qwen4exp.ops.ring_buffer import (
     causal_conv,
     convolved,
     remember,
     remember_last_rows,
     remembering_jobs,
 )
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
-from qwen4exp.ops.norm import rms
 from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 _STEP = Tiles(warps=4)

@@ -10,9 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
-from qwen4exp.ops.norm import norm
-from qwen4exp.ops.products import (
+from qwen4exp.ops.gemm import (
     add_products,
     computed_once,
     depths,
@@ -23,6 +21,8 @@ from qwen4exp.ops.products import (
     summed,
     weight_tile,
 )
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
+from qwen4exp.ops.norm import norm
 from qwen4exp.ops.tiles import (
     at,
     below,

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.memory import slices
 from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.launching import Kernel, Tiles, at_compile_time, ceil_div, inline, tiles_for, tl
-from qwen4exp.ops.products import dot
+from qwen4exp.ops.gemm import dot
+from qwen4exp.ops.kernel import Kernel, Tiles, at_compile_time, ceil_div, inline, tiles_for, tl
 from qwen4exp.ops.tiles import at, padded, read, rounded, span, take_turn, write
-from qwen4exp.slicing import slices
 
 # Tuned for each dtype. Only the first came out different, and it goes by the bytes of an element.
 _SCORE_DECODES = {1: Tiles(cols=256, warps=4, stages=5), torch.inf: Tiles(cols=128, stages=5)}

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, tiles_for, tl
-from qwen4exp.ops.products import (
+from qwen4exp.ops.gemm import (
     add_products,
     depths,
     early_tiles,
@@ -15,6 +14,7 @@ from qwen4exp.ops.products import (
     summed,
     weight_tile,
 )
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, tiles_for, tl
 from qwen4exp.ops.tiles import at, below, read, rounded, take_turn, write
 
 # By tokens, then by the elements of the weight.

@@ -12,7 +12,10 @@ from torch import Tensor
 import graphsplit
 from qwen4exp.ops.batch import current_batch, start_of
 from qwen4exp.ops.collectives import add_up, held_rows
-from qwen4exp.ops.history import (
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, followed_by, inline, tl
+from qwen4exp.ops.linear import linear_triton
+from qwen4exp.ops.norm import norm
+from qwen4exp.ops.ring_buffer import (
     causal_conv,
     convolved,
     earlier,
@@ -20,9 +23,6 @@ from qwen4exp.ops.history import (
     remember,
     remember_prefills,
 )
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, followed_by, inline, tl
-from qwen4exp.ops.linear import linear_triton
-from qwen4exp.ops.norm import norm
 from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 _GATHER = Tiles()

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 import graphsplit
+from qwen4exp.memory import slices
 from qwen4exp.ops.attention import attend_reference, attend_triton, sees_everything
 from qwen4exp.ops.batch import current_batch
 from qwen4exp.ops.indexer import row_groups, select_reference, select_triton
-from qwen4exp.ops.launching import either, followed_by
+from qwen4exp.ops.kernel import either, followed_by
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
-from qwen4exp.slicing import slices
 
 
 def qsa_reference(

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
 from qwen4exp.ops.fp8 import cast
-from qwen4exp.ops.history import earlier, look_back, remember, remember_prefills
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, inline, tl
 from qwen4exp.ops.norm import norm
+from qwen4exp.ops.ring_buffer import earlier, look_back, remember, remember_prefills
 from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
 
 _TILES = Tiles(rows=8, warps=8)

@@ -10,9 +10,9 @@ a second takes the likeliest tokens one by one, from whichever block is then the
 import torch
 from torch import Tensor
 
-from qwen4exp.ops.launching import Kernel, Tiles, ceil_div, either, inline, tl
+from qwen4exp.memory import slices
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tl
 from qwen4exp.ops.tiles import LOWEST, at, from_ordered, ordered, read, span, take_turn, write
-from qwen4exp.slicing import slices
 
 _BLOCKS = Tiles(4, 512)
 _DRAW = Tiles(cols=512, depth=64, warps=1)

@@ -4,7 +4,7 @@ A tensor parameter is a tuple of an address and strides, from which `at` works o
 addresses in 64 bits.
 """
 
-from qwen4exp.ops.launching import at_compile_time, inline, is_compiled, overlaps_launches, tl
+from qwen4exp.ops.kernel import at_compile_time, inline, is_compiled, overlaps_launches, tl
 
 LOWEST = tl.constexpr(-(2**31) + 1)
 """Below all that `ordered` gives."""

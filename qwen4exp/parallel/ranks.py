@@ -19,7 +19,7 @@ import graphsplit
 from qwen4exp.errors import Qwen4ExpError, RankError
 from qwen4exp.memory import free_bytes
 from qwen4exp.ops.collectives import Group, add_up, all_gather, use_group
-from qwen4exp.parallel.links import Ending, Links
+from qwen4exp.parallel.channel import Ending, Links
 from qwen4exp.parallel.workers import Workers
 from qwen4exp.settings import Settings
 

@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection, Pipe
 
 import torch
 
+_MODULE = "qwen4exp.engine.worker"
+
 
 class Workers:
     def __init__(self) -> None:
@@ -30,7 +32,7 @@ class Workers:
         ours, theirs = Pipe()
         with theirs:
             self.processes[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "qwen4exp.worker", str(rank), str(theirs.fileno())],
+                [sys.executable, "-P", "-m", _MODULE, str(rank), str(theirs.fileno())],
                 env=threads | os.environ | path,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

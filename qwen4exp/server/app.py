@@ -19,13 +19,13 @@ from starlette.types import Send
 
 from graphsplit.errors import suggest
 from qwen4exp.server import protocol
-from qwen4exp.server.answers import Answer
 from qwen4exp.server.errors import ApiError
 from qwen4exp.server.formats import Chats, Completions, Json
+from qwen4exp.server.input_processor import Job, Preparer
 from qwen4exp.server.metrics import Metrics
-from qwen4exp.server.preparing import Job, Preparer
+from qwen4exp.server.output_processor import Answer
 from qwen4exp.server.protocol import Ask, Body, ChatAsk, CompletionAsk
-from qwen4exp.server.sending import WhileConnected, json_response, send_events, send_whole
+from qwen4exp.server.responses import WhileConnected, json_response, send_events, send_whole
 from qwen4exp.server.service import Service
 
 MOST_BODY_BYTES = 8 * 2**20

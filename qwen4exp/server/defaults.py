@@ -9,7 +9,7 @@ from typing import Any
 
 from graphsplit.errors import suggest
 from qwen4exp.config import token_ids
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import Engine
 from qwen4exp.engine.requests import RANGES
 from qwen4exp.errors import Qwen4ExpError, integer, number
 

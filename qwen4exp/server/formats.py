@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qwen4exp.engine.requests import Choice
-from qwen4exp.server.answers import Answer, Delta
+from qwen4exp.server.output_processor import Answer, Delta
 from qwen4exp.tokenizer import Tokenizer
 
 Json = dict[str, Any]

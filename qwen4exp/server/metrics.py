@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import Engine
 
 _PREFIX = "qwen4exp_"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 3.5, 5, 7.5)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import Engine
 from qwen4exp.engine.requests import Request
 from qwen4exp.server.errors import ApiError
 

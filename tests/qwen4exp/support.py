@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 import graphsplit
 import qwen4exp
 from qwen4exp.engine.requests import Sampling
+from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.launching import IS_INTERPRETED
-from qwen4exp.presets import PRESETS
+from qwen4exp.ops.kernel import IS_INTERPRETED
 from qwen4exp.tokenizer import Bytes
 from tests.support import Unguarded
 

@@ -11,9 +11,9 @@ from qwen4exp import cli
 from qwen4exp.bench.floor import decode_bytes, decode_work, prefill_work
 from qwen4exp.bench.report import profile_table, report
 from qwen4exp.config import parse_config
-from qwen4exp.model import Qwen4Exp
-from qwen4exp.presets import PRESETS
-from qwen4exp.state import Layout, Pool
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import PRESETS
+from qwen4exp.model.state import Layout, Pool
 
 
 def test_bench(capsys):

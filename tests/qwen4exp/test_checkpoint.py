@@ -9,10 +9,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qwen4exp
-from qwen4exp import Qwen4ExpError, slicing, weights
+from qwen4exp import Qwen4ExpError, memory
+from qwen4exp.checkpoint import weights
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import parse_config, read_config
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.tokenizer import tokenizer_in
 from tests.qwen4exp.support import (
     FP8_CONFIG,
@@ -148,7 +149,7 @@ def test_save_pretrained(tmp_path, with_vision, original_format):
 
 def test_tensors_are_read_in_parts(oracle, saved, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(slicing, "ELEMENTS", 1000)
+        patch.setattr(memory, "ELEMENTS", 1000)
         llm = load(saved)
     assert_rows_close(llm.logits(IDS), oracle_logits(oracle, IDS))
 

@@ -4,12 +4,13 @@ import json
 import pytest
 import torch
 
-from qwen4exp import Qwen4ExpError, ngrams
+from qwen4exp import Qwen4ExpError
 from qwen4exp.config import Config, parse_config, read_config
-from qwen4exp.layers import NgramTable
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model import ngrams
+from qwen4exp.model.layers import NgramTable
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import config_from
 from qwen4exp.ops.ple import ngram_rows
-from qwen4exp.presets import config_from
 from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, oracle_config
 
 

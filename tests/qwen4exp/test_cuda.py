@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from qwen4exp import Prompt
-from qwen4exp.bench.timing import triton_compilations
+from qwen4exp.bench.timers import triton_compilations
 from qwen4exp.engine.requests import Sampling
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.presets import PRESETS
 from tests.qwen4exp.support import (
     FP8_CONFIG,
     PENALTIES,

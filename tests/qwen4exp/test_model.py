@@ -5,11 +5,11 @@ import torch
 
 import graphsplit
 from qwen4exp import Prompt
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import config_from
+from qwen4exp.model.state import Layout, Pool
 from qwen4exp.ops.batch import Batch
-from qwen4exp.ops.routing import route
-from qwen4exp.presets import config_from
-from qwen4exp.state import Layout, Pool
+from qwen4exp.ops.router import route
 from tests.qwen4exp.support import (
     ODD_SIZES,
     OFFICIAL_CONFIG,

@@ -9,15 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphsplit
 from graphsplit.testing import assert_op
-from qwen4exp import slicing
+from qwen4exp import memory
 from qwen4exp.ops.attention import attend_reference
 from qwen4exp.ops.batch import SCRATCH, Batch
 from qwen4exp.ops.delta import delta_chunk, delta_step
 from qwen4exp.ops.experts import experts
 from qwen4exp.ops.gdn import gdn
-from qwen4exp.ops.history import look_back
 from qwen4exp.ops.indexer import select_reference
 from qwen4exp.ops.norm import norm
+from qwen4exp.ops.ring_buffer import look_back
 from tests.qwen4exp.support import assert_rows_close, ids_of, tiny
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -173,7 +173,7 @@ def test_gdn_computes_and_keeps_float32_from_bfloat16(device):
 def test_slices_change_nothing(monkeypatch):
     llm = tiny()
     wanted = llm.logits(ids_of(70))
-    monkeypatch.setattr(slicing, "ELEMENTS", 15_000)
+    monkeypatch.setattr(memory, "ELEMENTS", 15_000)
     assert_rows_close(llm.logits(ids_of(70)), wanted)
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from qwen4exp import Prompt, Qwen4ExpError
-from qwen4exp.engine import loop
+from qwen4exp.engine import core
 from qwen4exp.engine.requests import Sampling
 from tests.qwen4exp.scripted import generated, run, scripted
 from tests.qwen4exp.support import (
@@ -131,7 +131,7 @@ def test_a_prompt_is_scored_a_few_rows_at_a_time(device, monkeypatch, drafts, ne
     prompts = [ids_of(70), [5], ids_of(26)]
     wanted = [llm.logits(prompt).log_softmax(-1)[:-1] for prompt in prompts]
     model, rows = llm._engine.model, []
-    monkeypatch.setattr(loop, "_LOGIT_ROWS_AT_ONCE", 10)
+    monkeypatch.setattr(core, "_LOGIT_ROWS_AT_ONCE", 10)
     monkeypatch.setattr(model, "logits", lambda x, f=model.logits: rows.append(len(x)) or f(x))
     asked = Sampling(max_tokens=new, prompt_logprobs=2)
     requests = llm._engine.complete([llm._engine.request(Prompt(each), asked) for each in prompts])

@@ -3,8 +3,8 @@ import torch
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.config import parse_config, read_config
+from qwen4exp.model.state import Layout, Pool
 from qwen4exp.parallel import ranks
-from qwen4exp.state import Layout, Pool
 from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, assert_rows_close, ids_of, tiny, tokens
 
 ODD = {"num_hidden_layers": 8, "ple_layer_ids": [1, 2], "hidden_size": 48, "linear_key_head_dim": 7}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from qwen4exp.ops.fp8 import FP8, cast
-from qwen4exp.ops.launching import IS_INTERPRETED
+from qwen4exp.ops.kernel import IS_INTERPRETED
 from tests.qwen4exp.kernels.support import Case
 from tests.qwen4exp.support import runs_kernels
 

@@ -18,26 +18,26 @@ from triton.backends.compiler import GPUTarget
 from qwen4exp import Prompt
 from qwen4exp.config import parse_config
 from qwen4exp.engine import sampling
+from qwen4exp.engine.model_runner import Runner
 from qwen4exp.engine.requests import Request, Sampling
-from qwen4exp.engine.runner import Runner
 from qwen4exp.engine.scheduler import Chunk
-from qwen4exp.engine.warming import warm_up
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.engine.warmup import warm_up
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import PRESETS
+from qwen4exp.model.state import Pool
+from qwen4exp.ops.decode_state import Frontier
 from qwen4exp.ops.experts import experts_triton
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.frontier import Frontier
 from qwen4exp.ops.gdn import gdn_triton
 from qwen4exp.ops.hyper import hyper_triton
-from qwen4exp.ops.launching import Kernel, use_kernels
+from qwen4exp.ops.kernel import Kernel, use_kernels
 from qwen4exp.ops.linear import linear_triton
+from qwen4exp.ops.moe_tail import moe_tail_triton
 from qwen4exp.ops.ple import ple_triton
 from qwen4exp.ops.qsa import qsa_triton
-from qwen4exp.ops.routing import route_triton
-from qwen4exp.ops.tail import moe_tail_triton
+from qwen4exp.ops.router import route_triton
 from qwen4exp.parallel.ranks import Ranks
-from qwen4exp.presets import PRESETS
 from qwen4exp.settings import Settings
-from qwen4exp.state import Pool
 from tests.qwen4exp.support import FP8_CONFIG
 
 LONGEST, STEP_TOKENS, SLOTS = 140_000, 3000, 40

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 from triton.compiler import CompiledKernel
 
 from qwen4exp.ops.batch import Batch
-from qwen4exp.ops.frontier import Frontier, place_triton
+from qwen4exp.ops.decode_state import Frontier, place_triton
 from qwen4exp.ops.linear import linear_triton
 from tests.qwen4exp.kernels.dry_run import Hopper
 

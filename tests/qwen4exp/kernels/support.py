@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphsplit
 from qwen4exp.config import parse_config
+from qwen4exp.model.presets import PRESETS
+from qwen4exp.model.state import Layout, Pool
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.fp8 import FP8, cast
-from qwen4exp.presets import PRESETS
-from qwen4exp.state import Layout, Pool
 from tests.qwen4exp.support import ODD_SIZES, TINY, assert_within_one_code
 
 CONFIGS = {

@@ -9,15 +9,10 @@ from qwen4exp.ops.experts import experts_reference, experts_triton
 from qwen4exp.ops.fp8 import FP8, blocks
 from qwen4exp.ops.hyper import hyper_reference, hyper_triton
 from qwen4exp.ops.linear import linear_reference, linear_triton
-from qwen4exp.ops.penalties import (
-    count_reference,
-    count_triton,
-    penalize_reference,
-    penalize_triton,
-)
-from qwen4exp.ops.routing import route_reference, route_triton
+from qwen4exp.ops.logits import count_reference, count_triton, penalize_reference, penalize_triton
+from qwen4exp.ops.moe_tail import moe_tail_reference, moe_tail_triton
+from qwen4exp.ops.router import route_reference, route_triton
 from qwen4exp.ops.sampling import sample_reference, sample_triton
-from qwen4exp.ops.tail import moe_tail_reference, moe_tail_triton
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 16, 17])

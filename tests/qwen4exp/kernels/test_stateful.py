@@ -6,13 +6,14 @@ import itertools
 import pytest
 import torch
 
-from qwen4exp import ngrams, slicing
+from qwen4exp import memory
+from qwen4exp.model import ngrams
 from qwen4exp.ops import attention, indexer
 from qwen4exp.ops.attention import attend_reference, attend_triton
 from qwen4exp.ops.fp8 import FP8, cast
 from qwen4exp.ops.gdn import gdn_reference, gdn_triton
 from qwen4exp.ops.indexer import select_reference, select_triton
-from qwen4exp.ops.launching import Tiles
+from qwen4exp.ops.kernel import Tiles
 from qwen4exp.ops.ple import ple_added_reference, ple_reference, ple_triton
 from qwen4exp.ops.qsa import output_gate, qsa_gated_reference, qsa_reference, qsa_triton
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
@@ -255,7 +256,7 @@ def test_qsa_in_slices(case, kind, is_fused, monkeypatch):
     case = dataclasses.replace(case, dtype=torch.float32)
     batch, state, rows = traffic(case, kind, QSA_LAYER)
     projections, turns, norms, caches = qsa_arguments(case, batch, state, rows)
-    monkeypatch.setattr(slicing, "ELEMENTS", case.pick(400, 2**19))
+    monkeypatch.setattr(memory, "ELEMENTS", case.pick(400, 2**19))
     args = *projections, turns, *norms, *caches, case.config.indexer_budget, 1e-6
     args += (inputs(case, batch, rows, *projections[0].shape[1:]),) * is_fused
     reference = qsa_gated_reference if is_fused else qsa_reference

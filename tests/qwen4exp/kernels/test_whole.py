@@ -18,9 +18,9 @@ import torch
 
 from qwen4exp import Prompt, Qwen4ExpError, ops
 from qwen4exp.config import parse_config
-from qwen4exp.engine import warming
+from qwen4exp.engine import warmup
 from qwen4exp.engine.requests import Sampling
-from qwen4exp.ops import launching
+from qwen4exp.ops import kernel
 from qwen4exp.settings import Settings
 from tests.qwen4exp.scripted import generated, run, scripted
 from tests.qwen4exp.support import (
@@ -54,9 +54,9 @@ def python(*words, **variables):
 @pytest.fixture
 def wide_tiles(monkeypatch):
     """The interpreter takes its time for each program. Each kernel's test has the shipped tiles."""
-    fitted = launching.Tiles.fitted
+    fitted = kernel.Tiles.fitted
     monkeypatch.setattr(
-        launching.Tiles, "fitted", lambda t, x: fitted(t, x)._replace(cols=max(t.cols, 64))
+        kernel.Tiles, "fitted", lambda t, x: fitted(t, x)._replace(cols=max(t.cols, 64))
     )
 
 
@@ -65,10 +65,10 @@ def wide_tiles(monkeypatch):
 @pytest.mark.parametrize("changes", [{}, ODD_SIZES], ids=["tiny", "odd sizes"])
 def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
     """Two chunks of a prefill, one of them beside another request's decode, and then decodes."""
-    oracle, launched, launch = make_oracle(**changes), set(), launching.Kernel.__call__
+    oracle, launched, launch = make_oracle(**changes), set(), kernel.Kernel.__call__
     oracle.save_pretrained(tmp_path)
     monkeypatch.setattr(
-        launching.Kernel, "__call__", lambda k, *args: launched.add(k.name) or launch(k, *args)
+        kernel.Kernel, "__call__", lambda k, *args: launched.add(k.name) or launch(k, *args)
     )
     engine = load(tmp_path, kernels=True, max_num_batched_tokens=19)._engine
     requests = [engine.add(Prompt(ids_of(n)), Sampling(max_tokens=3), True) for n in (5, 23)]
@@ -81,14 +81,14 @@ def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
         assert request.generated == wanted[-3:].argmax(1).tolist()
 
 
-@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+@pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
 def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
     lines = python("-m", "tests.qwen4exp.kernels.dry_run", CUDA_VISIBLE_DEVICES="").splitlines()
     compiled = [*map(json.loads, lines)]
     modules = [
         import_module(f"{ops.__name__}.{m.name}") for m in pkgutil.iter_modules(ops.__path__)
     ]
-    defined = {v.name for m in modules for v in vars(m).values() if isinstance(v, launching.Kernel)}
+    defined = {v.name for m in modules for v in vars(m).values() if isinstance(v, kernel.Kernel)}
     assert {kernel["name"] for kernel in compiled} == defined
     assert [kernel for kernel in compiled if kernel["phase"] != "warm-up"] == []
     assert all(k["cubin"] and k["waits"] and k["shared"] <= HOPPER_SHARED_BYTES for k in compiled)
@@ -109,7 +109,7 @@ def test_every_masked_access_goes_through_as_mask():
 @pytest.mark.parametrize(
     "spoil", ["sys.modules['triton'] = None", "triton.__version__ = '3.3.1'; del triton.knobs"]
 )
-@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+@pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
 def test_without_a_triton_that_will_do(spoil):
     program = f"""
 import sys, triton
@@ -127,9 +127,9 @@ except qwen4exp.Qwen4ExpError as error:
     assert "Triton 3.6 or later is not installed" in error
 
 
-@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+@pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
 def test_kernels_on_a_cpu_need_the_interpreter(monkeypatch):
-    monkeypatch.setattr(launching, "IS_INTERPRETED", False)
+    monkeypatch.setattr(kernel, "IS_INTERPRETED", False)
     with pytest.raises(Qwen4ExpError, match="need a GPU, or TRITON_INTERPRET=1"):
         tiny(kernels=True)
 
@@ -158,7 +158,7 @@ def test_what_the_interpreter_gets_wrong_is_refused(options, cause):
 def test_an_interpreter_that_fails_on_its_numpy_is_refused(monkeypatch, triton, numpy, is_refused):
     monkeypatch.setattr("triton.__version__", triton)
     monkeypatch.setattr("numpy.__version__", numpy)
-    obstacle = launching.why_no_kernels(torch.device("cpu"), [torch.float32], uses_graphs=False)
+    obstacle = kernel.why_no_kernels(torch.device("cpu"), [torch.float32], uses_graphs=False)
     assert "install 'numpy<2.4'" in obstacle if is_refused else obstacle is None
 
 
@@ -177,8 +177,8 @@ def test_a_gpu_that_gets_no_kernels_is_told_why(
     monkeypatch, capability, options, quantization, runs, needed
 ):
     logged = []
-    monkeypatch.setattr(launching, "HAS_TRITON", True)
-    monkeypatch.setattr(launching, "IS_INTERPRETED", False)
+    monkeypatch.setattr(kernel, "HAS_TRITON", True)
+    monkeypatch.setattr(kernel, "IS_INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(logging.getLogger("qwen4exp"), "handle", logged.append)
@@ -205,12 +205,12 @@ def test_drafts_in_the_interpreter():
 
 def test_rehearsals_reach_the_longest_context_and_no_further(monkeypatch):
     """One token more can take a prefill to another kernel."""
-    monkeypatch.setattr(warming, "IS_INTERPRETED", False)
+    monkeypatch.setattr(warmup, "IS_INTERPRETED", False)
     for max_len in (2, 100, 16_385):
-        steps = warming.rehearsals(Settings(kernels=True), max_len, records=False)
+        steps = warmup.rehearsals(Settings(kernels=True), max_len, records=False)
         assert max(chunk.end for step in steps for chunk in step) == max_len
 
 
-@pytest.mark.skipif(not launching.HAS_TRITON, reason="needs Triton")
+@pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
 def test_a_second_launch_passes_what_tritons_own_did():
     assert python("-m", "tests.qwen4exp.kernels.shortcut", CUDA_VISIBLE_DEVICES="") == "same\n"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.presets import PRESETS
 from qwen4exp.settings import Settings
 
 ROOT = Path(__file__).parents[3]

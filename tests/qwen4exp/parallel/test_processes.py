@@ -12,8 +12,8 @@ import torch
 import graphsplit
 from graphsplit.testing import assert_steady
 from qwen4exp import Prompt, Qwen4ExpError
+from qwen4exp.engine.model_runner import Runner
 from qwen4exp.engine.requests import Sampling
-from qwen4exp.engine.runner import Runner
 from qwen4exp.parallel import torch_settings
 from tests.conftest import needs_gpu
 from tests.qwen4exp.parallel.support import CONFIG, ENGINE, PROMPTS, SIZES, OnOneGpu

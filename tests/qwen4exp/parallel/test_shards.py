@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import graphsplit
-from qwen4exp import LLM, Qwen4ExpError, cli, slicing, weights
-from qwen4exp.checkpoint import checking, loading
+from qwen4exp import LLM, Qwen4ExpError, cli, memory
+from qwen4exp.checkpoint import loader, validation, weights
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import Shard, parse_config, read_config
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.state import Layout, Pool
 from qwen4exp.parallel.shards import config_of
 from qwen4exp.settings import Settings
-from qwen4exp.state import Layout, Pool
 from tests.qwen4exp.parallel.support import CONFIG
 from tests.qwen4exp.support import FP8_CONFIG, OFFICIAL_CONFIG, write
 
@@ -70,20 +70,20 @@ def test_collectives_add_no_split_point(mode):
 @pytest.mark.parametrize("changes", [{}, FP8_CONFIG | {"moe_intermediate_size": 512}])
 def test_each_rank_reads_its_part_alone(tmp_path, monkeypatch, splits_experts, changes):
     """Which is also the part that it keeps of random weights."""
-    monkeypatch.setattr(slicing, "ELEMENTS", 3000)
+    monkeypatch.setattr(memory, "ELEMENTS", 3000)
     whole = allocated(config := parse_config(CONFIG | changes), Shard())
     weights.randomize(whole, 0)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes))
     write(tmp_path, {name: view.contiguous() for name, view in destinations(whole).items()})
-    _, stored = checking.inspect(tmp_path, with_mtp=True)
+    _, stored = validation.inspect(tmp_path, with_mtp=True)
     for rank in (0, 2, 3):
         loaded, drawn = (allocated(config, Shard(rank, 4, splits_experts)) for _ in range(2))
-        loading.load(loaded, stored, progress_bar=False)
+        loader.load(loaded, stored, progress_bar=False)
         weights.randomize(drawn, 0)
         held = destinations(loaded)
         for name, view in destinations(drawn).items():
             assert torch.equal(held[name].float(), view.float()), name
-        boxes = [read.box for _, reads in loading._reads(loaded, stored) for read in reads]
+        boxes = [read.box for _, reads in loader._reads(loaded, stored) for read in reads]
         read = sum(math.prod(each.stop - each.start for each in box) for box in boxes)
         assert read == sum(view.numel() for view in held.values())
         name = "model.language_model.layers.1.self_attn.k_proj.weight"

@@ -15,11 +15,11 @@ import pytest
 import torch
 
 from qwen4exp import Qwen4ExpError, cli
-from qwen4exp.language import Language
+from qwen4exp.engine.startup import Language
 from qwen4exp.server.app import Api, Terms
 from qwen4exp.server.defaults import Defaults, chat_tokens
 from qwen4exp.server.errors import ApiError
-from qwen4exp.server.preparing import Preparer
+from qwen4exp.server.input_processor import Preparer
 from qwen4exp.server.protocol import CompletionAsk, parse
 from qwen4exp.server.service import Service
 from qwen4exp.tokenizer import Bytes

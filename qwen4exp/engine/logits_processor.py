@@ -1,0 +1,122 @@
+"""Give the device each request's penalties, biases and grammar mask. See `ops.penalties`."""
+
+import functools
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qwen4exp.engine.inputs import Rows
+from qwen4exp.engine.requests import Request
+from qwen4exp.engine.scheduler import Chunk
+from qwen4exp.engine.transfers import Download, integers, upload
+from qwen4exp.model.state import Pool
+from qwen4exp.ops.batch import SCRATCH
+from qwen4exp.ops.decode_state import Frontier
+from qwen4exp.ops.kernel import ceil_div
+from qwen4exp.ops.logits import IN_PROMPT, IS_STOP, MASK_BITS, count, penalize
+from qwen4exp.parallel.ranks import Ranks
+
+
+class Penalties:
+    """A step calls `apply` before it draws its tokens, and `count` once it has accepted drafts."""
+
+    def __init__(self, pool: Pool, frontier: Frontier, ranks: Ranks) -> None:
+        self._counts, self._biases = pool.sampler["counts"], pool.sampler["biases"]
+        self._frontier, self._width, self._device = frontier, pool.layout.width, pool.memory.device
+        self._masker = Masker(self._counts.shape[1], self._device, ranks)
+
+    def apply(
+        self,
+        logits: Tensor,
+        choosers: Sequence[Chunk],
+        rows: Rows,
+        indices: Tensor,
+        ids: Download | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The scores, and the settings for `count`. `ids` are those of `rows`, for the grammars."""
+        values, masked = array("d"), 0
+        for chunk in choosers:
+            request, s = chunk.request, chunk.request.sampling
+            if s.has_penalties and not chunk.is_decode:
+                self._reset(request)
+            slot = request.slot if s.has_penalties else SCRATCH
+            first_stop = len(request.prompt.token_ids) + s.min_tokens - 1
+            penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
+            for drafts in range(chunk.choices):
+                mask = masked if s.has_grammar else -1
+                values.extend((slot, drafts, mask, bool(s.logit_bias), first_stop, *penalties))
+                masked += s.has_grammar
+        settings = upload(values, self._device).view(len(logits), -1)
+        tables = self._counts, self._biases, self._masker.masks(choosers, ids)
+        return penalize(logits, settings, rows.ids, indices, *tables, self._width), settings
+
+    def count(self, settings: Tensor, chosen: Tensor) -> None:
+        count(self._counts, settings, chosen, self._frontier.accepted)
+
+    def _reset(self, request: Request) -> None:
+        """Its slot still holds the tables of an earlier request."""
+        s, counts = request.sampling, self._counts[request.slot].zero_()
+        if s.repetition_penalty != 1:
+            counts.index_fill_(0, self._ids(request.prompt.token_ids), IN_PROMPT)
+        if s.min_tokens and (stops := [token for token in s.stop_ids if token < len(counts)]):
+            counts.index_add_(0, self._ids(stops), counts.new_full((len(stops),), IS_STOP))
+        if s.logit_bias:
+            biases = upload(array("d", s.logit_bias.values()), self._device).to(torch.float32)
+            self._biases[request.slot].zero_().index_copy_(0, self._ids([*s.logit_bias]), biases)
+
+    def _ids(self, ids: Sequence[int]) -> Tensor:
+        return upload(integers(ids), self._device).long()
+
+
+class Masker:
+    """Only rank 0 has the matchers, and it shares their masks.
+
+    A matcher that fails gets a mask that allows nothing. That ends its request on every rank.
+    """
+
+    def __init__(self, vocabulary: int, device: torch.device, ranks: Ranks) -> None:
+        self._device, self._ranks, self._words = device, ranks, ceil_div(vocabulary, MASK_BITS)
+        self._unused = torch.zeros(1, self._words, dtype=torch.int32, device=device)
+
+    def masks(self, choosers: Sequence[Chunk], ids: Download | None) -> Tensor:
+        """One for each row whose request has a grammar. The host must have all earlier tokens."""
+        rows = sum(chunk.choices for chunk in choosers if chunk.request.sampling.has_grammar)
+        if not rows:
+            return self._unused
+        is_pinned = self._device.type == "cuda"
+        masks = torch.empty(rows, self._words, dtype=torch.int32, pin_memory=is_pinned)
+        # numpy, because torch would wake its thread pool.
+        self._fill(masks.numpy(), choosers, ids.wait()[0] if ids else [])
+        masks = masks.to(self._device, non_blocking=True)
+        self._ranks.add_up(masks)
+        return masks
+
+    def _fill(self, masks: Any, choosers: Sequence[Chunk], ids: list[int]) -> None:
+        masks.fill(0)
+        jobs, row, mask = [], 0, 0
+        for chunk in choosers:
+            request = chunk.request
+            if request.matcher is not None and request.finish_reason is None:
+                jobs.append((request.matcher, mask, ids[row + 1 : row + chunk.choices]))
+            row += chunk.choices
+            mask += chunk.choices * request.sampling.has_grammar
+        if not jobs:
+            return
+        from llguidance import numpy as guidance
+
+        if plain := [(matcher, mask) for matcher, mask, drafts in jobs if not drafts]:
+            guidance.fill_next_token_bitmask_par(self._threads, plain, masks)
+        if drafted := [job for job in jobs if job[2]]:
+            guidance.fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, masks)
+        for matcher, mask, _ in jobs:
+            if matcher.is_error():
+                masks[mask] = 0
+
+    @functools.cached_property
+    def _threads(self) -> Any:
+        import llguidance
+
+        return llguidance.LLExecutor(min(16, torch.get_num_threads()))

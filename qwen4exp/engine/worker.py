@@ -1,0 +1,21 @@
+"""The program of each rank that rank 0 starts. It lives as long as that one."""
+
+import sys
+from contextlib import suppress
+
+from graphsplit import GraphsplitError
+from qwen4exp.engine.lockstep import Follower
+from qwen4exp.engine.startup import start_rank
+from qwen4exp.parallel.launch import take_job
+
+
+def main(rank: int, descriptor: int) -> None:
+    with suppress(GraphsplitError):  # Rank 0 reports it.
+        job, ranks = take_job(rank, descriptor)
+        engine = start_rank(job.source, job.settings, ranks)
+        assert isinstance(engine, Follower)
+        engine.follow_to_the_end()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

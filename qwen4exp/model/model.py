@@ -1,0 +1,59 @@
+"""Qwen4Exp's text model."""
+
+from collections.abc import Iterable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qwen4exp.config import Config
+from qwen4exp.model.layers import HyperConnection, Layer, Rotary
+from qwen4exp.model.modules import Weight
+from qwen4exp.model.mtp import Drafter
+from qwen4exp.model.state import LayerState
+from qwen4exp.ops.collectives import all_gather, all_reduce, held_rows
+from qwen4exp.ops.linear import project
+
+
+class Qwen4Exp(nn.Module):
+    def __init__(self, config: Config, with_mtp: bool = False) -> None:
+        super().__init__()
+        self.config = config
+        self.first_token, tokens = config.shard.rows(config.vocab_size)
+        self.embed_tokens = Weight(tokens, config.hidden_size)
+        self.rotary = Rotary(config)
+        self.layers = nn.ModuleList(Layer(config, i) for i in range(config.num_hidden_layers))
+        self.hyper_connection_mixer = HyperConnection(config, injects=False)
+        if not config.tie_word_embeddings:
+            self.lm_head = Weight(tokens, config.hidden_size)
+        self.mtp = Drafter(config) if with_mtp else None
+
+    def forward(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        state: Iterable[LayerState],
+        embeddings: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """[tokens] ids at [tokens, 3] positions -> the streams, for `mtp`, and `logits`'s input.
+
+        `embeddings` stand in for those of the ids. PLE hashes the ids either way.
+        """
+        x = self.embed(ids) if embeddings is None else embeddings
+        streams = x[:, None].expand(-1, self.config.hc_count, -1)
+        turns, update = self.rotary(positions).to(x.dtype), None
+        for layer, layer_state in zip(self.layers, state, strict=True):
+            streams, update = layer(streams, update, ids, turns, layer_state)
+        return self.hyper_connection_mixer(streams, update)[:2]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        if self.first_token is None:
+            return F.embedding(ids, self.embed_tokens.weight)
+        x = held_rows(self.embed_tokens.weight, ids, self.first_token)
+        all_reduce(x)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Apart from `forward`, because most rows of a prefill need none."""
+        head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+        logits = project(hidden, head.weight)
+        return logits if self.first_token is None else all_gather(logits)

@@ -1,0 +1,43 @@
+"""The draft layer, for multi-token prediction (MTP). The embedding and the head are the model's."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qwen4exp.config import Config
+from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.model.layers import HyperConnection, Layer, Rotary
+from qwen4exp.model.modules import Linear, Weight
+from qwen4exp.model.state import LayerState
+from qwen4exp.ops.norm import norm
+
+
+class Drafter(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        if config.unsupported_mtp:
+            raise Qwen4ExpError(
+                f"the config's draft layer is not implemented: {config.unsupported_mtp}. Use the "
+                "official checkpoint, or set draft_tokens to 0."
+            )
+        hidden, self.eps = config.hidden_size, config.rms_norm_eps
+        self.pre_fc_norm_embedding = Weight(hidden)
+        self.pre_fc_norm_hidden = Weight(config.hc_count * hidden)
+        self.fc_embedding, self.fc_hidden = Linear(hidden, hidden), Weight(hidden, hidden)
+        self.rotary = Rotary(config)
+        self.layers = nn.ModuleList([Layer(config, config.draft_layer)])
+        self.hyper_connection_mixer = HyperConnection(config, injects=False)
+
+    def forward(
+        self, streams: Tensor, positions: Tensor, state: LayerState, embeddings: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """From each token's streams and the next token's embedding, to the token after that.
+
+        Returns what the model does. A further draft starts from these streams.
+        """
+        token = self.fc_embedding(norm(embeddings, self.pre_fc_norm_embedding.weight, self.eps))
+        # One norm over all streams together, unlike a hyper-connection's.
+        normed = norm(streams.flatten(1), self.pre_fc_norm_hidden.weight, self.eps)
+        streams = F.linear(normed.unflatten(1, streams.shape[1:]), self.fc_hidden.weight)
+        turns = self.rotary(positions).to(token.dtype)
+        streams, update = self.layers[0](streams + token[:, None], None, None, turns, state)
+        return self.hyper_connection_mixer(streams, update)[:2]

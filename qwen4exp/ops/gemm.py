@@ -1,0 +1,148 @@
+"""Matrix products inside kernels, and the ways to have their weights there in time."""
+
+from qwen4exp.ops.kernel import inline, is_compiled, overlaps_launches, tl
+from qwen4exp.ops.tiles import at, below, read
+
+
+@inline
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """Float32 operands keep their precision, which Triton's default would cut to 10 bits."""
+    return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+
+
+@inline
+def depths(DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1) -> tl.tensor:
+    """The offsets of a tile's inputs, to go with [rows, 1] rows or columns."""
+    if SPLITS == 1:
+        return tl.arange(0, DEPTH)[None, :]
+    else:
+        EACH: tl.constexpr = DEPTH // SPLITS
+        return tl.arange(0, SPLITS)[:, None, None] * EACH + tl.arange(0, EACH)[None, None, :]
+
+
+@inline
+def no_products(
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1
+) -> tl.tensor:
+    """What `add_products` starts from."""
+    if ROWS == 1:
+        return tl.zeros((COLS, DEPTH), tl.float32)
+    elif SPLITS == 1:
+        return tl.zeros((ROWS, COLS), tl.float32)
+    else:
+        return tl.zeros((SPLITS, ROWS, COLS), tl.float32)
+
+
+@inline
+def add_products(total: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """Of rows and of columns, at the same `depths`. One row is faster without tensor cores."""
+    if len(x.shape) == 3:
+        return dot(x.to(weight.dtype), tl.trans(weight, 0, 2, 1), total)
+    elif x.shape[0] == 1:
+        return total + x.to(tl.float32) * weight.to(tl.float32)
+    else:
+        return dot(x.to(weight.dtype), tl.trans(weight), total)
+
+
+@inline
+def summed(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The [ROWS, COLS] result of `add_products`."""
+    if ROWS == 1:
+        return tl.sum(total, 1)[None, :]
+    elif len(total.shape) == 3:
+        return tl.sum(total, 0)
+    else:
+        return total
+
+
+@inline
+def computed_once(x: tl.tensor) -> tl.tensor:
+    """Of float32s on their way to a product. Triton would have every warp work them all out."""
+    if is_compiled():
+        return tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=False, pack=1
+        )
+    else:
+        return x
+
+
+@inline
+def weight_tile(
+    weight: tl.tuple,
+    cols: tl.tensor,
+    is_col: tl.tensor,
+    first: tl.tensor,
+    inner: tl.tensor,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Of [COLS] outputs, at the `inner` ones of the `INPUTS` inputs from `first` on."""
+    mask = is_col[:, None] & below(inner, INPUTS, DEPTH)
+    return read(at(weight, cols[:, None], first + inner), mask)
+
+
+@inline
+def early_tiles(
+    weight: tl.tuple,
+    cols: tl.tensor,
+    is_col: tl.tensor,
+    first: tl.tensor,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> tl.tuple:
+    """The first `weight_tile`s. Call it before `take_turn`, so that they arrive during the wait."""
+    tiles: tl.tuple = ()
+    for start in tl.static_range(0, min(EARLY * DEPTH, INPUTS), DEPTH):
+        inner = start + depths(DEPTH, SPLITS)
+        tiles += (weight_tile(weight, cols, is_col, first, inner, INPUTS, DEPTH),)
+    return tiles
+
+
+@inline
+def prefetch(
+    start: tl.tensor, stride: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr
+) -> None:
+    """Have the copy engine fetch `count` rows into L2, each of `SIZE` elements `STEP` apart.
+
+    It is only a hint, so it may come before `take_turn`. A thread asks for one row.
+    """
+    WIDTH: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
+    BYTES: tl.constexpr = SIZE * WIDTH // 16 * 16
+    if overlaps_launches() and BYTES > 0 and STEP == 1:
+        tl.inline_asm_elementwise(
+            """{
+                .reg .pred asks; .reg .b32 thread; .reg .b64 row;
+                mov.u32 thread, %tid.x;
+                setp.lt.s32 asks, thread, $3;
+                cvt.u64.u32 row, thread;
+                mad.lo.u64 row, row, $2, $1;
+                and.b64 row, row, -16;
+                @asks cp.async.bulk.prefetch.L2.global [row], $4;
+                mov.s32 $0, 0;
+            }""",
+            "=r,l,l,r,r",
+            [
+                start.to(tl.int64),
+                tl.cast(stride, tl.int64) * WIDTH,
+                tl.cast(count, tl.int32),
+                tl.cast(BYTES, tl.int32),
+            ],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@inline
+def prefetch_tiles(
+    weight: tl.tuple,
+    col: tl.tensor,
+    first: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """`COLS` outputs from `col` on, and `INPUTS` inputs from `first` on."""
+    prefetch(at(weight, col, first), weight[1], tl.minimum(COLS, OUTPUTS - col), INPUTS, weight[2])

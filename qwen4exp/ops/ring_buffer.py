@@ -1,0 +1,169 @@
+"""Look back over a request's last few tokens, across batches.
+
+Those rows live in a ring, at their index modulo its length. So nothing is shifted, and a reused
+slot needs no clearing: what lies before index 0 is never taken from it.
+
+Programs of a kernel run in any order. So a ring has a spare row for each row of a decode, which
+lets the kernel that reads it store those too. Rejected drafts then overwrite nothing that is needed
+again. A prefill's rows would overwrite what others read, and wait for a later launch.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.tiles import at, read, read_spread, rounded, silu, take_turn, write
+
+_JOB_COLS = tl.constexpr(1024)
+
+
+def look_back(
+    x: Tensor, ring: Tensor, batch: Batch, taps: int, dilation: int = 1, before_start: int = 0
+) -> Tensor:
+    """[tokens, width] -> [tokens, taps, width], oldest first and ending in the token's own row.
+
+    `ring` is [slots, at least (taps - 1) * dilation, width], and is brought up to date.
+    """
+    slots, indices, length = batch.slots, batch.indices, ring.shape[1]
+    rows = torch.arange(len(x), device=x.device)
+    lags = torch.arange(taps - 1, -1, -1, device=x.device) * dilation
+
+    earlier_rows, earlier_indices = rows[:, None] - lags, indices[:, None] - lags
+    nearest = earlier_rows.clamp(min=0)
+    is_in_batch = (earlier_rows >= 0) & (slots[nearest] == slots[:, None])
+    window = x[nearest].where(
+        is_in_batch[..., None], ring[slots[:, None], earlier_indices % length]
+    )
+
+    later_rows = rows + length
+    is_overwritten = (later_rows < len(x)) & (slots[later_rows.clamp(max=len(x) - 1)] == slots)
+    ring[slots.masked_fill(is_overwritten, SCRATCH), indices % length] = x
+    return window.masked_fill((earlier_indices < 0)[..., None], before_start)
+
+
+def causal_conv(x: Tensor, weight: Tensor, ring: Tensor, batch: Batch, dilation: int = 1) -> Tensor:
+    """Depthwise, with SiLU, in float32. `x` is [tokens, width] and `weight` [width, 1, taps]."""
+    window = look_back(x, ring, batch, weight.shape[-1], dilation)
+    return F.silu((window * weight[:, 0].T.float()).sum(1))
+
+
+@inline
+def earlier(
+    x: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    is_row: tl.tensor,
+    is_col: tl.tensor,
+    LAG: tl.constexpr,
+    LENGTH: tl.constexpr,
+    BEFORE: tl.constexpr = -1,
+) -> tl.tensor:
+    """What `x` held `LAG` tokens before these rows, or 0.
+
+    `BEFORE` is how many of their request's rows precede them in the batch, where that is known.
+    """
+    if max(BEFORE, 0) >= LAG:
+        return read(at(x, rows - LAG, cols), is_row & is_col)
+    else:
+        slots = read(at(batch.slots, rows), is_row)
+        indices = read(at(batch.indices, rows), is_row) - LAG
+        exists = is_row & (indices >= 0)
+        kept = at(ring, slots, tl.maximum(indices, 0) % LENGTH, cols)
+        if BEFORE >= 0:
+            return read(kept, exists & is_col)
+        else:
+            is_near = read(at(batch.slots, rows - LAG), is_row & (rows >= LAG), -1) == slots
+            near = read(at(x, rows - LAG, cols), exists & is_near & is_col)
+            return tl.where(is_near, near, read(kept, exists & ~is_near & is_col))
+
+
+@inline
+def convolved(
+    x: tl.tuple,
+    weight: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    is_row: tl.tensor,
+    is_col: tl.tensor,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    LENGTH: tl.constexpr,
+    BEFORE: tl.constexpr = -1,
+) -> tl.tensor:
+    """`causal_conv` of a tile."""
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        values = earlier(
+            x, ring, batch, rows, cols, is_row, is_col, (TAPS - 1 - tap) * DILATION, LENGTH, BEFORE
+        )
+        total += values.to(tl.float32) * read_spread(at(weight, cols, 0, tap), is_col, values)
+    return silu(total)
+
+
+@inline
+def remember(
+    x: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    row: tl.tensor,
+    cols: tl.tensor,
+    mask: tl.tensor,
+    LENGTH: tl.constexpr,
+) -> None:
+    slot, index = place_of(batch, row)
+    write(at(ring, slot, index % LENGTH, cols), rounded(read(at(x, row, cols), mask), ring), mask)
+
+
+@inline
+def remember_last_rows(
+    x: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.tensor,
+    job: tl.tensor,
+    WIDTH: tl.constexpr,
+    LENGTH: tl.constexpr,
+) -> None:
+    """One of the `remembering_jobs`. They must follow every kernel that reads the ring."""
+    BLOCKS: tl.constexpr = (WIDTH + _JOB_COLS - 1) // _JOB_COLS
+    prefill, cols = job // (BLOCKS * LENGTH), job % BLOCKS * _JOB_COLS + tl.arange(0, _JOB_COLS)
+    if prefill < prefills:
+        row = start_of(batch, prefill + 1) - 1 - job // BLOCKS % LENGTH
+        if row >= start_of(batch, prefill):
+            remember(x, ring, batch, row, cols, cols < WIDTH, LENGTH)
+
+
+def remembering_jobs(ring: Tensor, batch: Batch) -> int:
+    _, length, width = ring.shape
+    return batch.prefills * length * ceil_div(width, _JOB_COLS.value)
+
+
+@Kernel
+def _remember_prefills(
+    x: tl.tuple,
+    x_ring: tl.tuple,
+    y: tl.tuple,
+    y_ring: tl.tuple,
+    batch: tl.tuple,
+    prefills: tl.int32,
+    X_LENGTH: tl.constexpr,
+    X_WIDTH: tl.constexpr,
+    Y_LENGTH: tl.constexpr,
+    Y_WIDTH: tl.constexpr,
+) -> None:
+    take_turn()
+    remember_last_rows(x, x_ring, batch, prefills, tl.program_id(0), X_WIDTH, X_LENGTH)
+    remember_last_rows(y, y_ring, batch, prefills, tl.program_id(0), Y_WIDTH, Y_LENGTH)
+
+
+def remember_prefills(x: Tensor, x_ring: Tensor, y: Tensor, y_ring: Tensor, batch: Batch) -> None:
+    """Store the last rows of each prefill, in two rings."""
+    grid = (max(remembering_jobs(x_ring, batch), remembering_jobs(y_ring, batch)),)
+    sizes = *x_ring.shape[1:], *y_ring.shape[1:]
+    _remember_prefills(grid, Tiles(), x, x_ring, y, y_ring, batch.views, batch.prefills, *sizes)
