@@ -20,9 +20,9 @@ from benchmarks.engines import MODES, decoding_engine, random_model
 from qwen4exp.bench import expert_load, floor, steps
 from qwen4exp.bench.timers import bandwidth, kernel_profile, median_ms
 from qwen4exp.engine import model_runner
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.model.presets import PRESETS
-from qwen4exp.ops.decode_state import Frontier, advance
+from qwen4exp.ops.decode_state import DecodeState, advance
 
 DRAFTS, CONTEXT, STEPS = 2, 1024, 20
 ACCEPTANCES = (0, 0.6, 0.8)
@@ -56,15 +56,15 @@ def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, An
     return {"rows": rows, "profiles": profiles}
 
 
-def _experts_and_bytes(engine: Engine) -> tuple[float, float]:
-    with steps.decoding(engine, 1, CONTEXT), expert_load.watching_routers(engine.model) as choices:
+def _experts_and_bytes(engine: EngineCore) -> tuple[float, float]:
+    with steps.decoding(engine, 1, CONTEXT), expert_load.record_routing(engine.model) as topk_ids:
         for _ in range(16):
             engine.step()
-    experts = expert_load.experts_reached(choices)
+    experts = expert_load.experts_reached(topk_ids)
     return experts, floor.decode_bytes(engine, 1, CONTEXT, experts)
 
 
-def _tokens_per_second(engine: Engine, acceptance: float) -> float:
+def _tokens_per_second(engine: EngineCore, acceptance: float) -> float:
     with steps.decoding(engine, 1, CONTEXT), _accepting(engine, acceptance):
         (request,) = engine.scheduler.running
         engine.step()
@@ -74,17 +74,17 @@ def _tokens_per_second(engine: Engine, acceptance: float) -> float:
 
 
 @contextmanager
-def _accepting(engine: Engine, share: float) -> Iterator[None]:
+def _accepting(engine: EngineCore, share: float) -> Iterator[None]:
     """That share of the drafts of one request, spread evenly over its steps."""
     drafts, counter = engine.settings.draft_tokens, itertools.count()
     # Row `n` spoils the drafts from the `n`th on.
     errors = torch.ones(drafts + 1, drafts, dtype=torch.int32, device=engine.settings.device).triu()
 
-    def forced(frontier: Frontier, ids: Tensor, chosen: Tensor, *others: Any) -> Any:
+    def forced(decode_state: DecodeState, ids: Tensor, sampled: Tensor, *others: Any) -> Any:
         step = next(counter)
         length = math.floor((step + 1) * share * drafts) - math.floor(step * share * drafts)
         return advance(
-            frontier, torch.cat([ids[:1], chosen[:-1] + errors[length]]), chosen, *others
+            decode_state, torch.cat([ids[:1], sampled[:-1] + errors[length]]), sampled, *others
         )
 
     with mock.patch.object(model_runner, "advance", forced if drafts else advance):

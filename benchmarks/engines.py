@@ -6,7 +6,7 @@ from typing import Any
 from qwen4exp.bench import steps
 from qwen4exp.checkpoint import weights
 from qwen4exp.config import parse_config
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.ops.tiles import padded
 from qwen4exp.settings import Settings
@@ -23,11 +23,11 @@ def random_model(config: Mapping[str, Any], with_mtp: bool = False, **options: A
 
 def decoding_engine(
     model: Qwen4Exp, batch: int, context: int, chunk: int = 1024, **options: Any
-) -> Engine:
+) -> EngineCore:
     """It holds so many requests, and records only their decode and a prefill of `chunk` tokens."""
     settings = Settings.parse(**options)
     options |= steps.Workloads([(batch, context)], [chunk]).options(model.config, settings)
     sizes = sorted({padded(batch * settings.width), chunk})  # As the default sizes would pad it.
-    engine = Engine(model, Settings.parse(capture_sizes=sizes, progress_bar=False, **options))
+    engine = EngineCore(model, Settings.parse(capture_sizes=sizes, progress_bar=False, **options))
     steps.release_memory(settings.device)
     return engine

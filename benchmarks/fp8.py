@@ -12,8 +12,8 @@ from benchmarks.cases import Alone
 from benchmarks.engines import MODES, decoding_engine, random_model
 from qwen4exp.bench import steps
 from qwen4exp.bench.timers import kernel_profile, median_ms
-from qwen4exp.engine.core import Engine
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.core import EngineCore
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops import qsa
 
@@ -84,9 +84,9 @@ def indexer_accuracy(
     return {"rows": rows}
 
 
-def _tail(engine: Engine, context: int, rows: int) -> Tail:
+def _tail(engine: EngineCore, context: int, rows: int) -> Tail:
     """`context` is a multiple of the engine's chunk, and `rows` at most one chunk."""
-    request = engine.add(steps.prompt_of(engine, context, 0), Sampling())
+    request = engine.add(steps.prompt_of(engine, context, 0), SamplingParams())
     while context - request.computed > engine.settings.max_num_batched_tokens:
         engine.step()
     name = "select_triton" if engine.settings.kernels else "select_reference"

@@ -11,11 +11,11 @@ from benchmarks.engines import decoding_engine, random_model
 from qwen4exp.bench import steps
 from qwen4exp.bench.timers import median_ms
 from qwen4exp.chat.grammar import Constraint
-from qwen4exp.chat.matchers import Matchers
+from qwen4exp.chat.matchers import GrammarCompiler
 from qwen4exp.chat.tools import tools_in
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.model.presets import PRESETS
-from qwen4exp.tokenizer import Pretrained
+from qwen4exp.tokenizer import PretrainedTokenizer
 
 CONTEXT, STEPS = 1024, 24
 SHAPES = ((1, 0), (16, 0), (64, 0), (1, 2), (16, 2))
@@ -42,7 +42,7 @@ GRAMMARS = {
 def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Any]:
     model = random_model(PRESETS[preset], with_mtp=True, **options)
     tokenizer = made_up_tokenizer(model.config.vocab_size)
-    matchers = Matchers(tokenizer, model.config.vocab_size, tokenizer.eos_ids)
+    matchers = GrammarCompiler(tokenizer, model.config.vocab_size, tokenizer.eos_ids)
     cases: dict[str, dict[str, Any]] = {
         "plain": {},
         "penalties": _PENALTIES | {"logit_bias": {5: 1.0}, "min_tokens": 8, "min_p": 0.01},
@@ -64,12 +64,12 @@ def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, An
     return {"rows": rows}
 
 
-def _step_ms(engine: Engine, batch: int, settings: dict[str, Any]) -> float:
+def _step_ms(engine: EngineCore, batch: int, settings: dict[str, Any]) -> float:
     with steps.decoding(engine, batch, CONTEXT, **settings):
         return median_ms(engine.step, engine.settings.device, calls=STEPS)
 
 
-def made_up_tokenizer(size: int) -> Pretrained:
+def made_up_tokenizer(size: int) -> PretrainedTokenizer:
     """Qwen's kind, with the model's tags. A third of its words are Chinese, and some are signs."""
     import tokenizers
     import transformers
@@ -85,7 +85,7 @@ def made_up_tokenizer(size: int) -> Pretrained:
     made = tokenizers.Tokenizer(tokenizers.models.BPE({w: n for n, w in enumerate(words)}, []))
     made.pre_tokenizer, made.decoder = splitter, tokenizers.decoders.ByteLevel()
     made.add_tokens(_TAGS)
-    return Pretrained(
+    return PretrainedTokenizer(
         transformers.PreTrainedTokenizerFast(tokenizer_object=made, eos_token=_TAGS[0])
     )
 

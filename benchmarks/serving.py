@@ -17,11 +17,11 @@ from benchmarks.engines import MODES, random_model
 from benchmarks.sampling import made_up_tokenizer
 from qwen4exp.bench import steps
 from qwen4exp.bench.timers import kernel_profile
-from qwen4exp.engine.core import Engine
-from qwen4exp.engine.requests import Request, Sampling
+from qwen4exp.engine.core import EngineCore
+from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.settings import Settings
-from qwen4exp.tokenizer import Pretrained
+from qwen4exp.tokenizer import PretrainedTokenizer
 
 
 class Load(NamedTuple):
@@ -71,7 +71,7 @@ def _servers(
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
         for mode in modes:
             server = _Server(
-                Engine(model, Settings.parse(mode=mode, **options)), tokenizer, outside
+                EngineCore(model, Settings.parse(mode=mode, **options)), tokenizer, outside
             )
             server.serve(Load(128, 4, 2, 2))  # Also starts the clients' process.
             yield mode, server
@@ -82,39 +82,41 @@ def _servers(
 class _Server:
     """The parts of `qwen4exp serve`, around an engine that is timed without them too."""
 
-    def __init__(self, engine: Engine, tokenizer: Pretrained, outside: ProcessPoolExecutor) -> None:
+    def __init__(
+        self, engine: EngineCore, tokenizer: PretrainedTokenizer, outside: ProcessPoolExecutor
+    ) -> None:
         # The other sections run without the server's packages.
-        from qwen4exp.engine.startup import Language
-        from qwen4exp.server.app import Api, Terms
+        from qwen4exp.engine.startup import TokenizerInfo
+        from qwen4exp.server.app import Api, ServerOptions
         from qwen4exp.server.defaults import Defaults
-        from qwen4exp.server.input_processor import Preparer
-        from qwen4exp.server.lifetime import Listening
-        from qwen4exp.server.service import Service
+        from qwen4exp.server.input_processor import InputProcessor
+        from qwen4exp.server.lifetime import HttpServer
+        from qwen4exp.server.service import EngineService
 
         self._engine, self._outside = engine, outside
-        api = Api(Terms(["bench"], None, 256))
-        self._listening = Listening("127.0.0.1", 0)
-        self._listening.start(api.app)
-        self._service = Service(engine, self._listening.loop)
-        language = Language(tokenizer, frozenset())
-        api.open(self._service, Preparer(engine, language, Defaults(steps.SAMPLED)))
+        api = Api(ServerOptions(["bench"], None, 256))
+        self._http = HttpServer("127.0.0.1", 0)
+        self._http.start(api.app)
+        self._service = EngineService(engine, self._http.loop)
+        tokenizer_info = TokenizerInfo(tokenizer, frozenset())
+        api.open(self._service, InputProcessor(engine, tokenizer_info, Defaults(steps.SAMPLED)))
         gc.freeze()
 
     def close(self) -> None:
-        self._listening.stop_accepting()
-        while self._listening.is_open:
-            self._service.turn()
+        self._http.stop_accepting()
+        while self._http.is_open:
+            self._service.run_once()
         gc.unfreeze()
 
     def bypass(self, load: Load) -> list[Times]:
         engine, done = self._engine, list[Times]()
         prompts = [steps.prompt_of(engine, load.inputs, seed) for seed in range(load.requests)]
-        running: dict[Request, list[float]] = {}
+        running: dict[EngineRequest, list[float]] = {}
         while len(done) < load.requests:
             while len(running) < load.concurrency and (seed := len(done) + len(running)) < len(
                 prompts
             ):
-                sampling = Sampling(max_tokens=load.outputs, seed=seed, **steps.SAMPLED)
+                sampling = SamplingParams(max_tokens=load.outputs, seed=seed, **steps.SAMPLED)
                 running[engine.add(prompts[seed], sampling)] = [time.perf_counter()]
             for request in engine.step():
                 running[request].append(now := time.perf_counter())
@@ -131,14 +133,14 @@ class _Server:
     def decode(self, batch: int) -> dict[str, float]:
         """While so many clients read their streams. The profiler slows the host, so the same steps
         are taken twice: once for the clock, and once for the time of their kernels and copies."""
-        count, turn = _TIMED_STEPS[self._engine.settings.mode], self._service.turn
+        count, run_once = _TIMED_STEPS[self._engine.settings.mode], self._service.run_once
         with self._decoding(batch, count):
             start = time.perf_counter()
             for _ in range(count):
-                turn()
+                run_once()
             ms = (time.perf_counter() - start) * 1e3 / count
         with self._decoding(batch, count):
-            profile = kernel_profile(turn, count)
+            profile = kernel_profile(run_once, count)
         busy = sum(spent for name, (_, spent) in profile.items() if name != "(idle)")
         return {"ms": ms, "GPU busy, ms": busy, "GPU idle, %": 100 * (1 - busy / ms)}
 
@@ -149,7 +151,7 @@ class _Server:
             self._engine.scheduler.running,
         )
         while not future.done() and sum(len(each.generated) > 2 for each in running) < batch:
-            self._service.turn()
+            self._service.run_once()
         yield
         self._finish(future)
 
@@ -159,12 +161,12 @@ class _Server:
             | {"max_tokens": load.outputs, "stream": True}
             for seed in range(load.requests)
         ]
-        port = int(self._listening.url.rpartition(":")[2])
+        port = int(self._http.url.rpartition(":")[2])
         return self._outside.submit(clients.run, port, calls, load.concurrency)
 
     def _finish(self, future: Future[list[Times]]) -> list[Times]:
         while not future.done():
-            self._service.turn()
+            self._service.run_once()
         return future.result()
 
 

@@ -24,7 +24,7 @@ from benchmarks.cases import (
 from qwen4exp.bench.steps import first_token, prompt_of
 from qwen4exp.checkpoint import weights
 from qwen4exp.config import parse_config
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.settings import Settings
@@ -80,7 +80,7 @@ def _engine(mode: str) -> dict[str, float]:
     weights.randomize(model, 0)
     torch.cuda.synchronize()
     start = time.perf_counter()
-    engine = Engine(model, settings)
+    engine = EngineCore(model, settings)
     torch.cuda.synchronize()
     ready = time.perf_counter() - start
     first_token(engine, prompt_of(engine, PROMPT_TOKENS, 0))

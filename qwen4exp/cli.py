@@ -21,14 +21,14 @@ from graphsplit import GraphsplitError
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import report
 from qwen4exp.checkpoint import weights
-from qwen4exp.checkpoint.sources import Checkpoint, Random, Source
+from qwen4exp.checkpoint.sources import Checkpoint, ModelSource, RandomWeights
 from qwen4exp.config import Config, Shard, read_json
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.errors import Qwen4ExpError, integer
 from qwen4exp.llm import LLM, MAX_TOKENS
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import PRESETS, config_from
-from qwen4exp.parallel.shards import config_of
+from qwen4exp.parallel.shards import shard_config
 from qwen4exp.server import vllm_flags
 from qwen4exp.settings import DTYPES, INDEXER_DTYPES, Settings
 
@@ -122,7 +122,7 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
         try:
             import llguidance  # noqa: F401 - Its absence would show only after the loading.
 
-            from qwen4exp.server.app import Terms
+            from qwen4exp.server.app import ServerOptions
             from qwen4exp.server.defaults import Defaults
             from qwen4exp.server.lifetime import serve
         except ModuleNotFoundError as error:
@@ -136,15 +136,15 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
                 "the API key must be printable ASCII, with no spaces, and not empty."
             )
         queued = integer("--max-queued-requests", given["max_queued_requests"], least=0)
-        terms = Terms(given.get("served_model_name", [given["model"]]), key, queued)
+        options = ServerOptions(given.get("served_model_name", [given["model"]]), key, queued)
         settings, port = Settings.parse(**_picked(given, engine)), given["port"]
 
-        def find() -> Source:
+        def find() -> ModelSource:
             if "random_weights" in given:
-                return Random.find(given["model"], settings)
+                return RandomWeights.find(given["model"], settings)
             return Checkpoint.find(given["model"], settings)
 
-        def defaults_for(source: Source) -> Defaults:
+        def defaults_for(source: ModelSource) -> Defaults:
             if (choice := given["generation_config"]) in ("auto", "vllm"):
                 config = source.generation_config() if choice == "auto" else {}
             else:
@@ -155,7 +155,7 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
         if "seed" in given:
             torch.manual_seed(integer("--seed", given["seed"], 0, 2**63))
         serve(
-            find, defaults_for, settings, terms, given["host"], integer("--port", port, 0, 65_535)
+            find, defaults_for, settings, options, given["host"], integer("--port", port, 0, 65_535)
         )
 
     return run
@@ -263,9 +263,9 @@ def _picked(given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 def _check_early(asked: dict[str, Any]) -> None:
     """Loading a model can take minutes."""
-    known = {field.name for field in dataclasses.fields(Sampling)}
+    known = {field.name for field in dataclasses.fields(SamplingParams)}
     asked = {"max_tokens": MAX_TOKENS, **asked}
-    Sampling(**{name: asked[name] for name in known & asked.keys()})
+    SamplingParams(**{name: asked[name] for name in known & asked.keys()})
 
 
 def _object(text: str) -> dict[str, Any]:
@@ -313,7 +313,7 @@ def _memory_table(config: Config, settings: Settings) -> list[RenderableType]:
 
 
 def _rank_memory(whole: Config, shard: Shard, settings: Settings) -> _RankMemory:
-    config = config_of(whole, shard)
+    config = shard_config(whole, shard)
     model, layout = Qwen4Exp(config, settings.draft_tokens > 0), settings.layout(config)
     held = weights.as_allocated(model, settings.dtype) | dict(model.named_buffers())
     table = sum(tensor.nbytes for name, tensor in held.items() if name.endswith(weights.TABLE))

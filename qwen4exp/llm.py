@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwen4exp.checkpoint.sources import Checkpoint, Random, Source
+from qwen4exp.checkpoint.sources import Checkpoint, ModelSource, RandomWeights
 from qwen4exp.engine.prompts import Prompt, plain
-from qwen4exp.engine.requests import Request, Sampling, checked_biases
-from qwen4exp.engine.startup import Language, start
+from qwen4exp.engine.requests import EngineRequest, SamplingParams, checked_biases
+from qwen4exp.engine.startup import TokenizerInfo, start
 from qwen4exp.errors import Qwen4ExpError, integer
 from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import ids_of
@@ -60,11 +60,11 @@ class LLM:
         It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
         """
         settings, llm = Settings.parse(**options), cls.__new__(cls)
-        llm._start(Random.find(config, settings, seed), settings)
+        llm._start(RandomWeights.find(config, settings, seed), settings)
         return llm
 
-    def _start(self, source: Source, settings: Settings) -> None:
-        self._language = Language.of(source)
+    def _start(self, source: ModelSource, settings: Settings) -> None:
+        self._tokenizer_info = TokenizerInfo.of(source)
         self._engine = start(source, settings)
         self._lock = threading.Lock()
 
@@ -107,7 +107,7 @@ class LLM:
         if stop_token_ids is None or isinstance(stop_token_ids, Set):
             stop_token_ids = list(stop_token_ids or ())
         config = self._engine.model.config
-        sampling = Sampling(
+        sampling = SamplingParams(
             max_tokens=integer("max_tokens", max_tokens),
             temperature=temperature,
             top_k=top_k,
@@ -119,7 +119,7 @@ class LLM:
             logit_bias={} if logit_bias is None else checked_biases(logit_bias, config),
             min_tokens=min_tokens,
             seed=seed,
-            stop_ids=self._language.stop_ids(stop_token_ids, ignore_eos, config),
+            stop_ids=self._tokenizer_info.stop_ids(stop_token_ids, ignore_eos, config),
             logprobs=logprobs,
         )
         requests = self._run(_listed(prompts), sampling)
@@ -127,13 +127,13 @@ class LLM:
 
     def logits(self, prompt: PromptLike) -> Tensor:
         """After each token of the prompt: [tokens, vocabulary], in float32 on the CPU."""
-        (request,) = self._run([prompt], Sampling(), keeps_logits=True)
+        (request,) = self._run([prompt], SamplingParams(), keeps_logits=True)
         return torch.cat(request.logits or []).float()
 
     def _run(
-        self, prompts: Sequence[Any], sampling: Sampling, keeps_logits: bool = False
-    ) -> Sequence[Request]:
-        requests: list[Request] = []
+        self, prompts: Sequence[Any], sampling: SamplingParams, keeps_logits: bool = False
+    ) -> Sequence[EngineRequest]:
+        requests: list[EngineRequest] = []
         with self._lock:
             for index, prompt in enumerate(prompts):
                 try:
@@ -149,13 +149,13 @@ class LLM:
             raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")
         if not isinstance(given, str):
             return given if isinstance(given, Prompt) else Prompt(given)
-        return Prompt(ids_of(given, self._language.tokenizer.encode))
+        return Prompt(ids_of(given, self._tokenizer_info.tokenizer.encode))
 
-    def _completion(self, index: int, request: Request) -> Completion:
+    def _completion(self, index: int, request: EngineRequest) -> Completion:
         ids, reason = request.generated, str(request.finish_reason)
         if request.fault:
             raise Qwen4ExpError(f"prompt {index}: {request.fault}")
-        text = self._language.tokenizer.decode(ids[:-1] if reason == "stop" else ids)
+        text = self._tokenizer_info.tokenizer.decode(ids[:-1] if reason == "stop" else ids)
         return Completion(ids, text, reason, request.logprobs, request.top_logprobs)
 
 

@@ -14,7 +14,7 @@ from graphsplit.declarations.options import Options
 from graphsplit.errors import suggest
 from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
-from qwen4exp.model.state import Layout
+from qwen4exp.model.state import StateLayout
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.kernel import why_no_kernels
 
@@ -125,9 +125,9 @@ class Settings:
         if self.kernels and (config.fp8_experts or config.fp8_table):
             self.kernels = _kernels(self, self._given_kernels, FP8)
 
-    def layout(self, config: Config) -> Layout:
+    def layout(self, config: Config) -> StateLayout:
         dtypes = self.dtype, self.recurrent_dtype, INDEXER_DTYPES[self.indexer_dtype]
-        return Layout(config, *dtypes, self.draft_tokens)
+        return StateLayout(config, *dtypes, self.draft_tokens)
 
     @property
     def width(self) -> int:
@@ -152,13 +152,13 @@ def _dtype(name: str, given: Any) -> torch.dtype:
 def _kernels(settings: Settings, given: bool | None, *weights: torch.dtype) -> bool:
     device = settings.device
     dtypes = {settings.dtype, settings.recurrent_dtype, INDEXER_DTYPES[settings.indexer_dtype]}
-    obstacle = why_no_kernels(device, {*dtypes, *weights}, settings.uses_graphs)
-    refusal = f"the kernels cannot run on {device}: {obstacle}."
+    problem = why_no_kernels(device, {*dtypes, *weights}, settings.uses_graphs)
+    refusal = f"the kernels cannot run on {device}: {problem}."
     if given is None:
-        if device.type == "cuda" and obstacle:
+        if device.type == "cuda" and problem:
             _log.warning("Using the slower plain torch ops, since %s", refusal)
-        return device.type == "cuda" and not obstacle
-    if one_of("kernels", given, (True, False)) and obstacle:
+        return device.type == "cuda" and not problem
+    if one_of("kernels", given, (True, False)) and problem:
         raise Qwen4ExpError(refusal)
     return given
 

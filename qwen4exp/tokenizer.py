@@ -47,11 +47,11 @@ class Tokenizer(Protocol):
 
     def name_of(self, token: int) -> str:
         """Its text, or else its bytes as OpenAI's interface spells them."""
-        spelt = self.bytes_of(token)
+        data = self.bytes_of(token)
         try:
-            return spelt.decode()
+            return data.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
         """An `LLTokenizer` of llguidance's."""
@@ -73,20 +73,22 @@ def ids_of(text: str, encode: Callable[[str], list[int]], enough: int | None = N
 
 def tokenizer_in(folder: Path) -> Tokenizer:
     if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
-        return Absent(f"{folder} has no tokenizer.json. Add the model's tokenizer files")
+        return MissingTokenizer(f"{folder} has no tokenizer.json. Add the model's tokenizer files")
     try:
         from transformers import AutoTokenizer
     except ImportError:
-        return Absent("transformers is not installed. Run `pip install 'graphsplit[qwen4exp]'`")
+        return MissingTokenizer(
+            "transformers is not installed. Run `pip install 'graphsplit[qwen4exp]'`"
+        )
     try:
-        return Pretrained(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        return PretrainedTokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:  # The tokenizers package raises plain `Exception`s.
         raise Qwen4ExpError(
             f"cannot load the tokenizer in {folder}: {error}. Copy or download its files again."
         ) from error
 
 
-class Pretrained(Tokenizer):
+class PretrainedTokenizer(Tokenizer):
     def __init__(self, tokenizer: Any) -> None:
         import tokenizers
 
@@ -102,7 +104,7 @@ class Pretrained(Tokenizer):
             backend.normalizer,
             backend.pre_tokenizer,
         )
-        self._spelt = functools.cache(self._spell)
+        self._token_bytes = functools.cache(self._find_bytes)
         # The first call turns truncation off, which no other thread may witness.
         self.encode("")
 
@@ -138,14 +140,14 @@ class Pretrained(Tokenizer):
             raise Qwen4ExpError(f"the chat template refuses these messages: {error}") from None
 
     def bytes_of(self, token: int) -> bytes:
-        return self._spelt(token)
+        return self._token_bytes(token)
 
     def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
         from llguidance import hf
 
         return hf.from_tokenizer(self._tokenizer, vocabulary, eos_ids, slices)
 
-    def _spell(self, token: int) -> bytes:
+    def _find_bytes(self, token: int) -> bytes:
         # Some decoders drop the space before a text's first word.
         alone, twice = (self.decode([token] * count, skips_special=False) for count in (1, 2))
         if REPLACEMENT in alone:
@@ -157,7 +159,7 @@ class Pretrained(Tokenizer):
         return twice[len(alone) :].encode()
 
 
-class Bytes(Tokenizer):
+class ByteTokenizer(Tokenizer):
     """For random weights: a token for each byte of UTF-8. Larger ids wrap around."""
 
     def encode(self, text: str, adds_special: bool = True) -> list[int]:
@@ -189,7 +191,7 @@ class Bytes(Tokenizer):
         return LLTokenizer(TokenizerWrapper(Vocabulary()), eos_token=eos_ids, slices=slices)
 
 
-class Absent(Tokenizer):
+class MissingTokenizer(Tokenizer):
     def __init__(self, reason: str) -> None:
         self._reason = reason
 

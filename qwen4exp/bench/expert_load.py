@@ -11,7 +11,7 @@ from qwen4exp.model.model import Qwen4Exp
 
 
 @contextmanager
-def watching_routers(model: Qwen4Exp) -> Iterator[list[Tensor]]:
+def record_routing(model: Qwen4Exp) -> Iterator[list[Tensor]]:
     """Lists the [tokens, top_k] choices of each call of each layer, in eager mode.
 
     The draft layer is left out.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qwen4exp.bench.timers import CUBLAS
 from qwen4exp.checkpoint.names import MTP_PREFIX, destinations
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.ops.delta import CHUNK
 from qwen4exp.ops.hyper import MIXED_TOKENS
 
@@ -18,12 +18,14 @@ _READERS = {
 }
 
 
-class Work(NamedTuple):
+class KernelWork(NamedTuple):
     bytes: float
     operations: float = 0
 
 
-def decode_work(engine: Engine, batch: int, context: int, experts: float) -> dict[str, Work]:
+def decode_work(
+    engine: EngineCore, batch: int, context: int, experts: float
+) -> dict[str, KernelWork]:
     """Weights once, with so many experts a layer; recurrent state in and out; the keys attended to.
 
     Each draft reads the draft layer, with one token's experts, and the head once more.
@@ -52,14 +54,14 @@ def decode_work(engine: Engine, batch: int, context: int, experts: float) -> dic
             attended = min(context, config.indexer_budget)
             total["_attend_gather"] += reads * attended * state["kv_cache"][0, 0].nbytes
             total["_index_scores"] += reads * blocks * state["index_cache"][0, 0].nbytes
-    return {kernel: Work(size) for kernel, size in total.items()}
+    return {kernel: KernelWork(size) for kernel, size in total.items()}
 
 
-def decode_bytes(engine: Engine, batch: int, context: int, experts: float) -> float:
+def decode_bytes(engine: EngineCore, batch: int, context: int, experts: float) -> float:
     return sum(work.bytes for work in decode_work(engine, batch, context, experts).values())
 
 
-def prefill_work(engine: Engine, tokens: int) -> dict[str, Work]:
+def prefill_work(engine: EngineCore, tokens: int) -> dict[str, KernelWork]:
     """Of a prompt that reaches every expert. Kernels without weights move each operand once."""
     c, item = engine.model.config, engine.settings.dtype.itemsize
     weights: dict[str, int] = defaultdict(int)
@@ -73,7 +75,9 @@ def prefill_work(engine: Engine, tokens: int) -> dict[str, Work]:
             )
             weights[reader if is_own else CUBLAS] += weight.numel()
     rows = {"_linear": 1, "_expert_products": tokens * c.num_experts_per_tok / c.num_experts}
-    work = {k: Work(count * item, 2 * count * rows.get(k, tokens)) for k, count in weights.items()}
+    work = {
+        k: KernelWork(count * item, 2 * count * rows.get(k, tokens)) for k, count in weights.items()
+    }
 
     layers, hidden, streams = c.num_hidden_layers, c.hidden_size, c.hc_count * c.hidden_size
     qsa_layers = sum(map(c.is_qsa, range(layers)))
@@ -89,9 +93,11 @@ def prefill_work(engine: Engine, tokens: int) -> dict[str, Work]:
         "_delta_scan": gdn_layers * (c.gdn_conv_dim + matrices + values),
         "_gdn_finish": gdn_layers * 3 * values,
     }
-    work |= {kernel: Work(tokens * count * item) for kernel, count in elements.items()}
+    work |= {kernel: KernelWork(tokens * count * item) for kernel, count in elements.items()}
     attended = sum(min(index + 1, c.indexer_budget) for index in range(tokens))
-    work["_attend_sweep"] = Work(0, qsa_layers * attended * 4 * c.num_attention_heads * c.head_dim)
+    work["_attend_sweep"] = KernelWork(
+        0, qsa_layers * attended * 4 * c.num_attention_heads * c.head_dim
+    )
     return work
 
 

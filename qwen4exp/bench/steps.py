@@ -13,9 +13,9 @@ import torch
 from qwen4exp.bench import expert_load, floor
 from qwen4exp.bench.timers import IDLE, kernel_profile, median_ms, triton_compilations
 from qwen4exp.config import Config
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.prompts import Prompt
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.settings import Settings
@@ -64,14 +64,14 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
     device, is_eager = settings.device, settings.mode == "eager"
     release_memory(device)
     start = time.perf_counter()
-    engine = Engine(model, settings)
+    engine = EngineCore(model, settings)
     figures: Figures = {"ready_s": time.perf_counter() - start, "decodes": [], "prefills": []}
     with triton_compilations() as compiled:
         for batch, context in workloads.decodes:
             with decoding(engine, batch, context):
                 row = _step_figures(engine, engine.step, calls=4 if is_eager else 32)
                 if is_eager:
-                    with expert_load.watching_routers(model) as choices:
+                    with expert_load.record_routing(model) as choices:
                         for _ in range(8):
                             engine.step()
                     row["experts"] = expert_load.experts_reached(choices)
@@ -84,7 +84,7 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
                 row["work"] = floor.prefill_work(engine, length)
             figures["prefills"].append(row)
         if is_eager:
-            with expert_load.watching_routers(model) as choices:
+            with expert_load.record_routing(model) as choices:
                 prefill()
             figures["busiest_expert"] = expert_load.busiest_over_mean(
                 choices, model.config.num_experts
@@ -110,7 +110,7 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
+def _step_figures(engine: EngineCore, work: Any, calls: int) -> Figures:
     row: Figures = {"ms": median_ms(work, engine.settings.device, calls)}
     if engine.settings.device.type == "cuda":
         row["profile"] = kernel_profile(work, min(calls, 4))
@@ -121,7 +121,7 @@ def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
 
 @contextmanager
 def decoding(
-    engine: Engine,
+    engine: EngineCore,
     batch: int,
     context: int,
     new_matcher: Callable[[], Any] = lambda: None,
@@ -131,7 +131,7 @@ def decoding(
     requests = [
         engine.add(
             prompt_of(engine, context, seed),
-            Sampling(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED, **settings),
+            SamplingParams(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED, **settings),
         )
         for seed in range(batch)
     ]
@@ -147,13 +147,13 @@ def decoding(
     engine.step()
 
 
-def first_token(engine: Engine, prompt: Prompt) -> None:
-    request = engine.add(prompt, Sampling(max_tokens=1, seed=0, **SAMPLED))
+def first_token(engine: EngineCore, prompt: Prompt) -> None:
+    request = engine.add(prompt, SamplingParams(max_tokens=1, seed=0, **SAMPLED))
     while request.finish_reason is None:
         engine.step()
 
 
-def prompt_of(engine: Engine, length: int, seed: int) -> Prompt:
+def prompt_of(engine: EngineCore, length: int, seed: int) -> Prompt:
     generator = torch.Generator().manual_seed(seed)
     return Prompt(
         torch.randint(engine.model.config.vocab_size, (length,), generator=generator).tolist()

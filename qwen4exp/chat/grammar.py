@@ -64,7 +64,7 @@ def grammar_of(
 
     With `is_loose`, the arguments of a tool that is not strict are held only to their types.
     """
-    rules, answers = _Rules(added, eos_ids, is_loose), []
+    rules, answers = _GrammarRules(added, eos_ids, is_loose), []
     if constraint.schema is not None:
         answers.append(rules.json(constraint.schema))
     if constraint.tools:
@@ -81,7 +81,7 @@ def grammar_of(
     return "\n".join([_OPTIONS, f"start: {thought}({' | '.join(answers)})", *rules.lines])
 
 
-class _Rules:
+class _GrammarRules:
     def __init__(self, added: Mapping[str, int], eos_ids: Collection[int], is_loose: bool) -> None:
         self._added, self._eos_ids, self._is_loose = added, eos_ids, is_loose
         self._names: dict[tuple[str, str], str] = {}
@@ -133,7 +133,7 @@ class _Rules:
             parts.append(f"{self._argument(name, tool, signature.others)}*")
         return " ".join(parts)
 
-    def _argument(self, name: str, tool: Tool, allowed: schemas.Value) -> str:
+    def _argument(self, name: str, tool: Tool, allowed: schemas.ParameterSchema) -> str:
         (schema, branches), values = allowed, []
         types = frozenset[str]().union(*map(schemas.types_of, branches))
         strings = [branch for branch in branches if "string" in schemas.types_of(branch)]

@@ -18,7 +18,7 @@ _LETTER = r'[^"\\\x00-\x1F\x7F]'
 _LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_LETTER}{{1,{n}}}" for n in _LENGTHS), f"{_LETTER}+"]
 # Its stack is smaller than that of any thread of ours.
-_TRIAL = """
+_VALIDATOR = """
 import os, sys, threading
 from llguidance import LLMatcher
 if os.name == "posix":
@@ -29,7 +29,7 @@ threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read(
 """
 
 
-class Matchers:
+class GrammarCompiler:
     """Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: Collection[int]) -> None:
@@ -37,21 +37,21 @@ class Matchers:
         self._tokenizer = tokenizer
         self.eos_ids = frozenset(token for token in eos_ids if token < vocabulary)
         """Once its grammar is complete, a reply ends with one of these."""
-        self._obstacle = None
+        self._unavailable = None
         try:
             if not self.eos_ids:
                 raise Qwen4ExpError("the model has no eos_token_id to end a reply with.")
             self._vocabulary = tokenizer.for_grammars(vocabulary, sorted(self.eos_ids), _SLICES)
         except ValueError as error:  # Requests that need no grammar can still be served.
-            self._obstacle = f"grammars are not available, since {error}"
+            self._unavailable = f"grammars are not available, since {error}"
 
     def matcher(self, constraint: Constraint, starts_in_thought: bool) -> Any:
         """An `LLMatcher` at the start of a reply.
 
         Each is built anew, because copies of one share a lock and would make their masks in turn.
         """
-        if self._obstacle:
-            raise Qwen4ExpError(self._obstacle)
+        if self._unavailable:
+            raise Qwen4ExpError(self._unavailable)
         write = functools.partial(grammar_of, constraint, starts_in_thought, self._tokenizer.added)
         try:
             matcher = self._compile(write(self.eos_ids))
@@ -73,7 +73,7 @@ class Matchers:
 
         if len(source := grammar.encode(errors="replace")) > MOST_BYTES:
             cause = f"its grammar has {len(source):,} bytes, and the limit is {MOST_BYTES:,}"
-        elif not (cause := _trial(source)):
+        elif not (cause := _try_in_subprocess(source)):
             # An object takes four items for each optional property.
             limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
             matcher = LLMatcher(self._vocabulary, source.decode(), log_level=0, limits=limits)
@@ -85,13 +85,13 @@ class Matchers:
 
 
 @functools.lru_cache(256)
-def _trial(grammar: bytes) -> str:
+def _try_in_subprocess(grammar: bytes) -> str:
     """Why it is not safe to compile, if it is not.
 
     llguidance cannot be interrupted, and a long chain of references overflows its stack. Either
     would take the server with it, so another process tries first.
     """
-    command = [sys.executable, "-P", "-c", _TRIAL]
+    command = [sys.executable, "-P", "-c", _VALIDATOR]
     try:
         tried = subprocess.run(command, input=grammar, capture_output=True, timeout=MOST_SECONDS)
     except subprocess.TimeoutExpired:

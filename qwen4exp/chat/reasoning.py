@@ -3,7 +3,7 @@
 The template opens the think block, so a reply reads `THOUGHT\\n</think>\\n\\nANSWER`.
 """
 
-from qwen4exp.chat.text import Scanner
+from qwen4exp.chat.text import StringScanner
 from qwen4exp.tokenizer import Tokenizer
 
 THINK, END_OF_THINK = "<think>", "</think>"
@@ -15,11 +15,11 @@ def ends_in_thought(prompt: str, tokenizer: Tokenizer) -> bool:
     return bool(opening) and not any(end in rest for end in (END_OF_THINK, *tokenizer.special))
 
 
-class Thinking:
+class ReasoningParser:
     """Splits a reply that starts inside a think block. `end` is how its text marks the end."""
 
     def __init__(self, end: str) -> None:
-        self._scanner = Scanner(f"\n{end}", end)
+        self._scanner = StringScanner(f"\n{end}", end)
         self.is_open, self._has_answer = True, False
 
     def split(self, text: str, is_last: bool) -> tuple[str, str]:

@@ -68,7 +68,7 @@ def fits(value: Any, branch: Schema) -> bool:
     return not is_number or all(limit is None or holds(value, limit) for holds, limit in limits)
 
 
-class Value(NamedTuple):
+class ParameterSchema(NamedTuple):
     """What a parameter may be: its schema as it was given, and as a union of plain ones."""
 
     schema: Any
@@ -76,9 +76,9 @@ class Value(NamedTuple):
 
 
 class Signature(NamedTuple):
-    declared: dict[str, Value]
+    declared: dict[str, ParameterSchema]
     required: list[str]
-    others: Value
+    others: ParameterSchema
     """It is for `additionalProperties`."""
 
 
@@ -97,8 +97,8 @@ class Parameters:
         return _union(declared) or _union(others) or [{}]
 
     def _signature(self, branch: Schema) -> Signature:
-        def value(schema: Any) -> Value:
-            return Value(schema, self._branches(schema, ()))
+        def value(schema: Any) -> ParameterSchema:
+            return ParameterSchema(schema, self._branches(schema, ()))
 
         declared = {name: value(schema) for name, schema in _properties_of(branch).items()}
         return Signature(declared, _required_of(branch), value(branch.get("additionalProperties")))
@@ -141,7 +141,7 @@ class Parameters:
             raise Qwen4ExpError(f"its schema has over {_MOST_BRANCHES:,} branches. Simplify it.")
 
 
-def _union(values: Iterable[Value]) -> list[Schema]:
+def _union(values: Iterable[ParameterSchema]) -> list[Schema]:
     return [branch for value in values for branch in value.branches]
 
 

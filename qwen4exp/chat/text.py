@@ -55,7 +55,7 @@ class Detokenizer:
             self._window, self._settled = kept, settled
 
 
-class Scanner:
+class StringScanner:
     """Finds the first of some strings. It holds back text that may yet become one."""
 
     def __init__(self, *needles: str) -> None:

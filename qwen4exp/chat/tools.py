@@ -29,7 +29,7 @@ from qwen4exp.chat.schemas import (
     type_of,
     types_of,
 )
-from qwen4exp.chat.text import Scanner
+from qwen4exp.chat.text import StringScanner
 from qwen4exp.errors import Qwen4ExpError
 
 CALL, END_OF_CALL = "<tool_call>", "</tool_call>"
@@ -52,7 +52,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: str
     """A JSON object."""
@@ -86,7 +86,7 @@ def _tool(definition: Mapping[str, Any]) -> Tool:
     return Tool(name, Parameters(schema), function.get("strict") is True)
 
 
-class CallParser:
+class ToolCallParser:
     """Takes the calls out of an answer, with the white space around them.
 
     A call is held back until its end, because only then is it known to be well formed. Anything
@@ -95,7 +95,7 @@ class CallParser:
 
     def __init__(self, tools: Mapping[str, Tool], is_parallel: bool) -> None:
         self._tools, self._is_parallel = tools, is_parallel
-        self._scanner, self._space = Scanner(CALL), ""
+        self._scanner, self._space = StringScanner(CALL), ""
         self._body: str | None = None
         """The text since the opening tag of a possible call."""
         self.count = 0
@@ -104,7 +104,7 @@ class CallParser:
     def is_done(self) -> bool:
         return self.count > 0 and not self._is_parallel
 
-    def split(self, new: str, is_last: bool) -> tuple[str, list[Call]]:
+    def split(self, new: str, is_last: bool) -> tuple[str, list[ToolCall]]:
         """Returns more of the text, and the calls that have just ended."""
         text, calls = "", []
         while not self.is_done:
@@ -139,7 +139,7 @@ class CallParser:
         text, self._space = self._space + solid, text[len(solid) :]
         return text
 
-    def _call(self, body: str) -> Call | None:
+    def _call(self, body: str) -> ToolCall | None:
         first, *parts = body.split(PARAMETER)
         if not (head := _HEAD.fullmatch(first)) or not (tool := self._tools.get(head[1])):
             return None
@@ -151,7 +151,7 @@ class CallParser:
                 arguments[found[1]] = _typed(found[2], tool.parameters.branches_for(found[1]))
         except ValueError:
             return None
-        return Call(tool.name, json.dumps(arguments, ensure_ascii=False))
+        return ToolCall(tool.name, json.dumps(arguments, ensure_ascii=False))
 
 
 def _typed(text: str, branches: Sequence[Schema]) -> Any:

@@ -17,7 +17,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     shard: Path
     name: str
     shape: tuple[int, ...]
@@ -63,13 +63,13 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def list_tensors(folder: Path) -> list[Stored]:
-    stored: list[Stored] = []
+def list_tensors(folder: Path) -> list[StoredTensor]:
+    stored: list[StoredTensor] = []
     for shard, listed in _shards(folder).items():
         with opened(shard) as file:
             headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             stored += [
-                Stored(shard, name, tuple(header.get_shape()), header.get_dtype())
+                StoredTensor(shard, name, tuple(header.get_shape()), header.get_dtype())
                 for name, header in headers.items()
             ]
         if absent := sorted(listed - headers.keys()):
@@ -80,7 +80,7 @@ def list_tensors(folder: Path) -> list[Stored]:
     return stored
 
 
-def shapes_of(stored: list[Stored]) -> dict[str, tuple[int, ...]]:
+def shapes_of(stored: list[StoredTensor]) -> dict[str, tuple[int, ...]]:
     return {tensor.name: tensor.shape for tensor in stored}
 
 

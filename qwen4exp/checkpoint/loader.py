@@ -9,21 +9,21 @@ from rich.progress import track
 from torch import Tensor
 
 from qwen4exp import memory
-from qwen4exp.checkpoint.files import Stored, opened, shapes_of
-from qwen4exp.checkpoint.names import places
+from qwen4exp.checkpoint.files import StoredTensor, opened, shapes_of
+from qwen4exp.checkpoint.names import locations
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model.layers import NgramTable
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.parallel.shards import Box, Cuts
+from qwen4exp.parallel.shards import Box, ShardMap
 
 
-class _Read(NamedTuple):
+class _TensorRead(NamedTuple):
     name: str
     box: Box
     target: Tensor
 
 
-def load(model: Qwen4Exp, stored: list[Stored], progress_bar: bool = True) -> None:
+def load(model: Qwen4Exp, stored: list[StoredTensor], progress_bar: bool = True) -> None:
     """Only what this rank holds is read."""
     reads, console = _reads(model, stored), Console(stderr=True)
     for shard, parts in track(reads, "Loading", console=console, disable=not progress_bar):
@@ -35,34 +35,34 @@ def load(model: Qwen4Exp, stored: list[Stored], progress_bar: bool = True) -> No
             _check_hash(name, module)
 
 
-def _reads(model: Qwen4Exp, stored: list[Stored]) -> list[tuple[Path, list[_Read]]]:
+def _reads(model: Qwen4Exp, stored: list[StoredTensor]) -> list[tuple[Path, list[_TensorRead]]]:
     """What was read of a shard stays in memory until it is closed, so it is opened many times."""
-    cuts, done = Cuts(model), 0
-    where = places(cuts.whole, shapes_of(stored))
-    reads: dict[tuple[Path, int], list[_Read]] = {}
+    shard_map, done = ShardMap(model), 0
+    where = locations(shard_map.whole, shapes_of(stored))
+    reads: dict[tuple[Path, int], list[_TensorRead]] = {}
     for shard, name, shape, _ in stored:
-        place, row = where[name], math.prod(shape[1:])
-        for box, target in cuts.pieces(place.name, place.box):
-            if place.is_one_row:
+        location, row = where[name], math.prod(shape[1:])
+        for box, target in shard_map.held_slices(location.name, location.box):
+            if location.is_one_row:
                 box, target = box[1:], target[0]
-            for read in _by_rows(_Read(name, box, target), row):
+            for read in _by_rows(_TensorRead(name, box, target), row):
                 reads.setdefault((shard, done // memory.ELEMENTS), []).append(read)
                 done += math.prod(read.target.shape[:1]) * row
     return [(shard, parts) for (shard, _), parts in reads.items()]
 
 
-def _by_rows(read: _Read, row: int) -> list[_Read]:
+def _by_rows(read: _TensorRead, row: int) -> list[_TensorRead]:
     if not read.box:
         return [read]
     name, (own, *others), target = read
     return [
-        _Read(name, (rows, *others), target[rows.start - own.start : rows.stop - own.start])
+        _TensorRead(name, (rows, *others), target[rows.start - own.start : rows.stop - own.start])
         for rows in memory.slices(own.stop, row, own.start)
     ]
 
 
 def _check_hash(name: str, module: NgramTable) -> None:
-    *_, sizes, offsets = module.tensors()
+    sizes, offsets = module.ngram_heads_vocab_sizes, module.ngram_heads_offsets
     if ((sizes < 1) | (offsets < 0) | (offsets + sizes > module.rows)).any():
         raise Qwen4ExpError(
             f"ngram_heads_offsets and ngram_heads_vocab_sizes of {name} point outside its table of "

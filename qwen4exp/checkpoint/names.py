@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qwen4exp.checkpoint.weights import SCALE, TABLE
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.model.modules import Merged
+from qwen4exp.model.modules import MergedLinear
 from qwen4exp.parallel.shards import Box, box_in
 
 _OFFICIAL_PREFIX, _TEXT_ONLY_PREFIX = "model.language_model.", "model."
@@ -17,7 +17,7 @@ MTP_PREFIX = "mtp."
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class Place(NamedTuple):
+class TensorLocation(NamedTuple):
     name: str
     box: Box
     is_one_row: bool = False
@@ -25,15 +25,15 @@ class Place(NamedTuple):
 
 
 def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Tensor]:
-    """The `places`, as views."""
+    """The `locations`, as views."""
     tensors = model.state_dict()
     return {
         name: tensors[own][box][0] if is_one_row else tensors[own][box]
-        for name, (own, box, is_one_row) in places(model, stored).items()
+        for name, (own, box, is_one_row) in locations(model, stored).items()
     }
 
 
-def places(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Place]:
+def locations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, TensorLocation]:
     """In the layout that the `stored` tensors are in, or else in the official one."""
     stored = stored or {}
     is_text_only = any(name.startswith(_TEXT_ONLY_PREFIX + "layers.") for name in stored)
@@ -41,23 +41,27 @@ def places(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Place]:
     # By the first word of their names: the draft layer may have been saved apart from the model.
     with_single_experts = {name.partition(".")[0] for name in stored if ".experts.0." in name}
 
-    found: dict[str, Place] = {}
+    found: dict[str, TensorLocation] = {}
     for own, tensor in model.state_dict().items():
         name = own if own.startswith(("lm_head.", MTP_PREFIX)) else prefix + own
-        if isinstance(module := model.get_submodule(own.rpartition(".")[0]), Merged):
+        if isinstance(module := model.get_submodule(own.rpartition(".")[0]), MergedLinear):
             parts = zip(module.names, _end_to_end(module.widths), strict=True)
             owner = name.rsplit(".", 2)[0]
-            found |= {f"{owner}.{n}.weight": Place(own, box_in(tensor, r)) for n, r in parts if n}
+            found |= {
+                f"{owner}.{n}.weight": TensorLocation(own, box_in(tensor, r)) for n, r in parts if n
+            }
         elif name.endswith(TABLE) and name not in stored:
             shards = _table_shards(name, tensor, model.config.split_ngram_parts, stored)
-            found |= {shard: Place(own, box) for shard, box in shards}
+            found |= {shard: TensorLocation(own, box) for shard, box in shards}
         elif ".experts." in name and (
             model.config.fp8_experts or name.partition(".")[0] in with_single_experts
         ):
-            found |= {one: Place(own, box, True) for one, box in _single_experts(name, tensor)}
+            found |= {
+                one: TensorLocation(own, box, True) for one, box in _single_experts(name, tensor)
+            }
         else:
             is_scalar = name.endswith(TABLE + SCALE) and stored.get(name) == ()
-            found[name] = Place(own, box_in(tensor), is_scalar)
+            found[name] = TensorLocation(own, box_in(tensor), is_scalar)
     return found
 
 

@@ -10,10 +10,10 @@ from qwen4exp.errors import integer
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import config_from
 from qwen4exp.settings import Settings
-from qwen4exp.tokenizer import Bytes, Tokenizer, tokenizer_in
+from qwen4exp.tokenizer import ByteTokenizer, Tokenizer, tokenizer_in
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     @property
     def config(self) -> Config: ...
 
@@ -32,7 +32,7 @@ class Checkpoint:
     config: Config
     eos_ids: frozenset[int]
     folder: Path
-    stored: list[files.Stored]
+    stored: list[files.StoredTensor]
 
     @classmethod
     def find(cls, name: Any, settings: Settings) -> "Checkpoint":
@@ -54,12 +54,12 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Random:
+class RandomWeights:
     config: Config
     seed: int
 
     @classmethod
-    def find(cls, config: Any, settings: Settings, seed: int = 0) -> "Random":
+    def find(cls, config: Any, settings: Settings, seed: int = 0) -> "RandomWeights":
         return cls(config_from(config, settings.hf_overrides), integer("seed", seed, least=0))
 
     @property
@@ -67,7 +67,7 @@ class Random:
         return frozenset(self.config.eos_token_ids)
 
     def tokenizer(self) -> Tokenizer:
-        return Bytes()
+        return ByteTokenizer()
 
     def generation_config(self) -> dict[str, Any]:
         return {}

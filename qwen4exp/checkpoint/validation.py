@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwen4exp.checkpoint.files import Stored, list_tensors, shapes_of
+from qwen4exp.checkpoint.files import StoredTensor, list_tensors, shapes_of
 from qwen4exp.checkpoint.names import MTP_PREFIX, destinations
 from qwen4exp.config import Config, read_config
 from qwen4exp.errors import Qwen4ExpError
@@ -26,7 +26,7 @@ _log = logging.getLogger("qwen4exp")
 
 def inspect(
     folder: Path, with_mtp: bool = False, overrides: Mapping[str, Any] | None = None
-) -> tuple[Config, list[Stored]]:
+) -> tuple[Config, list[StoredTensor]]:
     """The config as stored, and the tensors to load. So a fault is found at once."""
     config, stored = read_config(folder / "config.json", overrides), list_tensors(folder)
     if with_mtp and not any(tensor.name.startswith(MTP_PREFIX) for tensor in stored):
@@ -51,14 +51,14 @@ def inspect(
     return config, stored
 
 
-def _without(stored: list[Stored], prefix: str, kind: str, why: str) -> list[Stored]:
+def _without(stored: list[StoredTensor], prefix: str, kind: str, why: str) -> list[StoredTensor]:
     kept = [tensor for tensor in stored if not tensor.name.startswith(prefix)]
     if count := len(stored) - len(kept):
         _log.warning(f"Skipping {count:,} {kind} tensors ({prefix}*): {why}.")
     return kept
 
 
-def _as_stored(config: Config, stored: list[Stored]) -> Config:
+def _as_stored(config: Config, stored: list[StoredTensor]) -> Config:
     def is_fp8(part: str) -> bool:
         """A scale counts too: to load its weight without it would be silently wrong."""
         return any(part in t.name and (t.dtype == _E4M3 or "scale" in t.name) for t in stored)
@@ -72,7 +72,7 @@ def _as_stored(config: Config, stored: list[Stored]) -> Config:
     )
 
 
-def _problems(stored: list[Stored], views: dict[str, Tensor]) -> Iterable[str]:
+def _problems(stored: list[StoredTensor], views: dict[str, Tensor]) -> Iterable[str]:
     found = {tensor.name: tensor for tensor in stored}
     yield from (f"{name!r} is missing" for name in views if name not in found)
     for tensor in stored:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import empty_on_host, free_bytes, slices
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.model.modules import Merged
+from qwen4exp.model.modules import MergedLinear
 from qwen4exp.ops.fp8 import FP8, cast
-from qwen4exp.parallel.shards import Cuts, box_in
+from qwen4exp.parallel.shards import ShardMap, box_in
 
 TABLE = "ngram_embedding.weight"
 SCALE = "_scale"
@@ -39,7 +39,7 @@ def allocate(
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(memory, requires_grad=False))
     for module in model.modules():
-        if isinstance(module, Merged):
+        if isinstance(module, MergedLinear):
             module.weight.zero_()  # A checkpoint does not fill all of it.
     model.to(device)
 
@@ -66,8 +66,8 @@ def randomize(model: Qwen4Exp, seed: int) -> None:
 
     Each rank draws the whole tensor, a slice at a time, and keeps its own part.
     """
-    cuts = Cuts(model)
-    for name, whole in cuts.whole.named_parameters():
+    shard_map = ShardMap(model)
+    for name, whole in shard_map.whole.named_parameters():
         device, (mean, deviation) = model.get_parameter(name).device, _distribution(name, whole)
         if whole.dtype == FP8:
             model.get_buffer(name + SCALE).fill_(deviation / _FP8_DEVIATION)
@@ -77,7 +77,7 @@ def randomize(model: Qwen4Exp, seed: int) -> None:
         for rows in slices(len(whole), whole[0].numel()):
             drawn = torch.empty_like(whole[rows], dtype=torch.float32, device=device)
             drawn.as_strided([drawn.numel()], [1]).normal_(mean, deviation, generator=generator)
-            for source, target in cuts.pieces(name, box_in(whole, rows)):
+            for source, target in shard_map.held_slices(name, box_in(whole, rows)):
                 target.copy_(cast(drawn[source], target.dtype))
 
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qwen4exp.engine.model_runner import Forward, Runner
+from qwen4exp.engine.model_runner import ForwardOutput, ModelRunner
 from qwen4exp.engine.pool_size import make_pool
 from qwen4exp.engine.prompts import Prompt, checked_prompt
-from qwen4exp.engine.requests import Choice, Request, Sampling
-from qwen4exp.engine.sampling import Outcome, Scored
+from qwen4exp.engine.requests import EngineRequest, SamplingParams, TokenLogprob
+from qwen4exp.engine.sampling import PromptLogprobs, StepOutput
 from qwen4exp.engine.scheduler import Chunk, Scheduler
 from qwen4exp.engine.warmup import warm_up
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.ops.decode_state import Frontier
+from qwen4exp.ops.decode_state import DecodeState
 from qwen4exp.ops.kernel import use_kernels
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
@@ -25,42 +25,48 @@ from qwen4exp.settings import Settings
 _LOGIT_ROWS_AT_ONCE = 256
 
 
-class _Step(NamedTuple):
+class _QueuedStep(NamedTuple):
     """A step that has been queued, and whose results the host has yet to read."""
 
     chunks: Sequence[Chunk] = ()
-    scored: Sequence[Scored] = ()
-    outcome: Outcome | None = None
+    scored: Sequence[PromptLogprobs] = ()
+    output: StepOutput | None = None
 
 
-class Engine:
+class EngineCore:
     def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Ranks | None = None) -> None:
         self.model, self.settings, self.ranks = model, settings, ranks or Ranks()
         self.pool, self.max_len = make_pool(model.config, settings, self.ranks)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
-        self.frontier = Frontier.empty(self.pool.slots + 1, settings.width, settings.device)
+        self.decode_state = DecodeState.empty(self.pool.slots + 1, settings.width, settings.device)
         self.drafted = self.accepted = 0
         """Counts of drafts, but for those past a request's end."""
-        self._runner = Runner(model, self.pool, self.frontier, settings, self.max_len, self.ranks)
-        self._queued = _Step()
-        with self._own_modes():
+        self._runner = ModelRunner(
+            model, self.pool, self.decode_state, settings, self.max_len, self.ranks
+        )
+        self._queued = _QueuedStep()
+        with self._step_context():
             warm_up(self._runner, self.pool.slots, self.max_len, self.ranks)
         self.drain()
 
-    def request(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
+    def request(
+        self, prompt: Prompt, sampling: SamplingParams, keeps_logits: bool = False
+    ) -> EngineRequest:
         """A bad one raises here, before it can meet any other. Any thread may call this."""
         prompt = checked_prompt(prompt, self.model.config, self.max_len - bool(sampling.max_tokens))
         limit = min(len(prompt.token_ids) + sampling.max_tokens, self.max_len)
-        return Request(prompt, sampling, limit, [] if keeps_logits else None)
+        return EngineRequest(prompt, sampling, limit, [] if keeps_logits else None)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EngineRequest) -> None:
         self.scheduler.waiting.append(request)
 
-    def add(self, prompt: Prompt, sampling: Sampling, keeps_logits: bool = False) -> Request:
+    def add(
+        self, prompt: Prompt, sampling: SamplingParams, keeps_logits: bool = False
+    ) -> EngineRequest:
         self.submit(request := self.request(prompt, sampling, keeps_logits))
         return request
 
-    def complete(self, requests: Sequence[Request]) -> Sequence[Request]:
+    def complete(self, requests: Sequence[EngineRequest]) -> Sequence[EngineRequest]:
         """Run them to their ends. However this returns, they hold no state afterwards."""
         try:
             for request in requests:
@@ -74,10 +80,10 @@ class Engine:
             self.drain()
         return requests
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: EngineRequest) -> None:
         self._finish(request, request.finish_reason or "cancelled")
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[EngineRequest]:
         """Queue a call of the model, then take the tokens of the call before it.
 
         So the host prepares a step while the device runs the last one. A request that meets a stop
@@ -88,16 +94,16 @@ class Engine:
         the running requests' state is lost: cancel them.
         """
         chunks = self.scheduler.next_batch()
-        last, self._queued, extended = self._queued, _Step(), []
+        last, self._queued, extended = self._queued, _QueuedStep(), []
         if chunks:
-            with self._own_modes():
+            with self._step_context():
                 forward = self._runner.forward(chunks)
                 if forward.has_grammars:
-                    extended, last = self._read(last), _Step()
-                self._queued = self._choose(forward)
+                    extended, last = self._read(last), _QueuedStep()
+                self._queued = self._sample(forward)
         extended += self._read(last)
         for chunk in chunks:
-            if chunk.request.needs_no_step:
+            if chunk.request.is_fully_scheduled:
                 self.scheduler.remove(chunk.request)
         return extended
 
@@ -108,7 +114,7 @@ class Engine:
             torch.cuda.current_stream(self.settings.device).record_event().synchronize()
 
     @contextmanager
-    def _own_modes(self) -> Iterator[None]:
+    def _step_context(self) -> Iterator[None]:
         """A caller's autocast would change dtypes that the pool and the graphs have fixed."""
         device = self.settings.device
         with (
@@ -116,43 +122,47 @@ class Engine:
             torch.autocast(device.type, enabled=False),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             use_kernels(bool(self.settings.kernels)),
-            self.ranks.computing(self.settings.capture_sizes),
+            self.ranks.use_collectives(self.settings.capture_sizes),
         ):
             yield
 
-    def _choose(self, forward: Forward) -> _Step:
-        chunks, outcome, scored = forward.chunks, self._runner.choose(forward), list[Scored]()
+    def _sample(self, forward: ForwardOutput) -> _QueuedStep:
+        chunks, output, scored = (
+            forward.chunks,
+            self._runner.sample_tokens(forward),
+            list[PromptLogprobs](),
+        )
         for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
             request = chunk.request
-            request.awaited += chunk.chooses
+            request.steps_in_flight += chunk.is_sampled
             if request.logits is not None:
                 request.logits += self._logits(chunk, forward.hidden[end - chunk.length : end])
             if not chunk.is_decode:
                 request.computed = chunk.end
                 if request.sampling.prompt_logprobs is not None:
                     scored += self._score(chunk, forward.hidden[end - chunk.length : end])
-        return _Step(chunks, scored, outcome)
+        return _QueuedStep(chunks, scored, output)
 
-    def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[Scored]:
+    def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[PromptLogprobs]:
         """It takes a few rows at a time, since the logits of each are a megabyte."""
         following = chunk.request.prompt.token_ids[chunk.start + 1 : chunk.end + 1]
         for start in range(0, len(following), _LOGIT_ROWS_AT_ONCE):
             tokens = [*following[start : start + _LOGIT_ROWS_AT_ONCE]]
             logits = self.model.logits(hidden[start : start + len(tokens)])
-            yield Scored(chunk.request, tokens, logits)
+            yield PromptLogprobs(chunk.request, tokens, logits)
 
-    def _read(self, step: _Step) -> list[Request]:
+    def _read(self, step: _QueuedStep) -> list[EngineRequest]:
         extended = []
         for part in step.scored:
             if (request := part.request).finish_reason is None:
-                request.scored += (choices := part.wait())
-                if any(math.isnan(choice.logprob) for choice in choices):
+                request.scored += (entries := part.wait())
+                if any(math.isnan(entry.logprob) for entry in entries):
                     self._finish(request, "failed")
                     extended.append(request)
-        for request, choices in (step.outcome.wait() if step.outcome else {}).items():
-            request.awaited -= 1
+        for request, entries in (step.output.wait() if step.output else {}).items():
+            request.steps_in_flight -= 1
             if request.finish_reason is None:
-                self._extend(request, choices)
+                self._extend(request, entries)
                 extended.append(request)
         for request, _, end, is_decode in step.chunks:
             if not is_decode and end == request.limit and request.finish_reason is None:
@@ -162,31 +172,31 @@ class Engine:
 
     def _logits(self, chunk: Chunk, hidden: Tensor) -> list[Tensor]:
         if chunk.is_decode:
-            hidden = hidden[: 1 + int(self.frontier.accepted[chunk.request.slot])]
+            hidden = hidden[: 1 + int(self.decode_state.accepted[chunk.request.slot])]
         return [self.model.logits(part).cpu() for part in hidden.split(_LOGIT_ROWS_AT_ONCE)]
 
-    def _extend(self, request: Request, choices: Sequence[Choice]) -> None:
+    def _extend(self, request: EngineRequest, entries: Sequence[TokenLogprob]) -> None:
         before = len(request.tokens)
-        self._append(request, choices)
+        self._append(request, entries)
         if before > len(request.prompt.token_ids):  # The prompt's own step has no drafts.
             room = (len(request.tokens) if request.finish_reason else request.limit) - before
             self.drafted += min(self.settings.draft_tokens, room)
-            self.accepted += min(len(choices) - 1, room)
+            self.accepted += min(len(entries) - 1, room)
 
-    def _append(self, request: Request, choices: Sequence[Choice]) -> None:
-        for choice in choices:
-            if not math.isfinite(choice.logprob):
+    def _append(self, request: EngineRequest, entries: Sequence[TokenLogprob]) -> None:
+        for entry in entries:
+            if not math.isfinite(entry.logprob):
                 return self._finish(request, "failed")
-            request.tokens.append(choice.token)
-            request.logprobs.append(choice.logprob)
-            request.top_logprobs.append(choice.top_logprobs)
+            request.tokens.append(entry.token)
+            request.logprobs.append(entry.logprob)
+            request.top_logprobs.append(entry.top_logprobs)
             if request.matcher is not None:
-                request.matcher.consume_token(choice.token)
-            if choice.token in request.sampling.stop_ids:
+                request.matcher.consume_token(entry.token)
+            if entry.token in request.sampling.stop_ids:
                 return self._finish(request, "stop")
             if len(request.tokens) == request.limit:
                 return self._finish(request, "length")
 
-    def _finish(self, request: Request, reason: str) -> None:
+    def _finish(self, request: EngineRequest, reason: str) -> None:
         request.finish_reason = reason
         self.scheduler.remove(request)

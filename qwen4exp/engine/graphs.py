@@ -12,19 +12,19 @@ from qwen4exp.ops.batch import PER_TOKEN, Batch
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
-Blank = Callable[[int, int | None], tuple[Batch, Tensor, Tensor, Tensor]]
-"""Makes a call's arguments on the scratch slot, for so many tokens. See `Inputs.blank`."""
+DummyInputs = Callable[[int, int | None], tuple[Batch, Tensor, Tensor, Tensor]]
+"""Makes a call's arguments on the scratch slot, for so many tokens. See `Inputs.dummy`."""
 
 
-class Graphed:
+class GraphedModule:
     """`module` takes `first`, positions, its state and embeddings."""
 
     def __init__(self, module: nn.Module, first: str, state: Any, settings: Settings) -> None:
-        self._state, self._settings, self._is_plain = state, settings, False
+        self._state, self._settings, self._is_uncompiled = state, settings, False
         # The same kernels, fused ones included, with neither graphs nor a compiler.
-        plain_mode = "eager" if settings.mode == "eager" else "breakable"
+        uncompiled_mode = "eager" if settings.mode == "eager" else "breakable"
         passes = settings.wrap_options.get("passes")
-        self._plain = graphsplit.wrap(module, plain_mode, graphs="none", passes=passes)
+        self._uncompiled = graphsplit.wrap(module, uncompiled_mode, graphs="none", passes=passes)
         names = first, "positions", "embeddings", *(f"metadata.{name}" for name in PER_TOKEN)
         options = settings.wrap_options | {"token_dims": dict.fromkeys(names, 0)}
         self._module = graphsplit.wrap(module, settings.mode, **options)
@@ -35,19 +35,23 @@ class Graphed:
         self, batch: Batch, first: Tensor, positions: Tensor, embeddings: Tensor
     ) -> tuple[Tensor, Tensor]:
         graphs = self._decode_graphs if batch.is_decode else self._prefill_graphs
-        module, graphs = (self._plain, "none") if self._is_plain else (self._module, graphs)
+        module, graphs = (
+            (self._uncompiled, "none") if self._is_uncompiled else (self._module, graphs)
+        )
         with graphsplit.metadata(**batch.as_metadata()), graphsplit.use_graphs(graphs):
             return module(first, positions, self._state, embeddings)
 
     @contextmanager
-    def plainly(self) -> Iterator[None]:
-        self._is_plain = True
+    def uncompiled(self) -> Iterator[None]:
+        self._is_uncompiled = True
         try:
             yield
         finally:
-            self._is_plain = False
+            self._is_uncompiled = False
 
-    def record(self, blank: Blank, widths: Sequence[int], requests: int, ranks: Ranks) -> None:
+    def record(
+        self, dummy: DummyInputs, widths: Sequence[int], requests: int, ranks: Ranks
+    ) -> None:
         """Piecewise graphs, and full ones for up to so many decodes of each of these widths."""
         sizes = sorted({1, *self._settings.wrap_options["capture_sizes"]})
         # The graphs that each pass records. It replays the other sizes, as prefills.
@@ -58,10 +62,12 @@ class Graphed:
 
         def step(widths: dict[int, int], tokens: int) -> None:
             # Collectives pair up by their order alone, so no rank may make one call more.
-            ranks.agree(f"record {tokens} tokens, with decodes of width {widths.get(tokens)}")
-            self(*blank(tokens, widths.get(tokens)))
+            ranks.require_same(
+                f"record {tokens} tokens, with decodes of width {widths.get(tokens)}"
+            )
+            self(*dummy(tokens, widths.get(tokens)))
 
         for each in passes:
             shown = self._settings.progress_bar
             graphsplit.warm_up(self._module, functools.partial(step, each), progress_bar=shown)
-            ranks.agree("end a pass of recordings")
+            ranks.require_same("end a pass of recordings")

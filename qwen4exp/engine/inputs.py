@@ -8,25 +8,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qwen4exp.engine.requests import Request
+from qwen4exp.engine.requests import EngineRequest
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.transfers import integers, upload, upload_together
-from qwen4exp.model.state import Pool
+from qwen4exp.model.state import StatePool
 from qwen4exp.ops.batch import SCRATCH, Batch
-from qwen4exp.ops.decode_state import Frontier, place
+from qwen4exp.ops.decode_state import DecodeState, fill_decodes
 
 
-class Rows(NamedTuple):
+class ModelInputs(NamedTuple):
     ids: Tensor
     positions: Tensor
     batch: Batch
-    choosing: Tensor
+    logits_indices: Tensor
     """The rows that a token is chosen after: all of a decode's, and the last of a prompt."""
 
 
-class Inputs:
-    def __init__(self, pool: Pool, frontier: Frontier, max_len: int) -> None:
-        self._frontier, self._device = frontier, pool.memory.device
+class InputBuilder:
+    def __init__(self, pool: StatePool, decode_state: DecodeState, max_len: int) -> None:
+        self._decode_state, self._device = decode_state, pool.memory.device
         self._pages_for, self._width = pool.layout.pages_for, pool.layout.width
         # A request can pass its limit by the drafts of the step that the host has not read, by
         # those of the next step, and by the drafting after that. Such rows go to the scratch page.
@@ -34,7 +34,7 @@ class Inputs:
         shape = pool.slots + 1, self._pages_for(max_len + self._overrun)
         self.page_table = torch.full(shape, SCRATCH, dtype=torch.int32, device=self._device)
 
-    def of_step(self, chunks: Sequence[Chunk]) -> Rows:
+    def for_step(self, chunks: Sequence[Chunk]) -> ModelInputs:
         """Decodes must come first."""
         for request, start, _, is_decode in chunks:
             if start == 0 and not is_decode:
@@ -43,45 +43,47 @@ class Inputs:
                 self.page_table[request.slot, : len(pages)] = upload(integers(pages), self._device)
         return self._rows(chunks, self._width, lead=0)
 
-    def of_draft(self, requests: Sequence[Request], draft: int) -> Rows:
+    def for_draft(self, requests: Sequence[EngineRequest], draft: int) -> ModelInputs:
         """For the draft layer, whose row holds the token after its own: that draft, from 0."""
         return self._rows([Chunk(each, draft, draft + 1, True) for each in requests], 1, lead=1)
 
-    def blank(self, tokens: int, width: int | None) -> Rows:
+    def dummy(self, tokens: int, width: int | None) -> ModelInputs:
         """On the scratch slot: as many decodes of that width as fit, or with None, a prefill."""
         starts = [tokens - tokens % width] if width else [0, tokens]
         lists = [[SCRATCH] * tokens, [0] * tokens, starts, []]
-        *metadata, choosing = upload_together([*map(integers, lists)], self._device)
+        *metadata, logits_indices = upload_together([*map(integers, lists)], self._device)
         sizes = (0, 0, width) if width else (tokens, 1, self._width)
-        ids, positions = (choosing.new_zeros(shape) for shape in (tokens, (tokens, 3)))
+        ids, positions = (logits_indices.new_zeros(shape) for shape in (tokens, (tokens, 3)))
         batch = self._batch(metadata, self.page_table, *sizes)
-        return Rows(ids, positions, batch, choosing)
+        return ModelInputs(ids, positions, batch, logits_indices)
 
-    def _rows(self, chunks: Sequence[Chunk], width: int, lead: int) -> Rows:
-        tokens, slots, indices, positions, choosing = (integers() for _ in range(5))
+    def _rows(self, chunks: Sequence[Chunk], width: int, lead: int) -> ModelInputs:
+        tokens, slots, indices, positions, logits_indices = (integers() for _ in range(5))
         for chunk in chunks:
             request, own = chunk.request, range(chunk.start, chunk.end)
             if chunk.is_decode:
-                choosing.extend(range(len(tokens), len(tokens) + len(own)))
+                logits_indices.extend(range(len(tokens), len(tokens) + len(own)))
                 tokens.extend(range(own.start + lead, own.stop + lead))
                 positions.extend([offset + request.shift for offset in own for _ in range(3)])
             else:
                 tokens.fromlist(request.tokens[chunk.start : chunk.end])
-                choosing.extend([len(tokens) - 1] * chunk.chooses)
+                logits_indices.extend([len(tokens) - 1] * chunk.is_sampled)
                 positions += _positions(request, own)
             slots += integers([request.slot]) * len(own)
             indices.extend(own)
         prefills = [chunk for chunk in chunks if not chunk.is_decode]
         decode_rows = width * (len(chunks) - len(prefills))
         starts = integers(itertools.accumulate((c.length for c in prefills), initial=decode_rows))
-        *metadata, chosen_rows = upload_together([slots, indices, starts, choosing], self._device)
+        *metadata, device_logits_indices = upload_together(
+            [slots, indices, starts, logits_indices], self._device
+        )
         context = max((chunk.end for chunk in prefills), default=0)
         # A decode's metadata must keep its shape. Others are spared the pages that nobody has.
         table = self.page_table[:, : self._pages_in_use(chunks)] if prefills else self.page_table
         batch = self._batch(metadata, table, len(tokens) - decode_rows, context, width)
         ids, places = upload(tokens, self._device), upload(positions, self._device).view(-1, 3)
-        place(self._frontier, ids, places, batch)
-        return Rows(ids, places, batch, chosen_rows)
+        fill_decodes(self._decode_state, ids, places, batch)
+        return ModelInputs(ids, places, batch, device_logits_indices)
 
     def _pages_in_use(self, chunks: Sequence[Chunk]) -> int:
         ends = (len(c.request.tokens) + 2 * self._width if c.is_decode else c.end for c in chunks)
@@ -91,11 +93,11 @@ class Inputs:
         self, metadata: Sequence[Tensor], table: Tensor, prefill_rows: int, context: int, width: int
     ) -> Batch:
         slots, indices, starts = metadata
-        accepted = self._frontier.accepted if width > 1 else None
+        accepted = self._decode_state.accepted if width > 1 else None
         return Batch(slots, indices, table, starts, prefill_rows, context, width, accepted)
 
 
-def _positions(request: Request, indices: range) -> "array[int]":
+def _positions(request: EngineRequest, indices: range) -> "array[int]":
     """Three for each of these tokens of its prompt."""
     if request.given_positions:
         return integers(request.given_positions[3 * indices.start : 3 * indices.stop])

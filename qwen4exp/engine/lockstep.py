@@ -15,17 +15,17 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from qwen4exp.engine.core import Engine
-from qwen4exp.engine.requests import Request
+from qwen4exp.engine.core import EngineCore
+from qwen4exp.engine.requests import EngineRequest
 from qwen4exp.errors import Qwen4ExpError, RankError
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.parallel import torch_settings
-from qwen4exp.parallel.ranks import Several
+from qwen4exp.parallel.ranks import DistributedRanks
 from qwen4exp.settings import Settings
 
 
-class _Turn(NamedTuple):
-    news: list[Request | int]
+class _StepMessage(NamedTuple):
+    changes: list[EngineRequest | int]
     """Requests that were submitted, and the numbers of those that were cancelled."""
     running: list[tuple[int, ...]]
     takes_a_step: bool
@@ -33,73 +33,75 @@ class _Turn(NamedTuple):
     torch_settings: torch_settings.Values
 
 
-class _OneOfSeveral(Engine):
-    ranks: Several
+class _RankEngine(EngineCore):
+    ranks: DistributedRanks
 
-    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Several) -> None:
+    def __init__(self, model: Qwen4Exp, settings: Settings, ranks: DistributedRanks) -> None:
         super().__init__(model, settings, ranks)
-        self._news: list[Request | int] = []
+        self._changes: list[EngineRequest | int] = []
         weakref.finalize(self, ranks.close)
 
     def _running(self) -> list[tuple[int, ...]]:
         return [(r.number, r.slot, len(r.tokens), r.tokens[-1]) for r in self.scheduler.running]
 
 
-class Leader(_OneOfSeveral):
-    def submit(self, request: Request) -> None:
+class Leader(_RankEngine):
+    def submit(self, request: EngineRequest) -> None:
         with _uninterrupted():
             super().submit(request)
-            self._news.append(_portable(request))
+            self._changes.append(_portable(request))
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: EngineRequest) -> None:
         with _uninterrupted():
             if request.finish_reason is None:
-                self._news.append(request.number)
+                self._changes.append(request.number)
             super().cancel(request)
 
-    def step(self) -> list[Request]:
-        with _uninterrupted(), self.ranks.together():
-            self._tell(takes_a_step=True)
+    def step(self) -> list[EngineRequest]:
+        with _uninterrupted(), self.ranks.fail_together():
+            self._broadcast(takes_a_step=True)
             extended = super().step()
             self.ranks.check()
         return extended
 
     def drain(self) -> None:
-        with _uninterrupted(), self.ranks.together():
+        with _uninterrupted(), self.ranks.fail_together():
             super().drain()
 
-    def complete(self, requests: Sequence[Request]) -> Sequence[Request]:
+    def complete(self, requests: Sequence[EngineRequest]) -> Sequence[EngineRequest]:
         try:
             return super().complete(requests)
         finally:
             with _uninterrupted():
-                self._tell(takes_a_step=False)
+                self._broadcast(takes_a_step=False)
 
-    def _tell(self, takes_a_step: bool) -> None:
-        news, self._news = self._news, []
-        self.ranks.send(_Turn(news, self._running(), takes_a_step, torch_settings.current()))
+    def _broadcast(self, takes_a_step: bool) -> None:
+        changes, self._changes = self._changes, []
+        self.ranks.send(
+            _StepMessage(changes, self._running(), takes_a_step, torch_settings.current())
+        )
 
 
-class Follower(_OneOfSeveral):
-    def follow(self) -> Iterator[Request]:
+class Follower(_RankEngine):
+    def follow(self) -> Iterator[EngineRequest]:
         """Until rank 0's call of `complete` is over. Yields each request as it comes."""
-        unfinished: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
-        with self.ranks.together():
+        unfinished: weakref.WeakValueDictionary[int, EngineRequest] = weakref.WeakValueDictionary()
+        with self.ranks.fail_together():
             while True:
-                turn: _Turn = self.ranks.receive()
-                torch_settings.adopt(turn.torch_settings)
-                for news in turn.news:
-                    if isinstance(news, Request):
-                        self.submit(unfinished.setdefault(news.number, news))
-                        yield news
-                    elif request := unfinished.get(news):
+                message: _StepMessage = self.ranks.receive()
+                torch_settings.adopt(message.torch_settings)
+                for change in message.changes:
+                    if isinstance(change, EngineRequest):
+                        self.submit(unfinished.setdefault(change.number, change))
+                        yield change
+                    elif request := unfinished.get(change):
                         self.cancel(request)
-                if self._running() != turn.running:
+                if self._running() != message.running:
                     raise Qwen4ExpError(
                         "it has chosen other tokens than rank 0. Give all ranks the same kind of "
                         "GPU and the same versions."
                     )
-                if not turn.takes_a_step:
+                if not message.takes_a_step:
                     return self.drain()
                 self.step()
 
@@ -109,10 +111,10 @@ class Follower(_OneOfSeveral):
             while True:
                 collections.deque(self.follow(), maxlen=0)
 
-    def complete(self, requests: Sequence[Request]) -> Sequence[Request]:
+    def complete(self, requests: Sequence[EngineRequest]) -> Sequence[EngineRequest]:
         """Under torchrun, each rank's script makes the same call, and gets rank 0's results."""
         followed = [*self.follow()]
-        if [*map(_asked, followed)] != [*map(_asked, requests)]:
+        if [*map(_inputs_of, followed)] != [*map(_inputs_of, requests)]:
             raise Qwen4ExpError(
                 f"rank {self.ranks.rank} was given other prompts or settings than rank 0. Under "
                 "torchrun, all ranks run one model: make the same calls on each. For a model of "
@@ -123,13 +125,13 @@ class Follower(_OneOfSeveral):
         return followed
 
 
-def _asked(request: Request) -> tuple[Any, ...]:
+def _inputs_of(request: EngineRequest) -> tuple[Any, ...]:
     tensors = request.prompt.embeddings, request.prompt.positions
     values = [None if tensor is None else tensor.tolist() for tensor in tensors]
     return request.prompt.token_ids, values, request.sampling
 
 
-def _portable(request: Request) -> Request:
+def _portable(request: EngineRequest) -> EngineRequest:
     """As it is now, with its tensors on no rank's GPU, and without its matcher."""
     sent, tensors = copy.copy(request), {}
     for name in ("embeddings", "positions"):

@@ -8,55 +8,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwen4exp.engine.inputs import Rows
-from qwen4exp.engine.requests import Request
+from qwen4exp.engine.inputs import ModelInputs
+from qwen4exp.engine.requests import EngineRequest
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.transfers import Download, integers, upload
-from qwen4exp.model.state import Pool
+from qwen4exp.model.state import StatePool
 from qwen4exp.ops.batch import SCRATCH
-from qwen4exp.ops.decode_state import Frontier
+from qwen4exp.ops.decode_state import DecodeState
 from qwen4exp.ops.kernel import ceil_div
-from qwen4exp.ops.logits import IN_PROMPT, IS_STOP, MASK_BITS, count, penalize
+from qwen4exp.ops.logits import IN_PROMPT, IS_STOP, MASK_BITS, count_tokens, process_logits
 from qwen4exp.parallel.ranks import Ranks
 
 
-class Penalties:
-    """A step calls `apply` before it draws its tokens, and `count` once it has accepted drafts."""
+class LogitsProcessor:
+    """A step calls `apply` before it draws its tokens, and `count_tokens` once it has accepted drafts."""
 
-    def __init__(self, pool: Pool, frontier: Frontier, ranks: Ranks) -> None:
+    def __init__(self, pool: StatePool, decode_state: DecodeState, ranks: Ranks) -> None:
         self._counts, self._biases = pool.sampler["counts"], pool.sampler["biases"]
-        self._frontier, self._width, self._device = frontier, pool.layout.width, pool.memory.device
-        self._masker = Masker(self._counts.shape[1], self._device, ranks)
+        self._decode_state, self._width, self._device = (
+            decode_state,
+            pool.layout.width,
+            pool.memory.device,
+        )
+        self._masker = GrammarMasker(self._counts.shape[1], self._device, ranks)
 
     def apply(
         self,
         logits: Tensor,
-        choosers: Sequence[Chunk],
-        rows: Rows,
+        sampled_chunks: Sequence[Chunk],
+        inputs: ModelInputs,
         indices: Tensor,
         ids: Download | None,
     ) -> tuple[Tensor, Tensor]:
-        """The scores, and the settings for `count`. `ids` are those of `rows`, for the grammars."""
+        """The scores, and the settings for `count_tokens`. `ids` are those of `rows`, for the grammars."""
         values, masked = array("d"), 0
-        for chunk in choosers:
+        for chunk in sampled_chunks:
             request, s = chunk.request, chunk.request.sampling
             if s.has_penalties and not chunk.is_decode:
                 self._reset(request)
             slot = request.slot if s.has_penalties else SCRATCH
             first_stop = len(request.prompt.token_ids) + s.min_tokens - 1
             penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
-            for drafts in range(chunk.choices):
+            for drafts in range(chunk.sampled_rows):
                 mask = masked if s.has_grammar else -1
                 values.extend((slot, drafts, mask, bool(s.logit_bias), first_stop, *penalties))
                 masked += s.has_grammar
         settings = upload(values, self._device).view(len(logits), -1)
-        tables = self._counts, self._biases, self._masker.masks(choosers, ids)
-        return penalize(logits, settings, rows.ids, indices, *tables, self._width), settings
+        tables = self._counts, self._biases, self._masker.masks(sampled_chunks, ids)
+        return process_logits(logits, settings, inputs.ids, indices, *tables, self._width), settings
 
-    def count(self, settings: Tensor, chosen: Tensor) -> None:
-        count(self._counts, settings, chosen, self._frontier.accepted)
+    def count_tokens(self, settings: Tensor, sampled: Tensor) -> None:
+        count_tokens(self._counts, settings, sampled, self._decode_state.accepted)
 
-    def _reset(self, request: Request) -> None:
+    def _reset(self, request: EngineRequest) -> None:
         """Its slot still holds the tables of an earlier request."""
         s, counts = request.sampling, self._counts[request.slot].zero_()
         if s.repetition_penalty != 1:
@@ -71,7 +75,7 @@ class Penalties:
         return upload(integers(ids), self._device).long()
 
 
-class Masker:
+class GrammarMasker:
     """Only rank 0 has the matchers, and it shares their masks.
 
     A matcher that fails gets a mask that allows nothing. That ends its request on every rank.
@@ -81,28 +85,30 @@ class Masker:
         self._device, self._ranks, self._words = device, ranks, ceil_div(vocabulary, MASK_BITS)
         self._unused = torch.zeros(1, self._words, dtype=torch.int32, device=device)
 
-    def masks(self, choosers: Sequence[Chunk], ids: Download | None) -> Tensor:
+    def masks(self, sampled_chunks: Sequence[Chunk], ids: Download | None) -> Tensor:
         """One for each row whose request has a grammar. The host must have all earlier tokens."""
-        rows = sum(chunk.choices for chunk in choosers if chunk.request.sampling.has_grammar)
+        rows = sum(
+            chunk.sampled_rows for chunk in sampled_chunks if chunk.request.sampling.has_grammar
+        )
         if not rows:
             return self._unused
         is_pinned = self._device.type == "cuda"
         masks = torch.empty(rows, self._words, dtype=torch.int32, pin_memory=is_pinned)
         # numpy, because torch would wake its thread pool.
-        self._fill(masks.numpy(), choosers, ids.wait()[0] if ids else [])
+        self._fill(masks.numpy(), sampled_chunks, ids.wait()[0] if ids else [])
         masks = masks.to(self._device, non_blocking=True)
-        self._ranks.add_up(masks)
+        self._ranks.all_reduce(masks)
         return masks
 
-    def _fill(self, masks: Any, choosers: Sequence[Chunk], ids: list[int]) -> None:
+    def _fill(self, masks: Any, sampled_chunks: Sequence[Chunk], ids: list[int]) -> None:
         masks.fill(0)
         jobs, row, mask = [], 0, 0
-        for chunk in choosers:
+        for chunk in sampled_chunks:
             request = chunk.request
             if request.matcher is not None and request.finish_reason is None:
-                jobs.append((request.matcher, mask, ids[row + 1 : row + chunk.choices]))
-            row += chunk.choices
-            mask += chunk.choices * request.sampling.has_grammar
+                jobs.append((request.matcher, mask, ids[row + 1 : row + chunk.sampled_rows]))
+            row += chunk.sampled_rows
+            mask += chunk.sampled_rows * request.sampling.has_grammar
         if not jobs:
             return
         from llguidance import numpy as guidance

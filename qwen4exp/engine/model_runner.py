@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from qwen4exp.engine.graphs import Graphed
-from qwen4exp.engine.inputs import Inputs, Rows
-from qwen4exp.engine.logits_processor import Penalties
-from qwen4exp.engine.sampling import Choices, Outcome
+from qwen4exp.engine.graphs import GraphedModule
+from qwen4exp.engine.inputs import InputBuilder, ModelInputs
+from qwen4exp.engine.logits_processor import LogitsProcessor
+from qwen4exp.engine.sampling import SamplerOutput, StepOutput
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.transfers import Download, integers, upload
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.model.state import LayerState, Pool
-from qwen4exp.ops.decode_state import Frontier, advance
+from qwen4exp.model.state import LayerState, StatePool
+from qwen4exp.ops.decode_state import DecodeState, advance
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
 
-class _Held(nn.Module):
+class _StateList(nn.Module):
     """At every call, graphsplit walks a list anew, but checks a module against its snapshot."""
 
     def __init__(self, layers: list[LayerState]) -> None:
@@ -29,100 +29,107 @@ class _Held(nn.Module):
         return iter(self.layers)
 
 
-class Forward(NamedTuple):
+class ForwardOutput(NamedTuple):
     """A call of the model that has been queued."""
 
     chunks: Sequence[Chunk]
-    rows: Rows
+    inputs: ModelInputs
     streams: Tensor
     hidden: Tensor
     has_grammars: bool
-    """If so, `choose` needs the host to have read the tokens of all earlier steps."""
+    """If so, `sample_tokens` needs the host to have read the tokens of all earlier steps."""
     ids: Download | None
     """Grammars also need the drafts. They arrive while the model runs."""
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Qwen4Exp,
-        pool: Pool,
-        frontier: Frontier,
+        pool: StatePool,
+        decode_state: DecodeState,
         settings: Settings,
         max_len: int,
         ranks: Ranks,
     ) -> None:
-        self.model, self.frontier, self.settings = model, frontier, settings
-        self.inputs = Inputs(pool, frontier, max_len)
-        self._penalties = Penalties(pool, frontier, ranks)
+        self.model, self.decode_state, self.settings = model, decode_state, settings
+        self.input_builder = InputBuilder(pool, decode_state, max_len)
+        self._logits_processor = LogitsProcessor(pool, decode_state, ranks)
         last = model.config.draft_layer
-        self.target = Graphed(model, "ids", _Held(pool.layers[:last]), settings)
+        self.target = GraphedModule(model, "ids", _StateList(pool.layers[:last]), settings)
         self.drafter = None
         if settings.draft_tokens:
             assert model.mtp is not None
-            self.drafter = Graphed(model.mtp, "streams", pool.layers[last], settings)
+            self.drafter = GraphedModule(model.mtp, "streams", pool.layers[last], settings)
 
-    def forward(self, chunks: Sequence[Chunk]) -> Forward:
+    def forward(self, chunks: Sequence[Chunk]) -> ForwardOutput:
         """Decodes must come first."""
-        rows = self.inputs.of_step(chunks)
-        ids, positions, batch, _ = rows
-        has_grammars = any(c.request.sampling.has_grammar and c.chooses for c in chunks)
+        inputs = self.input_builder.for_step(chunks)
+        ids, positions, batch, _ = inputs
+        has_grammars = any(c.request.sampling.has_grammar and c.is_sampled for c in chunks)
         download = Download(ids) if has_grammars and self.drafter else None
         streams, hidden = self.target(batch, ids, positions, self._embed(ids, chunks, lead=0))
-        return Forward(chunks, rows, streams, hidden, has_grammars, download)
+        return ForwardOutput(chunks, inputs, streams, hidden, has_grammars, download)
 
-    def choose(self, forward: Forward) -> Outcome | None:
+    def sample_tokens(self, forward: ForwardOutput) -> StepOutput | None:
         """Draw the tokens, accept drafts, and make the next ones."""
-        chunks, rows, streams, hidden, has_grammars, download = forward
-        ids, _, batch, choosing = rows
-        choosers = [chunk for chunk in chunks if chunk.chooses]
-        if not choosers:
+        chunks, inputs, streams, hidden, has_grammars, download = forward
+        ids, _, batch, logits_indices = inputs
+        sampled_chunks = [chunk for chunk in chunks if chunk.is_sampled]
+        if not sampled_chunks:
             if self.drafter and any(chunk.request.sampling.max_tokens for chunk in chunks):
-                self._follow(self.drafter, chunks, rows, streams, chosen=ids[:0])
+                self._extend_drafter(self.drafter, chunks, inputs, streams, sampled=ids[:0])
             return None
         # With a token chosen after every row, accepting the drafts that equal those tokens keeps
         # the model's distribution: a draft then has the very chance that the model gives it.
-        owners = [chunk.request for chunk in choosers for _ in range(chunk.choices)]
-        logits = self.model.logits(_select(hidden, choosing))
-        indices, scores, penalties = _select(batch.indices, choosing), None, None
-        if has_grammars or any(chunk.request.sampling.has_penalties for chunk in choosers):
-            scores, penalties = self._penalties.apply(logits, choosers, rows, indices, download)
-        choices = Choices(logits, owners, indices, scores)
-        accepted, last_rows = advance(self.frontier, ids, choices.tokens, choosing, batch)
-        outcome = Outcome(choices, accepted)
-        if penalties is not None:
-            self._penalties.count(penalties, choices.tokens)
+        owners = [chunk.request for chunk in sampled_chunks for _ in range(chunk.sampled_rows)]
+        logits = self.model.logits(_select(hidden, logits_indices))
+        indices, scores, logits_settings = _select(batch.indices, logits_indices), None, None
+        if has_grammars or any(chunk.request.sampling.has_penalties for chunk in sampled_chunks):
+            scores, logits_settings = self._logits_processor.apply(
+                logits, sampled_chunks, inputs, indices, download
+            )
+        drawn = SamplerOutput(logits, owners, indices, scores)
+        accepted, last_rows = advance(self.decode_state, ids, drawn.tokens, logits_indices, batch)
+        output = StepOutput(drawn, accepted)
+        if logits_settings is not None:
+            self._logits_processor.count_tokens(logits_settings, drawn.tokens)
         if self.drafter:
-            results = self._follow(self.drafter, chunks, rows, streams, choices.tokens)
+            results = self._extend_drafter(self.drafter, chunks, inputs, streams, drawn.tokens)
             newest = (_select(x, last_rows) for x in (*results, batch.slots))
-            self._draft(self.drafter, choosers, *newest)
-        return outcome
+            self._draft(self.drafter, sampled_chunks, *newest)
+        return output
 
-    def _follow(
-        self, drafter: Graphed, chunks: Sequence[Chunk], rows: Rows, streams: Tensor, chosen: Tensor
+    def _extend_drafter(
+        self,
+        drafter: GraphedModule,
+        chunks: Sequence[Chunk],
+        inputs: ModelInputs,
+        streams: Tensor,
+        sampled: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Run the draft layer over the step's own rows.
 
         That also writes state for rejected rows, which is written again before it is read.
         """
-        embeddings = self._embed(_next_ids(chunks, rows, chosen), chunks, lead=1)
-        return drafter(rows.batch, streams, rows.positions, embeddings)
+        embeddings = self._embed(_next_ids(chunks, inputs, sampled), chunks, lead=1)
+        return drafter(inputs.batch, streams, inputs.positions, embeddings)
 
     def _draft(
         self,
-        drafter: Graphed,
+        drafter: GraphedModule,
         chunks: Sequence[Chunk],
         streams: Tensor,
         hidden: Tensor,
         slots: Tensor,
     ) -> None:
-        """From what `_follow` gave for each request's last accepted row."""
+        """From what `_extend_drafter` gave for each request's last accepted row."""
         requests = [chunk.request for chunk in chunks]
         for draft in range(self.settings.draft_tokens):
             if draft:
-                ids, positions, batch, _ = self.inputs.of_draft(requests, draft - 1)
+                ids, positions, batch, _ = self.input_builder.for_draft(requests, draft - 1)
                 streams, hidden = drafter(batch, streams, positions, self.model.embed(ids))
-            self.frontier.tokens[slots, 1 + draft] = self.model.logits(hidden).argmax(1).int()
+            self.decode_state.tokens[slots, 1 + draft] = self.model.logits(hidden).argmax(1).int()
 
     def _embed(self, ids: Tensor, chunks: Sequence[Chunk], lead: int) -> Tensor:
         """Embedding here lets one set of graphs serve prompts with and without their own."""
@@ -140,12 +147,12 @@ def _select(x: Tensor, rows: Tensor) -> Tensor:
     return x if len(rows) == len(x) else x.index_select(0, rows)
 
 
-def _next_ids(chunks: Sequence[Chunk], rows: Rows, chosen: Tensor) -> Tensor:
+def _next_ids(chunks: Sequence[Chunk], inputs: ModelInputs, sampled: Tensor) -> Tensor:
     """The token after each row: the prompt's next one, or the one that was chosen."""
-    if rows.batch.is_decode:
-        return chosen
+    if inputs.batch.is_decode:
+        return sampled
     ids: list[int] = []
     for request, start, end, is_decode in chunks:
         known = [] if is_decode else request.tokens[start + 1 : end + 1]
         ids += known + [0] * (end - start - len(known))
-    return upload(integers(ids), chosen.device).index_put_((rows.choosing,), chosen)
+    return upload(integers(ids), sampled.device).index_put_((inputs.logits_indices,), sampled)

@@ -4,7 +4,7 @@ import torch
 
 from qwen4exp.config import Config
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.model.state import Pool
+from qwen4exp.model.state import StatePool
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
@@ -15,13 +15,13 @@ _WORKSPACE_COPIES = 48
 _WORKSPACE_MIN_TOKENS = 1024
 
 
-def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[Pool, int]:
+def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePool, int]:
     """Also returns the length of the longest request that it serves. All ranks get the same."""
     layout = settings.layout(config)
     wanted = settings.max_model_len or config.max_position_embeddings
     workspace = workspace_bytes(config, settings)
     free = ranks.free_bytes(settings.device)
-    size = settings.pool_bytes or ranks.least(_allowance(settings, free)) - workspace
+    size = settings.pool_bytes or ranks.all_min(_allowance(settings, free)) - workspace
     if size < (least := layout.bytes_for(1, 1)):
         room = (
             "Raise gpu_memory_utilization"
@@ -48,7 +48,7 @@ def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[Pool, i
             f"max_model_len is {wanted:,}, but the state pool holds {max_len:,} tokens. Lower it, "
             f"or set pool_bytes to {layout.bytes_for(1, layout.pages_for(wanted)):,} or more."
         )
-    return Pool(layout, slots, pages, settings.device), max_len
+    return StatePool(layout, slots, pages, settings.device), max_len
 
 
 def workspace_bytes(config: Config, settings: Settings) -> int:

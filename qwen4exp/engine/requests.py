@@ -32,7 +32,7 @@ MOST_BIAS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int = 0
     """With 0, the prompt alone is computed."""
     min_tokens: int = 0
@@ -80,7 +80,7 @@ def checked_biases(given: Any, config: Config) -> dict[int, float]:
     return dict(zip(ids, biases, strict=True))
 
 
-class Choice(NamedTuple):
+class TokenLogprob(NamedTuple):
     """Log-probabilities are the model's own, before penalties and every other setting."""
 
     token: int
@@ -91,9 +91,9 @@ class Choice(NamedTuple):
 
 
 @dataclass(eq=False)
-class Request:
+class EngineRequest:
     prompt: Prompt
-    sampling: Sampling
+    sampling: SamplingParams
     limit: int
     """The most tokens that it may come to, with its prompt."""
     logits: list[Tensor] | None = None
@@ -105,13 +105,13 @@ class Request:
     """By which other ranks know it."""
     computed: int = 0
     """How many of the prompt's tokens the device has been given."""
-    awaited: int = 0
+    steps_in_flight: int = 0
     """How many steps the host has yet to read. Each adds at least one token."""
     slot: int = 0
     pages: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    scored: list[Choice] = field(default_factory=list)
+    scored: list[TokenLogprob] = field(default_factory=list)
     """With `prompt_logprobs`, this holds the prompt's tokens after the first."""
     finish_reason: str | None = None
     """It is "stop", "length", "cancelled", or "failed" with a `fault`."""
@@ -128,9 +128,9 @@ class Request:
         """A new token's position, less its index."""
 
     @property
-    def needs_no_step(self) -> bool:
+    def is_fully_scheduled(self) -> bool:
         has_prompt = self.computed == len(self.prompt.token_ids)
-        return has_prompt and len(self.tokens) + self.awaited >= self.limit
+        return has_prompt and len(self.tokens) + self.steps_in_flight >= self.limit
 
     @property
     def fault(self) -> str | None:

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qwen4exp.engine.requests import Choice, Request
+from qwen4exp.engine.requests import EngineRequest, TokenLogprob
 from qwen4exp.engine.transfers import Download, integers, upload
 from qwen4exp.ops.sampling import sample
 
 
-class Choices:
+class SamplerOutput:
     """There is one for each row of the logits."""
 
     def __init__(
         self,
         logits: Tensor,
-        requests: Sequence[Request],
+        requests: Sequence[EngineRequest],
         indices: Tensor,
         scores: Tensor | None = None,
     ) -> None:
@@ -33,35 +33,35 @@ class Choices:
         tops = logits.float().log_softmax(-1).topk(listed) if listed else ()
         self._download = Download(self.tokens, logprobs, *tops)
 
-    def wait(self) -> list[Choice]:
+    def wait(self) -> list[TokenLogprob]:
         tokens, logprobs, *tops = self._download.wait()
         likeliest: list[dict[int, float]] = [{} for _ in tokens]
         for row, (values, ids) in enumerate(zip(*tops, strict=True)):
             likeliest[row] = dict(
                 zip(ids[: self.requests[row].sampling.logprobs], values, strict=False)
             )
-        return list(map(Choice, tokens, logprobs, likeliest))
+        return list(map(TokenLogprob, tokens, logprobs, likeliest))
 
 
-class Outcome:
+class StepOutput:
     """A step's new tokens: for each request, the drafts that it accepted, and one more."""
 
-    def __init__(self, choices: Choices, accepted: Tensor) -> None:
-        self._choices, self._accepted = choices, Download(accepted)
+    def __init__(self, sampled: SamplerOutput, accepted: Tensor) -> None:
+        self._sampled, self._accepted = sampled, Download(accepted)
 
-    def wait(self) -> dict[Request, list[Choice]]:
-        by_request: dict[Request, list[Choice]] = {}
-        for request, choice in zip(self._choices.requests, self._choices.wait(), strict=True):
-            by_request.setdefault(request, []).append(choice)
-        for choices, count in zip(by_request.values(), *self._accepted.wait(), strict=True):
-            del choices[count + 1 :]
+    def wait(self) -> dict[EngineRequest, list[TokenLogprob]]:
+        by_request: dict[EngineRequest, list[TokenLogprob]] = {}
+        for request, entry in zip(self._sampled.requests, self._sampled.wait(), strict=True):
+            by_request.setdefault(request, []).append(entry)
+        for entries, count in zip(by_request.values(), *self._accepted.wait(), strict=True):
+            del entries[count + 1 :]
         return by_request
 
 
-class Scored:
+class PromptLogprobs:
     """Some tokens of a prompt, each judged by the logits of the row before it."""
 
-    def __init__(self, request: Request, tokens: list[int], logits: Tensor) -> None:
+    def __init__(self, request: EngineRequest, tokens: list[int], logits: Tensor) -> None:
         self.request, self._tokens = request, tokens
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         own = logprobs.gather(1, upload(integers(tokens), logits.device).long()[:, None])
@@ -69,13 +69,13 @@ class Scored:
         ranks = 1 + (logprobs > own).sum(1, dtype=torch.int32)
         self._download = Download(own[:, 0], ranks, *tops)
 
-    def wait(self) -> list[Choice]:
+    def wait(self) -> list[TokenLogprob]:
         logprobs, ranks, values, ids = self._download.wait()
         likeliest = [dict(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
-        return list(map(Choice, self._tokens, logprobs, likeliest, ranks))
+        return list(map(TokenLogprob, self._tokens, logprobs, likeliest, ranks))
 
 
-def _settings(request: Request, vocabulary: int) -> tuple[float, float, int, float, int]:
+def _settings(request: EngineRequest, vocabulary: int) -> tuple[float, float, int, float, int]:
     s = request.sampling
     if not s.temperature:
         return 1, 0, 1, 1, 0

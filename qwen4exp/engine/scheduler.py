@@ -7,8 +7,8 @@ for memory, and none is evicted: its recurrent state could only be rebuilt from 
 from collections import deque
 from typing import NamedTuple
 
-from qwen4exp.engine.requests import Request
-from qwen4exp.model.state import Pool
+from qwen4exp.engine.requests import EngineRequest
+from qwen4exp.model.state import StatePool
 
 
 class Chunk(NamedTuple):
@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
     Those of a decode count from the request's newest token, whose index only the device knows.
     """
 
-    request: Request
+    request: EngineRequest
     start: int
     end: int
     is_decode: bool = False
@@ -27,26 +27,26 @@ class Chunk(NamedTuple):
         return self.end - self.start
 
     @property
-    def chooses(self) -> bool:
+    def is_sampled(self) -> bool:
         """New tokens follow it."""
         prompt = len(self.request.prompt.token_ids)
         return self.is_decode or self.end == prompt < self.request.limit
 
     @property
-    def choices(self) -> int:
-        """If it `chooses`, this is the count of its last rows that a token is chosen after."""
+    def sampled_rows(self) -> int:
+        """If it `is_sampled`, this is the count of its last rows that a token is chosen after."""
         return self.length if self.is_decode else 1
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, step_tokens: int) -> None:
+    def __init__(self, pool: StatePool, step_tokens: int) -> None:
         self._pages_for, self._step_tokens = pool.layout.pages_for, step_tokens
         self._width = pool.layout.width
         # Stacks: on a CPU, memory that is never used is never committed.
         self.free_slots = list(range(pool.slots, 0, -1))
         self.free_pages = list(range(pool.pages, 0, -1))
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.waiting: deque[EngineRequest] = deque()
+        self.running: list[EngineRequest] = []
 
     def next_batch(self) -> list[Chunk]:
         """First come, first served, which puts every decode ahead of the one unfinished prefill."""
@@ -63,7 +63,7 @@ class Scheduler:
             room -= chunks[-1].length
         return chunks
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: EngineRequest) -> None:
         if request in self.running:
             self.running.remove(request)
             self.free_slots.append(request.slot)

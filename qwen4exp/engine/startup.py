@@ -4,55 +4,59 @@ from dataclasses import dataclass
 from typing import Any
 
 from qwen4exp.checkpoint import weights
-from qwen4exp.checkpoint.sources import Source
+from qwen4exp.checkpoint.sources import ModelSource
 from qwen4exp.config import Config
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.lockstep import Follower, Leader
 from qwen4exp.engine.prompts import checked_ids
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.parallel import torch_settings
 from qwen4exp.parallel.launch import launch
-from qwen4exp.parallel.ranks import Ranks, Several
-from qwen4exp.parallel.shards import config_of
+from qwen4exp.parallel.ranks import DistributedRanks, Ranks
+from qwen4exp.parallel.shards import shard_config
 from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import Tokenizer
 
 
-def start(source: Source, settings: Settings) -> Engine:
+def start(source: ModelSource, settings: Settings) -> EngineCore:
     settings.fit_to(source.config)
     if settings.shard.size == 1:
-        return Engine(_model(source, settings, Ranks()), settings)
-    config_of(source.config, settings.shard)  # A refusal comes before any process.
+        return EngineCore(_model(source, settings, Ranks()), settings)
+    shard_config(source.config, settings.shard)  # A refusal comes before any process.
     return start_rank(source, settings, launch(source, settings))
 
 
-def start_rank(source: Source, settings: Settings, ranks: Several) -> Leader | Follower:
-    with ranks.together():
+def start_rank(
+    source: ModelSource, settings: Settings, ranks: DistributedRanks
+) -> Leader | Follower:
+    with ranks.fail_together():
         if ranks.rank:
             torch_settings.adopt(ranks.receive())
         else:
             ranks.send(torch_settings.current())
         # Under torchrun, each rank was given its own.
-        ranks.agree(f"start with {settings.common}", source.config)
+        ranks.require_same(f"start with {settings.common}", source.config)
         return (Follower if ranks.rank else Leader)(
             _model(source, settings, ranks), settings, ranks
         )
 
 
-def _model(source: Source, settings: Settings, ranks: Ranks) -> Qwen4Exp:
-    model = Qwen4Exp(config_of(source.config, settings.shard), with_mtp=settings.draft_tokens > 0)
+def _model(source: ModelSource, settings: Settings, ranks: Ranks) -> Qwen4Exp:
+    model = Qwen4Exp(
+        shard_config(source.config, settings.shard), with_mtp=settings.draft_tokens > 0
+    )
     weights.allocate(model, settings.device, settings.dtype, settings.ple_on_host, ranks.free_bytes)
     source.fill(model, settings)
     return model
 
 
 @dataclass(frozen=True)
-class Language:
+class TokenizerInfo:
     tokenizer: Tokenizer
     eos_ids: frozenset[int]
 
     @classmethod
-    def of(cls, source: Source) -> "Language":
+    def of(cls, source: ModelSource) -> "TokenizerInfo":
         tokenizer = source.tokenizer()
         return cls(tokenizer, source.eos_ids | tokenizer.eos_ids)
 

@@ -5,9 +5,9 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
-from qwen4exp.engine.model_runner import Runner
+from qwen4exp.engine.model_runner import ModelRunner
 from qwen4exp.engine.prompts import Prompt
-from qwen4exp.engine.requests import Request, Sampling
+from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.ops.attention import SWEPT_TOKENS
 from qwen4exp.ops.batch import SCRATCH, Batch
@@ -16,23 +16,23 @@ from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
 
-def warm_up(runner: Runner, slots: int, max_len: int, ranks: Ranks) -> None:
+def warm_up(runner: ModelRunner, slots: int, max_len: int, ranks: Ranks) -> None:
     settings, target, drafter = runner.settings, runner.target, runner.drafter
     records = bool(settings.capture_sizes)
-    with target.plainly(), drafter.plainly() if drafter else nullcontext():
-        for chunks in rehearsals(settings, max_len, records):
-            runner.frontier.indices[SCRATCH] = 0
-            runner.choose(runner.forward(chunks))
+    with target.uncompiled(), drafter.uncompiled() if drafter else nullcontext():
+        for chunks in warmup_steps(settings, max_len, records):
+            runner.decode_state.indices[SCRATCH] = 0
+            runner.sample_tokens(runner.forward(chunks))
     if not records:
         return
-    target.record(functools.partial(_blank_ids, runner), [settings.width], slots, ranks)
+    target.record(functools.partial(_dummy_ids, runner), [settings.width], slots, ranks)
     if drafter:
         # Each draft after the first comes from a single row.
         widths = [settings.width, 1] if settings.draft_tokens > 1 else [settings.width]
-        drafter.record(functools.partial(_blank_streams, runner), widths, slots, ranks)
+        drafter.record(functools.partial(_dummy_streams, runner), widths, slots, ranks)
 
 
-def rehearsals(settings: Settings, max_len: int, records: bool) -> list[list[Chunk]]:
+def warmup_steps(settings: Settings, max_len: int, records: bool) -> list[list[Chunk]]:
     """Steps that launch every kernel. Without kernels, one shows that the parts fit."""
 
     def prefills(tokens: int, context: int = 0) -> list[Chunk]:
@@ -41,7 +41,7 @@ def rehearsals(settings: Settings, max_len: int, records: bool) -> list[list[Chu
         chunks = []
         for length, new_tokens in [(max_len, 0)] * whole + [(rest + 1, 1)]:
             end = max(length, context)
-            request = Request(Prompt([0] * end), Sampling(), end + new_tokens)
+            request = EngineRequest(Prompt([0] * end), SamplingParams(), end + new_tokens)
             chunks.append(Chunk(request, end - length, end))
         return chunks
 
@@ -58,21 +58,21 @@ def rehearsals(settings: Settings, max_len: int, records: bool) -> list[list[Chu
     # Largest first, so that the smaller reuse its memory.
     steps = [prefills(tokens) for tokens in sorted(counts | {1}, reverse=True)]
     contexts = sorted({min(max_len, SWEPT_TOKENS), max_len})
-    asked = Sampling(max_tokens=1, min_tokens=1, repetition_penalty=2, logit_bias={0: 1})
-    penalized = Chunk(Request(Prompt([0]), asked, 2), 0, 1)
+    asked = SamplingParams(max_tokens=1, min_tokens=1, repetition_penalty=2, logit_bias={0: 1})
+    penalized = Chunk(EngineRequest(Prompt([0]), asked, 2), 0, 1)
     return [*steps, *([decode, *prefills(1, context)] for context in contexts), [penalized]]
 
 
-def _blank_ids(
-    runner: Runner, tokens: int, width: int | None
+def _dummy_ids(
+    runner: ModelRunner, tokens: int, width: int | None
 ) -> tuple[Batch, Tensor, Tensor, Tensor]:
-    ids, positions, batch, _ = runner.inputs.blank(tokens, width)
+    ids, positions, batch, _ = runner.input_builder.dummy(tokens, width)
     return batch, ids, positions, runner.model.embed(ids)
 
 
-def _blank_streams(
-    runner: Runner, tokens: int, width: int | None
+def _dummy_streams(
+    runner: ModelRunner, tokens: int, width: int | None
 ) -> tuple[Batch, Tensor, Tensor, Tensor]:
-    batch, _, positions, embeddings = _blank_ids(runner, tokens, width)
+    batch, _, positions, embeddings = _dummy_ids(runner, tokens, width)
     streams = embeddings[:, None].repeat(1, runner.model.config.hc_count, 1)
     return batch, streams, positions, embeddings

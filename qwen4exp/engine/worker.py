@@ -6,13 +6,13 @@ from contextlib import suppress
 from graphsplit import GraphsplitError
 from qwen4exp.engine.lockstep import Follower
 from qwen4exp.engine.startup import start_rank
-from qwen4exp.parallel.launch import take_job
+from qwen4exp.parallel.launch import init_worker
 
 
 def main(rank: int, descriptor: int) -> None:
     with suppress(GraphsplitError):  # Rank 0 reports it.
-        job, ranks = take_job(rank, descriptor)
-        engine = start_rank(job.source, job.settings, ranks)
+        init, ranks = init_worker(rank, descriptor)
+        engine = start_rank(init.source, init.settings, ranks)
         assert isinstance(engine, Follower)
         engine.follow_to_the_end()
 

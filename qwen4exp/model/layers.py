@@ -18,23 +18,23 @@ from torch import Tensor, nn
 import graphsplit
 from qwen4exp.config import Config, Shard, Yarn
 from qwen4exp.model import ngrams
-from qwen4exp.model.modules import Conv, Linear, Merged, Weight, constant, parameter, scales
+from qwen4exp.model.modules import Conv, Linear, MergedLinear, Weight, constant, parameter, scales
 from qwen4exp.model.state import LayerState
 from qwen4exp.ops import moe_tail  # noqa: F401 - it declares an epilogue
 from qwen4exp.ops.collectives import all_reduce
 from qwen4exp.ops.experts import experts
 from qwen4exp.ops.fp8 import blocks
 from qwen4exp.ops.gdn import gdn
-from qwen4exp.ops.hyper import hyper, written_back
+from qwen4exp.ops.hyper import hyper, write_back
 from qwen4exp.ops.ple import ple
 from qwen4exp.ops.qsa import qsa
 from qwen4exp.ops.router import route
 
-Update = tuple[Tensor, Tensor]
+PendingResidual = tuple[Tensor, Tensor]
 """A block's result, and its weight for each stream. The next hyper-connection writes it back."""
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         self.ple = PLE(config, index) if index in config.ple_layers else None
@@ -51,20 +51,20 @@ class Layer(nn.Module):
     def forward(
         self,
         streams: Tensor,
-        update: Update | None,
+        residual: PendingResidual | None,
         ids: Tensor | None,
-        turns: Tensor,
+        cos_sin: Tensor,
         state: LayerState,
-    ) -> tuple[Tensor, Update]:
+    ) -> tuple[Tensor, PendingResidual]:
         if self.ple is not None:
-            streams = written_back(streams, *update) if update else streams
-            streams, update = self.ple(streams, ids, state), None
-        streams, x, inject = self.attn_hyper_connection(streams, update)
-        y = self.self_attn(x, turns, state) if self.is_qsa else self.linear_attn(x, state)
-        streams, x, inject = self.mlp_hyper_connection(streams, (self._whole(y), inject))
-        return streams, (self._whole(self.mlp(x)), inject)
+            streams = write_back(streams, *residual) if residual else streams
+            streams, residual = self.ple(streams, ids, state), None
+        streams, x, inject = self.attn_hyper_connection(streams, residual)
+        y = self.self_attn(x, cos_sin, state) if self.is_qsa else self.linear_attn(x, state)
+        streams, x, inject = self.mlp_hyper_connection(streams, (self._all_reduce(y), inject))
+        return streams, (self._all_reduce(self.mlp(x)), inject)
 
-    def _whole(self, result: Tensor) -> Tensor:
+    def _all_reduce(self, result: Tensor) -> Tensor:
         if self.is_sharded:
             all_reduce(result)
         return result
@@ -79,12 +79,22 @@ class HyperConnection(nn.Module):
         width = count * config.hidden_size
         self.hc_norm = Weight(width)
         inject = "block_inject_weight" if injects else None
-        self.down = Merged(width, {"input_mix_weight_down": rank, inject: count})
+        self.down = MergedLinear(width, {"input_mix_weight_down": rank, inject: count})
         self.input_mix_weight_up = Weight(width, rank)
 
-    def forward(self, streams: Tensor, update: Update | None) -> tuple[Tensor, Tensor, Tensor]:
-        weights = self.hc_norm.weight, self.down.weight, self.input_mix_weight_up.weight
-        return hyper(streams, *(update or (None, None)), *weights, self.eps)
+    def forward(
+        self, streams: Tensor, residual: PendingResidual | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        result, inject = residual or (None, None)
+        return hyper(
+            streams,
+            result,
+            inject,
+            norm_weight=self.hc_norm.weight,
+            down=self.down.weight,
+            up=self.input_mix_weight_up.weight,
+            eps=self.eps,
+        )
 
 
 class GDN(nn.Module):
@@ -93,7 +103,9 @@ class GDN(nn.Module):
         heads, self.dim = config.linear_num_value_heads, config.linear_value_head_dim
         self.gate_type, self.eps = config.output_gate_type, config.rms_norm_eps
         sizes = {"qkv": config.gdn_conv_dim, "z": heads * self.dim, "a": heads, "b": heads}
-        self.in_proj = Merged(config.hidden_size, {f"in_proj_{n}": s for n, s in sizes.items()})
+        self.in_proj = MergedLinear(
+            config.hidden_size, {f"in_proj_{n}": s for n, s in sizes.items()}
+        )
         self.conv1d = Conv(config.gdn_conv_dim, config.linear_conv_kernel_dim)
         self.A_log, self.dt_bias = parameter(heads), parameter(heads)
         self.norm = Weight(self.dim)
@@ -101,11 +113,24 @@ class GDN(nn.Module):
 
     def forward(self, x: Tensor, state: LayerState) -> Tensor:
         qkv, z, a, b = self.in_proj(x)
-        inputs = qkv, z.unflatten(1, (-1, self.dim)), a, b
-        weights = self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight
-        kept = state["conv_ring"], state["recurrent"], state.get("updates")
-        y = z.new_empty(z.shape)  # A result would be copied to where the next graph reads.
-        gdn(*inputs, *weights, *kept, y.unflatten(1, (-1, self.dim)), self.gate_type, self.eps)
+        # The op writes into `y`, since a returned tensor would be copied for the next graph.
+        y = z.new_empty(z.shape)
+        gdn(
+            qkv,
+            z.unflatten(1, (-1, self.dim)),
+            a,
+            b,
+            conv_weight=self.conv1d.weight,
+            a_log=self.A_log,
+            dt_bias=self.dt_bias,
+            norm_weight=self.norm.weight,
+            conv_ring=state["conv_ring"],
+            recurrent=state["recurrent"],
+            updates=state.get("updates"),
+            out=y.unflatten(1, (-1, self.dim)),
+            gate_type=self.gate_type,
+            eps=self.eps,
+        )
         return self.out_proj(y)
 
 
@@ -120,7 +145,7 @@ class QSA(nn.Module):
         )
         parts: dict[str | None, int] = {"q_proj": 2 * width, "k_proj": kv_width, "v_proj": kv_width}
         parts["indexer.index_qk_proj"] = (config.indexer_n_heads + 1) * self.index_dim
-        self.in_proj = Merged(config.hidden_size, parts)
+        self.in_proj = MergedLinear(config.hidden_size, parts)
         self.o_proj = Linear(width, config.hidden_size)
         self.q_norm, self.k_norm = Weight(self.dim), Weight(self.dim)
         self.indexer = nn.ModuleDict(
@@ -128,18 +153,32 @@ class QSA(nn.Module):
         )
 
     @graphsplit.fusible
-    def forward(self, x: Tensor, turns: Tensor, state: LayerState) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, state: LayerState) -> Tensor:
         q, k, v, index = self.in_proj(x)
         q, gate = q.unflatten(1, (-1, 2, self.dim)).unbind(2)
         k, v = k.unflatten(1, (-1, self.dim)), v.unflatten(1, (-1, self.dim))
         index = index.unflatten(1, (-1, self.index_dim))
-        norms = [norm.weight for norm in (self.q_norm, self.k_norm, *self.indexer.values())]
-        caches = state["kv_cache"], state["index_cache"], state["index_ring"]
-        o = qsa(q, k, v, index[:, :-1], index[:, -1], turns, *norms, *caches, self.budget, self.eps)
+        o = qsa(
+            q,
+            k,
+            v,
+            index_q=index[:, :-1],
+            index_k=index[:, -1],
+            cos_sin=cos_sin,
+            q_norm=self.q_norm.weight,
+            k_norm=self.k_norm.weight,
+            index_q_norm=self.indexer["q_layernorm"].weight,
+            index_k_norm=self.indexer["k_layernorm"].weight,
+            kv_cache=state["kv_cache"],
+            index_cache=state["index_cache"],
+            index_ring=state["index_ring"],
+            budget=self.budget,
+            eps=self.eps,
+        )
         return self.o_proj((o * gate.sigmoid()).flatten(1))
 
 
-class Rotary(nn.Module):
+class RotaryEmbedding(nn.Module):
     """[tokens, 3] positions in time, height and width -> float32 [tokens, cosines + sines]."""
 
     frequencies: Tensor
@@ -158,16 +197,16 @@ class Rotary(nn.Module):
 
     def forward(self, positions: Tensor) -> Tensor:
         angles = positions.index_select(1, self.axes) * self.frequencies
-        turns = torch.cat([angles.cos(), angles.sin()], 1)
-        return turns if self.scale == 1 else turns * self.scale
+        cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        return cos_sin if self.scale == 1 else cos_sin * self.scale
 
 
 def _yarn_factors(config: Config, yarn: Yarn) -> Tensor:
     """Fast pairs keep their frequency, slow ones are divided by the factor, with a ramp between."""
 
-    def pair_with(turns: float) -> float:
+    def pair_with(rotations: float) -> float:
         """The index of a pair that makes so many turns over the original context."""
-        period = yarn.original_max_position_embeddings / (2 * math.pi * turns)
+        period = yarn.original_max_position_embeddings / (2 * math.pi * rotations)
         return config.rotary_dim / 2 * math.log(period, config.rope_theta)
 
     first = max(math.floor(pair_with(yarn.beta_fast)), 0)
@@ -183,17 +222,32 @@ class PLE(nn.Module):
         self.eos, self.eps = config.eos_token_ids[0], config.rms_norm_eps
         self.ple_embedding = NgramTable(config, config.ple_layers.index(index))
         parts: dict[str | None, int] = {"key_proj": width, "value_proj": config.hidden_size}
-        self.in_proj = Merged(config.ple_embed_dim, parts)
+        self.in_proj = MergedLinear(config.ple_embed_dim, parts)
         self.norm_key, self.norm_query, self.norm_conv = Weight(width), Weight(width), Weight(width)
         self.conv1d = Conv(width, config.ple_conv_kernel_size)
 
     @graphsplit.fusible
     def forward(self, streams: Tensor, ids: Tensor, state: LayerState) -> Tensor:
-        norms = self.norm_key.weight, self.norm_query.weight, self.norm_conv.weight
-        weights = *self.ple_embedding.tensors(), self.in_proj.weight, *norms, self.conv1d.weight
-        rings = state["id_ring"], state["ple_ring"]
-        first_row = self.ple_embedding.first_row
-        return streams + ple(streams, ids, *weights, *rings, first_row, self.eos, self.eps)
+        ngram = self.ple_embedding
+        return streams + ple(
+            streams,
+            ids,
+            table=ngram.ngram_embedding.weight,
+            table_scale=ngram.ngram_embedding.weight_scale,
+            multipliers=ngram.layer_multipliers,
+            sizes=ngram.ngram_heads_vocab_sizes,
+            offsets=ngram.ngram_heads_offsets,
+            projection=self.in_proj.weight,
+            key_norm=self.norm_key.weight,
+            query_norm=self.norm_query.weight,
+            conv_norm=self.norm_conv.weight,
+            conv_weight=self.conv1d.weight,
+            id_ring=state["id_ring"],
+            conv_ring=state["ple_ring"],
+            first_row=ngram.first_row,
+            eos=self.eos,
+            eps=self.eps,
+        )
 
 
 class NgramTable(nn.Module):
@@ -203,20 +257,15 @@ class NgramTable(nn.Module):
         *offsets, rows = itertools.accumulate(sizes, initial=0)
         rows += -rows % config.make_ngram_vocab_size_divisible_by
         self.rows, (self.first_row, own_rows) = rows, config.shard.rows(rows)
-        self.ngram_embedding = Table(
+        self.ngram_embedding = EmbeddingTable(
             own_rows, config.ple_embed_dim // config.ngram_heads, config.fp8_table
         )
         self.layer_multipliers = nn.Buffer(constant(ngrams.multipliers(config, ordinal)))
         self.ngram_heads_vocab_sizes = nn.Buffer(constant(sizes))
         self.ngram_heads_offsets = nn.Buffer(constant(offsets))
 
-    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]:
-        table, sizes = self.ngram_embedding, self.ngram_heads_vocab_sizes
-        hashing = self.layer_multipliers, sizes, self.ngram_heads_offsets
-        return table.weight, table.weight_scale, *hashing
 
-
-class Table(nn.Module):
+class EmbeddingTable(nn.Module):
     def __init__(self, rows: int, width: int, is_fp8: bool) -> None:
         super().__init__()
         self.weight = parameter(rows, width, is_fp8=is_fp8)
@@ -229,7 +278,7 @@ class MoE(nn.Module):
         self.top_k, self.renormalizes = config.num_experts_per_tok, config.norm_topk_prob
         hidden, width = config.hidden_size, config.shared_expert_intermediate_size
         shared: dict[str | None, int] = {f"shared_expert.{n}_proj": width for n in ("gate", "up")}
-        self.in_proj = Merged(
+        self.in_proj = MergedLinear(
             hidden, {**shared, "gate": config.num_experts, "shared_expert_gate": 1}
         )
         self.experts = Experts(config)
@@ -237,12 +286,17 @@ class MoE(nn.Module):
 
     @graphsplit.fusible
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, logits, share = self.in_proj(x)
-        held = self.experts.first or 0, self.experts.count
-        p, chosen = route(logits, self.top_k, self.renormalizes, *held)
-        routed = self.experts(x, chosen)
+        gate, up, logits, shared_gate = self.in_proj(x)
+        topk_weights, topk_ids = route(
+            logits,
+            top_k=self.top_k,
+            renormalizes=self.renormalizes,
+            first=self.experts.first or 0,
+            held=self.experts.count,
+        )
+        routed = self.experts(x, topk_ids)
         shared = F.linear(F.silu(gate) * up, self.shared_expert.down_proj.weight)
-        return (p[..., None] * routed).sum(1).addcmul(share.sigmoid(), shared)
+        return (topk_weights[..., None] * routed).sum(1).addcmul(shared_gate.sigmoid(), shared)
 
 
 class SharedExpert(nn.Module):
@@ -265,6 +319,13 @@ class Experts(nn.Module):
         self.gate_up_proj_scale = scales(count, 2 * rows, cols) if is_fp8 else None
         self.down_proj_scale = scales(count, cols, rows) if is_fp8 else None
 
-    def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
-        weights = self.gate_up_proj, self.down_proj, self.gate_up_proj_scale, self.down_proj_scale
-        return experts(x, chosen, *weights, self.first is not None)
+    def forward(self, x: Tensor, topk_ids: Tensor) -> Tensor:
+        return experts(
+            x,
+            topk_ids,
+            gate_up=self.gate_up_proj,
+            down=self.down_proj,
+            gate_up_scales=self.gate_up_proj_scale,
+            down_scales=self.down_proj_scale,
+            is_partial=self.first is not None,
+        )

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwen4exp.config import Config
-from qwen4exp.model.layers import HyperConnection, Layer, Rotary
+from qwen4exp.model.layers import DecoderLayer, HyperConnection, RotaryEmbedding
 from qwen4exp.model.modules import Weight
 from qwen4exp.model.mtp import Drafter
 from qwen4exp.model.state import LayerState
-from qwen4exp.ops.collectives import all_gather, all_reduce, held_rows
+from qwen4exp.ops.collectives import all_gather, all_reduce, sharded_embedding
 from qwen4exp.ops.linear import project
 
 
@@ -20,8 +20,10 @@ class Qwen4Exp(nn.Module):
         self.config = config
         self.first_token, tokens = config.shard.rows(config.vocab_size)
         self.embed_tokens = Weight(tokens, config.hidden_size)
-        self.rotary = Rotary(config)
-        self.layers = nn.ModuleList(Layer(config, i) for i in range(config.num_hidden_layers))
+        self.rotary = RotaryEmbedding(config)
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, i) for i in range(config.num_hidden_layers)
+        )
         self.hyper_connection_mixer = HyperConnection(config, injects=False)
         if not config.tie_word_embeddings:
             self.lm_head = Weight(tokens, config.hidden_size)
@@ -40,15 +42,15 @@ class Qwen4Exp(nn.Module):
         """
         x = self.embed(ids) if embeddings is None else embeddings
         streams = x[:, None].expand(-1, self.config.hc_count, -1)
-        turns, update = self.rotary(positions).to(x.dtype), None
+        cos_sin, residual = self.rotary(positions).to(x.dtype), None
         for layer, layer_state in zip(self.layers, state, strict=True):
-            streams, update = layer(streams, update, ids, turns, layer_state)
-        return self.hyper_connection_mixer(streams, update)[:2]
+            streams, residual = layer(streams, residual, ids, cos_sin, layer_state)
+        return self.hyper_connection_mixer(streams, residual)[:2]
 
     def embed(self, ids: Tensor) -> Tensor:
         if self.first_token is None:
             return F.embedding(ids, self.embed_tokens.weight)
-        x = held_rows(self.embed_tokens.weight, ids, self.first_token)
+        x = sharded_embedding(self.embed_tokens.weight, ids, self.first_token)
         all_reduce(x)
         return x
 

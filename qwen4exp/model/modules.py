@@ -34,7 +34,7 @@ class Linear(Weight):
         return linear(x, self.weight)
 
 
-class Merged(Weight):
+class MergedLinear(Weight):
     """Projections of one input, as one matrix.
 
     `parts` has the rows of each, by the name that a checkpoint gives it within this module's owner.

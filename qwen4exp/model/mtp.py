@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from qwen4exp.config import Config
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.model.layers import HyperConnection, Layer, Rotary
+from qwen4exp.model.layers import DecoderLayer, HyperConnection, RotaryEmbedding
 from qwen4exp.model.modules import Linear, Weight
 from qwen4exp.model.state import LayerState
 from qwen4exp.ops.norm import norm
@@ -23,8 +23,8 @@ class Drafter(nn.Module):
         self.pre_fc_norm_embedding = Weight(hidden)
         self.pre_fc_norm_hidden = Weight(config.hc_count * hidden)
         self.fc_embedding, self.fc_hidden = Linear(hidden, hidden), Weight(hidden, hidden)
-        self.rotary = Rotary(config)
-        self.layers = nn.ModuleList([Layer(config, config.draft_layer)])
+        self.rotary = RotaryEmbedding(config)
+        self.layers = nn.ModuleList([DecoderLayer(config, config.draft_layer)])
         self.hyper_connection_mixer = HyperConnection(config, injects=False)
 
     def forward(
@@ -38,6 +38,6 @@ class Drafter(nn.Module):
         # One norm over all streams together, unlike a hyper-connection's.
         normed = norm(streams.flatten(1), self.pre_fc_norm_hidden.weight, self.eps)
         streams = F.linear(normed.unflatten(1, streams.shape[1:]), self.fc_hidden.weight)
-        turns = self.rotary(positions).to(token.dtype)
-        streams, update = self.layers[0](streams + token[:, None], None, None, turns, state)
-        return self.hyper_connection_mixer(streams, update)[:2]
+        cos_sin = self.rotary(positions).to(token.dtype)
+        streams, residual = self.layers[0](streams + token[:, None], None, None, cos_sin, state)
+        return self.hyper_connection_mixer(streams, residual)[:2]

@@ -25,7 +25,7 @@ _ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
-class Part:
+class StateSpec:
     block: Literal["slot", "page"]
     name: str
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ class Part:
         return size + -size % _ALIGNMENT
 
 
-class Layout:
+class StateLayout:
     def __init__(
         self,
         config: Config,
@@ -50,16 +50,16 @@ class Layout:
         self.page_tokens = _INDEX_KEYS_PER_PAGE * config.indexer_compress_ratio
         self.drafts, self.width = drafts, 1 + drafts
         self.layers = [
-            [*self._parts(config, index, dtype, recurrent_dtype, indexer_dtype or dtype)]
+            [*self._specs(config, index, dtype, recurrent_dtype, indexer_dtype or dtype)]
             for index in range(config.num_hidden_layers + bool(drafts))
         ]
         self.sampler = [
-            Part("slot", "counts", (config.vocab_size,), torch.int32),
-            Part("slot", "biases", (config.vocab_size,), torch.float32),
+            StateSpec("slot", "counts", (config.vocab_size,), torch.int32),
+            StateSpec("slot", "biases", (config.vocab_size,), torch.float32),
         ]
-        parts = [*itertools.chain(*self.layers, self.sampler)]
+        specs = [*itertools.chain(*self.layers, self.sampler)]
         self.slot_bytes, self.page_bytes = (
-            sum(part.bytes for part in parts if part.block == block) for block in ("slot", "page")
+            sum(spec.bytes for spec in specs if spec.block == block) for block in ("slot", "page")
         )
 
     def pages_for(self, tokens: int) -> int:
@@ -80,44 +80,44 @@ class Layout:
         pages = (size - self.bytes_for(slots, 0)) // max(self.page_bytes, 1)
         return slots, min(pages, slots * longest) if self.page_bytes else slots * longest
 
-    def _parts(
+    def _specs(
         self,
         c: Config,
         layer: int,
         dtype: torch.dtype,
         recurrent_dtype: torch.dtype,
         indexer_dtype: torch.dtype,
-    ) -> Iterator[Part]:
-        def ring(name: str, reach: int, width: int, dtype: torch.dtype = dtype) -> Part:
+    ) -> Iterator[StateSpec]:
+        def ring(name: str, history: int, width: int, dtype: torch.dtype = dtype) -> StateSpec:
             # The spare rows are where a decode writes. See `ops.history`.
-            return Part("slot", name, (reach + self.width, width), dtype)
+            return StateSpec("slot", name, (history + self.width, width), dtype)
 
         if layer in c.ple_layers:
-            reach = (c.ple_conv_kernel_size - 1) * c.ngram_size
+            history = (c.ple_conv_kernel_size - 1) * c.ngram_size
             yield ring("id_ring", c.ngram_size - 1, 1, torch.int64)
-            yield ring("ple_ring", reach, c.hc_count * c.hidden_size)
+            yield ring("ple_ring", history, c.hc_count * c.hidden_size)
         if c.is_qsa(layer):
             kv_shape = self.page_tokens, 2, c.num_key_value_heads, c.head_dim
-            yield Part("page", "kv_cache", kv_shape, dtype)
+            yield StateSpec("page", "kv_cache", kv_shape, dtype)
             keys_shape = _INDEX_KEYS_PER_PAGE, c.indexer_head_dim
-            yield Part("page", "index_cache", keys_shape, indexer_dtype)
+            yield StateSpec("page", "index_cache", keys_shape, indexer_dtype)
             # Raw keys wait here for the rest of their block, each with its rotary turn.
             yield ring(
                 "index_ring", c.indexer_compress_ratio - 1, c.indexer_head_dim + c.rotary_dim
             )
         else:
             shape = c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
-            yield Part("slot", "recurrent", shape, recurrent_dtype)
+            yield StateSpec("slot", "recurrent", shape, recurrent_dtype)
             yield ring("conv_ring", c.linear_conv_kernel_dim - 1, c.gdn_conv_dim)
             if self.drafts:
                 update = c.linear_key_head_dim + c.linear_value_head_dim + 1
-                yield Part("slot", "updates", (self.drafts, shape[0], update), torch.float32)
+                yield StateSpec("slot", "updates", (self.drafts, shape[0], update), torch.float32)
 
 
-class Pool:
+class StatePool:
     """Slots and pages count from 1. Nothing is ever cleared: no op uses what it did not write."""
 
-    def __init__(self, layout: Layout, slots: int, pages: int, device: torch.device) -> None:
+    def __init__(self, layout: StateLayout, slots: int, pages: int, device: torch.device) -> None:
         self.layout, self.slots, self.pages = layout, slots, pages
         self.memory = torch.empty(layout.bytes_for(slots, pages), dtype=torch.uint8, device=device)
         counts = {"slot": slots + 1, "page": pages + 1}
@@ -126,18 +126,18 @@ class Pool:
         self.layers: list[LayerState] = [{} for _ in layout.layers]
         self.sampler: LayerState = {}
         owners = [*self.layers, self.sampler]
-        for views, parts in zip(owners, [*layout.layers, layout.sampler], strict=True):
-            for part in parts:
-                block = part.block
-                views[part.name] = self._view(part, counts[block], offsets[block], strides[block])
-                offsets[block] += part.bytes
+        for views, specs in zip(owners, [*layout.layers, layout.sampler], strict=True):
+            for spec in specs:
+                block = spec.block
+                views[spec.name] = self._view(spec, counts[block], offsets[block], strides[block])
+                offsets[block] += spec.bytes
 
-    def _view(self, part: Part, blocks: int, offset: int, stride: int) -> Tensor:
-        item = part.dtype.itemsize
-        inner = [math.prod(part.shape[dim + 1 :]) for dim in range(len(part.shape))]
-        return self.memory.new_empty(0, dtype=part.dtype).set_(
+    def _view(self, spec: StateSpec, blocks: int, offset: int, stride: int) -> Tensor:
+        item = spec.dtype.itemsize
+        inner = [math.prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape))]
+        return self.memory.new_empty(0, dtype=spec.dtype).set_(
             self.memory.untyped_storage(),
             offset // item,
-            (blocks, *part.shape),
+            (blocks, *spec.shape),
             (stride // item, *inner),
         )

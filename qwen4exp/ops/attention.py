@@ -8,10 +8,10 @@ for several rows at once, and mask out what each has not chosen.
 import torch
 from torch import Tensor
 
-from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
+from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
 from qwen4exp.ops.gemm import dot
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import as_mask, at, read, read_float, rounded, span, take_turn, write
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
+from qwen4exp.ops.tiles import as_mask, at, cast_like, pdl_wait, read, read_float, span, write
 
 _GATHER_DECODES = Tiles(cols=32, warps=4, stages=3)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
@@ -45,35 +45,35 @@ def attend_reference(
     out[rows] = torch.einsum("tkgs,tskd->tkgd", weights, v).flatten(1, 2)
 
 
-@inline
-def _nothing_yet(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+@device_function
+def _online_softmax_init(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The highest score so far, and the sums of the weights and of the weighted values."""
     ROWS: tl.constexpr = q.shape[0]
-    peak = tl.full((ROWS,), -1e30, tl.float32)
-    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros(q.shape, tl.float32)
+    row_max = tl.full((ROWS,), -1e30, tl.float32)
+    return row_max, tl.zeros((ROWS,), tl.float32), tl.zeros(q.shape, tl.float32)
 
 
-@inline
-def _absorb(
+@device_function
+def _online_softmax_step(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     is_visible: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One step of a running softmax, in powers of two."""
     scores = dot(q, tl.trans(k)) * (DIM**-0.5 * 1.4426950408889634)
     scores = tl.where(is_visible, scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    total = dot(weights.to(v.dtype), v, total * fade[:, None])
-    return new_peak, mass * fade + tl.sum(weights, 1), total
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    acc = dot(weights.to(v.dtype), v, acc * rescale[:, None])
+    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 
-@inline
+@device_function
 def _store_gated(
     result: tl.tensor,
     gate: tl.tuple,
@@ -85,7 +85,7 @@ def _store_gated(
 ) -> None:
     if gate is not None:
         result *= tl.sigmoid(read_float(at(gate, rows, heads, dims), mask))
-    write(at(out, rows, heads, dims), rounded(result, out), mask)
+    write(at(out, rows, heads, dims), cast_like(result, out), mask)
 
 
 @Kernel
@@ -95,7 +95,7 @@ def _attend_gather(
     blocks: tl.tuple,
     gate: tl.tuple,
     out: tl.tuple,
-    log_masses: tl.tuple,
+    lse: tl.tuple,
     batch: tl.tuple,
     prefills: tl.int32,
     start: tl.int32,
@@ -103,23 +103,23 @@ def _attend_gather(
     DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     RATIO: tl.constexpr,
-    KEPT: tl.constexpr,
+    TOP_K: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """With `log_masses`, it and `out` have a row for each split of each row, to be merged."""
-    take_turn()
+    """With `lse`, it and `out` have a row for each split of each row, to be merged."""
+    pdl_wait()
     row, kv_head, split = start + tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    slot, index = place_of(batch, row)
-    if row >= start_of(batch, prefills):
+    slot, index = slot_and_index(batch, row)
+    if row >= prefill_start(batch, prefills):
         return
     members, dims = span(GROUP, 16), span(DIM, 16)[None, :]
     heads, is_head = kv_head * GROUP + members, members < GROUP
     mask = is_head[:, None] & (dims < DIM)
     queries = read(at(q, row, heads[:, None], dims), mask)
     complete = (index + 1) // RATIO
-    chosen = tl.minimum(complete, KEPT)
+    chosen = tl.minimum(complete, TOP_K)
     count = chosen * RATIO + (index + 1) % RATIO
-    peak, mass, total = _nothing_yet(queries)
+    row_max, row_sum, acc = _online_softmax_init(queries)
     for first in range(split * COLS, count, tl.num_programs(2) * COLS):
         places = first + tl.arange(0, COLS)
         ranks, is_place = places // RATIO, places < count
@@ -131,18 +131,20 @@ def _attend_gather(
         offsets, is_kv = (tokens % PAGE_TOKENS)[:, None], is_place[:, None] & (dims < DIM)
         k = read(at(cache, pages, offsets, 0, kv_head, dims), is_kv)
         v = read(at(cache, pages, offsets, 1, kv_head, dims), is_kv)
-        peak, mass, total = _absorb(queries, k, v, is_place[None, :], peak, mass, total, DIM)
-    result = total / tl.where(mass == 0, 1, mass)[:, None]
-    if log_masses is not None:
+        row_max, row_sum, acc = _online_softmax_step(
+            queries, k, v, is_place[None, :], row_max, row_sum, acc, DIM
+        )
+    result = acc / tl.where(row_sum == 0, 1, row_sum)[:, None]
+    if lse is not None:
         row = tl.program_id(0) * tl.num_programs(2) + split
-        write(at(log_masses, row, heads), peak + tl.log2(mass), is_head)
+        write(at(lse, row, heads), row_max + tl.log2(row_sum), is_head)
     _store_gated(result, gate, out, row, heads[:, None], dims, mask)
 
 
 @Kernel
 def _attend_merge(
     parts: tl.tuple,
-    log_masses: tl.tuple,
+    lse: tl.tuple,
     gate: tl.tuple,
     out: tl.tuple,
     start: tl.int32,
@@ -151,16 +153,16 @@ def _attend_merge(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, head, dims = (
         tl.program_id(0),
         tl.program_id(1),
         tl.program_id(2) * COLS + tl.arange(0, COLS),
     )
     each, is_split = row * splits + tl.arange(0, ROWS), tl.arange(0, ROWS) < splits
-    logs = read(at(log_masses, each, head), is_split, float("-inf"))
+    split_lse = read(at(lse, each, head), is_split, float("-inf"))
     values = read(at(parts, each[:, None], head, dims[None, :]), is_split[:, None] & (dims < DIM))
-    weights = tl.exp2(logs - tl.max(logs))
+    weights = tl.exp2(split_lse - tl.max(split_lse))
     result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
     _store_gated(result, gate, out, start + row, head, dims, dims < DIM)
 
@@ -173,14 +175,14 @@ def _attend_masks(
     start: tl.int32,
     PAGE_BLOCKS: tl.constexpr,
     RATIO: tl.constexpr,
-    KEPT: tl.constexpr,
+    TOP_K: tl.constexpr,
 ) -> None:
     """Set a bit, in its page's word, for each block that a row has chosen and for its tail."""
-    take_turn()
-    row, ranks = tl.program_id(0), span(KEPT)
+    pdl_wait()
+    row, ranks = tl.program_id(0), span(TOP_K)
     length = tl.load(at(batch.indices, start + row)) + 1
     complete = length // RATIO
-    is_chosen = ranks < tl.minimum(complete, KEPT)
+    is_chosen = ranks < tl.minimum(complete, TOP_K)
     chosen = read(at(blocks, row, ranks), is_chosen)
     words, tail = at(masks, row, chosen // PAGE_BLOCKS), at(masks, row, complete // PAGE_BLOCKS)
     tl.atomic_or(words, 1 << chosen % PAGE_BLOCKS, as_mask(is_chosen, words), sem="relaxed")
@@ -208,7 +210,7 @@ def _attend_sweep(
     TOKENS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     # A request's last rows have the most pages to sweep, so they go first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = program % KV_HEADS
@@ -221,10 +223,10 @@ def _attend_sweep(
     is_row = rows < end
     queries = read(at(q, rows, heads, dims), is_row & (dims < DIM))
     indices = read(at(batch.indices, rows), is_row)
-    slot, last = place_of(batch, end - 1)
+    slot, last = slot_and_index(batch, end - 1)
 
     PARTS: tl.constexpr = (PAGE_TOKENS + COLS - 1) // COLS
-    peak, mass, total = _nothing_yet(queries)
+    row_max, row_sum, acc = _online_softmax_init(queries)
     for step in range((last // PAGE_TOKENS + 1) * PARTS):
         ordinal, offsets = step // PARTS, step % PARTS * COLS + tl.arange(0, COLS)
         tokens = ordinal * PAGE_TOKENS + offsets
@@ -236,11 +238,13 @@ def _attend_sweep(
         words = -1 if masks is None else read(at(masks, rows - start, ordinal), is_row)
         is_chosen = words & bits[None, :] != 0
         is_visible = is_chosen & (tokens[None, :] <= indices)
-        peak, mass, total = _absorb(queries, k, v, is_visible, peak, mass, total, DIM)
-    _store_gated(total * (1 / mass)[:, None], gate, out, rows, heads, dims, is_row & (dims < DIM))
+        row_max, row_sum, acc = _online_softmax_step(
+            queries, k, v, is_visible, row_max, row_sum, acc, DIM
+        )
+    _store_gated(acc * (1 / row_sum)[:, None], gate, out, rows, heads, dims, is_row & (dims < DIM))
 
 
-def sees_everything(batch: Batch, rows: slice, most_tokens: int) -> bool:
+def is_dense(batch: Batch, rows: slice, most_tokens: int) -> bool:
     """Whether these rows are prefills that leave out no token, and so need no `blocks`."""
     return rows.start >= batch.decode_rows and batch.prefill_context <= min(
         most_tokens, SWEPT_TOKENS
@@ -259,36 +263,39 @@ def attend_triton(
 ) -> None:
     """The rows must all be of one kind of request. The sigmoid of a `gate` scales `out`."""
     (_, heads, dim), (_, page_tokens, _, kv_heads, _) = q.shape, cache.shape
-    count, kept = (0, 0) if blocks is None else blocks.shape
-    group, views = heads // kv_heads, batch.views
-    sizes, where = (group, dim, page_tokens, ratio), (views, batch.prefills, rows.start)
-    if rows.start < batch.decode_rows:
+    count, top_k = (0, 0) if blocks is None else blocks.shape
+    group, views, prefills, start = heads // kv_heads, batch.views, batch.prefills, rows.start
+    if start < batch.decode_rows:
         tiles = _GATHER_DECODES.fitted(q)
-        most = min(_MERGE.rows, ceil_div((kept + 1) * ratio - 1, tiles.cols))
+        most = min(_MERGE.rows, ceil_div((top_k + 1) * ratio - 1, tiles.cols))
         splits = min(most, ceil_div(_PROGRAMS, count * kv_heads))
         parts = q.new_empty(count * splits, heads, dim, dtype=torch.float32)
-        logs = parts.new_empty(count * splits, heads)
-        grid: tuple[int, ...] = count, kv_heads, splits
-        _attend_gather(grid, tiles, q, cache, blocks, None, parts, logs, *where, *sizes, kept)
+        lse = parts.new_empty(count * splits, heads)
+        _attend_gather.launch(
+            (count, kv_heads, splits), tiles,
+            q, cache, blocks, None, parts, lse, views, prefills, start,
+            GROUP=group, DIM=dim, PAGE_TOKENS=page_tokens, RATIO=ratio, TOP_K=top_k,
+        )  # fmt: skip
         grid = count, heads, ceil_div(dim, _MERGE.cols)
-        _attend_merge(grid, _MERGE, parts, logs, gate, out, rows.start, splits, dim)
+        _attend_merge.launch(grid, _MERGE, parts, lse, gate, out, start, splits, DIM=dim)
     elif batch.prefill_context > SWEPT_TOKENS:
-        tiles = _GATHER_PREFILLS.fitted(q)
-        _attend_gather(
-            (count, kv_heads, 1), tiles, q, cache, blocks, gate, out, None, *where, *sizes, kept
-        )
+        _attend_gather.launch(
+            (count, kv_heads, 1), _GATHER_PREFILLS.fitted(q),
+            q, cache, blocks, gate, out, None, views, prefills, start,
+            GROUP=group, DIM=dim, PAGE_TOKENS=page_tokens, RATIO=ratio, TOP_K=top_k,
+        )  # fmt: skip
     else:
         masks, tiles = None, _SWEEP.fitted(q)
         if blocks is not None:
-            masks, page_blocks = (
-                blocks.new_zeros(count, ceil_div(SWEPT_TOKENS, page_tokens)),
-                page_tokens // ratio,
-            )
-            _attend_masks(
-                (count,), _MASKS, blocks, masks, views, rows.start, page_blocks, ratio, kept
-            )
+            masks = blocks.new_zeros(count, ceil_div(SWEPT_TOKENS, page_tokens))
+            _attend_masks.launch(
+                (count,), _MASKS, blocks, masks, views, start,
+                PAGE_BLOCKS=page_tokens // ratio, RATIO=ratio, TOP_K=top_k,
+            )  # fmt: skip
         tokens = max(1, tiles.rows // group)
-        grid = (batch.work_items(tokens) * kv_heads,)
-        _attend_sweep(
-            grid, tiles, q, cache, masks, gate, out, *where, rows.stop, kv_heads, *sizes, tokens
-        )
+        _attend_sweep.launch(
+            (batch.work_items(tokens) * kv_heads,), tiles,
+            q, cache, masks, gate, out, views, prefills, start, rows.stop,
+            KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE_TOKENS=page_tokens, RATIO=ratio,
+            TOKENS=tokens,
+        )  # fmt: skip

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.kernel import Bundle, ceil_div, inline, tl
+from qwen4exp.ops.kernel import TensorBundle, ceil_div, device_function, tl
 from qwen4exp.ops.tiles import at, read
 
 SCRATCH = 0
@@ -93,8 +93,10 @@ class Batch:
         return 1 << (ceil_div(self.prefill_context, page_tokens) - 1).bit_length()
 
     @cached_property
-    def views(self) -> Bundle:
-        return Bundle(_KernelBatch(self.slots, self.indices, self.page_table, self.prefill_starts))
+    def views(self) -> TensorBundle:
+        return TensorBundle(
+            _KernelBatch(self.slots, self.indices, self.page_table, self.prefill_starts)
+        )
 
     def work_items(self, rows: int) -> int:
         """How many it takes to cover the prefills in tiles of so many rows. See `work_item`."""
@@ -109,19 +111,19 @@ def current_batch() -> Batch:
     return Batch(*_fields_of(graphsplit.current_metadata()))
 
 
-@inline
-def start_of(batch: tl.tuple, prefill: tl.tensor) -> tl.tensor:
+@device_function
+def prefill_start(batch: tl.tuple, prefill: tl.tensor) -> tl.tensor:
     """That of the first is where the decodes end, and that past the last where real rows do."""
     return tl.load(at(batch.prefill_starts, prefill))
 
 
-@inline
-def place_of(batch: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+@device_function
+def slot_and_index(batch: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The slot and the index of one row."""
     return tl.load(at(batch.slots, row)), tl.load(at(batch.indices, row))
 
 
-@inline
+@device_function
 def is_inside_request(
     batch: tl.tuple, first: tl.tensor, end: tl.tensor, BEFORE: tl.constexpr
 ) -> tl.tensor:
@@ -130,7 +132,7 @@ def is_inside_request(
     return earliest == tl.load(at(batch.slots, end - 1))
 
 
-@inline
+@device_function
 def work_item(
     batch: tl.tuple, prefills: tl.tensor, item: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -139,14 +141,14 @@ def work_item(
     Prefill `p` has the items from `rows before it // ROWS + p` on. That wastes at most one for each
     prefill, and needs no running sum, so a program finds its own by bisection.
     """
-    base = start_of(batch, 0)
+    base = prefill_start(batch, 0)
     low, high, start = prefills * 0, prefills, base
     while high - low > 1:
         middle = (low + high) // 2
-        its_start = start_of(batch, middle)
+        its_start = prefill_start(batch, middle)
         if (its_start - base) // ROWS + middle <= item:
             low, start = middle, its_start
         else:
             high = middle
     first = start + (item - (start - base) // ROWS - low) * ROWS
-    return first, tl.minimum(first + ROWS, start_of(batch, low + 1))
+    return first, tl.minimum(first + ROWS, prefill_start(batch, low + 1))

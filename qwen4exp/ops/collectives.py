@@ -13,16 +13,16 @@ from torch import Tensor
 import graphsplit
 
 
-class Group(NamedTuple):
+class TensorParallelGroup(NamedTuple):
     backend: Any
     capture_sizes: Sequence[int]
 
 
-_group: ContextVar[Group] = ContextVar("group")
+_group: ContextVar[TensorParallelGroup] = ContextVar("group")
 
 
 @contextmanager
-def use_group(group: Group) -> Iterator[None]:
+def use_group(group: TensorParallelGroup) -> Iterator[None]:
     """As an argument, the group would tie compiled code to one process."""
     token = _group.set(group)
     try:
@@ -31,14 +31,14 @@ def use_group(group: Group) -> Iterator[None]:
         _group.reset(token)
 
 
-def held_rows(table: Tensor, rows: Tensor, first: int) -> Tensor:
+def sharded_embedding(table: Tensor, rows: Tensor, first: int) -> Tensor:
     """A lookup in the part of a table that starts at row `first`. Other ranks' rows are zero."""
     own = (rows - first).clamp(0, len(table) - 1)
     found = F.embedding(own, table)
     return found.where((own + first == rows)[..., None], found.new_zeros(()))
 
 
-def add_up(x: Tensor) -> None:
+def padded_all_reduce(x: Tensor) -> None:
     """[tokens, ...], over all ranks and in place.
 
     One rank may run a call uncaptured, and so unpadded, while the others replay it. NCCL would not
@@ -63,5 +63,5 @@ def all_gather(x: Tensor) -> Tensor:
     return parts.transpose(0, 1).flatten(1)
 
 
-all_reduce = torch.library.custom_op("qwen4exp::all_reduce", add_up, mutates_args=("x",))
+all_reduce = torch.library.custom_op("qwen4exp::all_reduce", padded_all_reduce, mutates_args=("x",))
 graphsplit.allow_padding(all_reduce)

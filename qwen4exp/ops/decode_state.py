@@ -1,7 +1,7 @@
 """Where each request's decoding has got to, kept on the device.
 
 The host queues a step before it has read the one before. So it knows neither the tokens that a
-decode starts from, nor, with drafts, their indices. `advance` notes them here, and `place` puts
+decode starts from, nor, with drafts, their indices. `advance` notes them here, and `fill_decodes` puts
 them into the next step's inputs.
 """
 
@@ -10,14 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qwen4exp.ops.batch import Batch, place_of
-from qwen4exp.ops.kernel import Kernel, Tiles, either, tl
-from qwen4exp.ops.tiles import at, read, span, take_turn, write
+from qwen4exp.ops.batch import Batch, slot_and_index
+from qwen4exp.ops.kernel import Kernel, Tiles, reference_or_triton, tl
+from qwen4exp.ops.tiles import at, pdl_wait, read, span, write
 
 _TILES = Tiles(warps=1)
 
 
-class Frontier(NamedTuple):
+class DecodeState(NamedTuple):
     """All int32."""
 
     tokens: Tensor
@@ -28,30 +28,32 @@ class Frontier(NamedTuple):
     """[slots]: how many drafts the last step accepted."""
 
     @classmethod
-    def empty(cls, slots: int, width: int, device: torch.device) -> "Frontier":
+    def empty(cls, slots: int, width: int, device: torch.device) -> "DecodeState":
         shapes = (slots, width), (slots,), (slots,)
         return cls(*(torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes))
 
 
-def place_reference(frontier: Frontier, ids: Tensor, positions: Tensor, batch: Batch) -> None:
+def fill_decodes_reference(
+    decode_state: DecodeState, ids: Tensor, positions: Tensor, batch: Batch
+) -> None:
     """Fill in the rows of the decodes, which the host gives relative to the frontier.
 
     An id becomes that one of its slot's tokens. Indices and positions are counted from its index.
     """
     rows = slice(batch.decode_rows)
     slots = batch.slots[rows]
-    ids[rows] = frontier.tokens[slots, ids[rows]]
-    batch.indices[rows] += frontier.indices[slots]
-    positions[rows] += frontier.indices[slots, None]
+    ids[rows] = decode_state.tokens[slots, ids[rows]]
+    batch.indices[rows] += decode_state.indices[slots]
+    positions[rows] += decode_state.indices[slots, None]
 
 
 @Kernel
-def _place(
+def _fill_decodes(
     tokens: tl.tuple, indices: tl.tuple, ids: tl.tuple, positions: tl.tuple, batch: tl.tuple
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, axes = tl.program_id(0), span(3)
-    slot, offset = place_of(batch, row)
+    slot, offset = slot_and_index(batch, row)
     index, token = tl.load(at(indices, slot)), tl.load(at(tokens, slot, tl.load(at(ids, row))))
     relative = read(at(positions, row, axes), axes < 3)
     tl.debug_barrier()  # Every thread has read what one of them overwrites.
@@ -60,28 +62,31 @@ def _place(
     write(at(positions, row, axes), index + relative, axes < 3)
 
 
-def place_triton(frontier: Frontier, ids: Tensor, positions: Tensor, batch: Batch) -> None:
-    _place((batch.decode_rows,), _TILES, *frontier[:2], ids, positions, batch.views)
+def fill_decodes_triton(
+    decode_state: DecodeState, ids: Tensor, positions: Tensor, batch: Batch
+) -> None:
+    tokens, indices, _ = decode_state
+    _fill_decodes.launch((batch.decode_rows,), _TILES, tokens, indices, ids, positions, batch.views)
 
 
 def advance_reference(
-    frontier: Frontier, ids: Tensor, chosen: Tensor, rows: Tensor, batch: Batch
+    decode_state: DecodeState, ids: Tensor, sampled: Tensor, rows: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
-    """The tokens `chosen` after these `rows`: all those of decodes, and the last of some prefills.
+    """The tokens `sampled` after these `rows`: all those of decodes, and the last of some prefills.
 
     A decode's drafts are accepted as long as each is the token that was chosen for its place.
     Returns, for each request, how many were, and the row that its newest token follows.
     """
     width, end = batch.width, batch.decode_rows
-    matches = chosen[:end].view(-1, width)[:, :-1] == ids[:end].view(-1, width)[:, 1:]
-    accepted = torch.cat([matches.cumprod(1).sum(1).int(), torch.zeros_like(chosen[end:])])
-    places = torch.arange(len(chosen), device=ids.device)
+    matches = sampled[:end].view(-1, width)[:, :-1] == ids[:end].view(-1, width)[:, 1:]
+    accepted = torch.cat([matches.cumprod(1).sum(1).int(), torch.zeros_like(sampled[end:])])
+    places = torch.arange(len(sampled), device=ids.device)
     newest = torch.cat([places[:end:width], places[end:]]) + accepted
     last_rows = rows[newest]
     slots = batch.slots[last_rows]
-    frontier.tokens[slots, 0] = chosen[newest]
-    frontier.indices[slots] = batch.indices[last_rows] + 1
-    frontier.accepted[slots] = accepted
+    decode_state.tokens[slots, 0] = sampled[newest]
+    decode_state.indices[slots] = batch.indices[last_rows] + 1
+    decode_state.accepted[slots] = accepted
     return accepted, last_rows
 
 
@@ -91,7 +96,7 @@ def _advance(
     indices: tl.tuple,
     accepted_by_slot: tl.tuple,
     ids: tl.tuple,
-    chosen: tl.tuple,
+    sampled: tl.tuple,
     rows: tl.tuple,
     accepted: tl.tuple,
     last_rows: tl.tuple,
@@ -99,16 +104,16 @@ def _advance(
     decodes: tl.int32,
     WIDTH: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     request, drafts = tl.program_id(0), span(WIDTH)
     first = request + tl.minimum(request, decodes) * (WIDTH - 1)
     is_draft = (request < decodes) & (drafts < WIDTH - 1)
     drafted = read(at(ids, first + drafts + 1), is_draft)
-    is_right = is_draft & (drafted == read(at(chosen, first + drafts), is_draft))
+    is_right = is_draft & (drafted == read(at(sampled, first + drafts), is_draft))
     count = tl.min(tl.where(is_right, WIDTH, drafts))
     row = tl.load(at(rows, first + count))
-    slot, index = place_of(batch, row)
-    tl.store(at(tokens, slot, 0), tl.load(at(chosen, first + count)))
+    slot, index = slot_and_index(batch, row)
+    tl.store(at(tokens, slot, 0), tl.load(at(sampled, first + count)))
     tl.store(at(indices, slot), index + 1)
     tl.store(at(accepted_by_slot, slot), count)
     tl.store(at(accepted, request), count)
@@ -116,14 +121,17 @@ def _advance(
 
 
 def advance_triton(
-    frontier: Frontier, ids: Tensor, chosen: Tensor, rows: Tensor, batch: Batch
+    decode_state: DecodeState, ids: Tensor, sampled: Tensor, rows: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
-    requests = len(chosen) - batch.decode_rows + batch.decodes
-    results = ids.new_empty(requests), ids.new_empty(requests)
-    tensors = *frontier, ids, chosen, rows, *results
-    _advance((requests,), _TILES, *tensors, batch.views, batch.decodes, batch.width)
-    return results
+    requests = len(sampled) - batch.decode_rows + batch.decodes
+    accepted, last_rows = ids.new_empty(requests), ids.new_empty(requests)
+    _advance.launch(
+        (requests,), _TILES,
+        *decode_state, ids, sampled, rows, accepted, last_rows, batch.views, batch.decodes,
+        WIDTH=batch.width,
+    )  # fmt: skip
+    return accepted, last_rows
 
 
-place = either(place_reference, place_triton)
-advance = either(advance_reference, advance_triton)
+fill_decodes = reference_or_triton(fill_decodes_reference, fill_decodes_triton)
+advance = reference_or_triton(advance_reference, advance_triton)

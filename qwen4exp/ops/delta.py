@@ -7,10 +7,10 @@ second walks each request's chunks in order, with the state in registers.
 import torch
 from torch import Tensor
 
-from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
+from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
 from qwen4exp.ops.gemm import dot
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
+from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 CHUNK = 64
 _TILES = Tiles(CHUNK, 64, warps=4, stages=2)
@@ -24,11 +24,11 @@ def delta_step(
     decay = log_decay.exp()[..., None]
     recalled = torch.einsum("rhkv,rhk->rhv", state * decay[..., None], k)
     update = torch.cat([k, beta[..., None] * (v - recalled), decay], -1)
-    state = updated(state, update)
+    state = apply_update(state, update)
     return torch.einsum("rhkv,rhk->rhv", state, q), state, update
 
 
-def updated(state: Tensor, update: Tensor) -> Tensor:
+def apply_update(state: Tensor, update: Tensor) -> Tensor:
     """An update is all that a token does to a state: its key, its correction and its decay."""
     k, correction, decay = update.split([*state.shape[-2:], 1], -1)
     return state * decay[..., None] + k[..., None] * correction[..., None, :]
@@ -39,22 +39,22 @@ def delta_chunk(
 ) -> tuple[Tensor, Tensor]:
     """`delta_step` over consecutive tokens of one request, at once: [tokens, heads, ...]."""
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    total, beta = log_decay.T.cumsum(-1)[..., None], beta.T[..., None]
+    decay_sum, beta = log_decay.T.cumsum(-1)[..., None], beta.T[..., None]
     # Above the diagonal the exponent is positive and could overflow, so it is cleared first.
-    decay = (total - total.mT).tril().exp().tril()
+    decay = (decay_sum - decay_sum.mT).tril().exp().tril()
     corrections = torch.linalg.solve_triangular(
         (beta * (k @ k.mT) * decay).tril(-1),
-        beta * (v - total.exp() * (k @ state)),
+        beta * (v - decay_sum.exp() * (k @ state)),
         upper=False,
         unitriangular=True,
     )
-    out = total.exp() * (q @ state) + (q @ k.mT * decay) @ corrections
-    last = total[:, -1:]
-    return out.transpose(0, 1), last.exp() * state + ((last - total).exp() * k).mT @ corrections
+    out = decay_sum.exp() * (q @ state) + (q @ k.mT * decay) @ corrections
+    last = decay_sum[:, -1:]
+    return out.transpose(0, 1), last.exp() * state + ((last - decay_sum).exp() * k).mT @ corrections
 
 
-@inline
-def rates(
+@device_function
+def log_decay_and_beta(
     a: tl.tuple,
     b: tl.tuple,
     a_log: tl.tuple,
@@ -71,7 +71,7 @@ def rates(
     return tl.where(is_row, log_decay, 0), tl.where(is_row, beta, 0)
 
 
-@inline
+@device_function
 def _heads_of(
     qkv: tl.tuple, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
@@ -84,7 +84,7 @@ def _heads_of(
     )
 
 
-@inline
+@device_function
 def _unit_lower_inverse(lower: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     """Of the identity plus `lower`, by joining diagonal blocks of size 1, 2, 4 and so on."""
     SIZE: tl.constexpr = lower.shape[0]
@@ -107,7 +107,7 @@ def _delta_solve(
     b: tl.tuple,
     a_log: tl.tuple,
     dt_bias: tl.tuple,
-    totals: tl.tuple,
+    decay_sums: tl.tuple,
     matrices: tl.tuple,
     batch: tl.tuple,
     prefills: tl.int32,
@@ -117,7 +117,7 @@ def _delta_solve(
     ROWS: tl.constexpr,
 ) -> None:
     """A chunk's running log decay, and the matrices that make and that apply its corrections."""
-    take_turn()
+    pdl_wait()
     head = tl.program_id(0) % HEADS
     first, end = work_item(batch, prefills, tl.program_id(0) // HEADS, ROWS)
     if first >= end:
@@ -128,28 +128,28 @@ def _delta_solve(
     mask = is_row[:, None] & (dims < KEY_DIM)
     keys = read(at(k, rows[:, None], head // GROUP, dims), mask)
     queries = read(at(q, rows[:, None], head // GROUP, dims), mask)
-    log_decay, beta = rates(a, b, a_log, dt_bias, rows, head, is_row)
-    total = tl.cumsum(log_decay)
-    write(at(totals, rows, head), total, is_row)
+    log_decay, beta = log_decay_and_beta(a, b, a_log, dt_bias, rows, head, is_row)
+    decay_sum = tl.cumsum(log_decay)
+    write(at(decay_sums, rows, head), decay_sum, is_row)
 
     # Above the diagonal the exponent is positive and could overflow, so it is cleared first.
     lag = steps[:, None] - steps[None, :]
-    decay = tl.exp(tl.where(lag >= 0, total[:, None] - total[None, :], float("-inf")))
-    applies = rounded(dot(queries, tl.trans(keys)) * decay, matrices)
-    write(at(matrices, rows[:, None], head, 0, steps[None, :]), applies, is_row[:, None])
+    decay = tl.exp(tl.where(lag >= 0, decay_sum[:, None] - decay_sum[None, :], float("-inf")))
+    attention = cast_like(dot(queries, tl.trans(keys)) * decay, matrices)
+    write(at(matrices, rows[:, None], head, 0, steps[None, :]), attention, is_row[:, None])
     lower = tl.where(lag > 0, dot(keys, tl.trans(keys)) * decay * beta[:, None], 0)
-    makes = _unit_lower_inverse(lower, keys.dtype != tl.bfloat16) * beta[None, :]
+    solve = _unit_lower_inverse(lower, keys.dtype != tl.bfloat16) * beta[None, :]
     # Where keys repeat, its terms cancel, and one 16-bit number's error would grow by the chunk.
-    coarse = rounded(makes, matrices)
-    write(at(matrices, rows[:, None], head, 1, steps[None, :]), coarse, is_row[:, None])
-    rest = rounded(makes - coarse, matrices)
-    write(at(matrices, rows[:, None], head, 2, steps[None, :]), rest, is_row[:, None])
+    solve_high = cast_like(solve, matrices)
+    write(at(matrices, rows[:, None], head, 1, steps[None, :]), solve_high, is_row[:, None])
+    solve_low = cast_like(solve - solve_high, matrices)
+    write(at(matrices, rows[:, None], head, 2, steps[None, :]), solve_low, is_row[:, None])
 
 
 @Kernel
 def _delta_scan(
     qkv: tl.tuple,
-    totals: tl.tuple,
+    decay_sums: tl.tuple,
     matrices: tl.tuple,
     recurrent: tl.tuple,
     out: tl.tuple,
@@ -163,44 +163,44 @@ def _delta_scan(
     STAGES: tl.constexpr,
 ) -> None:
     """All is transposed, so that each product feeds the next one from registers."""
-    take_turn()
+    pdl_wait()
     head, prefill = tl.program_id(1), tl.program_id(2)
     q, k, v = _heads_of(qkv, HEADS // GROUP, KEY_DIM, VALUE_DIM)
     values = tl.program_id(0) * COLS + tl.arange(0, COLS)[:, None]
     steps, dims = tl.arange(0, ROWS), span(KEY_DIM, 16)[None, :]
     is_value, is_dim = values < VALUE_DIM, dims < KEY_DIM
-    start, end = start_of(batch, prefill), start_of(batch, prefill + 1)
-    slot, index = place_of(batch, start)
+    start, end = prefill_start(batch, prefill), prefill_start(batch, prefill + 1)
+    slot, index = slot_and_index(batch, start)
     state = read_float(at(recurrent, slot, head, dims, values), is_value & is_dim & (index > 0))
     for first in tl.range(start, end, ROWS, num_stages=STAGES):
         rows = first + steps
         is_row = rows < end
         keys = read(at(k, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
         queries = read(at(q, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
-        applies = read(at(matrices, rows[:, None], head, 0, steps[None, :]), is_row[:, None])
-        makes = read(at(matrices, rows[:, None], head, 1, steps[None, :]), is_row[:, None])
-        rest = read(at(matrices, rows[:, None], head, 2, steps[None, :]), is_row[:, None])
-        wanted = read(at(v, rows[None, :], head, values), is_row[None, :] & is_value)
-        total = read(at(totals, rows, head), is_row)
-        last = tl.load(at(totals, tl.minimum(first + ROWS, end) - 1, head))
+        attention = read(at(matrices, rows[:, None], head, 0, steps[None, :]), is_row[:, None])
+        solve = read(at(matrices, rows[:, None], head, 1, steps[None, :]), is_row[:, None])
+        solve_low = read(at(matrices, rows[:, None], head, 2, steps[None, :]), is_row[:, None])
+        targets = read(at(v, rows[None, :], head, values), is_row[None, :] & is_value)
+        decay_sum = read(at(decay_sums, rows, head), is_row)
+        last = tl.load(at(decay_sums, tl.minimum(first + ROWS, end) - 1, head))
 
-        before, decay = rounded(state, k), tl.exp(total)[None, :]
-        errors = rounded(wanted - decay * dot(before, tl.trans(keys)), k)
-        corrections = dot(errors, tl.trans(makes), dot(errors, tl.trans(rest)))
-        lasting = corrections * tl.exp(last - total)[None, :]
-        state = dot(rounded(lasting, k), keys, state * tl.exp(last))
+        before, decay = cast_like(state, k), tl.exp(decay_sum)[None, :]
+        errors = cast_like(targets - decay * dot(before, tl.trans(keys)), k)
+        corrections = dot(errors, tl.trans(solve), dot(errors, tl.trans(solve_low)))
+        decayed = corrections * tl.exp(last - decay_sum)[None, :]
+        state = dot(cast_like(decayed, k), keys, state * tl.exp(last))
         result = decay * dot(before, tl.trans(queries))
-        result = dot(rounded(corrections, k), tl.trans(applies), result)
+        result = dot(cast_like(corrections, k), tl.trans(attention), result)
         write(
-            at(out, rows[None, :], head, values), rounded(result, out), is_row[None, :] & is_value
+            at(out, rows[None, :], head, values), cast_like(result, out), is_row[None, :] & is_value
         )
-    write(at(recurrent, slot, head, dims, values), rounded(state, recurrent), is_value & is_dim)
+    write(at(recurrent, slot, head, dims, values), cast_like(state, recurrent), is_value & is_dim)
 
 
 def delta_prefills(
     qkv: Tensor,
     key_heads: int,
-    rate_inputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    gate_inputs: tuple[Tensor, Tensor, Tensor, Tensor],
     recurrent: Tensor,
     out: Tensor,
     batch: Batch,
@@ -211,10 +211,16 @@ def delta_prefills(
     """
     tokens, (_, heads, key_dim, value_dim) = qkv.shape[0], recurrent.shape
     tiles, views, prefills = _TILES.fitted(qkv), batch.views, batch.prefills
-    totals = qkv.new_empty(tokens, heads, dtype=torch.float32)
+    decay_sums = qkv.new_empty(tokens, heads, dtype=torch.float32)
     matrices = qkv.new_empty(tokens, heads, 3, tiles.rows)
-    sizes = heads, heads // key_heads, key_dim
-    grid: tuple[int, ...] = (batch.work_items(tiles.rows) * heads,)
-    _delta_solve(grid, tiles, qkv, *rate_inputs, totals, matrices, views, prefills, *sizes)
-    grid = ceil_div(value_dim, tiles.cols), heads, prefills
-    _delta_scan(grid, tiles, qkv, totals, matrices, recurrent, out, views, *sizes, value_dim)
+    (a, b, a_log, dt_bias), group = gate_inputs, heads // key_heads
+    _delta_solve.launch(
+        (batch.work_items(tiles.rows) * heads,), tiles,
+        qkv, a, b, a_log, dt_bias, decay_sums, matrices, views, prefills,
+        HEADS=heads, GROUP=group, KEY_DIM=key_dim,
+    )  # fmt: skip
+    _delta_scan.launch(
+        (ceil_div(value_dim, tiles.cols), heads, prefills), tiles,
+        qkv, decay_sums, matrices, recurrent, out, views,
+        HEADS=heads, GROUP=group, KEY_DIM=key_dim, VALUE_DIM=value_dim,
+    )  # fmt: skip

@@ -7,9 +7,17 @@ from torch import Tensor
 import graphsplit
 from qwen4exp.memory import slices
 from qwen4exp.ops.fp8 import BLOCK, dequantized
-from qwen4exp.ops.gemm import add_products, dot, no_products, summed
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
-from qwen4exp.ops.tiles import at, below, read, rounded, silu, span, take_turn, write
+from qwen4exp.ops.gemm import accumulate, dot, reduce_acc, zero_acc
+from qwen4exp.ops.kernel import (
+    Kernel,
+    Tiles,
+    ceil_div,
+    device_function,
+    reference_or_triton,
+    tiles_for,
+    tl,
+)
+from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, silu, span, write
 
 # By tokens. The second product has the rows of the first.
 _GATE_UP = {
@@ -43,14 +51,14 @@ _SORT = {256: Tiles(cols=2048, warps=8), torch.inf: Tiles(cols=8192, warps=16)}
 _UNSORTED_TOKENS = 16
 
 
-def tile_by_expert(chosen: Tensor, expert_count: int, tile_rows: int) -> tuple[Tensor, Tensor]:
+def tile_by_expert(topk_ids: Tensor, expert_count: int, tile_rows: int) -> tuple[Tensor, Tensor]:
     """Pack the choices into tiles that each serve one expert.
 
     Returns each choice's row among all tiles, and each tile's expert. There are as many tiles as
     the worst routing would fill, so no token is ever dropped.
     """
-    count, device = chosen.numel(), chosen.device
-    in_order, order = chosen.flatten().sort(stable=True)
+    count, device = topk_ids.numel(), topk_ids.device
+    in_order, order = topk_ids.flatten().sort(stable=True)
     bounds = torch.searchsorted(in_order, torch.arange(expert_count + 1, device=device))
     tiles = (bounds.diff() + tile_rows - 1) // tile_rows
     ends = tiles.cumsum(0)
@@ -59,12 +67,12 @@ def tile_by_expert(chosen: Tensor, expert_count: int, tile_rows: int) -> tuple[T
 
     most_tiles = (count + min(count, expert_count) * (tile_rows - 1)) // tile_rows
     owners = torch.searchsorted(ends[:-1], torch.arange(most_tiles, device=device), right=True)
-    return rows.scatter(0, order, rows).view(chosen.shape), owners
+    return rows.scatter(0, order, rows).view(topk_ids.shape), owners
 
 
 def experts_reference(
     x: Tensor,
-    chosen: Tensor,
+    topk_ids: Tensor,
     gate_up: Tensor,
     down: Tensor,
     gate_up_scales: Tensor | None,
@@ -84,42 +92,42 @@ def experts_reference(
         matrices, scales = (each[owners].unflatten(1, (parts, -1)) for each in (weight, scales))
         return dequantized(matrices, scales, x.dtype).flatten(1, 2).mT
 
-    tile_rows = max(1, ceil_div(chosen.numel(), len(down)))
-    rows, owners = tile_by_expert(chosen.clamp(min=0), len(down), tile_rows)
+    tile_rows = max(1, ceil_div(topk_ids.numel(), len(down)))
+    rows, owners = tile_by_expert(topk_ids.clamp(min=0), len(down), tile_rows)
     tiles = x.new_zeros(len(owners), tile_rows, x.shape[1])
     tiles.flatten(0, 1)[rows] = x[:, None]
     for some in slices(len(owners), gate_up[0].numel()):
         gate, up = (tiles[some] @ transposed(gate_up, gate_up_scales, owners[some], 2)).chunk(2, -1)
         tiles[some] = (F.silu(gate) * up) @ transposed(down, down_scales, owners[some], 1)
-    return tiles.flatten(0, 1)[rows].masked_fill(chosen[..., None] < 0, 0)
+    return tiles.flatten(0, 1)[rows].masked_fill(topk_ids[..., None] < 0, 0)
 
 
 @Kernel
-def _sort_choices(
-    chosen: tl.tuple,
+def _sort_by_expert(
+    topk_ids: tl.tuple,
     order: tl.tuple,
     items: tl.tuple,
-    choices: tl.int32,
+    assignments: tl.int32,
     item_count: tl.int32,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     """A program lists one expert's choices in `order`, and cuts that range into `items`.
 
-    Expert `e` has the items from `choices before its own // ROWS + e` on. Some are empty.
+    Expert `e` has the items from `assignments before its own // ROWS + e` on. Some are empty.
     """
-    take_turn()
+    pdl_wait()
     expert, lanes = tl.program_id(0), tl.arange(0, COLS)
     before = tl.zeros_like(lanes)
-    for start in range(0, choices, COLS):
+    for start in range(0, assignments, COLS):
         flat = start + lanes
-        picks = read(at(chosen, flat), flat < choices, -1)
+        picks = read(at(topk_ids, flat), flat < assignments, -1)
         before += ((picks >= 0) & (picks < expert)).to(tl.int32)
     first = tl.sum(before)
     end = first
-    for start in range(0, choices, COLS):
+    for start in range(0, assignments, COLS):
         flat = start + lanes
-        is_own = read(at(chosen, flat), flat < choices, -1) == expert
+        is_own = read(at(topk_ids, flat), flat < assignments, -1) == expert
         write(at(order, end + tl.cumsum(is_own.to(tl.int32)) - 1), flat, is_own)
         end += tl.sum(is_own.to(tl.int32))
 
@@ -131,7 +139,7 @@ def _sort_choices(
         tl.store(at(items, item, 2), end)
 
 
-@inline
+@device_function
 def _sorted_item(
     order: tl.tuple, items: tl.tuple, item: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -142,25 +150,25 @@ def _sorted_item(
     return expert, read(at(order, places), places < end, -1)
 
 
-@inline
+@device_function
 def _unsorted_item(
-    chosen: tl.tuple, item: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr, ROWS: tl.constexpr
+    topk_ids: tl.tuple, item: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """With few tokens an item is a choice, and the first choice of an expert serves them all."""
-    expert = tl.load(at(chosen, item // TOP_K, item % TOP_K))
+    expert = tl.load(at(topk_ids, item // TOP_K, item % TOP_K))
     if ROWS == 1:
         return expert, tl.full((1,), item, tl.int32)
     else:
         rows, ranks = tl.arange(0, ROWS)[:, None], span(TOP_K)[None, :]
-        picks = read(at(chosen, rows, ranks), (rows < tokens) & (ranks < TOP_K), -1)
-        choices = tl.max(tl.where(picks == expert, rows * TOP_K + ranks, -1), 1)
-        is_first = tl.min(tl.where(choices < 0, item, choices)) == item
-        return tl.where(is_first, expert, -1), choices
+        picks = read(at(topk_ids, rows, ranks), (rows < tokens) & (ranks < TOP_K), -1)
+        assignments = tl.max(tl.where(picks == expert, rows * TOP_K + ranks, -1), 1)
+        is_first = tl.min(tl.where(assignments < 0, item, assignments)) == item
+        return tl.where(is_first, expert, -1), assignments
 
 
-@inline
+@device_function
 def add_expert_products(
-    total: tl.tensor,
+    acc: tl.tensor,
     inputs: tl.tensor,
     weight: tl.tuple,
     scales: tl.tuple,
@@ -179,19 +187,19 @@ def add_expert_products(
     cols, inner = first + tl.arange(0, COLS)[:, None], start + tl.arange(0, DEPTH)[None, :]
     weights = read(at(weight, expert, PART * OUTPUTS + cols, inner), mask)
     if scales is None:
-        return add_products(total, inputs, weights)
+        return accumulate(acc, inputs, weights)
     else:
         tl.static_assert(COLS <= BLOCK)
         block_row = PART * ((OUTPUTS + BLOCK - 1) // BLOCK) + first // BLOCK
         block_col = start // BLOCK if DEPTH <= BLOCK else tl.minimum(inner, INPUTS - 1) // BLOCK
         scale, weights = tl.load(at(scales, expert, block_row, block_col)), weights.to(tl.float32)
         if inputs.shape[0] == 1:
-            return add_products(total, inputs, weights * scale)
+            return accumulate(acc, inputs, weights * scale)
         elif SWAPPED:
-            return dot((weights * scale).to(inputs.dtype), tl.trans(inputs), total)
+            return dot((weights * scale).to(inputs.dtype), tl.trans(inputs), acc)
         else:  # There are fewer products to scale than weights.
             tl.static_assert(DEPTH <= BLOCK)
-            return total + dot(inputs, tl.trans(weights.to(inputs.dtype))) * scale
+            return acc + dot(inputs, tl.trans(weights.to(inputs.dtype))) * scale
 
 
 @Kernel
@@ -200,7 +208,7 @@ def _expert_products(
     weight: tl.tuple,
     scales: tl.tuple,
     out: tl.tuple,
-    chosen: tl.tuple,
+    topk_ids: tl.tuple,
     order: tl.tuple,
     items: tl.tuple,
     tokens: tl.int32,
@@ -215,87 +223,95 @@ def _expert_products(
     UNROLL: tl.constexpr,
 ) -> None:
     """`out` has a row for each choice. So has `x`, except in the first, `GATED`, product."""
-    take_turn()
+    pdl_wait()
     # Neighbouring programs share their rows of `x`, and then their expert.
     BLOCKS: tl.constexpr = (OUTPUTS + COLS - 1) // COLS
     item, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS
     cols = first + tl.arange(0, COLS)
     if order is None:
-        expert, choices = _unsorted_item(chosen, item, tokens, TOP_K, ROWS)
+        expert, assignments = _unsorted_item(topk_ids, item, tokens, TOP_K, ROWS)
     else:
-        expert, choices = _sorted_item(order, items, item, ROWS)
+        expert, assignments = _sorted_item(order, items, item, ROWS)
     if expert < 0:
         return
-    rows = (choices // TOP_K if GATED else choices)[:, None]
-    is_row, is_col = choices[:, None] >= 0, below(cols, OUTPUTS, COLS)
-    total, up = no_products(ROWS, COLS, DEPTH), no_products(ROWS, COLS, DEPTH)
+    rows = (assignments // TOP_K if GATED else assignments)[:, None]
+    is_row, is_col = assignments[:, None] >= 0, in_bounds(cols, OUTPUTS, COLS)
+    acc, up = zero_acc(ROWS, COLS, DEPTH), zero_acc(ROWS, COLS, DEPTH)
     # Hopper's large products take only their left operand from registers, where FP8 is widened.
     SWAPPED: tl.constexpr = scales is not None and ROWS > 16
     if SWAPPED:
-        total, up = tl.trans(total), tl.trans(up)
+        acc, up = tl.trans(acc), tl.trans(up)
     for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
         inner = start + tl.arange(0, DEPTH)[None, :]
-        is_inner, corner = below(inner, INPUTS, DEPTH), (expert, first, start)
+        is_inner, corner = in_bounds(inner, INPUTS, DEPTH), (expert, first, start)
         inputs, mask = read(at(x, rows, inner), is_row & is_inner), is_col[:, None] & is_inner
-        total = add_expert_products(
-            total, inputs, weight, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, SWAPPED
+        acc = add_expert_products(
+            acc, inputs, weight, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, SWAPPED
         )
         if GATED:
             up = add_expert_products(
                 up, inputs, weight, scales, corner, mask, 1, OUTPUTS, INPUTS, BLOCK, SWAPPED
             )
     if SWAPPED:
-        total, up = tl.trans(total), tl.trans(up)
-    result = summed(total, ROWS)
+        acc, up = tl.trans(acc), tl.trans(up)
+    result = reduce_acc(acc, ROWS)
     if GATED:
-        result = silu(result) * summed(up, ROWS)
-    write(at(out, choices[:, None], cols[None, :]), rounded(result, out), is_row & is_col[None, :])
+        result = silu(result) * reduce_acc(up, ROWS)
+    write(
+        at(out, assignments[:, None], cols[None, :]),
+        cast_like(result, out),
+        is_row & is_col[None, :],
+    )
 
 
 def experts_triton(
     x: Tensor,
-    chosen: Tensor,
+    topk_ids: Tensor,
     gate_up: Tensor,
     down: Tensor,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
     is_partial: bool,
-    stops_halfway: bool = False,
+    skips_down: bool = False,
 ) -> Tensor:
     """A choice of -1 is skipped, and unless `is_partial`, its output is left unset.
 
-    If it `stops_halfway`, it returns the inputs of `down`: [tokens, top_k, width].
+    If it `skips_down`, it returns the inputs of `down`: [tokens, top_k, width].
     """
-    (tokens, top_k), (expert_count, hidden, width) = chosen.shape, down.shape
+    (tokens, top_k), (expert_count, hidden, width) = topk_ids.shape, down.shape
     tables = (_GATE_UP, _DOWN) if down_scales is None else (_FP8_GATE_UP, _FP8_DOWN)
     first, second = (tiles_for(table, tokens, x) for table in tables)
     order = items = None
-    item_count = choices = tokens * top_k
+    item_count = assignments = tokens * top_k
     if tokens > min(_UNSORTED_TOKENS, first.rows):
-        item_count = choices // first.rows + expert_count
-        order, items = chosen.new_empty(choices), chosen.new_empty(item_count, 3)
+        item_count = assignments // first.rows + expert_count
+        order, items = topk_ids.new_empty(assignments), topk_ids.new_empty(item_count, 3)
         tiles = tiles_for(_SORT, tokens, x)._replace(rows=first.rows)
-        _sort_choices((expert_count,), tiles, chosen.flatten(), order, items, choices, item_count)
+        _sort_by_expert.launch(
+            (expert_count,), tiles, topk_ids.flatten(), order, items, assignments, item_count
+        )
 
     def product(
         x: Tensor, weight: Tensor, scales: Tensor | None, tiles: Tiles, gated: bool
     ) -> Tensor:
         outputs = width if gated else hidden
         allocate = x.new_zeros if is_partial and not gated else x.new_empty
-        out, grid = allocate(choices, outputs), (item_count * ceil_div(outputs, tiles.cols),)
-        tensors, sizes = (x, weight, scales, out, chosen, order, items), (outputs, x.shape[1])
-        _expert_products(grid, tiles, *tensors, tokens, top_k, *sizes, gated, BLOCK)
+        out, grid = allocate(assignments, outputs), (item_count * ceil_div(outputs, tiles.cols),)
+        _expert_products.launch(
+            grid, tiles, x, weight, scales, out, topk_ids, order, items, tokens,
+            TOP_K=top_k, OUTPUTS=outputs, INPUTS=x.shape[1], GATED=gated, BLOCK=BLOCK,
+        )  # fmt: skip
         return out
 
     inner = product(x, gate_up, gate_up_scales, first, gated=True)
-    if stops_halfway:
+    if skips_down:
         return inner.view(tokens, top_k, width)
     out = product(inner, down, down_scales, second._replace(rows=first.rows), gated=False)
     return out.view(tokens, top_k, hidden)
 
 
 experts = torch.library.custom_op(
-    "qwen4exp::experts", either(experts_reference, experts_triton), mutates_args=()
+    "qwen4exp::experts", reference_or_triton(experts_reference, experts_triton), mutates_args=()
 )
-experts.register_fake(lambda x, chosen, *_: x.new_empty(*chosen.shape, x.shape[1]))
+experts.register_fake(lambda x, topk_ids, *_: x.new_empty(*topk_ids.shape, x.shape[1]))
 graphsplit.allow_padding(experts)

@@ -13,22 +13,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.batch import current_batch, is_inside_request, place_of, start_of
-from qwen4exp.ops.delta import CHUNK, delta_chunk, delta_prefills, delta_step, rates, updated
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tl
+from qwen4exp.ops.batch import (
+    Batch,
+    current_batch,
+    is_inside_request,
+    prefill_start,
+    slot_and_index,
+)
+from qwen4exp.ops.delta import (
+    CHUNK,
+    apply_update,
+    delta_chunk,
+    delta_prefills,
+    delta_step,
+    log_decay_and_beta,
+)
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, reference_or_triton, tl
 from qwen4exp.ops.norm import rms
 from qwen4exp.ops.ring_buffer import (
     causal_conv,
-    convolved,
-    remember,
-    remember_last_rows,
-    remembering_jobs,
+    causal_conv_tile,
+    ring_store,
+    ring_store_jobs,
+    ring_store_last_rows,
 )
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
+from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 _STEP = Tiles(warps=4)
 _CONV = Tiles(16, warps=2)
 _FINISH = Tiles(16)
+
+_DeltaInputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+"""The q, k, v, log decay and beta of the delta rule, each [tokens, heads, ...]."""
 
 
 def gdn_reference(
@@ -61,46 +77,84 @@ def gdn_reference(
     log_decay = -a_log.float().exp() * F.softplus(a.float() + dt_bias.float())
     inputs = q * key_dim**-0.5, k, v.unflatten(1, (heads, -1)), log_decay, b.float().sigmoid()
 
-    def states_before(rows: slice) -> Tensor:
-        is_first = (batch.indices[rows] == 0).view(-1, 1, 1, 1)
-        return recurrent[batch.slots[rows]].float().masked_fill(is_first, 0)
+    y = v.new_empty(len(qkv), heads, value_dim)
+    if batch.decodes:
+        _decode_rows(inputs, recurrent, updates, y, batch)
+    _prefill_rows(inputs, recurrent, y, batch)
+    gate = z.float().sigmoid() if gate_type == "sigmoid" else F.silu(z.float())
+    # This is the only norm in the model that scales by `weight` and not by `1 + weight`.
+    out.copy_(rms(y, eps) * norm_weight * gate)
 
-    def as_stored(state: Tensor) -> Tensor:
-        return state.to(recurrent.dtype).float()
 
-    y, bounds = v.new_empty(len(qkv), heads, value_dim), batch.prefill_bounds()
-    if end := batch.decodes * batch.width:
-        rows, *drafts = (slice(offset, end, batch.width) for offset in range(batch.width))
-        slots, state = batch.slots[rows], states_before(rows)
-        for draft in range(len(drafts)):
-            assert updates is not None
-            assert batch.accepted is not None
-            is_accepted = (batch.accepted[slots] > draft).view(-1, 1, 1, 1)
-            state = as_stored(updated(state, updates[slots, draft])).where(is_accepted, state)
-        y[rows], state, _ = delta_step(state, *(x[rows] for x in inputs))
-        recurrent[slots] = state.to(recurrent.dtype)
-        for draft, rows in enumerate(drafts):
-            assert updates is not None
-            step = delta_step(as_stored(state), *(x[rows] for x in inputs))
-            y[rows], state, updates[slots, draft] = step
-    for start, end in itertools.pairwise(bounds):
+def _initial_states(recurrent: Tensor, batch: Batch, rows: slice) -> Tensor:
+    """Return the float32 states of these rows' requests, with zeros for a request's first token."""
+    is_first = (batch.indices[rows] == 0).view(-1, 1, 1, 1)
+    return recurrent[batch.slots[rows]].float().masked_fill(is_first, 0)
+
+
+def _prefill_rows(inputs: _DeltaInputs, recurrent: Tensor, y: Tensor, batch: Batch) -> None:
+    """Run the chunkwise delta rule over each prefill, and fill its rows of `y`."""
+    for start, end in itertools.pairwise(batch.prefill_bounds()):
         first_row = slice(start, start + 1)
-        state = states_before(first_row)[0]
+        state = _initial_states(recurrent, batch, first_row)[0]
         for first in range(start, end, CHUNK):
             rows = slice(first, min(first + CHUNK, end))
             y[rows], state = delta_chunk(state, *(x[rows] for x in inputs))
         recurrent[batch.slots[first_row]] = state.to(recurrent.dtype)
-    gate = z.float().sigmoid() if gate_type == "sigmoid" else F.silu(z.float())
-    # The one norm whose weight has no `1 +`.
-    out.copy_(rms(y, eps) * norm_weight * gate)
 
 
-@inline
-def _unit(x: tl.tensor) -> tl.tensor:
+def _decode_rows(
+    inputs: _DeltaInputs, recurrent: Tensor, updates: Tensor | None, y: Tensor, batch: Batch
+) -> None:
+    """Take one step of the delta rule for each decode, and fill its rows of `y`."""
+    rows = slice(0, batch.decodes * batch.width, batch.width)
+    slots, state = batch.slots[rows], _initial_states(recurrent, batch, rows)
+    if batch.width > 1:
+        assert updates is not None
+        state = _apply_accepted_drafts(state, updates, slots, batch, recurrent.dtype)
+    y[rows], state, _ = delta_step(state, *(x[rows] for x in inputs))
+    recurrent[slots] = state.to(recurrent.dtype)
+    if updates is not None:
+        _draft_rows(inputs, state, updates, y, slots, batch, recurrent.dtype)
+
+
+def _apply_accepted_drafts(
+    state: Tensor, updates: Tensor, slots: Tensor, batch: Batch, stored_dtype: torch.dtype
+) -> Tensor:
+    """Bring the states up to date with the drafts that the previous step accepted."""
+    assert batch.accepted is not None
+    for draft in range(batch.width - 1):
+        is_accepted = (batch.accepted[slots] > draft).view(-1, 1, 1, 1)
+        after = apply_update(state, updates[slots, draft]).to(stored_dtype).float()
+        state = after.where(is_accepted, state)
+    return state
+
+
+def _draft_rows(
+    inputs: _DeltaInputs,
+    state: Tensor,
+    updates: Tensor,
+    y: Tensor,
+    slots: Tensor,
+    batch: Batch,
+    stored_dtype: torch.dtype,
+) -> None:
+    """Fill the drafts' rows of `y`, and store each draft's update instead of the new state.
+
+    The state is rounded between rows as if it had been stored, so drafts change no result.
+    """
+    for draft in range(batch.width - 1):
+        rows = slice(1 + draft, batch.decodes * batch.width, batch.width)
+        step = delta_step(state.to(stored_dtype).float(), *(x[rows] for x in inputs))
+        y[rows], state, updates[slots, draft] = step
+
+
+@device_function
+def _l2_normalize(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + 1e-6)
 
 
-@inline
+@device_function
 def _gated_norm(
     x: tl.tensor,
     z: tl.tensor,
@@ -113,8 +167,8 @@ def _gated_norm(
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + EPS) * weight * gate
 
 
-@inline
-def _corrected(decayed: tl.tensor, k: tl.tensor, correction: tl.tensor) -> tl.tensor:
+@device_function
+def _rank_one_update(decayed: tl.tensor, k: tl.tensor, correction: tl.tensor) -> tl.tensor:
     """Spelt out, so that an update rounds alike when it is made and when it is applied again."""
     return tl.fma(k[:, None], correction[None, :], decayed)
 
@@ -156,9 +210,9 @@ def _gdn_step(
         firsts + dims[None, :],
         tl.where(part < 2, is_key[None, :], (part == 2) & is_value),
     )
-    take_turn()
-    slot, index = place_of(batch, first)
-    is_real = first < start_of(batch, 0)
+    pdl_wait()
+    slot, index = slot_and_index(batch, first)
+    is_real = first < prefill_start(batch, 0)
     if not is_real:
         return
     place = at(recurrent, slot, head, dims[:, None], dims[None, :])
@@ -170,8 +224,8 @@ def _gdn_step(
     for step in tl.static_range(WIDTH):
         row = first + step
         gate = read_float(at(z, row, head, dims), is_value)
-        log_decay, beta = rates(a, b, a_log, dt_bias, row, head, is_real)
-        x = convolved(
+        log_decay, beta = log_decay_and_beta(a, b, a_log, dt_bias, row, head, is_real)
+        x = causal_conv_tile(
             qkv, conv_weight, ring, batch, row, cols, is_real, is_col, TAPS, 1, LENGTH, step
         )
         inputs += ((x, gate, tl.exp(log_decay), beta),)
@@ -180,33 +234,33 @@ def _gdn_step(
         k = read(at(updates, slot, draft, head, dims), applies & is_key)
         correction = read(at(updates, slot, draft, head, KEY_DIM + dims), applies & is_value)
         decay = read(at(updates, slot, draft, head, KEY_DIM + VALUE_DIM), applies, 1)
-        state = rounded(_corrected(state * decay, k, correction), recurrent).to(tl.float32)
+        state = cast_like(_rank_one_update(state * decay, k, correction), recurrent).to(tl.float32)
     for step in tl.static_range(WIDTH):
         is_own = is_col & ((part == 2) | (head % GROUP == 0))
-        remember(qkv, ring, batch, first + step, cols, is_own, LENGTH)
+        ring_store(qkv, ring, batch, first + step, cols, is_own, LENGTH)
     if WIDTH > 1:
         tl.debug_barrier()  # The updates have been read.
 
     for step in tl.static_range(WIDTH):
         x, gate, decay, beta = inputs[step]
-        x = tl.trans(tl.where(part < 2, _unit(x), x)).reshape(dims.shape[0], 2, 2)
+        x = tl.trans(tl.where(part < 2, _l2_normalize(x), x)).reshape(dims.shape[0], 2, 2)
         q_and_v, k_and_nothing = tl.split(x)
         q, v = tl.split(q_and_v)
         k, _ = tl.split(k_and_nothing)
 
         state *= decay
         correction = beta * (v - tl.sum(state * k[:, None], 0))
-        state = _corrected(state, k, correction)
+        state = _rank_one_update(state, k, correction)
         if step == 0:
-            write(place, rounded(state, recurrent), is_state)
+            write(place, cast_like(state, recurrent), is_state)
         else:
             write(at(updates, slot, step - 1, head, dims), k, is_key)
             write(at(updates, slot, step - 1, head, KEY_DIM + dims), correction, is_value)
             tl.store(at(updates, slot, step - 1, head, KEY_DIM + VALUE_DIM), decay)
         result = tl.sum(state * q[:, None], 0) * KEY_DIM**-0.5
         result = _gated_norm(result, gate, weight, VALUE_DIM, SIGMOID, EPS)
-        write(at(out, first + step, head, dims), rounded(result, out), is_value)
-        state = rounded(state, recurrent).to(tl.float32)
+        write(at(out, first + step, head, dims), cast_like(result, out), is_value)
+        state = cast_like(state, recurrent).to(tl.float32)
 
 
 @Kernel
@@ -227,7 +281,7 @@ def _gdn_conv(
     ROWS: tl.constexpr,
 ) -> None:
     """A program has one head of q, k or v."""
-    take_turn()
+    pdl_wait()
     ALL: tl.constexpr = 2 * KEY_HEADS + HEADS
     head, top = tl.program_id(0) % ALL, decode_rows + tl.program_id(0) // ALL * ROWS
     rows = top + tl.arange(0, ROWS)[:, None]
@@ -235,12 +289,14 @@ def _gdn_conv(
     cols = (head - value_head) * KEY_DIM + value_head * VALUE_DIM + dims
     is_row, is_col = rows < tokens, dims < tl.where(head < 2 * KEY_HEADS, KEY_DIM, VALUE_DIM)
     if is_inside_request(batch, top, tl.minimum(top + ROWS, tokens), TAPS - 1):
-        x = convolved(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH, TAPS)
+        x = causal_conv_tile(
+            qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH, TAPS
+        )
     else:
-        x = convolved(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH)
+        x = causal_conv_tile(qkv, weight, ring, batch, rows, cols, is_row, is_col, TAPS, 1, LENGTH)
     if head < 2 * KEY_HEADS:
-        x = _unit(x) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
-    write(at(out, rows, cols), rounded(x, out), is_row & is_col)
+        x = _l2_normalize(x) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+    write(at(out, rows, cols), cast_like(x, out), is_row & is_col)
 
 
 @Kernel
@@ -263,8 +319,8 @@ def _gdn_finish(
     ROWS: tl.constexpr,
 ) -> None:
     """The gated norm of the prefills' rows, and their last rows for the conv's ring."""
-    take_turn()
-    remember_last_rows(qkv, ring, batch, prefills, tl.program_id(0), WIDTH, LENGTH)
+    pdl_wait()
+    ring_store_last_rows(qkv, ring, batch, prefills, tl.program_id(0), WIDTH, LENGTH)
     pairs = decode_rows * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, heads, dims = pairs // HEADS, pairs % HEADS, span(DIM)[None, :]
     place, mask = at(x, rows, heads, dims), (rows < tokens) & (dims < DIM)
@@ -273,7 +329,7 @@ def _gdn_finish(
         read_float(at(weight, dims), dims < DIM),
     )
     result = _gated_norm(read_float(place, mask), gate, factors, DIM, SIGMOID, EPS)
-    write(place, rounded(result, x), mask)
+    write(place, cast_like(result, x), mask)
 
 
 def gdn_triton(
@@ -295,31 +351,38 @@ def gdn_triton(
     batch = current_batch()
     (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, recurrent.shape
     key_heads, length = (width - heads * value_dim) // (2 * key_dim), conv_ring.shape[1]
-    sizes = heads, key_heads, key_dim, value_dim, conv_weight.shape[2], length
-    gating, rate_inputs = (gate_type == "sigmoid", eps), (a, b, a_log, dt_bias)
+    taps, is_sigmoid = conv_weight.shape[2], gate_type == "sigmoid"
     decode_rows, views = batch.decode_rows, batch.views
 
-    tensors = qkv, z, *rate_inputs, conv_weight, norm_weight, conv_ring, recurrent, updates
-    grid = (batch.decodes * heads,)
-    _gdn_step(grid, _STEP, *tensors, batch.accepted, out, views, batch.width, *sizes, *gating)
+    if decodes := batch.decodes:
+        _gdn_step.launch(
+            (decodes * heads,), _STEP,
+            qkv, z, a, b, a_log, dt_bias, conv_weight, norm_weight,
+            conv_ring, recurrent, updates, batch.accepted, out, views,
+            WIDTH=batch.width, HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim,
+            VALUE_DIM=value_dim, TAPS=taps, LENGTH=length, SIGMOID=is_sigmoid, EPS=eps,
+        )  # fmt: skip
     if batch.is_decode:
         return
 
     mixed = qkv.new_empty(tokens, width)
-    grid = (ceil_div(batch.prefill_rows, _CONV.rows) * (2 * key_heads + heads),)
-    _gdn_conv(grid, _CONV, qkv, conv_weight, conv_ring, mixed, views, decode_rows, tokens, *sizes)
-    delta_prefills(mixed, key_heads, rate_inputs, recurrent, out, batch)
+    _gdn_conv.launch(
+        (ceil_div(batch.prefill_rows, _CONV.rows) * (2 * key_heads + heads),), _CONV,
+        qkv, conv_weight, conv_ring, mixed, views, decode_rows, tokens,
+        HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, TAPS=taps,
+        LENGTH=length,
+    )  # fmt: skip
+    delta_prefills(mixed, key_heads, (a, b, a_log, dt_bias), recurrent, out, batch)
     norms = ceil_div(batch.prefill_rows * heads, _FINISH.rows)
-    _gdn_finish(
-        (max(norms, remembering_jobs(conv_ring, batch)),),
-        _FINISH,
-        *(out, z, norm_weight, qkv, conv_ring, views, batch.prefills, decode_rows, tokens),
-        *(length, width, heads, value_dim, *gating),
-    )
+    _gdn_finish.launch(
+        (max(norms, ring_store_jobs(conv_ring, batch)),), _FINISH,
+        out, z, norm_weight, qkv, conv_ring, views, batch.prefills, decode_rows, tokens,
+        LENGTH=length, WIDTH=width, HEADS=heads, DIM=value_dim, SIGMOID=is_sigmoid, EPS=eps,
+    )  # fmt: skip
 
 
 gdn = graphsplit.split_op(
     "qwen4exp::gdn", mutates_args=("conv_ring", "recurrent", "updates", "out")
-)(either(gdn_reference, gdn_triton))
+)(reference_or_triton(gdn_reference, gdn_triton))
 gdn.register_fake(lambda *_: None)
 graphsplit.allow_padding(gdn)

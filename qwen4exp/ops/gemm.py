@@ -1,17 +1,17 @@
 """Matrix products inside kernels, and the ways to have their weights there in time."""
 
-from qwen4exp.ops.kernel import inline, is_compiled, overlaps_launches, tl
-from qwen4exp.ops.tiles import at, below, read
+from qwen4exp.ops.kernel import device_function, is_compiled, supports_pdl, tl
+from qwen4exp.ops.tiles import at, in_bounds, read
 
 
-@inline
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+@device_function
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     """Float32 operands keep their precision, which Triton's default would cut to 10 bits."""
-    return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+    return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else None)
 
 
-@inline
-def depths(DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1) -> tl.tensor:
+@device_function
+def k_offsets(DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1) -> tl.tensor:
     """The offsets of a tile's inputs, to go with [rows, 1] rows or columns."""
     if SPLITS == 1:
         return tl.arange(0, DEPTH)[None, :]
@@ -20,11 +20,11 @@ def depths(DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1) -> tl.tensor:
         return tl.arange(0, SPLITS)[:, None, None] * EACH + tl.arange(0, EACH)[None, None, :]
 
 
-@inline
-def no_products(
+@device_function
+def zero_acc(
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1
 ) -> tl.tensor:
-    """What `add_products` starts from."""
+    """What `accumulate` starts from."""
     if ROWS == 1:
         return tl.zeros((COLS, DEPTH), tl.float32)
     elif SPLITS == 1:
@@ -33,30 +33,30 @@ def no_products(
         return tl.zeros((SPLITS, ROWS, COLS), tl.float32)
 
 
-@inline
-def add_products(total: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """Of rows and of columns, at the same `depths`. One row is faster without tensor cores."""
+@device_function
+def accumulate(acc: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """Of rows and of columns, at the same `k_offsets`. One row is faster without tensor cores."""
     if len(x.shape) == 3:
-        return dot(x.to(weight.dtype), tl.trans(weight, 0, 2, 1), total)
+        return dot(x.to(weight.dtype), tl.trans(weight, 0, 2, 1), acc)
     elif x.shape[0] == 1:
-        return total + x.to(tl.float32) * weight.to(tl.float32)
+        return acc + x.to(tl.float32) * weight.to(tl.float32)
     else:
-        return dot(x.to(weight.dtype), tl.trans(weight), total)
+        return dot(x.to(weight.dtype), tl.trans(weight), acc)
 
 
-@inline
-def summed(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The [ROWS, COLS] result of `add_products`."""
+@device_function
+def reduce_acc(acc: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The [ROWS, COLS] result of `accumulate`."""
     if ROWS == 1:
-        return tl.sum(total, 1)[None, :]
-    elif len(total.shape) == 3:
-        return tl.sum(total, 0)
+        return tl.sum(acc, 1)[None, :]
+    elif len(acc.shape) == 3:
+        return tl.sum(acc, 0)
     else:
-        return total
+        return acc
 
 
-@inline
-def computed_once(x: tl.tensor) -> tl.tensor:
+@device_function
+def materialize(x: tl.tensor) -> tl.tensor:
     """Of float32s on their way to a product. Triton would have every warp work them all out."""
     if is_compiled():
         return tl.inline_asm_elementwise(
@@ -66,7 +66,7 @@ def computed_once(x: tl.tensor) -> tl.tensor:
         return x
 
 
-@inline
+@device_function
 def weight_tile(
     weight: tl.tuple,
     cols: tl.tensor,
@@ -77,12 +77,12 @@ def weight_tile(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Of [COLS] outputs, at the `inner` ones of the `INPUTS` inputs from `first` on."""
-    mask = is_col[:, None] & below(inner, INPUTS, DEPTH)
+    mask = is_col[:, None] & in_bounds(inner, INPUTS, DEPTH)
     return read(at(weight, cols[:, None], first + inner), mask)
 
 
-@inline
-def early_tiles(
+@device_function
+def preload_tiles(
     weight: tl.tuple,
     cols: tl.tensor,
     is_col: tl.tensor,
@@ -95,12 +95,12 @@ def early_tiles(
     """The first `weight_tile`s. Call it before `take_turn`, so that they arrive during the wait."""
     tiles: tl.tuple = ()
     for start in tl.static_range(0, min(EARLY * DEPTH, INPUTS), DEPTH):
-        inner = start + depths(DEPTH, SPLITS)
+        inner = start + k_offsets(DEPTH, SPLITS)
         tiles += (weight_tile(weight, cols, is_col, first, inner, INPUTS, DEPTH),)
     return tiles
 
 
-@inline
+@device_function
 def prefetch(
     start: tl.tensor, stride: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr
 ) -> None:
@@ -110,7 +110,7 @@ def prefetch(
     """
     WIDTH: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
     BYTES: tl.constexpr = SIZE * WIDTH // 16 * 16
-    if overlaps_launches() and BYTES > 0 and STEP == 1:
+    if supports_pdl() and BYTES > 0 and STEP == 1:
         tl.inline_asm_elementwise(
             """{
                 .reg .pred asks; .reg .b32 thread; .reg .b64 row;
@@ -135,7 +135,7 @@ def prefetch(
         )
 
 
-@inline
+@device_function
 def prefetch_tiles(
     weight: tl.tuple,
     col: tl.tensor,

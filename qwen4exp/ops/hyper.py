@@ -11,29 +11,37 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.gemm import (
-    add_products,
-    computed_once,
-    depths,
-    early_tiles,
-    no_products,
+    accumulate,
+    k_offsets,
+    materialize,
     prefetch,
     prefetch_tiles,
-    summed,
+    preload_tiles,
+    reduce_acc,
     weight_tile,
+    zero_acc,
 )
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tiles_for, tl
+from qwen4exp.ops.kernel import (
+    Kernel,
+    Tiles,
+    ceil_div,
+    device_function,
+    reference_or_triton,
+    tiles_for,
+    tl,
+)
 from qwen4exp.ops.norm import norm
 from qwen4exp.ops.tiles import (
     at,
-    below,
+    cast_like,
     fused_multiply_add,
+    in_bounds,
     padded,
+    pdl_wait,
     read,
     read_float,
-    rounded,
     silu,
     span,
-    take_turn,
     write,
 )
 
@@ -55,7 +63,7 @@ _NORM = Tiles(warps=4)
 _AVERAGE = Tiles(cols=1024)
 
 
-def written_back(streams: Tensor, result: Tensor, inject: Tensor) -> Tensor:
+def write_back(streams: Tensor, result: Tensor, inject: Tensor) -> Tensor:
     """[tokens, streams, hidden], [tokens, hidden] and [tokens, streams] -> the new streams."""
     return streams.addcmul(inject[..., None], result[:, None])
 
@@ -74,7 +82,7 @@ def hyper_reference(
     `up` is [streams * hidden, rank]. `down` has `rank` rows, and then one for each stream's weight.
     """
     if result is not None and inject is not None:
-        streams = written_back(streams, result, inject)
+        streams = write_back(streams, result, inject)
     n, count, rank = norm(streams, norm_weight, eps), streams.shape[1], up.shape[1]
     low = F.linear(n.flatten(1), down) / count
     gates = F.linear(F.silu(low[:, :rank]), up).sigmoid().view(n.shape)
@@ -85,8 +93,8 @@ def hyper_reference(
     )
 
 
-@inline
-def _written_back(
+@device_function
+def _write_back(
     streams: tl.tuple,
     result: tl.tuple,
     inject: tl.tuple,
@@ -103,7 +111,7 @@ def _written_back(
     return x
 
 
-@inline
+@device_function
 def _store_streams(
     given: tl.tuple,
     new_streams: tl.tuple,
@@ -116,7 +124,7 @@ def _store_streams(
 ) -> tl.tensor:
     """Whole [rows, 1] rows of one stream, and their norm's scales. Returns their product."""
     cols = span(HIDDEN)[None, :]
-    x = _written_back(given[0], given[1], given[2], rows, stream, cols, is_row, cols < HIDDEN)
+    x = _write_back(given[0], given[1], given[2], rows, stream, cols, is_row, cols < HIDDEN)
     write(at(new_streams, rows, stream, cols), x, is_row & (cols < HIDDEN))
     x = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HIDDEN + EPS)
@@ -151,38 +159,38 @@ def _hyper_down(
     stream, top = tl.program_id(0), tl.program_id(2) * ROWS
     block = tl.program_id(1) - ROWS // SCALED_ROWS
     if block < 0:
-        take_turn()
+        pdl_wait()
         own = top + tl.program_id(1) * SCALED_ROWS + tl.arange(0, SCALED_ROWS)[:, None]
         _store_streams(
             (streams, result, inject), new_streams, scales, own, stream, own < tokens, HIDDEN, EPS
         )
         return
     rows, cols = top + tl.arange(0, ROWS)[:, None], block * COLS + tl.arange(0, COLS)
-    first, is_row, is_col = stream * HIDDEN, rows < tokens, below(cols, OUTPUTS, COLS)
+    first, is_row, is_col = stream * HIDDEN, rows < tokens, in_bounds(cols, OUTPUTS, COLS)
     prefetch_tiles(down, block * COLS, first, OUTPUTS, min(PREFETCHES * DEPTH, HIDDEN), COLS)
     prefetch(at(norm_weight, first), 0, 1, HIDDEN if PREFETCHES else 0, norm_weight[1])
-    early = early_tiles(down, cols, is_col, first, HIDDEN, DEPTH, SPLITS, EARLY)
+    early = preload_tiles(down, cols, is_col, first, HIDDEN, DEPTH, SPLITS, EARLY)
     early_factors: tl.tuple = ()
     for step in tl.static_range(len(early)):
-        inner = step * DEPTH + depths(DEPTH, SPLITS)
-        early_factors += (read(at(norm_weight, first + inner), below(inner, HIDDEN, DEPTH)),)
-    take_turn()
+        inner = step * DEPTH + k_offsets(DEPTH, SPLITS)
+        early_factors += (read(at(norm_weight, first + inner), in_bounds(inner, HIDDEN, DEPTH)),)
+    pdl_wait()
 
-    total = no_products(ROWS, COLS, DEPTH, SPLITS)
+    acc = zero_acc(ROWS, COLS, DEPTH, SPLITS)
     for step in tl.static_range(len(early)):
-        inner = step * DEPTH + depths(DEPTH, SPLITS)
-        is_inner = below(inner, HIDDEN, DEPTH)
-        x = _written_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
+        inner = step * DEPTH + k_offsets(DEPTH, SPLITS)
+        is_inner = in_bounds(inner, HIDDEN, DEPTH)
+        x = _write_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
         weights = fused_multiply_add(early[step], early_factors[step], early[step])
-        total = add_products(total, x, weights)
+        acc = accumulate(acc, x, weights)
     for start in tl.range(len(early) * DEPTH, HIDDEN, DEPTH, num_stages=STAGES):
-        inner = start + depths(DEPTH, SPLITS)
-        is_inner = below(inner, HIDDEN, DEPTH)
+        inner = start + k_offsets(DEPTH, SPLITS)
+        is_inner = in_bounds(inner, HIDDEN, DEPTH)
         weights = weight_tile(down, cols, is_col, first, inner, HIDDEN, DEPTH)
         factors = read(at(norm_weight, first + inner), is_inner)
-        x = _written_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
-        total = add_products(total, x, fused_multiply_add(weights, factors, weights))
-    write(at(low, rows, stream, cols[None, :]), summed(total, ROWS), is_row & is_col[None, :])
+        x = _write_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
+        acc = accumulate(acc, x, fused_multiply_add(weights, factors, weights))
+    write(at(low, rows, stream, cols[None, :]), reduce_acc(acc, ROWS), is_row & is_col[None, :])
 
 
 @Kernel
@@ -198,15 +206,15 @@ def _hyper_norm(
     HIDDEN: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, stream = tl.full((1, 1), tl.program_id(0) // COUNT, tl.int32), tl.program_id(0) % COUNT
     given, cols = (streams, result, inject), span(HIDDEN)[None, :]
     n = _store_streams(given, new_streams, scales, row, stream, row >= 0, HIDDEN, EPS)
     n *= 1 + read_float(at(norm_weight, stream * HIDDEN + cols), cols < HIDDEN)
-    write(at(normed, row, stream, cols), rounded(n, normed), cols < HIDDEN)
+    write(at(normed, row, stream, cols), cast_like(n, normed), cols < HIDDEN)
 
 
-@inline
+@device_function
 def _projected(
     low: tl.tuple,
     scales: tl.tuple,
@@ -232,7 +240,7 @@ def _projected(
     return total * (1 / COUNT)
 
 
-@inline
+@device_function
 def _store_inject(
     low: tl.tuple,
     scales: tl.tuple,
@@ -244,7 +252,7 @@ def _store_inject(
 ) -> None:
     each = span(COUNT)[None, :]
     logits = _projected(low, scales, rows, RANK + each, is_row, each < COUNT, COUNT)
-    share = rounded(2 * tl.sigmoid(logits), inject)
+    share = cast_like(2 * tl.sigmoid(logits), inject)
     write(at(inject, rows, each), share, is_row & (each < COUNT))
 
 
@@ -274,9 +282,9 @@ def _hyper_mix(
     is_row = rows < tokens
     for index in tl.static_range(COUNT if PREFETCHES else 0):
         prefetch_tiles(up, index * HIDDEN + first, 0, (index + 1) * HIDDEN, RANK, COLS)
-    weights = early_tiles(up, flat, is_lane, 0, RANK, DEPTH, 1, RANK)
+    weights = preload_tiles(up, flat, is_lane, 0, RANK, DEPTH, 1, RANK)
     factors = read(at(norm_weight, flat), is_lane)
-    take_turn()
+    pdl_wait()
     by_stream: tl.tuple = ()
     for index in tl.static_range(COUNT):
         by_stream += (read(at(scales, rows, index), is_row),)
@@ -288,19 +296,19 @@ def _hyper_mix(
     scale = read(at(scales, rows, each), is_row & (each < COUNT))
     inputs: tl.tuple = ()
     for start in tl.static_range(0, RANK, DEPTH):
-        inner = start + depths(DEPTH)
+        inner = start + k_offsets(DEPTH)
         active = silu(
-            _projected(low, by_stream, rows, inner, is_row, below(inner, RANK, DEPTH), COUNT)
+            _projected(low, by_stream, rows, inner, is_row, in_bounds(inner, RANK, DEPTH), COUNT)
         )
-        inputs += (active if ROWS == 1 else computed_once(active),)
-    total = no_products(ROWS, padded(COUNT) * COLS, DEPTH)
+        inputs += (active if ROWS == 1 else materialize(active),)
+    acc = zero_acc(ROWS, padded(COUNT) * COLS, DEPTH)
     for step in tl.static_range(len(inputs)):
-        total = add_products(total, inputs[step], weights[step])
+        acc = accumulate(acc, inputs[step], weights[step])
 
-    gated = tl.sigmoid(summed(total, ROWS)) * x * (1 + factors.to(tl.float32))[None, :]
+    gated = tl.sigmoid(reduce_acc(acc, ROWS)) * x * (1 + factors.to(tl.float32))[None, :]
     mean = tl.sum(gated.reshape(ROWS, padded(COUNT), COLS) * scale[:, :, None], 1) * (1 / COUNT)
     own = first + tl.arange(0, COLS)[None, :]
-    write(at(out, rows, own), rounded(mean, out), is_row & (own < HIDDEN))
+    write(at(out, rows, own), cast_like(mean, out), is_row & (own < HIDDEN))
 
 
 @Kernel
@@ -315,14 +323,14 @@ def _hyper_average(
     RANK: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     BLOCKS: tl.constexpr = (HIDDEN + COLS - 1) // COLS
     row, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS
     cols, total = first + tl.arange(0, COLS), tl.zeros((COLS,), tl.float32)
     for stream in tl.static_range(COUNT):
         gate = tl.sigmoid(read_float(at(gates, row, stream, cols), cols < HIDDEN))
         total += gate * read_float(at(normed, row, stream, cols), cols < HIDDEN)
-    write(at(out, row, cols), rounded(total * (1 / COUNT), out), cols < HIDDEN)
+    write(at(out, row, cols), cast_like(total * (1 / COUNT), out), cols < HIDDEN)
     _store_inject(low, None, inject, row, first == 0, COUNT, RANK)
 
 
@@ -338,31 +346,39 @@ def hyper_triton(
     (tokens, count, hidden), rank = streams.shape, up.shape[1]
     new_streams = streams.new_empty(streams.shape)
     scales = streams.new_empty(tokens, count, dtype=torch.float32)
-    given = streams, result, inject, norm_weight
     if tokens <= max(_DOWN):
         low, tiles = scales.new_empty(tokens, count, len(down)), tiles_for(_DOWN, tokens, streams)
         scaled_rows = min(tiles.rows, _SCALED_ROWS)
         blocks = tiles.rows // scaled_rows + ceil_div(rank + count, tiles.cols)
-        grid: tuple[int, ...] = count, blocks, ceil_div(tokens, tiles.rows)
-        tensors: tuple[Tensor, ...] = down, new_streams, scales, low
-        _hyper_down(grid, tiles, *given, *tensors, tokens, hidden, rank + count, eps, scaled_rows)
+        _hyper_down.launch(
+            (count, blocks, ceil_div(tokens, tiles.rows)), tiles,
+            streams, result, inject, norm_weight, down, new_streams, scales, low, tokens,
+            HIDDEN=hidden, OUTPUTS=rank + count, EPS=eps, SCALED_ROWS=scaled_rows,
+        )  # fmt: skip
     else:
         normed = torch.empty_like(new_streams)
-        _hyper_norm(
-            (tokens * count,), _NORM, *given, new_streams, scales, normed, count, hidden, eps
-        )
+        _hyper_norm.launch(
+            (tokens * count,), _NORM,
+            streams, result, inject, norm_weight, new_streams, scales, normed,
+            COUNT=count, HIDDEN=hidden, EPS=eps,
+        )  # fmt: skip
         low = F.linear(normed.flatten(1), down)
 
     out, new_inject = streams.new_empty(tokens, hidden), streams.new_empty(tokens, count)
     if tokens <= MIXED_TOKENS:
         tiles = tiles_for(_MIX, tokens, streams)
-        grid = ceil_div(hidden, tiles.cols) + 1, ceil_div(tokens, tiles.rows)
-        tensors = new_streams, scales, low, norm_weight, up, out, new_inject
-        _hyper_mix(grid, tiles, *tensors, tokens, count, hidden, rank)
+        _hyper_mix.launch(
+            (ceil_div(hidden, tiles.cols) + 1, ceil_div(tokens, tiles.rows)), tiles,
+            new_streams, scales, low, norm_weight, up, out, new_inject, tokens,
+            COUNT=count, HIDDEN=hidden, RANK=rank,
+        )  # fmt: skip
     else:
         gates = F.linear(F.silu(low[:, :rank] / count), up).view(normed.shape)
-        grid = (tokens * ceil_div(hidden, _AVERAGE.cols),)
-        _hyper_average(grid, _AVERAGE, normed, gates, low, out, new_inject, count, hidden, rank)
+        _hyper_average.launch(
+            (tokens * ceil_div(hidden, _AVERAGE.cols),), _AVERAGE,
+            normed, gates, low, out, new_inject,
+            COUNT=count, HIDDEN=hidden, RANK=rank,
+        )  # fmt: skip
     return new_streams, out, new_inject
 
 
@@ -374,7 +390,7 @@ def _fake(streams: Tensor, *_: object) -> tuple[Tensor, ...]:
 
 
 hyper = torch.library.custom_op(
-    "qwen4exp::hyper", either(hyper_reference, hyper_triton), mutates_args=()
+    "qwen4exp::hyper", reference_or_triton(hyper_reference, hyper_triton), mutates_args=()
 )
 hyper.register_fake(_fake)
 graphsplit.allow_padding(hyper)

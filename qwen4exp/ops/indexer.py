@@ -12,11 +12,19 @@ from torch import Tensor
 
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.memory import slices
-from qwen4exp.ops.batch import Batch, place_of, start_of, work_item
+from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.gemm import dot
-from qwen4exp.ops.kernel import Kernel, Tiles, at_compile_time, ceil_div, inline, tiles_for, tl
-from qwen4exp.ops.tiles import at, padded, read, rounded, span, take_turn, write
+from qwen4exp.ops.kernel import (
+    Kernel,
+    Tiles,
+    ceil_div,
+    constexpr_function,
+    device_function,
+    tiles_for,
+    tl,
+)
+from qwen4exp.ops.tiles import at, cast_like, padded, pdl_wait, read, span, write
 
 # Tuned for each dtype. Only the first came out different, and it goes by the bytes of an element.
 _SCORE_DECODES = {1: Tiles(cols=256, warps=4, stages=5), torch.inf: Tiles(cols=128, stages=5)}
@@ -43,7 +51,7 @@ def _score_dtype(cache: Tensor) -> torch.dtype:
 
 
 def select_reference(
-    queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, kept: int
+    queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, top_k: int
 ) -> Tensor:
     """[tokens, heads, dim] -> [rows, kept]: each row's best blocks, in rising order.
 
@@ -57,17 +65,17 @@ def select_reference(
     scores = (queries[rows].float() @ keys.float().mT).relu().sum(1)
     scores = (scores.view(torch.int32) & 0x7FFFFFFF) >> 32 - 8 * _score_dtype(cache).itemsize
     scores = scores.where(torch.arange(keys.shape[1], device=keys.device) < complete, -1)
-    best = scores.sort(descending=True, stable=True).indices[:, :kept].sort().values
-    return torch.nn.functional.pad(best.int(), (0, kept - best.shape[1]))
+    best = scores.sort(descending=True, stable=True).indices[:, :top_k].sort().values
+    return torch.nn.functional.pad(best.int(), (0, top_k - best.shape[1]))
 
 
-@inline
+@device_function
 def _in_vectors(blocks: tl.tensor, complete: tl.tensor) -> tl.tensor:
     """`blocks < complete`, widened to whole vectors. An exact mask makes every access a scalar."""
     return blocks < (complete + _VECTOR - 1) // _VECTOR * _VECTOR
 
 
-@at_compile_time
+@constexpr_function
 def _bits_at(pointer: tl.dtype) -> int:
     return pointer.element_ty.primitive_bitwidth
 
@@ -85,7 +93,7 @@ def _index_scores(
     DIM: tl.constexpr,
     PAGE_BLOCKS: tl.constexpr,
     RATIO: tl.constexpr,
-    KEPT: tl.constexpr,
+    TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLS: tl.constexpr,
@@ -94,18 +102,18 @@ def _index_scores(
 
     A program reads each key once for all its rows. A row that keeps all its blocks needs no scores.
     """
-    take_turn()
+    pdl_wait()
     if WIDTH > 0:
         first = (start // WIDTH + tl.program_id(0)) * WIDTH
-        end = tl.minimum(first + WIDTH, start_of(batch, 0))
+        end = tl.minimum(first + WIDTH, prefill_start(batch, 0))
     else:
         first, end = work_item(batch, prefills, tl.program_id(0), TOKENS)
     first, end = tl.maximum(first, start), tl.minimum(end, stop)
     if first >= end:
         return
-    slot, index = place_of(batch, end - 1)
+    slot, index = slot_and_index(batch, end - 1)
     complete = (index + 1) // RATIO
-    if complete <= KEPT:
+    if complete <= TOP_K:
         return
     LANES: tl.constexpr = padded(HEADS, (TOKENS + 15) // TOKENS)
     lanes, dims = tl.arange(0, TOKENS * LANES)[:, None], span(DIM, 32)[None, :]
@@ -121,23 +129,23 @@ def _index_scores(
         total = tl.sum(tl.maximum(dot(keys, tl.trans(q)), 0).reshape(COLS, LANES, TOKENS), 1)
         bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_at(scores[0].dtype)
         mask = _in_vectors(blocks, complete) & (rows < end)
-        write(at(scores, rows - start, blocks), rounded(bits, scores), mask)
+        write(at(scores, rows - start, blocks), cast_like(bits, scores), mask)
 
 
-@inline
+@device_function
 def _keys(scores: tl.tuple, row: tl.tensor, blocks: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return read(at(scores, row, blocks), mask, -1).to(tl.int32)
 
 
-@inline
-def _run_of_keys(
+@device_function
+def _contiguous_keys(
     scores: tl.tuple, row: tl.tensor, blocks: tl.tensor, complete: tl.tensor
 ) -> tl.tensor:
     keys = _keys(scores, row, blocks, _in_vectors(blocks, complete))
     return tl.where(blocks < complete, keys, -1)
 
 
-@inline
+@device_function
 def _count_above(
     bound: tl.tensor,
     keys: tl.tensor,
@@ -156,21 +164,21 @@ def _count_above(
     return tl.sum(found)
 
 
-@inline
-def _cutoff(
+@device_function
+def _radix_select(
     keys: tl.tensor,
     scores: tl.tuple,
     candidates: tl.tuple,
     row: tl.tensor,
     count: tl.tensor,
-    KEPT: tl.constexpr,
+    TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    """A key that `KEPT` candidates reach, and at most `KEPT` exceed. It is found bit by bit."""
+    """A key that `TOP_K` candidates reach, and at most `TOP_K` exceed. It is found bit by bit."""
     cutoff, bit = count * 0, count * 0 + (1 << _bits_at(scores[0].dtype) - 2)
     while bit > 0:
         found = _count_above(cutoff + bit - 1, keys, scores, candidates, row, count)
-        cutoff += tl.where(found >= KEPT, bit, 0)
-        bit = tl.where(found == KEPT, 0, bit // 2)
+        cutoff += tl.where(found >= TOP_K, bit, 0)
+        bit = tl.where(found == TOP_K, 0, bit // 2)
     return cutoff
 
 
@@ -183,33 +191,33 @@ def _index_select(
     prefills: tl.int32,
     start: tl.int32,
     RATIO: tl.constexpr,
-    KEPT: tl.constexpr,
+    TOP_K: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     """The maxima of `COLS` lanes give a floor that few scores reach. Only those are searched."""
-    take_turn()
+    pdl_wait()
     row, lanes = tl.program_id(0), tl.arange(0, COLS)
     complete = (tl.load(at(batch.indices, start + row)) + 1) // RATIO
-    if start + row >= start_of(batch, prefills):
+    if start + row >= prefill_start(batch, prefills):
         return
-    if complete <= KEPT:
-        write(at(out, row, span(KEPT)), span(KEPT), span(KEPT) < KEPT)
+    if complete <= TOP_K:
+        write(at(out, row, span(TOP_K)), span(TOP_K), span(TOP_K) < TOP_K)
         return
 
     maxima = tl.full((COLS,), -1, tl.int32)
     for block in tl.range(0, complete, COLS, loop_unroll_factor=4):
-        maxima = tl.maximum(maxima, _run_of_keys(scores, row, block + lanes, complete))
+        maxima = tl.maximum(maxima, _contiguous_keys(scores, row, block + lanes, complete))
     count = complete * 0
-    floor = _cutoff(maxima, scores, candidates, row, count, KEPT)
+    floor = _radix_select(maxima, scores, candidates, row, count, TOP_K)
     for block in range(0, complete, COLS):
-        passes = (_run_of_keys(scores, row, block + lanes, complete) >= floor).to(tl.int32)
+        passes = (_contiguous_keys(scores, row, block + lanes, complete) >= floor).to(tl.int32)
         write(at(candidates, row, count + tl.cumsum(passes) - 1), block + lanes, passes > 0)
         count += tl.sum(passes)
     tl.debug_barrier()
 
     first = _keys(scores, row, read(at(candidates, row, lanes), lanes < count), lanes < count)
-    cutoff = _cutoff(first, scores, candidates, row, count, KEPT)
-    room_for_ties = KEPT - _count_above(cutoff, first, scores, candidates, row, count)
+    cutoff = _radix_select(first, scores, candidates, row, count, TOP_K)
+    room_for_ties = TOP_K - _count_above(cutoff, first, scores, candidates, row, count)
     higher, ties = count * 0, count * 0
     for place in range(0, count, COLS):
         blocks = read(at(candidates, row, place + lanes), place + lanes < count)
@@ -230,7 +238,7 @@ def row_groups(cache: Tensor, batch: Batch, ratio: int) -> Iterator[slice]:
 
 
 def scores_triton(
-    queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, kept: int
+    queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, top_k: int
 ) -> Tensor:
     """[rows, blocks], of which only those that `select_triton` needs are set."""
     (_, heads, dim), page_blocks, count = queries.shape, cache.shape[1], rows.stop - rows.start
@@ -247,23 +255,25 @@ def scores_triton(
         tokens = max(1, tiles.rows >> (heads - 1).bit_length())
         items = batch.work_items(tokens)
     splits = min(ceil_div(_PROGRAMS * (width or tokens), count), ceil_div(blocks, tiles.cols))
-    _index_scores(
-        (items, splits),
-        tiles,
-        *(queries, cache, scores, batch.views, batch.prefills, rows.start, rows.stop),
-        *(heads, dim, page_blocks, ratio, kept, tokens, width),
-    )
+    _index_scores.launch(
+        (items, splits), tiles,
+        queries, cache, scores, batch.views, batch.prefills, rows.start, rows.stop,
+        HEADS=heads, DIM=dim, PAGE_BLOCKS=page_blocks, RATIO=ratio, TOP_K=top_k, TOKENS=tokens,
+        WIDTH=width,
+    )  # fmt: skip
     return scores
 
 
 def select_triton(
-    queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, kept: int
+    queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, top_k: int
 ) -> Tensor:
     """For one of the `row_groups`."""
     _check_dtypes(queries, cache)
-    scores = scores_triton(queries, cache, batch, rows, ratio, kept)
-    candidates, out = batch.slots.new_empty(scores.shape), batch.slots.new_empty(len(scores), kept)
+    scores = scores_triton(queries, cache, batch, rows, ratio, top_k)
+    candidates, out = batch.slots.new_empty(scores.shape), batch.slots.new_empty(len(scores), top_k)
     tiles = _SELECT_DECODES if rows.start < batch.decode_rows else _SELECT_PREFILLS
-    where = batch.views, batch.prefills, rows.start
-    _index_select((len(scores),), tiles, scores, candidates, out, *where, ratio, kept)
+    _index_select.launch(
+        (len(scores),), tiles, scores, candidates, out, batch.views, batch.prefills, rows.start,
+        RATIO=ratio, TOP_K=top_k,
+    )  # fmt: skip
     return out

@@ -25,15 +25,15 @@ def _version(package: str) -> tuple[int, ...]:
 HAS_TRITON = _version("triton") >= (3, 6)
 
 
-class _Absent:
+class _MissingTriton:
     """Lets kernels be defined where there is no Triton, so that their references still import."""
 
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
 
 
-triton: Any = importlib.import_module("triton") if HAS_TRITON else _Absent()
-tl: Any = importlib.import_module("triton.language") if HAS_TRITON else _Absent()
+triton: Any = importlib.import_module("triton") if HAS_TRITON else _MissingTriton()
+tl: Any = importlib.import_module("triton.language") if HAS_TRITON else _MissingTriton()
 IS_INTERPRETED = HAS_TRITON and bool(triton.knobs.runtime.interpret)
 
 _P = ParamSpec("_P")
@@ -52,7 +52,9 @@ def use_kernels(enabled: bool) -> Iterator[None]:
         _uses_kernels.reset(token)
 
 
-def either(reference: Callable[_P, _R], launcher: Callable[_P, _R]) -> Callable[_P, _R]:
+def reference_or_triton(
+    reference: Callable[_P, _R], launcher: Callable[_P, _R]
+) -> Callable[_P, _R]:
     """The body of an op. `use_kernels` decides which of the two it runs."""
 
     @functools.wraps(reference)
@@ -62,7 +64,7 @@ def either(reference: Callable[_P, _R], launcher: Callable[_P, _R]) -> Callable[
     return body
 
 
-def followed_by(
+def with_epilogue(
     reference: Callable[..., Tensor], epilogue: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
     """The reference of a fused op. It takes the op's arguments, and then the epilogue's others."""
@@ -128,7 +130,7 @@ class Tiles(NamedTuple):
 
         A launch with one stage keeps no operands there.
         """
-        if self.stages == 1 or (x.itemsize <= 2 and _is_roomy(x.device)):
+        if self.stages == 1 or (x.itemsize <= 2 and _has_hopper_shared_memory(x.device)):
             return self
         return Tiles(min(self.rows, 32), min(self.cols, 32), min(self.depth, 64), 4, 2)
 
@@ -142,109 +144,125 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
-class Bundle:
+class TensorBundle:
     """A named tuple of tensors that is one argument of several launches, and is looked at once."""
 
     def __init__(self, tensors: Any) -> None:
         self.tensors = tensors
-        form, values = _form_and_values(tensors)
-        self.form, self.values = tuple(form), tuple(values)
+        specialization, values = _specialization_and_values(tensors)
+        self.specialization, self.values = tuple(specialization), tuple(values)
 
 
-def _form_and_values(args: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+def _specialization_and_values(args: Iterable[Any]) -> tuple[list[Any], list[Any]]:
     """All that Triton may compile in, and what a compiled kernel is given."""
-    form: list[Any] = []
+    specialization: list[Any] = []
     values: list[Any] = []
     for arg in args:
-        if type(arg) is Bundle:
-            form.append(arg.form)
+        if type(arg) is TensorBundle:
+            specialization.append(arg.specialization)
             values.append(arg.values)
         elif arg is None:
-            form.append(None)
+            specialization.append(None)
             values.append(None)
         else:
             address, strides = arg.data_ptr(), arg.stride()
-            form += arg.dtype, not address % 16, strides
+            specialization += arg.dtype, not address % 16, strides
             values.append((address, *strides))
-    return form, values
+    return specialization, values
 
 
-def _view(arg: Any) -> Any:
+def _as_triton_argument(arg: Any) -> Any:
     """A tensor as kernels get it: its address, then its strides.
 
     All but the first are compiled in, which saves registers. They must not vary with the batch.
     """
-    if isinstance(arg, Bundle):
-        return arg.tensors._make(map(_view, arg.tensors))
+    if isinstance(arg, TensorBundle):
+        return arg.tensors._make(map(_as_triton_argument, arg.tensors))
     if not isinstance(arg, Tensor):
         return arg
     strides = arg.stride()
     return arg, *strides[:1], *map(tl.constexpr, strides[1:])
 
 
-def inline(function: _Function) -> _Function:
+def device_function(function: _Function) -> _Function:
     """A function that kernels call."""
     return triton.jit(function)
 
 
-def at_compile_time(function: _Function) -> _Function:
+def constexpr_function(function: _Function) -> _Function:
     """A function of constants, which kernels call too."""
     return triton.constexpr_function(function)
 
 
-class _Shortcut:
-    """Launches a compiled kernel. Triton's own way to it takes several times as long."""
+class _DirectLauncher:
+    """Launches a compiled kernel without Triton's dispatch, which takes several times as long."""
 
-    def __init__(self, compiled: Any, device: int, settings: list[Any]) -> None:
-        self.compiled, self._device, self._settings = compiled, device, settings
+    def __init__(self, compiled: Any, device: int, constants: tuple[Any, ...]) -> None:
+        self.compiled, self._device, self._constants = compiled, device, constants
         self._stream_of = triton.runtime.driver.active.get_current_stream
 
-    def __call__(self, grid: tuple[int, ...], values: list[Any]) -> None:
+    def launch(self, grid: tuple[int, ...], values: list[Any]) -> None:
         kernel, stream = self.compiled, self._stream_of(self._device)
-        # The three that are None serve profilers' hooks.
-        fixed = kernel.function, kernel.packed_metadata, None, None, None
-        kernel.run(*(*grid, 1, 1)[:3], stream, *fixed, *values, *self._settings)
+        x, y, z = (*grid, 1, 1)[:3]
+        # The three Nones are the launch metadata and the two hooks that profilers use.
+        kernel.run(
+            x, y, z, stream, kernel.function, kernel.packed_metadata, None, None, None,
+            *values, *self._constants,
+        )  # fmt: skip
 
 
 class Kernel:
-    """Its parameters are tensors, then counts, then constants, and last the settings of `Tiles`.
+    """A decorator that makes a function a Triton kernel with a low launch overhead.
 
-    Counts are `tl.int32`, and their values never make Triton compile anew.
+    The function's parameters come in this order:
+
+    1. tensors, annotated `tl.tuple`
+    2. counts, annotated `tl.int32`, whose values never make Triton recompile
+    3. constants, annotated `tl.constexpr`
+    4. constants that are named after a field of `Tiles`, which `launch` fills in
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        parameters = dict(inspect.signature(function).parameters)
-        counts = [name for name, each in parameters.items() if each.annotation is tl.int32]
-        self.name = function.__name__
-        self.jitted = triton.jit(function, do_not_specialize=counts)
-        self._settings = [
-            n.lower() for n in parameters if n.lower() in Tiles._fields and n.isupper()
-        ]
-        self._first_constant = sum(not name.isupper() for name in parameters)
-        self._first_count = self._first_constant - len(counts)
-        self._known: dict[tuple[Any, ...], _Shortcut | None] = {}
+        def annotated(kind: Any) -> list[str]:
+            return [name for name, each in parameters.items() if each.annotation is kind]
 
-    def __call__(self, grid: tuple[int, ...], tiles: Tiles, *args: Any) -> None:
-        """The first tensor must be on the current device."""
+        parameters = inspect.signature(function).parameters
+        self.name = function.__name__
+        self.jitted = triton.jit(function, do_not_specialize=annotated(tl.int32))
+        self._tensor_count = len(annotated(tl.tuple))
+        constants = annotated(tl.constexpr)
+        self._constant_names = [name for name in constants if name.lower() not in Tiles._fields]
+        self._tile_fields = [name.lower() for name in constants if name.lower() in Tiles._fields]
+        self._launchers: dict[tuple[Any, ...], _DirectLauncher | None] = {}
+
+    def launch(self, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any) -> None:
+        """Launch with the tensors and counts as `args`, and the constants by keyword.
+
+        The constants must be in the order of the kernel's parameters, since the cache key holds
+        only their values. The first tensor must be on the current device.
+        """
         if 0 in grid:
             return
-        device, (form, values) = args[0].get_device(), _form_and_values(args[: self._first_count])
-        key = device, tiles, *form, *args[self._first_constant :]
-        if shortcut := self._known.get(key):
-            values += args[self._first_count :]
-            return shortcut(grid, values)
-        settings = [getattr(tiles, name) for name in self._settings]
-        compiled = self._launch_through_triton(grid, tiles, *args, *settings)
-        self._known[key] = compiled and _Shortcut(compiled, device, settings)
+        device, tensor_count = args[0].get_device(), self._tensor_count
+        specialization, values = _specialization_and_values(args[:tensor_count])
+        key = device, tiles, *specialization, *constants.values()
+        if launcher := self._launchers.get(key):
+            values += args[tensor_count:]
+            return launcher.launch(grid, values)
+        if [*constants] != self._constant_names:
+            raise TypeError(f"{self.name} takes {self._constant_names}, not {[*constants]}.")
+        fixed = *constants.values(), *(getattr(tiles, name) for name in self._tile_fields)
+        compiled = self._launch_through_triton(grid, tiles, *args, *fixed)
+        self._launchers[key] = compiled and _DirectLauncher(compiled, device, fixed)
 
     def _launch_through_triton(self, grid: tuple[int, ...], tiles: Tiles, *args: Any) -> Any:
         """Returns the compiled kernel, of which the interpreter has none."""
         try:
             return self.jitted[grid](
-                *map(_view, args),
+                *map(_as_triton_argument, args),
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
-                launch_pdl=_overlaps_on(args[0].device),
+                launch_pdl=_uses_pdl(args[0].device),
             )
         except triton.OutOfResources as error:
             raise Qwen4ExpError(
@@ -254,25 +272,25 @@ class Kernel:
             ) from None
 
 
-@at_compile_time
+@constexpr_function
 def is_compiled() -> bool:
     return not IS_INTERPRETED
 
 
-@at_compile_time
-def overlaps_launches() -> bool:
+@constexpr_function
+def supports_pdl() -> bool:
     """From Hopper on, a kernel can start while the one before it ends. See `tiles.take_turn`."""
     return not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9)
 
 
 @functools.cache
-def _overlaps_on(device: torch.device) -> bool:
+def _uses_pdl(device: torch.device) -> bool:
     """It must be the current device."""
-    return bool(overlaps_launches())
+    return bool(supports_pdl())
 
 
 @functools.cache
-def _is_roomy(device: torch.device) -> bool:
+def _has_hopper_shared_memory(device: torch.device) -> bool:
     if device.type != "cuda":
         return True
     properties: Any = torch.cuda.get_device_properties(device)

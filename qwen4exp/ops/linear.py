@@ -6,16 +6,16 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.ops.gemm import (
-    add_products,
-    depths,
-    early_tiles,
-    no_products,
+    accumulate,
+    k_offsets,
     prefetch_tiles,
-    summed,
+    preload_tiles,
+    reduce_acc,
     weight_tile,
+    zero_acc,
 )
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, tiles_for, tl
-from qwen4exp.ops.tiles import at, below, read, rounded, take_turn, write
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, reference_or_triton, tiles_for, tl
+from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, write
 
 # By tokens, then by the elements of the weight.
 _TILES = {
@@ -56,25 +56,29 @@ def _linear(
     PREFETCHES: tl.constexpr,
 ) -> None:
     rows, cols = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLS + tl.arange(0, COLS)
-    is_row, is_col = rows < tokens, below(cols, OUTPUTS, COLS)
+    is_row, is_col = rows < tokens, in_bounds(cols, OUTPUTS, COLS)
     prefetch_tiles(
         weight, tl.program_id(0) * COLS, 0, OUTPUTS, min(PREFETCHES * DEPTH, INPUTS), COLS
     )
-    early = early_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, SPLITS, EARLY)
-    take_turn()
-    total = no_products(ROWS, COLS, DEPTH, SPLITS)
+    early = preload_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, SPLITS, EARLY)
+    pdl_wait()
+    acc = zero_acc(ROWS, COLS, DEPTH, SPLITS)
     firsts: tl.tuple = ()
     for step in tl.static_range(len(early)):
-        inner = step * DEPTH + depths(DEPTH, SPLITS)
-        firsts += (read(at(x, rows, inner), is_row & below(inner, INPUTS, DEPTH)),)
+        inner = step * DEPTH + k_offsets(DEPTH, SPLITS)
+        firsts += (read(at(x, rows, inner), is_row & in_bounds(inner, INPUTS, DEPTH)),)
     for step in tl.static_range(len(early)):
-        total = add_products(total, firsts[step], early[step])
+        acc = accumulate(acc, firsts[step], early[step])
     for start in tl.range(len(early) * DEPTH, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
-        inner = start + depths(DEPTH, SPLITS)
+        inner = start + k_offsets(DEPTH, SPLITS)
         weights = weight_tile(weight, cols, is_col, 0, inner, INPUTS, DEPTH)
-        inputs = read(at(x, rows, inner), is_row & below(inner, INPUTS, DEPTH))
-        total = add_products(total, inputs, weights)
-    write(at(out, rows, cols[None, :]), rounded(summed(total, ROWS), out), is_row & is_col[None, :])
+        inputs = read(at(x, rows, inner), is_row & in_bounds(inner, INPUTS, DEPTH))
+        acc = accumulate(acc, inputs, weights)
+    write(
+        at(out, rows, cols[None, :]),
+        cast_like(reduce_acc(acc, ROWS), out),
+        is_row & is_col[None, :],
+    )
 
 
 def linear_triton(x: Tensor, weight: Tensor) -> Tensor:
@@ -83,11 +87,12 @@ def linear_triton(x: Tensor, weight: Tensor) -> Tensor:
     if table is None:
         return linear_reference(x, weight)
     out, tiles = x.new_empty(tokens, outputs), tiles_for(table, outputs * inputs, x)
-    _linear((ceil_div(outputs, tiles.cols),), tiles, x, weight, out, tokens, outputs, inputs)
+    grid = (ceil_div(outputs, tiles.cols),)
+    _linear.launch(grid, tiles, x, weight, out, tokens, OUTPUTS=outputs, INPUTS=inputs)
     return out
 
 
-project = either(linear_reference, linear_triton)
+project = reference_or_triton(linear_reference, linear_triton)
 """For calls outside the model's graphs, which would pay for the dispatcher at every step."""
 linear = torch.library.custom_op("qwen4exp::linear", project, mutates_args=())
 linear.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qwen4exp.memory import slices
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, tl
-from qwen4exp.ops.tiles import at, read, take_turn, write
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, reference_or_triton, tl
+from qwen4exp.ops.tiles import at, pdl_wait, read, write
 
 IN_PROMPT, IS_STOP, ONCE = 1, 2, 4
 """An entry of `counts` is the sum of two flags, and of `ONCE` for each time it was generated."""
@@ -20,7 +20,7 @@ _BANNED = torch.finfo(torch.float32).min
 _TILES = Tiles(cols=2048)
 
 
-def penalize_reference(
+def process_logits_reference(
     logits: Tensor,
     settings: Tensor,
     ids: Tensor,
@@ -69,7 +69,7 @@ _IN_PROMPT, _IS_STOP, _ONCE, _BITS, _LEAST = map(
 
 
 @Kernel
-def _penalize(
+def _process_logits(
     logits: tl.tuple,
     settings: tl.tuple,
     ids: tl.tuple,
@@ -82,7 +82,7 @@ def _penalize(
     VOCABULARY: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, tokens = tl.program_id(0), tl.program_id(1) * COLS + tl.arange(0, COLS)
     slot = tl.load(at(settings, row, 0)).to(tl.int32)
     drafts = tl.load(at(settings, row, 1)).to(tl.int32)
@@ -109,7 +109,7 @@ def _penalize(
     write(at(scores, row, tokens), tl.where(bits & 1 > 0, x, float("-inf")), is_token)
 
 
-def penalize_triton(
+def process_logits_triton(
     logits: Tensor,
     settings: Tensor,
     ids: Tensor,
@@ -121,34 +121,43 @@ def penalize_triton(
 ) -> Tensor:
     rows, vocabulary = logits.shape
     scores = logits.new_empty(logits.shape, dtype=torch.float32)
-    tensors = logits, settings, ids, indices, counts, biases, masks, scores
-    _penalize((rows, ceil_div(vocabulary, _TILES.cols)), _TILES, *tensors, width, vocabulary)
+    _process_logits.launch(
+        (rows, ceil_div(vocabulary, _TILES.cols)), _TILES,
+        logits, settings, ids, indices, counts, biases, masks, scores,
+        WIDTH=width, VOCABULARY=vocabulary,
+    )  # fmt: skip
     return scores
 
 
-def count_reference(counts: Tensor, settings: Tensor, chosen: Tensor, accepted: Tensor) -> None:
-    """Count the token that was `chosen` after each row, unless the row follows a rejected draft.
+def count_tokens_reference(
+    counts: Tensor, settings: Tensor, sampled: Tensor, accepted: Tensor
+) -> None:
+    """Count the token that was `sampled` after each row, unless the row follows a rejected draft.
 
     `accepted` is the frontier's, by slot.
     """
     slots, drafts = settings[:, :2].long().T
     is_kept = (drafts <= accepted[slots]) & (slots > 0)
-    counts.index_put_((slots, chosen), ONCE * is_kept.int(), accumulate=True)
+    counts.index_put_((slots, sampled), ONCE * is_kept.int(), accumulate=True)
 
 
 @Kernel
-def _count(counts: tl.tuple, settings: tl.tuple, chosen: tl.tuple, accepted: tl.tuple) -> None:
-    take_turn()
+def _count_tokens(
+    counts: tl.tuple, settings: tl.tuple, sampled: tl.tuple, accepted: tl.tuple
+) -> None:
+    pdl_wait()
     row = tl.program_id(0)
     slot = tl.load(at(settings, row, 0)).to(tl.int32)
     if (slot > 0) & (tl.load(at(settings, row, 1)) <= tl.load(at(accepted, slot))):
         # Two rows of one decode may have chosen the same token.
-        tl.atomic_add(at(counts, slot, tl.load(at(chosen, row))), _ONCE)
+        tl.atomic_add(at(counts, slot, tl.load(at(sampled, row))), _ONCE)
 
 
-def count_triton(counts: Tensor, settings: Tensor, chosen: Tensor, accepted: Tensor) -> None:
-    _count((len(chosen),), Tiles(warps=1), counts, settings, chosen, accepted)
+def count_tokens_triton(
+    counts: Tensor, settings: Tensor, sampled: Tensor, accepted: Tensor
+) -> None:
+    _count_tokens.launch((len(sampled),), Tiles(warps=1), counts, settings, sampled, accepted)
 
 
-penalize = either(penalize_reference, penalize_triton)
-count = either(count_reference, count_triton)
+process_logits = reference_or_triton(process_logits_reference, process_logits_triton)
+count_tokens = reference_or_triton(count_tokens_reference, count_tokens_triton)

@@ -15,16 +15,25 @@ import graphsplit
 from qwen4exp.ops.experts import add_expert_products, experts, experts_reference, experts_triton
 from qwen4exp.ops.fp8 import BLOCK
 from qwen4exp.ops.gemm import (
-    add_products,
-    computed_once,
-    depths,
-    early_tiles,
-    no_products,
+    accumulate,
+    k_offsets,
+    materialize,
     prefetch_tiles,
-    summed,
+    preload_tiles,
+    reduce_acc,
+    zero_acc,
 )
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, followed_by, inline, tiles_for, tl
-from qwen4exp.ops.tiles import at, below, read, read_float, rounded, silu, take_turn, write
+from qwen4exp.ops.kernel import (
+    Kernel,
+    Tiles,
+    ceil_div,
+    device_function,
+    reference_or_triton,
+    tiles_for,
+    tl,
+    with_epilogue,
+)
+from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, read_float, silu, write
 
 # By tokens.
 _TILES = {
@@ -35,20 +44,24 @@ _SUM = Tiles(cols=256, warps=1)
 
 
 def mixture(
-    routed: Tensor, weights: Tensor, gate: Tensor, up: Tensor, weight: Tensor, share: Tensor
+    routed: Tensor, weights: Tensor, gate: Tensor, up: Tensor, weight: Tensor, shared_gate: Tensor
 ) -> Tensor:
     """`routed` is [tokens, top_k, hidden] and `weights` [tokens, top_k].
 
     The rest is the shared expert's: twice [tokens, width], [hidden, width] and [tokens, 1].
     """
     shared = F.linear(F.silu(gate) * up, weight)
-    return (weights[..., None] * routed).sum(1).addcmul(share.sigmoid().expand_as(shared), shared)
+    return (
+        (weights[..., None] * routed)
+        .sum(1)
+        .addcmul(shared_gate.sigmoid().expand_as(shared), shared)
+    )
 
 
-moe_tail_reference = followed_by(experts_reference, mixture)
+moe_tail_reference = with_epilogue(experts_reference, mixture)
 
 
-@inline
+@device_function
 def _routed_sum(
     weights: tl.tuple,
     routed: tl.tuple,
@@ -58,18 +71,18 @@ def _routed_sum(
     is_col: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    total = 0.0
+    acc = 0.0
     for rank in tl.static_range(TOP_K):
         outputs = read_float(at(routed, rows, rank, cols), is_row & is_col)
-        total += outputs * read_float(at(weights, rows, rank), is_row)
-    return computed_once(total)
+        acc += outputs * read_float(at(weights, rows, rank), is_row)
+    return materialize(acc)
 
 
-@inline
+@device_function
 def _routed_products(
     weights: tl.tuple,
     inputs: tl.tuple,
-    chosen: tl.tuple,
+    topk_ids: tl.tuple,
     down: tl.tuple,
     scales: tl.tuple,
     first: tl.tensor,
@@ -82,25 +95,25 @@ def _routed_products(
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
     """`_routed_sum` for one token, from the `inputs` of its experts' last products."""
-    total = no_products(1, is_col.shape[0], DEPTH)
+    acc = zero_acc(1, is_col.shape[0], DEPTH)
     for rank in tl.range(TOP_K, loop_unroll_factor=UNROLL):
-        expert, share = tl.load(at(chosen, 0, rank)), tl.load(at(weights, 0, rank))
+        expert, routing_weight = tl.load(at(topk_ids, 0, rank)), tl.load(at(weights, 0, rank))
         for start in tl.static_range(0, INPUTS, DEPTH):
-            inner = start + depths(DEPTH)
-            is_inner = below(inner, INPUTS, DEPTH) & (expert >= 0)
-            x = read_float(at(inputs, 0, rank, inner), is_inner) * share
+            inner = start + k_offsets(DEPTH)
+            is_inner = in_bounds(inner, INPUTS, DEPTH) & (expert >= 0)
+            x = read_float(at(inputs, 0, rank, inner), is_inner) * routing_weight
             corner, mask = (tl.maximum(expert, 0), first, start), is_col[:, None] & is_inner
-            total = add_expert_products(
-                total, x, down, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, False
+            acc = add_expert_products(
+                acc, x, down, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, False
             )
-    return total
+    return acc
 
 
-@inline
+@device_function
 def _shared_inputs(
     gate: tl.tuple,
     up: tl.tuple,
-    share: tl.tuple,
+    shared_gate: tl.tuple,
     rows: tl.tensor,
     cols: tl.tensor,
     is_row: tl.tensor,
@@ -109,7 +122,7 @@ def _shared_inputs(
     """Its share scales them, since the product is linear in them."""
     x = silu(read_float(at(gate, rows, cols), is_row & is_col))
     x *= read(at(up, rows, cols), is_row & is_col)
-    return x * tl.sigmoid(read_float(at(share, rows, 0), is_row))
+    return x * tl.sigmoid(read_float(at(shared_gate, rows, 0), is_row))
 
 
 @Kernel
@@ -118,9 +131,9 @@ def _moe_tail(
     weights: tl.tuple,
     gate: tl.tuple,
     up: tl.tuple,
-    share: tl.tuple,
+    shared_gate: tl.tuple,
     weight: tl.tuple,
-    chosen: tl.tuple,
+    topk_ids: tl.tuple,
     down: tl.tuple,
     scales: tl.tuple,
     out: tl.tuple,
@@ -139,26 +152,28 @@ def _moe_tail(
     """For one token, `routed` has yet to go through `down`."""
     first = tl.program_id(0) * COLS
     rows, cols = tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLS)
-    is_row, is_col = rows < tokens, below(cols, OUTPUTS, COLS)
+    is_row, is_col = rows < tokens, in_bounds(cols, OUTPUTS, COLS)
     prefetch_tiles(weight, first, 0, OUTPUTS, min(PREFETCHES * DEPTH, INPUTS), COLS)
-    tiles = early_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, 1, INPUTS)
-    take_turn()
+    tiles = preload_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, 1, INPUTS)
+    pdl_wait()
     if ROWS == 1:
         added = _routed_products(
-            weights, routed, chosen, down, scales, first, is_col,
+            weights, routed, topk_ids, down, scales, first, is_col,
             TOP_K, OUTPUTS, ROUTED_WIDTH, BLOCK, DEPTH, UNROLL,
         )  # fmt: skip
     else:
         added = _routed_sum(weights, routed, rows, cols[None, :], is_row, is_col[None, :], TOP_K)
     inputs: tl.tuple = ()
     for step in tl.static_range(len(tiles)):
-        inner = step * DEPTH + depths(DEPTH)
-        x = _shared_inputs(gate, up, share, rows, inner, is_row, below(inner, INPUTS, DEPTH))
-        inputs += (x if ROWS == 1 else computed_once(x),)
-    total = no_products(ROWS, COLS, DEPTH)
+        inner = step * DEPTH + k_offsets(DEPTH)
+        x = _shared_inputs(
+            gate, up, shared_gate, rows, inner, is_row, in_bounds(inner, INPUTS, DEPTH)
+        )
+        inputs += (x if ROWS == 1 else materialize(x),)
+    acc = zero_acc(ROWS, COLS, DEPTH)
     for step in tl.static_range(len(tiles)):
-        total = add_products(total, inputs[step], tiles[step])
-    result = rounded(summed(total + added, ROWS), out)
+        acc = accumulate(acc, inputs[step], tiles[step])
+    result = cast_like(reduce_acc(acc + added, ROWS), out)
     write(at(out, rows, cols[None, :]), result, is_row & is_col[None, :])
 
 
@@ -168,7 +183,7 @@ def _moe_sum(
     weights: tl.tuple,
     gate: tl.tuple,
     up: tl.tuple,
-    share: tl.tuple,
+    shared_gate: tl.tuple,
     inputs: tl.tuple,
     out: tl.tuple,
     TOP_K: tl.constexpr,
@@ -176,29 +191,35 @@ def _moe_sum(
     INPUTS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     BLOCKS: tl.constexpr = (max(OUTPUTS, INPUTS) + COLS - 1) // COLS
-    row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + depths(COLS)
-    total = _routed_sum(weights, routed, row, cols, row >= 0, cols < OUTPUTS, TOP_K)
-    x = _shared_inputs(gate, up, share, row, cols, row >= 0, cols < INPUTS)
-    write(at(out, row, cols), rounded(total, out), cols < OUTPUTS)
-    write(at(inputs, row, cols), rounded(x, inputs), cols < INPUTS)
+    row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + k_offsets(COLS)
+    acc = _routed_sum(weights, routed, row, cols, row >= 0, cols < OUTPUTS, TOP_K)
+    x = _shared_inputs(gate, up, shared_gate, row, cols, row >= 0, cols < INPUTS)
+    write(at(out, row, cols), cast_like(acc, out), cols < OUTPUTS)
+    write(at(inputs, row, cols), cast_like(x, inputs), cols < INPUTS)
 
 
 def moe_tail_triton(*args: Any) -> Tensor:
     """Takes the arguments of `experts`, and then those of `mixture`."""
-    *own, weights, gate, up, weight, share = args
-    x, chosen, _, down, _, scales, _ = own
-    (tokens, top_k), (hidden, width) = chosen.shape, weight.shape
-    routed, out = experts_triton(*own, stops_halfway=tokens == 1), x.new_empty(tokens, hidden)  # type: ignore[misc]
-    given, sizes = (routed, weights, gate, up, share), (top_k, hidden, width)
+    *own, weights, gate, up, weight, shared_gate = args
+    x, topk_ids, _, down, _, scales, _ = own
+    (tokens, top_k), (hidden, width) = topk_ids.shape, weight.shape
+    routed, out = experts_triton(*own, skips_down=tokens == 1), x.new_empty(tokens, hidden)  # type: ignore[misc]
     if tokens <= max(_TILES):
-        tiles, tensors = tiles_for(_TILES, tokens, x), (*given, weight, chosen, down, scales, out)
-        grid = (ceil_div(hidden, tiles.cols),)
-        _moe_tail(grid, tiles, *tensors, tokens, *sizes, down.shape[2], BLOCK)
+        tiles = tiles_for(_TILES, tokens, x)
+        _moe_tail.launch(
+            (ceil_div(hidden, tiles.cols),), tiles,
+            routed, weights, gate, up, shared_gate, weight, topk_ids, down, scales, out, tokens,
+            TOP_K=top_k, OUTPUTS=hidden, INPUTS=width, ROUTED_WIDTH=down.shape[2], BLOCK=BLOCK,
+        )  # fmt: skip
         return out
-    inputs, grid = x.new_empty(tokens, width), (tokens * ceil_div(max(hidden, width), _SUM.cols),)
-    _moe_sum(grid, _SUM, *given, inputs, out, *sizes)
+    inputs = x.new_empty(tokens, width)
+    _moe_sum.launch(
+        (tokens * ceil_div(max(hidden, width), _SUM.cols),), _SUM,
+        routed, weights, gate, up, shared_gate, inputs, out,
+        TOP_K=top_k, OUTPUTS=hidden, INPUTS=width,
+    )  # fmt: skip
     return out.addmm_(inputs, weight.T)
 
 
@@ -209,7 +230,7 @@ def _fake(x: Tensor, *others: Any) -> Tensor:
 
 
 moe_tail = torch.library.custom_op(
-    "qwen4exp::moe_tail", either(moe_tail_reference, moe_tail_triton), mutates_args=()
+    "qwen4exp::moe_tail", reference_or_triton(moe_tail_reference, moe_tail_triton), mutates_args=()
 )
 moe_tail.register_fake(_fake)
 graphsplit.allow_padding(moe_tail)

@@ -10,20 +10,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.batch import current_batch, start_of
-from qwen4exp.ops.collectives import add_up, held_rows
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, followed_by, inline, tl
+from qwen4exp.ops.batch import current_batch, prefill_start
+from qwen4exp.ops.collectives import padded_all_reduce, sharded_embedding
+from qwen4exp.ops.kernel import (
+    Kernel,
+    Tiles,
+    ceil_div,
+    device_function,
+    reference_or_triton,
+    tl,
+    with_epilogue,
+)
 from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.norm import norm
 from qwen4exp.ops.ring_buffer import (
     causal_conv,
-    convolved,
-    earlier,
-    look_back,
-    remember,
-    remember_prefills,
+    causal_conv_tile,
+    load_lagged,
+    ring_store,
+    ring_store_prefills,
+    ring_window,
 )
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
+from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 _GATHER = Tiles()
 _GATE = Tiles(warps=8)
@@ -68,13 +76,13 @@ def ple_reference(
     and the ranks add up what they found.
     """
     batch, n = current_batch().without_padding(), len(multipliers)
-    ngrams = look_back(ids[:, None].long(), id_ring, batch, n, before_start=eos)[..., 0].flip(1)
+    ngrams = ring_window(ids[:, None].long(), id_ring, batch, n, before_start=eos)[..., 0].flip(1)
     rows = ngram_rows(ngrams, multipliers, sizes, offsets, eos)
-    embedding = held_rows(table, rows, first_row or 0).flatten(1)
+    embedding = sharded_embedding(table, rows, first_row or 0).flatten(1)
     if table_scale is not None:
         embedding = (embedding.float() * table_scale).to(streams.dtype)
     if first_row is not None:
-        add_up(embedding)
+        padded_all_reduce(embedding)
 
     keys, value = _keys_and_value(F.linear(embedding, projection), streams)
     keys = norm(keys, key_norm, eps)
@@ -113,16 +121,16 @@ def _ple_gather(
     FIRST: tl.constexpr,
     HELD: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, heads, dims = tl.program_id(0), span(HEADS)[:, None], span(DIM)[None, :]
-    is_real = row < start_of(batch, prefills)
+    is_real = row < prefill_start(batch, prefills)
     if not is_real:
         return
     index, is_head = tl.load(at(batch.indices, row)), heads < HEADS
     mixed = tl.load(at(ids, row, 0)).to(tl.int64) * tl.load(at(multipliers, 0))
     hashes, has_ended = tl.zeros(heads.shape, tl.int64), ~is_real
     for lag in tl.static_range(1, N):
-        token = earlier(ids, ring, batch, row, 0, is_real, is_real, lag, LENGTH)
+        token = load_lagged(ids, ring, batch, row, 0, is_real, is_real, lag, LENGTH)
         has_ended |= (index < lag) | (token == EOS)
         mixed ^= tl.where(has_ended, EOS, token) * tl.load(at(multipliers, lag))
         hashes = tl.where(heads // (HEADS // (N - 1)) == lag - 1, mixed, hashes)
@@ -134,11 +142,11 @@ def _ple_gather(
     values = read_float(at(table, rows - FIRST, dims), mask & is_held)
     if table_scale is not None:
         values *= tl.load(at(table_scale, 0))
-    write(at(out, row, heads, dims), rounded(values, out), mask)
-    remember(ids, ring, batch, row, 0, row < start_of(batch, 0), LENGTH)
+    write(at(out, row, heads, dims), cast_like(values, out), mask)
+    ring_store(ids, ring, batch, row, 0, row < prefill_start(batch, 0), LENGTH)
 
 
-@inline
+@device_function
 def _normed(
     x: tl.tensor, weight: tl.tuple, flat: tl.tensor, HIDDEN: tl.constexpr, EPS: tl.constexpr
 ) -> tl.tensor:
@@ -159,7 +167,7 @@ def _ple_gate(
     HIDDEN: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, stream, cols = tl.program_id(0), tl.program_id(1), span(HIDDEN)
     flat, mask = stream * HIDDEN + cols, cols < HIDDEN
     key = _normed(read_float(at(keys, row, stream, cols), mask), key_norm, flat, HIDDEN, EPS)
@@ -169,9 +177,9 @@ def _ple_gate(
     sign = tl.where(score > 0, 1.0, tl.where(score < 0, -1.0, score))
     gate = tl.sigmoid(sign * tl.sqrt(tl.maximum(tl.abs(score), 1e-6)))
     result = gate * read_float(at(value, row, cols), mask)
-    write(at(gated, row, flat), rounded(result, gated), mask)
+    write(at(gated, row, flat), cast_like(result, gated), mask)
     result = _normed(result, conv_norm, flat, HIDDEN, EPS)
-    write(at(normed, row, flat), rounded(result, normed), mask)
+    write(at(normed, row, flat), cast_like(result, normed), mask)
 
 
 @Kernel
@@ -191,17 +199,19 @@ def _ple_conv(
     COLS: tl.constexpr,
 ) -> None:
     """Adds its result to `gated`, and any `residual` too."""
-    take_turn()
+    pdl_wait()
     row, cols = tl.program_id(0), tl.program_id(1) * COLS + tl.arange(0, COLS)
-    is_real, mask = row < start_of(batch, prefills), cols < WIDTH
+    is_real, mask = row < prefill_start(batch, prefills), cols < WIDTH
     if not is_real:
         return
-    mixed = convolved(normed, weight, ring, batch, row, cols, is_real, mask, TAPS, DILATION, LENGTH)
+    mixed = causal_conv_tile(
+        normed, weight, ring, batch, row, cols, is_real, mask, TAPS, DILATION, LENGTH
+    )
     if residual is not None:
         mixed += read_float(at(residual, row, cols // HIDDEN, cols % HIDDEN), mask)
     place = at(gated, row, cols)
-    write(place, rounded(read_float(place, mask) + mixed, gated), mask)
-    remember(normed, ring, batch, row, cols, mask & (row < start_of(batch, 0)), LENGTH)
+    write(place, cast_like(read_float(place, mask) + mixed, gated), mask)
+    ring_store(normed, ring, batch, row, cols, mask & (row < prefill_start(batch, 0)), LENGTH)
 
 
 def ple_triton(
@@ -225,23 +235,32 @@ def ple_triton(
     residual: Tensor | None = None,
 ) -> Tensor:
     batch, (tokens, count, hidden), n = current_batch(), streams.shape, len(multipliers)
-    ids, where = ids[:, None], (batch.views, batch.prefills)
-    embedding = streams.new_empty(tokens, len(sizes), table.shape[1])
-    tensors = ids, table, table_scale, multipliers, sizes, offsets, id_ring, embedding
-    constants = *embedding.shape[1:], n, id_ring.shape[1], eos, first_row or 0, len(table)
-    _ple_gather((tokens,), _GATHER, *tensors, *where, *constants)
+    ids, views, prefills = ids[:, None], batch.views, batch.prefills
+    heads, (held_rows, dim) = len(sizes), table.shape
+    embedding = streams.new_empty(tokens, heads, dim)
+    _ple_gather.launch(
+        (tokens,), _GATHER,
+        ids, table, table_scale, multipliers, sizes, offsets, id_ring, embedding, views, prefills,
+        HEADS=heads, DIM=dim, N=n, LENGTH=id_ring.shape[1], EOS=eos, FIRST=first_row or 0,
+        HELD=held_rows,
+    )  # fmt: skip
     if first_row is not None:
-        add_up(embedding)
+        padded_all_reduce(embedding)
 
     keys, value = _keys_and_value(linear_triton(embedding.flatten(1), projection), streams)
     out, normed = (streams.new_empty(tokens, count * hidden) for _ in range(2))
-    norms = key_norm, query_norm, conv_norm
-    _ple_gate((tokens, count), _GATE, streams, keys, value, *norms, out, normed, hidden, eps)
+    _ple_gate.launch(
+        (tokens, count), _GATE,
+        streams, keys, value, key_norm, query_norm, conv_norm, out, normed,
+        HIDDEN=hidden, EPS=eps,
+    )  # fmt: skip
     _, length, width = conv_ring.shape
-    grid, taps = (tokens, ceil_div(width, _CONV.cols)), conv_weight.shape[2]
-    conv = normed, conv_weight, conv_ring
-    _ple_conv(grid, _CONV, *conv, residual, out, *where, hidden, width, taps, n, length)
-    remember_prefills(ids, id_ring, normed, conv_ring, batch)
+    _ple_conv.launch(
+        (tokens, ceil_div(width, _CONV.cols)), _CONV,
+        normed, conv_weight, conv_ring, residual, out, views, prefills,
+        HIDDEN=hidden, WIDTH=width, TAPS=conv_weight.shape[2], DILATION=n, LENGTH=length,
+    )  # fmt: skip
+    ring_store_prefills(ids, id_ring, normed, conv_ring, batch)
     return out.view(streams.shape)
 
 
@@ -249,12 +268,12 @@ def outer_residual(out: Tensor, residual: Tensor) -> Tensor:
     return residual + out
 
 
-ple_added_reference = followed_by(ple_reference, outer_residual)
+ple_added_reference = with_epilogue(ple_reference, outer_residual)
 
 
 def _define(name: str, reference: Callable[..., Tensor]) -> Any:
     rings = "id_ring", "conv_ring"
-    op = graphsplit.split_op(name, mutates_args=rings)(either(reference, ple_triton))
+    op = graphsplit.split_op(name, mutates_args=rings)(reference_or_triton(reference, ple_triton))
     op.register_fake(lambda streams, *_: streams.new_empty(streams.shape))
     return graphsplit.allow_padding(op)
 

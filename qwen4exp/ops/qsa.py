@@ -7,10 +7,10 @@ from torch import Tensor
 
 import graphsplit
 from qwen4exp.memory import slices
-from qwen4exp.ops.attention import attend_reference, attend_triton, sees_everything
+from qwen4exp.ops.attention import attend_reference, attend_triton, is_dense
 from qwen4exp.ops.batch import current_batch
 from qwen4exp.ops.indexer import row_groups, select_reference, select_triton
-from qwen4exp.ops.kernel import either, followed_by
+from qwen4exp.ops.kernel import reference_or_triton, with_epilogue
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
 
 
@@ -20,7 +20,7 @@ def qsa_reference(
     v: Tensor,
     index_q: Tensor,
     index_k: Tensor,
-    turns: Tensor,
+    cos_sin: Tensor,
     q_norm: Tensor,
     k_norm: Tensor,
     index_q_norm: Tensor,
@@ -38,7 +38,7 @@ def qsa_reference(
     batch, out = current_batch().without_padding(), q.new_empty(q.shape)
     projections, norms = (q, k, v, index_q, index_k), (q_norm, k_norm, index_q_norm, index_k_norm)
     caches, ratio = (kv_cache, index_cache, index_ring), kv_cache.shape[1] // index_cache.shape[1]
-    q, index_q = prepare_reference(projections, turns, norms, caches, batch, eps)
+    q, index_q = prepare_reference(projections, cos_sin, norms, caches, batch, eps)
     keys = batch.page_table.shape[1] * index_cache[0].numel()
     for rows in slices(len(q), max(keys, (budget + ratio) * kv_cache[0, 0].numel())):
         blocks = select_reference(index_q, index_cache, batch, rows, ratio, budget // ratio)
@@ -52,7 +52,7 @@ def qsa_triton(
     v: Tensor,
     index_q: Tensor,
     index_k: Tensor,
-    turns: Tensor,
+    cos_sin: Tensor,
     q_norm: Tensor,
     k_norm: Tensor,
     index_q_norm: Tensor,
@@ -67,10 +67,10 @@ def qsa_triton(
     batch, out = current_batch(), q.new_empty(q.shape)
     projections, norms = (q, k, v, index_q, index_k), (q_norm, k_norm, index_q_norm, index_k_norm)
     caches, ratio = (kv_cache, index_cache, index_ring), kv_cache.shape[1] // index_cache.shape[1]
-    q, index_q = prepare_triton(projections, turns, norms, caches, batch, eps)
+    q, index_q = prepare_triton(projections, cos_sin, norms, caches, batch, eps)
     for rows in row_groups(index_cache, batch, ratio):
         blocks = None
-        if not sees_everything(batch, rows, (budget // ratio + 1) * ratio - 1):
+        if not is_dense(batch, rows, (budget // ratio + 1) * ratio - 1):
             blocks = select_triton(index_q, index_cache, batch, rows, ratio, budget // ratio)
         attend_triton(q, kv_cache, blocks, out, batch, rows, ratio, gate)
     return out
@@ -80,12 +80,12 @@ def output_gate(out: Tensor, gate: Tensor) -> Tensor:
     return out * gate.sigmoid()
 
 
-qsa_gated_reference = followed_by(qsa_reference, output_gate)
+qsa_gated_reference = with_epilogue(qsa_reference, output_gate)
 
 
 def _define(name: str, reference: Callable[..., Tensor]) -> Any:
     caches = "kv_cache", "index_cache", "index_ring"
-    op = graphsplit.split_op(name, mutates_args=caches)(either(reference, qsa_triton))
+    op = graphsplit.split_op(name, mutates_args=caches)(reference_or_triton(reference, qsa_triton))
     op.register_fake(lambda q, *_: q.new_empty(q.shape))
     return graphsplit.allow_padding(op)
 

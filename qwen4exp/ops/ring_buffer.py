@@ -12,14 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, inline, tl
-from qwen4exp.ops.tiles import at, read, read_spread, rounded, silu, take_turn, write
+from qwen4exp.ops.batch import SCRATCH, Batch, prefill_start, slot_and_index
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
+from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_spread, silu, write
 
+_TILES = Tiles()
 _JOB_COLS = tl.constexpr(1024)
 
 
-def look_back(
+def ring_window(
     x: Tensor, ring: Tensor, batch: Batch, taps: int, dilation: int = 1, before_start: int = 0
 ) -> Tensor:
     """[tokens, width] -> [tokens, taps, width], oldest first and ending in the token's own row.
@@ -45,12 +46,12 @@ def look_back(
 
 def causal_conv(x: Tensor, weight: Tensor, ring: Tensor, batch: Batch, dilation: int = 1) -> Tensor:
     """Depthwise, with SiLU, in float32. `x` is [tokens, width] and `weight` [width, 1, taps]."""
-    window = look_back(x, ring, batch, weight.shape[-1], dilation)
+    window = ring_window(x, ring, batch, weight.shape[-1], dilation)
     return F.silu((window * weight[:, 0].T.float()).sum(1))
 
 
-@inline
-def earlier(
+@device_function
+def load_lagged(
     x: tl.tuple,
     ring: tl.tuple,
     batch: tl.tuple,
@@ -72,17 +73,17 @@ def earlier(
         slots = read(at(batch.slots, rows), is_row)
         indices = read(at(batch.indices, rows), is_row) - LAG
         exists = is_row & (indices >= 0)
-        kept = at(ring, slots, tl.maximum(indices, 0) % LENGTH, cols)
+        in_ring = at(ring, slots, tl.maximum(indices, 0) % LENGTH, cols)
         if BEFORE >= 0:
-            return read(kept, exists & is_col)
+            return read(in_ring, exists & is_col)
         else:
-            is_near = read(at(batch.slots, rows - LAG), is_row & (rows >= LAG), -1) == slots
-            near = read(at(x, rows - LAG, cols), exists & is_near & is_col)
-            return tl.where(is_near, near, read(kept, exists & ~is_near & is_col))
+            is_in_batch = read(at(batch.slots, rows - LAG), is_row & (rows >= LAG), -1) == slots
+            in_batch = read(at(x, rows - LAG, cols), exists & is_in_batch & is_col)
+            return tl.where(is_in_batch, in_batch, read(in_ring, exists & ~is_in_batch & is_col))
 
 
-@inline
-def convolved(
+@device_function
+def causal_conv_tile(
     x: tl.tuple,
     weight: tl.tuple,
     ring: tl.tuple,
@@ -99,15 +100,15 @@ def convolved(
     """`causal_conv` of a tile."""
     total = 0.0
     for tap in tl.static_range(TAPS):
-        values = earlier(
+        values = load_lagged(
             x, ring, batch, rows, cols, is_row, is_col, (TAPS - 1 - tap) * DILATION, LENGTH, BEFORE
         )
         total += values.to(tl.float32) * read_spread(at(weight, cols, 0, tap), is_col, values)
     return silu(total)
 
 
-@inline
-def remember(
+@device_function
+def ring_store(
     x: tl.tuple,
     ring: tl.tuple,
     batch: tl.tuple,
@@ -116,12 +117,12 @@ def remember(
     mask: tl.tensor,
     LENGTH: tl.constexpr,
 ) -> None:
-    slot, index = place_of(batch, row)
-    write(at(ring, slot, index % LENGTH, cols), rounded(read(at(x, row, cols), mask), ring), mask)
+    slot, index = slot_and_index(batch, row)
+    write(at(ring, slot, index % LENGTH, cols), cast_like(read(at(x, row, cols), mask), ring), mask)
 
 
-@inline
-def remember_last_rows(
+@device_function
+def ring_store_last_rows(
     x: tl.tuple,
     ring: tl.tuple,
     batch: tl.tuple,
@@ -130,22 +131,22 @@ def remember_last_rows(
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> None:
-    """One of the `remembering_jobs`. They must follow every kernel that reads the ring."""
+    """One of the `ring_store_jobs`. They must follow every kernel that reads the ring."""
     BLOCKS: tl.constexpr = (WIDTH + _JOB_COLS - 1) // _JOB_COLS
     prefill, cols = job // (BLOCKS * LENGTH), job % BLOCKS * _JOB_COLS + tl.arange(0, _JOB_COLS)
     if prefill < prefills:
-        row = start_of(batch, prefill + 1) - 1 - job // BLOCKS % LENGTH
-        if row >= start_of(batch, prefill):
-            remember(x, ring, batch, row, cols, cols < WIDTH, LENGTH)
+        row = prefill_start(batch, prefill + 1) - 1 - job // BLOCKS % LENGTH
+        if row >= prefill_start(batch, prefill):
+            ring_store(x, ring, batch, row, cols, cols < WIDTH, LENGTH)
 
 
-def remembering_jobs(ring: Tensor, batch: Batch) -> int:
+def ring_store_jobs(ring: Tensor, batch: Batch) -> int:
     _, length, width = ring.shape
     return batch.prefills * length * ceil_div(width, _JOB_COLS.value)
 
 
 @Kernel
-def _remember_prefills(
+def _ring_store_prefills(
     x: tl.tuple,
     x_ring: tl.tuple,
     y: tl.tuple,
@@ -157,13 +158,16 @@ def _remember_prefills(
     Y_LENGTH: tl.constexpr,
     Y_WIDTH: tl.constexpr,
 ) -> None:
-    take_turn()
-    remember_last_rows(x, x_ring, batch, prefills, tl.program_id(0), X_WIDTH, X_LENGTH)
-    remember_last_rows(y, y_ring, batch, prefills, tl.program_id(0), Y_WIDTH, Y_LENGTH)
+    pdl_wait()
+    ring_store_last_rows(x, x_ring, batch, prefills, tl.program_id(0), X_WIDTH, X_LENGTH)
+    ring_store_last_rows(y, y_ring, batch, prefills, tl.program_id(0), Y_WIDTH, Y_LENGTH)
 
 
-def remember_prefills(x: Tensor, x_ring: Tensor, y: Tensor, y_ring: Tensor, batch: Batch) -> None:
+def ring_store_prefills(x: Tensor, x_ring: Tensor, y: Tensor, y_ring: Tensor, batch: Batch) -> None:
     """Store the last rows of each prefill, in two rings."""
-    grid = (max(remembering_jobs(x_ring, batch), remembering_jobs(y_ring, batch)),)
-    sizes = *x_ring.shape[1:], *y_ring.shape[1:]
-    _remember_prefills(grid, Tiles(), x, x_ring, y, y_ring, batch.views, batch.prefills, *sizes)
+    grid = (max(ring_store_jobs(x_ring, batch), ring_store_jobs(y_ring, batch)),)
+    (_, x_length, x_width), (_, y_length, y_width) = x_ring.shape, y_ring.shape
+    _ring_store_prefills.launch(
+        grid, _TILES, x, x_ring, y, y_ring, batch.views, batch.prefills,
+        X_LENGTH=x_length, X_WIDTH=x_width, Y_LENGTH=y_length, Y_WIDTH=y_width,
+    )  # fmt: skip

@@ -3,29 +3,29 @@
 import torch
 from torch import Tensor
 
-from qwen4exp.ops.batch import SCRATCH, Batch, place_of, start_of
+from qwen4exp.ops.batch import SCRATCH, Batch, prefill_start, slot_and_index
 from qwen4exp.ops.fp8 import cast
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, inline, tl
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
 from qwen4exp.ops.norm import norm
-from qwen4exp.ops.ring_buffer import earlier, look_back, remember, remember_prefills
-from qwen4exp.ops.tiles import at, read, read_float, rounded, span, take_turn, write
+from qwen4exp.ops.ring_buffer import load_lagged, ring_store, ring_store_prefills, ring_window
+from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 _TILES = Tiles(rows=8, warps=8)
 
 
-def turned(x: Tensor, weight: Tensor, turns: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """Norm [tokens, heads, dim], and turn its first dims by `turns`: [tokens, cosines + sines].
+def norm_rope(x: Tensor, weight: Tensor, cos_sin: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Norm [tokens, heads, dim], and turn its first dims by `cos_sin`: [tokens, cosines + sines].
 
     It is rounded only at the end. Where a turn's terms cancel, their errors would be FP8 codes.
     """
-    cos, sin = turns[:, None].float().chunk(2, -1)
-    a, b, rest = norm(x.float(), weight, eps).tensor_split([cos.shape[-1], turns.shape[-1]], -1)
+    cos, sin = cos_sin[:, None].float().chunk(2, -1)
+    a, b, rest = norm(x.float(), weight, eps).tensor_split([cos.shape[-1], cos_sin.shape[-1]], -1)
     return cast(torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1), dtype)
 
 
 def store_block_keys(
     keys: Tensor,
-    turns: Tensor,
+    cos_sin: Tensor,
     weight: Tensor,
     ring: Tensor,
     cache: Tensor,
@@ -34,18 +34,18 @@ def store_block_keys(
     eps: float,
 ) -> None:
     """A token that completes a block stores the block's mean key, turned as its first token is."""
-    window = look_back(torch.cat([keys, turns], 1), ring, batch, ratio)
-    window, turns = window.tensor_split([keys.shape[1]], -1)
+    window = ring_window(torch.cat([keys, cos_sin], 1), ring, batch, ratio)
+    window, cos_sin = window.tensor_split([keys.shape[1]], -1)
     mean = window.float().mean(1, keepdim=True).to(keys.dtype)
     blocks, per_page = batch.indices // ratio, cache.shape[1]
     pages = batch.page_table[batch.slots, blocks // per_page]
     pages = pages.where(batch.indices % ratio == ratio - 1, SCRATCH)
-    cache[pages, blocks % per_page] = turned(mean, weight, turns[:, 0], eps, cache.dtype)[:, 0]
+    cache[pages, blocks % per_page] = norm_rope(mean, weight, cos_sin[:, 0], eps, cache.dtype)[:, 0]
 
 
 def prepare_reference(
     projections: tuple[Tensor, ...],
-    turns: Tensor,
+    cos_sin: Tensor,
     norms: tuple[Tensor, ...],
     caches: tuple[Tensor, ...],
     batch: Batch,
@@ -60,21 +60,21 @@ def prepare_reference(
     kv_cache, index_cache, index_ring = caches
     page_tokens = kv_cache.shape[1]
     pages = batch.page_table[batch.slots, batch.indices // page_tokens]
-    k = turned(k, k_norm, turns, eps, k.dtype)
+    k = norm_rope(k, k_norm, cos_sin, eps, k.dtype)
     kv_cache[pages, batch.indices % page_tokens] = torch.stack([k, v], 1)
     ratio = page_tokens // index_cache.shape[1]
-    store_block_keys(index_k, turns, index_k_norm, index_ring, index_cache, batch, ratio, eps)
-    index_q = turned(index_q, index_q_norm, turns, eps, index_cache.dtype)
-    return turned(q, q_norm, turns, eps, q.dtype), index_q
+    store_block_keys(index_k, cos_sin, index_k_norm, index_ring, index_cache, batch, ratio, eps)
+    index_q = norm_rope(index_q, index_q_norm, cos_sin, eps, index_cache.dtype)
+    return norm_rope(q, q_norm, cos_sin, eps, q.dtype), index_q
 
 
-@inline
+@device_function
 def _partners(dims: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
     return tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
 
 
-@inline
-def _turned(
+@device_function
+def _norm_rope(
     x: tl.tensor,
     partner: tl.tensor,
     cos: tl.tensor,
@@ -85,18 +85,18 @@ def _turned(
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
-    """As `turned`. `partner` holds, for each dim that turns, the other one of its pair."""
-    turns = dims < 2 * PAIRS
+    """As `norm_rope`. `partner` holds, for each dim that turns, the other one of its pair."""
+    is_rotated = dims < 2 * PAIRS
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
     x *= scale * (1 + read_float(at(weight, dims), dims < DIM))
-    partner *= scale * (1 + read_float(at(weight, _partners(dims, PAIRS)), turns))
-    return tl.where(turns, x * cos + tl.where(dims < PAIRS, -partner, partner) * sin, x)
+    partner *= scale * (1 + read_float(at(weight, _partners(dims, PAIRS)), is_rotated))
+    return tl.where(is_rotated, x * cos + tl.where(dims < PAIRS, -partner, partner) * sin, x)
 
 
-@inline
-def _turn_heads(
+@device_function
+def _norm_rope_heads(
     source: tl.tuple,
-    turns: tl.tuple,
+    cos_sin: tl.tuple,
     weight: tl.tuple,
     targets: tl.tensor,
     target_stride: tl.tensor,
@@ -108,22 +108,22 @@ def _turn_heads(
     EPS: tl.constexpr,
 ) -> None:
     dims = span(DIM)[None, :]
-    mask, is_turned = (heads < HEADS) & (dims < DIM), dims < 2 * PAIRS
+    mask, is_rotated = (heads < HEADS) & (dims < DIM), dims < 2 * PAIRS
     x = read_float(at(source, row, heads, dims), mask)
-    partner = read_float(at(source, row, heads, _partners(dims, PAIRS)), mask & is_turned)
-    cos = read_float(at(turns, row, dims % PAIRS), is_turned)
-    sin = read_float(at(turns, row, PAIRS + dims % PAIRS), is_turned)
-    result = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
-    write(at((targets, target_stride), dims), rounded(result, (targets,)), mask)
+    partner = read_float(at(source, row, heads, _partners(dims, PAIRS)), mask & is_rotated)
+    cos = read_float(at(cos_sin, row, dims % PAIRS), is_rotated)
+    sin = read_float(at(cos_sin, row, PAIRS + dims % PAIRS), is_rotated)
+    result = _norm_rope(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
+    write(at((targets, target_stride), dims), cast_like(result, (targets,)), mask)
 
 
-@inline
+@device_function
 def _store_block_key(
     keys: tl.tuple,
-    turns: tl.tuple,
+    cos_sin: tl.tuple,
     weight: tl.tuple,
     key_ring: tl.tuple,
-    turn_ring: tl.tuple,
+    cos_sin_ring: tl.tuple,
     cache: tl.tuple,
     batch: tl.tuple,
     row: tl.tensor,
@@ -136,27 +136,29 @@ def _store_block_key(
     EPS: tl.constexpr,
 ) -> None:
     dims = span(DIM)[None, :]
-    is_dim, is_turned, is_last = dims < DIM, dims < 2 * PAIRS, offset % RATIO == RATIO - 1
+    is_dim, is_rotated, is_last = dims < DIM, dims < 2 * PAIRS, offset % RATIO == RATIO - 1
     x, partner = tl.zeros(dims.shape, tl.float32), tl.zeros(dims.shape, tl.float32)
     others = _partners(dims, PAIRS)
     for lag in tl.static_range(RATIO):
-        x += earlier(keys, key_ring, batch, row, dims, is_last, is_dim, lag, LENGTH)
-        partner += earlier(keys, key_ring, batch, row, others, is_last, is_turned, lag, LENGTH)
+        x += load_lagged(keys, key_ring, batch, row, dims, is_last, is_dim, lag, LENGTH)
+        partner += load_lagged(keys, key_ring, batch, row, others, is_last, is_rotated, lag, LENGTH)
     x, partner = (
-        rounded(x / RATIO, keys).to(tl.float32),
-        rounded(partner / RATIO, keys).to(tl.float32),
+        cast_like(x / RATIO, keys).to(tl.float32),
+        cast_like(partner / RATIO, keys).to(tl.float32),
     )
     pairs = dims % PAIRS
-    cos = earlier(turns, turn_ring, batch, row, pairs, is_last, is_turned, RATIO - 1, LENGTH)
-    sin = earlier(
-        turns, turn_ring, batch, row, PAIRS + pairs, is_last, is_turned, RATIO - 1, LENGTH
+    cos = load_lagged(
+        cos_sin, cos_sin_ring, batch, row, pairs, is_last, is_rotated, RATIO - 1, LENGTH
     )
-    key = _turned(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
-    write(at(cache, page, offset // RATIO, dims), rounded(key, cache), is_last & is_dim)
+    sin = load_lagged(
+        cos_sin, cos_sin_ring, batch, row, PAIRS + pairs, is_last, is_rotated, RATIO - 1, LENGTH
+    )
+    key = _norm_rope(x, partner, cos, sin, weight, dims, DIM, PAIRS, EPS)
+    write(at(cache, page, offset // RATIO, dims), cast_like(key, cache), is_last & is_dim)
 
-    is_decode = row < start_of(batch, 0)
-    remember(keys, key_ring, batch, row, dims, is_decode & is_dim, LENGTH)
-    remember(turns, turn_ring, batch, row, dims, is_decode & is_turned, LENGTH)
+    is_decode = row < prefill_start(batch, 0)
+    ring_store(keys, key_ring, batch, row, dims, is_decode & is_dim, LENGTH)
+    ring_store(cos_sin, cos_sin_ring, batch, row, dims, is_decode & is_rotated, LENGTH)
 
 
 @Kernel
@@ -166,7 +168,7 @@ def _qsa_prepare(
     v: tl.tuple,
     index_q: tl.tuple,
     index_k: tl.tuple,
-    turns: tl.tuple,
+    cos_sin: tl.tuple,
     q_norm: tl.tuple,
     k_norm: tl.tuple,
     index_q_norm: tl.tuple,
@@ -174,7 +176,7 @@ def _qsa_prepare(
     kv_cache: tl.tuple,
     index_cache: tl.tuple,
     key_ring: tl.tuple,
-    turn_ring: tl.tuple,
+    cos_sin_ring: tl.tuple,
     new_q: tl.tuple,
     new_index_q: tl.tuple,
     batch: tl.tuple,
@@ -192,54 +194,59 @@ def _qsa_prepare(
     ROWS: tl.constexpr,
 ) -> None:
     """A row's jobs are its block's key, its k and v, the indexer's q, and `ROWS` heads of q."""
-    take_turn()
+    pdl_wait()
     row, job = tl.program_id(0), tl.program_id(1)
-    slot, index = place_of(batch, row)
-    if row >= start_of(batch, prefills):
+    slot, index = slot_and_index(batch, row)
+    if row >= prefill_start(batch, prefills):
         return
     page, offset = tl.load(at(batch.page_table, slot, index // PAGE_TOKENS)), index % PAGE_TOKENS
     kv_heads, index_heads = span(KV_HEADS)[:, None], span(INDEX_HEADS)[:, None]
     heads, dims = (job - 3) * ROWS + tl.arange(0, ROWS)[:, None], span(DIM)[None, :]
     if job == 0:
         _store_block_key(
-            index_k, turns, index_k_norm, key_ring, turn_ring, index_cache, batch, row, page,
+            index_k, cos_sin, index_k_norm, key_ring, cos_sin_ring, index_cache, batch, row, page,
             offset, INDEX_DIM, PAIRS, RATIO, LENGTH, EPS,
         )  # fmt: skip
     elif job == 1:
         mask = (kv_heads < KV_HEADS) & (dims < DIM)
         values = read(at(v, row, kv_heads, dims), mask)
         keys = at(kv_cache, page, offset, 0, kv_heads)
-        _turn_heads(k, turns, k_norm, keys, kv_cache[5], row, kv_heads, KV_HEADS, DIM, PAIRS, EPS)
+        _norm_rope_heads(
+            k, cos_sin, k_norm, keys, kv_cache[5], row, kv_heads, KV_HEADS, DIM, PAIRS, EPS
+        )
         write(at(kv_cache, page, offset, 1, kv_heads, dims), values, mask)
     elif job == 2:
-        _turn_heads(
-            index_q, turns, index_q_norm, at(new_index_q, row, index_heads), 1, row, index_heads,
+        _norm_rope_heads(
+            index_q, cos_sin, index_q_norm, at(new_index_q, row, index_heads), 1, row, index_heads,
             INDEX_HEADS, INDEX_DIM, PAIRS, EPS,
         )  # fmt: skip
     else:
-        _turn_heads(q, turns, q_norm, at(new_q, row, heads), 1, row, heads, HEADS, DIM, PAIRS, EPS)
+        _norm_rope_heads(
+            q, cos_sin, q_norm, at(new_q, row, heads), 1, row, heads, HEADS, DIM, PAIRS, EPS
+        )
 
 
 def prepare_triton(
     projections: tuple[Tensor, ...],
-    turns: Tensor,
+    cos_sin: Tensor,
     norms: tuple[Tensor, ...],
     caches: tuple[Tensor, ...],
     batch: Batch,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    (q, k, _, index_q, index_k), (kv_cache, index_cache, ring) = projections, caches
+    (q, k, v, index_q, index_k), (kv_cache, index_cache, ring) = projections, caches
     (tokens, heads, dim), page_tokens = q.shape, kv_cache.shape[1]
-    rings = ring.split_with_sizes([index_k.shape[1], turns.shape[1]], 2)
-    queries = q.new_empty(q.shape), index_cache.new_empty(index_q.shape)
-    _qsa_prepare(
-        (tokens, 3 + ceil_div(heads, _TILES.rows)),
-        _TILES,
-        *(*projections, turns, *norms, kv_cache, index_cache, *rings, *queries),
-        *(batch.views, batch.prefills),
-        *(heads, k.shape[1], dim, *index_q.shape[1:], turns.shape[1] // 2),
-        *(page_tokens, page_tokens // index_cache.shape[1], ring.shape[1], eps),
-    )
+    (_, index_heads, index_dim), rotary_dim = index_q.shape, cos_sin.shape[1]
+    key_ring, cos_sin_ring = ring.split_with_sizes([index_dim, rotary_dim], 2)
+    new_q, new_index_q = q.new_empty(q.shape), index_cache.new_empty(index_q.shape)
+    _qsa_prepare.launch(
+        (tokens, 3 + ceil_div(heads, _TILES.rows)), _TILES,
+        q, k, v, index_q, index_k, cos_sin, *norms, kv_cache, index_cache, key_ring, cos_sin_ring,
+        new_q, new_index_q, batch.views, batch.prefills,
+        HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, INDEX_HEADS=index_heads, INDEX_DIM=index_dim,
+        PAIRS=rotary_dim // 2, PAGE_TOKENS=page_tokens, RATIO=page_tokens // index_cache.shape[1],
+        LENGTH=ring.shape[1], EPS=eps,
+    )  # fmt: skip
     if not batch.is_decode:
-        remember_prefills(index_k, rings[0], turns, rings[1], batch)
-    return queries
+        ring_store_prefills(index_k, key_ring, cos_sin, cos_sin_ring, batch)
+    return new_q, new_index_q

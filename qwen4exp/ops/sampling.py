@@ -11,8 +11,17 @@ import torch
 from torch import Tensor
 
 from qwen4exp.memory import slices
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, either, inline, tl
-from qwen4exp.ops.tiles import LOWEST, at, from_ordered, ordered, read, span, take_turn, write
+from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, reference_or_triton, tl
+from qwen4exp.ops.tiles import (
+    LOWEST_KEY,
+    at,
+    from_sort_key,
+    pdl_wait,
+    read,
+    span,
+    to_sort_key,
+    write,
+)
 
 _BLOCKS = Tiles(4, 512)
 _DRAW = Tiles(cols=512, depth=64, warps=1)
@@ -38,19 +47,19 @@ def uniform_numbers(seeds: Tensor, indices: Tensor) -> Tensor:
 
 
 def sample_reference(
-    logits: Tensor, scores: Tensor | None, settings: Tensor, indices: Tensor, most: int
+    logits: Tensor, scores: Tensor | None, settings: Tensor, indices: Tensor, max_top_k: int
 ) -> tuple[Tensor, Tensor]:
     """[rows, vocabulary] -> int32 tokens, and their log-probabilities before any setting.
 
     Tokens are drawn from the `scores`, if there are any. `settings` is float64 [rows, 5]:
-    temperature, min-p, top-k and top-p, which apply in that order, and the seed. `most` is the
+    temperature, min-p, top-k and top-p, which apply in that order, and the seed. `max_top_k` is the
     largest top-k. Ties go to the lower token. A row with a NaN, or with no score above minus
     infinity, gives a valid token and a log-probability that is not finite.
     """
     scores, drawn = logits if scores is None else scores, []
     # A sort takes several times the memory of its rows.
     for rows in slices(len(logits), 4 * logits.shape[1]):
-        tokens = _draw(scores[rows].float(), settings[rows], indices[rows], most)
+        tokens = _draw(scores[rows].float(), settings[rows], indices[rows], max_top_k)
         logprobs = logits[rows].float().log_softmax(-1).gather(1, tokens)
         if scores is not logits:
             logprobs = logprobs.where(scores[rows].gather(1, tokens) > -torch.inf, torch.nan)
@@ -59,57 +68,57 @@ def sample_reference(
     return tokens, logprobs
 
 
-def _draw(scores: Tensor, settings: Tensor, indices: Tensor, most: int) -> Tensor:
-    if most == 1:
+def _draw(scores: Tensor, settings: Tensor, indices: Tensor, max_top_k: int) -> Tensor:
+    if max_top_k == 1:
         return scores.argmax(-1, keepdim=True)
     temperature, min_p, top_k, top_p, seeds = settings.split(1, dim=1)
     uniform = uniform_numbers(seeds, indices[:, None])
-    best, order = (part[:, :most] for part in scores.sort(descending=True, stable=True))
+    best, order = (part[:, :max_top_k] for part in scores.sort(descending=True, stable=True))
     # These rise, and are 0 for the best token.
-    falls = (best[:, :1] - best) / temperature
-    kept = torch.searchsorted(falls, -min_p.log(), right=True).minimum(top_k.long())
-    mass = falls.neg_().exp_().cumsum(-1)
+    gaps = (best[:, :1] - best) / temperature
+    kept = torch.searchsorted(gaps, -min_p.log(), right=True).minimum(top_k.long())
+    mass = gaps.neg_().exp_().cumsum(-1)
 
-    def reaching(share: Tensor, last: Tensor) -> Tensor:
+    def inverse_cdf(share: Tensor, last: Tensor) -> Tensor:
         """The first rank at which the mass reaches that share of the mass up to rank `last`."""
         return torch.searchsorted(mass, share * mass.gather(1, last)).minimum(last)
 
-    return order.gather(1, reaching(uniform, reaching(top_p, (kept - 1).clamp(min=0))))
+    return order.gather(1, inverse_cdf(uniform, inverse_cdf(top_p, (kept - 1).clamp(min=0))))
 
 
 @Kernel
 def _sample_blocks(
     logits: tl.tuple,
     scores: tl.tuple,
-    peaks: tl.tuple,
-    masses: tl.tuple,
+    block_max: tl.tuple,
+    block_lse: tl.tuple,
     VOCABULARY: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, blocks = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     ids = blocks[:, None] * COLS + tl.arange(0, COLS)[None, :]
     x = read(at(logits, row, ids), ids < VOCABULARY, float("-inf")).to(tl.float32)
     peak, is_block = (
-        tl.max(tl.where(ids < VOCABULARY, ordered(x), LOWEST), 1),
+        tl.max(tl.where(ids < VOCABULARY, to_sort_key(x), LOWEST_KEY), 1),
         blocks * COLS < VOCABULARY,
     )
-    mass = tl.sum(tl.where(x == float("-inf"), 0, tl.exp(x - from_ordered(peak)[:, None])), 1)
-    write(at(masses, row, blocks), from_ordered(peak) + tl.log(mass), is_block)
+    mass = tl.sum(tl.where(x == float("-inf"), 0, tl.exp(x - from_sort_key(peak)[:, None])), 1)
+    write(at(block_lse, row, blocks), from_sort_key(peak) + tl.log(mass), is_block)
     if scores is not None:
         x = read(at(scores, row, ids), ids < VOCABULARY)
-        peak = tl.max(tl.where(ids < VOCABULARY, ordered(x), LOWEST), 1)
-    write(at(peaks, row, blocks), peak, is_block)
+        peak = tl.max(tl.where(ids < VOCABULARY, to_sort_key(x), LOWEST_KEY), 1)
+    write(at(block_max, row, blocks), peak, is_block)
 
 
-@inline
-def _reaching(mass: tl.tensor, ranks: tl.tensor, share: tl.tensor, last: tl.tensor) -> tl.tensor:
+@device_function
+def _inverse_cdf(mass: tl.tensor, ranks: tl.tensor, share: tl.tensor, last: tl.tensor) -> tl.tensor:
     wanted = share * tl.sum(tl.where(ranks == last, mass, 0))
     return tl.min(tl.where((mass >= wanted) & (ranks < last), ranks, last))
 
 
-@inline
+@device_function
 def _uniform_number(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
     z = seed.to(tl.uint64) + (index + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
@@ -121,8 +130,8 @@ def _uniform_number(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
 def _sample_draw(
     logits: tl.tuple,
     scores: tl.tuple,
-    peaks: tl.tuple,
-    masses: tl.tuple,
+    block_max: tl.tuple,
+    block_lse: tl.tuple,
     settings: tl.tuple,
     indices: tl.tuple,
     tokens: tl.tuple,
@@ -132,38 +141,38 @@ def _sample_draw(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    take_turn()
+    pdl_wait()
     row, blocks, ranks = tl.program_id(0), span(BLOCKS), tl.arange(0, DEPTH)
     temperature, min_p = tl.load(at(settings, row, 0)), tl.load(at(settings, row, 1))
     top_k, top_p = tl.load(at(settings, row, 2)).to(tl.int32), tl.load(at(settings, row, 3))
     uniform = _uniform_number(tl.load(at(settings, row, 4)), tl.load(at(indices, row)))
-    bests = read(at(peaks, row, blocks), blocks < BLOCKS, LOWEST)
-    peak = from_ordered(tl.max(bests))
-    log_masses = read(at(masses, row, blocks), blocks < BLOCKS, float("-inf"))
-    largest = tl.max(log_masses)
-    log_rest = tl.log(tl.sum(tl.exp(log_masses - largest)))
+    bests = read(at(block_max, row, blocks), blocks < BLOCKS, LOWEST_KEY)
+    peak = from_sort_key(tl.max(bests))
+    lse = read(at(block_lse, row, blocks), blocks < BLOCKS, float("-inf"))
+    largest = tl.max(lse)
+    log_rest = tl.log(tl.sum(tl.exp(lse - largest)))
 
     picks, values = tl.zeros_like(ranks), tl.full((DEPTH,), float("-inf"), tl.float32)
-    last_key, last_pick = top_k * 0 + LOWEST, top_k * 0
+    last_key, last_pick = top_k * 0 + LOWEST_KEY, top_k * 0
     for rank in range(top_k):
         key = tl.max(bests)
         block = tl.min(tl.where(bests == key, blocks, BLOCKS))
         ids = block * COLS + tl.arange(0, COLS)
         x = read(at(scores, row, ids), ids < VOCABULARY).to(tl.float32)
-        keys = tl.where(ids < VOCABULARY, ordered(x), LOWEST)
+        keys = tl.where(ids < VOCABULARY, to_sort_key(x), LOWEST_KEY)
         pick = tl.min(
             tl.where((keys == key) & ((key != last_key) | (ids > last_pick)), ids, VOCABULARY)
         )
         is_left = (keys < key) | ((keys == key) & (ids > pick))
-        bests = tl.where(blocks == block, tl.max(tl.where(is_left, keys, LOWEST)), bests)
+        bests = tl.where(blocks == block, tl.max(tl.where(is_left, keys, LOWEST_KEY)), bests)
         picks = tl.where(ranks == rank, pick, picks)
-        values = tl.where(ranks == rank, from_ordered(key), values)
+        values = tl.where(ranks == rank, from_sort_key(key), values)
         last_key, last_pick = key, pick
 
     weights = tl.exp((values - peak).to(tl.float64) / temperature)
     last = tl.max(tl.where((weights >= min_p) & (ranks < top_k), ranks, 0))
     mass = tl.cumsum(weights)
-    is_drawn = ranks == _reaching(mass, ranks, uniform, _reaching(mass, ranks, top_p, last))
+    is_drawn = ranks == _inverse_cdf(mass, ranks, uniform, _inverse_cdf(mass, ranks, top_p, last))
     token = tl.sum(tl.where(is_drawn, picks, 0))
     logprob = tl.load(at(logits, row, token)).to(tl.float32) - largest - log_rest
     tl.store(at(tokens, row), token)
@@ -171,19 +180,26 @@ def _sample_draw(
 
 
 def sample_triton(
-    logits: Tensor, scores: Tensor | None, settings: Tensor, indices: Tensor, most: int
+    logits: Tensor, scores: Tensor | None, settings: Tensor, indices: Tensor, max_top_k: int
 ) -> tuple[Tensor, Tensor]:
-    if most > _DRAW.depth:
-        return sample_reference(logits, scores, settings, indices, most)
+    if max_top_k > _DRAW.depth:
+        return sample_reference(logits, scores, settings, indices, max_top_k)
     rows, vocabulary = logits.shape
     blocks = ceil_div(vocabulary, _BLOCKS.cols)
-    peaks, tokens = (logits.new_empty(shape, dtype=torch.int32) for shape in ((rows, blocks), rows))
-    masses, logprobs = (torch.empty_like(x, dtype=torch.float32) for x in (peaks, tokens))
+    block_max, tokens = (
+        logits.new_empty(shape, dtype=torch.int32) for shape in ((rows, blocks), rows)
+    )
+    block_lse, logprobs = (torch.empty_like(x, dtype=torch.float32) for x in (block_max, tokens))
     grid = rows, ceil_div(blocks, _BLOCKS.rows)
-    _sample_blocks(grid, _BLOCKS, logits, scores, peaks, masses, vocabulary)
-    tensors = logits, logits if scores is None else scores, peaks, masses, settings, indices
-    _sample_draw((rows,), _DRAW, *tensors, tokens, logprobs, vocabulary, blocks)
+    _sample_blocks.launch(
+        grid, _BLOCKS, logits, scores, block_max, block_lse, VOCABULARY=vocabulary
+    )
+    scores = logits if scores is None else scores
+    _sample_draw.launch(
+        (rows,), _DRAW, logits, scores, block_max, block_lse, settings, indices, tokens, logprobs,
+        VOCABULARY=vocabulary, BLOCKS=blocks,
+    )  # fmt: skip
     return tokens, logprobs
 
 
-sample = either(sample_reference, sample_triton)
+sample = reference_or_triton(sample_reference, sample_triton)

@@ -4,25 +4,25 @@ A tensor parameter is a tuple of an address and strides, from which `at` works o
 addresses in 64 bits.
 """
 
-from qwen4exp.ops.kernel import at_compile_time, inline, is_compiled, overlaps_launches, tl
+from qwen4exp.ops.kernel import constexpr_function, device_function, is_compiled, supports_pdl, tl
 
-LOWEST = tl.constexpr(-(2**31) + 1)
-"""Below all that `ordered` gives."""
+LOWEST_KEY = tl.constexpr(-(2**31) + 1)
+"""Below all that `to_sort_key` gives."""
 
 
-@at_compile_time
+@constexpr_function
 def padded(size: int, least: int = 1) -> int:
     """Tiles come in powers of two, and those of a matrix product are at least 16 wide."""
     return max(least, 1 << (size - 1).bit_length())
 
 
-@inline
+@device_function
 def span(SIZE: tl.constexpr, LEAST: tl.constexpr = 1) -> tl.tensor:
     return tl.arange(0, padded(SIZE, LEAST))
 
 
-@inline
-def below(offsets: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+@device_function
+def in_bounds(offsets: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """`offsets < SIZE` for a tile of `STEP`, at no cost if no such tile crosses the end."""
     if SIZE % STEP == 0:
         return tl.full(offsets.shape, 1, tl.int1)
@@ -30,7 +30,7 @@ def below(offsets: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tens
         return offsets < SIZE
 
 
-@inline
+@device_function
 def at(
     x: tl.tuple,
     i: tl.tensor,
@@ -51,7 +51,7 @@ def at(
     return address
 
 
-@inline
+@device_function
 def as_mask(mask: tl.tensor, address: tl.tensor) -> tl.tensor:
     """Every masked access goes through this, which does nothing in a compiled kernel.
 
@@ -64,64 +64,64 @@ def as_mask(mask: tl.tensor, address: tl.tensor) -> tl.tensor:
         return tl.broadcast(mask, address)[0] != 0
 
 
-@inline
+@device_function
 def read(address: tl.tensor, mask: tl.tensor, other: tl.tensor = 0.0) -> tl.tensor:
     """The result is `other` where the mask is off."""
     return tl.load(address, as_mask(mask, address), other)
 
 
-@inline
+@device_function
 def write(address: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(address, value, as_mask(mask, address))
 
 
-@inline
+@device_function
 def read_float(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return read(address, mask).to(tl.float32)
 
 
-@inline
+@device_function
 def read_spread(address: tl.tensor, mask: tl.tensor, like: tl.tensor) -> tl.tensor:
     """A row or column of float32s for a whole tile, which Triton might else rearrange to match."""
     return read_float(tl.broadcast_to(address, like.shape), tl.broadcast_to(mask, like.shape))
 
 
-@inline
-def rounded(value: tl.tensor, like: tl.tuple) -> tl.tensor:
+@device_function
+def cast_like(value: tl.tensor, like: tl.tuple) -> tl.tensor:
     """To the dtype of a tensor. FP8 saturates."""
     return value.to(like[0].dtype.element_ty)
 
 
-@inline
+@device_function
 def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
 
 
-@inline
-def ordered(x: tl.tensor) -> tl.tensor:
+@device_function
+def to_sort_key(x: tl.tensor) -> tl.tensor:
     """Integers that order as these float32s do. Unlike floats with a NaN, they have a largest."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
-    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST + 1)
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST_KEY + 1)
 
 
-@inline
-def from_ordered(keys: tl.tensor) -> tl.tensor:
+@device_function
+def from_sort_key(keys: tl.tensor) -> tl.tensor:
     return (keys ^ ((keys >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
-@inline
-def take_turn() -> None:
+@device_function
+def pdl_wait() -> None:
     """Wait for the kernel before this one, and let the next one start.
 
     Every program of every kernel must call this before it returns, and before it touches anything
     but weights, which no kernel of a step writes.
     """
-    if overlaps_launches():
+    if supports_pdl():
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
 
-@inline
+@device_function
 def fused_multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """Rounded once, to their common dtype. Bfloat16s go two to an instruction."""
     if is_compiled() and c.dtype == tl.bfloat16:

@@ -27,22 +27,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_in_a_fork)
 
 
-class Ending(NamedTuple):
+class Shutdown(NamedTuple):
     """The last message on a connection."""
 
     reason: str
     is_orderly: bool = False
 
 
-class Links:
+class ControlChannel:
     def __init__(
         self,
         connections: Mapping[int, Connection],
-        how_it_died: Callable[[int], str],
-        on_ending: Callable[[Ending], None],
+        describe_exit: Callable[[int], str],
+        on_shutdown: Callable[[Shutdown], None],
     ) -> None:
-        """`connections` are by the rank at the other end. `on_ending` runs in another thread."""
-        self._connections, self._how_it_died, self._on_ending = connections, how_it_died, on_ending
+        """`connections` are by the rank at the other end. `on_shutdown` runs in another thread."""
+        self._connections, self._describe_exit, self._on_shutdown = (
+            connections,
+            describe_exit,
+            on_shutdown,
+        )
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending = threading.RLock()
 
@@ -64,13 +68,13 @@ class Links:
 
     def _read(self, rank: int) -> None:
         message = None
-        while not isinstance(message, Ending):
+        while not isinstance(message, Shutdown):
             try:
                 message = pickle.loads(self._connections[rank].recv_bytes())
             except (EOFError, OSError):
-                message = Ending(f"rank {rank} {self._how_it_died(rank)}")
+                message = Shutdown(f"rank {rank} {self._describe_exit(rank)}")
             except Exception as error:
-                message = Ending(f"a message of rank {rank} cannot be read ({error!r})")
-            if isinstance(message, Ending):
-                self._on_ending(message)
+                message = Shutdown(f"a message of rank {rank} cannot be read ({error!r})")
+            if isinstance(message, Shutdown):
+                self._on_shutdown(message)
             self._inbox.put(message)

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.parallel.ranks import PATIENCE, Several
+from qwen4exp.parallel.ranks import RANK_TIMEOUT, DistributedRanks
 from qwen4exp.parallel.workers import Workers
 from qwen4exp.settings import Settings
 
@@ -30,7 +30,7 @@ _log = logging.getLogger("qwen4exp")
 _launches = itertools.count()
 
 
-class Job(NamedTuple):
+class WorkerInit(NamedTuple):
     """What a worker is sent first."""
 
     source: Any
@@ -38,23 +38,23 @@ class Job(NamedTuple):
     store_path: str
 
 
-def launch(source: Any, settings: Settings) -> Several:
+def launch(source: Any, settings: Settings) -> DistributedRanks:
     """`source` is passed on to any workers."""
     return _join(settings) if settings.is_under_torchrun else _spawn(source, settings)
 
 
-def take_job(rank: int, descriptor: int) -> tuple[Job, Several]:
+def init_worker(rank: int, descriptor: int) -> tuple[WorkerInit, DistributedRanks]:
     """In a worker."""
-    ranks = Several(rank, {0: Connection(descriptor)}, Workers())
-    with ranks.together():
-        job: Job = ranks.receive()
-        job = job._replace(settings=job.settings.as_rank(rank))
-        _make_current(job.settings.device)
-        _form_local_group(ranks, job)
-    return job, ranks
+    ranks = DistributedRanks(rank, {0: Connection(descriptor)}, Workers())
+    with ranks.fail_together():
+        init: WorkerInit = ranks.receive()
+        init = init._replace(settings=init.settings.as_rank(rank))
+        _make_current(init.settings.device)
+        _form_local_group(ranks, init)
+    return init, ranks
 
 
-def _spawn(source: Any, settings: Settings) -> Several:
+def _spawn(source: Any, settings: Settings) -> DistributedRanks:
     try:
         pickle.dumps(settings)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -64,18 +64,18 @@ def _spawn(source: Any, settings: Settings) -> Several:
         ) from None
     workers, size = Workers(), settings.shard.size
     connections = {rank: workers.start(rank, size) for rank in range(1, size)}
-    ranks = Several(0, connections, workers)
-    with ranks.together():
-        ranks.send(job := Job(source, settings, workers.store_path()))
-        _form_local_group(ranks, job)
+    ranks = DistributedRanks(0, connections, workers)
+    with ranks.fail_together():
+        ranks.send(init := WorkerInit(source, settings, workers.store_path()))
+        _form_local_group(ranks, init)
     return ranks
 
 
-def _form_local_group(ranks: Several, job: Job) -> None:
+def _form_local_group(ranks: DistributedRanks, init: WorkerInit) -> None:
     with _on_loopback():
         # Without a count of users, the store leaves its file to the folder's owner.
-        store = dist.FileStore(job.store_path, -1)
-        ranks.form_group(store, job.settings)
+        store = dist.FileStore(init.store_path, -1)
+        ranks.form_group(store, init.settings)
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def _make_current(device: torch.device) -> None:
 
 
 @contextmanager
-def _saying_if_slow(notice: str) -> Iterator[None]:
+def _warn_if_slow(notice: str) -> Iterator[None]:
     timer = threading.Timer(_QUIET_SECONDS, _log.warning, [notice])
     timer.start()
     try:
@@ -106,24 +106,24 @@ def _saying_if_slow(notice: str) -> Iterator[None]:
         timer.cancel()
 
 
-def _join(settings: Settings) -> Several:
+def _join(settings: Settings) -> DistributedRanks:
     rank, size = settings.shard.rank, settings.shard.size
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     is_one_machine = settings.local_size == size
     _make_current(settings.device)
-    with _saying_if_slow(
+    with _warn_if_slow(
         f"Rank {rank} is waiting for all {size} of torchrun's processes to make this model. "
         "For a model of its own, pass tensor_parallel_size=1."
     ):
-        shared, *_ = next(dist.rendezvous("env://", timeout=PATIENCE))
+        shared, *_ = next(dist.rendezvous("env://", timeout=RANK_TIMEOUT))
         store = dist.PrefixStore(f"qwen4exp/{restarts}/{next(_launches)}", shared)
         if rank:
             host = _LOOPBACK if is_one_machine else os.environ["MASTER_ADDR"]
             connections = {0: _connect(store, host, rank)}
         else:
             connections = _accept(store, _LOOPBACK if is_one_machine else "", size)
-    ranks = Several(rank, connections, Workers())
-    with ranks.together():
+    ranks = DistributedRanks(rank, connections, Workers())
+    with ranks.fail_together():
         ranks.form_group(store, settings)
     return ranks
 

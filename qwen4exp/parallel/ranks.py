@@ -18,17 +18,17 @@ import torch.distributed as dist
 import graphsplit
 from qwen4exp.errors import Qwen4ExpError, RankError
 from qwen4exp.memory import free_bytes
-from qwen4exp.ops.collectives import Group, add_up, all_gather, use_group
-from qwen4exp.parallel.channel import Ending, Links
+from qwen4exp.ops.collectives import TensorParallelGroup, all_gather, padded_all_reduce, use_group
+from qwen4exp.parallel.channel import ControlChannel, Shutdown
 from qwen4exp.parallel.workers import Workers
 from qwen4exp.settings import Settings
 
-PATIENCE = timedelta(minutes=30)
+RANK_TIMEOUT = timedelta(minutes=30)
 """For a rank that lives but does not come. One may load or compile far longer than another."""
-_NEWS_SECONDS = 2
+_CAUSE_SECONDS = 2
 _EXIT_SECONDS = 10
 _DRAIN_SECONDS, _ABORT_SECONDS, _STUCK_SECONDS = 3, 5, 15
-_FIRST_SIZES = 2**10, 2**17, 2**23
+_WARMUP_SIZES = 2**10, 2**17, 2**23
 _log = logging.getLogger("qwen4exp")
 
 
@@ -39,48 +39,48 @@ class Ranks:
         """What each rank can take of its device."""
         return free_bytes(device)
 
-    def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
+    def use_collectives(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def least(self, value: int) -> int:
+    def all_min(self, value: int) -> int:
         return value
 
-    def add_up(self, x: torch.Tensor) -> None:
+    def all_reduce(self, x: torch.Tensor) -> None:
         """Over all ranks, and in place."""
 
-    def agree(self, what: str, *details: object) -> None:
+    def require_same(self, what: str, *details: object) -> None:
         """Raise unless all ranks are about to do that."""
 
     def check(self) -> None:
         """Raise if a rank has ended. What was computed since cannot be trusted."""
 
 
-class Several(Ranks):
+class DistributedRanks(Ranks):
     def __init__(self, rank: int, connections: Mapping[int, Connection], workers: Workers) -> None:
         self.rank, self.workers, self._process = rank, workers, os.getpid()
-        self._links = Links(connections, workers.how_it_died, self._on_ending)
+        self._channel = ControlChannel(connections, workers.describe_exit, self._on_shutdown)
         self._local_size = 1
         self._group: Any = None
         self._device = torch.device("cpu")
-        self._endings: list[Ending] = []
+        self._shutdowns: list[Shutdown] = []
         """Any but the first follows from that one."""
-        self._has_ended, self._is_at_rest = threading.Event(), threading.Event()
-        self._is_at_rest.set()
-        self._links.listen()
+        self._has_ended, self._is_idle = threading.Event(), threading.Event()
+        self._is_idle.set()
+        self._channel.listen()
 
     def form_group(self, store: "dist.Store", settings: Settings) -> None:
         """It is not torch's default group, which stays the user's."""
         self._device, self._local_size = settings.device, settings.local_size
         size = settings.shard.size
-        self._meet(size)
+        self._barrier(size)
         kind: Any = dist.ProcessGroupNCCL if self._device.type == "cuda" else dist.ProcessGroupGloo
-        self._group = kind(store, self.rank, size, PATIENCE)
+        self._group = kind(store, self.rank, size, RANK_TIMEOUT)
         # NCCL takes memory for each algorithm at its first use, so that precedes the pool.
-        with self.computing():
-            for elements in _FIRST_SIZES if self._device.type == "cuda" else ():
-                add_up(torch.zeros(elements, device=self._device))
+        with self.use_collectives():
+            for elements in _WARMUP_SIZES if self._device.type == "cuda" else ():
+                padded_all_reduce(torch.zeros(elements, device=self._device))
 
-    def _meet(self, size: int) -> None:
+    def _barrier(self, size: int) -> None:
         """Unlike a group's constructor, this notices a rank that has failed to start."""
         if self.rank:
             self.send(None)
@@ -89,20 +89,20 @@ class Several(Ranks):
         if not self.rank:
             self.send(None)
 
-    def computing(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
-        return use_group(Group(self._group, capture_sizes))
+    def use_collectives(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
+        return use_group(TensorParallelGroup(self._group, capture_sizes))
 
     def free_bytes(self, device: torch.device) -> int:
-        return self.least(free_bytes(device) // (self._local_size if device.type == "cpu" else 1))
+        return self.all_min(free_bytes(device) // (self._local_size if device.type == "cpu" else 1))
 
-    def least(self, value: int) -> int:
+    def all_min(self, value: int) -> int:
         return min(self._gathered(value))
 
-    def add_up(self, x: torch.Tensor) -> None:
-        with self.computing():
-            add_up(x)
+    def all_reduce(self, x: torch.Tensor) -> None:
+        with self.use_collectives():
+            padded_all_reduce(x)
 
-    def agree(self, what: str, *details: object) -> None:
+    def require_same(self, what: str, *details: object) -> None:
         if len({*self._gathered(zlib.crc32(repr((what, details)).encode()))}) > 1:
             raise Qwen4ExpError(
                 f"rank {self.rank} is about to {what}, but another rank is not. Give all ranks the "
@@ -110,100 +110,100 @@ class Several(Ranks):
             )
 
     def _gathered(self, value: int) -> list[int]:
-        with self.computing():
+        with self.use_collectives():
             values = all_gather(torch.tensor([[value]], device=self._device))[0].tolist()
-        if not all(ending.is_orderly for ending in self._endings):
+        if not all(shutdown.is_orderly for shutdown in self._shutdowns):
             self.check()
         return values
 
     def send(self, message: Any) -> None:
         """From rank 0 to all others, or from one of those to rank 0."""
         self.check()
-        self._links.send(message)
+        self._channel.send(message)
 
     def receive(self) -> Any:
         self.check()
-        message = self._links.receive()
-        if isinstance(message, Ending):
-            self._endings.append(message)
+        message = self._channel.receive()
+        if isinstance(message, Shutdown):
+            self._shutdowns.append(message)
             self.check()
         return message
 
     def check(self) -> None:
-        if self._endings:
-            reason = self._endings[0].reason
+        if self._shutdowns:
+            reason = self._shutdowns[0].reason
             raise RankError(f"{reason}, so all ranks have stopped. Start the model again.")
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """A rank that leaves this block early is out of step with the others, so it ends them."""
-        self._is_at_rest.clear()
+        self._is_idle.clear()
         try:
             yield
         except BaseException as error:
             # A collective can fail before the news of its cause has come.
             if isinstance(error, RuntimeError):
-                self._has_ended.wait(_NEWS_SECONDS)
-            earlier = self._endings[:1]
+                self._has_ended.wait(_CAUSE_SECONDS)
+            earlier = self._shutdowns[:1]
             is_explained = isinstance(error, graphsplit.GraphsplitError)
             if self.rank and not earlier and not is_explained:  # It is about to be killed.
                 _log.exception("Rank %d has failed.", self.rank)
             why = str(error) if is_explained else repr(error)
             traceback.clear_frames(error.__traceback__)  # They may hold graphs. See `_end`.
-            self._end(*earlier or [Ending(f"rank {self.rank} failed ({why.rstrip('.')})")])
+            self._end(*earlier or [Shutdown(f"rank {self.rank} failed ({why.rstrip('.')})")])
             if earlier:
                 self.check()
             raise
         finally:
-            self._is_at_rest.set()
+            self._is_idle.set()
 
     def close(self) -> None:
         if os.getpid() == self._process:  # A fork runs its parent's finalizers too.
-            self._end(Ending(f"rank {self.rank} has finished", is_orderly=True))
+            self._end(Shutdown(f"rank {self.rank} has finished", is_orderly=True))
 
-    def _end(self, ending: Ending) -> None:
-        self._endings.append(ending)
+    def _end(self, shutdown: Shutdown) -> None:
+        self._shutdowns.append(shutdown)
         group, self._group = self._group, None
         is_nccl = group is not None and self._device.type == "cuda"
         # This comes first, since queued collectives need the other ranks.
         is_stuck = is_nccl and not _drains(self._device)
-        self._links.send(ending)
+        self._channel.send(shutdown)
         if is_stuck:
             self._exit()
         if is_nccl:
             graphsplit.drop_recordings()  # NCCL would wait for the graphs that hold its kernels.
-            if ending.is_orderly:
+            if shutdown.is_orderly:
                 group.abort()
             else:  # Its error may still hold one.
                 _in_background(group.abort).join(_ABORT_SECONDS)
-        self.workers.end(_EXIT_SECONDS if ending.is_orderly else 0)
+        self.workers.end(_EXIT_SECONDS if shutdown.is_orderly else 0)
 
-    def _on_ending(self, ending: Ending) -> None:
+    def _on_shutdown(self, shutdown: Shutdown) -> None:
         """The rank's own thread may be waiting in a collective, where nothing can raise."""
-        if ending.is_orderly and self.rank:
+        if shutdown.is_orderly and self.rank:
             return  # The steps that came before it are still to be taken.
-        self._endings.append(ending)
+        self._shutdowns.append(shutdown)
         self._has_ended.set()
-        if self._endings[0] is not ending:
+        if self._shutdowns[0] is not shutdown:
             return
-        if not ending.is_orderly:
-            _log.error("Rank %d is stopping: %s.", self.rank, ending.reason)
+        if not shutdown.is_orderly:
+            _log.error("Rank %d is stopping: %s.", self.rank, shutdown.reason)
             if self.rank:
                 os._exit(1)
-            self._links.send(ending)
+            self._channel.send(shutdown)
         with suppress(RuntimeError):  # Python is exiting already.
             _in_background(self._exit_if_stuck)
 
     def _exit_if_stuck(self) -> None:
         """Aborting NCCL from here can deadlock with the waiting thread, or torch's watchdog."""
-        while self._is_at_rest.wait(_STUCK_SECONDS):
+        while self._is_idle.wait(_STUCK_SECONDS):
             if self._group is None:
                 return
             time.sleep(1)
         self._exit()
 
     def _exit(self) -> NoReturn:
-        reason = self._endings[0].reason
+        reason = self._shutdowns[0].reason
         _log.error("Rank %d cannot leave its work, so its process ends: %s.", self.rank, reason)
         self.workers.end(0)
         os._exit(1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.model.modules import Merged
+from qwen4exp.model.modules import MergedLinear
 from qwen4exp.ops.fp8 import BLOCK
 
 _HEADS = ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
@@ -18,16 +18,16 @@ Box = tuple[slice, ...]
 """A start and a stop for each dim."""
 
 
-def config_of(whole: Config, shard: Shard) -> Config:
+def shard_config(whole: Config, shard: Shard) -> Config:
     """`vocab_size` and `num_experts` stay, since every rank sees all logits and routes all."""
     if shard.size == 1:
         return whole
-    if obstacle := _obstacle(whole, shard):
+    if problem := _why_not_divisible(whole, shard):
         sizes = range(1, whole.num_attention_heads + 1)
-        fitting = [n for n in sizes if not _obstacle(whole, replace(shard, size=n))]
-        by_experts = not _obstacle(whole, replace(shard, splits_experts=True))
+        fitting = [n for n in sizes if not _why_not_divisible(whole, replace(shard, size=n))]
+        by_experts = not _why_not_divisible(whole, replace(shard, splits_experts=True))
         raise Qwen4ExpError(
-            f"tensor_parallel_size is {shard.size}, which {obstacle}. "
+            f"tensor_parallel_size is {shard.size}, which {problem}. "
             f"Use {' or '.join(map(str, fitting))}"
             f"{', or set enable_expert_parallel' * by_experts}."
         )
@@ -41,7 +41,7 @@ def _divided(shard: Shard) -> list[str]:
     return [*_HEADS, "shared_expert_intermediate_size", *routed]
 
 
-def _obstacle(config: Config, shard: Shard) -> str | None:
+def _why_not_divisible(config: Config, shard: Shard) -> str | None:
     names = [*_divided(shard), "vocab_size"]
     names += ["num_experts"] * shard.splits_experts
     names += ["make_ngram_vocab_size_divisible_by"] * bool(config.ple_layers)
@@ -54,50 +54,50 @@ def _obstacle(config: Config, shard: Shard) -> str | None:
     return None
 
 
-class Piece(NamedTuple):
+class ShardSlice(NamedTuple):
     source: Box
     """Counted from the corner of the box that was asked for."""
     target: Tensor
 
 
-class _Stretch(NamedTuple):
+class _HeldRange(NamedTuple):
     start: int
     own_start: int
     length: int
 
 
-class Cuts:
+class ShardMap:
     def __init__(self, model: Qwen4Exp) -> None:
         self._shard, config = model.config.shard, model.config.whole
         self.whole = Qwen4Exp(config, model.mtp is not None) if config else model
         """Only its shapes count."""
         self._held, wholes = model.state_dict(), self.whole.state_dict()
-        self._cuts = {name: self._cut(model, name, wholes[name]) for name in wholes}
+        self._splits = {name: self._split(model, name, wholes[name]) for name in wholes}
 
-    def pieces(self, name: str, box: Box) -> Iterator[Piece]:
+    def held_slices(self, name: str, box: Box) -> Iterator[ShardSlice]:
         """What this rank holds of a box in the whole tensor."""
-        dim, stretches = self._cuts[name]
-        for start, own_start, length in stretches:
+        dim, ranges = self._splits[name]
+        for start, own_start, length in ranges:
             low, high = max(start, box[dim].start), min(start + length, box[dim].stop)
             if low < high:
                 source, target = [slice(0, each.stop - each.start) for each in box], [*box]
                 source[dim] = slice(low - box[dim].start, high - box[dim].start)
                 target[dim] = slice(low - start + own_start, high - start + own_start)
-                yield Piece((*source,), self._held[name][*target])
+                yield ShardSlice((*source,), self._held[name][*target])
 
-    def _cut(self, model: Qwen4Exp, name: str, whole: Tensor) -> tuple[int, list[_Stretch]]:
+    def _split(self, model: Qwen4Exp, name: str, whole: Tensor) -> tuple[int, list[_HeldRange]]:
         sizes = zip(whole.shape, self._held[name].shape, strict=True)
         dim = next((dim for dim, (size, own) in enumerate(sizes) if size != own), 0)
         segments = _segments(self.whole, name, whole, dim)
         own_segments = _segments(model, name, self._held[name], dim)
         if segments == own_segments:
-            return dim, [_Stretch(0, 0, whole.shape[dim])]
-        stretches, start, own_start = [], 0, 0
+            return dim, [_HeldRange(0, 0, whole.shape[dim])]
+        ranges, start, own_start = [], 0, 0
         for size, own in zip(segments, own_segments, strict=True):
             part = self._shard.rank * (size // own) // self._shard.size
-            stretches.append(_Stretch(start + part * own, own_start, own))
+            ranges.append(_HeldRange(start + part * own, own_start, own))
             start, own_start = start + size, own_start + own
-        return dim, stretches
+        return dim, ranges
 
 
 def box_in(tensor: Tensor, *leading: slice) -> Box:
@@ -108,7 +108,7 @@ def _segments(model: Qwen4Exp, name: str, tensor: Tensor, dim: int) -> list[int]
     config, module = model.config, model.get_submodule(name.rpartition(".")[0])
     keys = config.linear_num_key_heads * config.linear_key_head_dim
     qkv = [keys, keys, config.gdn_conv_dim - 2 * keys]
-    if isinstance(module, Merged):
+    if isinstance(module, MergedLinear):
         parts = zip(module.names, module.widths, strict=True)
         return [size for part, rows in parts for size in (qkv if part == "in_proj_qkv" else [rows])]
     if name.endswith("linear_attn.conv1d.weight"):

@@ -51,7 +51,7 @@ class Workers:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def how_it_died(self, rank: int) -> str:
+    def describe_exit(self, rank: int) -> str:
         with suppress(KeyError, ValueError, subprocess.TimeoutExpired):
             if (status := self.processes[rank].wait(1)) >= 0:
                 return f"exited with status {status}"

@@ -20,24 +20,29 @@ from starlette.types import Send
 from graphsplit.errors import suggest
 from qwen4exp.server import protocol
 from qwen4exp.server.errors import ApiError
-from qwen4exp.server.formats import Chats, Completions, Json
-from qwen4exp.server.input_processor import Job, Preparer
+from qwen4exp.server.formats import ChatFormatter, CompletionFormatter, Json
+from qwen4exp.server.input_processor import CompletionJob, InputProcessor
 from qwen4exp.server.metrics import Metrics
-from qwen4exp.server.output_processor import Answer
-from qwen4exp.server.protocol import Ask, Body, ChatAsk, CompletionAsk
+from qwen4exp.server.output_processor import OutputProcessor
+from qwen4exp.server.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+    RequestBody,
+)
 from qwen4exp.server.responses import WhileConnected, json_response, send_events, send_whole
-from qwen4exp.server.service import Service
+from qwen4exp.server.service import EngineService
 
 MOST_BODY_BYTES = 8 * 2**20
 _STUCK_SECONDS = 120
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _MOST_LOGGED_FIELDS = 200
 _log = logging.getLogger("qwen4exp")
-_Body = TypeVar("_Body", bound=Body)
+_Body = TypeVar("_Body", bound=RequestBody)
 
 
 @dataclass(frozen=True)
-class Terms:
+class ServerOptions:
     names: list[str]
     api_key: str | None
     max_queued_requests: int
@@ -46,9 +51,9 @@ class Terms:
 class Api:
     """It lives in the event loop."""
 
-    def __init__(self, terms: Terms) -> None:
-        self._service: Service | None = None
-        self._terms, self._created = terms, int(time.time())
+    def __init__(self, options: ServerOptions) -> None:
+        self._service: EngineService | None = None
+        self._options, self._created = options, int(time.time())
         self._metrics = Metrics(lambda: self._service.engine if self._service else None)
         self._admitted, self._logged_fields = 0, set[str]()
         # Schemas have threads of their own, so that slow ones hold up no call without a grammar.
@@ -56,7 +61,7 @@ class Api:
 
         self.app = FastAPI(openapi_url=None)
         self.app.api_route("/health", methods=["GET", "HEAD"])(self._health)
-        self.app.get("/metrics")(self._report)
+        self.app.get("/metrics")(self._metrics_text)
         guarded = APIRouter(dependencies=[Depends(self._authorize)])
         guarded.get("/v1/models")(self._models)
         guarded.get("/v1/models/{name:path}")(self._model)
@@ -66,72 +71,88 @@ class Api:
         guarded.post("/detokenize")(self._detokenize)
         self.app.include_router(guarded)
         for kind in (ApiError, HTTPException, Exception):
-            self.app.add_exception_handler(kind, self._refuse)
+            self.app.add_exception_handler(kind, self._error_response)
 
-    def open(self, service: Service, preparer: Preparer) -> None:
+    def open(self, service: EngineService, input_processor: InputProcessor) -> None:
         """From any thread, once the engine is warm."""
-        self._preparer = preparer
+        self._input_processor = input_processor
         self._service = service
 
     async def _health(self) -> Response:
-        if (seconds := time.monotonic() - self._ready().last_turn) > _STUCK_SECONDS:
+        if (seconds := time.monotonic() - self._ready().heartbeat) > _STUCK_SECONDS:
             raise ApiError(503, f"a step has taken {seconds:.0f} s so far.", code="stuck")
         return json_response({"status": "ready"})
 
-    async def _report(self) -> Response:
+    async def _metrics_text(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, self._terms.names)]})
+        return json_response(
+            {"object": "list", "data": [*map(self._model_card, self._options.names)]}
+        )
 
     async def _model(self, name: str) -> Response:
-        return json_response(self._card(self._served(name)))
+        return json_response(self._model_card(self._served(name)))
 
     async def _complete(self, request: Request) -> Response:
-        return await self._accept(request, CompletionAsk, Completions)
+        return await self._accept(request, CompletionRequest, CompletionFormatter)
 
     async def _chat(self, request: Request) -> Response:
-        return await self._accept(request, ChatAsk, Chats)
+        return await self._accept(request, ChatCompletionRequest, ChatFormatter)
 
     async def _tokenize(self, request: Request) -> Response:
         self._ready()
         given = protocol.read_object(await _body_of(request))
         kind = (
-            protocol.ChatToTokenize
+            protocol.TokenizeChatRequest
             if given.get("messages") is not None
-            else protocol.TextToTokenize
+            else protocol.TokenizeTextRequest
         )
-        return await self._in_a_thread(self._preparer.tokenize, self._parse(given, kind))
+        return await self._in_a_thread(
+            self._input_processor.prompts.tokenize, self._parse(given, kind)
+        )
 
     async def _detokenize(self, request: Request) -> Response:
         self._ready()
-        body = self._parse(protocol.read_object(await _body_of(request)), protocol.Tokens)
-        return await self._in_a_thread(self._preparer.detokenize, body)
+        body = self._parse(
+            protocol.read_object(await _body_of(request)), protocol.DetokenizeRequest
+        )
+        return await self._in_a_thread(self._input_processor.prompts.detokenize, body)
 
-    async def _in_a_thread(self, answer: Callable[[Any], Json], body: Body) -> Response:
-        async with self._prepared(1, lambda: asyncio.to_thread(answer, body)) as result:
+    async def _in_a_thread(self, answer: Callable[[Any], Json], body: RequestBody) -> Response:
+        async with self._admitted_work(1, lambda: asyncio.to_thread(answer, body)) as result:
             return json_response(result)
 
-    async def _accept(self, request: Request, kind: type[Ask], form: type[Completions]) -> Response:
+    async def _accept(
+        self, request: Request, kind: type[GenerationRequest], formatter: type[CompletionFormatter]
+    ) -> Response:
         arrival, service = time.monotonic(), self._ready()
-        ask = self._parse(protocol.read_object(await _body_of(request)), kind)
-        return WhileConnected(functools.partial(self._answer, service, ask, form, arrival))
+        body = self._parse(protocol.read_object(await _body_of(request)), kind)
+        return WhileConnected(functools.partial(self._answer, service, body, formatter, arrival))
 
     async def _answer(
-        self, service: Service, ask: Ask, form: type[Completions], arrival: float, send: Send
+        self,
+        service: EngineService,
+        body: GenerationRequest,
+        formatter: type[CompletionFormatter],
+        arrival: float,
+        send: Send,
     ) -> None:
-        count, tokenizer = len(ask.prompts) * ask.n, self._preparer.tokenizer
-        async with self._prepared(count, lambda: self._jobs(ask)) as jobs:
+        count, tokenizer = len(body.prompts) * body.n, self._input_processor.tokenizer
+        async with self._admitted_work(count, lambda: self._jobs(body)) as jobs:
             with service.running([job.request for job in jobs]) as inbox:
-                answer = Answer(ask, jobs, tokenizer)
+                answer = OutputProcessor(body, jobs, tokenizer)
                 deltas = answer.deltas(inbox, service, self._metrics, arrival)
-                reply = send_events if ask.stream else send_whole
-                await reply(deltas, form(answer, self._served(ask.model), tokenizer), send)
+                reply = send_events if body.stream else send_whole
+                await reply(deltas, formatter(answer, self._served(body.model), tokenizer), send)
 
-    async def _jobs(self, ask: Ask) -> list[Job]:
-        jobs, loop = await asyncio.to_thread(self._preparer.jobs, ask), asyncio.get_running_loop()
+    async def _jobs(self, body: GenerationRequest) -> list[CompletionJob]:
+        jobs, loop = (
+            await asyncio.to_thread(self._input_processor.jobs, body),
+            asyncio.get_running_loop(),
+        )
         if jobs[0].constraint is not None:
-            await loop.run_in_executor(self._compilers, self._preparer.constrain, jobs)
+            await loop.run_in_executor(self._compilers, self._input_processor.constrain, jobs)
         return jobs
 
     def _parse(self, given: Json, kind: type[_Body]) -> _Body:
@@ -145,7 +166,7 @@ class Api:
         return body
 
     @asynccontextmanager
-    async def _prepared(
+    async def _admitted_work(
         self, count: int, prepare: Callable[[], Awaitable[Any]]
     ) -> AsyncIterator[Any]:
         """Take `count` places in the queue for the block, which gets what threads have prepared."""
@@ -159,8 +180,8 @@ class Api:
     def _release(self, count: int) -> None:
         self._admitted -= count
 
-    def _admit(self, count: int, service: Service) -> None:
-        most = service.engine.pool.slots + self._terms.max_queued_requests
+    def _admit(self, count: int, service: EngineService) -> None:
+        most = service.engine.pool.slots + self._options.max_queued_requests
         if count > most:
             fault = f"prompts times n is {count!r:.20}, but the server holds {most:,} completions"
             raise ApiError(400, f"{fault}. Make several calls.", "n", "invalid_value")
@@ -170,7 +191,7 @@ class Api:
         self._admitted += count
 
     async def _authorize(self, request: Request) -> None:
-        if (key := self._terms.api_key) is None:
+        if (key := self._options.api_key) is None:
             return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         is_right = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
@@ -178,23 +199,23 @@ class Api:
             fault = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(401, fault, code="invalid_api_key")
 
-    def _ready(self) -> Service:
+    def _ready(self) -> EngineService:
         if self._service is None:
             raise ApiError(503, "the model is loading. Wait for /health.", code="not_ready")
         return self._service
 
     def _served(self, name: str | None) -> str:
-        names = self._terms.names
+        names = self._options.names
         if name is not None and name not in names:
             fault = f"the model {name!r:.200} is not served here. Use {names[0]!r}."
             raise ApiError(404, fault, "model", "model_not_found")
         return name or names[0]
 
-    def _card(self, name: str) -> Json:
+    def _model_card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "qwen4exp"}
         return card | {"max_model_len": self._ready().engine.max_len}
 
-    async def _refuse(self, request: Request, error: Exception) -> Response:
+    async def _error_response(self, request: Request, error: Exception) -> Response:
         headers = getattr(error, "headers", None)
         if isinstance(error, HTTPException):
             fault = f"{error.detail}: {request.method} {request.scope['path']:.200}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from graphsplit.errors import suggest
 from qwen4exp.config import token_ids
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.requests import RANGES
 from qwen4exp.errors import Qwen4ExpError, integer, number
 
@@ -102,7 +102,7 @@ class Defaults:
     def capped(self, asked: int) -> int:
         return min(asked, self.ceiling or asked)
 
-    def max_tokens(self, prompt: int, is_chat: bool, engine: Engine) -> int:
+    def max_tokens(self, prompt: int, is_chat: bool, engine: EngineCore) -> int:
         if "max_new_tokens" in self.limits:
             return self.limits["max_new_tokens"]
         if "max_length" in self.limits:
@@ -113,7 +113,7 @@ class Defaults:
         return self.limits.get("min_new_tokens", max(0, self.limits.get("min_length", 0) - prompt))
 
 
-def chat_tokens(engine: Engine) -> int:
+def chat_tokens(engine: EngineCore) -> int:
     """A chat's default: its share of the pool. It holds pages for them all from its start."""
     pool = engine.pool
     share = pool.pages // pool.slots * pool.layout.page_tokens

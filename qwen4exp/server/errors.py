@@ -19,7 +19,7 @@ class ApiError(Exception):
 
 
 @contextmanager
-def blaming(param: str, prefix: str = "") -> Iterator[None]:
+def as_bad_request(param: str, prefix: str = "") -> Iterator[None]:
     """Bad input inside the block becomes a 400 for that parameter."""
     try:
         yield

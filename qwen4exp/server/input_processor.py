@@ -3,38 +3,34 @@
 A long text or a new schema takes a while, so none of this is for the event loop.
 """
 
-import functools
 import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-
 from qwen4exp.chat.grammar import Constraint, constraint_for
-from qwen4exp.chat.matchers import Matchers
-from qwen4exp.chat.reply import Reading
-from qwen4exp.chat.template import chat_prompt, merged_variables
+from qwen4exp.chat.matchers import GrammarCompiler
+from qwen4exp.chat.reply import ReplyOptions
 from qwen4exp.chat.text import Detokenizer
-from qwen4exp.chat.tools import CALL, Tool, tools_in
-from qwen4exp.engine.core import Engine
-from qwen4exp.engine.prompts import Prompt, checked_ids
-from qwen4exp.engine.requests import MOST_BIAS, RANGES, Request, Sampling, checked_biases
-from qwen4exp.engine.startup import Language
-from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.server.defaults import Defaults
-from qwen4exp.server.errors import ApiError, blaming
-from qwen4exp.server.protocol import (
-    Ask,
-    Body,
-    Chat,
-    ChatAsk,
-    ChatToTokenize,
-    CompletionAsk,
-    Text,
-    TextToTokenize,
-    Tokens,
+from qwen4exp.chat.tools import CALL, Tool
+from qwen4exp.engine.core import EngineCore
+from qwen4exp.engine.prompts import Prompt
+from qwen4exp.engine.requests import (
+    MOST_BIAS,
+    RANGES,
+    EngineRequest,
+    SamplingParams,
+    checked_biases,
 )
-from qwen4exp.tokenizer import ids_of
+from qwen4exp.engine.startup import TokenizerInfo
+from qwen4exp.server.defaults import Defaults
+from qwen4exp.server.errors import ApiError, as_bad_request
+from qwen4exp.server.protocol import (
+    ChatBody,
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+)
+from qwen4exp.server.tokenization import PromptTokenizer, checked_tools, prompt_param
 
 
 class Echo(NamedTuple):
@@ -45,161 +41,135 @@ class Echo(NamedTuple):
     """Where each token's text starts. They are there only for log-probabilities."""
 
 
-class Job(NamedTuple):
+class CompletionJob(NamedTuple):
     """One completion that a call asks for."""
 
-    request: Request
-    reading: Reading
+    request: EngineRequest
+    reply_options: ReplyOptions
     echo: Echo | None
     constraint: Constraint | None
 
 
-class Preparer:
-    def __init__(self, engine: Engine, language: Language, defaults: Defaults) -> None:
-        language = replace(language, eos_ids=language.eos_ids | defaults.eos_ids)
-        self._engine, self._language, self._defaults = engine, language, defaults
-        self.tokenizer, self._config = language.tokenizer, engine.model.config
-        self._matchers = Matchers(self.tokenizer, self._config.vocab_size, language.eos_ids)
+class InputProcessor:
+    def __init__(
+        self, engine: EngineCore, tokenizer_info: TokenizerInfo, defaults: Defaults
+    ) -> None:
+        tokenizer_info = replace(tokenizer_info, eos_ids=tokenizer_info.eos_ids | defaults.eos_ids)
+        self._engine, self._tokenizer_info, self._defaults = engine, tokenizer_info, defaults
+        self.tokenizer, self._config = tokenizer_info.tokenizer, engine.model.config
+        self.prompts = PromptTokenizer(self.tokenizer, self._config, defaults, engine.max_len)
+        self._grammars = GrammarCompiler(
+            self.tokenizer, self._config.vocab_size, tokenizer_info.eos_ids
+        )
         # The rest of a text can change only the last few tokens of its start.
         self._far_too_many = engine.max_len + 1024
 
-    def jobs(self, ask: Ask) -> list[Job]:
+    def jobs(self, body: GenerationRequest) -> list[CompletionJob]:
         """`n` for each prompt. If they have a constraint, pass them to `constrain` next."""
-        constraint, reading = self._answer_for(ask)
-        settings, jobs = self._settings(ask, constraint is not None), []
-        param = _prompt_param(ask)
-        limit = ask.token_limit and self._defaults.capped(ask.token_limit)
-        for index, prompt in enumerate(prompts := ask.prompts):
+        constraint, reply_options = self._answer_for(body)
+        settings, jobs = self._settings(body, constraint is not None), []
+        param = prompt_param(body)
+        limit = body.token_limit and self._defaults.capped(body.token_limit)
+        for index, prompt in enumerate(prompts := body.prompts):
             which = f"prompt {index}: " * (len(prompts) > 1)
-            with blaming(param, which):
-                ids, thinks = self._ids(ask, prompt, self._far_too_many)
+            with as_bad_request(param, which):
+                ids, thinks = self.prompts.ids(body, prompt, self._far_too_many)
             if fault := self._too_long(len(ids), limit):
                 raise ApiError(400, which + fault, param, "context_length_exceeded")
-            with blaming("min_tokens"):
-                sampling = self._sampling(ask, len(ids), settings)
+            with as_bad_request("min_tokens"):
+                sampling = self._sampling(body, len(ids), settings)
             own = replace(
-                reading,
+                reply_options,
                 starts_in_thought=thinks,
                 stop_ids=sampling.stop_ids,
                 min_tokens=sampling.min_tokens,
             )
-            echo = self._echo(ask, prompt, ids)
-            for copy in range(ask.n):
-                seed = None if ask.seed is None else (ask.seed + copy) % 2**64
-                with blaming(param, which):
+            echo = self._echo(body, prompt, ids)
+            for copy in range(body.n):
+                seed = None if body.seed is None else (body.seed + copy) % 2**64
+                with as_bad_request(param, which):
                     request = self._engine.request(Prompt(ids), replace(sampling, seed=seed))
-                jobs.append(Job(request, own, echo, constraint))
+                jobs.append(CompletionJob(request, own, echo, constraint))
         return jobs
 
-    def constrain(self, jobs: list[Job]) -> None:
+    def constrain(self, jobs: list[CompletionJob]) -> None:
         """This takes up to seconds for a new schema."""
-        for request, reading, _, constraint in jobs:
+        for request, reply_options, _, constraint in jobs:
             assert constraint is not None
-            with blaming("tools" if constraint.schema is None else "response_format"):
-                request.matcher = self._matchers.matcher(constraint, reading.starts_in_thought)
+            with as_bad_request("tools" if constraint.schema is None else "response_format"):
+                request.matcher = self._grammars.matcher(
+                    constraint, reply_options.starts_in_thought
+                )
 
-    def tokenize(self, body: TextToTokenize | ChatToTokenize) -> dict[str, Any]:
-        if isinstance(body, Chat):
-            _tools(body)
-        with blaming(_prompt_param(body)):
-            ids, _ = self._ids(body, getattr(body, "prompt", None), None)
-        strings = [*map(self.tokenizer.name_of, ids)] if body.return_token_strs else None
-        longest = self._engine.max_len
-        return {"count": len(ids), "max_model_len": longest, "tokens": ids, "token_strs": strings}
-
-    def detokenize(self, body: Tokens) -> dict[str, Any]:
-        with blaming("tokens"):
-            ids = checked_ids("tokens", body.tokens, self._config)
-            if (text := self.tokenizer.decode(ids, skips_special=False)) is None:
-                raise Qwen4ExpError("the model has no tokenizer. Add its tokenizer.json.")
-        return {"prompt": text}
-
-    def _ids(self, body: Any, prompt: Any, enough: int | None) -> tuple[list[int], bool]:
-        """Also returns whether a reply would start inside a think block."""
-        thinks = False
-        if isinstance(body, Chat):
-            adds = body.add_generation_prompt
-            prompt, thinks = chat_prompt(
-                [_plain(message) for message in body.messages],
-                self.tokenizer,
-                merged_variables(self._defaults.template_variables, body.template_variables),
-                tools=body.tools,
-                add_generation_prompt=not body.continue_final_message if adds is None else adds,
-                continue_final_message=body.continue_final_message,
-                enough=enough,
-            )
-        elif isinstance(body, Text) and isinstance(prompt, str):
-            encode = functools.partial(self.tokenizer.encode, adds_special=body.add_special_tokens)
-            prompt = ids_of(prompt, encode, enough)
-        elif not isinstance(prompt, list):
-            raise Qwen4ExpError(f"the prompt must be a text or a list of ids, not {prompt!r:.80}.")
-        return checked_ids("the prompt", prompt, self._config), thinks
-
-    def _answer_for(self, ask: Ask) -> tuple[Constraint | None, Reading]:
+    def _answer_for(self, body: GenerationRequest) -> tuple[Constraint | None, ReplyOptions]:
         """What the answers are held to, and how they are read."""
         tools, choice, is_parallel, start = dict[str, Tool](), "none", True, ""
-        if isinstance(ask, ChatAsk):
-            tools, is_parallel = _tools(ask), ask.parallel_tool_calls
-            start = ask.messages[-1].content if ask.continue_final_message else ""
-            if isinstance(ask.tool_choice, str):
-                choice = ask.tool_choice
-            elif (name := ask.tool_choice.function.name) in tools:
+        if isinstance(body, ChatCompletionRequest):
+            tools, is_parallel = checked_tools(body), body.parallel_tool_calls
+            start = body.messages[-1].content if body.continue_final_message else ""
+            if isinstance(body.tool_choice, str):
+                choice = body.tool_choice
+            elif (name := body.tool_choice.function.name) in tools:
                 tools, choice, is_parallel = {name: tools[name]}, "required", False
             else:
                 fault = f"tool_choice names {name!r:.80}, which is not in tools."
                 raise ApiError(400, fault, "tool_choice", "invalid_value")
-        reading = Reading(
-            stops=self._defaults.stops if ask.stop is None else ask.stop,
-            includes_stop=ask.include_stop_str_in_output,
-            skips_special=ask.skip_special_tokens,
+        reply_options = ReplyOptions(
+            stops=self._defaults.stops if body.stop is None else body.stop,
+            includes_stop=body.include_stop_str_in_output,
+            skips_special=body.skip_special_tokens,
             tools={} if choice == "none" else tools,
             has_parallel_calls=is_parallel,
         )
-        with blaming("tool_choice"):
-            schema = ask.response_format.definition
-            return constraint_for(schema, tools, choice, is_parallel, start), reading
+        with as_bad_request("tool_choice"):
+            schema = body.response_format.definition
+            return constraint_for(schema, tools, choice, is_parallel, start), reply_options
 
-    def _settings(self, ask: Ask, has_grammar: bool) -> dict[str, Any]:
-        """Those of `Sampling` that do not depend on the prompt."""
-        chosen = ask.model_dump(include={"top_k", *RANGES}, exclude_none=True)
+    def _settings(self, body: GenerationRequest, has_grammar: bool) -> dict[str, Any]:
+        """Those of `SamplingParams` that do not depend on the prompt."""
+        chosen = body.model_dump(include={"top_k", *RANGES}, exclude_none=True)
         settings = {"temperature": 1, "top_k": 0, **self._defaults.sampling, **chosen}
-        with blaming("stop_token_ids"):
-            stop_ids = self._language.stop_ids(ask.stop_token_ids, ask.ignore_eos, self._config)
-        with blaming("logit_bias"):
-            biases = checked_biases({int(k): v for k, v in ask.logit_bias.items()}, self._config)
+        with as_bad_request("stop_token_ids"):
+            stop_ids = self._tokenizer_info.stop_ids(
+                body.stop_token_ids, body.ignore_eos, self._config
+            )
+        with as_bad_request("logit_bias"):
+            biases = checked_biases({int(k): v for k, v in body.logit_bias.items()}, self._config)
         # The prompt still lists the tools, so that it starts like the chat's other prompts.
-        if isinstance(ask, ChatAsk) and ask.tools and ask.tool_choice == "none":
+        if isinstance(body, ChatCompletionRequest) and body.tools and body.tool_choice == "none":
             added = self.tokenizer.added
             biases |= {added[CALL]: -MOST_BIAS} if CALL in added else {}
-        scored = [ask.prompt_logprobs]
-        if isinstance(ask, CompletionAsk) and ask.echo:
-            scored.append(ask.logprobs)
+        scored = [body.prompt_logprobs]
+        if isinstance(body, CompletionRequest) and body.echo:
+            scored.append(body.logprobs)
         return settings | {
             "top_k": max(0, settings["top_k"]),
             "logit_bias": biases,
-            "stop_ids": stop_ids | self._matchers.eos_ids if has_grammar else stop_ids,
+            "stop_ids": stop_ids | self._grammars.eos_ids if has_grammar else stop_ids,
             "has_grammar": has_grammar,
-            "logprobs": ask.listed_logprobs or 0,
+            "logprobs": body.listed_logprobs or 0,
             "prompt_logprobs": max((count for count in scored if count is not None), default=None),
         }
 
-    def _sampling(self, ask: Ask, prompt: int, settings: dict[str, Any]) -> Sampling:
+    def _sampling(
+        self, body: GenerationRequest, prompt: int, settings: dict[str, Any]
+    ) -> SamplingParams:
         defaults = self._defaults
-        if (most := ask.token_limit) is None:
-            most = defaults.max_tokens(prompt, isinstance(ask, Chat), self._engine)
-        if (least := ask.min_tokens) is None:
+        if (most := body.token_limit) is None:
+            most = defaults.max_tokens(prompt, isinstance(body, ChatBody), self._engine)
+        if (least := body.min_tokens) is None:
             least = min(defaults.min_tokens(prompt), most)
-        return Sampling(
+        return SamplingParams(
             max_tokens=defaults.capped(most), min_tokens=defaults.capped(least), **settings
         )
 
-    def _echo(self, ask: Ask, prompt: Any, ids: list[int]) -> Echo | None:
-        if not isinstance(ask, CompletionAsk) or not ask.echo:
+    def _echo(self, body: GenerationRequest, prompt: Any, ids: list[int]) -> Echo | None:
+        if not isinstance(body, CompletionRequest) or not body.echo:
             return None
         text = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids, False) or ""
         pieces = map(Detokenizer(self.tokenizer, skips_special=False).add, ids[:-1])
         starts = itertools.accumulate(map(len, pieces), initial=0)
-        return Echo(text, [] if ask.logprobs is None else [min(at, len(text)) for at in starts])
+        return Echo(text, [] if body.logprobs is None else [min(at, len(text)) for at in starts])
 
     def _too_long(self, prompt: int, new: int | None) -> str | None:
         if prompt + (1 if new is None else new) <= (most := self._engine.max_len):
@@ -210,19 +180,3 @@ class Preparer:
             return f"{asked}, but {limit}. Lower max_tokens to {most - prompt}."
         count = f"{prompt:,} tokens" + " or more" * (prompt >= self._far_too_many)
         return f"the prompt is too long: it has {count}, but {limit}. Shorten it."
-
-
-def _prompt_param(body: Body) -> str:
-    return "messages" if isinstance(body, Chat) else "prompt"
-
-
-def _tools(chat: Chat) -> dict[str, Tool]:
-    with blaming("tools"):
-        return tools_in(chat.tools)
-
-
-def _plain(value: Any) -> Any:
-    """Without pydantic's classes. Its own `model_dump` refuses some text and some depths."""
-    if isinstance(value, BaseModel):
-        return {name: _plain(item) for name, item in value}
-    return [*map(_plain, value)] if isinstance(value, list) else value

@@ -17,36 +17,36 @@ import uvicorn
 from fastapi import FastAPI
 
 from qwen4exp.chat.template import chat_prompt, merged_variables
-from qwen4exp.checkpoint.sources import Source
-from qwen4exp.engine.core import Engine
+from qwen4exp.checkpoint.sources import ModelSource
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.lockstep import Follower
 from qwen4exp.engine.prompts import Prompt
-from qwen4exp.engine.requests import Sampling
-from qwen4exp.engine.startup import Language, start
+from qwen4exp.engine.requests import SamplingParams
+from qwen4exp.engine.startup import TokenizerInfo, start
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.server.app import Api, Terms
+from qwen4exp.server.app import Api, ServerOptions
 from qwen4exp.server.defaults import Defaults
 from qwen4exp.server.errors import ApiError
-from qwen4exp.server.input_processor import Preparer
-from qwen4exp.server.service import Service
+from qwen4exp.server.input_processor import InputProcessor
+from qwen4exp.server.service import EngineService
 from qwen4exp.settings import Settings
 
 _GRACE_SECONDS = 10
 """For clients that have stopped sending or reading, once the engine has nothing left to do."""
 # Longer than clients keep an idle connection, so that none is closed as a call sets out on it.
 _KEEP_ALIVE_SECONDS = 75
-STOPPING = signal.SIGTERM, signal.SIGINT
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _log = logging.getLogger("qwen4exp")
 
 
-class Signals:
+class StopSignals:
     def __init__(self, on_first: Callable[[], None], seconds_after_second: float) -> None:
         """`on_first` runs in another thread. So long after the second, the process exits."""
         self.count = 0
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         signal.set_wakeup_fd(self._writer.fileno())
-        for number in STOPPING:
+        for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: None)
         arguments = on_first, seconds_after_second
         threading.Thread(target=self._listen, args=arguments, daemon=True).start()
@@ -61,12 +61,12 @@ class Signals:
         os._exit(1)
 
     def _wait(self) -> None:
-        while self._reader.recv(1)[0] not in STOPPING:
+        while self._reader.recv(1)[0] not in _STOP_SIGNALS:
             pass
         self.count += 1
 
 
-class Listening:
+class HttpServer:
     """The port is taken at once, so that a clash shows before the weights are read."""
 
     def __init__(self, host: str, port: int) -> None:
@@ -110,76 +110,78 @@ class Listening:
 
 
 def serve(
-    find: Callable[[], Source],
-    defaults_for: Callable[[Source], Defaults],
+    find: Callable[[], ModelSource],
+    defaults_for: Callable[[ModelSource], Defaults],
     settings: Settings,
-    terms: Terms,
+    options: ServerOptions,
     host: str,
     port: int,
 ) -> None:
     """In the main thread. `find` may be a long download."""
     if settings.shard.rank:
         return _follow(find(), settings)
-    listening, api = Listening(host, port), Api(terms)
-    listening.start(api.app)
-    if not listening.is_loopback and terms.api_key is None:
-        _log.warning("Anyone who can reach %s may use it. Set --api-key.", listening.url)
-    print(f"Loading, for {listening.url}", file=sys.stderr)
+    http, api = HttpServer(host, port), Api(options)
+    http.start(api.app)
+    if not http.is_loopback and options.api_key is None:
+        _log.warning("Anyone who can reach %s may use it. Set --api-key.", http.url)
+    print(f"Loading, for {http.url}", file=sys.stderr)
     source = find()
-    language, defaults = Language.of(source), defaults_for(source)
+    tokenizer_info, defaults = TokenizerInfo.of(source), defaults_for(source)
     if variables := merged_variables(defaults.template_variables, {}):  # A bad one shows now.
-        chat_prompt([{"role": "user", "content": "Hi"}], language.tokenizer, variables)
+        chat_prompt([{"role": "user", "content": "Hi"}], tokenizer_info.tokenizer, variables)
     engine = start(source, settings)
-    _rehearse(engine)
-    preparer = Preparer(engine, language, defaults)
+    _warm_up(engine)
+    input_processor = InputProcessor(engine, tokenizer_info, defaults)
     gc.freeze()  # Or each full collection would stall every stream, to walk torch and the tapes.
     # Frozen objects would outlive the interpreter, and Triton's bindings report those as leaks.
     atexit.register(gc.unfreeze)
-    signals = Signals(listening.stop_accepting, 2 * _GRACE_SECONDS)
-    api.open(service := Service(engine, listening.loop), preparer)
+    signals = StopSignals(http.stop_accepting, 2 * _GRACE_SECONDS)
+    api.open(service := EngineService(engine, http.loop), input_processor)
     reply = min(defaults.max_tokens(0, True, engine), engine.max_len)
     print(
-        f"Ready on {listening.url}: {engine.pool.slots:,} requests at once, of up to "
+        f"Ready on {http.url}: {engine.pool.slots:,} requests at once, of up to "
         f"{engine.max_len:,} tokens. By default, a reply has up to {reply:,}.",
         file=sys.stderr,
     )
     try:
-        _work(service, listening, signals)
+        _work(service, http, signals)
     except Exception as error:
-        _turn_away(service, listening, ApiError(500, f"the engine has stopped: {error}"))
+        _fail_requests(service, http, ApiError(500, f"the engine has stopped: {error}"))
         raise
     if signals.count > 1:
-        _turn_away(service, listening, ApiError(503, "the server was told to stop at once."))
+        _fail_requests(service, http, ApiError(503, "the server was told to stop at once."))
 
 
-def _rehearse(engine: Engine) -> None:
+def _warm_up(engine: EngineCore) -> None:
     """Without graphs, compiling waits for the first calls. So does loading the sort's kernels."""
     prompt = Prompt([0] * min(3, engine.max_len - 1))
-    engine.complete([engine.request(prompt, Sampling(max_tokens=3, temperature=1, seed=0))])
+    engine.complete([engine.request(prompt, SamplingParams(max_tokens=3, temperature=1, seed=0))])
     engine.drafted = engine.accepted = 0
 
 
-def _work(service: Service, listening: Listening, signals: Signals) -> None:
+def _work(service: EngineService, http: HttpServer, signals: StopSignals) -> None:
     needed = time.monotonic()
-    while listening.is_open and signals.count < 2:
+    while http.is_open and signals.count < 2:
         is_needed = not (signals.count and service.is_idle)
-        service.turn()
+        service.run_once()
         if is_needed:
             needed = time.monotonic()
         elif service.is_idle and time.monotonic() > needed + _GRACE_SECONDS:
             return
 
 
-def _turn_away(service: Service, listening: Listening, error: ApiError) -> None:
-    listening.stop_accepting()
+def _fail_requests(service: EngineService, http: HttpServer, error: ApiError) -> None:
+    http.stop_accepting()
     deadline = time.monotonic() + _GRACE_SECONDS
-    while listening.is_open and time.monotonic() < deadline:
+    while http.is_open and time.monotonic() < deadline:
         service.refuse(error)
 
 
-def _follow(source: Source, settings: Settings) -> None:
+def _follow(source: ModelSource, settings: Settings) -> None:
     engine = start(source, settings)
     assert isinstance(engine, Follower)
-    for number in STOPPING:  # torchrun sends them to all ranks, but rank 0 decides when to stop.
+    for (
+        number
+    ) in _STOP_SIGNALS:  # torchrun sends them to all ranks, but rank 0 decides when to stop.
         signal.signal(number, signal.SIG_IGN)
     engine.follow_to_the_end()

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from qwen4exp.engine.core import Engine
+from qwen4exp.engine.core import EngineCore
 
 _PREFIX = "qwen4exp_"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 3.5, 5, 7.5)]
 
 
 class Metrics:
-    def __init__(self, engine: Callable[[], Engine | None]) -> None:
+    def __init__(self, engine: Callable[[], EngineCore | None]) -> None:
         self.registry, self._engine = CollectorRegistry(), engine
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:

@@ -6,48 +6,52 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any
 
-from qwen4exp.chat.reply import Parts, Reply
-from qwen4exp.engine.requests import Choice
+from qwen4exp.chat.reply import ReplyParser, ReplyParts
+from qwen4exp.engine.requests import TokenLogprob
 from qwen4exp.server.errors import ApiError
-from qwen4exp.server.input_processor import Job
+from qwen4exp.server.input_processor import CompletionJob
 from qwen4exp.server.metrics import Metrics
-from qwen4exp.server.protocol import Ask
-from qwen4exp.server.service import Inbox, Progress, Service
+from qwen4exp.server.protocol import GenerationRequest
+from qwen4exp.server.service import EngineService, Inbox, RequestProgress
 from qwen4exp.tokenizer import Tokenizer
 
 
 @dataclass
-class Delta:
+class CompletionDelta:
     """More of one completion. They add up to the whole."""
 
     index: int
     is_first: bool
-    parts: Parts = field(default_factory=Parts)
-    tokens: list[Choice] = field(default_factory=list)
+    parts: ReplyParts = field(default_factory=ReplyParts)
+    tokens: list[TokenLogprob] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     """Where each token's text starts."""
     finish_reason: str | None = None
 
-    def extend(self, later: "Delta") -> None:
+    def extend(self, later: "CompletionDelta") -> None:
         self.parts.extend(later.parts)
         self.tokens += later.tokens
         self.offsets += later.offsets
         self.finish_reason = later.finish_reason
 
 
-class _Completion:
-    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
-        self.index, self.request, self.reply = index, job.request, Reply(tokenizer, job.reading)
+class _CompletionState:
+    def __init__(self, index: int, job: CompletionJob, tokenizer: Tokenizer) -> None:
+        self.index, self.request, self.reply = (
+            index,
+            job.request,
+            ReplyParser(tokenizer, job.reply_options),
+        )
         self.first_token_time = 0.0
 
-    def advance(self, progress: Progress) -> Delta:
+    def advance(self, progress: RequestProgress) -> CompletionDelta:
         request, reply = self.request, self.reply
-        delta = Delta(self.index, is_first=not reply.tokens)
+        delta = CompletionDelta(self.index, is_first=not reply.tokens)
         if progress.has_finished and request.fault:
             raise ApiError(500, request.fault)
         for token in request.tokens[len(request.prompt.token_ids) + reply.tokens : progress.length]:
             likelihoods = request.logprobs[reply.tokens], request.top_logprobs[reply.tokens]
-            delta.tokens.append(Choice(token, *likelihoods))
+            delta.tokens.append(TokenLogprob(token, *likelihoods))
             delta.offsets.append(reply.length)
             delta.parts.extend(reply.add(token))
             if reply.has_stopped:
@@ -59,26 +63,30 @@ class _Completion:
         return delta
 
 
-class Answer:
-    def __init__(self, ask: Ask, jobs: list[Job], tokenizer: Tokenizer) -> None:
-        self.ask, self.jobs = ask, jobs
-        self._completions = [_Completion(index, job, tokenizer) for index, job in enumerate(jobs)]
+class OutputProcessor:
+    def __init__(
+        self, body: GenerationRequest, jobs: list[CompletionJob], tokenizer: Tokenizer
+    ) -> None:
+        self.body, self.jobs = body, jobs
+        self._completions = [
+            _CompletionState(index, job, tokenizer) for index, job in enumerate(jobs)
+        ]
 
     async def deltas(
-        self, inbox: Inbox, service: Service, metrics: Metrics, arrival: float
-    ) -> AsyncGenerator[Delta]:
+        self, inbox: Inbox, service: EngineService, metrics: Metrics, arrival: float
+    ) -> AsyncGenerator[CompletionDelta]:
         unfinished, ending = {each.request: each for each in self._completions}, "cancelled"
         metrics.prompt_tokens.inc(self.usage()["prompt_tokens"])
         try:
             while unfinished:
-                if isinstance(news := await inbox.get(), ApiError):
-                    raise news
-                if completion := unfinished.get(news.request):
-                    delta = completion.advance(news)
+                if isinstance(item := await inbox.get(), ApiError):
+                    raise item
+                if completion := unfinished.get(item.request):
+                    delta = completion.advance(item)
                     _count(metrics, completion, delta, arrival)
                     if delta.finish_reason:
                         # The engine knows of no stop string.
-                        service.cancel([unfinished.pop(news.request).request])
+                        service.cancel([unfinished.pop(item.request).request])
                     yield delta
                 if not inbox.empty():
                     await asyncio.sleep(0)  # A backlog must not hold up the other clients.
@@ -89,17 +97,19 @@ class Answer:
             metrics.completions.labels(ending).inc(len(unfinished))
 
     def usage(self) -> dict[str, Any]:
-        prompt = sum(len(job.request.prompt.token_ids) for job in self.jobs[:: self.ask.n])
+        prompt = sum(len(job.request.prompt.token_ids) for job in self.jobs[:: self.body.n])
         replies = [each.reply for each in self._completions]
         new = sum(reply.tokens for reply in replies)
         usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        if not self.jobs[0].reading.starts_in_thought:
+        if not self.jobs[0].reply_options.starts_in_thought:
             return usage
         thought = sum(reply.thought_tokens for reply in replies)
         return usage | {"completion_tokens_details": {"reasoning_tokens": thought}}
 
 
-def _count(metrics: Metrics, completion: _Completion, delta: Delta, arrival: float) -> None:
+def _count(
+    metrics: Metrics, completion: _CompletionState, delta: CompletionDelta, arrival: float
+) -> None:
     now = time.monotonic()
     metrics.generation_tokens.inc(len(delta.tokens))
     if not completion.first_token_time:

@@ -90,7 +90,7 @@ class _Object(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class Body(_Object):
+class RequestBody(_Object):
     model: str | None = None
 
     def ignored(self) -> Iterator[str]:
@@ -126,7 +126,7 @@ class ResponseFormat(_Object):
         return None if self.type == "text" else self.of_object
 
 
-class Ask(Body):
+class GenerationRequest(RequestBody):
     """What both kinds of completion take."""
 
     max_tokens: _Count | None = None
@@ -171,12 +171,12 @@ class Ask(Body):
         raise NotImplementedError
 
 
-class Text(Body):
+class TextBody(RequestBody):
     prompt: Any
     add_special_tokens: bool = True
 
 
-class CompletionAsk(Text, Ask):
+class CompletionRequest(TextBody, GenerationRequest):
     logprobs: _Listed | None = None
     echo: bool = False
 
@@ -212,7 +212,7 @@ class Message(_Object):
     tool_calls: list[_NamedFunction] = []
 
 
-class Chat(Body):
+class ChatBody(RequestBody):
     messages: Annotated[list[Message], Field(min_length=1)]
     tools: Annotated[list[dict[str, Any]], Field(max_length=_MOST_TOOLS)] = []
     chat_template_kwargs: dict[str, Any] = {}
@@ -235,7 +235,7 @@ class Chat(Body):
         return self.chat_template_kwargs | self.model_dump(include=names, exclude_none=True)
 
 
-class ChatAsk(Chat, Ask):
+class ChatCompletionRequest(ChatBody, GenerationRequest):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Listed = 0
@@ -272,19 +272,19 @@ class ChatAsk(Chat, Ask):
         return self.top_logprobs if self.logprobs else None
 
 
-class Tokens(Body):
+class DetokenizeRequest(RequestBody):
     tokens: list[Any]
 
 
-class TextToTokenize(Text):
+class TokenizeTextRequest(TextBody):
     return_token_strs: bool = False
 
 
-class ChatToTokenize(Chat):
+class TokenizeChatRequest(ChatBody):
     return_token_strs: bool = False
 
 
-_Body = TypeVar("_Body", bound=Body)
+_Body = TypeVar("_Body", bound=RequestBody)
 
 
 def read_object(body: bytes) -> dict[str, Any]:

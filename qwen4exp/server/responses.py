@@ -10,8 +10,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from qwen4exp.server.errors import ApiError
-from qwen4exp.server.formats import Completions, Json
-from qwen4exp.server.output_processor import Delta
+from qwen4exp.server.formats import CompletionFormatter, Json
+from qwen4exp.server.output_processor import CompletionDelta
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _STREAM_HEADERS = [
@@ -49,30 +49,36 @@ class WhileConnected(Response):
             answering.result()
 
 
-async def send_whole(deltas: AsyncGenerator[Delta], form: Completions, send: Send) -> None:
-    wholes: dict[int, Delta] = {}
+async def send_whole(
+    deltas: AsyncGenerator[CompletionDelta], formatter: CompletionFormatter, send: Send
+) -> None:
+    wholes: dict[int, CompletionDelta] = {}
     async with aclosing(deltas):
         async for delta in deltas:
-            wholes.setdefault(delta.index, Delta(delta.index, is_first=True)).extend(delta)
-    response = json_response(form.whole([wholes[index] for index in sorted(wholes)]))
+            wholes.setdefault(delta.index, CompletionDelta(delta.index, is_first=True)).extend(
+                delta
+            )
+    response = json_response(formatter.whole([wholes[index] for index in sorted(wholes)]))
     await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body})
 
 
-async def send_events(deltas: AsyncGenerator[Delta], form: Completions, send: Send) -> None:
+async def send_events(
+    deltas: AsyncGenerator[CompletionDelta], formatter: CompletionFormatter, send: Send
+) -> None:
     async def send_chunks(chunks: Iterable[Json], end: str = "") -> None:
         events = "".join(f"data: {_encode(chunk)}\n\n" for chunk in chunks) + end
         await send({"type": "http.response.body", "body": events.encode(), "more_body": not end})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     # They wait for the first token, which is when clients stop their clocks.
-    chunks = [*form.opening_chunks()]
+    chunks = [*formatter.opening_chunks()]
     try:
         async with aclosing(deltas):
             async for delta in deltas:
-                await send_chunks([*chunks, form.chunk(delta)])
+                await send_chunks([*chunks, formatter.chunk(delta)])
                 chunks = []
-        chunks = [*form.closing_chunks()]
+        chunks = [*formatter.closing_chunks()]
     except ApiError as error:
         chunks = [error.body]
     await send_chunks(chunks, end="data: [DONE]\n\n")

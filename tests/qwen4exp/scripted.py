@@ -6,7 +6,7 @@ import random
 import torch
 
 from qwen4exp import Prompt
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from tests.qwen4exp.support import is_idle
 
 
@@ -26,18 +26,18 @@ class Script:
 
     def supply(self):
         """After a step: replace the drafts that it makes, without waiting for the device."""
-        request, frontier = self._request, self._engine.frontier
+        request, decode_state = self._request, self._engine.decode_state
         is_past_the_prompt = request.computed == len(request.prompt.token_ids)
         if is_past_the_prompt and request in self._engine.scheduler.running:
-            places = frontier.indices[request.slot] + self._offsets
-            frontier.tokens[request.slot, 1:] = self.drafts[places]
+            places = decode_state.indices[request.slot] + self._offsets
+            decode_state.tokens[request.slot, 1:] = self.drafts[places]
 
 
 def scripted(llm, prompts, truths, lengths=None, keeps_logits=False, **sampling):
     """Requests with their scripts. By default, each accepts every length in a random order."""
     engine, scripts = llm._engine, {}
     for seed, (prompt, truth) in enumerate(zip(prompts, truths, strict=True)):
-        asked = Sampling(**{"max_tokens": len(truth)} | sampling)
+        asked = SamplingParams(**{"max_tokens": len(truth)} | sampling)
         request = engine.add(
             prompt if isinstance(prompt, Prompt) else Prompt(prompt), asked, keeps_logits
         )

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 import graphsplit
 import qwen4exp
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.kernel import IS_INTERPRETED
-from qwen4exp.tokenizer import Bytes
+from qwen4exp.tokenizer import ByteTokenizer
 from tests.support import Unguarded
 
 # The config.json that the Qwen team publishes with Qwen3.8-Flash-Next, unchanged.
@@ -160,13 +160,13 @@ def matcher_of(llm, grammar):
     """For a model whose tokens are bytes."""
     import llguidance
 
-    vocabulary = Bytes().for_grammars(llm._engine.model.config.vocab_size, [EOS], [])
+    vocabulary = ByteTokenizer().for_grammars(llm._engine.model.config.vocab_size, [EOS], [])
     return llguidance.LLMatcher(vocabulary, grammar, log_level=0)
 
 
 def held_to(llm, grammar, prompts, **sampling):
     """The tokens of each prompt under a grammar in Lark."""
-    asked = Sampling(max_tokens=60, has_grammar=True, stop_ids=frozenset([EOS]), **sampling)
+    asked = SamplingParams(max_tokens=60, has_grammar=True, stop_ids=frozenset([EOS]), **sampling)
     requests = [llm._engine.request(qwen4exp.Prompt(prompt), asked) for prompt in prompts]
     for request in requests:
         request.matcher = matcher_of(llm, grammar)
@@ -175,7 +175,7 @@ def held_to(llm, grammar, prompts, **sampling):
 
 def decoded(llm, prompt, steps):
     """The tokens that were computed, and their logits: a prefill, then so many decode steps."""
-    request = llm._engine.add(prompt, Sampling(max_tokens=steps + 1), keeps_logits=True)
+    request = llm._engine.add(prompt, SamplingParams(max_tokens=steps + 1), keeps_logits=True)
     while request.finish_reason is None:
         llm._engine.step()
     return request.tokens[:-1], torch.cat(request.logits).float()

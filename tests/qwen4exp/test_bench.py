@@ -13,7 +13,7 @@ from qwen4exp.bench.report import profile_table, report
 from qwen4exp.config import parse_config
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import PRESETS
-from qwen4exp.model.state import Layout, Pool
+from qwen4exp.model.state import StateLayout, StatePool
 
 
 def test_bench(capsys):
@@ -41,7 +41,7 @@ def test_transformers_without_the_model_is_refused_at_once(monkeypatch, capsys):
 def test_floor_at_real_widths():
     """13.23 GB of weights, 226 MB of recurrent state, and 25 MB of keys and values."""
     config, meta = parse_config(PRESETS["bench"]), torch.device("meta")
-    pool = Pool(Layout(config, torch.bfloat16, torch.float32), 1, 1, meta)
+    pool = StatePool(StateLayout(config, torch.bfloat16, torch.float32), 1, 1, meta)
     engine = SimpleNamespace(model=Qwen4Exp(config).bfloat16(), pool=pool)
     wanted = 13_232_500_480 + 226_492_416 + 1024 * 24_576
     assert decode_bytes(engine, 1, 1024, experts=10) == pytest.approx(wanted, rel=1e-5)
@@ -51,7 +51,7 @@ def test_floor_at_real_widths():
 
 def test_each_kernel_has_its_own_floor():
     config, meta = parse_config(PRESETS["bench"]), torch.device("meta")
-    pool = Pool(Layout(config, torch.bfloat16, torch.float32), 1, 1, meta)
+    pool = StatePool(StateLayout(config, torch.bfloat16, torch.float32), 1, 1, meta)
     settings = SimpleNamespace(dtype=torch.bfloat16)
     engine = SimpleNamespace(model=Qwen4Exp(config).bfloat16(), pool=pool, settings=settings)
     decode, prefill = decode_work(engine, 1, 1024, experts=10), prefill_work(engine, 4096)
@@ -79,7 +79,9 @@ def test_each_draft_adds_the_draft_layer_and_the_head_to_the_floor():
     model = Qwen4Exp(config, with_mtp=True).bfloat16()
 
     def floor(drafts):
-        pool = Pool(Layout(config, torch.bfloat16, torch.float32, drafts=drafts), 1, 1, meta)
+        pool = StatePool(
+            StateLayout(config, torch.bfloat16, torch.float32, drafts=drafts), 1, 1, meta
+        )
         return decode_bytes(SimpleNamespace(model=model, pool=pool), 1, 1024, experts=10)
 
     # With all 512 experts and their router's rows, that would be the official 2.6 billion.

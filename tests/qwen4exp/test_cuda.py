@@ -9,7 +9,7 @@ import transformers
 
 from qwen4exp import Prompt
 from qwen4exp.bench.timers import triton_compilations
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.model.presets import PRESETS
 from tests.qwen4exp.support import (
     FP8_CONFIG,
@@ -122,7 +122,7 @@ def test_nothing_compiles_over_mixed_traffic(mode, drafts, is_fp8):
                 settings |= draw.choice(
                     [{}, PENALTIES, {"logit_bias": {5: 1}, "prompt_logprobs": 1}]
                 )
-                sampling = Sampling(max_tokens=draw.randint(1, 80), **settings)
+                sampling = SamplingParams(max_tokens=draw.randint(1, 80), **settings)
                 requests.append(engine.add(Prompt(ids_of(length)), sampling))
             engine.step()
     engine.step()

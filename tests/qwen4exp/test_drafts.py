@@ -8,7 +8,7 @@ import torch
 
 from graphsplit.testing import assert_steady
 from qwen4exp import Prompt, Qwen4ExpError
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from tests.qwen4exp.scripted import generated, run, scripted
 from tests.qwen4exp.support import (
     ODD_SIZES,
@@ -59,7 +59,7 @@ def test_modes_replay_full_graphs(device, monkeypatch, mode, drafts):
             assert generated(scripts) == wanted[:count]
 
     for prompt in PROMPTS[2:4] + PROMPTS[:1]:
-        llm._engine.add(Prompt(prompt), Sampling(max_tokens=20))
+        llm._engine.add(Prompt(prompt), SamplingParams(max_tokens=20))
     llm._engine.step()
     counts.clear()
     with counting() as grown:
@@ -174,12 +174,12 @@ def test_sampling_keeps_the_distribution(device):
     sizes = {"max_num_seqs": 500, "max_num_batched_tokens": 1500, "max_model_len": 8}
     engine = tiny(device, config, draft_tokens=2, **sizes)._engine
     requests = [
-        engine.add(Prompt(prompt), Sampling(max_tokens=3, temperature=1, seed=seed))
+        engine.add(Prompt(prompt), SamplingParams(max_tokens=3, temperature=1, seed=seed))
         for seed in range(count)
     ]
     while not all(request.finish_reason for request in requests):
         engine.step()
-        engine.frontier.tokens[:, 1:] = torch.tensor(likeliest)
+        engine.decode_state.tokens[:, 1:] = torch.tensor(likeliest)
     assert 0.1 < engine.accepted / engine.drafted < 0.9
     pairs = torch.tensor([4 * each.generated[1] + each.generated[2] for each in requests])
     expected = count * wanted.flatten()
@@ -252,9 +252,11 @@ def test_drafts_are_those_of_the_checkpoints_layer(oracle, folder, device, chunk
     write(folder, read(folder) | drafter.tensors())
     (wanted,) = tokens(load(folder, device), [prompt], 26)
     llm = load(folder, device, draft_tokens=3, max_num_batched_tokens=chunk)
-    scripts, frontier, seen = scripted(llm, [prompt], [wanted]), llm._engine.frontier, {}
+    scripts, decode_state, seen = scripted(llm, [prompt], [wanted]), llm._engine.decode_state, {}
     run(
-        llm, scripts, lambda: seen.setdefault(int(frontier.indices[1]), frontier.tokens[1].tolist())
+        llm,
+        scripts,
+        lambda: seen.setdefault(int(decode_state.indices[1]), decode_state.tokens[1].tolist()),
     )
     seen = {index: made for index, made in seen.items() if 22 <= index < 44}
     assert len(seen) > 7
@@ -269,8 +271,8 @@ def test_a_prompts_own_embeddings_reach_the_draft_layer(device):
     def state(prompt):
         config = TINY | {"ple_layer_ids": []}
         engine = tiny(device, config, draft_tokens=4, max_num_batched_tokens=5)._engine
-        request = engine.add(prompt, Sampling(max_tokens=9))
-        while not request.awaited:
+        request = engine.add(prompt, SamplingParams(max_tokens=9))
+        while not request.steps_in_flight:
             engine.step()
         return engine.pool.layers[-1]["kv_cache"][1, :12].clone()
 
@@ -286,7 +288,7 @@ def test_an_fp8_checkpoint_drafts_as_its_dequantised_one(folder, device):
     for tensors in quantized(plain):
         write(folder, tensors)
         llm = load(folder, device, draft_tokens=4)
-        drafts.append((tokens(llm, PROMPTS[1:3]), llm._engine.frontier.tokens[1:3].tolist()))
+        drafts.append((tokens(llm, PROMPTS[1:3]), llm._engine.decode_state.tokens[1:3].tolist()))
     assert drafts[0] == drafts[1]
 
 

@@ -7,7 +7,7 @@ import transformers
 
 import graphsplit
 from qwen4exp import Prompt, Qwen4ExpError
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.settings import Settings
 from tests.qwen4exp.support import (
     EOS,
@@ -49,7 +49,7 @@ def test_requests_come_and_go_in_a_small_pool(device):
     while len(requests) < 30 or not is_idle(llm):
         if len(requests) < 30 and draw.random() < 0.4:
             prompt = Prompt(ids_of(draw.choice([1, 3, 60, 150]), seed=len(requests)))
-            requests.append(engine.add(prompt, Sampling(max_tokens=draw.randint(1, 12))))
+            requests.append(engine.add(prompt, SamplingParams(max_tokens=draw.randint(1, 12))))
         if requests and draw.random() < 0.05:
             engine.cancel(draw.choice([*scheduler.running, *scheduler.waiting, requests[0]]))
         chunks = scheduler.next_batch()
@@ -94,10 +94,10 @@ def test_row_computed_past_a_stop_token_harms_nobody(device):
 
 def test_step_is_queued_before_the_last_one_is_read():
     engine = tiny()._engine
-    request, progress = engine.add(Prompt([5, 6, 7]), Sampling(max_tokens=3)), []
+    request, progress = engine.add(Prompt([5, 6, 7]), SamplingParams(max_tokens=3)), []
     while request.finish_reason is None:
         engine.step()
-        progress.append((request.awaited, len(request.generated)))
+        progress.append((request.steps_in_flight, len(request.generated)))
     assert progress == [(1, 0), (1, 1), (1, 2), (0, 3)]
 
 
@@ -179,7 +179,7 @@ BAD_PROMPTS = [
 @pytest.mark.parametrize(("prompt", "message"), BAD_PROMPTS, ids=range(len(BAD_PROMPTS)))
 def test_bad_prompt_harms_no_other_request(prompt, message):
     llm = tiny()
-    running = llm._engine.add(Prompt(PROMPTS[0]), Sampling(max_tokens=12))
+    running = llm._engine.add(Prompt(PROMPTS[0]), SamplingParams(max_tokens=12))
     llm._engine.step()
     with pytest.raises(Qwen4ExpError, match=f"prompt 1: .*{message}"):
         llm.generate([[2, 3], prompt])

@@ -7,7 +7,7 @@ import graphsplit
 from qwen4exp import Prompt
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import config_from
-from qwen4exp.model.state import Layout, Pool
+from qwen4exp.model.state import StateLayout, StatePool
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.router import route
 from tests.qwen4exp.support import (
@@ -104,7 +104,7 @@ def test_ids_alone(oracle, saved):
 def test_split_points_and_fusions(graphsplit_pin, name, mode):
     config = config_from(OFFICIAL_CONFIG if name == "official" else name)
     meta = torch.device("meta")
-    state = Pool(Layout(config, torch.float32, torch.float32), 1, 1, meta).layers
+    state = StatePool(StateLayout(config, torch.float32, torch.float32), 1, 1, meta).layers
     ids = torch.zeros(5, dtype=torch.int32, device=meta)
     model = graphsplit.wrap(Qwen4Exp(config).to(meta), mode)
     graphsplit_pin(model, (ids, ids[:, None].repeat(1, 3), state), name=name)

@@ -17,7 +17,7 @@ from qwen4exp.ops.experts import experts
 from qwen4exp.ops.gdn import gdn
 from qwen4exp.ops.indexer import select_reference
 from qwen4exp.ops.norm import norm
-from qwen4exp.ops.ring_buffer import look_back
+from qwen4exp.ops.ring_buffer import ring_window
 from tests.qwen4exp.support import assert_rows_close, ids_of, tiny
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -40,7 +40,7 @@ def test_look_back_over_any_batches(steps, taps, dilation, spare):
         done = [before + n for before, n in zip(done, [0, *lengths], strict=True)]
         slots, indices = torch.tensor(rows, dtype=torch.int32).T
         batch = Batch(slots, indices, None, None, False)
-        got = look_back(whole[slots, indices], ring, batch, taps, dilation, before_start=7)
+        got = ring_window(whole[slots, indices], ring, batch, taps, dilation, before_start=7)
         wanted = [padded[slot, index : index + reach + 1 : dilation] for slot, index in rows]
         assert torch.equal(got, torch.stack(wanted))
 
@@ -187,9 +187,11 @@ def test_padding_rows_of_nan_change_no_live_byte(device):
         slots, indices = torch.tensor([slots, indices], dtype=torch.int32, device=device)
         embeddings = engine.model.embed(slots)
         embeddings[real:] = torch.nan
-        batch = Batch(slots, indices, engine._runner.inputs.page_table, slots.new_tensor([real]))
+        batch = Batch(
+            slots, indices, engine._runner.input_builder.page_table, slots.new_tensor([real])
+        )
         before = [view.clone() for views in engine.pool.layers for view in views.values()]
-        with engine._own_modes(), graphsplit.metadata(**batch.as_metadata()):
+        with engine._step_context(), graphsplit.metadata(**batch.as_metadata()):
             positions = indices[:, None].repeat(1, 3)
             _, out = engine.model(slots, positions, engine.pool.layers, embeddings)
         after = [view for views in engine.pool.layers for view in views.values()]

@@ -9,7 +9,7 @@ import transformers
 
 from qwen4exp import Prompt, Qwen4ExpError
 from qwen4exp.engine import core
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from tests.qwen4exp.scripted import generated, run, scripted
 from tests.qwen4exp.support import (
     EOS,
@@ -75,10 +75,10 @@ def test_each_token_is_the_best_after_penalties(device):
 
 def test_requests_in_one_batch_keep_their_own_settings(device):
     llm = tiny(device)
-    asked = [Sampling(max_tokens=14, **each) for each in ({}, *SETTINGS, {})]
+    asked = [SamplingParams(max_tokens=14, **each) for each in ({}, *SETTINGS, {})]
     alone = [llm._engine.complete([llm._engine.request(Prompt([3]), each)])[0] for each in asked]
     together = [llm._engine.request(Prompt([3]), each) for each in asked]
-    held = llm._engine.request(Prompt([3]), Sampling(max_tokens=10, has_grammar=True))
+    held = llm._engine.request(Prompt([3]), SamplingParams(max_tokens=10, has_grammar=True))
     held.matcher = matcher_of(llm, GRAMMAR)
     llm._engine.complete([*together[:3], held, *together[3:]])
     assert generated(together) == generated(alone)
@@ -116,10 +116,10 @@ def test_a_complete_grammar_overrules_min_tokens():
 
 def test_a_matcher_that_fails_ends_its_request_alone():
     llm = tiny()
-    failing = llm._engine.request(Prompt([3]), Sampling(max_tokens=9, has_grammar=True))
+    failing = llm._engine.request(Prompt([3]), SamplingParams(max_tokens=9, has_grammar=True))
     failing.matcher = matcher_of(llm, GRAMMAR)
     failing.matcher.consume_token(ord("!"))
-    other = llm._engine.request(Prompt([4]), Sampling(max_tokens=9))
+    other = llm._engine.request(Prompt([4]), SamplingParams(max_tokens=9))
     llm._engine.complete([failing, other])
     assert (failing.generated, "the grammar cannot go on" in failing.fault) == ([], True)
     assert [other.generated] == tokens(llm, [[4]], 9)
@@ -133,7 +133,7 @@ def test_a_prompt_is_scored_a_few_rows_at_a_time(device, monkeypatch, drafts, ne
     model, rows = llm._engine.model, []
     monkeypatch.setattr(core, "_LOGIT_ROWS_AT_ONCE", 10)
     monkeypatch.setattr(model, "logits", lambda x, f=model.logits: rows.append(len(x)) or f(x))
-    asked = Sampling(max_tokens=new, prompt_logprobs=2)
+    asked = SamplingParams(max_tokens=new, prompt_logprobs=2)
     requests = llm._engine.complete([llm._engine.request(Prompt(each), asked) for each in prompts])
     assert (max(rows), is_idle(llm)) == (10, True)
     for prompt, request, logprobs in zip(prompts, requests, wanted, strict=True):

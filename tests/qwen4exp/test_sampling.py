@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from qwen4exp import Prompt
-from qwen4exp.engine.requests import Request, Sampling
-from qwen4exp.engine.sampling import Choices
+from qwen4exp.engine.requests import EngineRequest, SamplingParams
+from qwen4exp.engine.sampling import SamplerOutput
 from qwen4exp.ops.sampling import uniform_numbers
 from tests.qwen4exp.support import tiny, tokens
 
@@ -13,7 +13,7 @@ DRAWS = 8000
 
 def choose(logits, requests):
     indices = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
-    return Choices(logits, requests, indices).wait()
+    return SamplerOutput(logits, requests, indices).wait()
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,9 @@ def choose(logits, requests):
     ],
 )
 def test_distribution(device, settings, weights):
-    request = Request(Prompt([0]), Sampling(**{"temperature": 1, "seed": 0} | settings), 2)
+    request = EngineRequest(
+        Prompt([0]), SamplingParams(**{"temperature": 1, "seed": 0} | settings), 2
+    )
     choices = choose(PROBABILITIES.log().expand(DRAWS, -1).to(device), [request] * DRAWS)
     counts = torch.tensor([choice.token for choice in choices]).bincount(minlength=6)
     wanted = torch.as_tensor(weights) / sum(weights)
@@ -49,7 +51,7 @@ def test_uniform_numbers_are_those_of_splitmix64(device):
 
 def test_each_request_has_its_own_settings(device):
     settings = [{}, {"temperature": 5, "top_k": 1, "logprobs": 2}, {"logprobs": 99}]
-    requests = [Request(Prompt([0]), Sampling(**each), 2) for each in settings]
+    requests = [EngineRequest(Prompt([0]), SamplingParams(**each), 2) for each in settings]
     logits = torch.stack([PROBABILITIES.roll(shift) for shift in range(3)]).log().to(device)
     choices = choose(logits, requests)
     assert [choice.token for choice in choices] == [1, 2, 3]
@@ -58,7 +60,7 @@ def test_each_request_has_its_own_settings(device):
 
 def test_logprobs_of_bfloat16_logits_are_float32(device):
     logits = torch.randn(1, 500, device=device).bfloat16()
-    (choice,) = choose(logits, [Request(Prompt([0]), Sampling(), 2)])
+    (choice,) = choose(logits, [EngineRequest(Prompt([0]), SamplingParams(), 2)])
     assert choice.logprob == pytest.approx(logits.double().log_softmax(-1).max().item(), abs=1e-5)
 
 

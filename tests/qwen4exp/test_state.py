@@ -3,7 +3,7 @@ import torch
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.config import parse_config, read_config
-from qwen4exp.model.state import Layout, Pool
+from qwen4exp.model.state import StateLayout, StatePool
 from qwen4exp.parallel import ranks
 from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, assert_rows_close, ids_of, tiny, tokens
 
@@ -12,7 +12,9 @@ ODD = {"num_hidden_layers": 8, "ple_layer_ids": [1, 2], "hidden_size": 48, "line
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_two_views_overlap(device, dtype):
-    pool = Pool(Layout(parse_config(TINY | ODD), dtype, torch.float32), 3, 5, torch.device(device))
+    pool = StatePool(
+        StateLayout(parse_config(TINY | ODD), dtype, torch.float32), 3, 5, torch.device(device)
+    )
     parts = [view for views in (*pool.layers, pool.sampler) for view in views.values()]
     blocks = [block.view(torch.uint8) for view in parts for block in view]
     assert len(blocks) == (6 * 2 + 2 * 1 + 2 * 2 + 2) * 4 + 2 * 2 * 6
@@ -27,7 +29,7 @@ def test_no_two_views_overlap(device, dtype):
 
 
 def test_official_sizes():
-    layout = Layout(read_config(OFFICIAL_CONFIG), torch.bfloat16, torch.float32)
+    layout = StateLayout(read_config(OFFICIAL_CONFIG), torch.bfloat16, torch.float32)
     assert layout.page_bytes / layout.page_tokens == 25_344
     assert round(layout.slot_bytes / 1e6, 1) == 118.4, "115.7, spare rows, counts and biases"
 

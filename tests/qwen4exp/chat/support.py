@@ -5,9 +5,9 @@ from pathlib import Path
 
 import tokenizers
 
-from qwen4exp.chat.reply import Parts, Reading, Reply
+from qwen4exp.chat.reply import ReplyOptions, ReplyParser, ReplyParts
 from qwen4exp.chat.tools import tools_in
-from qwen4exp.tokenizer import Pretrained
+from qwen4exp.tokenizer import PretrainedTokenizer
 from tests.qwen4exp.server.support import byte_level_tokenizer
 
 TAGS = [f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")]
@@ -27,7 +27,7 @@ def thinking_tokenizer(kind="added"):
 
 @functools.cache
 def tokenizer_with(kind="added"):
-    return Pretrained(thinking_tokenizer(kind))
+    return PretrainedTokenizer(thinking_tokenizer(kind))
 
 
 def tool(name, properties, strict=False, **more):
@@ -45,8 +45,8 @@ def call_text(name, **values):
 
 def read(reply_ids, kind="added", tools=(), **reading):
     """A text is encoded first."""
-    tokenizer, whole = tokenizer_with(kind), Parts()
-    reply = Reply(tokenizer, Reading(tools=tools_in(tools), **reading))
+    tokenizer, whole = tokenizer_with(kind), ReplyParts()
+    reply = ReplyParser(tokenizer, ReplyOptions(tools=tools_in(tools), **reading))
     for token in tokenizer.encode(reply_ids) if isinstance(reply_ids, str) else reply_ids:
         if not reply.has_stopped:
             whole.extend(reply.add(token))

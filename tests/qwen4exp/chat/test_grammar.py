@@ -13,9 +13,9 @@ from llguidance.numpy import fill_next_token_bitmask_par_with_draft_tokens
 from qwen4exp import Qwen4ExpError
 from qwen4exp.chat import matchers
 from qwen4exp.chat.grammar import Constraint, grammar_of
-from qwen4exp.chat.matchers import Matchers
+from qwen4exp.chat.matchers import GrammarCompiler
 from qwen4exp.chat.tools import tools_in
-from qwen4exp.tokenizer import Absent, Bytes
+from qwen4exp.tokenizer import ByteTokenizer, MissingTokenizer
 from tests.qwen4exp.chat.support import KINDS, call_text, read, tokenizer_with, tool
 from tests.qwen4exp.server.support import VOCABULARY
 
@@ -50,7 +50,7 @@ TOOLS = [STRICT, tool("g", {})]
 
 @functools.cache
 def matchers_for(kind="added"):
-    return Matchers(tokenizer_with(kind), VOCABULARY, [EOS, VOCABULARY + 9])
+    return GrammarCompiler(tokenizer_with(kind), VOCABULARY, [EOS, VOCABULARY + 9])
 
 
 def walk(matcher, draw, ids):
@@ -182,7 +182,7 @@ def test_many_optional_properties():
 
 
 def test_random_weights_have_grammars_too():
-    matcher = Matchers(Bytes(), 256, [EOS]).matcher(Constraint(schema=SCHEMA), False)
+    matcher = GrammarCompiler(ByteTokenizer(), 256, [EOS]).matcher(Constraint(schema=SCHEMA), False)
     jsonschema.validate(json.loads(bytes(walk(matcher, random.Random(0), [])[:-1])), SCHEMA)
 
 
@@ -214,8 +214,8 @@ def test_compiling_has_a_time_limit(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("tokenizer", "eos", "cause"), [(Bytes(), 256, "eos"), (Absent("x"), 1, "x")]
+    ("tokenizer", "eos", "cause"), [(ByteTokenizer(), 256, "eos"), (MissingTokenizer("x"), 1, "x")]
 )
 def test_a_model_that_cannot_have_grammars(tokenizer, eos, cause):
     with pytest.raises(Qwen4ExpError, match=f"not available, since .*{cause}"):
-        Matchers(tokenizer, 256, [eos]).matcher(Constraint(schema={}), False)
+        GrammarCompiler(tokenizer, 256, [eos]).matcher(Constraint(schema={}), False)

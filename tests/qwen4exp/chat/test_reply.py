@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen4exp import Qwen4ExpError
-from qwen4exp.chat.reply import Parts
+from qwen4exp.chat.reply import ReplyParts
 from qwen4exp.chat.template import chat_prompt
-from qwen4exp.chat.tools import Call, tools_in
+from qwen4exp.chat.tools import ToolCall, tools_in
 from tests.qwen4exp.chat.support import KINDS, call_text, read, tokenizer_with, tool
 from tests.support import seeded
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 TOOLS = [tool("f", {"s": {"type": "string"}, "n": {"type": "integer"}}), tool("g", {})]
 F, G = call_text("f", s="007", n=7), call_text("g")
-CALLS = [Call("f", '{"s": "007", "n": 7}'), Call("g", "{}")]
+CALLS = [ToolCall("f", '{"s": "007", "n": 7}'), ToolCall("g", "{}")]
 
 
 def spelt(text):
@@ -35,13 +35,13 @@ def spelt(text):
     ],
 )
 def test_thought_and_answer(kind, reply, thought, answer):
-    assert read(reply, kind, starts_in_thought=True) == Parts(thought, answer)
+    assert read(reply, kind, starts_in_thought=True) == ReplyParts(thought, answer)
 
 
 def test_only_the_token_ends_a_thought_and_only_once():
     ids = spelt("a</think>b") + tokenizer_with().encode("</think>c</think>")
-    assert read(ids, starts_in_thought=True) == Parts("a</think>b", "c</think>")
-    assert read("a</think>b") == Parts("", "a</think>b")
+    assert read(ids, starts_in_thought=True) == ReplyParts("a</think>b", "c</think>")
+    assert read("a</think>b") == ReplyParts("", "a</think>b")
 
 
 @every_kind
@@ -84,7 +84,7 @@ def test_no_stop_string_ends_within_min_tokens(least, text):
     [(f"{F}\n{G}", ""), (f"So:\n\n{F}\n{G}\n", "So:"), (f"a {F}\nb{G} c ", "a\nb c")],
 )
 def test_calls(kind, reply, text):
-    assert read(reply, kind, TOOLS) == Parts("", text, CALLS)
+    assert read(reply, kind, TOOLS) == ReplyParts("", text, CALLS)
     assert read(reply, kind, TOOLS, has_parallel_calls=False).calls == CALLS[:1]
 
 
@@ -106,8 +106,8 @@ MALFORMED = [
 
 @pytest.mark.parametrize("text", MALFORMED, ids=range(len(MALFORMED)))
 def test_a_malformed_call_is_text_and_spoils_no_other(text):
-    assert read(f"a \n{text}", tools=TOOLS) == Parts("", f"a \n{text}")
-    assert read(f"{text}\n{G}", tools=TOOLS) == Parts("", text.rstrip(), CALLS[1:])
+    assert read(f"a \n{text}", tools=TOOLS) == ReplyParts("", f"a \n{text}")
+    assert read(f"{text}\n{G}", tools=TOOLS) == ReplyParts("", text.rstrip(), CALLS[1:])
 
 
 DEFINITIONS = {
@@ -157,7 +157,7 @@ def test_the_schema_types_a_value(schema, text, value):
 
 def test_additional_properties_have_types_too():
     tools = [tool("f", {}, additionalProperties={"type": "string"})]
-    assert read(call_text("f", x=12), tools=tools).calls == [Call("f", '{"x": "12"}')]
+    assert read(call_text("f", x=12), tools=tools).calls == [ToolCall("f", '{"x": "12"}')]
 
 
 @seeded(60, "eager")
@@ -190,7 +190,7 @@ def test_a_reply_that_is_sent_back_is_rendered_as_it_was(string, number, text):
 @given(st.lists(st.sampled_from([*F.replace("\n", "|\n|").split("|"), "<", " ", "x"]), max_size=12))
 def test_text_with_no_call_is_kept_whole(pieces):
     got = read(text := "".join(pieces), tools=TOOLS[1:])
-    assert got == Parts("", text)
+    assert got == ReplyParts("", text)
 
 
 DOUBLING = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}

@@ -4,7 +4,7 @@ import pytest
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.chat.template import chat_prompt, merged_variables
-from qwen4exp.tokenizer import Pretrained
+from qwen4exp.tokenizer import PretrainedTokenizer
 from tests.qwen4exp.chat.support import KINDS, TAGS, thinking_tokenizer, tokenizer_with, tool
 from tests.qwen4exp.server.support import SPECIAL, byte_level_tokenizer
 
@@ -92,4 +92,6 @@ def test_refusals():
     with pytest.raises(Qwen4ExpError, match="in message 1, a call's arguments must be"):
         rendered([USER, {"role": "assistant", "tool_calls": [call]}])
     with pytest.raises(Qwen4ExpError, match="does not list tools"):
-        chat_prompt([USER], Pretrained(byte_level_tokenizer()), {}, tools=[tool("look_up", {})])
+        chat_prompt(
+            [USER], PretrainedTokenizer(byte_level_tokenizer()), {}, tools=[tool("look_up", {})]
+        )

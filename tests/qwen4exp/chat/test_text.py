@@ -8,8 +8,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwen4exp.chat.reply import Reading, Reply
-from qwen4exp.tokenizer import Absent, Bytes, Pretrained, ids_of
+from qwen4exp.chat.reply import ReplyOptions, ReplyParser
+from qwen4exp.tokenizer import ByteTokenizer, MissingTokenizer, PretrainedTokenizer, ids_of
 from tests.qwen4exp.server.support import CORPUS, SPECIAL, byte_level_tokenizer
 from tests.support import seeded
 
@@ -17,18 +17,18 @@ from tests.support import seeded
 @functools.cache
 def tokenizer_of(kind):
     if kind == "bytes":
-        return Bytes()
+        return ByteTokenizer()
     if kind == "byte level":
-        return Pretrained(byte_level_tokenizer())
+        return PretrainedTokenizer(byte_level_tokenizer())
     trained = tokenizers.Tokenizer(tokenizers.models.BPE())
     trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     trained.decoder = tokenizers.decoders.Metaspace()
     trained.train_from_iterator(CORPUS, tokenizers.trainers.BpeTrainer(special_tokens=SPECIAL))
-    return Pretrained(transformers.PreTrainedTokenizerFast(tokenizer_object=trained))
+    return PretrainedTokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=trained))
 
 
 def pieces(tokenizer, ids, stops=()):
-    stream, given_out = Reply(tokenizer, Reading(stops=stops)), []
+    stream, given_out = ReplyParser(tokenizer, ReplyOptions(stops=stops)), []
     for token in ids:
         given_out.append(stream.add(token).text)
         if stream.has_stopped:
@@ -52,15 +52,24 @@ def test_stop_strings(text, stops):
     ends = (end for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops))
     seen = text[: next(ends, None)]
     wanted = seen[: min((seen.index(stop) for stop in stops if stop in seen), default=None)]
-    assert "".join(pieces(Bytes(), text.encode(), stops)) == wanted
+    assert "".join(pieces(ByteTokenizer(), text.encode(), stops)) == wanted
 
 
 def test_text_comes_as_soon_as_it_is_certain():
-    assert pieces(Bytes(), "a猫<e<".encode(), ["<end"]) == ["a", "", "", "猫", "", "", "<e", "<"]
+    assert pieces(ByteTokenizer(), "a猫<e<".encode(), ["<end"]) == [
+        "a",
+        "",
+        "",
+        "猫",
+        "",
+        "",
+        "<e",
+        "<",
+    ]
 
 
 def test_the_work_for_a_token_does_not_grow():
-    class Counting(Bytes):
+    class Counting(ByteTokenizer):
         longest = 0
 
         def decode(self, ids, skips_special):
@@ -79,7 +88,7 @@ def test_the_work_for_a_token_does_not_grow():
 
 
 def test_without_a_tokenizer():
-    assert "".join(pieces(Absent("none"), range(40))) == ""
+    assert "".join(pieces(MissingTokenizer("none"), range(40))) == ""
 
 
 @pytest.mark.parametrize(("kind", "start"), [("byte level", ""), ("metaspace", " ")])

@@ -18,14 +18,14 @@ from triton.backends.compiler import GPUTarget
 from qwen4exp import Prompt
 from qwen4exp.config import parse_config
 from qwen4exp.engine import sampling
-from qwen4exp.engine.model_runner import Runner
-from qwen4exp.engine.requests import Request, Sampling
+from qwen4exp.engine.model_runner import ModelRunner
+from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.warmup import warm_up
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import PRESETS
-from qwen4exp.model.state import Pool
-from qwen4exp.ops.decode_state import Frontier
+from qwen4exp.model.state import StatePool
+from qwen4exp.ops.decode_state import DecodeState
 from qwen4exp.ops.experts import experts_triton
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.gdn import gdn_triton
@@ -104,7 +104,7 @@ def compile_only(on_compiled):
     for module in [m for name, m in sys.modules.items() if name.startswith("qwen4exp.ops.")]:
         for value in vars(module).values():
             if isinstance(value, Kernel):
-                value._known = AlwaysAsks()
+                value._launchers = AlwaysAsks()
 
 
 def mixed_chunks(draw, width):
@@ -116,8 +116,12 @@ def mixed_chunks(draw, width):
     for slot, length in enumerate(lengths, 1):
         start = draw.choice([0, 1, 64, 2500, 16_384, 131_000])
         prompt = Prompt([0] * (start + length + draw.choice([0, 0, 1])))
-        request = Request(
-            prompt, Sampling(presence_penalty=draw.choice([0, 0, 1])), LONGEST, slot=slot, pages=[1]
+        request = EngineRequest(
+            prompt,
+            SamplingParams(presence_penalty=draw.choice([0, 0, 1])),
+            LONGEST,
+            slot=slot,
+            pages=[1],
         )
         yield Chunk(request, start, start + length) if length else Chunk(request, 0, width, True)
 
@@ -138,15 +142,15 @@ def main():
             parameter.data = parameter.data.to(FP8 if parameter.dtype == FP8 else torch.bfloat16)
         settings = Settings(device="cpu", max_num_batched_tokens=STEP_TOKENS, **options)
         settings.device, settings.kernels = meta, True
-        pool = Pool(settings.layout(config), SLOTS, 5000, meta)
-        frontier = Frontier.empty(SLOTS + 1, settings.width, meta)
-        runner = Runner(model, pool, frontier, settings, LONGEST, Ranks())
+        pool = StatePool(settings.layout(config), SLOTS, 5000, meta)
+        decode_state = DecodeState.empty(SLOTS + 1, settings.width, meta)
+        runner = ModelRunner(model, pool, decode_state, settings, LONGEST, Ranks())
         with torch.inference_mode(), use_kernels(True), Launchers():
             phase = "warm-up"
             warm_up(runner, SLOTS, LONGEST, Ranks())
             phase = "traffic"
             for _ in range(30):
-                runner.choose(runner.forward([*mixed_chunks(draw, settings.width)]))
+                runner.sample_tokens(runner.forward([*mixed_chunks(draw, settings.width)]))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import graphsplit
 from qwen4exp.config import parse_config
 from qwen4exp.model.presets import PRESETS
-from qwen4exp.model.state import Layout, Pool
+from qwen4exp.model.state import StateLayout, StatePool
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.fp8 import FP8, cast
 from tests.qwen4exp.support import ODD_SIZES, TINY, assert_within_one_code
@@ -133,9 +133,9 @@ class Case:
         a live request's, or far out of range.
         """
         recurrent = self.dtype if self.layout == "far" else torch.float32
-        layout = Layout(self.config, self.dtype, recurrent, indexer_dtype, width - 1)
+        layout = StateLayout(self.config, self.dtype, recurrent, indexer_dtype, width - 1)
         needs = [layout.pages_for(before + rows) for before, rows in requests]
-        pool = Pool(layout, len(requests) + 1, sum(needs) + 1, torch.device(self.device))
+        pool = StatePool(layout, len(requests) + 1, sum(needs) + 1, torch.device(self.device))
         pool.memory.fill_(0xFF)
         state, free = pool.layers[layer], iter(torch.randperm(pool.pages) + 1)
         table = torch.zeros(pool.slots + 1, max(needs) + 1, dtype=torch.int32)

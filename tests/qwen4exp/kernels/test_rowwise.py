@@ -9,7 +9,12 @@ from qwen4exp.ops.experts import experts_reference, experts_triton
 from qwen4exp.ops.fp8 import FP8, blocks
 from qwen4exp.ops.hyper import hyper_reference, hyper_triton
 from qwen4exp.ops.linear import linear_reference, linear_triton
-from qwen4exp.ops.logits import count_reference, count_triton, penalize_reference, penalize_triton
+from qwen4exp.ops.logits import (
+    count_tokens_reference,
+    count_tokens_triton,
+    process_logits_reference,
+    process_logits_triton,
+)
 from qwen4exp.ops.moe_tail import moe_tail_reference, moe_tail_triton
 from qwen4exp.ops.router import route_reference, route_triton
 from qwen4exp.ops.sampling import sample_reference, sample_triton
@@ -199,6 +204,8 @@ def test_penalize_and_count(case, width):
 
     args = case.random(rows, vocabulary, scale=3), settings, ids, indices, counts
     biases = case.random(4, vocabulary).float()
-    case.check(bounded(penalize_reference), bounded(penalize_triton), *args, biases, masks)
+    case.check(
+        bounded(process_logits_reference), bounded(process_logits_triton), *args, biases, masks
+    )
     accepted = counts.new_tensor([0, width - 1, width // 2, 0])
-    case.check(count_reference, count_triton, counts, settings, ids, accepted)
+    case.check(count_tokens_reference, count_tokens_triton, counts, settings, ids, accepted)

@@ -103,7 +103,7 @@ def test_gdn_of_one_token_repeated(case):
     [(False, False, None), (True, False, 200), (True, True, None)],
 )
 def test_ple(case, kind, is_fused, is_fp8, first_row, monkeypatch):
-    monkeypatch.setattr("qwen4exp.ops.ple.add_up", lambda x: x.mul_(2))
+    monkeypatch.setattr("qwen4exp.ops.ple.padded_all_reduce", lambda x: x.mul_(2))
     c = case.config
     batch, state, rows = traffic(case, kind, PLE_LAYER, long=14)
     width, sizes = c.hc_count * c.hidden_size, torch.tensor(ngrams.head_sizes(c, 0))
@@ -149,9 +149,9 @@ def test_qsa_prepare(case, kind):
 def test_qsa_prepare_in_fp8(case, scale):
     """Unlike the other kernels' references, this one runs in the kernel's own dtype."""
     batch, state, rows = traffic(case, "mixed verify", QSA_LAYER, indexer_dtype=FP8)
-    projections, turns, norms, caches = qsa_arguments(case, batch, state, rows)
+    projections, cos_sin, norms, caches = qsa_arguments(case, batch, state, rows)
     norms = *norms[:2], *((1 + norm) * scale - 1 for norm in norms[2:])
-    args = projections, turns, norms, caches
+    args = projections, cos_sin, norms, caches
     given, ratio = case.laid_out(args), case.config.indexer_compress_ratio
     _, wanted = prepare_reference(*args, batch, 1e-2)
     with poisoned_allocations():
@@ -255,9 +255,9 @@ def test_qsa_in_slices(case, kind, is_fused, monkeypatch):
         pytest.skip("its parts are tested so")
     case = dataclasses.replace(case, dtype=torch.float32)
     batch, state, rows = traffic(case, kind, QSA_LAYER)
-    projections, turns, norms, caches = qsa_arguments(case, batch, state, rows)
+    projections, cos_sin, norms, caches = qsa_arguments(case, batch, state, rows)
     monkeypatch.setattr(memory, "ELEMENTS", case.pick(400, 2**19))
-    args = *projections, turns, *norms, *caches, case.config.indexer_budget, 1e-6
+    args = *projections, cos_sin, *norms, *caches, case.config.indexer_budget, 1e-6
     args += (inputs(case, batch, rows, *projections[0].shape[1:]),) * is_fused
     reference = qsa_gated_reference if is_fused else qsa_reference
     case.check(reference, qsa_triton, *args, batch=batch, rows=rows)
@@ -269,6 +269,6 @@ def test_qsa_on_both_sides_of_its_budget(case, beyond):
     case, c = dataclasses.replace(case, dtype=torch.float32, layout="packed"), case.config
     length = c.indexer_budget + c.indexer_compress_ratio - 1 + beyond
     batch, state = case.traffic([(length + 9, 1), (length - 3, 3)], QSA_LAYER)
-    projections, turns, norms, caches = qsa_arguments(case, batch, state, slice(4))
-    args = *projections, turns, *norms, *caches, c.indexer_budget, 1e-6
+    projections, cos_sin, norms, caches = qsa_arguments(case, batch, state, slice(4))
+    args = *projections, cos_sin, *norms, *caches, c.indexer_budget, 1e-6
     case.check(qsa_reference, qsa_triton, *args, batch=batch)

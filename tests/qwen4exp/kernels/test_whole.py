@@ -19,8 +19,8 @@ import torch
 from qwen4exp import Prompt, Qwen4ExpError, ops
 from qwen4exp.config import parse_config
 from qwen4exp.engine import warmup
-from qwen4exp.engine.requests import Sampling
-from qwen4exp.ops import kernel
+from qwen4exp.engine.requests import SamplingParams
+from qwen4exp.ops import kernel, linear
 from qwen4exp.settings import Settings
 from tests.qwen4exp.scripted import generated, run, scripted
 from tests.qwen4exp.support import (
@@ -65,13 +65,13 @@ def wide_tiles(monkeypatch):
 @pytest.mark.parametrize("changes", [{}, ODD_SIZES], ids=["tiny", "odd sizes"])
 def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
     """Two chunks of a prefill, one of them beside another request's decode, and then decodes."""
-    oracle, launched, launch = make_oracle(**changes), set(), kernel.Kernel.__call__
+    oracle, launched, launch = make_oracle(**changes), set(), kernel.Kernel.launch
     oracle.save_pretrained(tmp_path)
     monkeypatch.setattr(
-        kernel.Kernel, "__call__", lambda k, *args: launched.add(k.name) or launch(k, *args)
+        kernel.Kernel, "launch", lambda k, *a, **c: launched.add(k.name) or launch(k, *a, **c)
     )
     engine = load(tmp_path, kernels=True, max_num_batched_tokens=19)._engine
-    requests = [engine.add(Prompt(ids_of(n)), Sampling(max_tokens=3), True) for n in (5, 23)]
+    requests = [engine.add(Prompt(ids_of(n)), SamplingParams(max_tokens=3), True) for n in (5, 23)]
     while not requests[-1].finish_reason:
         engine.step()
     assert {"_gdn_step", "_delta_scan", "_attend_sweep", "_ple_conv", "_sample_draw"} <= launched
@@ -92,6 +92,13 @@ def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
     assert {kernel["name"] for kernel in compiled} == defined
     assert [kernel for kernel in compiled if kernel["phase"] != "warm-up"] == []
     assert all(k["cubin"] and k["waits"] and k["shared"] <= HOPPER_SHARED_BYTES for k in compiled)
+
+
+@pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
+def test_constants_out_of_order_are_refused():
+    x = torch.ones(1, 8)
+    with pytest.raises(TypeError, match=r"_linear takes \['OUTPUTS', 'INPUTS'\]"):
+        linear._linear.launch((1,), kernel.Tiles(), x, x, x, 1, INPUTS=8, OUTPUTS=1)
 
 
 def test_every_masked_access_goes_through_as_mask():
@@ -203,11 +210,11 @@ def test_drafts_in_the_interpreter():
     assert generated(scripts) == wanted
 
 
-def test_rehearsals_reach_the_longest_context_and_no_further(monkeypatch):
+def test_warmup_steps_reach_the_longest_context_and_no_further(monkeypatch):
     """One token more can take a prefill to another kernel."""
     monkeypatch.setattr(warmup, "IS_INTERPRETED", False)
     for max_len in (2, 100, 16_385):
-        steps = warmup.rehearsals(Settings(kernels=True), max_len, records=False)
+        steps = warmup.warmup_steps(Settings(kernels=True), max_len, records=False)
         assert max(chunk.end for step in steps for chunk in step) == max_len
 
 

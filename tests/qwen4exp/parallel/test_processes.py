@@ -12,8 +12,8 @@ import torch
 import graphsplit
 from graphsplit.testing import assert_steady
 from qwen4exp import Prompt, Qwen4ExpError
-from qwen4exp.engine.model_runner import Runner
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.model_runner import ModelRunner
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.parallel import torch_settings
 from tests.conftest import needs_gpu
 from tests.qwen4exp.parallel.support import CONFIG, ENGINE, PROMPTS, SIZES, OnOneGpu
@@ -72,7 +72,9 @@ def test_same_tokens(mode, ranks, by_experts, drafts):
         assert_rows_close(several.logits(PROMPTS[3]), one.logits(PROMPTS[3]))
     if drafts:  # Wrong drafts would change no token.
         assert several.acceptance_rate == one.acceptance_rate > 0
-        assert torch.equal(several._engine.frontier.tokens[1:], one._engine.frontier.tokens[1:])
+        assert torch.equal(
+            several._engine.decode_state.tokens[1:], one._engine.decode_state.tokens[1:]
+        )
 
     workers = workers_of(several)
     del several
@@ -98,7 +100,7 @@ def test_ranks_stay_in_step(monkeypatch):
     one, several = (
         tiny(config=CONFIG, mode="breakable", tensor_parallel_size=n, **ENGINE) for n in (1, 2)
     )
-    run, steps = Runner.forward, itertools.count()
+    run, steps = ModelRunner.forward, itertools.count()
 
     def interrupted(runner, chunks):
         if next(steps) == 3:
@@ -106,7 +108,7 @@ def test_ranks_stay_in_step(monkeypatch):
         return run(runner, chunks)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "forward", interrupted)
+        patch.setattr(ModelRunner, "forward", interrupted)
         with pytest.raises(KeyboardInterrupt):
             tokens(several, PROMPTS)
     assert is_idle(several)
@@ -151,7 +153,7 @@ def test_workers_take_torchs_settings_and_a_rank_with_other_tokens_ends_all(monk
     torch.backends.cuda.matmul.allow_tf32 = True
     llm = tiny(config=CONFIG, tensor_parallel_size=2, **ENGINE)
     torch.backends.cudnn.benchmark = True
-    request = llm._engine.add(Prompt([5, 6]), Sampling(max_tokens=9))
+    request = llm._engine.add(Prompt([5, 6]), SamplingParams(max_tokens=9))
     while not request.generated:
         llm._engine.step()
     request.tokens[-1] ^= 1

@@ -12,8 +12,8 @@ from qwen4exp.checkpoint import loader, validation, weights
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.config import Shard, parse_config, read_config
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.model.state import Layout, Pool
-from qwen4exp.parallel.shards import config_of
+from qwen4exp.model.state import StateLayout, StatePool
+from qwen4exp.parallel.shards import shard_config
 from qwen4exp.settings import Settings
 from tests.qwen4exp.parallel.support import CONFIG
 from tests.qwen4exp.support import FP8_CONFIG, OFFICIAL_CONFIG, write
@@ -22,14 +22,14 @@ OFFICIAL = read_config(OFFICIAL_CONFIG)
 
 
 def allocated(config, shard):
-    model = Qwen4Exp(config_of(config, shard), with_mtp=True)
+    model = Qwen4Exp(shard_config(config, shard), with_mtp=True)
     weights.allocate(model, torch.device("cpu"), torch.float32)
     return model
 
 
 def test_the_official_model_on_eight_ranks():
     for rank in range(8):
-        model = Qwen4Exp(config_of(OFFICIAL, Shard(rank, 8, True)), with_mtp=True)
+        model = Qwen4Exp(shard_config(OFFICIAL, Shard(rank, 8, True)), with_mtp=True)
         for layer in [*model.layers, *model.mtp.layers]:
             experts = layer.mlp.experts
             assert (experts.first, experts.gate_up_proj.shape) == (64 * rank, (64, 1280, 2560))
@@ -56,8 +56,8 @@ def test_memory_of_each_rank(capsys):
 def test_collectives_add_no_split_point(mode):
     meta, found = torch.device("meta"), []
     for shard in (Shard(), Shard(1, 4, True)):
-        config = config_of(parse_config(CONFIG), shard)
-        state = Pool(Layout(config, torch.float32, torch.float32), 1, 1, meta).layers
+        config = shard_config(parse_config(CONFIG), shard)
+        state = StatePool(StateLayout(config, torch.float32, torch.float32), 1, 1, meta).layers
         ids = torch.zeros(5, dtype=torch.int32, device=meta)
         model = graphsplit.wrap(Qwen4Exp(config).to(meta), mode)
         report = graphsplit.explain(model, ids, ids[:, None].repeat(1, 3), state)

@@ -66,7 +66,7 @@ def test_a_chat_goes_on_to_its_stop_token(server, llm):
     choices = server.client.chat.completions.create(**asked, n=2, seed=-1, extra_body=extra).choices
     for choice in choices:
         assert (choice.finish_reason, choice.token_ids[-1]) == ("stop", 1)
-        assert choice.message.content == llm._language.tokenizer.decode(choice.token_ids)
+        assert choice.message.content == llm._tokenizer_info.tokenizer.decode(choice.token_ids)
     assert len(choices[0].token_ids) != len(choices[1].token_ids) > 16
 
 
@@ -75,9 +75,11 @@ def test_streamed_text_is_the_same(server, llm):
     asked["extra_body"] = ENDLESS["extra_body"] | {"top_k": 0}
     usage = {"stream": True, "stream_options": {"include_usage": True}}
     whole = server.client.completions.create(prompt=CHAT, **asked)
-    texts = [llm._language.tokenizer.decode(choice.token_ids) for choice in whole.choices]
+    texts = [llm._tokenizer_info.tokenizer.decode(choice.token_ids) for choice in whole.choices]
     assert [choice.text for choice in whole.choices] == texts
-    alone = "".join(llm._language.tokenizer.decode([t]) for c in whole.choices for t in c.token_ids)
+    alone = "".join(
+        llm._tokenizer_info.tokenizer.decode([t]) for c in whole.choices for t in c.token_ids
+    )
     assert {*"".join(texts)} - {*alone}, "some characters must span tokens"
 
     for chunks, text_of in [
@@ -100,7 +102,7 @@ def test_stop_strings(server, llm):
     (wanted,) = llm.generate("the", 40, ignore_eos=True, seed=5, **SAMPLED)
     stop = re.search("[^\ufffd]{3}", wanted.text[15:])[0]
     count = next(
-        n for n in range(41) if stop in llm._language.tokenizer.decode(wanted.token_ids[:n])
+        n for n in range(41) if stop in llm._tokenizer_info.tokenizer.decode(wanted.token_ids[:n])
     )
     asked = {"model": "tiny", "prompt": "the", "max_tokens": 4000, "seed": 5, **ENDLESS}
     got = server.client.completions.create(stop=stop, **asked)

@@ -15,14 +15,14 @@ import pytest
 import torch
 
 from qwen4exp import Qwen4ExpError, cli
-from qwen4exp.engine.startup import Language
-from qwen4exp.server.app import Api, Terms
+from qwen4exp.engine.startup import TokenizerInfo
+from qwen4exp.server.app import Api, ServerOptions
 from qwen4exp.server.defaults import Defaults, chat_tokens
 from qwen4exp.server.errors import ApiError
-from qwen4exp.server.input_processor import Preparer
-from qwen4exp.server.protocol import CompletionAsk, parse
-from qwen4exp.server.service import Service
-from qwen4exp.tokenizer import Bytes
+from qwen4exp.server.input_processor import InputProcessor
+from qwen4exp.server.protocol import CompletionRequest, parse
+from qwen4exp.server.service import EngineService
+from qwen4exp.tokenizer import ByteTokenizer
 from tests.qwen4exp.server.support import ROOT, eventually, serving
 from tests.qwen4exp.support import read, tiny, tokens, write
 
@@ -125,10 +125,10 @@ for _ in range(2):
 
 
 def test_health_tells_of_a_stuck_step():
-    api, service = Api(Terms(["tiny"], None, 0)), Service(tiny()._engine, None)
+    api, service = Api(ServerOptions(["tiny"], None, 0)), EngineService(tiny()._engine, None)
     api.open(service, None)
     assert asyncio.run(api._health()).status_code == 200
-    service.last_turn -= 121
+    service.heartbeat -= 121
     with pytest.raises(ApiError, match="a step has taken 121 s"):
         asyncio.run(api._health())
 
@@ -151,9 +151,9 @@ def test_a_generation_config_gives_defaults():
     )
     overrides = {"temperature": 2, "num_beams": None, "max_new_tokens": 20, "eos_token_id": 7}
     defaults = Defaults.of(config | {"num_beams": 4}, overrides, {})
-    preparer = Preparer(engine, Language(Bytes(), frozenset()), defaults)
+    preparer = InputProcessor(engine, TokenizerInfo(ByteTokenizer(), frozenset()), defaults)
     asked = [{}, {"max_tokens": 9}, {"max_tokens": 10**6, "min_tokens": 99}]
-    jobs = [preparer.jobs(parse({"prompt": "a", **each}, CompletionAsk))[0] for each in asked]
+    jobs = [preparer.jobs(parse({"prompt": "a", **each}, CompletionRequest))[0] for each in asked]
     assert [job.request.sampling.max_tokens for job in jobs] == [20, 9, 20]
     got = jobs[0].request.sampling
     assert (got.temperature, got.repetition_penalty, got.stop_ids) == (2, 1.1, {7})

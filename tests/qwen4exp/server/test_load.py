@@ -29,7 +29,7 @@ def test_every_answer_is_right_and_the_pool_ends_empty(server, llm):
             messages = [{"role": "user", "content": text}]
             call = client.chat.completions.create(messages=messages, **asked)
         else:
-            prompt = draw.choice([text, llm._language.tokenizer.encode(text)])
+            prompt = draw.choice([text, llm._tokenizer_info.tokenizer.encode(text)])
             call = client.completions.create(prompt=prompt, **asked)
 
         async def choices():
@@ -46,7 +46,7 @@ def test_every_answer_is_right_and_the_pool_ends_empty(server, llm):
         got, wanted = await choices(), truths[how][which].token_ids[: count + 1]
         texts = [(c.delta if stream else c.message).content if is_chat else c.text for c in got]
         assert [token for c in got for token in getattr(c, "token_ids", [])] == wanted
-        assert "".join(texts) == llm._language.tokenizer.decode(wanted)
+        assert "".join(texts) == llm._tokenizer_info.tokenizer.decode(wanted)
         assert got[-1].finish_reason == ("stop" if wanted[-1] == 1 else "length")
         answered.append(number)
 
