@@ -34,9 +34,9 @@ from qwen4exp.settings import DTYPES, INDEXER_DTYPES, Settings
 
 _Command = Callable[[dict[str, Any]], None]
 
-# A command that was written for vLLM must not start unprotected.
+# vLLM's variable counts too, so that a command written for vLLM does not start without its key.
 _KEY_VARIABLES = ("QWEN4EXP_API_KEY", "VLLM_API_KEY")
-# All control characters but tab and newline: a terminal would act on them.
+# A terminal would act on control characters, so all but tab and newline are escaped.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RANKS = 1, 2, 4, 8
 _UNITS = {"weights, GB": 1e9, "n-gram table, GB": 1e9, "a request, MB": 1e6, "a token, kB": 1e3}
@@ -81,7 +81,7 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
         _check_early(asked)
         llm = (LLM.random if "random_weights" in given else LLM)(given["model"], **options)
         completions = llm.generate(given["prompts"], **asked)
-        if llm.rank:  # Under torchrun, each has the same results.
+        if llm.rank:  # Under torchrun, every rank has the same results.
             return
         for prompt, completion in zip(given["prompts"], completions, strict=True):
             if "json" in given:
@@ -120,7 +120,7 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
 
     def run(given: dict[str, Any]) -> None:
         try:
-            import llguidance  # noqa: F401 - Its absence would show only after the loading.
+            import llguidance  # noqa: F401 - Fail before the model loads if it is missing.
 
             from qwen4exp.server.app import ServerOptions
             from qwen4exp.server.defaults import Defaults
@@ -201,7 +201,7 @@ def _add_kernels_flag(add: Callable[..., argparse.Action]) -> argparse.Action:
 
 
 def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
-    """Returns the names of the `LLM` options among them."""
+    """Add the flags of the model and the engine, and return the names of their `LLM` options."""
     parser.add_argument("model", help="a checkpoint's folder or hub name")
     add = parser.add_argument_group("model and engine").add_argument
     add("--random-weights", action="store_true", help="the model is tiny, bench or a config's path")
@@ -262,7 +262,7 @@ def _picked(given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def _check_early(asked: dict[str, Any]) -> None:
-    """Loading a model can take minutes."""
+    """Check the sampling flags first, since loading a model can take minutes."""
     known = {field.name for field in dataclasses.fields(SamplingParams)}
     asked = {"max_tokens": MAX_TOKENS, **asked}
     SamplingParams(**{name: asked[name] for name in known & asked.keys()})
@@ -289,17 +289,19 @@ def _printable(text: str) -> str:
 
 
 class _RankMemory(NamedTuple):
+    """What one rank holds. All fields but `experts` are bytes."""
+
     experts: int
-    """Of each layer. The rest are bytes."""
+    """The number of experts in each layer."""
     weights: int
     table: int
-    """PLE's, which is not among the `weights`, since it can stay on the host."""
+    """PLE's table, which `weights` leaves out, since it can stay on the host."""
     request: int
     token: int
 
 
 def _memory_table(config: Config, settings: Settings) -> list[RenderableType]:
-    """A table, and then why each count of ranks that it lacks is refused."""
+    """Return the table of `qwen4exp memory`, and why each missing number of ranks is refused."""
     table, refusals = Table("ranks", "experts", *_UNITS, title="On each rank"), []
     for ranks in _RANKS:
         try:
@@ -313,6 +315,7 @@ def _memory_table(config: Config, settings: Settings) -> list[RenderableType]:
 
 
 def _rank_memory(whole: Config, shard: Shard, settings: Settings) -> _RankMemory:
+    """Measure one rank's share on the meta device."""
     config = shard_config(whole, shard)
     model, layout = Qwen4Exp(config, settings.draft_tokens > 0), settings.layout(config)
     held = weights.as_allocated(model, settings.dtype) | dict(model.named_buffers())

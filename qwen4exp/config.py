@@ -29,10 +29,10 @@ class Shard:
     rank: int = 0
     size: int = 1
     splits_experts: bool = False
-    """It has some experts whole, and not a slice of each."""
+    """Whether it holds some experts whole (expert parallelism), and not a slice of each."""
 
     def rows(self, count: int) -> tuple[int | None, int]:
-        """The first of its share of so many, or None if it has all, and how many it has."""
+        """Return this rank's first of `count` rows, or None if it has all, and how many it has."""
         own = count // self.size
         return self.rank * own if self.size > 1 else None, own
 
@@ -50,7 +50,10 @@ class Yarn:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The defaults are what an absent key means to transformers. They are not the real model."""
+    """The model's dimensions.
+
+    The defaults are what an absent key means to transformers. They are not the real model's.
+    """
 
     vocab_size: int = 248_320
     hidden_size: int = 2048
@@ -71,7 +74,7 @@ class Config:
     output_gate_type: str = "silu"
 
     qsa_layers: tuple[int, ...]
-    """Zero-based. The other layers are GDN."""
+    """The zero-based indices of the QSA layers. The other layers are GDN."""
     num_attention_heads: int = 16
     num_key_value_heads: int = 2
     head_dim: int = 256
@@ -91,7 +94,7 @@ class Config:
     norm_topk_prob: bool = True
 
     ple_layers: tuple[int, ...]
-    """Zero-based, unlike the file's `ple_layer_ids`."""
+    """The zero-based indices of the PLE layers. The file's `ple_layer_ids` are one-based."""
     ple_embed_dim: int
     ple_conv_kernel_size: int = 4
     ngram_size: int = 3
@@ -103,14 +106,14 @@ class Config:
 
     fp8_experts: bool
     fp8_table: bool
-    """Both follow `quantization_config`. What a checkpoint stores overrules them."""
+    """Both FP8 flags follow `quantization_config`, unless the checkpoint's tensors differ."""
 
     unsupported_mtp: str | None
-    """What the config says of the draft layer that `mtp.Drafter` does not implement."""
+    """The config's setting for the draft layer that `mtp.Drafter` does not implement, if any."""
 
     shard: Shard = Shard()
     whole: "Config | None" = None
-    """Set where the sizes above are those of one rank. See `parallel.shards`."""
+    """The unsharded config, if the sizes above are one rank's. See `parallel.shards`."""
 
     @property
     def draft_layer(self) -> int:
@@ -149,7 +152,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_config(whole: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
-    """From a flat config, or one with a `text_config`. Keys of no use here are ignored."""
+    """Parse a flat config, or one with a `text_config`. Unused keys are ignored."""
     one_of("model_type", whole.get("model_type", "qwen4_exp"), ("qwen4_exp", "qwen4_exp_text"))
     text = _mapping("text_config", whole.get("text_config") or whole)
     if overrides:
@@ -208,7 +211,7 @@ def _mapping(name: str, value: Any) -> Mapping[str, Any]:
 
 
 def _overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects are merged. RoPE's settings have two names, and either changes those in force."""
+    """Merge `changes` into a config. RoPE's settings have two names, and either one overrides."""
     merged = dict(config)
     for name, value in changes.items():
         names = _ROPE_NAMES if name in _ROPE_NAMES else [name]

@@ -14,7 +14,7 @@ class Qwen4ExpError(GraphsplitError, ValueError):
 
 
 class RankError(Qwen4ExpError):
-    """One of the model's processes has ended, and with it all."""
+    """One of the model's processes has ended, which stops all the others."""
 
 
 def is_integer(value: Any) -> bool:

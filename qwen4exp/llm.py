@@ -26,12 +26,12 @@ class Completion:
     token_ids: list[int]
     """The new tokens, with the stop token if there was one."""
     text: str | None
-    """Without the stop token and special tokens. None if the checkpoint has no tokenizer."""
+    """The text, without the stop token and special tokens, or None if there is no tokenizer."""
     finish_reason: str
     """Either "stop" or "length"."""
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
-    """For each new token, the `logprobs` likeliest ids, best first."""
+    """The `logprobs` likeliest ids at each new token, best first."""
 
 
 class LLM:
@@ -55,7 +55,7 @@ class LLM:
 
     @classmethod
     def random(cls, config: Any, seed: int = 0, **options: Any) -> "LLM":
-        """With random weights, for a preset ("tiny" or "bench"), a config or a config's path.
+        """Make a model with random weights, for "tiny", "bench", a config or a config's path.
 
         It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
         """
@@ -75,12 +75,12 @@ class LLM:
 
     @property
     def rank(self) -> int:
-        """0, unless this is one of the processes that torchrun started for the model."""
+        """This process's rank. It is 0 unless torchrun started the model's processes."""
         return self._engine.settings.shard.rank
 
     @property
     def acceptance_rate(self) -> float | None:
-        """The share of all drafts so far that were right. None until one has been verified."""
+        """The share of all drafts so far that were accepted, or None until one is verified."""
         engine = self._engine
         return engine.accepted / engine.drafted if engine.drafted else None
 
@@ -103,7 +103,7 @@ class LLM:
         ignore_eos: bool = False,
         logprobs: int = 0,
     ) -> list[Completion]:
-        """One completion for each prompt, in order. A bad prompt raises before any is run."""
+        """Return a completion for each prompt, in order. A bad prompt raises before any is run."""
         if stop_token_ids is None or isinstance(stop_token_ids, Set):
             stop_token_ids = list(stop_token_ids or ())
         config = self._engine.model.config
@@ -126,7 +126,7 @@ class LLM:
         return [self._completion(index, request) for index, request in enumerate(requests)]
 
     def logits(self, prompt: PromptLike) -> Tensor:
-        """After each token of the prompt: [tokens, vocabulary], in float32 on the CPU."""
+        """Return the logits after each prompt token: float32 [tokens, vocabulary], on the CPU."""
         (request,) = self._run([prompt], SamplingParams(), keeps_logits=True)
         return torch.cat(request.logits or []).float()
 

@@ -1,4 +1,4 @@
-"""How much memory is free, and host memory that a GPU reads in place."""
+"""Measure free memory, allocate pinned host memory for a GPU, and bound workspaces."""
 
 import math
 import os
@@ -13,6 +13,7 @@ from qwen4exp.errors import Qwen4ExpError
 
 _PORTABLE_AND_MAPPED = 3
 ELEMENTS = 2**26
+"""The most elements that work on a large tensor should take at a time."""
 
 
 def free_bytes(device: torch.device) -> int:
@@ -27,10 +28,10 @@ def free_bytes(device: torch.device) -> int:
 
 
 def empty_on_host(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor of `device` whose memory is the host's, pinned.
+    """Return a tensor on `device` that is backed by pinned host memory.
 
-    Kernels fetch the rows that they index over the bus. So a gather needs no work on the CPU and
-    no sync, and can be captured.
+    Kernels fetch the rows that they index over the bus. So a gather needs no work on the CPU and no
+    sync, and can be captured.
     """
     with torch.cuda.device(device):
         pinned = _Pinned(math.prod(shape) * dtype.itemsize)
@@ -38,7 +39,7 @@ def empty_on_host(shape: torch.Size, dtype: torch.dtype, device: torch.device) -
 
 
 class _Pinned:
-    """The tensor that is made of it keeps it alive."""
+    """A pinned allocation, which stays alive as long as the tensor that is made from it."""
 
     def __init__(self, size: int) -> None:
         # `pin_memory=True` would round the size up to a power of two: 137 GB for a 102 GB table.
@@ -64,5 +65,6 @@ def _unpin(host: Tensor, device: int) -> None:
 
 
 def slices(rows: int, elements_per_row: int, first: int = 0) -> list[slice]:
+    """Split the rows from `first` up to `rows` into slices of at most about `ELEMENTS` elements."""
     step = max(1, ELEMENTS // max(1, elements_per_row))
     return [slice(start, min(start + step, rows)) for start in range(first, rows, step)]

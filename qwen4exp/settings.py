@@ -1,4 +1,4 @@
-"""The options of an `LLM`, checked before any weight is read."""
+"""The options of an `LLM`, and this process's rank and device, checked before any loading."""
 
 import copy
 import logging
@@ -20,7 +20,7 @@ from qwen4exp.ops.kernel import why_no_kernels
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 INDEXER_DTYPES = {"bf16": None, "fp8": FP8}
-"""None stands for the model's own."""
+"""The dtypes of the indexer's cache. None stands for the model's own."""
 MOST_DRAFTS = 4
 _SIZE_STEP = 256
 _log = logging.getLogger("qwen4exp")
@@ -81,7 +81,7 @@ class Settings:
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
 
     def as_rank(self, rank: int) -> "Settings":
-        """For a process that rank 0 starts."""
+        """Return the settings for a worker that rank 0 starts."""
         other = copy.copy(self)
         other.shard, other.progress_bar = replace(self.shard, rank=rank), False
         if self.device.type == "cuda":
@@ -90,7 +90,7 @@ class Settings:
 
     @property
     def common(self) -> str:
-        """What all ranks must have alike."""
+        """A description of the settings that must be equal on all ranks."""
         own = ("device", "tensor_parallel_size", "progress_bar", "ple_on_host", "wrap_options")
         values = {
             each.name: getattr(self, each.name) for each in fields(self) if each.name not in own
@@ -100,7 +100,7 @@ class Settings:
 
     @classmethod
     def parse(cls, **given: Any) -> "Settings":
-        """Options that are not named here are graphsplit's."""
+        """Check the options. Those that are not fields of this class go to graphsplit."""
         names = [field.name for field in fields(cls) if field.init]
         own = {name: given.pop(name) for name in names if name in given}
         settings = cls(**{name: value for name, value in own.items() if value is not None})
@@ -114,12 +114,12 @@ class Settings:
                     f"{', '.join(names)}. Those for sampling go to `generate`."
                 )
         settings.wrap_options |= {name: value for name, value in given.items() if value is not None}
-        graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # Checks them.
+        graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # It validates.
         settings.kernels = _kernels(settings, settings.kernels)
         return settings
 
     def fit_to(self, config: Config) -> None:
-        """Settle what depends on the model."""
+        """Check and resolve the settings that depend on the model."""
         if self.max_model_len is not None:
             integer("max_model_len", self.max_model_len, 2, config.max_position_embeddings)
         if self.kernels and (config.fp8_experts or config.fp8_table):
@@ -131,12 +131,12 @@ class Settings:
 
     @property
     def width(self) -> int:
-        """The rows of a decode."""
+        """The number of rows in a decode."""
         return 1 + self.draft_tokens
 
     @property
     def capture_sizes(self) -> Sequence[int]:
-        """Those that are recorded."""
+        """The sizes that are recorded, which are none without graphs."""
         return self.wrap_options["capture_sizes"] if self.uses_graphs else ()
 
     @property
@@ -164,7 +164,7 @@ def _kernels(settings: Settings, given: bool | None, *weights: torch.dtype) -> b
 
 
 def _capture_sizes(most: int) -> list[int]:
-    """Powers of two while launches bound a step, and even steps once padding costs real time."""
+    """Return powers of two while launches bound a step, and even steps once padding costs time."""
     sizes = {2**power for power in range(1, _SIZE_STEP.bit_length())}
     sizes.update(range(_SIZE_STEP, most, _SIZE_STEP))
     return sorted({size for size in sizes if size < most} | {most})
@@ -175,12 +175,12 @@ class _Placement(NamedTuple):
     rank: int
     size: int
     local_size: int
-    """The ranks on this machine."""
+    """The number of ranks on this machine."""
     is_under_torchrun: bool
 
 
 def _placement(device: Any, size: Any) -> _Placement:
-    """From the options `device` and `tensor_parallel_size`, and from torchrun's variables."""
+    """Resolve the options `device` and `tensor_parallel_size`, with torchrun's variables."""
     rank, world, local_rank, local_size = _torchrun() or (0, 1, None, 1)
     size = world if size is None else integer("tensor_parallel_size", size)
     if world == 1 or size == 1:
@@ -205,7 +205,7 @@ def _torchrun() -> tuple[int, int, int, int] | None:
 
 
 def _device(given: Any, local_rank: int | None, needed: int) -> torch.device:
-    """The first of so many."""
+    """Return the first of `needed` consecutive devices."""
     try:
         device = torch.device(given)
     except (RuntimeError, TypeError):

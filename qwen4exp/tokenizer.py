@@ -1,4 +1,4 @@
-"""Between text and token ids."""
+"""Convert between text and token ids."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from qwen4exp.errors import Qwen4ExpError
 
 REPLACEMENT = "\ufffd"
-"""What bytes decode to that are no character, or not yet."""
+"""The character that invalid or incomplete UTF-8 decodes to."""
 Messages = list[dict[str, Any]]
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
@@ -23,30 +23,30 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer(Protocol):
-    """The defaults are for one that has no tokens but those of plain text."""
+    """What the engine needs of a tokenizer. The defaults suit one with no added tokens."""
 
     eos_ids: frozenset[int] = frozenset()
-    """A chat model's is the end of a turn."""
+    """The tokenizer's own stop tokens. In a chat model, that is the end of a turn."""
     added: Mapping[str, int] = MappingProxyType({})
-    """The tokens that are found in a text before the rest is split, such as `<think>`."""
+    """The added tokens, such as `<think>`, which are matched before the rest of a text is split."""
     special: frozenset[str] = frozenset()
-    """Those of them that decoding skips, such as `<|im_start|>`."""
+    """The added tokens that decoding skips, such as `<|im_start|>`."""
 
     def encode(self, text: str, adds_special: bool = True) -> list[int]: ...
 
     def encode_chat(self, text: str, nonce: str) -> list[int]:
-        """`nonce` is dropped. An added token that it interrupts is encoded as plain text."""
+        """Encode a chat and drop `nonce`. An added token that it interrupts stays plain text."""
         return self.encode(text.replace(nonce, ""), adds_special=False)
 
     def decode(self, ids: Sequence[int], skips_special: bool = True) -> str | None: ...
 
     def chat_text(self, messages: Messages, variables: Mapping[str, Any], **options: Any) -> str:
-        """The template gets the `variables` too. `options` are `apply_chat_template`'s."""
+        """Render the chat template with `variables`. `options` go to `apply_chat_template`."""
 
     def bytes_of(self, token: int) -> bytes: ...
 
     def name_of(self, token: int) -> str:
-        """Its text, or else its bytes as OpenAI's interface spells them."""
+        """Return a token's text, or its bytes in OpenAI's notation if they are not valid UTF-8."""
         data = self.bytes_of(token)
         try:
             return data.decode()
@@ -54,11 +54,11 @@ class Tokenizer(Protocol):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
-        """An `LLTokenizer` of llguidance's."""
+        """Return the vocabulary as llguidance's `LLTokenizer`."""
 
 
 def ids_of(text: str, encode: Callable[[str], list[int]], enough: int | None = None) -> list[int]:
-    """Once a start of the text has `enough` tokens, only those. Megabytes would take seconds."""
+    """Encode a text, or only a prefix that has `enough` tokens, since megabytes take seconds."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -105,7 +105,7 @@ class PretrainedTokenizer(Tokenizer):
             backend.pre_tokenizer,
         )
         self._token_bytes = functools.cache(self._find_bytes)
-        # The first call turns truncation off, which no other thread may witness.
+        # The first call turns truncation off, so it must precede any use by other threads.
         self.encode("")
 
     def encode(self, text: str, adds_special: bool = True) -> list[int]:
@@ -160,7 +160,7 @@ class PretrainedTokenizer(Tokenizer):
 
 
 class ByteTokenizer(Tokenizer):
-    """For random weights: a token for each byte of UTF-8. Larger ids wrap around."""
+    """A tokenizer for random weights, with a token for each UTF-8 byte. Larger ids wrap around."""
 
     def encode(self, text: str, adds_special: bool = True) -> list[int]:
         return list(text.encode())
@@ -192,6 +192,8 @@ class ByteTokenizer(Tokenizer):
 
 
 class MissingTokenizer(Tokenizer):
+    """Stands in where there is no tokenizer, and explains why when text is needed."""
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
 

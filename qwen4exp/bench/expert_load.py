@@ -12,7 +12,7 @@ from qwen4exp.model.model import Qwen4Exp
 
 @contextmanager
 def record_routing(model: Qwen4Exp) -> Iterator[list[Tensor]]:
-    """Lists the [tokens, top_k] choices of each call of each layer, in eager mode.
+    """Collect the [tokens, top_k] expert ids of each call of each layer, in eager mode.
 
     The draft layer is left out.
     """
@@ -30,7 +30,7 @@ def experts_reached(choices: Sequence[Tensor]) -> float:
 
 
 def experts_reached_evenly(experts: int, top_k: int, tokens: int) -> float:
-    """By tokens that choose independently, and like all experts alike: the aim of training."""
+    """Return how many experts are reached on average if routing is uniform, as training intends."""
     return experts * (1 - (1 - top_k / experts) ** tokens)
 
 

@@ -1,4 +1,4 @@
-"""The work that each kernel of a step cannot avoid."""
+"""The least work that each kernel of a step must do, which sets its floor (roofline) time."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from qwen4exp.engine.core import EngineCore
 from qwen4exp.ops.delta import CHUNK
 from qwen4exp.ops.hyper import MIXED_TOKENS
 
-# By a part of a weight's name. `_linear` reads the others.
+# This maps a part of a weight's name to the kernel that reads it. `_linear` reads the others.
 _READERS = {
     ".experts.": "_expert_products",
     "shared_expert.down_proj": "_moe_tail",
@@ -26,10 +26,12 @@ class KernelWork(NamedTuple):
 def decode_work(
     engine: EngineCore, batch: int, context: int, experts: float
 ) -> dict[str, KernelWork]:
-    """Weights once, with so many experts a layer; recurrent state in and out; the keys attended to.
+    """Return each kernel's work in a decode step that reaches `experts` experts in a layer.
 
-    Each draft reads the draft layer, with one token's experts, and the head once more.
-    Activations, rings and the rows of the two tables are left out, being under a thousandth.
+    That is each weight once, the recurrent state in and out, and the keys that are attended to.
+
+    Each draft reads the draft layer, with one token's experts, and the head once more. Activations,
+    rings and the rows of the two tables are left out, being under a thousandth.
     """
     config, drafts = engine.model.config, engine.pool.layout.drafts
     total: dict[str, float] = defaultdict(float)
@@ -62,7 +64,10 @@ def decode_bytes(engine: EngineCore, batch: int, context: int, experts: float) -
 
 
 def prefill_work(engine: EngineCore, tokens: int) -> dict[str, KernelWork]:
-    """Of a prompt that reaches every expert. Kernels without weights move each operand once."""
+    """Return each kernel's work for a prompt that reaches every expert.
+
+    Kernels without weights move each operand once.
+    """
     c, item = engine.model.config, engine.settings.dtype.itemsize
     weights: dict[str, int] = defaultdict(int)
     for name, weight in destinations(engine.model).items():

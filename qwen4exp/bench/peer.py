@@ -19,12 +19,12 @@ def is_installed() -> bool:
 
 
 def cache_keyword(model: Any) -> str:
-    """transformers has renamed it since 5.17."""
+    """Return the name of the model's cache argument, which differs after transformers 5.17."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def measure(config: Mapping[str, Any], settings: Settings, context: int) -> dict[str, Any]:
-    """One request: its prefill, and greedy decode steps on the default cache.
+    """Time one request: its prefill, and greedy decode steps on the default cache.
 
     It uses flash-linear-attention if that is installed.
     """

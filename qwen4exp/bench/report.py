@@ -17,7 +17,7 @@ def floor_ms(figures: Figures, decode: int) -> float:
 
 
 def kernel_floors(figures: Figures, eager_step: Figures) -> dict[str, float]:
-    """In ms: for its bytes or for its arithmetic, whichever takes longer."""
+    """Return each kernel's floor in ms, for its bytes or its arithmetic, whichever takes longer."""
     return {
         kernel: 1e3 * max(size / figures["bandwidth"], operations / figures["arithmetic_rate"])
         for kernel, (size, operations) in eager_step["work"].items()
@@ -114,7 +114,7 @@ def _profiles(figures: Figures) -> Iterator[Table]:
 def profile_table(
     title: str, profile: dict[str, tuple[float, float]], floors: dict[str, float]
 ) -> Table:
-    """The largest gap comes first. Idle time is left out, since the profiler adds to it."""
+    """List the kernels, largest gap first. Idle time is left out, since the profiler adds to it."""
     gaps = {
         kernel: ms - floors.get(kernel, 0) for kernel, (_, ms) in profile.items() if kernel != IDLE
     }

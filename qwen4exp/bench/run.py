@@ -19,13 +19,13 @@ from qwen4exp.settings import Settings
 
 MODES = ("eager", "breakable", "compiled")
 SKIPPABLE = (*MODES[1:], "transformers")
-"""The floor and the uncaptured times come from eager mode."""
+"""What `--skip` accepts. Eager mode must run, since it gives the floor and uncaptured times."""
 
 
 def run(
     preset: str = "bench", skip: Collection[str] = (), **options: Any
 ) -> Iterator[steps.Figures]:
-    """Yields all figures so far after each contender, so that a failure loses none."""
+    """Yield all figures so far after each mode, so that a failure loses none."""
     settings, config = Settings.parse(**options), parse_config(PRESETS[preset])
     device, workloads = settings.device, steps.Workloads.of(config)
     if device.type != "cuda" and preset == "bench":

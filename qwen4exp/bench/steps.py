@@ -32,7 +32,7 @@ SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 @dataclass(frozen=True)
 class Workloads:
     decodes: list[tuple[int, int]]
-    """Each a batch and a context."""
+    """The batch size and context length of each decode workload."""
     prefills: list[int]
 
     @classmethod
@@ -45,7 +45,7 @@ class Workloads:
         )
 
     def options(self, config: Config, settings: Settings) -> dict[str, int]:
-        """For an engine that holds just these."""
+        """Return the options for an engine that is just large enough for these workloads."""
         layout = settings.layout(config)
         slots = max(batch for batch, _ in self.decodes)
         pages = max(
@@ -60,7 +60,7 @@ class Workloads:
 
 
 def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figures:
-    """Eager mode also gives the routing, and the work that sets each floor."""
+    """Time every workload. Eager mode also gives the routing, and the work that sets each floor."""
     device, is_eager = settings.device, settings.mode == "eager"
     release_memory(device)
     start = time.perf_counter()
@@ -127,7 +127,7 @@ def decoding(
     new_matcher: Callable[[], Any] = lambda: None,
     **settings: Any,
 ) -> Iterator[None]:
-    """With Qwen's own sampling settings. Greedy tokens of random weights soon repeat."""
+    """Keep a batch decoding, with Qwen's sampling settings, since greedy tokens soon repeat."""
     requests = [
         engine.add(
             prompt_of(engine, context, seed),

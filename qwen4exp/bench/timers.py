@@ -22,7 +22,7 @@ _BANDWIDTH_BYTES = {"cuda": 2**31, "cpu": 2**26}
 def median_ms(
     work: Callable[[], Any], device: torch.device, calls: int = 1, rounds: int = 5
 ) -> float:
-    """For one call, over rounds of so many calls. The device is idle at both ends of a round."""
+    """Return the median time of one call. The device is idle at both ends of each round."""
 
     def now() -> float:
         if device.type == "cuda":
@@ -39,7 +39,7 @@ def median_ms(
 
 
 def bandwidth(device: torch.device) -> float:
-    """In bytes a second: that of a large copy, or of a large sum if that is higher."""
+    """Return the bytes per second of a large copy, or of a large sum if that is higher."""
     source = torch.rand(_BANDWIDTH_BYTES[device.type] // 4, device=device)
     target = torch.empty_like(source)
     copying = median_ms(lambda: target.copy_(source), device, calls=10) / 2
@@ -47,17 +47,17 @@ def bandwidth(device: torch.device) -> float:
 
 
 def arithmetic_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """In operations a second: that of a large matrix product."""
+    """Return the operations per second of a large matrix product."""
     size = _MATRIX_SIZES[device.type]
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     return 2e3 * size**3 / median_ms(lambda: matrix @ matrix.T, device, calls=10)
 
 
 def kernel_profile(work: Callable[[], Any], calls: int) -> dict[str, tuple[float, float]]:
-    """For one call: each kernel's launches and milliseconds, the slowest first.
+    """Return each kernel's launches and milliseconds in one call, the slowest first.
 
-    Kernels overlap, so none is charged until the one before it has ended. Copies, fills and
-    the gaps between kernels are listed too, with no launches.
+    Kernels overlap, so none is charged until the one before it has ended. Copies, fills and the
+    gaps between kernels are listed too, with no launches.
     """
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
@@ -86,7 +86,7 @@ def _is_kernel(name: str) -> bool:
 
 @contextmanager
 def triton_compilations() -> Iterator[list[str]]:
-    """Lists the kernels that Triton compiles in the block, or loads from its cache on disk."""
+    """Collect the kernels that Triton compiles in the block, or loads from its cache on disk."""
     names: list[str] = []
     if not HAS_TRITON:
         yield names

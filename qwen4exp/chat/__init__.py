@@ -1,1 +1,1 @@
-"""From messages to a prompt, and from a reply's tokens to its parts. Nothing here knows HTTP."""
+"""Render messages as a prompt, and parse a reply's tokens. Nothing here knows HTTP."""

@@ -20,13 +20,13 @@ _SPACE = r" |\n[ \t]{0,40}"
 # Otherwise llguidance tokenizes literal text itself, and takes "<|im_end|>" in it for that token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY = "(?s:.*)"
-# What the parser would take for the end of a string value.
+# The parser would take any of these for the end of a string value.
 _VALUE_ENDS = r"\n<\/parameter>|<parameter=|<\/function>\s*<\/tool_call>"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Constraint:
-    """An answer is JSON that fits `schema`, or else calls of `tools`."""
+    """What an answer must be: JSON that fits `schema`, or else calls of `tools`."""
 
     schema: Schema | None = None
     tools: Sequence[Tool] = ()
@@ -40,7 +40,7 @@ class Constraint:
 def constraint_for(
     schema: Schema | None, offered: Mapping[str, Tool], choice: str, is_parallel: bool, start: str
 ) -> Constraint | None:
-    """What the answer is held to, if anything. `choice` is "auto", "none" or "required"."""
+    """Return the answer's constraint, if any. `choice` is "auto", "none" or "required"."""
     allowed = [] if choice == "none" else [*offered.values()]
     if choice == "required":
         if not allowed:
@@ -60,7 +60,7 @@ def grammar_of(
     eos_ids: Collection[int],
     is_loose: bool = False,
 ) -> str:
-    """`added` has the tags that are tokens of their own.
+    """Write a reply's grammar. `added` has the tags that are tokens of their own.
 
     With `is_loose`, the arguments of a tool that is not strict are held only to their types.
     """
@@ -88,7 +88,7 @@ class _GrammarRules:
         self.lines: list[str] = []
 
     def add(self, body: str, kind: str = "rule", options: str = "") -> str:
-        """Returns its name. A terminal's `kind` is in capitals."""
+        """Add a rule, and return its name. A terminal's `kind` is in capitals."""
         if (key := (body, options)) not in self._names:
             self._names[key] = f"{kind}_{len(self.lines)}"
             self.lines.append(f"{self._names[key]}{options}: {body}")
@@ -98,13 +98,13 @@ class _GrammarRules:
         return f"<[{self._added[tag]}]>" if tag in self._added else _literal(tag)
 
     def without(self, tag: str) -> str:
-        """Any text that does not have the tag."""
-        if tag in self._added:  # A mask takes microseconds so, and not milliseconds.
+        """Return a rule for any text that does not contain the tag."""
+        if tag in self._added:  # This form masks in microseconds, not milliseconds.
             return f"<[^{','.join(map(str, sorted({self._added[tag], *self._eos_ids})))}]>*"
         return self.add(f"/{_ANY}/ & ~/{_ANY}{_escaped(tag)}{_ANY}/", "TEXT")
 
     def up_to(self, tag: str) -> str:
-        """Any text, and then the tag."""
+        """Return a rule for any text that is followed by the tag."""
         if tag in self._added:
             return f"{self.without(tag)} {self.tag(tag)}"
         return self.add(f"/{_ANY}/ {_literal(tag)}", options="[lazy]")
@@ -121,7 +121,7 @@ class _GrammarRules:
         return self.add(f"{_literal(head)} ({signatures}) {_literal(end)}")
 
     def _signature(self, tool: Tool, signature: schemas.Signature) -> str:
-        """Its parameters come in the schema's order."""
+        """Return a rule for one signature's parameters, in the schema's order."""
         parts = ['""']
         for name, allowed in signature.declared.items():
             if allowed.schema is not False:
@@ -151,7 +151,7 @@ class _GrammarRules:
 
 
 def _strings(branch: Schema, is_strict: bool) -> list[str]:
-    """Terminals for the strings that a schema allows, written with no quotes or escapes."""
+    """Return terminals for the strings that a schema allows, with no quotes or escapes."""
     if (values := schemas.listed_values(branch)) is not None:
         return [_literal(value) for value in values if isinstance(value, str)]
     limits = []

@@ -17,7 +17,7 @@ MOST_BYTES, MOST_SECONDS = 2**20, 10
 _LETTER = r'[^"\\\x00-\x1F\x7F]'
 _LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_LETTER}{{1,{n}}}" for n in _LENGTHS), f"{_LETTER}+"]
-# Its stack is smaller than that of any thread of ours.
+# This program's stack is smaller than that of any thread of the server.
 _VALIDATOR = """
 import os, sys, threading
 from llguidance import LLMatcher
@@ -30,13 +30,13 @@ threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read(
 
 
 class GrammarCompiler:
-    """Any thread may use it."""
+    """Compiles constraints into llguidance matchers. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: Collection[int]) -> None:
         """This takes seconds for a large vocabulary."""
         self._tokenizer = tokenizer
         self.eos_ids = frozenset(token for token in eos_ids if token < vocabulary)
-        """Once its grammar is complete, a reply ends with one of these."""
+        """The tokens that can end a reply once its grammar is complete."""
         self._unavailable = None
         try:
             if not self.eos_ids:
@@ -46,9 +46,10 @@ class GrammarCompiler:
             self._unavailable = f"grammars are not available, since {error}"
 
     def matcher(self, constraint: Constraint, starts_in_thought: bool) -> Any:
-        """An `LLMatcher` at the start of a reply.
+        """Return an `LLMatcher` at the start of a reply.
 
-        Each is built anew, because copies of one share a lock and would make their masks in turn.
+        Each is built anew, because copies of a matcher share a lock, and could not mask in
+        parallel.
         """
         if self._unavailable:
             raise Qwen4ExpError(self._unavailable)
@@ -86,7 +87,7 @@ class GrammarCompiler:
 
 @functools.lru_cache(256)
 def _try_in_subprocess(grammar: bytes) -> str:
-    """Why it is not safe to compile, if it is not.
+    """Return why a grammar is not safe to compile, or "" if it is.
 
     llguidance cannot be interrupted, and a long chain of references overflows its stack. Either
     would take the server with it, so another process tries first.
@@ -102,5 +103,5 @@ def _try_in_subprocess(grammar: bytes) -> str:
 
 
 def _cause(error: str) -> str:
-    """On one line, and without the place in the grammar, which the user has never seen."""
+    """Put an error on one line, without its position in the grammar, which the user never sees."""
     return " ".join(re.sub(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*|^ *\^+$", "", error).split())[:400]

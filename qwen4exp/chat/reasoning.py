@@ -1,4 +1,4 @@
-"""Tell a reply's thought from its answer.
+"""Separate a reply's reasoning, its *thought*, from its answer.
 
 The template opens the think block, so a reply reads `THOUGHT\\n</think>\\n\\nANSWER`.
 """
@@ -23,7 +23,7 @@ class ReasoningParser:
         self.is_open, self._has_answer = True, False
 
     def split(self, text: str, is_last: bool) -> tuple[str, str]:
-        """Returns more of the thought, and more of the answer."""
+        """Return the new text of the thought, and that of the answer."""
         thought = ""
         if self.is_open:
             thought, end, text = self._scanner.partition(text)

@@ -1,4 +1,4 @@
-"""Read a reply as its tokens come: the thought, the answer up to a stop string, and tool calls."""
+"""Parse a reply as its tokens come: the reasoning, the answer up to a stop string, and calls."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _MARK = re.compile("[\ud800-\udfff]")
 
 @dataclass
 class ReplyParts:
-    """More of a reply. They add up to the whole."""
+    """An increment of a reply. The increments add up to the whole reply."""
 
     thought: str = ""
     text: str = ""
@@ -30,7 +30,7 @@ class ReplyParts:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyOptions:
-    """How the replies to one prompt are to be read."""
+    """How to parse the replies to one prompt."""
 
     stops: Sequence[str] = ()
     stop_ids: frozenset[int] = frozenset()
@@ -63,9 +63,10 @@ class ReplyParser:
         self._calls = ToolCallParser(options.tools, options.has_parallel_calls)
         self.tokens = self.thought_tokens = 0
         self.length = 0
-        """Of all text so far, with what is held back."""
+        """The length of all text so far, including what is held back."""
         self.has_stopped = False
-        """A stop string or the only call has ended it, and the last parts have been returned."""
+        """Whether a stop string or the only call has ended the reply, and all parts are returned.
+        """
 
     @property
     def has_calls(self) -> bool:

@@ -37,13 +37,13 @@ def type_of(value: Any) -> str:
 
 
 def listed_values(branch: Schema) -> list[Any] | None:
-    """The only values that it allows, if it lists them."""
+    """Return the values of a schema's `const` or `enum`, or None if it has neither."""
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     return values if isinstance(values, list) else None
 
 
 def types_of(branch: Schema) -> frozenset[str]:
-    """A type that JSON Schema does not have, such as "str", rules nothing out."""
+    """Return the types that a schema allows. An unknown type, such as "str", rules nothing out."""
     names = name if isinstance(name := branch.get("type"), list) else [name]
     types = frozenset(each for each in ALL_TYPES if each in names) or ALL_TYPES
     types |= {"integer"} if "number" in types else set()
@@ -60,7 +60,7 @@ def bound(branch: Schema, key: str) -> float | None:
 
 
 def fits(value: Any, branch: Schema) -> bool:
-    """By its type, the listed values and the bounds of a number. What it holds is not checked."""
+    """Whether a value fits a schema's type, listed values and bounds. Its items are not checked."""
     if type_of(value) not in types_of(branch) or value not in (listed_values(branch) or [value]):
         return False
     limits = ((holds, bound(branch, key)) for key, holds in _BOUNDS.items())
@@ -69,7 +69,7 @@ def fits(value: Any, branch: Schema) -> bool:
 
 
 class ParameterSchema(NamedTuple):
-    """What a parameter may be: its schema as it was given, and as a union of plain ones."""
+    """A parameter's schema, as it was given and as a union of plain schemas."""
 
     schema: Any
     branches: list[Schema]
@@ -79,7 +79,7 @@ class Signature(NamedTuple):
     declared: dict[str, ParameterSchema]
     required: list[str]
     others: ParameterSchema
-    """It is for `additionalProperties`."""
+    """The schema of `additionalProperties`."""
 
 
 class Parameters:
@@ -88,10 +88,10 @@ class Parameters:
     def __init__(self, root: Schema) -> None:
         self.root, self._visited = root, 0
         self.signatures = [*map(self._signature, self._branches(root, ()))]
-        """There are several if the whole schema is a union."""
+        """The tool's signatures. There are several if its whole schema is a union."""
 
     def branches_for(self, name: str) -> list[Schema]:
-        """The value of that parameter may match any of them."""
+        """Return the plain schemas of which a parameter's value must match one."""
         declared = (each.declared[name] for each in self.signatures if name in each.declared)
         others = (each.others for each in self.signatures)
         return _union(declared) or _union(others) or [{}]
@@ -104,7 +104,7 @@ class Parameters:
         return Signature(declared, _required_of(branch), value(branch.get("additionalProperties")))
 
     def _branches(self, schema: Any, open_refs: tuple[str, ...]) -> list[Schema]:
-        """A schema as a union of schemas that have no `$ref`, `allOf`, `anyOf` or `oneOf`."""
+        """Expand a schema into a union of schemas with no `$ref`, `allOf`, `anyOf` or `oneOf`."""
         self._count(1)
         if not isinstance(schema, dict):
             return [] if schema is False else [{}]
@@ -124,7 +124,7 @@ class Parameters:
         return branches
 
     def _target(self, ref: str) -> Any:
-        """One that is outside this schema is never fetched, and so allows anything."""
+        """Resolve a reference. One outside this schema is never fetched, and so allows anything."""
         if not ref.startswith("#"):
             return True
         target: Any = self.root
@@ -156,7 +156,7 @@ def _required_of(signature: Schema) -> list[str]:
 
 
 def standalone(schema: Any, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, whose references still resolve."""
+    """Return a part of `root` as a schema of its own, whose references still resolve."""
     if '"$ref"' not in json.dumps(schema):
         return {"allOf": [schema]}
     return {"allOf": [_moved(schema)], "$defs": {"root": _moved(root)}}
@@ -174,7 +174,7 @@ def _moved(node: Any) -> Any:
 
 
 def _both(one: Schema, other: Schema) -> Schema | None:
-    """Their intersection, as far as types and parameters go. None if it is empty."""
+    """Intersect two schemas' types and parameters. Return None if the intersection is empty."""
     if not (types := types_of(one) & types_of(other)):
         return None
     merged = one | other | {"type": sorted(types), "nullable": False}

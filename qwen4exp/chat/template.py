@@ -1,4 +1,4 @@
-"""From OpenAI's messages to a prompt, through the checkpoint's chat template."""
+"""Render OpenAI's messages as a prompt, through the checkpoint's chat template."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ def chat_prompt(
     continue_final_message: bool = False,
     enough: int | None = None,
 ) -> tuple[list[int], bool]:
-    """Returns the ids, and whether they end inside a think block. See `ids_of` for `enough`.
+    """Return the ids, and whether they end inside a think block. See `ids_of` for `enough`.
 
     A control token that a message spells out must stay text, or it could forge a turn. So a random
     word is put inside it while the template runs, and taken out once the real ones have been found.
@@ -55,7 +55,7 @@ def chat_prompt(
 
 
 def merged_variables(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """An effort also says whether to think, unless `enable_thinking` stands beside it."""
+    """Merge template variables. `reasoning_effort` implies `enable_thinking`, unless it is set."""
     merged: dict[str, Any] = {}
     for variables in (defaults, given):
         if (effort := variables.get("reasoning_effort")) is not None:
@@ -79,7 +79,7 @@ def _turn(index: int, message: Message) -> dict[str, Any]:
 
 
 def _call(index: int, call: Mapping[str, Any]) -> dict[str, Any]:
-    """The template goes through the arguments as a mapping."""
+    """Parse a call's arguments, since the template iterates over them as a mapping."""
     arguments = given = call["function"].get("arguments") or {}
     if isinstance(given, str):
         try:
@@ -94,7 +94,7 @@ def _call(index: int, call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _merged(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The template takes one system message, and only as the first."""
+    """Merge the system messages, since the template takes only one, and only as the first."""
     if not (system := [turn for turn in turns if turn["role"] == "system"]):
         return turns
     content = "\n\n".join(turn["content"] for turn in system if turn["content"])
@@ -102,7 +102,7 @@ def _merged(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _escaper(tokens: frozenset[str] | set[str], nonce: str) -> Callable[[Any], Any]:
-    """The function changes every string in a value of JSON's kinds, keys too."""
+    """Return a function that puts the nonce inside these tokens, in JSON's strings and keys."""
     starts = (f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in sorted(tokens))
     pattern = re.compile("|".join(starts) or "(?!)")
 

@@ -1,4 +1,4 @@
-"""Text that arrives token by token. What has been given out is never taken back."""
+"""Incremental detokenization and string search. Text that was returned is never taken back."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,10 @@ _UNFINISHED = 3
 
 
 class Detokenizer:
-    """The pieces add up to the text of all tokens. A token in `marks` gives that text instead."""
+    """Decodes token by token, in pieces that add up to the whole text.
+
+    A token in `marks` decodes to the text that is given there.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Detokenizer:
         return self._tokenizer.decode(ids, self._skips_special) or ""
 
     def _shorten(self) -> None:
-        """A cut spoils only the character that it falls in, which must then be settled."""
+        """Halve the window. That spoils only the character at the cut, which must be settled."""
         kept = self._window[len(self._window) // 2 :]
         settled = len(self._decode(kept)) - len(self._unsettled)
         if settled > _UNFINISHED:
@@ -62,7 +65,7 @@ class StringScanner:
         self._needles, self._held = needles, ""
 
     def partition(self, new: str, may_match: bool = True) -> tuple[str, str, str]:
-        """As `str.partition`: the text before a needle, that needle or "", and the text after."""
+        """Like `str.partition`, return the text before a needle, it or "", and the rest."""
         if not self._needles:
             return new, "", ""
         old, text, self._held = len(self._held), self._held + new, ""

@@ -40,7 +40,7 @@ _NAME = re.compile(r'[^<>"\\\x00-\x1f]{1,256}')
 _ENDING = re.compile(rf"{END_OF_FUNCTION}\s*{END_OF_CALL}")
 _HEAD = re.compile(rf"\s*{FUNCTION}([^<>]+)>\s*")
 _ARGUMENT = re.compile(rf"([^<>\n]+)>\n?(.*?)\n?{END_OF_PARAMETER}\s*", re.DOTALL)
-# Templates have written history so, and models copy it.
+# Some templates write earlier calls with Python's words, and models copy that.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -55,12 +55,12 @@ class Tool:
 class ToolCall:
     name: str
     arguments: str
-    """A JSON object."""
+    """The arguments, as the text of a JSON object."""
     id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}", compare=False)
 
 
 def tools_in(definitions: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
-    """By name, from OpenAI's definitions."""
+    """Parse OpenAI's tool definitions, and return the tools by name."""
     tools: dict[str, Tool] = {}
     for index, definition in enumerate(definitions):
         try:
@@ -105,7 +105,7 @@ class ToolCallParser:
         return self.count > 0 and not self._is_parallel
 
     def split(self, new: str, is_last: bool) -> tuple[str, list[ToolCall]]:
-        """Returns more of the text, and the calls that have just ended."""
+        """Return the new text, and the calls that have just ended."""
         text, calls = "", []
         while not self.is_done:
             if self._body is None:
@@ -132,7 +132,7 @@ class ToolCallParser:
         return text, calls
 
     def _spaced(self, text: str) -> str:
-        """White space waits for the next text, since a call may come first."""
+        """Hold back trailing white space until more text comes, since a call may come first."""
         if not (solid := text.rstrip()):
             self._space += text
             return ""
@@ -155,7 +155,7 @@ class ToolCallParser:
 
 
 def _typed(text: str, branches: Sequence[Schema]) -> Any:
-    """Where the schema allows both a string and what the text means as JSON, JSON wins."""
+    """Parse an argument. If both a string and the text's JSON value fit, the JSON wins."""
     if any(text in (listed_values(branch) or ()) for branch in branches):
         return text
     types = frozenset[str]().union(*map(types_of, branches)) or ALL_TYPES

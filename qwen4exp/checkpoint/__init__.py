@@ -1,1 +1,1 @@
-"""Read a folder of safetensors into the model."""
+"""Give the model its weights, from a folder of safetensors or from a seed."""

@@ -25,7 +25,7 @@ class StoredTensor(NamedTuple):
 
 
 def folder_of(checkpoint: Any) -> Path:
-    """The folder itself, or the download of a hub name."""
+    """Return the checkpoint's folder. A hub name is downloaded first."""
     if isinstance(checkpoint, str | os.PathLike):
         # Unlike pathlib, os.path does not raise for a name that is too long or has no home.
         if os.path.isdir(folder := os.path.expanduser(checkpoint)):
@@ -85,7 +85,7 @@ def shapes_of(stored: list[StoredTensor]) -> dict[str, tuple[int, ...]]:
 
 
 def _shards(folder: Path) -> dict[Path, set[str]]:
-    """Each with the tensors that the index lists for it."""
+    """Return each shard's path, with the tensors that the index lists for it."""
     found, single = sorted(folder.glob("model*.safetensors")), folder / _SINGLE
     # Saving one file over shards leaves their index behind.
     if found == [single] or not (folder / _INDEX).exists():

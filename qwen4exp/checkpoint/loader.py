@@ -24,7 +24,7 @@ class _TensorRead(NamedTuple):
 
 
 def load(model: Qwen4Exp, stored: list[StoredTensor], progress_bar: bool = True) -> None:
-    """Only what this rank holds is read."""
+    """Copy the stored tensors into the model. Only this rank's part is read."""
     reads, console = _reads(model, stored), Console(stderr=True)
     for shard, parts in track(reads, "Loading", console=console, disable=not progress_bar):
         with opened(shard) as file:
@@ -36,7 +36,10 @@ def load(model: Qwen4Exp, stored: list[StoredTensor], progress_bar: bool = True)
 
 
 def _reads(model: Qwen4Exp, stored: list[StoredTensor]) -> list[tuple[Path, list[_TensorRead]]]:
-    """What was read of a shard stays in memory until it is closed, so it is opened many times."""
+    """Group the reads into batches, and open the shard anew for each.
+
+    What has been read of a shard stays in memory until the shard is closed.
+    """
     shard_map, done = ShardMap(model), 0
     where = locations(shard_map.whole, shapes_of(stored))
     reads: dict[tuple[Path, int], list[_TensorRead]] = {}

@@ -1,4 +1,4 @@
-"""Where each tensor of a checkpoint goes: a box in one of the model's, by the stored name."""
+"""Map each tensor name of a checkpoint to a box in one of the model's tensors."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,11 +21,11 @@ class TensorLocation(NamedTuple):
     name: str
     box: Box
     is_one_row: bool = False
-    """It is stored without the first dim."""
+    """Whether the checkpoint stores it without the first dim."""
 
 
 def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Tensor]:
-    """The `locations`, as views."""
+    """Return the `locations` as views of the model's tensors."""
     tensors = model.state_dict()
     return {
         name: tensors[own][box][0] if is_one_row else tensors[own][box]
@@ -34,11 +34,11 @@ def destinations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Ten
 
 
 def locations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, TensorLocation]:
-    """In the layout that the `stored` tensors are in, or else in the official one."""
+    """Return each name's location, in the layout of `stored`, or else in the official layout."""
     stored = stored or {}
     is_text_only = any(name.startswith(_TEXT_ONLY_PREFIX + "layers.") for name in stored)
     prefix = _TEXT_ONLY_PREFIX if is_text_only else _OFFICIAL_PREFIX
-    # By the first word of their names: the draft layer may have been saved apart from the model.
+    # This goes by the names' first word, since the draft layer may have been saved separately.
     with_single_experts = {name.partition(".")[0] for name in stored if ".experts.0." in name}
 
     found: dict[str, TensorLocation] = {}

@@ -77,7 +77,7 @@ class RandomWeights:
 
 
 def _stop_ids_in(folder: Path) -> list[int]:
-    """Those outside the text config, which lacks the end of a turn."""
+    """Return the stop tokens outside the text config, which lacks the end of a turn."""
     ids: list[int] = []
     for path in filter(Path.exists, [folder / "config.json", folder / "generation_config.json"]):
         ids += token_ids(f"eos_token_id in {path}", read_json(path).get("eos_token_id"))

@@ -27,7 +27,7 @@ _log = logging.getLogger("qwen4exp")
 def inspect(
     folder: Path, with_mtp: bool = False, overrides: Mapping[str, Any] | None = None
 ) -> tuple[Config, list[StoredTensor]]:
-    """The config as stored, and the tensors to load. So a fault is found at once."""
+    """Return the config as stored, and the tensors to load. Raise if they do not match."""
     config, stored = read_config(folder / "config.json", overrides), list_tensors(folder)
     if with_mtp and not any(tensor.name.startswith(MTP_PREFIX) for tensor in stored):
         raise Qwen4ExpError(
@@ -60,7 +60,7 @@ def _without(stored: list[StoredTensor], prefix: str, kind: str, why: str) -> li
 
 def _as_stored(config: Config, stored: list[StoredTensor]) -> Config:
     def is_fp8(part: str) -> bool:
-        """A scale counts too: to load its weight without it would be silently wrong."""
+        """A scale counts too, since loading its weight without it would be silently wrong."""
         return any(part in t.name and (t.dtype == _E4M3 or "scale" in t.name) for t in stored)
 
     has_head = any(tensor.name == "lm_head.weight" for tensor in stored)

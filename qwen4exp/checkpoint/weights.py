@@ -15,7 +15,7 @@ from qwen4exp.parallel.shards import ShardMap, box_in
 
 TABLE = "ngram_embedding.weight"
 SCALE = "_scale"
-"""It follows an FP8 parameter's name, in that of its scales."""
+"""The suffix that turns an FP8 parameter's name into that of its scales."""
 _FP8_DEVIATION = 64
 
 
@@ -26,7 +26,7 @@ def allocate(
     ple_on_host: bool = False,
     free: Callable[[torch.device], int] = free_bytes,
 ) -> None:
-    """Values are left unset."""
+    """Give every parameter memory, and leave the values unset."""
     wanted = as_allocated(model, dtype)
     on_host = {name for name in wanted if name.endswith(TABLE) and ple_on_host}
     for place, names in ((device, wanted.keys() - on_host), (torch.device("cpu"), on_host)):
@@ -45,7 +45,7 @@ def allocate(
 
 
 def as_allocated(model: Qwen4Exp, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Meta tensors. FP8 parameters keep their dtype, and so do all buffers."""
+    """Return the parameters as meta tensors of `dtype`. FP8 ones keep theirs, as do all buffers."""
     return {
         name: torch.empty_like(parameter, dtype=FP8 if parameter.dtype == FP8 else dtype)
         for name, parameter in model.named_parameters()
@@ -62,7 +62,7 @@ def _check_room(device: torch.device, size: int, free: int) -> None:
 
 
 def randomize(model: Qwen4Exp, seed: int) -> None:
-    """A tensor's values depend on the seed, its name and its device; a dtype only rounds them.
+    """Draw the weights. They depend on the seed, the name and the device; a dtype only rounds.
 
     Each rank draws the whole tensor, a slice at a time, and keeps its own part.
     """
@@ -82,7 +82,10 @@ def randomize(model: Qwen4Exp, seed: int) -> None:
 
 
 def _distribution(name: str, parameter: Tensor) -> tuple[float, float]:
-    """Activations stay near unit size, and no weight is zero: that would hide its op's faults."""
+    """Return a mean and a deviation that keep activations near unit size.
+
+    No weight is zero, since that would hide bugs in its op.
+    """
     if name.endswith(("embed_tokens.weight", TABLE)):
         return 0, 1
     if name.endswith("A_log"):

@@ -40,7 +40,7 @@ class EngineCore:
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self.decode_state = DecodeState.empty(self.pool.slots + 1, settings.width, settings.device)
         self.drafted = self.accepted = 0
-        """Counts of drafts, but for those past a request's end."""
+        """The numbers of verified and accepted drafts, without those past a request's end."""
         self._runner = ModelRunner(
             model, self.pool, self.decode_state, settings, self.max_len, self.ranks
         )
@@ -52,7 +52,10 @@ class EngineCore:
     def request(
         self, prompt: Prompt, sampling: SamplingParams, keeps_logits: bool = False
     ) -> EngineRequest:
-        """A bad one raises here, before it can meet any other. Any thread may call this."""
+        """Check a prompt and make its request, so a bad one raises before it joins a batch.
+
+        Any thread may call this.
+        """
         prompt = checked_prompt(prompt, self.model.config, self.max_len - bool(sampling.max_tokens))
         limit = min(len(prompt.token_ids) + sampling.max_tokens, self.max_len)
         return EngineRequest(prompt, sampling, limit, [] if keeps_logits else None)
@@ -67,7 +70,7 @@ class EngineCore:
         return request
 
     def complete(self, requests: Sequence[EngineRequest]) -> Sequence[EngineRequest]:
-        """Run them to their ends. However this returns, they hold no state afterwards."""
+        """Run these requests until they finish. They hold no state afterwards, even on an error."""
         try:
             for request in requests:
                 self.submit(request)
@@ -90,7 +93,7 @@ class EngineCore:
         token has then been given one more step, which is harmless: the device works in order.
         Grammars need those tokens earlier, so their masks are made while the model's call runs.
 
-        Returns the requests that were given tokens, or that have ended without any. If this raises,
+        Return the requests that were given tokens, or that have ended without any. If this raises,
         the running requests' state is lost: cancel them.
         """
         chunks = self.scheduler.next_batch()
@@ -110,12 +113,12 @@ class EngineCore:
     def drain(self) -> None:
         """Wait for all that is queued, so that the next step may use another CUDA stream."""
         if self.settings.device.type == "cuda":
-            # On an event, so that torch's sync debug mode flags only the waits that are faults.
+            # Wait on an event, so that torch's sync debug mode flags only unintended syncs.
             torch.cuda.current_stream(self.settings.device).record_event().synchronize()
 
     @contextmanager
     def _step_context(self) -> Iterator[None]:
-        """A caller's autocast would change dtypes that the pool and the graphs have fixed."""
+        """Set up a step. It turns autocast off, since the pool and the graphs have fixed dtypes."""
         device = self.settings.device
         with (
             torch.inference_mode(),
@@ -144,7 +147,7 @@ class EngineCore:
         return _QueuedStep(chunks, scored, output)
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[PromptLogprobs]:
-        """It takes a few rows at a time, since the logits of each are a megabyte."""
+        """Yield a chunk's prompt log-probabilities in parts: a row's logits take a megabyte."""
         following = chunk.request.prompt.token_ids[chunk.start + 1 : chunk.end + 1]
         for start in range(0, len(following), _LOGIT_ROWS_AT_ONCE):
             tokens = [*following[start : start + _LOGIT_ROWS_AT_ONCE]]

@@ -13,15 +13,15 @@ from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
 DummyInputs = Callable[[int, int | None], tuple[Batch, Tensor, Tensor, Tensor]]
-"""Makes a call's arguments on the scratch slot, for so many tokens. See `Inputs.dummy`."""
+"""Makes a call's arguments on the scratch slot. See `InputBuilder.dummy`."""
 
 
 class GraphedModule:
-    """`module` takes `first`, positions, its state and embeddings."""
+    """A module under graphsplit. It takes the input `first`, positions, state and embeddings."""
 
     def __init__(self, module: nn.Module, first: str, state: Any, settings: Settings) -> None:
         self._state, self._settings, self._is_uncompiled = state, settings, False
-        # The same kernels, fused ones included, with neither graphs nor a compiler.
+        # This runs the same kernels, fused ones included, with neither graphs nor a compiler.
         uncompiled_mode = "eager" if settings.mode == "eager" else "breakable"
         passes = settings.wrap_options.get("passes")
         self._uncompiled = graphsplit.wrap(module, uncompiled_mode, graphs="none", passes=passes)
@@ -52,9 +52,9 @@ class GraphedModule:
     def record(
         self, dummy: DummyInputs, widths: Sequence[int], requests: int, ranks: Ranks
     ) -> None:
-        """Piecewise graphs, and full ones for up to so many decodes of each of these widths."""
+        """Record piecewise graphs, and full ones for up to `requests` decodes of each width."""
         sizes = sorted({1, *self._settings.wrap_options["capture_sizes"]})
-        # The graphs that each pass records. It replays the other sizes, as prefills.
+        # Each pass maps the sizes that it records to their width. It replays others as prefills.
         passes: list[dict[int, int]] = [{}]
         for width in widths if self._decode_graphs == "full" else ():
             widest = next((size for size in sizes if size >= requests * width), sizes[-1])

@@ -1,4 +1,4 @@
-"""Turn chunks into the tensors of a call."""
+"""Turn scheduled chunks into the model's input tensors."""
 
 import itertools
 from array import array
@@ -21,7 +21,7 @@ class ModelInputs(NamedTuple):
     positions: Tensor
     batch: Batch
     logits_indices: Tensor
-    """The rows that a token is chosen after: all of a decode's, and the last of a prompt."""
+    """The rows that are sampled from: all of a decode's, and the last of a prompt."""
 
 
 class InputBuilder:
@@ -35,7 +35,7 @@ class InputBuilder:
         self.page_table = torch.full(shape, SCRATCH, dtype=torch.int32, device=self._device)
 
     def for_step(self, chunks: Sequence[Chunk]) -> ModelInputs:
-        """Decodes must come first."""
+        """Build a step's inputs. Decodes must come first."""
         for request, start, _, is_decode in chunks:
             if start == 0 and not is_decode:
                 spare = self._pages_for(request.limit + self._overrun) - len(request.pages)
@@ -44,11 +44,14 @@ class InputBuilder:
         return self._rows(chunks, self._width, lead=0)
 
     def for_draft(self, requests: Sequence[EngineRequest], draft: int) -> ModelInputs:
-        """For the draft layer, whose row holds the token after its own: that draft, from 0."""
+        """Build the draft layer's inputs for one draft, which is counted from 0.
+
+        A row of the draft layer holds the token after its own, which is that draft.
+        """
         return self._rows([Chunk(each, draft, draft + 1, True) for each in requests], 1, lead=1)
 
     def dummy(self, tokens: int, width: int | None) -> ModelInputs:
-        """On the scratch slot: as many decodes of that width as fit, or with None, a prefill."""
+        """Build inputs on the scratch slot: decodes of `width` rows, or a prefill if it is None."""
         starts = [tokens - tokens % width] if width else [0, tokens]
         lists = [[SCRATCH] * tokens, [0] * tokens, starts, []]
         *metadata, logits_indices = upload_together([*map(integers, lists)], self._device)
@@ -78,7 +81,7 @@ class InputBuilder:
             [slots, indices, starts, logits_indices], self._device
         )
         context = max((chunk.end for chunk in prefills), default=0)
-        # A decode's metadata must keep its shape. Others are spared the pages that nobody has.
+        # A decode's metadata must keep its shape. Other batches drop the unused pages.
         table = self.page_table[:, : self._pages_in_use(chunks)] if prefills else self.page_table
         batch = self._batch(metadata, table, len(tokens) - decode_rows, context, width)
         ids, places = upload(tokens, self._device), upload(positions, self._device).view(-1, 3)
@@ -98,7 +101,7 @@ class InputBuilder:
 
 
 def _positions(request: EngineRequest, indices: range) -> "array[int]":
-    """Three for each of these tokens of its prompt."""
+    """Return the three MRoPE positions of each of these prompt tokens."""
     if request.given_positions:
         return integers(request.given_positions[3 * indices.start : 3 * indices.stop])
     own = integers(indices)

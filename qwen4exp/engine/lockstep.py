@@ -1,7 +1,8 @@
-"""The engines of several ranks take the same steps.
+"""Keep the engines of several ranks on the same steps.
 
-Before each step, rank 0 tells the others which requests came and went. The rest follows from that,
-since all ranks have pools of one size and see the same logits. They check that it does.
+Before each step, rank 0 tells the others which requests were added and cancelled. The rest follows
+from that, since all ranks have pools of one size and see the same logits. Each rank checks that it
+has the same running requests as rank 0.
 """
 
 import collections
@@ -26,10 +27,10 @@ from qwen4exp.settings import Settings
 
 class _StepMessage(NamedTuple):
     changes: list[EngineRequest | int]
-    """Requests that were submitted, and the numbers of those that were cancelled."""
+    """The requests that were submitted, and the numbers of those that were cancelled."""
     running: list[tuple[int, ...]]
     takes_a_step: bool
-    """If not, a call of `complete` is over."""
+    """Whether a step follows. If not, a call of `complete` is over."""
     torch_settings: torch_settings.Values
 
 
@@ -84,7 +85,7 @@ class Leader(_RankEngine):
 
 class Follower(_RankEngine):
     def follow(self) -> Iterator[EngineRequest]:
-        """Until rank 0's call of `complete` is over. Yields each request as it comes."""
+        """Take rank 0's steps until its call of `complete` is over. Yield each new request."""
         unfinished: weakref.WeakValueDictionary[int, EngineRequest] = weakref.WeakValueDictionary()
         with self.ranks.fail_together():
             while True:
@@ -106,7 +107,7 @@ class Follower(_RankEngine):
                 self.step()
 
     def follow_to_the_end(self) -> None:
-        """Rank 0's. If that is a failure, this process exits."""
+        """Take rank 0's steps until it ends. If it fails, this process exits."""
         with suppress(RankError):
             while True:
                 collections.deque(self.follow(), maxlen=0)
@@ -132,7 +133,7 @@ def _inputs_of(request: EngineRequest) -> tuple[Any, ...]:
 
 
 def _portable(request: EngineRequest) -> EngineRequest:
-    """As it is now, with its tensors on no rank's GPU, and without its matcher."""
+    """Return a copy to send to other ranks, with its tensors on the CPU and without its matcher."""
     sent, tensors = copy.copy(request), {}
     for name in ("embeddings", "positions"):
         if (tensor := getattr(request.prompt, name)) is not None:
@@ -143,7 +144,7 @@ def _portable(request: EngineRequest) -> EngineRequest:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits for the end of the block, which keeps the ranks in step. A second does not."""
+    """Defer Ctrl-C to the end of the block, to keep the ranks in step. A second one raises."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

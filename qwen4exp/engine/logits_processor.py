@@ -1,4 +1,4 @@
-"""Give the device each request's penalties, biases and grammar mask. See `ops.penalties`."""
+"""Give the device each request's penalties, biases and grammar mask. See `ops.logits`."""
 
 import functools
 from array import array
@@ -21,7 +21,10 @@ from qwen4exp.parallel.ranks import Ranks
 
 
 class LogitsProcessor:
-    """A step calls `apply` before it draws its tokens, and `count_tokens` once it has accepted drafts."""
+    """Applies penalties, biases and grammar masks, and keeps each request's token counts.
+
+    A step calls `apply` before it samples, and `count_tokens` once it has verified the drafts.
+    """
 
     def __init__(self, pool: StatePool, decode_state: DecodeState, ranks: Ranks) -> None:
         self._counts, self._biases = pool.sampler["counts"], pool.sampler["biases"]
@@ -40,7 +43,10 @@ class LogitsProcessor:
         indices: Tensor,
         ids: Download | None,
     ) -> tuple[Tensor, Tensor]:
-        """The scores, and the settings for `count_tokens`. `ids` are those of `rows`, for the grammars."""
+        """Return the scores, and the settings for `count_tokens`.
+
+        `ids` is the host's copy of `inputs.ids`, from which grammars take the drafts.
+        """
         values, masked = array("d"), 0
         for chunk in sampled_chunks:
             request, s = chunk.request, chunk.request.sampling
@@ -61,7 +67,7 @@ class LogitsProcessor:
         count_tokens(self._counts, settings, sampled, self._decode_state.accepted)
 
     def _reset(self, request: EngineRequest) -> None:
-        """Its slot still holds the tables of an earlier request."""
+        """Clear a new request's counts and biases, which still hold an earlier request's."""
         s, counts = request.sampling, self._counts[request.slot].zero_()
         if s.repetition_penalty != 1:
             counts.index_fill_(0, self._ids(request.prompt.token_ids), IN_PROMPT)
@@ -76,9 +82,10 @@ class LogitsProcessor:
 
 
 class GrammarMasker:
-    """Only rank 0 has the matchers, and it shares their masks.
+    """Asks llguidance which tokens each grammar allows next, and after each draft.
 
-    A matcher that fails gets a mask that allows nothing. That ends its request on every rank.
+    Only rank 0 has the matchers, and it shares their masks. A matcher that fails gets a mask that
+    allows nothing, which ends its request on every rank.
     """
 
     def __init__(self, vocabulary: int, device: torch.device, ranks: Ranks) -> None:
@@ -86,7 +93,7 @@ class GrammarMasker:
         self._unused = torch.zeros(1, self._words, dtype=torch.int32, device=device)
 
     def masks(self, sampled_chunks: Sequence[Chunk], ids: Download | None) -> Tensor:
-        """One for each row whose request has a grammar. The host must have all earlier tokens."""
+        """Return a bitmask for each row with a grammar. The host must have all earlier tokens."""
         rows = sum(
             chunk.sampled_rows for chunk in sampled_chunks if chunk.request.sampling.has_grammar
         )
@@ -94,7 +101,7 @@ class GrammarMasker:
             return self._unused
         is_pinned = self._device.type == "cuda"
         masks = torch.empty(rows, self._words, dtype=torch.int32, pin_memory=is_pinned)
-        # numpy, because torch would wake its thread pool.
+        # Fill them through numpy, because torch would wake its thread pool.
         self._fill(masks.numpy(), sampled_chunks, ids.wait()[0] if ids else [])
         masks = masks.to(self._device, non_blocking=True)
         self._ranks.all_reduce(masks)

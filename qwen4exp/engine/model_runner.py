@@ -1,4 +1,4 @@
-"""Queue a step's work on the device: the model, the choice of tokens, and the next drafts."""
+"""Queue a step's work on the device: the forward pass, sampling, and the next drafts."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +19,10 @@ from qwen4exp.settings import Settings
 
 
 class _StateList(nn.Module):
-    """At every call, graphsplit walks a list anew, but checks a module against its snapshot."""
+    """The layers' state, held in a module.
+
+    At every call, graphsplit walks a list anew, but only checks a module against its snapshot.
+    """
 
     def __init__(self, layers: list[LayerState]) -> None:
         super().__init__()
@@ -37,9 +40,9 @@ class ForwardOutput(NamedTuple):
     streams: Tensor
     hidden: Tensor
     has_grammars: bool
-    """If so, `sample_tokens` needs the host to have read the tokens of all earlier steps."""
+    """Whether `sample_tokens` needs the host to have read the tokens of all earlier steps."""
     ids: Download | None
-    """Grammars also need the drafts. They arrive while the model runs."""
+    """The input ids, from which grammars take the drafts. They download while the model runs."""
 
 
 class ModelRunner:
@@ -63,7 +66,7 @@ class ModelRunner:
             self.drafter = GraphedModule(model.mtp, "streams", pool.layers[last], settings)
 
     def forward(self, chunks: Sequence[Chunk]) -> ForwardOutput:
-        """Decodes must come first."""
+        """Queue the model's forward pass. Decodes must come first."""
         inputs = self.input_builder.for_step(chunks)
         ids, positions, batch, _ = inputs
         has_grammars = any(c.request.sampling.has_grammar and c.is_sampled for c in chunks)
@@ -72,7 +75,7 @@ class ModelRunner:
         return ForwardOutput(chunks, inputs, streams, hidden, has_grammars, download)
 
     def sample_tokens(self, forward: ForwardOutput) -> StepOutput | None:
-        """Draw the tokens, accept drafts, and make the next ones."""
+        """Sample the tokens, verify the drafts, and propose the next ones."""
         chunks, inputs, streams, hidden, has_grammars, download = forward
         ids, _, batch, logits_indices = inputs
         sampled_chunks = [chunk for chunk in chunks if chunk.is_sampled]
@@ -80,8 +83,8 @@ class ModelRunner:
             if self.drafter and any(chunk.request.sampling.max_tokens for chunk in chunks):
                 self._extend_drafter(self.drafter, chunks, inputs, streams, sampled=ids[:0])
             return None
-        # With a token chosen after every row, accepting the drafts that equal those tokens keeps
-        # the model's distribution: a draft then has the very chance that the model gives it.
+        # A token is sampled after every row, and a draft is accepted if it equals that token. So
+        # a draft is accepted with the model's own probability, and the distribution is kept.
         owners = [chunk.request for chunk in sampled_chunks for _ in range(chunk.sampled_rows)]
         logits = self.model.logits(_select(hidden, logits_indices))
         indices, scores, logits_settings = _select(batch.indices, logits_indices), None, None
@@ -123,7 +126,7 @@ class ModelRunner:
         hidden: Tensor,
         slots: Tensor,
     ) -> None:
-        """From what `_extend_drafter` gave for each request's last accepted row."""
+        """Propose drafts, from `_extend_drafter`'s output at each request's last accepted row."""
         requests = [chunk.request for chunk in chunks]
         for draft in range(self.settings.draft_tokens):
             if draft:
@@ -132,7 +135,7 @@ class ModelRunner:
             self.decode_state.tokens[slots, 1 + draft] = self.model.logits(hidden).argmax(1).int()
 
     def _embed(self, ids: Tensor, chunks: Sequence[Chunk], lead: int) -> Tensor:
-        """Embedding here lets one set of graphs serve prompts with and without their own."""
+        """Embed outside the graphs, so they serve prompts with and without their own embeddings."""
         embeddings, row = self.model.embed(ids), 0
         for chunk in chunks:
             if (own := chunk.request.prompt.embeddings) is not None and not chunk.is_decode:
@@ -143,12 +146,12 @@ class ModelRunner:
 
 
 def _select(x: Tensor, rows: Tensor) -> Tensor:
-    """`rows` rise, so as many as `x` has are all of them."""
+    """Select rows. `rows` is increasing, so if it is as long as `x`, it lists them all."""
     return x if len(rows) == len(x) else x.index_select(0, rows)
 
 
 def _next_ids(chunks: Sequence[Chunk], inputs: ModelInputs, sampled: Tensor) -> Tensor:
-    """The token after each row: the prompt's next one, or the one that was chosen."""
+    """Return the token after each row: the prompt's next one, or the one that was sampled."""
     if inputs.batch.is_decode:
         return sampled
     ids: list[int] = []

@@ -1,4 +1,4 @@
-"""How large the state pool is."""
+"""Choose the size of the state pool."""
 
 import torch
 
@@ -16,7 +16,7 @@ _WORKSPACE_MIN_TOKENS = 1024
 
 
 def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePool, int]:
-    """Also returns the length of the longest request that it serves. All ranks get the same."""
+    """Return the pool, and the longest request that it serves. All ranks get the same sizes."""
     layout = settings.layout(config)
     wanted = settings.max_model_len or config.max_position_embeddings
     workspace = workspace_bytes(config, settings)
@@ -57,7 +57,7 @@ def workspace_bytes(config: Config, settings: Settings) -> int:
 
 
 def _allowance(settings: Settings, free: int) -> int:
-    """For the pool and the workspace."""
+    """Return the bytes that the pool and the workspace may take together."""
     share, device = settings.gpu_memory_utilization, settings.device
     if share is None or device.type != "cuda":
         return int(free * _SHARE_OF_FREE_MEMORY)

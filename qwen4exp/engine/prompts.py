@@ -12,17 +12,17 @@ from qwen4exp.errors import Qwen4ExpError, is_integer
 
 @dataclass(frozen=True)
 class Prompt:
-    """Token ids with more to them, such as the output of a vision encoder."""
+    """Token ids with their own embeddings or positions, such as a vision encoder gives."""
 
     token_ids: Sequence[int]
     embeddings: Tensor | None = None
-    """[tokens, hidden], in place of those of the ids. PLE still hashes the ids."""
+    """[tokens, hidden]: these replace the ids' embeddings. PLE still hashes the ids."""
     positions: Tensor | None = None
     """[3, tokens]: time, height and width. New tokens follow the largest, on all three axes."""
 
 
 def plain(given: Any) -> Any:
-    """Tensors and arrays as Python's lists and numbers."""
+    """Convert a tensor or an array to Python's lists and numbers."""
     return given.tolist() if hasattr(given, "tolist") else given
 
 

@@ -1,4 +1,4 @@
-"""What is asked of the engine, and how far each request has come."""
+"""Requests: their sampling parameters, and their progress."""
 
 import functools
 import itertools
@@ -34,7 +34,7 @@ MOST_BIAS = 100
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     max_tokens: int = 0
-    """With 0, the prompt alone is computed."""
+    """The most new tokens. With 0, only the prompt is computed."""
     min_tokens: int = 0
     temperature: float = 0
     top_k: int = 0
@@ -45,12 +45,12 @@ class SamplingParams:
     repetition_penalty: float = 1
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     has_grammar: bool = False
-    """If so, the request on rank 0 has a `matcher`."""
+    """Whether the request has a `matcher` on rank 0."""
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
     logprobs: int = 0
     prompt_logprobs: int | None = None
-    """If it is set, the prompt's tokens are scored, each beside so many of the likeliest."""
+    """If set, the prompt's tokens are scored, each with this many of the likeliest tokens."""
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k", "logprobs"):
@@ -67,7 +67,7 @@ class SamplingParams:
 
     @functools.cached_property
     def has_penalties(self) -> bool:
-        """Whether its slot keeps counts or biases."""
+        """Whether the request's slot must keep token counts or biases."""
         counted = self.presence_penalty, self.frequency_penalty, self.repetition_penalty != 1
         return any((*counted, self.min_tokens, self.logit_bias))
 
@@ -81,13 +81,13 @@ def checked_biases(given: Any, config: Config) -> dict[int, float]:
 
 
 class TokenLogprob(NamedTuple):
-    """Log-probabilities are the model's own, before penalties and every other setting."""
+    """A token and its log-probabilities, which are the model's own, before any setting."""
 
     token: int
     logprob: float
     top_logprobs: dict[int, float]
     rank: int = 0
-    """It counts from 1 for the likeliest, and is known only for a token of the prompt."""
+    """The token's rank, from 1 for the likeliest. It is set only for prompt tokens."""
 
 
 @dataclass(eq=False)
@@ -95,14 +95,14 @@ class EngineRequest:
     prompt: Prompt
     sampling: SamplingParams
     limit: int
-    """The most tokens that it may come to, with its prompt."""
+    """The most tokens that the request may reach, including its prompt."""
     logits: list[Tensor] | None = None
-    """If a list, it is given the logits of every row that is computed."""
+    """If this is a list, it collects the logits of every row that is computed."""
     matcher: Any = None
-    """An `LLMatcher` of llguidance's, which has consumed the new tokens that the host has read."""
+    """llguidance's `LLMatcher`, which has consumed the new tokens that the host has read."""
 
     number: int = field(default_factory=_numbers.__next__)
-    """By which other ranks know it."""
+    """The id by which other ranks know the request."""
     computed: int = 0
     """How many of the prompt's tokens the device has been given."""
     steps_in_flight: int = 0
@@ -125,7 +125,7 @@ class EngineRequest:
         positions = self.prompt.positions
         self.given_positions = [] if positions is None else positions.T.flatten().tolist()
         self.shift = 0 if positions is None else int(positions.max()) + 1 - len(self.tokens)
-        """A new token's position, less its index."""
+        """A new token's position, minus its index."""
 
     @property
     def is_fully_scheduled(self) -> bool:
@@ -134,7 +134,7 @@ class EngineRequest:
 
     @property
     def fault(self) -> str | None:
-        """Why its tokens are no answer."""
+        """The error message, if the request has failed."""
         if self.finish_reason != "failed":
             return None
         if self.matcher is not None and self.matcher.is_error():

@@ -1,4 +1,4 @@
-"""Choose each request's next token, and score those of prompts, without waiting for the device."""
+"""Sample tokens and score prompts, without waiting for the device."""
 
 import itertools
 from array import array
@@ -13,7 +13,7 @@ from qwen4exp.ops.sampling import sample
 
 
 class SamplerOutput:
-    """There is one for each row of the logits."""
+    """A sampled token for each row of the logits, and its asynchronous copy to the host."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class StepOutput:
 
 
 class PromptLogprobs:
-    """Some tokens of a prompt, each judged by the logits of the row before it."""
+    """The log-probabilities of some prompt tokens, each under the logits of the row before it."""
 
     def __init__(self, request: EngineRequest, tokens: list[int], logits: Tensor) -> None:
         self.request, self._tokens = request, tokens

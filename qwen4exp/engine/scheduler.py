@@ -1,4 +1,4 @@
-"""Decide which tokens each step computes. Handles no tensors.
+"""Decide which tokens each step computes. This module handles no tensors.
 
 A request is admitted with all the pages that it may come to need. So a running request never waits
 for memory, and none is evicted: its recurrent state could only be rebuilt from the first token.
@@ -14,7 +14,7 @@ from qwen4exp.model.state import StatePool
 class Chunk(NamedTuple):
     """The tokens of a request from `start` up to `end`.
 
-    Those of a decode count from the request's newest token, whose index only the device knows.
+    A decode's range is relative to the request's newest token, whose index only the device knows.
     """
 
     request: EngineRequest
@@ -28,13 +28,13 @@ class Chunk(NamedTuple):
 
     @property
     def is_sampled(self) -> bool:
-        """New tokens follow it."""
+        """Whether new tokens are sampled after this chunk."""
         prompt = len(self.request.prompt.token_ids)
         return self.is_decode or self.end == prompt < self.request.limit
 
     @property
     def sampled_rows(self) -> int:
-        """If it `is_sampled`, this is the count of its last rows that a token is chosen after."""
+        """How many of its last rows are sampled from, if it `is_sampled`."""
         return self.length if self.is_decode else 1
 
 
@@ -42,14 +42,14 @@ class Scheduler:
     def __init__(self, pool: StatePool, step_tokens: int) -> None:
         self._pages_for, self._step_tokens = pool.layout.pages_for, step_tokens
         self._width = pool.layout.width
-        # Stacks: on a CPU, memory that is never used is never committed.
+        # These are stacks, because on a CPU, memory that is never used is never committed.
         self.free_slots = list(range(pool.slots, 0, -1))
         self.free_pages = list(range(pool.pages, 0, -1))
         self.waiting: deque[EngineRequest] = deque()
         self.running: list[EngineRequest] = []
 
     def next_batch(self) -> list[Chunk]:
-        """First come, first served, which puts every decode ahead of the one unfinished prefill."""
+        """Schedule first come, first served, so all decodes precede the one unfinished prefill."""
         chunks: list[Chunk] = []
         room = self._step_tokens
         while room and (len(chunks) < len(self.running) or self._admit()):

@@ -1,4 +1,4 @@
-"""From a source to a warm engine, on one rank or on several."""
+"""Build a warmed-up engine, on one rank or several, and its tokenizer from a model source."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ def start(source: ModelSource, settings: Settings) -> EngineCore:
     settings.fit_to(source.config)
     if settings.shard.size == 1:
         return EngineCore(_model(source, settings, Ranks()), settings)
-    shard_config(source.config, settings.shard)  # A refusal comes before any process.
+    shard_config(source.config, settings.shard)  # Refuse a bad size before spawning.
     return start_rank(source, settings, launch(source, settings))
 
 
@@ -52,6 +52,8 @@ def _model(source: ModelSource, settings: Settings, ranks: Ranks) -> Qwen4Exp:
 
 @dataclass(frozen=True)
 class TokenizerInfo:
+    """A model's tokenizer and EOS tokens, for `LLM` and the server alike."""
+
     tokenizer: Tokenizer
     eos_ids: frozenset[int]
 

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# In int32s. Triton compiles anew for an address that is not a multiple of 16 bytes.
+# This counts int32s. Triton recompiles for an address that is not a multiple of 16 bytes.
 _ALIGNMENT = 4
 _DTYPES = {"i": torch.int32, "d": torch.float64}
 
 
 def integers(values: Iterable[int] = ()) -> "array[int]":
-    """For `upload`. torch reads a list item by item, and an array at once."""
+    """Return an int32 array for `upload`. torch reads a list item by item, but an array at once."""
     return array("i", values)
 
 
 def upload(values: "array[Any]", device: torch.device) -> Tensor:
-    """It must not be empty."""
+    """Copy an array, which must not be empty, to the device without blocking."""
     given = torch.frombuffer(values, dtype=_DTYPES[values.typecode])
     host = torch.empty_like(given, pin_memory=device.type == "cuda").copy_(given)
     return host.to(device, non_blocking=True)
@@ -43,7 +43,7 @@ class Download:
         )
 
     def wait(self) -> list[Any]:
-        """As lists. Work that was queued later goes on."""
+        """Wait for the copies alone, not for work queued later, and return them as lists."""
         if self._done is not None:
             self._done.synchronize()
         return [copy.tolist() for copy in self._copies]

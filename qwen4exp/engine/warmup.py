@@ -33,10 +33,10 @@ def warm_up(runner: ModelRunner, slots: int, max_len: int, ranks: Ranks) -> None
 
 
 def warmup_steps(settings: Settings, max_len: int, records: bool) -> list[list[Chunk]]:
-    """Steps that launch every kernel. Without kernels, one shows that the parts fit."""
+    """Return steps that launch every kernel. Without kernels, one step checks the model."""
 
     def prefills(tokens: int, context: int = 0) -> list[Chunk]:
-        """As many as the length limit calls for. A token is chosen after the last."""
+        """Return `tokens` rows, in as many prefills as `max_len` needs. The last is sampled."""
         whole, rest = divmod(tokens - 1, max_len)
         chunks = []
         for length, new_tokens in [(max_len, 0)] * whole + [(rest + 1, 1)]:
@@ -55,7 +55,7 @@ def warmup_steps(settings: Settings, max_len: int, records: bool) -> list[list[C
         # Without a compiler, the run before each recording launches the same kernels.
         counts -= {*settings.wrap_options["capture_sizes"]}
     decode = prefills(1)[0]._replace(end=settings.width, is_decode=True)
-    # Largest first, so that the smaller reuse its memory.
+    # The largest step comes first, so that the smaller ones reuse its memory.
     steps = [prefills(tokens) for tokens in sorted(counts | {1}, reverse=True)]
     contexts = sorted({min(max_len, SWEPT_TOKENS), max_len})
     asked = SamplingParams(max_tokens=1, min_tokens=1, repetition_penalty=2, logit_bias={0: 1})

@@ -1,4 +1,4 @@
-"""The program of each rank that rank 0 starts. It lives as long as that one."""
+"""The program of each rank that rank 0 starts. It runs until rank 0 ends."""
 
 import sys
 from contextlib import suppress

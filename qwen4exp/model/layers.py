@@ -1,11 +1,22 @@
-"""A layer and its blocks, on a flat batch of tokens from any number of requests.
+"""The decoder layer and its blocks, on a flat batch of tokens from any number of requests.
 
 Modules carry the checkpoint's names, or list them where projections are merged. Only the split ops
-`gdn`, `qsa` and `ple` look beyond a token's own row: they learn of requests from the call's
-metadata, and keep their state in the pool. What follows an op in a `fusible` method is plain torch,
-which the passes fuse into that op.
+`gdn`, `qsa` and `ple` look beyond a token's own row: they find the requests in the call's metadata,
+and keep their state in the pool. What follows an op in a `fusible` method is plain torch, which the
+passes fuse into that op.
 
-On several ranks, each has the config of its own part, and a block's results add up to the whole.
+With tensor parallelism, each rank has the config of its own shard, and the ranks' block outputs add
+up to the whole.
+
+The equations in the docstrings are for the token at index t, and use this notation:
+
+    X           the residual streams, [streams, hidden]; X[c] is stream c
+    x           a block's input, [hidden]
+    W @ x       a projection, where W is [outputs, inputs] and has the checkpoint's name
+    a * b       an elementwise product
+    rms(x)      x / sqrt(mean(x^2) + eps)
+    N(x, w)     rms(x) * (1 + w), in float32
+    GN(X, w)    N on each stream, each with its own slice of w
 """
 
 import itertools
@@ -31,10 +42,24 @@ from qwen4exp.ops.qsa import qsa
 from qwen4exp.ops.router import route
 
 PendingResidual = tuple[Tensor, Tensor]
-"""A block's result, and its weight for each stream. The next hyper-connection writes it back."""
+"""A block's output y, [tokens, hidden], and its weight w for each stream, [tokens, streams].
+
+The residual add `X[c] += w[c] * y` is left to the next hyper-connection, which fuses it.
+"""
 
 
 class DecoderLayer(nn.Module):
+    """A token mixer, GDN or QSA, and then an MoE block, each behind a hyper-connection.
+
+        X = X + PLE(X, ids)                   only in the config's `ple_layers`
+        x, w = attn_hyper_connection(X)
+        X[c] += w[c] * (GDN or QSA)(x)
+        x, w = mlp_hyper_connection(X)
+        X[c] += w[c] * MoE(x)
+
+    The last add is returned as a `PendingResidual`, and the next layer applies it first.
+    """
+
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         self.ple = PLE(config, index) if index in config.ple_layers else None
@@ -71,7 +96,16 @@ class DecoderLayer(nn.Module):
 
 
 class HyperConnection(nn.Module):
-    """Brings the streams up to date, and reads one vector from them: their gated mean."""
+    """Applies the pending residual add, and reads a block's input from the streams.
+
+        n = GN(X, hc_norm)                                            [streams, hidden]
+        low = input_mix_weight_down @ flatten(n) / streams            [rank]
+        g = sigmoid(input_mix_weight_up @ silu(low))                  [streams, hidden]
+        x = mean over c of g[c] * n[c]                                [hidden]
+        w = 2 * sigmoid(block_inject_weight @ flatten(n) / streams)   [streams]
+
+    It returns X, x and w. The final mixer has no `block_inject_weight`, and its w is not used.
+    """
 
     def __init__(self, config: Config, injects: bool = True) -> None:
         super().__init__()
@@ -98,6 +132,24 @@ class HyperConnection(nn.Module):
 
 
 class GDN(nn.Module):
+    """Gated DeltaNet: linear attention with one [key_dim, value_dim] state S for each value head.
+
+        q, k, v = silu(causal_conv1d(in_proj_qkv @ x))    q, k: [key_heads, key_dim]
+        z = in_proj_z @ x                                 v, z: [heads, value_dim]
+
+    Each value head h then uses the q and k of its group's key head, in float32:
+
+        q = l2_normalize(q) / sqrt(key_dim)
+        k = l2_normalize(k)
+        beta = sigmoid(in_proj_b @ x)[h]
+        alpha = exp(-exp(A_log[h]) * softplus((in_proj_a @ x)[h] + dt_bias[h]))
+        S = alpha * S                                     S starts at 0
+        S = S + outer(k, beta * (v - S^T @ k))
+        y[h] = rms(S^T @ q) * norm * gate(z[h])           [value_dim]
+
+    The output is `out_proj @ flatten(y)`. The gate is sigmoid or SiLU, by `output_gate_type`.
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         heads, self.dim = config.linear_num_value_heads, config.linear_value_head_dim
@@ -135,6 +187,26 @@ class GDN(nn.Module):
 
 
 class QSA(nn.Module):
+    """Sparse grouped-query attention, over the blocks of tokens that an indexer selects.
+
+        q, gate = q_proj @ x                              [heads, 2, dim]
+        q = rope(N(q, q_norm), t)
+        k = rope(N(k_proj @ x, k_norm), t)                [kv_heads, dim]
+        v = v_proj @ x                                    [kv_heads, dim]
+        o[h] = sum over s in selected(t) of softmax(q[h] . k_s / sqrt(dim)) * v_s
+        out = o_proj @ flatten(o * sigmoid(gate))
+
+    A block is `indexer_compress_ratio` consecutive tokens. All heads share one selection:
+
+        iq, r = index_qk_proj @ x                         [index_heads, index_dim], [index_dim]
+        iq = rope(N(iq, q_layernorm), t)
+        c_b = rope(N(mean of r over block b, k_layernorm), first position of block b)
+        score_b = sum over heads of relu(iq[head] . c_b)  for each complete block b
+
+    `selected(t)` holds the best blocks, up to `indexer_budget` tokens, and also the tokens of the
+    incomplete last block.
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.dim, self.index_dim = config.head_dim, config.indexer_head_dim
@@ -179,7 +251,15 @@ class QSA(nn.Module):
 
 
 class RotaryEmbedding(nn.Module):
-    """[tokens, 3] positions in time, height and width -> float32 [tokens, cosines + sines]."""
+    """Computes the cosines and sines of multimodal RoPE, in float32.
+
+        angle[i] = position[axis[i]] * theta^(-i / pairs)    for each pair i
+        cos_sin = concat(cos(angle), sin(angle))             [tokens, 2 * pairs]
+
+    Positions are [tokens, 3]: time, height and width, which are equal for text. `rope` rotates the
+    dims (a, b) = (i, i + pairs) into (a cos - b sin, b cos + a sin), and leaves later dims as they
+    are. YaRN scales the frequencies and the result.
+    """
 
     frequencies: Tensor
     axes: Tensor
@@ -202,10 +282,10 @@ class RotaryEmbedding(nn.Module):
 
 
 def _yarn_factors(config: Config, yarn: Yarn) -> Tensor:
-    """Fast pairs keep their frequency, slow ones are divided by the factor, with a ramp between."""
+    """Return YaRN's frequency factors: 1 for fast pairs, 1 / factor for slow, a ramp between."""
 
     def pair_with(rotations: float) -> float:
-        """The index of a pair that makes so many turns over the original context."""
+        """Return the index of the pair that rotates this often over the original context."""
         period = yarn.original_max_position_embeddings / (2 * math.pi * rotations)
         return config.rotary_dim / 2 * math.log(period, config.rope_theta)
 
@@ -216,6 +296,16 @@ def _yarn_factors(config: Config, yarn: Yarn) -> Tensor:
 
 
 class PLE(nn.Module):
+    """Per-layer embedding: adds a gated embedding of the last few token ids to every stream.
+
+        e = concat(table[hash_j(n-gram that ends at t)] for each head j)    [ple_embed_dim]
+        s[c] = GN(key_proj @ e, norm_key)[c] . GN(X, norm_query)[c] / sqrt(hidden)
+        U[c] = sigmoid(sign(s[c]) * sqrt(max(|s[c]|, 1e-6))) * (value_proj @ e)
+        X = X + U + silu(causal_conv1d(GN(U, norm_conv)))                   [streams, hidden]
+
+    The conv is depthwise, with a dilation of `ngram_size`. `NgramTable` has the hash.
+    """
+
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         width = config.hc_count * config.hidden_size
@@ -251,6 +341,15 @@ class PLE(nn.Module):
 
 
 class NgramTable(nn.Module):
+    """PLE's embedding table, and the constants of its hash.
+
+        hash_n = xor over i < n of id[t - i] * layer_multipliers[i]    for n = 2 .. ngram_size
+        row_j = ngram_heads_offsets[j] + hash_n mod ngram_heads_vocab_sizes[j]
+
+    Each n has `heads_per_ngram` heads j. Ids before the request's start, or before an earlier EOS,
+    count as EOS.
+    """
+
     def __init__(self, config: Config, ordinal: int) -> None:
         super().__init__()
         sizes = ngrams.head_sizes(config, ordinal)
@@ -273,6 +372,16 @@ class EmbeddingTable(nn.Module):
 
 
 class MoE(nn.Module):
+    """A mixture of routed experts, plus one shared expert with a gate of its own.
+
+    Every expert is a SwiGLU network E, and the router's weights p are computed in float32:
+
+        E(x) = down_proj @ (silu(gate_proj @ x) * (up_proj @ x))     [hidden]
+        p = top_k(softmax(gate @ x))                                 [top_k]
+        p = p / sum(p)                                               if `norm_topk_prob`
+        out = sum over e of p[e] * E_e(x) + sigmoid(shared_expert_gate @ x) * E_shared(x)
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.top_k, self.renormalizes = config.num_experts_per_tok, config.norm_topk_prob
@@ -300,7 +409,7 @@ class MoE(nn.Module):
 
 
 class SharedExpert(nn.Module):
-    """Its other projections are among the block's `in_proj`."""
+    """Holds the shared expert's down projection. Its other two are merged into `MoE.in_proj`."""
 
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
@@ -308,6 +417,8 @@ class SharedExpert(nn.Module):
 
 
 class Experts(nn.Module):
+    """Computes E_e(x) for each token's routed experts: [tokens, top_k, hidden]."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         shard = config.shard if config.shard.splits_experts else Shard()

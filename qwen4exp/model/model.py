@@ -15,6 +15,16 @@ from qwen4exp.ops.linear import project
 
 
 class Qwen4Exp(nn.Module):
+    """The embedding, the decoder layers, a final hyper-connection and the head.
+
+    The residual is `hc_count` streams wide, and there is no final norm:
+
+        X[c] = embed_tokens[token]            for each stream c: [tokens, streams, hidden]
+        X = layer(X)                          for each `DecoderLayer`
+        x = hyper_connection_mixer(X)         [tokens, hidden]
+        logits = lm_head @ x                  [tokens, vocabulary]
+    """
+
     def __init__(self, config: Config, with_mtp: bool = False) -> None:
         super().__init__()
         self.config = config
@@ -36,9 +46,10 @@ class Qwen4Exp(nn.Module):
         state: Iterable[LayerState],
         embeddings: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """[tokens] ids at [tokens, 3] positions -> the streams, for `mtp`, and `logits`'s input.
+        """Return the final streams X, for `mtp`, and the hidden states x, for `logits`.
 
-        `embeddings` stand in for those of the ids. PLE hashes the ids either way.
+        `ids` is [tokens] and `positions` is [tokens, 3]. If `embeddings` are given, they replace
+        those of the ids. PLE hashes the ids either way.
         """
         x = self.embed(ids) if embeddings is None else embeddings
         streams = x[:, None].expand(-1, self.config.hc_count, -1)
@@ -55,7 +66,7 @@ class Qwen4Exp(nn.Module):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Apart from `forward`, because most rows of a prefill need none."""
+        """Apply the head. This is not part of `forward`, since most prefill rows need no logits."""
         head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
         logits = project(hidden, head.weight)
         return logits if self.first_token is None else all_gather(logits)

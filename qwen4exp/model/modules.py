@@ -1,4 +1,4 @@
-"""The modules that hold the model's weights, and project by them."""
+"""Small modules that hold the model's weights, and apply its projections."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +19,7 @@ class Weight(nn.Module):
 
 
 class Conv(nn.Module):
-    """Depthwise, [width, 1, taps]. It lies tap by tap, so that kernels read whole vectors."""
+    """A depthwise conv's weight, [width, 1, taps], stored tap-major for vectorized loads."""
 
     def __init__(self, width: int, taps: int) -> None:
         super().__init__()
@@ -35,10 +35,10 @@ class Linear(Weight):
 
 
 class MergedLinear(Weight):
-    """Projections of one input, as one matrix.
+    """Several projections of one input, merged into one matrix.
 
-    `parts` has the rows of each, by the name that a checkpoint gives it within this module's owner.
-    Those under None, and those that pad the matrix, are never stored and never used.
+    `parts` maps each projection's checkpoint name, relative to this module's parent, to its number
+    of rows. Rows under None, and the rows that pad the matrix, are never loaded and never used.
     """
 
     def __init__(self, inputs: int, parts: Mapping[str | None, int]) -> None:
@@ -47,18 +47,18 @@ class MergedLinear(Weight):
         self.names, self.widths = tuple(parts), tuple(parts.values())
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
-        """A view for each part."""
+        """Return one view of the output for each projection."""
         out = linear(x, self.weight)
         return out.split([*self.widths, out.shape[1] - sum(self.widths)], 1)[:-1]
 
 
 def parameter(*shape: int, is_fp8: bool = False) -> nn.Parameter:
-    """On the meta device, like all parameters until `weights.allocate` gives them memory."""
+    """Return a parameter on the meta device. `weights.allocate` gives it memory later."""
     return nn.Parameter(torch.empty(shape, dtype=FP8 if is_fp8 else None, device="meta"))
 
 
 def scales(*shape: int) -> Tensor:
-    """Those of an FP8 parameter, whose name they take, with `_scale`. They stay float32."""
+    """Return the float32 scales of an FP8 parameter. Their name must be its name plus `_scale`."""
     return nn.Buffer(torch.empty(shape, dtype=torch.float32, device="cpu"))
 
 

@@ -12,6 +12,17 @@ from qwen4exp.ops.norm import norm
 
 
 class Drafter(nn.Module):
+    """Predicts token t + 2 from the model's final streams X at t, and from token t + 1.
+
+    In the notation of `layers`:
+
+        e = fc_embedding @ N(embed_tokens[token t + 1], pre_fc_norm_embedding)
+        n = N(flatten(X), pre_fc_norm_hidden)              [streams, hidden]
+        Y[c] = fc_hidden @ n[c] + e                        [streams, hidden]
+        Y = layers[0](Y)                                   a QSA layer with its own caches
+        x = hyper_connection_mixer(Y)                      [hidden]
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         if config.unsupported_mtp:
@@ -30,12 +41,9 @@ class Drafter(nn.Module):
     def forward(
         self, streams: Tensor, positions: Tensor, state: LayerState, embeddings: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """From each token's streams and the next token's embedding, to the token after that.
-
-        Returns what the model does. A further draft starts from these streams.
-        """
+        """Return Y, from which a further draft starts, and x, which the model's head takes."""
         token = self.fc_embedding(norm(embeddings, self.pre_fc_norm_embedding.weight, self.eps))
-        # One norm over all streams together, unlike a hyper-connection's.
+        # This is one norm over all streams together. A hyper-connection norms each apart.
         normed = norm(streams.flatten(1), self.pre_fc_norm_hidden.weight, self.eps)
         streams = F.linear(normed.unflatten(1, streams.shape[1:]), self.fc_hidden.weight)
         cos_sin = self.rotary(positions).to(token.dtype)

@@ -9,15 +9,15 @@ _WORD = 2**64
 
 
 def multipliers(config: Config, ordinal: int) -> list[int]:
-    """One for each token of an n-gram. `ordinal` counts the PLE layers."""
-    # Odd, and small enough that no product with a token id overflows an int64.
+    """Return a multiplier for each token of an n-gram. `ordinal` counts the PLE layers."""
+    # Multipliers are odd, and small enough that no product with a token id overflows an int64.
     bound = (2**63 - 1) // config.vocab_size // 2
     seed = config.seed + 10_007 * ordinal
     return [2 * (_splitmix(seed, i + 2) % bound) + 1 for i in range(config.ngram_size)]
 
 
 def head_sizes(config: Config, ordinal: int) -> list[int]:
-    """Table rows for each head: consecutive primes, which no two layers share."""
+    """Return each head's number of table rows: consecutive primes, distinct across layers."""
     candidates = itertools.count(max(2, config.ngram_vocab_size_base))
     primes = (n for n in candidates if all(n % d for d in range(2, math.isqrt(n) + 1)))
     heads = config.ngram_heads

@@ -84,7 +84,7 @@ PRESETS: dict[str, dict[str, Any]] = {"tiny": _TINY, "bench": _BENCH}
 
 
 def config_from(source: Any, overrides: Mapping[str, Any] | None = None) -> Config:
-    """From a preset's name, a dict, a transformers config, or a config.json or its folder."""
+    """Parse a preset's name, a dict, a transformers config, or a config.json or its folder."""
     if isinstance(source, str) and source in PRESETS:
         return parse_config(PRESETS[source], overrides)
     if isinstance(source, Mapping):

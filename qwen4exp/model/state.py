@@ -1,9 +1,9 @@
-"""One packed pool for all that requests keep between steps.
+"""One packed pool for all the state that requests keep between steps.
 
-The pool holds blocks of two kinds. A request has one *slot*, for its recurrent state, its rings and
-its token counts, and one *page* for every few tokens, for their keys and values. A block packs the
-parts of all layers end to end, so each part's view has its own offset and the block's size as its
-stride.
+The pool holds blocks of two kinds. A request has one *slot*, for its recurrent state, its ring
+buffers and its token counts, and one *page* of the KV cache for every few tokens. A block packs the
+tensors of all layers end to end, so each tensor's view has its own offset, and the block's size as
+its stride.
 """
 
 import itertools
@@ -26,6 +26,8 @@ _ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class StateSpec:
+    """One tensor of state: its name, and its shape within a slot or a page."""
+
     block: Literal["slot", "page"]
     name: str
     shape: tuple[int, ...]
@@ -38,6 +40,8 @@ class StateSpec:
 
 
 class StateLayout:
+    """What a slot and a page hold, and how many bytes they take."""
+
     def __init__(
         self,
         config: Config,
@@ -46,7 +50,7 @@ class StateLayout:
         indexer_dtype: torch.dtype | None = None,
         drafts: int = 0,
     ) -> None:
-        """With `drafts`, the draft layer follows the model's own."""
+        """With `drafts`, the draft layer's state follows that of the model's own layers."""
         self.page_tokens = _INDEX_KEYS_PER_PAGE * config.indexer_compress_ratio
         self.drafts, self.width = drafts, 1 + drafts
         self.layers = [
@@ -66,13 +70,14 @@ class StateLayout:
         return -(-tokens // self.page_tokens)
 
     def bytes_for(self, slots: int, pages: int) -> int:
-        """With the scratch block of each kind."""
+        """Return the size of a pool, including the scratch slot and the scratch page."""
         return (slots + 1) * self.slot_bytes + (pages + 1) * self.page_bytes
 
     def divide(self, size: int, requests: int, tokens: int, promised: int) -> tuple[int, int]:
-        """The slots and pages in `size` bytes, for at most so many requests of so many tokens.
+        """Return how many slots and pages to make of `size` bytes.
 
-        Where memory is short, pages for `promised` tokens come first, and slots get at most half.
+        It makes no more than `requests` requests of `tokens` tokens can use. If memory is short,
+        pages for `promised` tokens come first, and slots get at most half.
         """
         longest = self.pages_for(tokens)
         for_slots = min(size // 2, size - self.bytes_for(0, self.pages_for(promised)))
@@ -89,7 +94,7 @@ class StateLayout:
         indexer_dtype: torch.dtype,
     ) -> Iterator[StateSpec]:
         def ring(name: str, history: int, width: int, dtype: torch.dtype = dtype) -> StateSpec:
-            # The spare rows are where a decode writes. See `ops.history`.
+            # The spare rows are where a decode writes. See `ops.ring_buffer`.
             return StateSpec("slot", name, (history + self.width, width), dtype)
 
         if layer in c.ple_layers:
@@ -101,7 +106,7 @@ class StateLayout:
             yield StateSpec("page", "kv_cache", kv_shape, dtype)
             keys_shape = _INDEX_KEYS_PER_PAGE, c.indexer_head_dim
             yield StateSpec("page", "index_cache", keys_shape, indexer_dtype)
-            # Raw keys wait here for the rest of their block, each with its rotary turn.
+            # Raw keys wait here for the rest of their block, each with its RoPE cos and sin.
             yield ring(
                 "index_ring", c.indexer_compress_ratio - 1, c.indexer_head_dim + c.rotary_dim
             )
@@ -115,7 +120,10 @@ class StateLayout:
 
 
 class StatePool:
-    """Slots and pages count from 1. Nothing is ever cleared: no op uses what it did not write."""
+    """The pool's memory, and each layer's views of it.
+
+    Slots and pages count from 1. Nothing is ever cleared, since no op reads what it did not write.
+    """
 
     def __init__(self, layout: StateLayout, slots: int, pages: int, device: torch.device) -> None:
         self.layout, self.slots, self.pages = layout, slots, pages

@@ -1,8 +1,9 @@
-"""QSA's attention: each row attends to the tokens of its chosen blocks, and to its tail.
+"""QSA's attention: each row attends to the tokens of its selected blocks, and to its tail.
 
-A program gathers one row's tokens for the heads that share them. Decodes are few, so their tokens
-are split among programs and merged. A prefill in a short context does better to sweep all its pages
-for several rows at once, and mask out what each has not chosen.
+The *tail* is the incomplete last block. A program gathers one row's tokens for the query heads that
+share a KV head. Decodes are few, so their tokens are split among programs and then merged. For a
+prefill in a short context, it is faster to *sweep*: to read all pages for several rows at once, and
+mask out what each row has not selected.
 """
 
 import torch
@@ -17,7 +18,7 @@ _GATHER_DECODES = Tiles(cols=32, warps=4, stages=3)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)
 _SWEEP = Tiles(128, 64, warps=8, stages=2)
 _MERGE = Tiles(64, 64)
-"""Its rows are the most splits."""
+"""The tiles of the merge, whose `rows` is the largest number of splits."""
 _MASKS = Tiles()
 _PROGRAMS = 264
 SWEPT_TOKENS = 16384
@@ -27,7 +28,7 @@ SWEPT_TOKENS = 16384
 def attend_reference(
     q: Tensor, cache: Tensor, blocks: Tensor, out: Tensor, batch: Batch, rows: slice, ratio: int
 ) -> None:
-    """Fills those rows of `out`, [tokens, heads, dim] like `q`. `blocks` is [rows, kept]."""
+    """Fill these rows of `out`, [tokens, heads, dim] like `q`. `blocks` is [rows, top_k]."""
     indices, page_tokens = batch.indices[rows, None], cache.shape[1]
     complete, within = (indices + 1) // ratio, torch.arange(ratio, device=q.device)
     is_chosen = torch.arange(blocks.shape[1], device=q.device) < complete
@@ -35,7 +36,7 @@ def attend_reference(
     tail = complete * ratio + within[:-1]
     selected = torch.cat([chosen.flatten(1), tail.where(tail <= indices, -1)], 1)
 
-    # An empty place rereads the first token: a stale value could be NaN, which no weight cancels.
+    # An unused entry rereads the first token: a stale value could be NaN, which no weight cancels.
     tokens = selected.clamp(min=0)
     pages = batch.page_table[batch.slots[rows]].gather(1, tokens // page_tokens)
     k, v = cache[pages, tokens % page_tokens].float().unbind(2)
@@ -47,7 +48,7 @@ def attend_reference(
 
 @device_function
 def _online_softmax_init(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The highest score so far, and the sums of the weights and of the weighted values."""
+    """Return the initial running maximum, sum of weights and weighted sum of values."""
     ROWS: tl.constexpr = q.shape[0]
     row_max = tl.full((ROWS,), -1e30, tl.float32)
     return row_max, tl.zeros((ROWS,), tl.float32), tl.zeros(q.shape, tl.float32)
@@ -64,7 +65,7 @@ def _online_softmax_step(
     acc: tl.tensor,
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of a running softmax, in powers of two."""
+    """Add one tile of keys and values to an online softmax, which uses base-2 exponentials."""
     scores = dot(q, tl.trans(k)) * (DIM**-0.5 * 1.4426950408889634)
     scores = tl.where(is_visible, scores, float("-inf"))
     new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -106,7 +107,16 @@ def _attend_gather(
     TOP_K: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """With `lse`, it and `out` have a row for each split of each row, to be merged."""
+    """Compute block-sparse attention over a paged KV cache, with an online softmax.
+
+    Grid axis 2 splits a row's keys (split-K, or flash-decoding). With `lse`, each split writes a
+    row of `out` and its log-sum-exp, for `_attend_merge`.
+
+    Online softmax: Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018,
+    arXiv:1805.02867). Split-K: Dao et al., "Flash-Decoding for long-context inference" (2023,
+    PyTorch blog). Paged KV cache: Kwon et al., "Efficient Memory Management for Large Language
+    Model Serving with PagedAttention" (2023, arXiv:2309.06180).
+    """
     pdl_wait()
     row, kv_head, split = start + tl.program_id(0), tl.program_id(1), tl.program_id(2)
     slot, index = slot_and_index(batch, row)
@@ -153,6 +163,11 @@ def _attend_merge(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Combine the splits of `_attend_gather`, weighted by their log-sum-exps, and apply the gate.
+
+    This is the reduction step of Dao et al., "Flash-Decoding for long-context inference" (2023,
+    PyTorch blog).
+    """
     pdl_wait()
     row, head, dims = (
         tl.program_id(0),
@@ -177,7 +192,10 @@ def _attend_masks(
     RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
-    """Set a bit, in its page's word, for each block that a row has chosen and for its tail."""
+    """Build the block mask for `_attend_sweep`, by a plain scatter with atomic ORs.
+
+    A row has one word for each page, with a bit set for each selected block and for its tail.
+    """
     pdl_wait()
     row, ranks = tl.program_id(0), span(TOP_K)
     length = tl.load(at(batch.indices, start + row)) + 1
@@ -210,6 +228,13 @@ def _attend_sweep(
     TOKENS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Compute causal flash attention over all pages of a prefill, under an optional block mask.
+
+    A program owns a tile of queries, and loops over the keys with an online softmax, as in Dao,
+    "FlashAttention-2: Faster Attention with Better Parallelism and Work Partitioning" (2023,
+    arXiv:2307.08691). Paged KV cache: Kwon et al., "Efficient Memory Management for Large Language
+    Model Serving with PagedAttention" (2023, arXiv:2309.06180).
+    """
     pdl_wait()
     # A request's last rows have the most pages to sweep, so they go first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -245,7 +270,7 @@ def _attend_sweep(
 
 
 def is_dense(batch: Batch, rows: slice, most_tokens: int) -> bool:
-    """Whether these rows are prefills that leave out no token, and so need no `blocks`."""
+    """Whether these rows are prefills that attend to every token, and so need no `blocks`."""
     return rows.start >= batch.decode_rows and batch.prefill_context <= min(
         most_tokens, SWEPT_TOKENS
     )
@@ -261,7 +286,7 @@ def attend_triton(
     ratio: int,
     gate: Tensor | None = None,
 ) -> None:
-    """The rows must all be of one kind of request. The sigmoid of a `gate` scales `out`."""
+    """The rows must be all decodes or all prefills. The sigmoid of a `gate` scales `out`."""
     (_, heads, dim), (_, page_tokens, _, kv_heads, _) = q.shape, cache.shape
     count, top_k = (0, 0) if blocks is None else blocks.shape
     group, views, prefills, start = heads // kv_heads, batch.views, batch.prefills, rows.start

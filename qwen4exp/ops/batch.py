@@ -1,4 +1,4 @@
-"""Which request each row of a flat token batch belongs to, on the host and in kernels."""
+"""Batch metadata: which request each row of a flat token batch belongs to."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ PER_TOKEN = ("slots", "indices")
 
 
 class _KernelBatch(NamedTuple):
-    """What kernels get of a batch."""
+    """The tensors of a batch that kernels get."""
 
     slots: Tensor
     indices: Tensor
@@ -45,13 +45,13 @@ class Batch:
     prefill_starts: Tensor
     """[prefills + 1]: the first row of each prefill, then the count of real rows."""
     prefill_rows: int = 0
-    """Of all prefills together. It sizes launches, which must not wait for the device."""
+    """The rows of all prefills together. It sizes launches, which must not wait for the device."""
     prefill_context: int = 0
     """The most tokens that a prefill's request has after this call."""
     width: int = 1
-    """A decode's rows are its newest token, and then drafts, which may turn out to be wrong."""
+    """The rows of a decode: its newest token, and then drafts, which may be rejected."""
     accepted: Tensor | None = None
-    """[slots]: with drafts, how many of those in each slot's last call were right."""
+    """[slots]: with drafts, how many of them each slot's last step accepted."""
 
     @cached_property
     def prefills(self) -> int:
@@ -59,12 +59,12 @@ class Batch:
 
     @cached_property
     def decode_rows(self) -> int:
-        """With the padding rows."""
+        """The number of decode rows, including padding rows."""
         return self.slots.numel() - self.prefill_rows
 
     @property
     def decodes(self) -> int:
-        """With as many as fit in the padding rows."""
+        """The number of decodes, including as many as fit in the padding rows."""
         return self.decode_rows // self.width
 
     @property
@@ -75,18 +75,21 @@ class Batch:
         return dict(zip(_FIELDS, _fields_of(self), strict=True))
 
     def prefill_bounds(self) -> list[int]:
-        """`prefill_starts` on the host. A decode batch, which is captured whole, does not wait."""
+        """Return `prefill_starts` on the host. A decode batch is captured, so it does not sync."""
         return [len(self.slots)] if self.is_decode else self.prefill_starts.tolist()
 
     def without_padding(self) -> "Batch":
-        """Padding rows become first tokens of the scratch slot, which touch nothing live."""
+        """Turn padding rows into first tokens of the scratch slot, which touch no live state."""
         is_real = torch.arange(len(self.slots), device=self.slots.device) < self.prefill_starts[-1]
         return replace(
             self, slots=self.slots.where(is_real, SCRATCH), indices=self.indices.where(is_real, 0)
         )
 
     def pages_in_reach(self, rows: slice, page_tokens: int) -> int:
-        """A bound for rows of one kind. That of decodes is fixed, since a graph may hold it."""
+        """Return a bound on the pages of these rows, which are all decodes or all prefills.
+
+        The bound for decodes is fixed, since a graph may hold it.
+        """
         if rows.start < self.decode_rows:
             return self.page_table.shape[1]
         # Workspaces that grew with every chunk of a long prompt would pile up in torch's cache.
@@ -99,7 +102,7 @@ class Batch:
         )
 
     def work_items(self, rows: int) -> int:
-        """How many it takes to cover the prefills in tiles of so many rows. See `work_item`."""
+        """Return how many tiles of `rows` rows cover the prefills. See `work_item`."""
         return self.prefill_rows // rows + self.prefills
 
 
@@ -113,13 +116,16 @@ def current_batch() -> Batch:
 
 @device_function
 def prefill_start(batch: tl.tuple, prefill: tl.tensor) -> tl.tensor:
-    """That of the first is where the decodes end, and that past the last where real rows do."""
+    """Return a prefill's first row.
+
+    The decodes end where the first prefill starts, and the real rows where one past the last would.
+    """
     return tl.load(at(batch.prefill_starts, prefill))
 
 
 @device_function
 def slot_and_index(batch: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The slot and the index of one row."""
+    """Return a row's state slot, and its token index within its request."""
     return tl.load(at(batch.slots, row)), tl.load(at(batch.indices, row))
 
 
@@ -127,7 +133,7 @@ def slot_and_index(batch: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, tl.tenso
 def is_inside_request(
     batch: tl.tuple, first: tl.tensor, end: tl.tensor, BEFORE: tl.constexpr
 ) -> tl.tensor:
-    """Whether these real rows, and so many before them, all belong to one request."""
+    """Whether these real rows, and the `BEFORE` rows before them, all belong to one request."""
     earliest = read(at(batch.slots, first - BEFORE), first >= BEFORE, -1)
     return earliest == tl.load(at(batch.slots, end - 1))
 
@@ -136,10 +142,10 @@ def is_inside_request(
 def work_item(
     batch: tl.tuple, prefills: tl.tensor, item: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first row and the end of a tile, which lies in one prefill. It may be empty.
+    """Return the first row and the end of a tile, which lies in one prefill and may be empty.
 
-    Prefill `p` has the items from `rows before it // ROWS + p` on. That wastes at most one for each
-    prefill, and needs no running sum, so a program finds its own by bisection.
+    Prefill `p` has the items from `rows before it // ROWS + p` on. That wastes at most one item for
+    each prefill, and needs no prefix sum, so a program finds its own by binary search.
     """
     base = prefill_start(batch, 0)
     low, high, start = prefills * 0, prefills, base

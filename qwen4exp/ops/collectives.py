@@ -1,4 +1,4 @@
-"""What ranks compute together. `all_reduce` is an op like any other, captured with its piece."""
+"""Collectives for tensor parallelism. `all_reduce` is an ordinary op, captured with its piece."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ _group: ContextVar[TensorParallelGroup] = ContextVar("group")
 
 @contextmanager
 def use_group(group: TensorParallelGroup) -> Iterator[None]:
-    """As an argument, the group would tie compiled code to one process."""
+    """Set the group for the block. As an argument, it would tie compiled code to one process."""
     token = _group.set(group)
     try:
         yield
@@ -32,17 +32,17 @@ def use_group(group: TensorParallelGroup) -> Iterator[None]:
 
 
 def sharded_embedding(table: Tensor, rows: Tensor, first: int) -> Tensor:
-    """A lookup in the part of a table that starts at row `first`. Other ranks' rows are zero."""
+    """Look up rows in the shard of a table that starts at `first`. Other ranks' rows are zero."""
     own = (rows - first).clamp(0, len(table) - 1)
     found = F.embedding(own, table)
     return found.where((own + first == rows)[..., None], found.new_zeros(()))
 
 
 def padded_all_reduce(x: Tensor) -> None:
-    """[tokens, ...], over all ranks and in place.
+    """Sum a [tokens, ...] tensor over all ranks, in place.
 
     One rank may run a call uncaptured, and so unpadded, while the others replay it. NCCL would not
-    notice that their sizes differ. So all but a single token always travel at their capture size.
+    notice that their sizes differ. So more than one token is always padded to its capture size.
     """
     group, tokens = _group.get(), len(x)
     size = min((size for size in group.capture_sizes if size >= tokens > 1), default=tokens)
@@ -56,7 +56,7 @@ def padded_all_reduce(x: Tensor) -> None:
 
 
 def all_gather(x: Tensor) -> Tensor:
-    """[rows, cols] -> [rows, ranks * cols]. It is for code outside graphs."""
+    """Gather [rows, cols] into [rows, ranks * cols]. This is for code outside graphs."""
     group = _group.get()
     parts = x.new_empty(group.backend.size(), *x.shape)
     dist.all_gather([*parts], x.contiguous(), group.backend)

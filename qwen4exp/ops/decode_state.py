@@ -1,8 +1,8 @@
-"""Where each request's decoding has got to, kept on the device.
+"""Each request's newest token, drafts and position, kept on the device.
 
-The host queues a step before it has read the one before. So it knows neither the tokens that a
-decode starts from, nor, with drafts, their indices. `advance` notes them here, and `fill_decodes` puts
-them into the next step's inputs.
+The host queues a step before it has read the previous one. So it knows neither the tokens that a
+decode starts from nor, with drafts, their indices. `advance` records them here, and `fill_decodes`
+copies them into the next step's inputs.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _TILES = Tiles(warps=1)
 
 
 class DecodeState(NamedTuple):
-    """All int32."""
+    """Where each slot's decoding stands. All tensors are int32."""
 
     tokens: Tensor
     """[slots, width]: the newest token, which has not been computed yet, and then the drafts."""
@@ -36,9 +36,10 @@ class DecodeState(NamedTuple):
 def fill_decodes_reference(
     decode_state: DecodeState, ids: Tensor, positions: Tensor, batch: Batch
 ) -> None:
-    """Fill in the rows of the decodes, which the host gives relative to the frontier.
+    """Fill in the decodes' rows, which the host gives relative to the decode state.
 
-    An id becomes that one of its slot's tokens. Indices and positions are counted from its index.
+    On entry, an id is a column of its slot's `tokens`, and indices and positions are offsets from
+    its slot's index.
     """
     rows = slice(batch.decode_rows)
     slots = batch.slots[rows]
@@ -51,6 +52,7 @@ def fill_decodes_reference(
 def _fill_decodes(
     tokens: tl.tuple, indices: tl.tuple, ids: tl.tuple, positions: tl.tuple, batch: tl.tuple
 ) -> None:
+    """Fill in one decode row's id, index and positions. This is a plain gather."""
     pdl_wait()
     row, axes = tl.program_id(0), span(3)
     slot, offset = slot_and_index(batch, row)
@@ -72,10 +74,12 @@ def fill_decodes_triton(
 def advance_reference(
     decode_state: DecodeState, ids: Tensor, sampled: Tensor, rows: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
-    """The tokens `sampled` after these `rows`: all those of decodes, and the last of some prefills.
+    """Verify the drafts, and record each request's newest token.
 
-    A decode's drafts are accepted as long as each is the token that was chosen for its place.
-    Returns, for each request, how many were, and the row that its newest token follows.
+    `sampled` has the token drawn after each of `rows`: all rows of decodes, and the last row of
+    some prefills. A decode's drafts are accepted as long as each equals the token sampled in its
+    position. Return, for each request, the number accepted and the row that its newest token
+    follows.
     """
     width, end = batch.width, batch.decode_rows
     matches = sampled[:end].view(-1, width)[:, :-1] == ids[:end].view(-1, width)[:, 1:]
@@ -104,6 +108,12 @@ def _advance(
     decodes: tl.int32,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Accept the longest prefix of a request's drafts that matches the sampled tokens.
+
+    This is the verification step for deterministic drafts in speculative decoding: Leviathan,
+    Kalman and Matias, "Fast Inference from Transformers via Speculative Decoding" (2022,
+    arXiv:2211.17192).
+    """
     pdl_wait()
     request, drafts = tl.program_id(0), span(WIDTH)
     first = request + tl.minimum(request, decodes) * (WIDTH - 1)

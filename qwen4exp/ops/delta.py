@@ -1,7 +1,7 @@
-"""The delta rule, on a [key, value] matrix for each head: by the token, and by the chunk.
+"""The gated delta rule on a [key, value] state for each head, in recurrent and chunkwise form.
 
-The chunk form takes two launches. The first does, for all chunks at once, what needs no state. The
-second walks each request's chunks in order, with the state in registers.
+The chunkwise (WY) form takes two launches. The first does the work that needs no state, for all
+chunks at once. The second scans each request's chunks in order, with the state in registers.
 """
 
 import torch
@@ -14,13 +14,13 @@ from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, 
 
 CHUNK = 64
 _TILES = Tiles(CHUNK, 64, warps=4, stages=2)
-"""For both launches. The rows are the chunk."""
+"""The tiles of both launches, whose `rows` is the chunk size."""
 
 
 def delta_step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One token of each request: [requests, heads, ...] -> outputs, new states and updates."""
+    """Run one token of each request, [requests, heads, ...], for outputs, states and updates."""
     decay = log_decay.exp()[..., None]
     recalled = torch.einsum("rhkv,rhk->rhv", state * decay[..., None], k)
     update = torch.cat([k, beta[..., None] * (v - recalled), decay], -1)
@@ -29,7 +29,7 @@ def delta_step(
 
 
 def apply_update(state: Tensor, update: Tensor) -> Tensor:
-    """An update is all that a token does to a state: its key, its correction and its decay."""
+    """Apply a token's update to a state. An update is the token's key, correction and decay."""
     k, correction, decay = update.split([*state.shape[-2:], 1], -1)
     return state * decay[..., None] + k[..., None] * correction[..., None, :]
 
@@ -37,7 +37,15 @@ def apply_update(state: Tensor, update: Tensor) -> Tensor:
 def delta_chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`delta_step` over consecutive tokens of one request, at once: [tokens, heads, ...]."""
+    """Run `delta_step` over a chunk of one request, [tokens, heads, ...], in the WY form.
+
+    With G the running sum of `log_decay`, and D[i, j] = exp(G[i] - G[j]) for i >= j, or else 0:
+
+        A = strictly lower part of beta * (K @ K^T) * D
+        U = inverse(I + A) @ (beta * (V - exp(G) * (K @ S)))    the corrections
+        O = exp(G) * (Q @ S) + ((Q @ K^T) * D) @ U
+        S = exp(G[-1]) * S + (exp(G[-1] - G) * K)^T @ U
+    """
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     decay_sum, beta = log_decay.T.cumsum(-1)[..., None], beta.T[..., None]
     # Above the diagonal the exponent is positive and could overflow, so it is cleared first.
@@ -63,7 +71,7 @@ def log_decay_and_beta(
     head: tl.tensor,
     is_row: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`log_decay` and `beta`. Both are 0 where there is no row, which leaves a state as it is."""
+    """Return both gates. They are 0 where there is no row, which leaves a state as it is."""
     x = read_float(at(a, rows, head), is_row) + tl.load(at(dt_bias, head)).to(tl.float32)
     softplus = tl.where(x > 20, x, tl.log(1 + tl.exp(x)))
     log_decay = -tl.exp(tl.load(at(a_log, head)).to(tl.float32)) * softplus
@@ -75,7 +83,7 @@ def log_decay_and_beta(
 def _heads_of(
     qkv: tl.tuple, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
-    """Each as [tokens, heads, dim]. Making these views here spares the host."""
+    """Return q, k and v, each as [tokens, heads, dim]. Making the views here saves host time."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     return (
         (qkv[0], qkv[1], KEY_DIM, 1),
@@ -86,7 +94,7 @@ def _heads_of(
 
 @device_function
 def _unit_lower_inverse(lower: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
-    """Of the identity plus `lower`, by joining diagonal blocks of size 1, 2, 4 and so on."""
+    """Invert the identity plus `lower`, by joining diagonal blocks of size 1, 2, 4 and so on."""
     SIZE: tl.constexpr = lower.shape[0]
     apart = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
@@ -116,7 +124,15 @@ def _delta_solve(
     KEY_DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A chunk's running log decay, and the matrices that make and that apply its corrections."""
+    """Compute the part of the chunkwise WY form that needs no state, for all chunks in parallel.
+
+    In the terms of `delta_chunk`, it stores G in `decay_sums`. `matrices` gets `(Q @ K^T) * D`, and
+    `inverse(I + A) * beta` as the sum of a high and a low part.
+
+    WY form: Yang et al., "Parallelizing Linear Transformers with the Delta Rule over Sequence
+    Length" (2024, arXiv:2406.06484). With decay: Yang, Kautz and Hatamizadeh, "Gated Delta
+    Networks: Improving Mamba2 with Delta Rule" (2024, arXiv:2412.06464).
+    """
     pdl_wait()
     head = tl.program_id(0) % HEADS
     first, end = work_item(batch, prefills, tl.program_id(0) // HEADS, ROWS)
@@ -139,7 +155,7 @@ def _delta_solve(
     write(at(matrices, rows[:, None], head, 0, steps[None, :]), attention, is_row[:, None])
     lower = tl.where(lag > 0, dot(keys, tl.trans(keys)) * decay * beta[:, None], 0)
     solve = _unit_lower_inverse(lower, keys.dtype != tl.bfloat16) * beta[None, :]
-    # Where keys repeat, its terms cancel, and one 16-bit number's error would grow by the chunk.
+    # Where keys repeat, terms cancel, and a single 16-bit part's error would grow with each chunk.
     solve_high = cast_like(solve, matrices)
     write(at(matrices, rows[:, None], head, 1, steps[None, :]), solve_high, is_row[:, None])
     solve_low = cast_like(solve - solve_high, matrices)
@@ -162,7 +178,12 @@ def _delta_scan(
     COLS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """All is transposed, so that each product feeds the next one from registers."""
+    """Scan a prefill's chunks in order, with the state in registers: the recurrence of the WY form.
+
+    Every tile is transposed, so that each product feeds the next one from registers. See Yang et
+    al., "Parallelizing Linear Transformers with the Delta Rule over Sequence Length" (2024,
+    arXiv:2406.06484).
+    """
     pdl_wait()
     head, prefill = tl.program_id(1), tl.program_id(2)
     q, k, v = _heads_of(qkv, HEADS // GROUP, KEY_DIM, VALUE_DIM)
@@ -205,9 +226,9 @@ def delta_prefills(
     out: Tensor,
     batch: Batch,
 ) -> None:
-    """`delta_chunk` over every prefill.
+    """Run `delta_chunk` over every prefill.
 
-    `qkv` is contiguous. Its q and k have `key_heads`: one for each group of v's.
+    `qkv` must be contiguous. Its q and k have `key_heads` heads, one for each group of v's.
     """
     tokens, (_, heads, key_dim, value_dim) = qkv.shape[0], recurrent.shape
     tiles, views, prefills = _TILES.fitted(qkv), batch.views, batch.prefills

@@ -19,7 +19,7 @@ from qwen4exp.ops.kernel import (
 )
 from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, silu, span, write
 
-# By tokens. The second product has the rows of the first.
+# The keys are the most tokens. The down projection uses the `rows` of the gate and up projection.
 _GATE_UP = {
     1: Tiles(1, 1, 256, 1, unroll=5),
     4: Tiles(16, 32, 128, 2, 5),
@@ -52,9 +52,9 @@ _UNSORTED_TOKENS = 16
 
 
 def tile_by_expert(topk_ids: Tensor, expert_count: int, tile_rows: int) -> tuple[Tensor, Tensor]:
-    """Pack the choices into tiles that each serve one expert.
+    """Pack the assignments, which are (token, expert) pairs, into tiles that each have one expert.
 
-    Returns each choice's row among all tiles, and each tile's expert. There are as many tiles as
+    Return each assignment's row among all tiles, and each tile's expert. There are as many tiles as
     the worst routing would fill, so no token is ever dropped.
     """
     count, device = topk_ids.numel(), topk_ids.device
@@ -79,11 +79,12 @@ def experts_reference(
     down_scales: Tensor | None,
     is_partial: bool,
 ) -> Tensor:
-    """[tokens, hidden] and [tokens, top_k] -> each chosen expert's output: [tokens, top_k, hidden].
+    """Return the output of each token's experts, [tokens, top_k, hidden].
 
-    `gate_up` is [experts, 2 * width, hidden], and `down` [experts, hidden, width]. A token's
-    experts are distinct. FP8 weights have float32 scales, in which the gate's blocks come first.
-    If `is_partial`, other ranks have some experts: those choices are -1, and give zeros.
+    `x` is [tokens, hidden], and `topk_ids` is [tokens, top_k]. `gate_up` is [experts, 2 * width,
+    hidden], and `down` is [experts, hidden, width]. A token's experts are distinct. FP8 weights
+    have float32 scales, in which the gate's blocks come first. If `is_partial`, other ranks hold
+    some experts: their ids are -1, and their outputs are zero.
     """
 
     def transposed(weight: Tensor, scales: Tensor | None, owners: Tensor, parts: int) -> Tensor:
@@ -112,9 +113,12 @@ def _sort_by_expert(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """A program lists one expert's choices in `order`, and cuts that range into `items`.
+    """Sort the assignments by expert with a counting sort, for the grouped GEMM.
 
-    Expert `e` has the items from `assignments before its own // ROWS + e` on. Some are empty.
+    A program lists one expert's assignments in `order`, and cuts that range into work `items`.
+    Expert `e` has the items from `assignments before its own // ROWS + e` on, and some are empty.
+    No token is dropped, as in Gale et al., "MegaBlocks: Efficient Sparse Training with
+    Mixture-of-Experts" (2022, arXiv:2211.15841).
     """
     pdl_wait()
     expert, lanes = tl.program_id(0), tl.arange(0, COLS)
@@ -143,7 +147,7 @@ def _sort_by_expert(
 def _sorted_item(
     order: tl.tuple, items: tl.tuple, item: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """An expert, and [ROWS] of its choices. -1 stands for none."""
+    """Return a work item's expert, and [ROWS] of its assignments. -1 stands for none."""
     first, end = tl.load(at(items, item, 1)), tl.load(at(items, item, 2))
     places = first + tl.arange(0, ROWS)
     expert = tl.where(first < end, tl.load(at(items, item, 0)), -1)
@@ -154,7 +158,7 @@ def _sorted_item(
 def _unsorted_item(
     topk_ids: tl.tuple, item: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """With few tokens an item is a choice, and the first choice of an expert serves them all."""
+    """Return the same for few tokens, where an expert's first assignment serves all its tokens."""
     expert = tl.load(at(topk_ids, item // TOP_K, item % TOP_K))
     if ROWS == 1:
         return expert, tl.full((1,), item, tl.int32)
@@ -180,7 +184,11 @@ def add_expert_products(
     BLOCK: tl.constexpr,
     SWAPPED: tl.constexpr,
 ) -> tl.tensor:
-    """`corner` is the tile's expert, first output and first input. `PART` 1 follows the gate."""
+    """Accumulate one tile of an expert's GEMM, and dequantize FP8 weights by their block scales.
+
+    `corner` is the tile's expert, first output and first input. `PART` is 1 for the up projection,
+    whose rows follow the gate's, and otherwise 0.
+    """
     COLS: tl.constexpr = mask.shape[0]
     DEPTH: tl.constexpr = mask.shape[1]
     expert, first, start = corner
@@ -222,7 +230,12 @@ def _expert_products(
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    """`out` has a row for each choice. So has `x`, except in the first, `GATED`, product."""
+    """Run one projection of all experts as a grouped GEMM, with a fused SwiGLU if `GATED`.
+
+    `out` has a row for each assignment. So has `x`, except in the `GATED` projection, which gathers
+    the tokens' rows. Each tile has one expert, and no token is dropped, as in Gale et al.,
+    "MegaBlocks: Efficient Sparse Training with Mixture-of-Experts" (2022, arXiv:2211.15841).
+    """
     pdl_wait()
     # Neighbouring programs share their rows of `x`, and then their expert.
     BLOCKS: tl.constexpr = (OUTPUTS + COLS - 1) // COLS
@@ -274,9 +287,9 @@ def experts_triton(
     is_partial: bool,
     skips_down: bool = False,
 ) -> Tensor:
-    """A choice of -1 is skipped, and unless `is_partial`, its output is left unset.
+    """An expert id of -1 is skipped, and its output is left unset unless `is_partial`.
 
-    If it `skips_down`, it returns the inputs of `down`: [tokens, top_k, width].
+    With `skips_down`, return the inputs of the down projection: [tokens, top_k, width].
     """
     (tokens, top_k), (expert_count, hidden, width) = topk_ids.shape, down.shape
     tables = (_GATE_UP, _DOWN) if down_scales is None else (_FP8_GATE_UP, _FP8_DOWN)

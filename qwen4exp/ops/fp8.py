@@ -5,11 +5,11 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
-"""The rows, and the columns, that share a scale."""
+"""The number of rows, and of columns, that share a scale."""
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Saturates to FP8, as the kernels' casts do. torch's own would overflow to NaN."""
+    """Cast to `dtype`. FP8 saturates, as in the kernels, where torch's own cast would give NaN."""
     largest = torch.finfo(FP8).max
     return (x.clamp(-largest, largest) if dtype == FP8 else x).to(dtype)
 
@@ -19,7 +19,10 @@ def blocks(size: int) -> int:
 
 
 def dequantized(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """[..., rows, cols], and [..., blocks(rows), blocks(cols)]. The last blocks may be short."""
+    """Multiply a [..., rows, cols] weight by its block scales. The last blocks may be short.
+
+    `scales` is [..., blocks(rows), blocks(cols)].
+    """
     rows, cols = weight.shape[-2:]
     factors = scales.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)
     return (weight.float() * factors[..., :rows, :cols]).to(dtype)

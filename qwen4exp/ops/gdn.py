@@ -1,9 +1,10 @@
-"""Gated delta net: a causal conv, the delta rule, and a gated norm.
+"""Gated DeltaNet: a causal conv, the gated delta rule, and a gated RMS norm.
 
 A decode does all three in one launch, with one head's whole state in a program.
 
-A state cannot be rolled back, so drafts never reach the stored one. Each leaves its update beside
-it, which is far smaller than a copy, and the next call first applies those that were accepted.
+A state cannot be rolled back, so drafts never change the stored one. Each draft stores its rank-one
+update beside the state, which is far smaller than a copy. The next call first applies the updates
+of the accepted drafts.
 """
 
 import itertools
@@ -63,10 +64,11 @@ def gdn_reference(
     gate_type: str,
     eps: float,
 ) -> None:
-    """[tokens, q + k + v], the gate `z` and twice [tokens, heads] -> `out`, which is like `z`.
+    """Write the gated, normed output of the delta rule to `out`. `layers.GDN` has the equations.
 
-    `z` is [tokens, heads, value_dim], and `recurrent` [slots, heads, key_dim, value_dim].
-    With drafts, `updates` is float32 [slots, drafts, heads, key_dim + value_dim + 1].
+    `qkv` is [tokens, q + k + v], and `a` and `b` are [tokens, heads]. The gate `z` and `out` are
+    [tokens, heads, value_dim], and `recurrent` is [slots, heads, key_dim, value_dim]. With drafts,
+    `updates` is float32 [slots, drafts, heads, key_dim + value_dim + 1].
     """
     batch = current_batch().without_padding()
     _, heads, key_dim, value_dim = recurrent.shape
@@ -169,7 +171,7 @@ def _gated_norm(
 
 @device_function
 def _rank_one_update(decayed: tl.tensor, k: tl.tensor, correction: tl.tensor) -> tl.tensor:
-    """Spelt out, so that an update rounds alike when it is made and when it is applied again."""
+    """Add `outer(k, correction)`. The explicit FMA makes a reapplied update round the same way."""
     return tl.fma(k[:, None], correction[None, :], decayed)
 
 
@@ -199,6 +201,11 @@ def _gdn_step(
     SIGMOID: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
+    """Run a decode's conv, recurrent delta rule and gated norm, fused, for one head in a program.
+
+    This is the recurrent form of Yang, Kautz and Hatamizadeh, "Gated Delta Networks: Improving
+    Mamba2 with Delta Rule" (2024, arXiv:2412.06464).
+    """
     first, head = tl.program_id(0) // HEADS * WIDTH, tl.program_id(0) % HEADS
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     dims, part = span(max(KEY_DIM, VALUE_DIM)), tl.arange(0, 4)[:, None]
@@ -280,7 +287,12 @@ def _gdn_conv(
     LENGTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program has one head of q, k or v."""
+    """Apply the depthwise causal conv and SiLU to prefills, and L2-normalize q and k.
+
+    A program handles one head of q, k or v. This is a plain fusion of the steps before the delta
+    rule in Yang, Kautz and Hatamizadeh, "Gated Delta Networks: Improving Mamba2 with Delta Rule"
+    (2024, arXiv:2412.06464).
+    """
     pdl_wait()
     ALL: tl.constexpr = 2 * KEY_HEADS + HEADS
     head, top = tl.program_id(0) % ALL, decode_rows + tl.program_id(0) // ALL * ROWS
@@ -318,7 +330,11 @@ def _gdn_finish(
     EPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The gated norm of the prefills' rows, and their last rows for the conv's ring."""
+    """Apply the gated RMS norm to the prefills' rows, and store their last rows in the conv's ring.
+
+    This is a plain row-wise fusion. RMS norm: Zhang and Sennrich, "Root Mean Square Layer
+    Normalization" (2019, arXiv:1910.07467).
+    """
     pdl_wait()
     ring_store_last_rows(qkv, ring, batch, prefills, tl.program_id(0), WIDTH, LENGTH)
     pairs = decode_rows * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]

@@ -1,4 +1,4 @@
-"""Matrix products inside kernels, and the ways to have their weights there in time."""
+"""Device functions for GEMMs with few rows, and for loading their weights early under PDL."""
 
 from qwen4exp.ops.kernel import device_function, is_compiled, supports_pdl, tl
 from qwen4exp.ops.tiles import at, in_bounds, read
@@ -6,13 +6,13 @@ from qwen4exp.ops.tiles import at, in_bounds, read
 
 @device_function
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
-    """Float32 operands keep their precision, which Triton's default would cut to 10 bits."""
+    """Call `tl.dot` at full float32 precision. Triton's default, TF32, keeps only 10 bits."""
     return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else None)
 
 
 @device_function
 def k_offsets(DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1) -> tl.tensor:
-    """The offsets of a tile's inputs, to go with [rows, 1] rows or columns."""
+    """Return a tile's offsets along K, shaped to broadcast with [rows, 1] rows or columns."""
     if SPLITS == 1:
         return tl.arange(0, DEPTH)[None, :]
     else:
@@ -24,7 +24,7 @@ def k_offsets(DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1) -> tl.tensor:
 def zero_acc(
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr = 1
 ) -> tl.tensor:
-    """What `accumulate` starts from."""
+    """Return the empty accumulator for `accumulate`."""
     if ROWS == 1:
         return tl.zeros((COLS, DEPTH), tl.float32)
     elif SPLITS == 1:
@@ -35,7 +35,7 @@ def zero_acc(
 
 @device_function
 def accumulate(acc: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """Of rows and of columns, at the same `k_offsets`. One row is faster without tensor cores."""
+    """Add one K tile of `x @ weight.T`. A single row is faster without tensor cores."""
     if len(x.shape) == 3:
         return dot(x.to(weight.dtype), tl.trans(weight, 0, 2, 1), acc)
     elif x.shape[0] == 1:
@@ -46,7 +46,7 @@ def accumulate(acc: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 @device_function
 def reduce_acc(acc: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The [ROWS, COLS] result of `accumulate`."""
+    """Reduce the accumulator to the [ROWS, COLS] result."""
     if ROWS == 1:
         return tl.sum(acc, 1)[None, :]
     elif len(acc.shape) == 3:
@@ -57,7 +57,7 @@ def reduce_acc(acc: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 @device_function
 def materialize(x: tl.tensor) -> tl.tensor:
-    """Of float32s on their way to a product. Triton would have every warp work them all out."""
+    """Pin a float32 operand of `dot`. Otherwise Triton has every warp recompute all of it."""
     if is_compiled():
         return tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=False, pack=1
@@ -76,7 +76,7 @@ def weight_tile(
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Of [COLS] outputs, at the `inner` ones of the `INPUTS` inputs from `first` on."""
+    """Load the weights of [COLS] outputs, at the K offsets `inner`, counted from `first`."""
     mask = is_col[:, None] & in_bounds(inner, INPUTS, DEPTH)
     return read(at(weight, cols[:, None], first + inner), mask)
 
@@ -92,7 +92,7 @@ def preload_tiles(
     SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> tl.tuple:
-    """The first `weight_tile`s. Call it before `take_turn`, so that they arrive during the wait."""
+    """Load the first weight tiles. Call this before `pdl_wait`, so they arrive during the wait."""
     tiles: tl.tuple = ()
     for start in tl.static_range(0, min(EARLY * DEPTH, INPUTS), DEPTH):
         inner = start + k_offsets(DEPTH, SPLITS)
@@ -104,9 +104,9 @@ def preload_tiles(
 def prefetch(
     start: tl.tensor, stride: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    """Have the copy engine fetch `count` rows into L2, each of `SIZE` elements `STEP` apart.
+    """Bulk-prefetch `count` rows into L2, each of `SIZE` elements that are `STEP` apart.
 
-    It is only a hint, so it may come before `take_turn`. A thread asks for one row.
+    A prefetch is only a hint, so it may come before `pdl_wait`. Each thread asks for one row.
     """
     WIDTH: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
     BYTES: tl.constexpr = SIZE * WIDTH // 16 * 16
@@ -144,5 +144,5 @@ def prefetch_tiles(
     INPUTS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """`COLS` outputs from `col` on, and `INPUTS` inputs from `first` on."""
+    """Prefetch the weights of `COLS` outputs from `col` on, and `INPUTS` inputs from `first` on."""
     prefetch(at(weight, col, first), weight[1], tl.minimum(COLS, OUTPUTS - col), INPUTS, weight[2])

@@ -1,8 +1,9 @@
-"""Hyper-connections: write a block's result back to the streams, and read the next block's input.
+"""Hyper-connections: add a block's output to the streams, and read the next block's input.
 
-A few tokens take two launches. The first writes back and projects down, one stream to a program,
-while other programs work out the norm's scales. The second applies those, projects up, gates and
-averages. More tokens have the norm as a launch of its own, and cuBLAS projects down, or both ways.
+A few tokens take two launches. The first does the residual add and the down projection, with one
+stream in a program, while other programs compute the norm's scales. The second applies those
+scales, projects up, gates and averages. With more tokens, the norm is a launch of its own, and
+cuBLAS runs the down projection, or both projections.
 """
 
 import torch
@@ -45,7 +46,7 @@ from qwen4exp.ops.tiles import (
     write,
 )
 
-# By tokens.
+# The keys are the most tokens.
 _DOWN = {
     1: Tiles(1, 4, 1024, 4, early=3),
     16: Tiles(16, 16, 512, 4, 4, splits=4, prefetches=5),
@@ -58,13 +59,16 @@ _MIX = {
 }
 MIXED_TOKENS = max(_MIX)
 _SCALED_ROWS = 4
-"""The most that one program of the first launch works out the scales of."""
+"""The most rows whose scales one program of the first launch computes."""
 _NORM = Tiles(warps=4)
 _AVERAGE = Tiles(cols=1024)
 
 
 def write_back(streams: Tensor, result: Tensor, inject: Tensor) -> Tensor:
-    """[tokens, streams, hidden], [tokens, hidden] and [tokens, streams] -> the new streams."""
+    """Return the streams after the residual add, `streams[c] + inject[c] * result`.
+
+    The shapes are [tokens, streams, hidden], [tokens, hidden] and [tokens, streams].
+    """
     return streams.addcmul(inject[..., None], result[:, None])
 
 
@@ -77,9 +81,10 @@ def hyper_reference(
     up: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the streams with `result` written back, the next input, and the next `inject`.
+    """Return the streams with `result` added, the next block's input, and its `inject` weights.
 
-    `up` is [streams * hidden, rank]. `down` has `rank` rows, and then one for each stream's weight.
+    `layers.HyperConnection` has the equations. `up` is [streams * hidden, rank]. `down` has `rank`
+    rows, and then one for each stream's `inject` weight.
     """
     if result is not None and inject is not None:
         streams = write_back(streams, result, inject)
@@ -122,7 +127,7 @@ def _store_streams(
     HIDDEN: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
-    """Whole [rows, 1] rows of one stream, and their norm's scales. Returns their product."""
+    """Store these [rows, 1] rows of one stream and their RMS scales, and return their product."""
     cols = span(HIDDEN)[None, :]
     x = _write_back(given[0], given[1], given[2], rows, stream, cols, is_row, cols < HIDDEN)
     write(at(new_streams, rows, stream, cols), x, is_row & (cols < HIDDEN))
@@ -155,7 +160,15 @@ def _hyper_down(
     EARLY: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
-    """The norm's weight joins `down`: a stream without its scale could overflow by it."""
+    """Do the residual add and the down projection, as a split-K GEMM with one split per stream.
+
+    Other programs compute the RMS scales, which `_hyper_mix` applies when it sums the splits. The
+    norm's weight is folded into `down`, because an unscaled stream times that weight could
+    overflow. The weights are preloaded under PDL.
+
+    Split-K: NVIDIA's CUTLASS guide, "Efficient GEMM in CUDA". The operation is a variant of Zhu et
+    al., "Hyper-Connections" (2024, arXiv:2409.19606).
+    """
     stream, top = tl.program_id(0), tl.program_id(2) * ROWS
     block = tl.program_id(1) - ROWS // SCALED_ROWS
     if block < 0:
@@ -206,6 +219,10 @@ def _hyper_norm(
     HIDDEN: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
+    """Do the residual add and the RMS norm of one stream, as a plain row-wise fusion.
+
+    RMS norm: Zhang and Sennrich, "Root Mean Square Layer Normalization" (2019, arXiv:1910.07467).
+    """
     pdl_wait()
     row, stream = tl.full((1, 1), tl.program_id(0) // COUNT, tl.int32), tl.program_id(0) % COUNT
     given, cols = (streams, result, inject), span(HIDDEN)[None, :]
@@ -224,10 +241,10 @@ def _projected(
     is_col: tl.tensor,
     COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """The projection down, over `COUNT`.
+    """Return the down projection, divided by the number of streams.
 
-    `low` is [tokens, rank + streams], or [tokens, streams, rank + streams] without the `scales`,
-    of which each stream has a column.
+    `low` is [tokens, rank + streams], or else [tokens, streams, rank + streams] before the
+    `scales`, of which each stream has a column.
     """
     DIMS: tl.constexpr = len(low) - 1
     if DIMS == 2:
@@ -274,7 +291,12 @@ def _hyper_mix(
     DEPTH: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
-    """A program has the same `COLS` columns of every stream. One more has `inject`."""
+    """Sum the splits, run the up projection as a GEMM, and fuse the gate and the mean into it.
+
+    A program has the same `COLS` columns of every stream, and one more program writes `inject`. The
+    weights are preloaded under PDL. The operation is a variant of Zhu et al., "Hyper-Connections"
+    (2024, arXiv:2409.19606).
+    """
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes, first = tl.arange(0, padded(COUNT) * COLS), tl.program_id(0) * COLS
     stream, cols = lanes // COLS, first + lanes % COLS
@@ -323,6 +345,7 @@ def _hyper_average(
     RANK: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Gate the normed streams, average them, and write `inject`, as a plain elementwise fusion."""
     pdl_wait()
     BLOCKS: tl.constexpr = (HIDDEN + COLS - 1) // COLS
     row, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS

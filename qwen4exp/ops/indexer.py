@@ -1,8 +1,8 @@
-"""QSA's indexer: score the complete blocks of a row's context, and keep the best.
+"""QSA's indexer: score the complete blocks of a row's context, and select the top-k.
 
-No score is negative, so its bits order as it does, and scores are kept as integers. Those of FP8
-keys keep their upper 16 bits, which is still a tenth of the error that the keys bring. In a prefill
-it is the scores, not the keys, that take the bandwidth.
+No score is negative, so scores order as their bits do, and are stored as integers. With FP8 keys,
+only the upper 16 bits are stored, which adds a tenth of the error that the keys already bring. In a
+prefill, the scores take more bandwidth than the keys.
 """
 
 from collections.abc import Iterator
@@ -26,16 +26,16 @@ from qwen4exp.ops.kernel import (
 )
 from qwen4exp.ops.tiles import at, cast_like, padded, pdl_wait, read, span, write
 
-# Tuned for each dtype. Only the first came out different, and it goes by the bytes of an element.
+# These were tuned for each dtype. Only the first differed, and its keys are bytes per element.
 _SCORE_DECODES = {1: Tiles(cols=256, warps=4, stages=5), torch.inf: Tiles(cols=128, stages=5)}
 _SCORE_PREFILLS = Tiles(128, 64, warps=4, stages=3)
-"""Its rows are tokens times heads."""
+"""The tiles for prefills, whose `rows` counts tokens times heads."""
 _SELECT_DECODES = Tiles(cols=2048, warps=8)
 _SELECT_PREFILLS = Tiles(cols=1024, warps=4)
 _PROGRAMS = 1056
-"""Enough to fill a GPU. A launch with fewer rows splits their blocks among programs."""
+"""The number of programs that fill a GPU. A launch with fewer rows splits their blocks."""
 _VECTOR = tl.constexpr(16)
-"""A page's keys are a multiple of this, and so are a row's scores."""
+"""The vector width, which divides a page's number of keys and a row's number of scores."""
 
 
 def _check_dtypes(queries: Tensor, cache: Tensor) -> None:
@@ -53,7 +53,9 @@ def _score_dtype(cache: Tensor) -> torch.dtype:
 def select_reference(
     queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, top_k: int
 ) -> Tensor:
-    """[tokens, heads, dim] -> [rows, kept]: each row's best blocks, in rising order.
+    """Return each row's best blocks in rising order, [rows, top_k].
+
+    `queries` is [tokens, heads, dim].
 
     Ties, which are common at 0, go to the earlier block. A row with fewer complete blocks lists
     them all, and the rest of it is undefined.
@@ -71,7 +73,7 @@ def select_reference(
 
 @device_function
 def _in_vectors(blocks: tl.tensor, complete: tl.tensor) -> tl.tensor:
-    """`blocks < complete`, widened to whole vectors. An exact mask makes every access a scalar."""
+    """Return `blocks < complete`, widened to whole vectors, so that accesses stay vectorized."""
     return blocks < (complete + _VECTOR - 1) // _VECTOR * _VECTOR
 
 
@@ -98,9 +100,14 @@ def _index_scores(
     WIDTH: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """For the rows from `start` up to `stop`: decodes of `WIDTH` rows, or if that is 0, prefills.
+    """Score blocks by a GEMM with the paged keys, with a fused ReLU and sum over the heads.
 
+    It covers the rows from `start` up to `stop`: decodes of `WIDTH` rows, or prefills if that is 0.
     A program reads each key once for all its rows. A row that keeps all its blocks needs no scores.
+
+    The score is like that of the lightning indexer in DeepSeek-AI, "DeepSeek-V3.2: Pushing the
+    Frontier of Open Large Language Models" (2025, arXiv:2512.02556), but for blocks and without
+    weights for the heads.
     """
     pdl_wait()
     if WIDTH > 0:
@@ -154,7 +161,7 @@ def _count_above(
     row: tl.tensor,
     count: tl.tensor,
 ) -> tl.tensor:
-    """Among `count` candidates, of which `keys` are the first."""
+    """Count which of `count` candidates exceed `bound`. `keys` holds the first tile of them."""
     COLS: tl.constexpr = keys.shape[0]
     found = (keys > bound).to(tl.int32)
     for start in range(COLS, count, COLS):
@@ -173,7 +180,7 @@ def _radix_select(
     count: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> tl.tensor:
-    """A key that `TOP_K` candidates reach, and at most `TOP_K` exceed. It is found bit by bit."""
+    """Find, bit by bit, a key that `TOP_K` candidates reach and at most `TOP_K` exceed."""
     cutoff, bit = count * 0, count * 0 + (1 << _bits_at(scores[0].dtype) - 2)
     while bit > 0:
         found = _count_above(cutoff + bit - 1, keys, scores, candidates, row, count)
@@ -194,7 +201,12 @@ def _index_select(
     TOP_K: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """The maxima of `COLS` lanes give a floor that few scores reach. Only those are searched."""
+    """Select a row's exact top-k by radix select with one bit per pass, which is a bisection.
+
+    The maxima of `COLS` lanes first give a lower bound that few scores reach. Only those candidates
+    are compacted and searched. Radix select: Alabi et al., "Fast k-selection algorithms for
+    graphics processing units" (2012, doi:10.1145/2133803.2345676).
+    """
     pdl_wait()
     row, lanes = tl.program_id(0), tl.arange(0, COLS)
     complete = (tl.load(at(batch.indices, start + row)) + 1) // RATIO
@@ -231,7 +243,7 @@ def _index_select(
 
 
 def row_groups(cache: Tensor, batch: Batch, ratio: int) -> Iterator[slice]:
-    """The rows to take at a time: all of one kind, and few enough to bound the workspace."""
+    """Yield groups of rows, all decodes or all prefills, that bound the workspace."""
     for kind in slice(0, batch.decode_rows), slice(batch.decode_rows, len(batch.slots)):
         blocks = cache.shape[1] * batch.pages_in_reach(kind, cache.shape[1] * ratio)
         yield from slices(kind.stop, 2 * blocks, kind.start)  # Scores, and candidates.
@@ -240,7 +252,7 @@ def row_groups(cache: Tensor, batch: Batch, ratio: int) -> Iterator[slice]:
 def scores_triton(
     queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, top_k: int
 ) -> Tensor:
-    """[rows, blocks], of which only those that `select_triton` needs are set."""
+    """Return [rows, blocks] scores, of which only those that `select_triton` needs are set."""
     (_, heads, dim), page_blocks, count = queries.shape, cache.shape[1], rows.stop - rows.start
     blocks = batch.pages_in_reach(rows, page_blocks * ratio) * page_blocks
     assert page_blocks % _VECTOR.value == 0
@@ -267,7 +279,7 @@ def scores_triton(
 def select_triton(
     queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, top_k: int
 ) -> Tensor:
-    """For one of the `row_groups`."""
+    """`rows` must be one of the `row_groups`."""
     _check_dtypes(queries, cache)
     scores = scores_triton(queries, cache, batch, rows, ratio, top_k)
     candidates, out = batch.slots.new_empty(scores.shape), batch.slots.new_empty(len(scores), top_k)

@@ -16,7 +16,7 @@ from qwen4exp.ops.fp8 import FP8
 
 
 def _version(package: str) -> tuple[int, ...]:
-    """Its major and minor number, or nothing if it is not installed."""
+    """Return a package's major and minor version, or () if it is not installed."""
     if importlib.util.find_spec(package) is None:
         return ()
     return tuple(map(int, importlib.import_module(package).__version__.split(".")[:2]))
@@ -26,7 +26,7 @@ HAS_TRITON = _version("triton") >= (3, 6)
 
 
 class _MissingTriton:
-    """Lets kernels be defined where there is no Triton, so that their references still import."""
+    """A stub that lets kernels be defined without Triton, so that their references still import."""
 
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
@@ -55,7 +55,7 @@ def use_kernels(enabled: bool) -> Iterator[None]:
 def reference_or_triton(
     reference: Callable[_P, _R], launcher: Callable[_P, _R]
 ) -> Callable[_P, _R]:
-    """The body of an op. `use_kernels` decides which of the two it runs."""
+    """Return an op's body, which runs the launcher under `use_kernels`, or else the reference."""
 
     @functools.wraps(reference)
     def body(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -67,7 +67,7 @@ def reference_or_triton(
 def with_epilogue(
     reference: Callable[..., Tensor], epilogue: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
-    """The reference of a fused op. It takes the op's arguments, and then the epilogue's others."""
+    """Return a fused op's reference, which takes the op's arguments and then the epilogue's."""
     own, (_, *others) = (
         inspect.signature(reference),
         inspect.signature(epilogue).parameters.values(),
@@ -84,7 +84,7 @@ def with_epilogue(
 def why_no_kernels(
     device: torch.device, dtypes: Collection[torch.dtype | None], uses_graphs: bool
 ) -> str | None:
-    """The cause and its remedy."""
+    """Return why the kernels cannot run and how to fix that, or None if they can."""
     if not HAS_TRITON:
         return "Triton 3.6 or later is not installed. Install it, or pass kernels=False"
     if IS_INTERPRETED:
@@ -110,7 +110,10 @@ def why_no_kernels(
 
 
 class Tiles(NamedTuple):
-    """A launch's settings. A kernel gets those for which it has a parameter, named in capitals."""
+    """A launch config. A kernel gets each field for which it has a parameter, named in capitals.
+
+    In a GEMM, `rows`, `cols` and `depth` are the tile's sizes along M, N and K.
+    """
 
     rows: int = 1
     cols: int = 1
@@ -119,16 +122,16 @@ class Tiles(NamedTuple):
     stages: int = 1
     unroll: int = 1
     splits: int = 1
-    """Warps share a product's depth in so many parts, where its result is too small to share."""
+    """The number of K slices that warps share, where the output tile is too small (sliced-K)."""
     early: int = 0
-    """Tiles of the weights that are read while the kernel before still runs."""
+    """The number of weight tiles loaded into registers while the previous kernel still runs."""
     prefetches: int = 0
-    """Tiles that are fetched into L2 meanwhile."""
+    """The number of weight tiles prefetched into L2 during that time."""
 
     def fitted(self, x: Tensor) -> "Tiles":
-        """Smaller for 32-bit operands, and for a GPU with less shared memory than a Hopper.
+        """Return smaller tiles for 32-bit operands, or a GPU with less shared memory than Hopper.
 
-        A launch with one stage keeps no operands there.
+        A launch with one stage keeps no operands in shared memory, so it needs no change.
         """
         if self.stages == 1 or (x.itemsize <= 2 and _has_hopper_shared_memory(x.device)):
             return self
@@ -136,7 +139,7 @@ class Tiles(NamedTuple):
 
 
 def tiles_for(table: Mapping[Any, Tiles], count: float, x: Tensor) -> Tiles:
-    """A table's keys are the most that each entry serves, in rising order."""
+    """Look up the tiles for `count`. The table's keys are upper bounds, in rising order."""
     return next(tiles for most, tiles in table.items() if count <= most).fitted(x)
 
 
@@ -145,7 +148,7 @@ def ceil_div(count: int, step: int) -> int:
 
 
 class TensorBundle:
-    """A named tuple of tensors that is one argument of several launches, and is looked at once."""
+    """A named tuple of tensors that several launches take as one argument, inspected only once."""
 
     def __init__(self, tensors: Any) -> None:
         self.tensors = tensors
@@ -154,7 +157,7 @@ class TensorBundle:
 
 
 def _specialization_and_values(args: Iterable[Any]) -> tuple[list[Any], list[Any]]:
-    """All that Triton may compile in, and what a compiled kernel is given."""
+    """Return what Triton may specialize on, and the values that a compiled kernel is given."""
     specialization: list[Any] = []
     values: list[Any] = []
     for arg in args:
@@ -172,9 +175,10 @@ def _specialization_and_values(args: Iterable[Any]) -> tuple[list[Any], list[Any
 
 
 def _as_triton_argument(arg: Any) -> Any:
-    """A tensor as kernels get it: its address, then its strides.
+    """Convert a tensor to the tuple that kernels take: its address, then its strides.
 
-    All but the first are compiled in, which saves registers. They must not vary with the batch.
+    All strides but the first are compile-time constants, which saves registers. So they must not
+    vary with the batch.
     """
     if isinstance(arg, TensorBundle):
         return arg.tensors._make(map(_as_triton_argument, arg.tensors))
@@ -185,12 +189,12 @@ def _as_triton_argument(arg: Any) -> Any:
 
 
 def device_function(function: _Function) -> _Function:
-    """A function that kernels call."""
+    """Mark a function that kernels call."""
     return triton.jit(function)
 
 
 def constexpr_function(function: _Function) -> _Function:
-    """A function of constants, which kernels call too."""
+    """Mark a function of constants that kernels call at compile time."""
     return triton.constexpr_function(function)
 
 
@@ -256,7 +260,7 @@ class Kernel:
         self._launchers[key] = compiled and _DirectLauncher(compiled, device, fixed)
 
     def _launch_through_triton(self, grid: tuple[int, ...], tiles: Tiles, *args: Any) -> Any:
-        """Returns the compiled kernel, of which the interpreter has none."""
+        """Launch, and return the compiled kernel. The interpreter returns None."""
         try:
             return self.jitted[grid](
                 *map(_as_triton_argument, args),
@@ -279,13 +283,13 @@ def is_compiled() -> bool:
 
 @constexpr_function
 def supports_pdl() -> bool:
-    """From Hopper on, a kernel can start while the one before it ends. See `tiles.take_turn`."""
+    """Whether the GPU has programmatic dependent launch (Hopper on). See `tiles.pdl_wait`."""
     return not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9)
 
 
 @functools.cache
 def _uses_pdl(device: torch.device) -> bool:
-    """It must be the current device."""
+    """Cache `supports_pdl` for `device`, which must be the current one."""
     return bool(supports_pdl())
 
 

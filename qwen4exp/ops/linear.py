@@ -17,7 +17,7 @@ from qwen4exp.ops.gemm import (
 from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, reference_or_triton, tiles_for, tl
 from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, write
 
-# By tokens, then by the elements of the weight.
+# The keys are the most tokens, and then the most elements of the weight.
 _TILES = {
     1: {
         2**23: Tiles(1, 2, 512, 2, early=5),
@@ -35,7 +35,7 @@ _TILES = {
 
 
 def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
-    """[tokens, inputs] and [outputs, inputs] -> [tokens, outputs]."""
+    """Map x, [tokens, inputs], by a weight, [outputs, inputs], to [tokens, outputs]."""
     return F.linear(x, weight)
 
 
@@ -55,6 +55,12 @@ def _linear(
     EARLY: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
+    """Multiply a few tokens by a weight: a GEMV for one, and a skinny GEMM for up to 16.
+
+    Each program streams the weights of `COLS` outputs, and under PDL loads or prefetches the first
+    of them early. With `SPLITS`, its warps share the reduction: see sliced-K in NVIDIA's CUTLASS
+    guide, "Efficient GEMM in CUDA".
+    """
     rows, cols = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLS + tl.arange(0, COLS)
     is_row, is_col = rows < tokens, in_bounds(cols, OUTPUTS, COLS)
     prefetch_tiles(
@@ -93,7 +99,7 @@ def linear_triton(x: Tensor, weight: Tensor) -> Tensor:
 
 
 project = reference_or_triton(linear_reference, linear_triton)
-"""For calls outside the model's graphs, which would pay for the dispatcher at every step."""
+"""The op's body, for calls outside graphs, which would pay for the dispatcher at every step."""
 linear = torch.library.custom_op("qwen4exp::linear", project, mutates_args=())
 linear.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
 graphsplit.allow_padding(linear)

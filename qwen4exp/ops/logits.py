@@ -1,4 +1,4 @@
-"""Turn logits into the scores that tokens are drawn from: biases, penalties and grammar masks.
+"""Process logits into the scores that are sampled from: biases, penalties and grammar masks.
 
 The host queues a step before it has read the last one, so each request's token counts stay on the
 device. A decode's row also counts the drafts before it, as if they had been accepted. If they are
@@ -13,10 +13,10 @@ from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, reference_or_triton, tl
 from qwen4exp.ops.tiles import at, pdl_wait, read, write
 
 IN_PROMPT, IS_STOP, ONCE = 1, 2, 4
-"""An entry of `counts` is the sum of two flags, and of `ONCE` for each time it was generated."""
+"""An entry of `counts` sums the two flags, and `ONCE` for each time the token was generated."""
 MASK_BITS = 32
 _BANNED = torch.finfo(torch.float32).min
-"""It is finite, so a stop token can still be drawn where a grammar allows nothing else."""
+"""A finite score, so that a stop token can still be drawn if a grammar allows nothing else."""
 _TILES = Tiles(cols=2048)
 
 
@@ -30,7 +30,7 @@ def process_logits_reference(
     masks: Tensor,
     width: int,
 ) -> Tensor:
-    """[rows, vocabulary] -> float32 scores. The order is bias, repetition, frequency, presence.
+    """Return float32 [rows, vocabulary] scores. The order is bias, repetition, frequency, presence.
 
     `counts` and `biases` are [slots, vocabulary]. `masks` has a set bit for each allowed token.
     `settings` is float64 [rows, 8]:
@@ -82,6 +82,11 @@ def _process_logits(
     VOCABULARY: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Apply the biases, penalties and grammar mask in one pass, as a plain elementwise fusion.
+
+    Repetition penalty: Keskar et al., "CTRL: A Conditional Transformer Language Model for
+    Controllable Generation" (2019, arXiv:1909.05858).
+    """
     pdl_wait()
     row, tokens = tl.program_id(0), tl.program_id(1) * COLS + tl.arange(0, COLS)
     slot = tl.load(at(settings, row, 0)).to(tl.int32)
@@ -134,7 +139,7 @@ def count_tokens_reference(
 ) -> None:
     """Count the token that was `sampled` after each row, unless the row follows a rejected draft.
 
-    `accepted` is the frontier's, by slot.
+    `accepted` is `DecodeState.accepted`, which is indexed by slot.
     """
     slots, drafts = settings[:, :2].long().T
     is_kept = (drafts <= accepted[slots]) & (slots > 0)
@@ -145,6 +150,7 @@ def count_tokens_reference(
 def _count_tokens(
     counts: tl.tuple, settings: tl.tuple, sampled: tl.tuple, accepted: tl.tuple
 ) -> None:
+    """Add one row's token to its request's counts. This is a plain atomic scatter-add."""
     pdl_wait()
     row = tl.program_id(0)
     slot = tl.load(at(settings, row, 0)).to(tl.int32)

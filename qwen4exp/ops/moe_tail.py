@@ -1,8 +1,8 @@
-"""The end of an MoE block, as an epilogue of the routed experts.
+"""The end of an MoE block, fused as an epilogue of the routed experts.
 
-For a few tokens, the kernel of the shared expert's last product adds up the routed experts' outputs
-too, and for one token it also works them out. For more, one kernel adds them up and prepares that
-product's input, and cuBLAS adds the product to its result.
+For a few tokens, the kernel of the shared expert's down projection also sums the routed experts'
+outputs. For one token, it runs their down projections too. For more tokens, one kernel sums the
+outputs and prepares the shared expert's activation, and cuBLAS adds its down projection.
 """
 
 from typing import Any
@@ -35,7 +35,7 @@ from qwen4exp.ops.kernel import (
 )
 from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, read_float, silu, write
 
-# By tokens.
+# The keys are the most tokens.
 _TILES = {
     1: Tiles(1, 2, 256, 1, unroll=10),
     16: Tiles(16, 32, 128, 8, prefetches=5),
@@ -46,9 +46,11 @@ _SUM = Tiles(cols=256, warps=1)
 def mixture(
     routed: Tensor, weights: Tensor, gate: Tensor, up: Tensor, weight: Tensor, shared_gate: Tensor
 ) -> Tensor:
-    """`routed` is [tokens, top_k, hidden] and `weights` [tokens, top_k].
+    """Return the weighted sum of the routed experts, plus the gated shared expert.
 
-    The rest is the shared expert's: twice [tokens, width], [hidden, width] and [tokens, 1].
+    `routed` is [tokens, top_k, hidden], and `weights` is [tokens, top_k]. The rest belongs to the
+    shared expert: `gate` and `up` are [tokens, width], `weight` is [hidden, width], and
+    `shared_gate` is [tokens, 1].
     """
     shared = F.linear(F.silu(gate) * up, weight)
     return (
@@ -94,7 +96,7 @@ def _routed_products(
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """`_routed_sum` for one token, from the `inputs` of its experts' last products."""
+    """Compute `_routed_sum` for one token, from the `inputs` of its experts' down projections."""
     acc = zero_acc(1, is_col.shape[0], DEPTH)
     for rank in tl.range(TOP_K, loop_unroll_factor=UNROLL):
         expert, routing_weight = tl.load(at(topk_ids, 0, rank)), tl.load(at(weights, 0, rank))
@@ -119,7 +121,7 @@ def _shared_inputs(
     is_row: tl.tensor,
     is_col: tl.tensor,
 ) -> tl.tensor:
-    """Its share scales them, since the product is linear in them."""
+    """Return the shared expert's SwiGLU times its gate, which commutes with the projection."""
     x = silu(read_float(at(gate, rows, cols), is_row & is_col))
     x *= read(at(up, rows, cols), is_row & is_col)
     return x * tl.sigmoid(read_float(at(shared_gate, rows, 0), is_row))
@@ -149,7 +151,12 @@ def _moe_tail(
     UNROLL: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
-    """For one token, `routed` has yet to go through `down`."""
+    """Run the shared expert's down projection as a skinny GEMM, with the routed sum fused in.
+
+    For one token, `routed` has yet to go through `down`. The weights are preloaded under PDL.
+    Shared experts: Dai et al., "DeepSeekMoE: Towards Ultimate Expert Specialization in
+    Mixture-of-Experts Language Models" (2024, arXiv:2401.06066).
+    """
     first = tl.program_id(0) * COLS
     rows, cols = tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLS)
     is_row, is_col = rows < tokens, in_bounds(cols, OUTPUTS, COLS)
@@ -191,6 +198,10 @@ def _moe_sum(
     INPUTS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Sum the routed outputs, and compute the shared expert's gated SwiGLU.
+
+    This is a plain elementwise fusion.
+    """
     pdl_wait()
     BLOCKS: tl.constexpr = (max(OUTPUTS, INPUTS) + COLS - 1) // COLS
     row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + k_offsets(COLS)
@@ -201,7 +212,7 @@ def _moe_sum(
 
 
 def moe_tail_triton(*args: Any) -> Tensor:
-    """Takes the arguments of `experts`, and then those of `mixture`."""
+    """Take the arguments of `experts`, and then those of `mixture`."""
     *own, weights, gate, up, weight, shared_gate = args
     x, topk_ids, _, down, _, scales, _ = own
     (tokens, top_k), (hidden, width) = topk_ids.shape, weight.shape

@@ -41,7 +41,7 @@ _CONV = Tiles(cols=1024)
 def ngram_rows(
     ngrams: Tensor, multipliers: Tensor, sizes: Tensor, offsets: Tensor, eos: int
 ) -> Tensor:
-    """[tokens, n] ids, the token's own first -> [tokens, heads] rows of the table."""
+    """Hash [tokens, n] ids, each token's own first, into [tokens, heads] rows of the table."""
     own, older = ngrams[:, :1], ngrams[:, 1:]
     older = older.masked_fill((older == eos).cumsum(1) > 0, eos)
     terms = torch.cat([own, older], 1) * multipliers
@@ -68,12 +68,14 @@ def ple_reference(
     eos: int,
     eps: float,
 ) -> Tensor:
-    """[tokens, streams, hidden] and [tokens] -> what to add to the streams.
+    """Return what PLE adds to the streams. `layers.PLE` has the equations.
 
-    `projection` has the rows of the keys, then those of the value. The hash and the conv both need
-    request boundaries. With the projection between them in here too, they are one split point.
-    An FP8 `table` has a `table_scale`, of one element. With a `first_row`, it is this rank's part,
-    and the ranks add up what they found.
+    `streams` is [tokens, streams, hidden], and `ids` is [tokens]. `projection` has the rows of the
+    keys, and then those of the value. An FP8 `table` has a `table_scale` of one element. With a
+    `first_row`, the table is this rank's shard, and the ranks all-reduce their lookups.
+
+    The hash and the conv both need request boundaries. The projection between them is part of this
+    op too, so that they make one split point.
     """
     batch, n = current_batch().without_padding(), len(multipliers)
     ngrams = ring_window(ids[:, None].long(), id_ring, batch, n, before_start=eos)[..., 0].flip(1)
@@ -121,6 +123,12 @@ def _ple_gather(
     FIRST: tl.constexpr,
     HELD: tl.constexpr,
 ) -> None:
+    """Hash a token's n-grams with several heads, and gather their rows of the embedding table.
+
+    The table may be in pinned host memory. The operation is a hashed n-gram embedding, as in Cheng
+    et al., "Conditional Memory via Scalable Lookup: A New Axis of Sparsity for Large Language
+    Models" (2026, arXiv:2601.07372).
+    """
     pdl_wait()
     row, heads, dims = tl.program_id(0), span(HEADS)[:, None], span(DIM)[None, :]
     is_real = row < prefill_start(batch, prefills)
@@ -167,6 +175,10 @@ def _ple_gate(
     HIDDEN: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
+    """Compute one stream's gate and its three RMS norms, as a plain row-wise fusion.
+
+    RMS norm: Zhang and Sennrich, "Root Mean Square Layer Normalization" (2019, arXiv:1910.07467).
+    """
     pdl_wait()
     row, stream, cols = tl.program_id(0), tl.program_id(1), span(HIDDEN)
     flat, mask = stream * HIDDEN + cols, cols < HIDDEN
@@ -198,7 +210,10 @@ def _ple_conv(
     LENGTH: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Adds its result to `gated`, and any `residual` too."""
+    """Apply the dilated depthwise causal conv and SiLU, as a plain elementwise fusion.
+
+    It adds the result, and any `residual`, to `gated` in place.
+    """
     pdl_wait()
     row, cols = tl.program_id(0), tl.program_id(1) * COLS + tl.arange(0, COLS)
     is_real, mask = row < prefill_start(batch, prefills), cols < WIDTH

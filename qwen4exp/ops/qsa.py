@@ -31,9 +31,10 @@ def qsa_reference(
     budget: int,
     eps: float,
 ) -> Tensor:
-    """The raw projections, [tokens, heads, dim] and for `index_k` [tokens, dim] -> like `q`.
+    """Return the attention's output, shaped like `q`. `layers.QSA` has the equations.
 
-    `kv_cache` is [pages, tokens, 2, heads, dim], and `index_cache` [pages, blocks, dim].
+    It takes the raw projections, which are [tokens, heads, dim], or [tokens, dim] for `index_k`.
+    `kv_cache` is [pages, tokens, 2, heads, dim], and `index_cache` is [pages, blocks, dim].
     """
     batch, out = current_batch().without_padding(), q.new_empty(q.shape)
     projections, norms = (q, k, v, index_q, index_k), (q_norm, k_norm, index_q_norm, index_k_norm)

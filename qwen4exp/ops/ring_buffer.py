@@ -1,11 +1,12 @@
-"""Look back over a request's last few tokens, across batches.
+"""Ring buffers of each request's last few rows, for causal convs, n-grams and key pooling.
 
-Those rows live in a ring, at their index modulo its length. So nothing is shifted, and a reused
-slot needs no clearing: what lies before index 0 is never taken from it.
+A row is stored at its token index modulo the ring's length. So nothing is shifted, and a reused
+slot needs no clearing: rows before index 0 are never read from the ring.
 
-Programs of a kernel run in any order. So a ring has a spare row for each row of a decode, which
-lets the kernel that reads it store those too. Rejected drafts then overwrite nothing that is needed
-again. A prefill's rows would overwrite what others read, and wait for a later launch.
+A kernel's programs run in any order. So a ring has a spare row for each row of a decode, which lets
+the kernel that reads the ring also store those rows. Rejected drafts then overwrite nothing that is
+needed again. A prefill's rows would overwrite what other programs read, so a later launch stores
+them.
 """
 
 import torch
@@ -23,9 +24,10 @@ _JOB_COLS = tl.constexpr(1024)
 def ring_window(
     x: Tensor, ring: Tensor, batch: Batch, taps: int, dilation: int = 1, before_start: int = 0
 ) -> Tensor:
-    """[tokens, width] -> [tokens, taps, width], oldest first and ending in the token's own row.
+    """Return each row's window of `x`, [tokens, taps, width], oldest first and ending in itself.
 
-    `ring` is [slots, at least (taps - 1) * dilation, width], and is brought up to date.
+    `x` is [tokens, width]. `ring` is [slots, at least (taps - 1) * dilation, width], and is
+    updated.
     """
     slots, indices, length = batch.slots, batch.indices, ring.shape[1]
     rows = torch.arange(len(x), device=x.device)
@@ -45,7 +47,10 @@ def ring_window(
 
 
 def causal_conv(x: Tensor, weight: Tensor, ring: Tensor, batch: Batch, dilation: int = 1) -> Tensor:
-    """Depthwise, with SiLU, in float32. `x` is [tokens, width] and `weight` [width, 1, taps]."""
+    """Apply a depthwise causal conv and SiLU, in float32.
+
+    `x` is [tokens, width], and `weight` is [width, 1, taps].
+    """
     window = ring_window(x, ring, batch, weight.shape[-1], dilation)
     return F.silu((window * weight[:, 0].T.float()).sum(1))
 
@@ -63,7 +68,7 @@ def load_lagged(
     LENGTH: tl.constexpr,
     BEFORE: tl.constexpr = -1,
 ) -> tl.tensor:
-    """What `x` held `LAG` tokens before these rows, or 0.
+    """Load what `x` held `LAG` tokens before these rows, or 0 before a request's start.
 
     `BEFORE` is how many of their request's rows precede them in the batch, where that is known.
     """
@@ -97,7 +102,7 @@ def causal_conv_tile(
     LENGTH: tl.constexpr,
     BEFORE: tl.constexpr = -1,
 ) -> tl.tensor:
-    """`causal_conv` of a tile."""
+    """Compute one tile of `causal_conv`."""
     total = 0.0
     for tap in tl.static_range(TAPS):
         values = load_lagged(
@@ -131,7 +136,7 @@ def ring_store_last_rows(
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> None:
-    """One of the `ring_store_jobs`. They must follow every kernel that reads the ring."""
+    """Do one of the `ring_store_jobs`. They must run after every kernel that reads the ring."""
     BLOCKS: tl.constexpr = (WIDTH + _JOB_COLS - 1) // _JOB_COLS
     prefill, cols = job // (BLOCKS * LENGTH), job % BLOCKS * _JOB_COLS + tl.arange(0, _JOB_COLS)
     if prefill < prefills:
@@ -158,6 +163,7 @@ def _ring_store_prefills(
     Y_LENGTH: tl.constexpr,
     Y_WIDTH: tl.constexpr,
 ) -> None:
+    """Copy each prefill's last rows into two ring buffers. This is a plain copy."""
     pdl_wait()
     ring_store_last_rows(x, x_ring, batch, prefills, tl.program_id(0), X_WIDTH, X_LENGTH)
     ring_store_last_rows(y, y_ring, batch, prefills, tl.program_id(0), Y_WIDTH, Y_LENGTH)

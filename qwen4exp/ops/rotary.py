@@ -1,4 +1,4 @@
-"""Norm and turn QSA's heads, and store its keys and values: one launch for every kind of row."""
+"""Fused QK-norm, RoPE and KV-cache write for QSA, in one launch for decodes and prefills."""
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ _TILES = Tiles(rows=8, warps=8)
 
 
 def norm_rope(x: Tensor, weight: Tensor, cos_sin: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """Norm [tokens, heads, dim], and turn its first dims by `cos_sin`: [tokens, cosines + sines].
+    """Norm [tokens, heads, dim], and rotate its first dims by `cos_sin`, [tokens, 2 * pairs].
 
-    It is rounded only at the end. Where a turn's terms cancel, their errors would be FP8 codes.
+    The result is rounded only once. Where a rotation's terms cancel, earlier rounding would cost
+    whole FP8 codes.
     """
     cos, sin = cos_sin[:, None].float().chunk(2, -1)
     a, b, rest = norm(x.float(), weight, eps).tensor_split([cos.shape[-1], cos_sin.shape[-1]], -1)
@@ -33,7 +34,7 @@ def store_block_keys(
     ratio: int,
     eps: float,
 ) -> None:
-    """A token that completes a block stores the block's mean key, turned as its first token is."""
+    """Store the mean key of each block that a token completes, rotated as its first token is."""
     window = ring_window(torch.cat([keys, cos_sin], 1), ring, batch, ratio)
     window, cos_sin = window.tensor_split([keys.shape[1]], -1)
     mean = window.float().mean(1, keepdim=True).to(keys.dtype)
@@ -51,9 +52,9 @@ def prepare_reference(
     batch: Batch,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """Takes the `qsa` op's arguments, in groups.
+    """Write the caches, and return the normed, rotated queries of the attention and the indexer.
 
-    Returns its queries, and the indexer's in the dtype of the indexer's cache.
+    It takes the `qsa` op's arguments, in groups. The indexer's queries have its cache's dtype.
     """
     q, k, v, index_q, index_k = projections
     q_norm, k_norm, index_q_norm, index_k_norm = norms
@@ -85,7 +86,7 @@ def _norm_rope(
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
-    """As `norm_rope`. `partner` holds, for each dim that turns, the other one of its pair."""
+    """Compute a tile of `norm_rope`. `partner` holds the other element of each rotated pair."""
     is_rotated = dims < 2 * PAIRS
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
     x *= scale * (1 + read_float(at(weight, dims), dims < DIM))
@@ -193,7 +194,15 @@ def _qsa_prepare(
     EPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A row's jobs are its block's key, its k and v, the indexer's q, and `ROWS` heads of q."""
+    """Apply QK-norm and RoPE, pool the indexer's keys, and write the paged KV cache.
+
+    Grid axis 1 picks a row's job: its block's key, its k and v, the indexer's q, or `ROWS` heads of
+    q. This is a plain row-wise fusion.
+
+    RoPE: Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding" (2021,
+    arXiv:2104.09864). RMS norm: Zhang and Sennrich, "Root Mean Square Layer Normalization" (2019,
+    arXiv:1910.07467).
+    """
     pdl_wait()
     row, job = tl.program_id(0), tl.program_id(1)
     slot, index = slot_and_index(batch, row)

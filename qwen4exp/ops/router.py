@@ -1,4 +1,4 @@
-"""Choose each token's experts."""
+"""The MoE router, which picks each token's experts."""
 
 import torch
 from torch import Tensor
@@ -23,10 +23,11 @@ _TILES = Tiles(warps=1)
 def route_reference(
     logits: Tensor, top_k: int, renormalizes: bool, first: int, held: int
 ) -> tuple[Tensor, Tensor]:
-    """[tokens, experts] -> the weights and the experts, each [tokens, top_k], best first.
+    """Return the routing weights and the expert ids, each [tokens, top_k] and best first.
 
-    Ties go to the lower expert. A row's experts are distinct even if its logits are NaN.
-    This rank has `held` experts, which are numbered from its `first`. Any other is given as -1.
+    `logits` is [tokens, experts]. Ties go to the lower expert, and a row's experts are distinct
+    even if its logits are NaN. This rank holds `held` experts, which are renumbered from its
+    `first`. Any other expert gets the id -1.
     """
     topk_ids = logits.sort(descending=True, stable=True).indices[:, :top_k]
     weights = logits.float().softmax(-1).gather(1, topk_ids)
@@ -49,6 +50,11 @@ def _route(
     FIRST: tl.constexpr,
     HELD: tl.constexpr,
 ) -> None:
+    """Compute a token's softmax and top-k in one program, by repeated argmax.
+
+    The operation is the top-k gating of Shazeer et al., "Outrageously Large Neural Networks: The
+    Sparsely-Gated Mixture-of-Experts Layer" (2017, arXiv:1701.06538).
+    """
     pdl_wait()
     row, experts, ranks = tl.program_id(0), span(EXPERTS, 32), span(TOP_K, 32)
     is_real = row < read(count[0], is_padded != 0, row + 1)
@@ -78,7 +84,7 @@ def _route(
 def route_triton(
     logits: Tensor, top_k: int, renormalizes: bool, first: int, held: int
 ) -> tuple[Tensor, Tensor]:
-    """Padding rows choose -1, so that no expert is read for them."""
+    """Padding rows get the id -1, so that no expert's weights are read for them."""
     weights, topk_ids = _fake(logits, top_k)
     count = graphsplit.token_count()
     # Any int32 address will do for a count that is not read, and saves a second compilation.

@@ -1,10 +1,10 @@
-"""Draw each row's token, by the inverse of the cumulative distribution: one random number a token.
+"""Sample each row's token by inverse transform sampling, with one random number a token.
 
-That number is a hash of the request's seed and the row's index. So it depends neither on the batch
-nor on how many drafts were accepted, which only the device knows in time.
+That number is a hash of the request's seed and the token's index. So it depends neither on the
+batch nor on how many drafts were accepted, which only the device knows in time.
 
-With a small top-k nothing is sorted. One launch finds the best of each block of the vocabulary, and
-a second takes the likeliest tokens one by one, from whichever block is then the best.
+With a small top-k, nothing is sorted. One launch finds the maximum of each block of the vocabulary.
+A second takes the likeliest tokens one by one, each from the block that is then best.
 """
 
 import torch
@@ -25,17 +25,17 @@ from qwen4exp.ops.tiles import (
 
 _BLOCKS = Tiles(4, 512)
 _DRAW = Tiles(cols=512, depth=64, warps=1)
-"""Its depth is the largest top-k."""
-# Of SplitMix64, as int64s.
+"""The tiles of the draw, whose `depth` is the largest top-k that it handles."""
+# These are SplitMix64's constants, as int64s.
 _STRIDE, _FIRST, _SECOND = (
     value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )
 SEED_BITS = 53
-"""What a float64 holds."""
+"""The number of bits that a float64 holds exactly."""
 
 
 def uniform_numbers(seeds: Tensor, indices: Tensor) -> Tensor:
-    """Float64s from 0 up to 1: those outputs of SplitMix64."""
+    """Return SplitMix64's outputs at these indices, as float64s from 0 up to 1."""
 
     def shifted(z: Tensor, bits: int) -> Tensor:
         return (z >> bits) & (2 ** (64 - bits) - 1)
@@ -49,7 +49,7 @@ def uniform_numbers(seeds: Tensor, indices: Tensor) -> Tensor:
 def sample_reference(
     logits: Tensor, scores: Tensor | None, settings: Tensor, indices: Tensor, max_top_k: int
 ) -> tuple[Tensor, Tensor]:
-    """[rows, vocabulary] -> int32 tokens, and their log-probabilities before any setting.
+    """Return int32 tokens, and their log-probabilities under the raw [rows, vocabulary] logits.
 
     Tokens are drawn from the `scores`, if there are any. `settings` is float64 [rows, 5]:
     temperature, min-p, top-k and top-p, which apply in that order, and the seed. `max_top_k` is the
@@ -80,7 +80,7 @@ def _draw(scores: Tensor, settings: Tensor, indices: Tensor, max_top_k: int) -> 
     mass = gaps.neg_().exp_().cumsum(-1)
 
     def inverse_cdf(share: Tensor, last: Tensor) -> Tensor:
-        """The first rank at which the mass reaches that share of the mass up to rank `last`."""
+        """Return the first rank at which the mass reaches `share` of the mass up to `last`."""
         return torch.searchsorted(mass, share * mass.gather(1, last)).minimum(last)
 
     return order.gather(1, inverse_cdf(uniform, inverse_cdf(top_p, (kept - 1).clamp(min=0))))
@@ -96,6 +96,11 @@ def _sample_blocks(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    """Compute each vocabulary block's maximum and log-sum-exp: the first of two reduction stages.
+
+    Partial softmax normalizers combine as in Milakov and Gimelshein, "Online normalizer calculation
+    for softmax" (2018, arXiv:1805.02867).
+    """
     pdl_wait()
     row, blocks = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     ids = blocks[:, None] * COLS + tl.arange(0, COLS)[None, :]
@@ -141,6 +146,14 @@ def _sample_draw(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Take the top-k by repeated argmax over the blocks, apply min-p and top-p, and draw a token.
+
+    The draw inverts the cumulative distribution, with a counter-based random number.
+
+    Top-p: Holtzman et al., "The Curious Case of Neural Text Degeneration" (2019, arXiv:1904.09751).
+    SplitMix64: Steele, Lea and Flood, "Fast Splittable Pseudorandom Number Generators" (OOPSLA
+    2014).
+    """
     pdl_wait()
     row, blocks, ranks = tl.program_id(0), span(BLOCKS), tl.arange(0, DEPTH)
     temperature, min_p = tl.load(at(settings, row, 0)), tl.load(at(settings, row, 1))

@@ -1,29 +1,30 @@
-"""What all kernels are built from: strided access, arithmetic, and overlapping launches.
+"""Device functions that all kernels use: strided access, small arithmetic helpers and PDL.
 
-A tensor parameter is a tuple of an address and strides, from which `at` works out
-addresses in 64 bits.
+A tensor parameter is a tuple of an address and strides, from which `at` computes addresses in 64
+bits.
 """
 
 from qwen4exp.ops.kernel import constexpr_function, device_function, is_compiled, supports_pdl, tl
 
 LOWEST_KEY = tl.constexpr(-(2**31) + 1)
-"""Below all that `to_sort_key` gives."""
+"""A key below every result of `to_sort_key`."""
 
 
 @constexpr_function
 def padded(size: int, least: int = 1) -> int:
-    """Tiles come in powers of two, and those of a matrix product are at least 16 wide."""
+    """Round up to a power of two, as tiles require. Those of `tl.dot` need `least` to be 16."""
     return max(least, 1 << (size - 1).bit_length())
 
 
 @device_function
 def span(SIZE: tl.constexpr, LEAST: tl.constexpr = 1) -> tl.tensor:
+    """Return `tl.arange` up to `SIZE`, padded to a power of two."""
     return tl.arange(0, padded(SIZE, LEAST))
 
 
 @device_function
 def in_bounds(offsets: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """`offsets < SIZE` for a tile of `STEP`, at no cost if no such tile crosses the end."""
+    """Return `offsets < SIZE`, as a constant mask if tiles of `STEP` divide `SIZE`."""
     if SIZE % STEP == 0:
         return tl.full(offsets.shape, 1, tl.int1)
     else:
@@ -39,6 +40,7 @@ def at(
     m: tl.tensor = None,
     n: tl.tensor = None,
 ) -> tl.tensor:
+    """Return the address of `x[i, j, ...]`."""
     address = x[0] + tl.cast(i, tl.int64) * x[1]
     if j is not None:
         address += tl.cast(j, tl.int64) * x[2]
@@ -53,7 +55,7 @@ def at(
 
 @device_function
 def as_mask(mask: tl.tensor, address: tl.tensor) -> tl.tensor:
-    """Every masked access goes through this, which does nothing in a compiled kernel.
+    """Prepare the mask of a load, store or atomic. This does nothing in a compiled kernel.
 
     When Triton's interpreter broadcasts a comparison of scalars, the result holds integers, and
     from 3.9 on it refuses those as a mask. Comparing again after the broadcast gives booleans.
@@ -66,7 +68,7 @@ def as_mask(mask: tl.tensor, address: tl.tensor) -> tl.tensor:
 
 @device_function
 def read(address: tl.tensor, mask: tl.tensor, other: tl.tensor = 0.0) -> tl.tensor:
-    """The result is `other` where the mask is off."""
+    """Load with a mask. The result is `other` where the mask is off."""
     return tl.load(address, as_mask(mask, address), other)
 
 
@@ -82,13 +84,13 @@ def read_float(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @device_function
 def read_spread(address: tl.tensor, mask: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """A row or column of float32s for a whole tile, which Triton might else rearrange to match."""
+    """Load a row or column as float32, broadcast over a tile, to avoid a layout conversion."""
     return read_float(tl.broadcast_to(address, like.shape), tl.broadcast_to(mask, like.shape))
 
 
 @device_function
 def cast_like(value: tl.tensor, like: tl.tuple) -> tl.tensor:
-    """To the dtype of a tensor. FP8 saturates."""
+    """Cast to a tensor's dtype. A cast to FP8 saturates."""
     return value.to(like[0].dtype.element_ty)
 
 
@@ -99,7 +101,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @device_function
 def to_sort_key(x: tl.tensor) -> tl.tensor:
-    """Integers that order as these float32s do. Unlike floats with a NaN, they have a largest."""
+    """Map float32s to int32s in the same order. Unlike floats with a NaN, these have a maximum."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
     return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST_KEY + 1)
 
@@ -111,10 +113,11 @@ def from_sort_key(keys: tl.tensor) -> tl.tensor:
 
 @device_function
 def pdl_wait() -> None:
-    """Wait for the kernel before this one, and let the next one start.
+    """Wait for the previous kernel, and let the next one start: programmatic dependent launch.
 
     Every program of every kernel must call this before it returns, and before it touches anything
-    but weights, which no kernel of a step writes.
+    but weights, which no kernel of a step writes. See NVIDIA's CUDA Programming Guide,
+    "Programmatic Dependent Launch and Synchronization".
     """
     if supports_pdl():
         tl.extra.cuda.gdc_wait()
@@ -123,7 +126,7 @@ def pdl_wait() -> None:
 
 @device_function
 def fused_multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """Rounded once, to their common dtype. Bfloat16s go two to an instruction."""
+    """Return `a * b + c`, rounded once to their dtype. Bfloat16 uses packed pairs."""
     if is_compiled() and c.dtype == tl.bfloat16:
         return tl.inline_asm_elementwise(
             "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.bfloat16, True, pack=2

@@ -1,6 +1,6 @@
-"""A connection from rank 0 to each other rank. It carries the steps, and tells of a rank's end.
+"""The control channel from rank 0 to each other rank. It carries steps, and detects exits.
 
-A collective cannot do that: NCCL waits for a dead rank for good, inside a kernel. So a thread on
+A collective cannot detect them: NCCL waits forever for a dead rank, inside a kernel. So a thread on
 each rank reads the connections, which the system closes however a process ends.
 """
 
@@ -18,7 +18,7 @@ _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def _close_in_a_fork() -> None:
-    """Its copies would hide this process's death."""
+    """Close a forked child's copies of the connections, which would hide this process's exit."""
     for connection in _open:
         connection.close()
 
@@ -41,7 +41,7 @@ class ControlChannel:
         describe_exit: Callable[[int], str],
         on_shutdown: Callable[[Shutdown], None],
     ) -> None:
-        """`connections` are by the rank at the other end. `on_shutdown` runs in another thread."""
+        """`connections` is keyed by the other end's rank. `on_shutdown` runs in another thread."""
         self._connections, self._describe_exit, self._on_shutdown = (
             connections,
             describe_exit,

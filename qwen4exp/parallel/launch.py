@@ -31,7 +31,7 @@ _launches = itertools.count()
 
 
 class WorkerInit(NamedTuple):
-    """What a worker is sent first."""
+    """The first message that a worker gets."""
 
     source: Any
     settings: Settings
@@ -39,12 +39,12 @@ class WorkerInit(NamedTuple):
 
 
 def launch(source: Any, settings: Settings) -> DistributedRanks:
-    """`source` is passed on to any workers."""
+    """Start or join the other ranks. `source` is passed on to any workers."""
     return _join(settings) if settings.is_under_torchrun else _spawn(source, settings)
 
 
 def init_worker(rank: int, descriptor: int) -> tuple[WorkerInit, DistributedRanks]:
-    """In a worker."""
+    """Connect a worker to rank 0, and form the process group."""
     ranks = DistributedRanks(rank, {0: Connection(descriptor)}, Workers())
     with ranks.fail_together():
         init: WorkerInit = ranks.receive()
@@ -80,7 +80,7 @@ def _form_local_group(ranks: DistributedRanks, init: WorkerInit) -> None:
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """By default, both backends would listen on the network."""
+    """Bind gloo and NCCL to the loopback interface. By default they listen on the network."""
     names = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys()
     os.environ.update(dict.fromkeys(names, "lo" if sys.platform == "linux" else "lo0"))
     try:
@@ -91,7 +91,7 @@ def _on_loopback() -> Iterator[None]:
 
 
 def _make_current(device: torch.device) -> None:
-    """Or a stray call would give this process a context on GPU 0 too."""
+    """Set the current GPU, or a stray call would give this process a context on GPU 0 too."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 

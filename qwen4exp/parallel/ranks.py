@@ -1,4 +1,4 @@
-"""One rank's view of them all: their collectives, their messages, and their common end."""
+"""One rank's view of its group: collectives, messages, and stopping together."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from qwen4exp.parallel.workers import Workers
 from qwen4exp.settings import Settings
 
 RANK_TIMEOUT = timedelta(minutes=30)
-"""For a rank that lives but does not come. One may load or compile far longer than another."""
+"""How long to wait for a live rank. One may load or compile far longer than another."""
 _CAUSE_SECONDS = 2
 _EXIT_SECONDS = 10
 _DRAIN_SECONDS, _ABORT_SECONDS, _STUCK_SECONDS = 3, 5, 15
@@ -33,10 +33,10 @@ _log = logging.getLogger("qwen4exp")
 
 
 class Ranks:
-    """What the engine asks of them. This class is for a rank that is the only one."""
+    """What the engine needs of its group of ranks. This base class serves a single process."""
 
     def free_bytes(self, device: torch.device) -> int:
-        """What each rank can take of its device."""
+        """Return how many bytes each rank can take of its device."""
         return free_bytes(device)
 
     def use_collectives(self, capture_sizes: Sequence[int] = ()) -> AbstractContextManager[None]:
@@ -46,10 +46,10 @@ class Ranks:
         return value
 
     def all_reduce(self, x: torch.Tensor) -> None:
-        """Over all ranks, and in place."""
+        """Sum over all ranks, in place."""
 
     def require_same(self, what: str, *details: object) -> None:
-        """Raise unless all ranks are about to do that."""
+        """Raise unless all ranks are about to do `what`, with equal `details`."""
 
     def check(self) -> None:
         """Raise if a rank has ended. What was computed since cannot be trusted."""
@@ -63,13 +63,13 @@ class DistributedRanks(Ranks):
         self._group: Any = None
         self._device = torch.device("cpu")
         self._shutdowns: list[Shutdown] = []
-        """Any but the first follows from that one."""
+        """The shutdowns seen so far. The first is the cause of all others."""
         self._has_ended, self._is_idle = threading.Event(), threading.Event()
         self._is_idle.set()
         self._channel.listen()
 
     def form_group(self, store: "dist.Store", settings: Settings) -> None:
-        """It is not torch's default group, which stays the user's."""
+        """Create a process group of our own, and leave torch's default group to the user."""
         self._device, self._local_size = settings.device, settings.local_size
         size = settings.shard.size
         self._barrier(size)
@@ -81,7 +81,7 @@ class DistributedRanks(Ranks):
                 padded_all_reduce(torch.zeros(elements, device=self._device))
 
     def _barrier(self, size: int) -> None:
-        """Unlike a group's constructor, this notices a rank that has failed to start."""
+        """Wait for all ranks. Unlike a group's constructor, this notices a failed start."""
         if self.rank:
             self.send(None)
         for _ in range(1 if self.rank else size - 1):
@@ -117,7 +117,7 @@ class DistributedRanks(Ranks):
         return values
 
     def send(self, message: Any) -> None:
-        """From rank 0 to all others, or from one of those to rank 0."""
+        """Send from rank 0 to all others, or from another rank to rank 0."""
         self.check()
         self._channel.send(message)
 
@@ -136,12 +136,12 @@ class DistributedRanks(Ranks):
 
     @contextmanager
     def fail_together(self) -> Iterator[None]:
-        """A rank that leaves this block early is out of step with the others, so it ends them."""
+        """Stop all ranks if this block raises, since this rank would be out of step with them."""
         self._is_idle.clear()
         try:
             yield
         except BaseException as error:
-            # A collective can fail before the news of its cause has come.
+            # A collective can fail before the message with its cause arrives.
             if isinstance(error, RuntimeError):
                 self._has_ended.wait(_CAUSE_SECONDS)
             earlier = self._shutdowns[:1]
@@ -179,7 +179,7 @@ class DistributedRanks(Ranks):
         self.workers.end(_EXIT_SECONDS if shutdown.is_orderly else 0)
 
     def _on_shutdown(self, shutdown: Shutdown) -> None:
-        """The rank's own thread may be waiting in a collective, where nothing can raise."""
+        """Handle a shutdown in the reader's thread, since the main one may be in a collective."""
         if shutdown.is_orderly and self.rank:
             return  # The steps that came before it are still to be taken.
         self._shutdowns.append(shutdown)
@@ -195,7 +195,10 @@ class DistributedRanks(Ranks):
             _in_background(self._exit_if_stuck)
 
     def _exit_if_stuck(self) -> None:
-        """Aborting NCCL from here can deadlock with the waiting thread, or torch's watchdog."""
+        """Exit the process if its main thread stays busy after a shutdown.
+
+        Aborting NCCL from here could deadlock with the waiting thread, or with torch's watchdog.
+        """
         while self._is_idle.wait(_STUCK_SECONDS):
             if self._group is None:
                 return

@@ -1,4 +1,10 @@
-"""A rank's part of the model is a model with fewer heads and narrower experts."""
+"""Shard the model for tensor parallelism: each rank's config, and its slices of the weights.
+
+A rank's shard is a model with fewer heads and narrower experts. A tensor is split along the one dim
+in which its two shapes differ. That dim is a row of *segments*, such as q, k and v, and each is
+divided evenly. If a segment has fewer parts than there are ranks, as the KV heads may, neighbouring
+ranks hold the same part.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +25,7 @@ Box = tuple[slice, ...]
 
 
 def shard_config(whole: Config, shard: Shard) -> Config:
-    """`vocab_size` and `num_experts` stay, since every rank sees all logits and routes all."""
+    """Return a rank's config. `vocab_size` and `num_experts` stay whole, for logits and routing."""
     if shard.size == 1:
         return whole
     if problem := _why_not_divisible(whole, shard):
@@ -56,7 +62,7 @@ def _why_not_divisible(config: Config, shard: Shard) -> str | None:
 
 class ShardSlice(NamedTuple):
     source: Box
-    """Counted from the corner of the box that was asked for."""
+    """The slice's box, relative to the corner of the box that was asked for."""
     target: Tensor
 
 
@@ -67,15 +73,17 @@ class _HeldRange(NamedTuple):
 
 
 class ShardMap:
+    """Where each of a rank's tensors lies in the unsharded model's."""
+
     def __init__(self, model: Qwen4Exp) -> None:
         self._shard, config = model.config.shard, model.config.whole
         self.whole = Qwen4Exp(config, model.mtp is not None) if config else model
-        """Only its shapes count."""
+        """The unsharded model, which is used only for its shapes."""
         self._held, wholes = model.state_dict(), self.whole.state_dict()
         self._splits = {name: self._split(model, name, wholes[name]) for name in wholes}
 
     def held_slices(self, name: str, box: Box) -> Iterator[ShardSlice]:
-        """What this rank holds of a box in the whole tensor."""
+        """Yield the parts that this rank holds of a box in the unsharded tensor."""
         dim, ranges = self._splits[name]
         for start, own_start, length in ranges:
             low, high = max(start, box[dim].start), min(start + length, box[dim].stop)

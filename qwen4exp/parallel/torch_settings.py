@@ -28,7 +28,7 @@ def _set_determinism(value: tuple[bool, bool]) -> None:
 
 
 def _precision(backend: Any, older: Callable[[str], None]) -> _Setting:
-    """torch raises where its older switch for TF32 is read and disagrees with the newer one."""
+    """Set both of torch's TF32 switches, since reading the older one raises if they disagree."""
     read, write = _attribute(backend, "fp32_precision")
 
     def write_both(value: str) -> None:

@@ -21,12 +21,12 @@ class Workers:
         self._folder: str | None = None
 
     def store_path(self) -> str:
-        """It lasts until their end: NCCL goes on reading the store, and would wait for its file."""
+        """Return a path that outlives the workers, since NCCL keeps reading the store's file."""
         self._folder = tempfile.mkdtemp(prefix="qwen4exp-")
         return os.path.join(self._folder, "store")
 
     def start(self, rank: int, size: int) -> Connection:
-        """multiprocessing would run the user's script again."""
+        """Start a worker with `subprocess`. `multiprocessing` would rerun the user's script."""
         threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         ours, theirs = Pipe()
@@ -41,7 +41,7 @@ class Workers:
         return ours
 
     def end(self, seconds: float) -> None:
-        """They have so long to do it themselves."""
+        """Give the workers `seconds` to exit, and then kill them."""
         deadline = time.monotonic() + seconds
         for process in self.processes.values():
             with suppress(subprocess.TimeoutExpired):

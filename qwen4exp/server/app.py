@@ -49,7 +49,7 @@ class ServerOptions:
 
 
 class Api:
-    """It lives in the event loop."""
+    """The HTTP routes. They run in the event loop."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._service: EngineService | None = None
@@ -74,7 +74,7 @@ class Api:
             self.app.add_exception_handler(kind, self._error_response)
 
     def open(self, service: EngineService, input_processor: InputProcessor) -> None:
-        """From any thread, once the engine is warm."""
+        """Start serving, once the engine is warm. Any thread may call this."""
         self._input_processor = input_processor
         self._service = service
 
@@ -169,7 +169,7 @@ class Api:
     async def _admitted_work(
         self, count: int, prepare: Callable[[], Awaitable[Any]]
     ) -> AsyncIterator[Any]:
-        """Take `count` places in the queue for the block, which gets what threads have prepared."""
+        """Hold `count` places in the queue for the block, which gets the result of `prepare`."""
         self._admit(count, self._ready())
         preparing = asyncio.ensure_future(prepare())
         try:

@@ -1,4 +1,4 @@
-"""What a call gets where it is silent: from generation_config.json, and the server's flags."""
+"""Defaults for what a call leaves out, from generation_config.json and the server's flags."""
 
 import functools
 import json
@@ -60,14 +60,14 @@ class Defaults:
     stops: tuple[str, ...] = ()
     eos_ids: frozenset[int] = frozenset()
     ceiling: int | None = None
-    """No call gets more new tokens than this, whatever it asks for."""
+    """The most new tokens that any call gets, whatever it asks for."""
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls, config: Mapping[str, Any], overrides: Mapping[str, Any], variables: Mapping[str, Any]
     ) -> "Defaults":
-        """From a generation config, and the changes that the server's operator makes to it."""
+        """Read a generation config, with the overrides from the server's flags."""
         for name in overrides.keys() - _KNOWN:
             _log.warning(
                 "Ignoring %r in --override-generation-config.%s", name, suggest(name, _KNOWN)
@@ -114,7 +114,10 @@ class Defaults:
 
 
 def chat_tokens(engine: EngineCore) -> int:
-    """A chat's default: its share of the pool. It holds pages for them all from its start."""
+    """Return a chat's default `max_tokens`: its share of the pool.
+
+    A request holds the pages for all those tokens from its start.
+    """
     pool = engine.pool
     share = pool.pages // pool.slots * pool.layout.page_tokens
     return min(engine.max_len, max(share, _LEAST_CHAT_TOKENS))

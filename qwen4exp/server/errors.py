@@ -20,7 +20,7 @@ class ApiError(Exception):
 
 @contextmanager
 def as_bad_request(param: str, prefix: str = "") -> Iterator[None]:
-    """Bad input inside the block becomes a 400 for that parameter."""
+    """Turn bad input inside the block into a 400 that names `param`."""
     try:
         yield
     except Qwen4ExpError as error:

@@ -13,7 +13,7 @@ from qwen4exp.tokenizer import Tokenizer
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0
-"""JSON has no infinity."""
+"""The value that stands for minus infinity, which JSON lacks."""
 
 
 class CompletionFormatter:
@@ -89,7 +89,7 @@ class CompletionFormatter:
         return named
 
     def _ranked(self, entry: TokenLogprob, count: int) -> Json:
-        """vLLM's form of a prompt's token, and then of the likeliest in its place."""
+        """Return a prompt token and the likeliest alternatives, in vLLM's format."""
         likeliest = enumerate(itertools.islice(entry.top_logprobs.items(), count), 1)
         own = entry.rank, (entry.token, entry.logprob)
         return {

@@ -1,6 +1,6 @@
-"""The way in: from what an HTTP call asks to the engine's requests.
+"""Turn the body of an HTTP call into the engine's requests.
 
-A long text or a new schema takes a while, so none of this is for the event loop.
+A long text or a new schema takes a while, so none of this may run in the event loop.
 """
 
 import itertools
@@ -38,7 +38,7 @@ class Echo(NamedTuple):
 
     text: str
     offsets: list[int]
-    """Where each token's text starts. They are there only for log-probabilities."""
+    """Where each token's text starts. This is empty unless log-probabilities are wanted."""
 
 
 class CompletionJob(NamedTuple):
@@ -65,7 +65,7 @@ class InputProcessor:
         self._far_too_many = engine.max_len + 1024
 
     def jobs(self, body: GenerationRequest) -> list[CompletionJob]:
-        """`n` for each prompt. If they have a constraint, pass them to `constrain` next."""
+        """Return `n` jobs for each prompt. If they have a constraint, call `constrain` next."""
         constraint, reply_options = self._answer_for(body)
         settings, jobs = self._settings(body, constraint is not None), []
         param = prompt_param(body)
@@ -93,7 +93,7 @@ class InputProcessor:
         return jobs
 
     def constrain(self, jobs: list[CompletionJob]) -> None:
-        """This takes up to seconds for a new schema."""
+        """Give each request its grammar matcher. A new schema can take seconds."""
         for request, reply_options, _, constraint in jobs:
             assert constraint is not None
             with as_bad_request("tools" if constraint.schema is None else "response_format"):
@@ -102,7 +102,7 @@ class InputProcessor:
                 )
 
     def _answer_for(self, body: GenerationRequest) -> tuple[Constraint | None, ReplyOptions]:
-        """What the answers are held to, and how they are read."""
+        """Return the replies' constraint, if any, and the options for parsing them."""
         tools, choice, is_parallel, start = dict[str, Tool](), "none", True, ""
         if isinstance(body, ChatCompletionRequest):
             tools, is_parallel = checked_tools(body), body.parallel_tool_calls
@@ -126,7 +126,7 @@ class InputProcessor:
             return constraint_for(schema, tools, choice, is_parallel, start), reply_options
 
     def _settings(self, body: GenerationRequest, has_grammar: bool) -> dict[str, Any]:
-        """Those of `SamplingParams` that do not depend on the prompt."""
+        """Return the fields of `SamplingParams` that do not depend on the prompt."""
         chosen = body.model_dump(include={"top_k", *RANGES}, exclude_none=True)
         settings = {"temperature": 1, "top_k": 0, **self._defaults.sampling, **chosen}
         with as_bad_request("stop_token_ids"):

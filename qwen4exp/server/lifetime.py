@@ -1,4 +1,4 @@
-"""A server's life: listen, load, serve, and finish what is running."""
+"""Start and stop the server: listen, load, serve, and finish the running requests on a signal."""
 
 import asyncio
 import atexit
@@ -32,16 +32,18 @@ from qwen4exp.server.service import EngineService
 from qwen4exp.settings import Settings
 
 _GRACE_SECONDS = 10
-"""For clients that have stopped sending or reading, once the engine has nothing left to do."""
-# Longer than clients keep an idle connection, so that none is closed as a call sets out on it.
+"""How long to wait for stalled clients, once the engine has nothing left to do."""
+# This outlasts clients' idle connections, so that none is closed just as a call starts on it.
 _KEEP_ALIVE_SECONDS = 75
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _log = logging.getLogger("qwen4exp")
 
 
 class StopSignals:
+    """Counts SIGTERM and Ctrl-C, even while the main thread waits for a stuck GPU or rank."""
+
     def __init__(self, on_first: Callable[[], None], seconds_after_second: float) -> None:
-        """`on_first` runs in another thread. So long after the second, the process exits."""
+        """`on_first` runs in another thread. The process exits a set time after a second signal."""
         self.count = 0
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
@@ -67,7 +69,10 @@ class StopSignals:
 
 
 class HttpServer:
-    """The port is taken at once, so that a clash shows before the weights are read."""
+    """Runs uvicorn in a thread of its own, which leaves signals to the engine's thread.
+
+    It binds the port at once, so that a clash shows before the weights are read.
+    """
 
     def __init__(self, host: str, port: int) -> None:
         try:
@@ -105,7 +110,7 @@ class HttpServer:
         return self._thread.is_alive()
 
     def stop_accepting(self) -> None:
-        """It closes when the calls under way have been answered."""
+        """Stop taking calls. The server closes once the open ones are answered."""
         self._server.should_exit = True
 
 
@@ -117,7 +122,7 @@ def serve(
     host: str,
     port: int,
 ) -> None:
-    """In the main thread. `find` may be a long download."""
+    """Serve until stopped. Call this in the main thread. `find` may be a long download."""
     if settings.shard.rank:
         return _follow(find(), settings)
     http, api = HttpServer(host, port), Api(options)
@@ -153,7 +158,7 @@ def serve(
 
 
 def _warm_up(engine: EngineCore) -> None:
-    """Without graphs, compiling waits for the first calls. So does loading the sort's kernels."""
+    """Run one request, to load the sort's kernels and, without graphs, to compile the model."""
     prompt = Prompt([0] * min(3, engine.max_len - 1))
     engine.complete([engine.request(prompt, SamplingParams(max_tokens=3, temperature=1, seed=0))])
     engine.drafted = engine.accepted = 0

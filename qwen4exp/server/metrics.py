@@ -33,7 +33,7 @@ class Metrics:
         self.registry.register(self)  # type: ignore[arg-type]
 
     def collect(self) -> Iterator[Metric]:
-        """These are read from the engine as it runs."""
+        """Yield the metrics that are read from the running engine."""
         if (engine := self._engine()) is None:
             return
         pool, scheduler = engine.pool, engine.scheduler

@@ -1,4 +1,4 @@
-"""The way out: from the tokens of a call's requests to text, as they come."""
+"""Turn the tokens of an HTTP call's requests into text, as they come."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from qwen4exp.tokenizer import Tokenizer
 
 @dataclass
 class CompletionDelta:
-    """More of one completion. They add up to the whole."""
+    """An increment of one completion. The increments add up to the whole completion."""
 
     index: int
     is_first: bool
@@ -64,6 +64,8 @@ class _CompletionState:
 
 
 class OutputProcessor:
+    """Follows all completions of one HTTP call, and yields their deltas."""
+
     def __init__(
         self, body: GenerationRequest, jobs: list[CompletionJob], tokenizer: Tokenizer
     ) -> None:

@@ -46,7 +46,7 @@ _ROUTES = {"prompt": "/v1/completions", "messages": "/v1/chat/completions"}
 
 
 def _whole(value: Any) -> Any:
-    """JSON has one kind of number, and some clients write 4 as 4.0."""
+    """Accept 4.0 as 4, since JSON has one kind of number and some clients write it so."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -94,7 +94,7 @@ class RequestBody(_Object):
     model: str | None = None
 
     def ignored(self) -> Iterator[str]:
-        """The names of the fields that are not read."""
+        """Yield the names of the fields that are not read."""
         return (name[:80] for name in self.model_extra or () if name not in _UNSUPPORTED)
 
 
@@ -111,7 +111,7 @@ class ResponseFormat(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     of_object: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
-    """Some clients put their schema here, with the type "json_object"."""
+    """The schema that some clients put here, with the type "json_object"."""
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> "ResponseFormat":
@@ -127,7 +127,7 @@ class ResponseFormat(_Object):
 
 
 class GenerationRequest(RequestBody):
-    """What both kinds of completion take."""
+    """The fields that completions and chat completions share."""
 
     max_tokens: _Count | None = None
     min_tokens: _Count | None = None
@@ -203,7 +203,7 @@ class _NamedFunction(_Object):
 
 
 class Message(_Object):
-    """The template may read more fields than these."""
+    """A chat message. The template may read more fields than these."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_text_of)] = ""
@@ -298,7 +298,7 @@ def read_object(body: bytes) -> dict[str, Any]:
 
 
 def parse(given: dict[str, Any], kind: type[_Body]) -> _Body:
-    """A null is the same as no value."""
+    """Validate a body. A null is the same as no value."""
     for name, (neutral, fix) in _UNSUPPORTED.items():
         if name not in kind.model_fields and given.get(name) not in (None, *neutral):
             fault = f"{name!r} is not supported. {fix or 'Leave it out.'}"

@@ -21,7 +21,7 @@ _STREAM_HEADERS = [
 
 
 def json_response(body: Json, status: int = 200, headers: Any = None) -> Response:
-    """In ASCII, since an error may quote text that UTF-8 cannot hold."""
+    """Return a response in ASCII, since an error may quote text that UTF-8 cannot hold."""
     return Response(_encode(body), status, headers, "application/json")
 
 
@@ -71,7 +71,7 @@ async def send_events(
         await send({"type": "http.response.body", "body": events.encode(), "more_body": not end})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    # They wait for the first token, which is when clients stop their clocks.
+    # The opening chunks wait for the first token, which is when clients stop their clocks.
     chunks = [*formatter.opening_chunks()]
     try:
         async with aclosing(deltas):

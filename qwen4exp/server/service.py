@@ -15,7 +15,7 @@ _IDLE_SECONDS = 0.1
 
 
 class RequestProgress(NamedTuple):
-    """The request's lists only grow, so the loop may read them up to this length."""
+    """A request's progress. Its lists only grow, so the event loop may read up to `length`."""
 
     request: EngineRequest
     length: int
@@ -37,7 +37,7 @@ class EngineService:
 
     @contextmanager
     def running(self, requests: Sequence[EngineRequest]) -> Iterator[Inbox]:
-        """For the event loop. However the block ends, their state is freed."""
+        """Submit requests from the event loop. However the block ends, their state is freed."""
         self._commands.put((requests, inbox := Inbox()))
         try:
             yield inbox
@@ -52,7 +52,7 @@ class EngineService:
         return not self._unfinished
 
     def run_once(self) -> None:
-        """For the engine's thread: a step, or a short wait if there is none to take."""
+        """Take one step in the engine's thread, or wait briefly if there is none to take."""
         self._take_commands()
         self.heartbeat = time.monotonic()
         if self.is_idle:
@@ -68,7 +68,7 @@ class EngineService:
         self._deliver(updates)
 
     def refuse(self, error: ApiError) -> None:
-        """In place of a turn, once the engine is to take no more."""
+        """Fail all unfinished requests. This replaces `run_once` when the engine must stop."""
         self._take_commands()
         self._deliver([(inbox, error) for inbox in self._unfinished.values()])
         self._unfinished.clear()

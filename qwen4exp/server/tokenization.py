@@ -49,7 +49,7 @@ class PromptTokenizer:
         return {"prompt": text}
 
     def ids(self, body: Any, prompt: Any, enough: int | None) -> tuple[list[int], bool]:
-        """Also returns whether a reply would start inside a think block."""
+        """Return a prompt's ids, and whether a reply would start inside a think block."""
         thinks = False
         if isinstance(body, ChatBody):
             adds = body.add_generation_prompt
@@ -80,7 +80,7 @@ def checked_tools(chat: ChatBody) -> dict[str, Tool]:
 
 
 def _plain(value: Any) -> Any:
-    """Without pydantic's classes. Its own `model_dump` refuses some text and some depths."""
+    """Convert pydantic models to dicts. `model_dump` refuses some text and some depths."""
     if isinstance(value, BaseModel):
         return {name: _plain(item) for name, item in value}
     return [*map(_plain, value)] if isinstance(value, list) else value

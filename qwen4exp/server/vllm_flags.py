@@ -17,12 +17,12 @@ from qwen4exp.errors import Qwen4ExpError
 _log = logging.getLogger("qwen4exp")
 
 _Rule = Callable[[str, Any], list[str]]
-"""From a flag's name and its value to our words for it."""
+"""Maps a vLLM flag's name and value to our own command-line words."""
 
 
 class _Flag(NamedTuple):
     takes: str
-    """What follows it: "nothing", a "value", "values" up to the next flag, or a JSON "object"."""
+    """What follows the flag: "nothing", a "value", "values" up to the next flag, or an "object"."""
     rule: _Rule
 
 
@@ -50,7 +50,7 @@ def _refused(cause: str) -> _Rule:
 
 
 def _by_value(rules: dict[str, _Rule], otherwise: _Rule) -> _Rule:
-    """A key lists the values that its rule is for, with spaces between."""
+    """Pick a rule by the flag's value. Each key lists its values, with spaces between."""
 
     def rule(name: str, value: Any) -> list[str]:
         found = (each for values, each in rules.items() if str(value).lower() in values.split())
@@ -72,7 +72,7 @@ def _shown(name: str, value: Any) -> str:
 
 
 def _count(value: str) -> str:
-    """In vLLM, 32k is 32,000 and 32K is 32,768."""
+    """Expand a suffix as vLLM does: 32k is 32,000, and 32K is 32,768."""
     if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
         return value
     return str(round(float(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]]))
@@ -175,7 +175,7 @@ _TABLE: dict[str, _Flag] = {
     "--distributed-executor-backend --guided-decoding-backend": _Flag("value", _BACKEND),
     "--kernel-config": _Flag("object", _BACKEND),
     "--data-parallel-size -dp --pipeline-parallel-size -pp": _Flag("value", _ONE_COPY),
-    # These would.
+    # These would change results.
     "--kv-cache-dtype --mamba-cache-dtype": _Flag(
         "value", _only("auto", "that cache has the model's dtype. Leave the flag out")
     ),
@@ -202,7 +202,7 @@ _FLAGS = {
 
 
 def translate(words: Sequence[str]) -> list[str]:
-    """The words for our own parser. Translated ones come first, so our flags overrule them."""
+    """Return the words for our parser. Translated ones come first, so our flags overrule them."""
     left, ours, translated = deque(words), [], []
     objects: dict[str, dict[str, Any]] = {}
     while left:
@@ -240,7 +240,7 @@ def _next_value(name: str, left: deque[str]) -> str:
 
 
 def _set(config: dict[str, Any], name: str, path: str, text: str) -> None:
-    """From `--flag '{"a": {"b": 1}}'`, or from `--flag.a.b 1`."""
+    """Update `config` from `--flag '{"a": {"b": 1}}'`, or from `--flag.a.b 1`."""
     value: Any = {"True": True, "False": False}.get(text, text)
     with suppress(ValueError, RecursionError):
         value = json.loads(text)
