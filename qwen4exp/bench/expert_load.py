@@ -16,17 +16,17 @@ def record_routing(model: Qwen4Exp) -> Iterator[list[Tensor]]:
 
     The draft layer is left out.
     """
-    choices: list[Tensor] = []
+    topk_ids: list[Tensor] = []
     with ExitStack() as hooks:
         for module in model.layers.modules():
             if isinstance(module, Experts):
-                hook = module.register_forward_pre_hook(lambda _, args: choices.append(args[1]))
+                hook = module.register_forward_pre_hook(lambda _, args: topk_ids.append(args[1]))
                 hooks.enter_context(hook)
-        yield choices
+        yield topk_ids
 
 
-def experts_reached(choices: Sequence[Tensor]) -> float:
-    return statistics.fmean(len(each.unique()) for each in choices)
+def experts_reached(topk_ids: Sequence[Tensor]) -> float:
+    return statistics.fmean(len(each.unique()) for each in topk_ids)
 
 
 def experts_reached_evenly(experts: int, top_k: int, tokens: int) -> float:
@@ -34,6 +34,6 @@ def experts_reached_evenly(experts: int, top_k: int, tokens: int) -> float:
     return experts * (1 - (1 - top_k / experts) ** tokens)
 
 
-def busiest_over_mean(choices: Sequence[Tensor], experts: int) -> float:
-    loads = [each.flatten().bincount(minlength=experts).float() for each in choices]
+def busiest_over_mean(topk_ids: Sequence[Tensor], experts: int) -> float:
+    loads = [each.flatten().bincount(minlength=experts).float() for each in topk_ids]
     return statistics.fmean(float(load.max() / load.mean()) for load in loads)

@@ -71,10 +71,10 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
             with decoding(engine, batch, context):
                 row = _step_figures(engine, engine.step, calls=4 if is_eager else 32)
                 if is_eager:
-                    with expert_load.record_routing(model) as choices:
+                    with expert_load.record_routing(model) as topk_ids:
                         for _ in range(8):
                             engine.step()
-                    row["experts"] = expert_load.experts_reached(choices)
+                    row["experts"] = expert_load.experts_reached(topk_ids)
                     row["work"] = floor.decode_work(engine, batch, context, row["experts"])
             figures["decodes"].append(row)
         for length in workloads.prefills:
@@ -84,10 +84,10 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
                 row["work"] = floor.prefill_work(engine, length)
             figures["prefills"].append(row)
         if is_eager:
-            with expert_load.record_routing(model) as choices:
+            with expert_load.record_routing(model) as topk_ids:
                 prefill()
             figures["busiest_expert"] = expert_load.busiest_over_mean(
-                choices, model.config.num_experts
+                topk_ids, model.config.num_experts
             )
     figures["compilations"] = len(compiled)
     if device.type == "cuda":

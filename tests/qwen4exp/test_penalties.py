@@ -138,11 +138,11 @@ def test_a_prompt_is_scored_a_few_rows_at_a_time(device, monkeypatch, drafts, ne
     assert (max(rows), is_idle(llm)) == (10, True)
     for prompt, request, logprobs in zip(prompts, requests, wanted, strict=True):
         assert (len(request.generated), request.finish_reason) == (new, "length")
-        assert [choice.token for choice in request.scored] == prompt[1:]
-        for choice, row in zip(request.scored, logprobs, strict=True):
-            assert choice.logprob == pytest.approx(row[choice.token].item(), abs=1e-4)
-            assert [*choice.top_logprobs] == row.topk(2).indices.tolist()
-            assert choice.rank == 1 + (row > row[choice.token]).sum()
+        assert [entry.token for entry in request.scored] == prompt[1:]
+        for entry, row in zip(request.scored, logprobs, strict=True):
+            assert entry.logprob == pytest.approx(row[entry.token].item(), abs=1e-4)
+            assert [*entry.top_logprobs] == row.topk(2).indices.tolist()
+            assert entry.rank == 1 + (row > row[entry.token]).sum()
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ def test_distribution(device, settings, weights):
     request = EngineRequest(
         Prompt([0]), SamplingParams(**{"temperature": 1, "seed": 0} | settings), 2
     )
-    choices = choose(PROBABILITIES.log().expand(DRAWS, -1).to(device), [request] * DRAWS)
-    counts = torch.tensor([choice.token for choice in choices]).bincount(minlength=6)
+    drawn = choose(PROBABILITIES.log().expand(DRAWS, -1).to(device), [request] * DRAWS)
+    counts = torch.tensor([entry.token for entry in drawn]).bincount(minlength=6)
     wanted = torch.as_tensor(weights) / sum(weights)
     deviation = (DRAWS * wanted * (1 - wanted)).sqrt()
     assert ((counts - DRAWS * wanted).abs() <= 4 * deviation).all()
@@ -53,15 +53,15 @@ def test_each_request_has_its_own_settings(device):
     settings = [{}, {"temperature": 5, "top_k": 1, "logprobs": 2}, {"logprobs": 99}]
     requests = [EngineRequest(Prompt([0]), SamplingParams(**each), 2) for each in settings]
     logits = torch.stack([PROBABILITIES.roll(shift) for shift in range(3)]).log().to(device)
-    choices = choose(logits, requests)
-    assert [choice.token for choice in choices] == [1, 2, 3]
-    assert [list(choice.top_logprobs) for choice in choices] == [[], [2, 4], [3, 5, 0, 2, 4, 1]]
+    drawn = choose(logits, requests)
+    assert [entry.token for entry in drawn] == [1, 2, 3]
+    assert [list(entry.top_logprobs) for entry in drawn] == [[], [2, 4], [3, 5, 0, 2, 4, 1]]
 
 
 def test_logprobs_of_bfloat16_logits_are_float32(device):
     logits = torch.randn(1, 500, device=device).bfloat16()
-    (choice,) = choose(logits, [EngineRequest(Prompt([0]), SamplingParams(), 2)])
-    assert choice.logprob == pytest.approx(logits.double().log_softmax(-1).max().item(), abs=1e-5)
+    (entry,) = choose(logits, [EngineRequest(Prompt([0]), SamplingParams(), 2)])
+    assert entry.logprob == pytest.approx(logits.double().log_softmax(-1).max().item(), abs=1e-5)
 
 
 def test_seeds():

@@ -17,7 +17,7 @@ widths = pytest.mark.parametrize("width", [1, 2, 3, 5])
 
 
 def step(case, width):
-    """Six decodes and three prefills, and a frontier with random contents."""
+    """Six decodes and three prefills, and a decode state with random contents."""
     batch, _ = case.traffic([(9, width)] * 6 + [(0, 7), (3, 1), (5, 2)], layer=0, width=width)
     slots = len(batch.page_table)
     shapes = (slots, width), (slots,), (slots,)

@@ -169,7 +169,7 @@ def test_a_fork_harms_nothing_and_a_worker_that_fails_shows_where(capfd):
         os._exit(0)
     os.waitpid(child, 0)
     assert tokens(llm, PROMPTS[:1], 2) == tokens(tiny(config=CONFIG), PROMPTS[:1], 2)
-    llm._engine.ranks.send("no turn")
+    llm._engine.ranks.send("no step message")
     with pytest.raises(Qwen4ExpError, match=r"rank 1 failed \(AttributeError"):
         tokens(llm, PROMPTS[:1])
     assert 'lockstep.py", line' in capfd.readouterr().err
