@@ -31,8 +31,9 @@ def test_bench_is_the_official_model_with_fewer_experts_and_ngrams():
 def test_official_hash():
     config = read_config(OFFICIAL_CONFIG)
     assert ngrams.multipliers(config, 0) == [23703573157769, 20109073645365, 8052911324071]
-    table, _, *constants = NgramTable(config, 0).tensors()
-    assert table.shape == (320_001_536, 160)
+    table = NgramTable(config, 0)
+    constants = table.layer_multipliers, table.ngram_heads_vocab_sizes, table.ngram_heads_offsets
+    assert table.ngram_embedding.weight.shape == (320_001_536, 160)
     rows = ngram_rows(torch.tensor([[5, 4, 3]]), *constants, eos=248_044)
     assert rows[0, [0, 8, 15]].tolist() == [8807125, 171649727, 319013232]
 

@@ -110,8 +110,8 @@ def test_bad_logits_fail_one_request_and_a_second_signal_all(checkpoint, tmp_pat
 def test_two_signals_end_a_process_whose_main_thread_is_stuck():
     program = """
 import ctypes, os, signal, threading
-from qwen4exp.server.signals import Signals
-Signals(lambda: print("first", flush=True), 0)
+from qwen4exp.server.lifetime import StopSignals
+StopSignals(lambda: print("first", flush=True), 0)
 for seconds in (0.2, 0.4):
     threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGTERM]).start()
 mutex = ctypes.create_string_buffer(64)
