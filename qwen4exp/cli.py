@@ -8,31 +8,38 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
 
 from graphsplit import GraphsplitError
-from qwen4exp import vllm_flags
 from qwen4exp.bench import run as bench
 from qwen4exp.bench.report import report
-from qwen4exp.config import read_json
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.checkpoint import weights
+from qwen4exp.checkpoint.sources import Checkpoint, ModelSource, RandomWeights
+from qwen4exp.config import Config, Shard, read_json
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.errors import Qwen4ExpError, integer
-from qwen4exp.footprint import footprints
 from qwen4exp.llm import LLM, MAX_TOKENS
-from qwen4exp.presets import PRESETS, config_from
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import PRESETS, config_from
+from qwen4exp.parallel.shards import shard_config
+from qwen4exp.server import vllm_flags
 from qwen4exp.settings import DTYPES, INDEXER_DTYPES, Settings
-from qwen4exp.sources import Checkpoint, Random, Source
 
 _Command = Callable[[dict[str, Any]], None]
 
-# A command that was written for vLLM must not start unprotected.
+# vLLM's variable counts too, so that a command written for vLLM does not start without its key.
 _KEY_VARIABLES = ("QWEN4EXP_API_KEY", "VLLM_API_KEY")
-# All control characters but tab and newline: a terminal would act on them.
+# A terminal would act on control characters, so all but tab and newline are escaped.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_RANKS = 1, 2, 4, 8
+_UNITS = {"weights, GB": 1e9, "n-gram table, GB": 1e9, "a request, MB": 1e6, "a token, kB": 1e3}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,7 +81,7 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
         _check_early(asked)
         llm = (LLM.random if "random_weights" in given else LLM)(given["model"], **options)
         completions = llm.generate(given["prompts"], **asked)
-        if llm.rank:  # Under torchrun, each has the same results.
+        if llm.rank:  # Under torchrun, every rank has the same results.
             return
         for prompt, completion in zip(given["prompts"], completions, strict=True):
             if "json" in given:
@@ -113,9 +120,9 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
 
     def run(given: dict[str, Any]) -> None:
         try:
-            import llguidance  # noqa: F401 - Its absence would show only after the loading.
+            import llguidance  # noqa: F401 - Fail before the model loads if it is missing.
 
-            from qwen4exp.server.app import Terms
+            from qwen4exp.server.app import ServerOptions
             from qwen4exp.server.defaults import Defaults
             from qwen4exp.server.lifetime import serve
         except ModuleNotFoundError as error:
@@ -129,15 +136,15 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
                 "the API key must be printable ASCII, with no spaces, and not empty."
             )
         queued = integer("--max-queued-requests", given["max_queued_requests"], least=0)
-        terms = Terms(given.get("served_model_name", [given["model"]]), key, queued)
+        options = ServerOptions(given.get("served_model_name", [given["model"]]), key, queued)
         settings, port = Settings.parse(**_picked(given, engine)), given["port"]
 
-        def find() -> Source:
+        def find() -> ModelSource:
             if "random_weights" in given:
-                return Random.find(given["model"], settings)
+                return RandomWeights.find(given["model"], settings)
             return Checkpoint.find(given["model"], settings)
 
-        def defaults_for(source: Source) -> Defaults:
+        def defaults_for(source: ModelSource) -> Defaults:
             if (choice := given["generation_config"]) in ("auto", "vllm"):
                 config = source.generation_config() if choice == "auto" else {}
             else:
@@ -148,7 +155,7 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
         if "seed" in given:
             torch.manual_seed(integer("--seed", given["seed"], 0, 2**63))
         serve(
-            find, defaults_for, settings, terms, given["host"], integer("--port", port, 0, 65_535)
+            find, defaults_for, settings, options, given["host"], integer("--port", port, 0, 65_535)
         )
 
     return run
@@ -161,7 +168,7 @@ def _memory(parser: argparse.ArgumentParser) -> _Command:
     def run(given: dict[str, Any]) -> None:
         config = config_from(given["model"])
         settings = Settings.parse(device="cpu", **_picked(given, flags))
-        Console(highlight=False).print(*footprints(config, settings), sep="\n")
+        Console(highlight=False).print(*_memory_table(config, settings), sep="\n")
 
     return run
 
@@ -194,7 +201,7 @@ def _add_kernels_flag(add: Callable[..., argparse.Action]) -> argparse.Action:
 
 
 def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
-    """Returns the names of the `LLM` options among them."""
+    """Add the flags of the model and the engine, and return the names of their `LLM` options."""
     parser.add_argument("model", help="a checkpoint's folder or hub name")
     add = parser.add_argument_group("model and engine").add_argument
     add("--random-weights", action="store_true", help="the model is tiny, bench or a config's path")
@@ -255,10 +262,10 @@ def _picked(given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def _check_early(asked: dict[str, Any]) -> None:
-    """Loading a model can take minutes."""
-    known = {field.name for field in dataclasses.fields(Sampling)}
+    """Check the sampling flags first, since loading a model can take minutes."""
+    known = {field.name for field in dataclasses.fields(SamplingParams)}
     asked = {"max_tokens": MAX_TOKENS, **asked}
-    Sampling(**{name: asked[name] for name in known & asked.keys()})
+    SamplingParams(**{name: asked[name] for name in known & asked.keys()})
 
 
 def _object(text: str) -> dict[str, Any]:
@@ -279,3 +286,44 @@ def _printable(text: str) -> str:
     text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class _RankMemory(NamedTuple):
+    """What one rank holds. All fields but `experts` are bytes."""
+
+    experts: int
+    """The number of experts in each layer."""
+    weights: int
+    table: int
+    """PLE's table, which `weights` leaves out, since it can stay on the host."""
+    request: int
+    token: int
+
+
+def _memory_table(config: Config, settings: Settings) -> list[RenderableType]:
+    """Return the table of `qwen4exp memory`, and why each missing number of ranks is refused."""
+    table, refusals = Table("ranks", "experts", *_UNITS, title="On each rank"), []
+    for ranks in _RANKS:
+        try:
+            experts, *held = _rank_memory(config, replace(settings.shard, size=ranks), settings)
+        except Qwen4ExpError as error:
+            refusals.append(Text(str(error)))
+            continue
+        cells = (f"{size / unit:.1f}" for size, unit in zip(held, _UNITS.values(), strict=True))
+        table.add_row(str(ranks), f"{experts} of {config.num_experts}", *cells)
+    return [table, *refusals]
+
+
+def _rank_memory(whole: Config, shard: Shard, settings: Settings) -> _RankMemory:
+    """Measure one rank's share on the meta device."""
+    config = shard_config(whole, shard)
+    model, layout = Qwen4Exp(config, settings.draft_tokens > 0), settings.layout(config)
+    held = weights.as_allocated(model, settings.dtype) | dict(model.named_buffers())
+    table = sum(tensor.nbytes for name, tensor in held.items() if name.endswith(weights.TABLE))
+    return _RankMemory(
+        len(model.get_parameter("layers.0.mlp.experts.down_proj")),
+        sum(tensor.nbytes for tensor in held.values()) - table,
+        table,
+        layout.slot_bytes,
+        layout.page_bytes // layout.page_tokens,
+    )

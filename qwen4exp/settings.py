@@ -1,10 +1,11 @@
-"""The options of an `LLM`, checked before any weight is read."""
+"""The options of an `LLM`, and this process's rank and device, checked before any loading."""
 
 import copy
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,14 +14,13 @@ from graphsplit.declarations.options import Options
 from graphsplit.errors import suggest
 from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
+from qwen4exp.model.state import StateLayout
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.launching import why_no_kernels
-from qwen4exp.placement import placement
-from qwen4exp.state import Layout
+from qwen4exp.ops.kernel import why_no_kernels
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 INDEXER_DTYPES = {"bf16": None, "fp8": FP8}
-"""None stands for the model's own."""
+"""The dtypes of the indexer's cache. None stands for the model's own."""
 MOST_DRAFTS = 4
 _SIZE_STEP = 256
 _log = logging.getLogger("qwen4exp")
@@ -52,7 +52,7 @@ class Settings:
     def __post_init__(self) -> None:
         self.dtype = _dtype("dtype", self.dtype)
         self.recurrent_dtype = _dtype("recurrent_dtype", self.recurrent_dtype)
-        self.device, rank, size, self.local_size, self.is_under_torchrun = placement(
+        self.device, rank, size, self.local_size, self.is_under_torchrun = _placement(
             self.device, self.tensor_parallel_size
         )
         one_of("enable_expert_parallel", self.enable_expert_parallel, (True, False))
@@ -81,7 +81,7 @@ class Settings:
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
 
     def as_rank(self, rank: int) -> "Settings":
-        """For a process that rank 0 starts."""
+        """Return the settings for a worker that rank 0 starts."""
         other = copy.copy(self)
         other.shard, other.progress_bar = replace(self.shard, rank=rank), False
         if self.device.type == "cuda":
@@ -90,7 +90,7 @@ class Settings:
 
     @property
     def common(self) -> str:
-        """What all ranks must have alike."""
+        """A description of the settings that must be equal on all ranks."""
         own = ("device", "tensor_parallel_size", "progress_bar", "ple_on_host", "wrap_options")
         values = {
             each.name: getattr(self, each.name) for each in fields(self) if each.name not in own
@@ -100,7 +100,7 @@ class Settings:
 
     @classmethod
     def parse(cls, **given: Any) -> "Settings":
-        """Options that are not named here are graphsplit's."""
+        """Check the options. Those that are not fields of this class go to graphsplit."""
         names = [field.name for field in fields(cls) if field.init]
         own = {name: given.pop(name) for name in names if name in given}
         settings = cls(**{name: value for name, value in own.items() if value is not None})
@@ -114,29 +114,29 @@ class Settings:
                     f"{', '.join(names)}. Those for sampling go to `generate`."
                 )
         settings.wrap_options |= {name: value for name, value in given.items() if value is not None}
-        graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # Checks them.
+        graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # It validates.
         settings.kernels = _kernels(settings, settings.kernels)
         return settings
 
     def fit_to(self, config: Config) -> None:
-        """Settle what depends on the model."""
+        """Check and resolve the settings that depend on the model."""
         if self.max_model_len is not None:
             integer("max_model_len", self.max_model_len, 2, config.max_position_embeddings)
         if self.kernels and (config.fp8_experts or config.fp8_table):
             self.kernels = _kernels(self, self._given_kernels, FP8)
 
-    def layout(self, config: Config) -> Layout:
+    def layout(self, config: Config) -> StateLayout:
         dtypes = self.dtype, self.recurrent_dtype, INDEXER_DTYPES[self.indexer_dtype]
-        return Layout(config, *dtypes, self.draft_tokens)
+        return StateLayout(config, *dtypes, self.draft_tokens)
 
     @property
     def width(self) -> int:
-        """The rows of a decode."""
+        """The number of rows in a decode."""
         return 1 + self.draft_tokens
 
     @property
     def capture_sizes(self) -> Sequence[int]:
-        """Those that are recorded."""
+        """The sizes that are recorded, which are none without graphs."""
         return self.wrap_options["capture_sizes"] if self.uses_graphs else ()
 
     @property
@@ -152,19 +152,75 @@ def _dtype(name: str, given: Any) -> torch.dtype:
 def _kernels(settings: Settings, given: bool | None, *weights: torch.dtype) -> bool:
     device = settings.device
     dtypes = {settings.dtype, settings.recurrent_dtype, INDEXER_DTYPES[settings.indexer_dtype]}
-    obstacle = why_no_kernels(device, {*dtypes, *weights}, settings.uses_graphs)
-    refusal = f"the kernels cannot run on {device}: {obstacle}."
+    problem = why_no_kernels(device, {*dtypes, *weights}, settings.uses_graphs)
+    refusal = f"the kernels cannot run on {device}: {problem}."
     if given is None:
-        if device.type == "cuda" and obstacle:
+        if device.type == "cuda" and problem:
             _log.warning("Using the slower plain torch ops, since %s", refusal)
-        return device.type == "cuda" and not obstacle
-    if one_of("kernels", given, (True, False)) and obstacle:
+        return device.type == "cuda" and not problem
+    if one_of("kernels", given, (True, False)) and problem:
         raise Qwen4ExpError(refusal)
     return given
 
 
 def _capture_sizes(most: int) -> list[int]:
-    """Powers of two while launches bound a step, and even steps once padding costs real time."""
+    """Return powers of two while launches bound a step, and even steps once padding costs time."""
     sizes = {2**power for power in range(1, _SIZE_STEP.bit_length())}
     sizes.update(range(_SIZE_STEP, most, _SIZE_STEP))
     return sorted({size for size in sizes if size < most} | {most})
+
+
+class _Placement(NamedTuple):
+    device: torch.device
+    rank: int
+    size: int
+    local_size: int
+    """The number of ranks on this machine."""
+    is_under_torchrun: bool
+
+
+def _placement(device: Any, size: Any) -> _Placement:
+    """Resolve the options `device` and `tensor_parallel_size`, with torchrun's variables."""
+    rank, world, local_rank, local_size = _torchrun() or (0, 1, None, 1)
+    size = world if size is None else integer("tensor_parallel_size", size)
+    if world == 1 or size == 1:
+        return _Placement(_device(device, local_rank, size), 0, size, size, False)
+    if size != world:
+        raise Qwen4ExpError(
+            f"tensor_parallel_size is {size}, but torchrun started {world} processes. "
+            "Make them equal, or leave it out."
+        )
+    return _Placement(_device(device, local_rank, 1), rank, size, max(1, local_size), True)
+
+
+def _torchrun() -> tuple[int, int, int, int] | None:
+    if not os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
+        return None
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    given = [os.environ.get(name, "0") for name in names]
+    if not all(map(str.isdecimal, given)):
+        raise Qwen4ExpError(f"the variables {', '.join(names)} must be counts, not {given}.")
+    rank, world, local_rank, local_size = map(int, given)
+    return rank, world, local_rank, local_size
+
+
+def _device(given: Any, local_rank: int | None, needed: int) -> torch.device:
+    """Return the first of `needed` consecutive devices."""
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        raise Qwen4ExpError(f"device must be like 'cpu' or 'cuda:0', not {given!r}.") from None
+    if one_of("the device's type", device.type, ("cpu", "cuda")) == "cpu":
+        return torch.device("cpu")
+    index = local_rank if device.index is None else device.index
+    if (index or 0) >= (count := torch.cuda.device_count()):
+        name = f"cuda:{index}" if index else device
+        raise Qwen4ExpError(f"there is no device {name}: torch sees {count} GPUs. Use 'cpu'.")
+    if index is None:
+        index = torch.cuda.current_device() if needed == 1 else 0
+    if index + needed > count:
+        raise Qwen4ExpError(
+            f"tensor_parallel_size is {needed}, but from cuda:{index} on, torch sees "
+            f"{count - index} GPUs. Lower it, or use torchrun on several machines."
+        )
+    return torch.device("cuda", index)

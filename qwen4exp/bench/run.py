@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from qwen4exp import weights
-from qwen4exp.bench import peer, routing, steps
-from qwen4exp.bench.timing import arithmetic_rate, bandwidth
+from qwen4exp.bench import expert_load, peer, steps
+from qwen4exp.bench.timers import arithmetic_rate, bandwidth
+from qwen4exp.checkpoint import weights
 from qwen4exp.config import parse_config
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.model import Qwen4Exp
-from qwen4exp.ops.launching import triton
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import PRESETS
+from qwen4exp.ops.kernel import triton
 from qwen4exp.settings import Settings
 
 MODES = ("eager", "breakable", "compiled")
 SKIPPABLE = (*MODES[1:], "transformers")
-"""The floor and the uncaptured times come from eager mode."""
+"""What `--skip` accepts. Eager mode must run, since it gives the floor and uncaptured times."""
 
 
 def run(
     preset: str = "bench", skip: Collection[str] = (), **options: Any
 ) -> Iterator[steps.Figures]:
-    """Yields all figures so far after each contender, so that a failure loses none."""
+    """Yield all figures so far after each mode, so that a failure loses none."""
     settings, config = Settings.parse(**options), parse_config(PRESETS[preset])
     device, workloads = settings.device, steps.Workloads.of(config)
     if device.type != "cuda" and preset == "bench":
@@ -43,7 +43,7 @@ def run(
         "bandwidth": bandwidth(device),
         "arithmetic_rate": arithmetic_rate(device, settings.dtype),
         "workloads": dataclasses.asdict(workloads),
-        "even_experts": routing.experts_reached_evenly(
+        "even_experts": expert_load.experts_reached_evenly(
             config.num_experts, config.num_experts_per_tok, batch
         ),
         "modes": {},

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from qwen4exp.bench import floor, routing
-from qwen4exp.bench.timing import IDLE, kernel_profile, median_ms, triton_compilations
+from qwen4exp.bench import expert_load, floor
+from qwen4exp.bench.timers import IDLE, kernel_profile, median_ms, triton_compilations
 from qwen4exp.config import Config
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.prompts import Prompt
-from qwen4exp.engine.requests import Sampling
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.settings import Settings
 
 Figures = dict[str, Any]
@@ -32,7 +32,7 @@ SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 @dataclass(frozen=True)
 class Workloads:
     decodes: list[tuple[int, int]]
-    """Each a batch and a context."""
+    """The batch size and context length of each decode workload."""
     prefills: list[int]
 
     @classmethod
@@ -45,7 +45,7 @@ class Workloads:
         )
 
     def options(self, config: Config, settings: Settings) -> dict[str, int]:
-        """For an engine that holds just these."""
+        """Return the options for an engine that is just large enough for these workloads."""
         layout = settings.layout(config)
         slots = max(batch for batch, _ in self.decodes)
         pages = max(
@@ -60,21 +60,21 @@ class Workloads:
 
 
 def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figures:
-    """Eager mode also gives the routing, and the work that sets each floor."""
+    """Time every workload. Eager mode also gives the routing, and the work that sets each floor."""
     device, is_eager = settings.device, settings.mode == "eager"
     release_memory(device)
     start = time.perf_counter()
-    engine = Engine(model, settings)
+    engine = EngineCore(model, settings)
     figures: Figures = {"ready_s": time.perf_counter() - start, "decodes": [], "prefills": []}
     with triton_compilations() as compiled:
         for batch, context in workloads.decodes:
             with decoding(engine, batch, context):
                 row = _step_figures(engine, engine.step, calls=4 if is_eager else 32)
                 if is_eager:
-                    with routing.watching_routers(model) as choices:
+                    with expert_load.record_routing(model) as topk_ids:
                         for _ in range(8):
                             engine.step()
-                    row["experts"] = routing.experts_reached(choices)
+                    row["experts"] = expert_load.experts_reached(topk_ids)
                     row["work"] = floor.decode_work(engine, batch, context, row["experts"])
             figures["decodes"].append(row)
         for length in workloads.prefills:
@@ -84,9 +84,11 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
                 row["work"] = floor.prefill_work(engine, length)
             figures["prefills"].append(row)
         if is_eager:
-            with routing.watching_routers(model) as choices:
+            with expert_load.record_routing(model) as topk_ids:
                 prefill()
-            figures["busiest_expert"] = routing.busiest_over_mean(choices, model.config.num_experts)
+            figures["busiest_expert"] = expert_load.busiest_over_mean(
+                topk_ids, model.config.num_experts
+            )
     figures["compilations"] = len(compiled)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
@@ -108,7 +110,7 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
+def _step_figures(engine: EngineCore, work: Any, calls: int) -> Figures:
     row: Figures = {"ms": median_ms(work, engine.settings.device, calls)}
     if engine.settings.device.type == "cuda":
         row["profile"] = kernel_profile(work, min(calls, 4))
@@ -119,17 +121,17 @@ def _step_figures(engine: Engine, work: Any, calls: int) -> Figures:
 
 @contextmanager
 def decoding(
-    engine: Engine,
+    engine: EngineCore,
     batch: int,
     context: int,
     new_matcher: Callable[[], Any] = lambda: None,
     **settings: Any,
 ) -> Iterator[None]:
-    """With Qwen's own sampling settings. Greedy tokens of random weights soon repeat."""
+    """Keep a batch decoding, with Qwen's sampling settings, since greedy tokens soon repeat."""
     requests = [
         engine.add(
             prompt_of(engine, context, seed),
-            Sampling(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED, **settings),
+            SamplingParams(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED, **settings),
         )
         for seed in range(batch)
     ]
@@ -145,13 +147,13 @@ def decoding(
     engine.step()
 
 
-def first_token(engine: Engine, prompt: Prompt) -> None:
-    request = engine.add(prompt, Sampling(max_tokens=1, seed=0, **SAMPLED))
+def first_token(engine: EngineCore, prompt: Prompt) -> None:
+    request = engine.add(prompt, SamplingParams(max_tokens=1, seed=0, **SAMPLED))
     while request.finish_reason is None:
         engine.step()
 
 
-def prompt_of(engine: Engine, length: int, seed: int) -> Prompt:
+def prompt_of(engine: EngineCore, length: int, seed: int) -> Prompt:
     generator = torch.Generator().manual_seed(seed)
     return Prompt(
         torch.randint(engine.model.config.vocab_size, (length,), generator=generator).tolist()

@@ -29,7 +29,7 @@ from qwen4exp.chat.schemas import (
     type_of,
     types_of,
 )
-from qwen4exp.chat.text import Scanner
+from qwen4exp.chat.text import StringScanner
 from qwen4exp.errors import Qwen4ExpError
 
 CALL, END_OF_CALL = "<tool_call>", "</tool_call>"
@@ -40,7 +40,7 @@ _NAME = re.compile(r'[^<>"\\\x00-\x1f]{1,256}')
 _ENDING = re.compile(rf"{END_OF_FUNCTION}\s*{END_OF_CALL}")
 _HEAD = re.compile(rf"\s*{FUNCTION}([^<>]+)>\s*")
 _ARGUMENT = re.compile(rf"([^<>\n]+)>\n?(.*?)\n?{END_OF_PARAMETER}\s*", re.DOTALL)
-# Templates have written history so, and models copy it.
+# Some templates write earlier calls with Python's words, and models copy that.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -52,15 +52,15 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: str
-    """A JSON object."""
+    """The arguments, as the text of a JSON object."""
     id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}", compare=False)
 
 
 def tools_in(definitions: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
-    """By name, from OpenAI's definitions."""
+    """Parse OpenAI's tool definitions, and return the tools by name."""
     tools: dict[str, Tool] = {}
     for index, definition in enumerate(definitions):
         try:
@@ -86,7 +86,7 @@ def _tool(definition: Mapping[str, Any]) -> Tool:
     return Tool(name, Parameters(schema), function.get("strict") is True)
 
 
-class CallParser:
+class ToolCallParser:
     """Takes the calls out of an answer, with the white space around them.
 
     A call is held back until its end, because only then is it known to be well formed. Anything
@@ -95,7 +95,7 @@ class CallParser:
 
     def __init__(self, tools: Mapping[str, Tool], is_parallel: bool) -> None:
         self._tools, self._is_parallel = tools, is_parallel
-        self._scanner, self._space = Scanner(CALL), ""
+        self._scanner, self._space = StringScanner(CALL), ""
         self._body: str | None = None
         """The text since the opening tag of a possible call."""
         self.count = 0
@@ -104,8 +104,8 @@ class CallParser:
     def is_done(self) -> bool:
         return self.count > 0 and not self._is_parallel
 
-    def split(self, new: str, is_last: bool) -> tuple[str, list[Call]]:
-        """Returns more of the text, and the calls that have just ended."""
+    def split(self, new: str, is_last: bool) -> tuple[str, list[ToolCall]]:
+        """Return the new text, and the calls that have just ended."""
         text, calls = "", []
         while not self.is_done:
             if self._body is None:
@@ -132,14 +132,14 @@ class CallParser:
         return text, calls
 
     def _spaced(self, text: str) -> str:
-        """White space waits for the next text, since a call may come first."""
+        """Hold back trailing white space until more text comes, since a call may come first."""
         if not (solid := text.rstrip()):
             self._space += text
             return ""
         text, self._space = self._space + solid, text[len(solid) :]
         return text
 
-    def _call(self, body: str) -> Call | None:
+    def _call(self, body: str) -> ToolCall | None:
         first, *parts = body.split(PARAMETER)
         if not (head := _HEAD.fullmatch(first)) or not (tool := self._tools.get(head[1])):
             return None
@@ -151,11 +151,11 @@ class CallParser:
                 arguments[found[1]] = _typed(found[2], tool.parameters.branches_for(found[1]))
         except ValueError:
             return None
-        return Call(tool.name, json.dumps(arguments, ensure_ascii=False))
+        return ToolCall(tool.name, json.dumps(arguments, ensure_ascii=False))
 
 
 def _typed(text: str, branches: Sequence[Schema]) -> Any:
-    """Where the schema allows both a string and what the text means as JSON, JSON wins."""
+    """Parse an argument. If both a string and the text's JSON value fit, the JSON wins."""
     if any(text in (listed_values(branch) or ()) for branch in branches):
         return text
     types = frozenset[str]().union(*map(types_of, branches)) or ALL_TYPES

@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 
 from qwen4exp.config import read_config, read_json
 from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.presets import PRESETS
+from qwen4exp.model.presets import PRESETS
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     shard: Path
     name: str
     shape: tuple[int, ...]
@@ -25,7 +25,7 @@ class Stored(NamedTuple):
 
 
 def folder_of(checkpoint: Any) -> Path:
-    """The folder itself, or the download of a hub name."""
+    """Return the checkpoint's folder. A hub name is downloaded first."""
     if isinstance(checkpoint, str | os.PathLike):
         # Unlike pathlib, os.path does not raise for a name that is too long or has no home.
         if os.path.isdir(folder := os.path.expanduser(checkpoint)):
@@ -63,13 +63,13 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def list_tensors(folder: Path) -> list[Stored]:
-    stored: list[Stored] = []
+def list_tensors(folder: Path) -> list[StoredTensor]:
+    stored: list[StoredTensor] = []
     for shard, listed in _shards(folder).items():
         with opened(shard) as file:
             headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             stored += [
-                Stored(shard, name, tuple(header.get_shape()), header.get_dtype())
+                StoredTensor(shard, name, tuple(header.get_shape()), header.get_dtype())
                 for name, header in headers.items()
             ]
         if absent := sorted(listed - headers.keys()):
@@ -80,12 +80,12 @@ def list_tensors(folder: Path) -> list[Stored]:
     return stored
 
 
-def shapes_of(stored: list[Stored]) -> dict[str, tuple[int, ...]]:
+def shapes_of(stored: list[StoredTensor]) -> dict[str, tuple[int, ...]]:
     return {tensor.name: tensor.shape for tensor in stored}
 
 
 def _shards(folder: Path) -> dict[Path, set[str]]:
-    """Each with the tensors that the index lists for it."""
+    """Return each shard's path, with the tensors that the index lists for it."""
     found, single = sorted(folder.glob("model*.safetensors")), folder / _SINGLE
     # Saving one file over shards leaves their index behind.
     if found == [single] or not (folder / _INDEX).exists():

@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection, Pipe
 
 import torch
 
+_MODULE = "qwen4exp.engine.worker"
+
 
 class Workers:
     def __init__(self) -> None:
@@ -19,18 +21,18 @@ class Workers:
         self._folder: str | None = None
 
     def store_path(self) -> str:
-        """It lasts until their end: NCCL goes on reading the store, and would wait for its file."""
+        """Return a path that outlives the workers, since NCCL keeps reading the store's file."""
         self._folder = tempfile.mkdtemp(prefix="qwen4exp-")
         return os.path.join(self._folder, "store")
 
     def start(self, rank: int, size: int) -> Connection:
-        """multiprocessing would run the user's script again."""
+        """Start a worker with `subprocess`. `multiprocessing` would rerun the user's script."""
         threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         ours, theirs = Pipe()
         with theirs:
             self.processes[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "qwen4exp.worker", str(rank), str(theirs.fileno())],
+                [sys.executable, "-P", "-m", _MODULE, str(rank), str(theirs.fileno())],
                 env=threads | os.environ | path,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -39,7 +41,7 @@ class Workers:
         return ours
 
     def end(self, seconds: float) -> None:
-        """They have so long to do it themselves."""
+        """Give the workers `seconds` to exit, and then kill them."""
         deadline = time.monotonic() + seconds
         for process in self.processes.values():
             with suppress(subprocess.TimeoutExpired):
@@ -49,7 +51,7 @@ class Workers:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def how_it_died(self, rank: int) -> str:
+    def describe_exit(self, rank: int) -> str:
         with suppress(KeyError, ValueError, subprocess.TimeoutExpired):
             if (status := self.processes[rank].wait(1)) >= 0:
                 return f"exited with status {status}"

@@ -1,4 +1,4 @@
-"""What a call gets where it is silent: from generation_config.json, and the server's flags."""
+"""Defaults for what a call leaves out, from generation_config.json and the server's flags."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from graphsplit.errors import suggest
 from qwen4exp.config import token_ids
-from qwen4exp.engine.loop import Engine
+from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.requests import RANGES
 from qwen4exp.errors import Qwen4ExpError, integer, number
 
@@ -60,14 +60,14 @@ class Defaults:
     stops: tuple[str, ...] = ()
     eos_ids: frozenset[int] = frozenset()
     ceiling: int | None = None
-    """No call gets more new tokens than this, whatever it asks for."""
+    """The most new tokens that any call gets, whatever it asks for."""
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls, config: Mapping[str, Any], overrides: Mapping[str, Any], variables: Mapping[str, Any]
     ) -> "Defaults":
-        """From a generation config, and the changes that the server's operator makes to it."""
+        """Read a generation config, with the overrides from the server's flags."""
         for name in overrides.keys() - _KNOWN:
             _log.warning(
                 "Ignoring %r in --override-generation-config.%s", name, suggest(name, _KNOWN)
@@ -102,7 +102,7 @@ class Defaults:
     def capped(self, asked: int) -> int:
         return min(asked, self.ceiling or asked)
 
-    def max_tokens(self, prompt: int, is_chat: bool, engine: Engine) -> int:
+    def max_tokens(self, prompt: int, is_chat: bool, engine: EngineCore) -> int:
         if "max_new_tokens" in self.limits:
             return self.limits["max_new_tokens"]
         if "max_length" in self.limits:
@@ -113,8 +113,11 @@ class Defaults:
         return self.limits.get("min_new_tokens", max(0, self.limits.get("min_length", 0) - prompt))
 
 
-def chat_tokens(engine: Engine) -> int:
-    """A chat's default: its share of the pool. It holds pages for them all from its start."""
+def chat_tokens(engine: EngineCore) -> int:
+    """Return a chat's default `max_tokens`: its share of the pool.
+
+    A request holds the pages for all those tokens from its start.
+    """
     pool = engine.pool
     share = pool.pages // pool.slots * pool.layout.page_tokens
     return min(engine.max_len, max(share, _LEAST_CHAT_TOKENS))

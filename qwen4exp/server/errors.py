@@ -19,8 +19,8 @@ class ApiError(Exception):
 
 
 @contextmanager
-def blaming(param: str, prefix: str = "") -> Iterator[None]:
-    """Bad input inside the block becomes a 400 for that parameter."""
+def as_bad_request(param: str, prefix: str = "") -> Iterator[None]:
+    """Turn bad input inside the block into a 400 that names `param`."""
     try:
         yield
     except Qwen4ExpError as error:

@@ -46,7 +46,7 @@ _ROUTES = {"prompt": "/v1/completions", "messages": "/v1/chat/completions"}
 
 
 def _whole(value: Any) -> Any:
-    """JSON has one kind of number, and some clients write 4 as 4.0."""
+    """Accept 4.0 as 4, since JSON has one kind of number and some clients write it so."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -90,11 +90,11 @@ class _Object(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class Body(_Object):
+class RequestBody(_Object):
     model: str | None = None
 
     def ignored(self) -> Iterator[str]:
-        """The names of the fields that are not read."""
+        """Yield the names of the fields that are not read."""
         return (name[:80] for name in self.model_extra or () if name not in _UNSUPPORTED)
 
 
@@ -111,7 +111,7 @@ class ResponseFormat(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     of_object: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
-    """Some clients put their schema here, with the type "json_object"."""
+    """The schema that some clients put here, with the type "json_object"."""
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> "ResponseFormat":
@@ -126,8 +126,8 @@ class ResponseFormat(_Object):
         return None if self.type == "text" else self.of_object
 
 
-class Ask(Body):
-    """What both kinds of completion take."""
+class GenerationRequest(RequestBody):
+    """The fields that completions and chat completions share."""
 
     max_tokens: _Count | None = None
     min_tokens: _Count | None = None
@@ -171,12 +171,12 @@ class Ask(Body):
         raise NotImplementedError
 
 
-class Text(Body):
+class TextBody(RequestBody):
     prompt: Any
     add_special_tokens: bool = True
 
 
-class CompletionAsk(Text, Ask):
+class CompletionRequest(TextBody, GenerationRequest):
     logprobs: _Listed | None = None
     echo: bool = False
 
@@ -203,7 +203,7 @@ class _NamedFunction(_Object):
 
 
 class Message(_Object):
-    """The template may read more fields than these."""
+    """A chat message. The template may read more fields than these."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_text_of)] = ""
@@ -212,7 +212,7 @@ class Message(_Object):
     tool_calls: list[_NamedFunction] = []
 
 
-class Chat(Body):
+class ChatBody(RequestBody):
     messages: Annotated[list[Message], Field(min_length=1)]
     tools: Annotated[list[dict[str, Any]], Field(max_length=_MOST_TOOLS)] = []
     chat_template_kwargs: dict[str, Any] = {}
@@ -235,7 +235,7 @@ class Chat(Body):
         return self.chat_template_kwargs | self.model_dump(include=names, exclude_none=True)
 
 
-class ChatAsk(Chat, Ask):
+class ChatCompletionRequest(ChatBody, GenerationRequest):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Listed = 0
@@ -272,19 +272,19 @@ class ChatAsk(Chat, Ask):
         return self.top_logprobs if self.logprobs else None
 
 
-class Tokens(Body):
+class DetokenizeRequest(RequestBody):
     tokens: list[Any]
 
 
-class TextToTokenize(Text):
+class TokenizeTextRequest(TextBody):
     return_token_strs: bool = False
 
 
-class ChatToTokenize(Chat):
+class TokenizeChatRequest(ChatBody):
     return_token_strs: bool = False
 
 
-_Body = TypeVar("_Body", bound=Body)
+_Body = TypeVar("_Body", bound=RequestBody)
 
 
 def read_object(body: bytes) -> dict[str, Any]:
@@ -298,7 +298,7 @@ def read_object(body: bytes) -> dict[str, Any]:
 
 
 def parse(given: dict[str, Any], kind: type[_Body]) -> _Body:
-    """A null is the same as no value."""
+    """Validate a body. A null is the same as no value."""
     for name, (neutral, fix) in _UNSUPPORTED.items():
         if name not in kind.model_fields and given.get(name) not in (None, *neutral):
             fault = f"{name!r} is not supported. {fix or 'Leave it out.'}"

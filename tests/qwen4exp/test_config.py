@@ -4,12 +4,13 @@ import json
 import pytest
 import torch
 
-from qwen4exp import Qwen4ExpError, ngrams
+from qwen4exp import Qwen4ExpError
 from qwen4exp.config import Config, parse_config, read_config
-from qwen4exp.layers import NgramTable
-from qwen4exp.model import Qwen4Exp
+from qwen4exp.model import ngrams
+from qwen4exp.model.layers import NgramTable
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import config_from
 from qwen4exp.ops.ple import ngram_rows
-from qwen4exp.presets import config_from
 from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, oracle_config
 
 
@@ -30,8 +31,9 @@ def test_bench_is_the_official_model_with_fewer_experts_and_ngrams():
 def test_official_hash():
     config = read_config(OFFICIAL_CONFIG)
     assert ngrams.multipliers(config, 0) == [23703573157769, 20109073645365, 8052911324071]
-    table, _, *constants = NgramTable(config, 0).tensors()
-    assert table.shape == (320_001_536, 160)
+    table = NgramTable(config, 0)
+    constants = table.layer_multipliers, table.ngram_heads_vocab_sizes, table.ngram_heads_offsets
+    assert table.ngram_embedding.weight.shape == (320_001_536, 160)
     rows = ngram_rows(torch.tensor([[5, 4, 3]]), *constants, eos=248_044)
     assert rows[0, [0, 8, 15]].tolist() == [8807125, 171649727, 319013232]
 
