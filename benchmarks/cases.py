@@ -20,8 +20,8 @@ from torch import Tensor
 
 import graphsplit
 from benchmarks.decoder import Decoder, attention
-from graphsplit.base.targets import resolve
 from graphsplit.compiled.partition.split import split_graph
+from graphsplit.utils.targets import resolve
 from qwen4exp.bench.peer import cache_keyword
 
 Alone = Callable[[], AbstractContextManager[Any]]

@@ -13,8 +13,6 @@ from torch import fx
 
 from graphsplit import _torch
 from graphsplit._torch.frames import Frame, intercept_frames, is_failure_on_fakes
-from graphsplit.base.nodes import copy_graph
-from graphsplit.base.source import name_and_line, source_of_error, source_of_stack
 from graphsplit.compiled import leaf_calls, token_marks
 from graphsplit.compiled.assumptions import Assumptions, OpBodies, bodies_in, bodies_of
 from graphsplit.compiled.codegen import CompiledPiece, compile_pieces
@@ -49,6 +47,8 @@ from graphsplit.fusion.discovery import Passes, selected_passes
 from graphsplit.padding.plan import MOVE_TO_SPLIT_OP
 from graphsplit.runtime.cache import RecordingCache
 from graphsplit.runtime.interrupts import restoring_after_interrupts
+from graphsplit.utils.nodes import copy_graph
+from graphsplit.utils.source import name_and_line, source_of_error, source_of_stack
 
 _NOT_COMPILING = "not compiling or capturing"
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis.intercept import Interceptor
-from graphsplit.base.source import calling_line
-from graphsplit.base.targets import written_by
-from graphsplit.base.tensors import is_ordinary, storage_address
 from graphsplit.guards.flatten import CONSTANTS
+from graphsplit.utils.source import calling_line
+from graphsplit.utils.targets import written_by
+from graphsplit.utils.tensors import is_ordinary, storage_address
 
 
 class AccessPattern(NamedTuple):

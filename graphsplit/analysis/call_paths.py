@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import leaves
-from graphsplit.base.source import OUR_FOLDER
-from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.guards.origins import Origin, origin_of
+from graphsplit.utils.nesting import leaves
+from graphsplit.utils.source import OUR_FOLDER
+from graphsplit.utils.tensors import SYMBOLIC
 
 # Below these, a call is part of another one, of a split point, or of what a pass has made.
 _INNER = {"__torch_function__", "call_patched", "flush_deferred"}

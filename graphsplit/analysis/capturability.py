@@ -14,9 +14,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from graphsplit import _torch
 from graphsplit.analysis import hazards
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.targets import is_custom_op, is_random, named_arguments
-from graphsplit.base.tensors import is_ordinary, storage_address
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.targets import is_custom_op, is_random, named_arguments
+from graphsplit.utils.tensors import is_ordinary, storage_address
 
 aten = torch.ops.aten
 # These have no hazard inside, and looking into them would double the cost of watching.

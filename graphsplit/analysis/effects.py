@@ -10,8 +10,8 @@ from torch import fx
 from graphsplit import _torch
 from graphsplit.analysis.capturability import DispatchedOp, waits_for_the_device
 from graphsplit.analysis.intercept import Interceptor
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.nodes import (
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.nodes import (
     argument_values,
     calls,
     copy_graph,
@@ -21,7 +21,7 @@ from graphsplit.base.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.base.targets import (
+from graphsplit.utils.targets import (
     Target,
     is_custom_op,
     is_random,
@@ -29,7 +29,7 @@ from graphsplit.base.targets import (
     sole_overload,
     written_by,
 )
-from graphsplit.base.tensors import storage_ids
+from graphsplit.utils.tensors import storage_ids
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 _ALLOCATIONS |= {"new_empty", "new_empty_strided"}

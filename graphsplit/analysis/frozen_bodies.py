@@ -17,12 +17,12 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis.intercept import Interceptor
-from graphsplit.base.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
-from graphsplit.base.source import OUR_FOLDER, TORCH_FOLDER
-from graphsplit.base.tensors import is_dense, storage_address
 from graphsplit.guards.flatten import CONSTANTS
 from graphsplit.guards.origins import is_library_name
 from graphsplit.guards.tracer import profiling
+from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
+from graphsplit.utils.source import OUR_FOLDER, TORCH_FOLDER
+from graphsplit.utils.tensors import is_dense, storage_address
 
 _POINTERS = {"data_ptr", "numpy", "untyped_storage", "_to_dlpack", "tolist"}
 _COLLECTIVES = os.path.join(TORCH_FOLDER, "distributed")

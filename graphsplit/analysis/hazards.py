@@ -18,9 +18,9 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches
-from graphsplit.base.source import calling_line, source_of_stack
 from graphsplit.errors import CaptureError, GraphsplitError, Reason, summary_of
 from graphsplit.guards.tracer import untraced
+from graphsplit.utils.source import calling_line, source_of_stack
 
 MAKE_SPLIT_OP = (
     "move this code into a function marked with `@graphsplit.split_op`, or name the op that it "

@@ -19,10 +19,10 @@ from graphsplit.analysis.capturability import DispatchedOp, HostConstants, kind_
 from graphsplit.analysis.frozen_bodies import run_body
 from graphsplit.analysis.intercept import Interceptor
 from graphsplit.analysis.patching import Patches
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.op_bodies import DirectBodies
-from graphsplit.base.targets import is_custom_op, sole_overload, written_by
-from graphsplit.base.tensors import is_dense, is_ordinary, storage_address
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.op_bodies import DirectBodies
+from graphsplit.utils.targets import is_custom_op, sole_overload, written_by
+from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
 
 Launched = Callable[[Callable[..., Any], Any, Any, Any], None]
 

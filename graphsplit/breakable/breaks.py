@@ -14,16 +14,6 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import WriteTracker
-from graphsplit.base.global_modes import Modes, users_modes
-from graphsplit.base.nesting import (
-    is_container,
-    map_leaves,
-    outline,
-    tensors_in,
-)
-from graphsplit.base.op_bodies import DirectBodies
-from graphsplit.base.targets import sole_overload
-from graphsplit.base.tensors import is_dense, is_ordinary, storage_address
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.bytecode import catches_at
@@ -35,6 +25,16 @@ from graphsplit.padding.plan import CallPadding, PaddedDims
 from graphsplit.runtime.eager_call import EagerCall, EagerResult
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.output_specs import FIXED_RESULTS, AliasOutput, ObservedOutputs, OutputSpec
+from graphsplit.utils.global_modes import Modes, users_modes
+from graphsplit.utils.nesting import (
+    is_container,
+    map_leaves,
+    outline,
+    tensors_in,
+)
+from graphsplit.utils.op_bodies import DirectBodies
+from graphsplit.utils.targets import sole_overload
+from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
 
 _UNUSUAL = "{} a sparse, nested, quantized or subclassed tensor"
 _MAKE_DENSE = "use such tensors inside a split op only."

@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import map_leaves, tensors_in
-from graphsplit.base.source import calling_line
-from graphsplit.base.targets import sole_overload
-from graphsplit.base.tensors import is_ordinary
 from graphsplit.debug import render
 from graphsplit.debug.dump_file import StoredText, never_raising
 from graphsplit.events import StepInfo, StepsFound
 from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.runtime.executor import WarmupRun
+from graphsplit.utils.nesting import map_leaves, tensors_in
+from graphsplit.utils.source import calling_line
+from graphsplit.utils.targets import sole_overload
+from graphsplit.utils.tensors import is_ordinary
 
 
 @dataclass

@@ -12,10 +12,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphsplit import _torch
 from graphsplit.analysis.intercept import Interceptor
-from graphsplit.base.nesting import map_leaves, tensors_in
-from graphsplit.base.targets import is_custom_op, written_arguments, written_by
-from graphsplit.base.tensors import storage_ids
 from graphsplit.breakable.lazy.traces import CannotDeferError, key_of
+from graphsplit.utils.nesting import map_leaves, tensors_in
+from graphsplit.utils.targets import is_custom_op, written_arguments, written_by
+from graphsplit.utils.tensors import storage_ids
 
 _ALIGNMENT = 16
 ResultFactory = Callable[[Sequence[Tensor]], Tensor]

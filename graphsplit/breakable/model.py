@@ -13,10 +13,6 @@ from torch import nn
 
 from graphsplit import _torch
 from graphsplit.analysis import hazards
-from graphsplit.base.global_modes import settings_key, users_modes
-from graphsplit.base.nesting import is_container
-from graphsplit.base.source import calling_line, name_and_line
-from graphsplit.base.tensors import layout_of, padded_layout, storage_address
 from graphsplit.breakable.breaks import Breaks
 from graphsplit.breakable.lazy.region import LazyFuser
 from graphsplit.breakable.lazy.traces import TraceTree
@@ -44,6 +40,10 @@ from graphsplit.runtime.driver import Driver
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.full_graph import UNUSUAL_TENSOR
 from graphsplit.runtime.interrupts import postponing_interrupts, restoring_after_interrupts
+from graphsplit.utils.global_modes import settings_key, users_modes
+from graphsplit.utils.nesting import is_container
+from graphsplit.utils.source import calling_line, name_and_line
+from graphsplit.utils.tensors import layout_of, padded_layout, storage_address
 
 _CPU = torch.device("cpu")
 _MAX_REMEMBERED = 16384

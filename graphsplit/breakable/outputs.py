@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.tensors import clone_strided, is_dense, storage_address, view_of_storage
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.rebuild import builder
 from graphsplit.padding.plan import PaddedDims
 from graphsplit.runtime.executor import WarmupRun
+from graphsplit.utils.tensors import clone_strided, is_dense, storage_address, view_of_storage
 
 Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
 """Takes the values of a call, the first of which is the real count, and the storages copied."""

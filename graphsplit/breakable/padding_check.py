@@ -18,10 +18,6 @@ from graphsplit import _torch
 from graphsplit.analysis import hazards, patching
 from graphsplit.analysis.call_paths import CallPath
 from graphsplit.analysis.patching import Patches, can_patch
-from graphsplit.base.nesting import flat_arguments, map_leaves, tensors_in
-from graphsplit.base.source import calling_line, source_of_stack
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import SYMBOLIC, padded_layout, storage_ids
 from graphsplit.breakable.fake_ops import CachedFakeOps
 from graphsplit.breakable.lazy.region import FusionSites, LazyFuser
 from graphsplit.breakable.lazy.traces import TraceTree
@@ -47,6 +43,10 @@ from graphsplit.padding.rules import PaddingAnalysis
 from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
 from graphsplit.runtime.cache import CacheEntry, CheckedState
 from graphsplit.runtime.executor import WarmupRun
+from graphsplit.utils.nesting import flat_arguments, map_leaves, tensors_in
+from graphsplit.utils.source import calling_line, source_of_stack
+from graphsplit.utils.targets import Target
+from graphsplit.utils.tensors import SYMBOLIC, padded_layout, storage_ids
 
 # A branch on the token count needs a plan for each of its sides.
 _MAX_PLANS_FOR_A_STATE = 4

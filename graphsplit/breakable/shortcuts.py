@@ -13,11 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from graphsplit.analysis.accesses import RepeatedCalls
-from graphsplit.base.tensors import is_ordinary, storage_address
 from graphsplit.declarations.context import metadata_fields, warm_up_memo
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.padding.plan import Padding, PaddingPlan
 from graphsplit.runtime.executor import WarmupRun
+from graphsplit.utils.tensors import is_ordinary, storage_address
 
 
 @dataclass

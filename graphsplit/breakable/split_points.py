@@ -10,11 +10,11 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches, can_patch
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.targets import Target, aten_name, sole_overload
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.targets import Target, aten_name, sole_overload
 
 OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
 _LOOKUPS = {F.embedding, F.one_hot, torch.embedding, torch.index_select, Tensor.index_select}

@@ -15,11 +15,6 @@ from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import RepeatedCalls
 from graphsplit.analysis.patching import can_patch
 from graphsplit.analysis.tracker import OpTracker
-from graphsplit.base.global_modes import settings_key
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.source import calling_line
-from graphsplit.base.targets import Target, is_random
-from graphsplit.base.tensors import have_same_bits, is_ordinary, storage_address
 from graphsplit.breakable.breaks import Breaks
 from graphsplit.breakable.describe import StepLog
 from graphsplit.breakable.padding_check import ModelPaddingPlan
@@ -30,6 +25,11 @@ from graphsplit.guards.flatten import FlatInputs
 from graphsplit.padding.plan import CallPadding
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.full_graph import joins_full_graph
+from graphsplit.utils.global_modes import settings_key
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.source import calling_line
+from graphsplit.utils.targets import Target, is_random
+from graphsplit.utils.tensors import have_same_bits, is_ordinary, storage_address
 
 _DEPARTS = "it takes another path than it did on fake tensors, when it was checked for padding."
 _AS_STRIDED = torch.ops.aten.as_strided.default

@@ -15,9 +15,6 @@ from torch import Tensor, fx, nn
 
 from graphsplit import _torch
 from graphsplit._torch.frames import Frame
-from graphsplit.base.nodes import calls
-from graphsplit.base.source import name_and_line
-from graphsplit.base.targets import is_custom_op, sole_overload
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import Reason
 from graphsplit.guards.caches import entries_of, mutable_results_of
@@ -34,6 +31,9 @@ from graphsplit.guards.mutations import (
 from graphsplit.guards.origins import is_library_name
 from graphsplit.guards.outside_state import GuardRoot, OutsideState
 from graphsplit.guards.read_set import ENVIRONMENT, ReadSet
+from graphsplit.utils.nodes import calls
+from graphsplit.utils.source import name_and_line
+from graphsplit.utils.targets import is_custom_op, sole_overload
 
 _CHANGED = "a class, a global module, a hook for every module or the environment has changed"
 _CHANGED_RESULT = (

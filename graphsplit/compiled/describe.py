@@ -11,8 +11,6 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit._torch.frames import in_own_frame
-from graphsplit.base.nodes import calls
-from graphsplit.base.source import source_of_node
 from graphsplit.compiled import leaf_calls
 from graphsplit.compiled.partition.split import Partition, partition_graph
 from graphsplit.compiled.program import EagerStep, Piece
@@ -24,6 +22,8 @@ from graphsplit.declarations.registry import warn_unmatched
 from graphsplit.events import Event, EventStream, StepInfo, StepsFound
 from graphsplit.fusion.discovery import selected_passes
 from graphsplit.fusion.rewrite import FusionNotes
+from graphsplit.utils.nodes import calls
+from graphsplit.utils.source import source_of_node
 
 _NO_GRAPH = (
     "Dynamo traced no graph. It gives up on a function with a graph break inside a loop or a "

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.base.nodes import copy_graph, value_of
-from graphsplit.base.targets import is_custom_op, sole_overload
-from graphsplit.base.tensors import SYMBOLIC
+from graphsplit.utils.nodes import copy_graph, value_of
+from graphsplit.utils.targets import is_custom_op, sole_overload
+from graphsplit.utils.tensors import SYMBOLIC
 
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
 

@@ -15,8 +15,6 @@ from torch.overrides import TorchFunctionMode
 
 from graphsplit import _torch
 from graphsplit.analysis.hazards import GRADIENTS
-from graphsplit.base.global_modes import users_modes
-from graphsplit.base.tensors import overlaps_itself
 from graphsplit.compiled.merge import merged_schedule
 from graphsplit.compiled.partition.split import Partition
 from graphsplit.compiled.program import EagerStep, Program, Schedule
@@ -33,6 +31,8 @@ from graphsplit.runtime.driver import Driver
 from graphsplit.runtime.executor import Executor, WarmupRun
 from graphsplit.runtime.full_graph import joins_full_graph
 from graphsplit.runtime.interrupts import surviving_interrupts
+from graphsplit.utils.global_modes import users_modes
+from graphsplit.utils.tensors import overlaps_itself
 
 _NOT_SPLITTING = "not splitting or compiling the graph of"
 _INTERLEAVED = Reason(
@@ -130,7 +130,7 @@ class ProgramCall(FlatCall):
 
     def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
         inputs = self.inputs if padding is None else padding.inputs
-        sizes = [inputs[index] for index in self._frozen_integers(is_full_graph)]
+        sizes = map(inputs.__getitem__, self._frozen_integers(is_full_graph))
         return padding is None, torch.is_inference_mode_enabled(), *sizes
 
     def _frozen_integers(self, is_full_graph: bool) -> Iterable[int]:

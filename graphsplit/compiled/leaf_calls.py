@@ -14,15 +14,15 @@ import torch
 from torch import fx
 
 from graphsplit import _torch
-from graphsplit.base.nesting import ArgumentTemplate, Slot, leaves, map_leaves, outline, tensors_in
-from graphsplit.base.source import source_of_stack
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import storage_ids
 from graphsplit.declarations import registry
 from graphsplit.declarations.infer_outputs import infer_outputs
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.events import warn
+from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, map_leaves, outline, tensors_in
+from graphsplit.utils.source import source_of_stack
+from graphsplit.utils.targets import Target
+from graphsplit.utils.tensors import storage_ids
 
 WeakModules = tuple[weakref.ref[torch.nn.Module], ...]
 

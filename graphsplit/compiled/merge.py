@@ -7,9 +7,6 @@ from typing import Any
 from graphsplit.analysis import hazards
 from graphsplit.analysis.frozen_bodies import run_body
 from graphsplit.analysis.tracker import OpTracker
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.op_bodies import direct_body
-from graphsplit.base.tensors import storage_address
 from graphsplit.compiled.program import (
     EagerStep,
     Program,
@@ -19,6 +16,9 @@ from graphsplit.compiled.program import (
     ViewStep,
 )
 from graphsplit.runtime.executor import Body, Executor, WarmupRun
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.op_bodies import direct_body
+from graphsplit.utils.tensors import storage_address
 
 
 def merged_schedule(program: Program, is_captured: Callable[[EagerStep], bool]) -> Schedule:

@@ -15,10 +15,6 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.base.global_modes import Modes
-from graphsplit.base.nesting import ArgumentTemplate, leaves, tensors_in
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import clone_strided, may_overlap, storage_address
 from graphsplit.errors import Reason
 from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.padding.plan import CallPadding, PaddingPlan
@@ -26,6 +22,10 @@ from graphsplit.padding.symbols import TokenSymbols
 from graphsplit.runtime.eager_call import EagerCall
 from graphsplit.runtime.executor import Executor
 from graphsplit.runtime.output_specs import OutputSpec, SymbolValues, TensorOutput, TracedOutputs
+from graphsplit.utils.global_modes import Modes
+from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, tensors_in
+from graphsplit.utils.targets import Target
+from graphsplit.utils.tensors import clone_strided, may_overlap, storage_address
 
 
 class RunContext(NamedTuple):
@@ -228,6 +228,9 @@ class Program:
         self._schedule = Schedule(self.steps, self.results)
         self._outputs_at = functools.lru_cache(maxsize=256)(self._evaluate_specs)
         self._output_template = ArgumentTemplate(self.outputs, {})
+        self._outputs_are_results = [
+            x.index if type(x) is Slot else None for x in self.outputs
+        ] == [*self.results]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, tuple(getattr(self, each.name) for each in fields(self))
@@ -268,6 +271,8 @@ class Program:
 
     def finish(self, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         """Return the graph's outputs, from the caller's own inputs and what `run` returned."""
+        if self._outputs_are_results:
+            return tuple(results)
         slots = self._slots(inputs)
         _store(slots, self.results, results)
         for step in self.output_views:

@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from dataclasses import asdict
 from typing import Any
 
-from graphsplit.base.source import name_and_line, source_of_error
 from graphsplit.debug.dump_file import DumpFile, StoredText, file_in, never_raising
 from graphsplit.debug.render import bytecode_texts, graph_text
 from graphsplit.debug.timing import TapeTimer
@@ -35,6 +34,7 @@ from graphsplit.events import (
 )
 from graphsplit.fusion.discovery import Passes
 from graphsplit.fusion.rewrite import Rewriting
+from graphsplit.utils.source import name_and_line, source_of_error
 
 _MAX_ERRORS = 16
 _with_fallbacks: "weakref.WeakSet[_Section]" = weakref.WeakSet()

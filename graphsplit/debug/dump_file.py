@@ -16,8 +16,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from graphsplit.base.versions import versions
 from graphsplit.errors import log_once, summary_of
+from graphsplit.utils.versions import versions
 
 VERSION = 1
 _MAX_SOURCE_LINES = 50_000

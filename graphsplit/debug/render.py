@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from graphsplit.base.nesting import map_leaves
-from graphsplit.base.nodes import value_of
-from graphsplit.base.source import source_of_node
-from graphsplit.base.targets import aten_name, sole_overload
-from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.debug.dump_file import StoredText
+from graphsplit.utils.nesting import map_leaves
+from graphsplit.utils.nodes import value_of
+from graphsplit.utils.source import source_of_node
+from graphsplit.utils.targets import aten_name, sole_overload
+from graphsplit.utils.tensors import SYMBOLIC
 
 _SHORT_TYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 _OPERATORS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}

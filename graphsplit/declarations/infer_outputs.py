@@ -17,11 +17,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from graphsplit import _torch
-from graphsplit.base.nesting import leaves, map_leaves, outline, tensors_in
-from graphsplit.base.tensors import storage_ids
 from graphsplit.declarations.context import current_metadata, metadata
 from graphsplit.errors import raise_interrupt_behind, summary_of
 from graphsplit.guards.mutations import reachable_from, undoing
+from graphsplit.utils.nesting import leaves, map_leaves, outline, tensors_in
+from graphsplit.utils.tensors import storage_ids
 
 # A loop that waits for a tensor's value to change would otherwise never end.
 _MAX_GUESSES = 10_000

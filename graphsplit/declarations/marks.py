@@ -9,11 +9,11 @@ import torch
 
 from graphsplit import _torch
 from graphsplit.analysis import hazards
-from graphsplit.base.op_bodies import unchecked_bodies
-from graphsplit.base.targets import custom_op, resolve
 from graphsplit.declarations import registry
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.fusion.epilogue import Epilogue, outline_of, paired_arguments
+from graphsplit.utils.op_bodies import unchecked_bodies
+from graphsplit.utils.targets import custom_op, resolve
 
 _Marked = TypeVar("_Marked")
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from graphsplit.base.targets import Target, resolve
 from graphsplit.errors import GraphsplitError, suggest
 from graphsplit.fusion.discovery import check_names
+from graphsplit.utils.targets import Target, resolve
 
 GRAPHS = ("piecewise", "full", "none")
 _CHOICES = {"compiler": ("inductor", "eager"), "graphs": GRAPHS}

@@ -9,10 +9,10 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
-from graphsplit.base.targets import Target, resolve
 from graphsplit.declarations.options import Options
 from graphsplit.events import warn
 from graphsplit.fusion.epilogue import Epilogue
+from graphsplit.utils.targets import Target, resolve
 
 targets: dict[Hashable, Target] = {}
 

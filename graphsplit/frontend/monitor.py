@@ -43,11 +43,15 @@ _CALL_EVENTS = frozenset({CallStarted, CallSkipped})
 class CallMonitor:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.caches: weakref.WeakSet[RecordingCache] = weakref.WeakSet()
-        """The caches that the calls have used. Dynamo can share one among several wrappers."""
+        self._caches: set[weakref.ref[RecordingCache]] = set()  # A WeakSet is slower to add to.
         self._idle_calls = 0
         self._is_settled = False
         """Whether the wrapper has used its graphs, or its user has been told why not."""
+
+    @property
+    def caches(self) -> list[RecordingCache]:
+        """The caches that the calls have used. Dynamo can share one among several wrappers."""
+        return [cache for reference in [*self._caches] if (cache := reference()) is not None]
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         events: list[Any] = []
@@ -62,7 +66,7 @@ class CallMonitor:
         finally:
             for event in events:
                 if type(event) is CallStarted and event.cache is not None:
-                    self.caches.add(event.cache)
+                    self._caches.add(weakref.ref(event.cache))
             events.clear()
 
     def _count_idle_call(self, events: Sequence[Event]) -> None:

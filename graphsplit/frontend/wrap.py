@@ -123,7 +123,7 @@ class WrappedModel:
         return self.adapter is not None and self.adapter.takes(args, kwargs)
 
     def drop_recordings(self) -> None:
-        for cache in list(self.monitor.caches):
+        for cache in self.monitor.caches:
             cache.drop()
         for other in (self.adapter, self._of_forward):
             if other is not None:

@@ -11,9 +11,9 @@ from typing import Any
 from torch import fx
 
 from graphsplit import _torch
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.targets import named_arguments, written_arguments
 from graphsplit.errors import GraphsplitError, summary_of
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.targets import named_arguments, written_arguments
 
 
 @dataclass(frozen=True, eq=False)

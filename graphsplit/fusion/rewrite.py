@@ -14,9 +14,11 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit.analysis.effects import Effects
 from graphsplit.analysis.intercept import Interceptor
-from graphsplit.base.global_modes import Modes
-from graphsplit.base.nesting import map_leaves, tensors_in
-from graphsplit.base.nodes import (
+from graphsplit.errors import GraphsplitError, Reason, summary_of
+from graphsplit.fusion.discovery import Passes
+from graphsplit.utils.global_modes import Modes
+from graphsplit.utils.nesting import map_leaves, tensors_in
+from graphsplit.utils.nodes import (
     UnsplittableError,
     argument_values,
     calls,
@@ -26,11 +28,9 @@ from graphsplit.base.nodes import (
     value_of,
     values_in,
 )
-from graphsplit.base.source import source_of_node
-from graphsplit.base.targets import is_random, named_arguments, sole_overload, written_by
-from graphsplit.base.tensors import may_overlap, storage_address, storage_ids
-from graphsplit.errors import GraphsplitError, Reason, summary_of
-from graphsplit.fusion.discovery import Passes
+from graphsplit.utils.source import source_of_node
+from graphsplit.utils.targets import is_random, named_arguments, sole_overload, written_by
+from graphsplit.utils.tensors import may_overlap, storage_address, storage_ids
 
 FusionSite = tuple[str, int]
 """The name of a pass, and the position of a call in the graph before any pass."""

@@ -34,9 +34,9 @@ import torch
 from torch import Tensor, nn
 
 from graphsplit import _torch
-from graphsplit.base.nesting import is_container
-from graphsplit.base.source import is_users
-from graphsplit.base.tensors import SYMBOLIC, is_ordinary
+from graphsplit.utils.nesting import is_container
+from graphsplit.utils.source import is_users
+from graphsplit.utils.tensors import SYMBOLIC, is_ordinary
 
 _T = TypeVar("_T")
 

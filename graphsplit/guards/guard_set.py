@@ -28,8 +28,6 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
-from graphsplit.base.nesting import is_container
-from graphsplit.base.tensors import is_ordinary, layout_of
 from graphsplit.guards.flatten import (
     CONSTANTS,
     MISSING,
@@ -45,6 +43,8 @@ from graphsplit.guards.flatten import (
     per_class,
     safe_lookup,
 )
+from graphsplit.utils.nesting import is_container
+from graphsplit.utils.tensors import is_ordinary, layout_of
 
 # A model may hold a vocabulary, which is worth checking only if captured code reads it.
 _LARGE = 4096

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from types import ModuleType
 
-from graphsplit.base.source import OUR_FOLDER, TORCH_FOLDER, is_users
+from graphsplit.utils.source import OUR_FOLDER, TORCH_FOLDER, is_users
 
 
 class Origin(enum.Enum):

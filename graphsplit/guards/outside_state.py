@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from graphsplit import _torch
-from graphsplit.base.tensors import is_ordinary
 from graphsplit.errors import Reason
 from graphsplit.guards.caches import LruLinks
 from graphsplit.guards.flatten import (
@@ -31,6 +30,7 @@ from graphsplit.guards.flatten import (
     parts_of_function,
 )
 from graphsplit.guards.guard_set import Guard, GuardChecker, GuardGroup, GuardSet
+from graphsplit.utils.tensors import is_ordinary
 
 LRU_CACHE = type(functools.cache(id))
 DESCRIPTORS = (property, staticmethod, classmethod, functools.cached_property)

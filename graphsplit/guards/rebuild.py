@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsplit.base.nesting import tuple_like
 from graphsplit.guards.flatten import CONSTANTS, MISSING, holders_of, items_of, native_base
+from graphsplit.utils.nesting import tuple_like
 
 Builder = Callable[[Sequence[Any]], Any]
 _Constructor = Callable[[Sequence[Any], dict[int, Any]], Any]

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 
 from graphsplit import _torch
-from graphsplit.base.nesting import is_container
-from graphsplit.base.source import line_of_frame
 from graphsplit.errors import Reason, summary_of
 from graphsplit.guards.bytecode import is_logging_at
 from graphsplit.guards.flatten import Referent
 from graphsplit.guards.origins import Origin, is_library_name, is_standard, origin_of
 from graphsplit.guards.read_set import ENVIRONMENT, ReadSet, functions_behind
+from graphsplit.utils.nesting import is_container
+from graphsplit.utils.source import line_of_frame
 
 _PASS_IT = "do that outside the model and pass the result as a tensor, or do it in a split op."
 _CLOCK = "it reads the clock"

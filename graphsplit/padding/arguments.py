@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsplit import _torch
-from graphsplit.base.nesting import tensors_in
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.utils.nesting import tensors_in
 
 
 class TokenArguments:

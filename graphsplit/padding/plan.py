@@ -8,9 +8,9 @@ import sympy
 import torch
 from torch import Tensor
 
-from graphsplit.base.targets import Target
 from graphsplit.errors import Reason
 from graphsplit.guards.outside_state import OutsideState
+from graphsplit.utils.targets import Target
 
 NOT_PADDING = "not padding"
 UNTIL_THEN = "Until then, each token count is recorded at its exact size."

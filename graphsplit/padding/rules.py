@@ -15,13 +15,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from graphsplit import _torch
 from graphsplit.analysis.intercept import Interceptor
-from graphsplit.base.nesting import leaves, tensors_in
-from graphsplit.base.source import calling_line
-from graphsplit.base.targets import Target, is_custom_op, named_arguments, written_by
-from graphsplit.base.tensors import SYMBOLIC, storage_ids
 from graphsplit.declarations import registry
 from graphsplit.padding.plan import MOVE_TO_SPLIT_OP, CallPadding, PaddedDims
 from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
+from graphsplit.utils.nesting import leaves, tensors_in
+from graphsplit.utils.source import calling_line
+from graphsplit.utils.targets import Target, is_custom_op, named_arguments, written_by
+from graphsplit.utils.tensors import SYMBOLIC, storage_ids
 
 _NEGATIVE_INDEX = "`index` may count from the end of the tokens.", "use `index_select`."
 _STRAYS = (
@@ -37,7 +37,7 @@ _QUERIES = ("sym_", "is_", "size", "stride", "numel", "dim", "storage_offset", "
 
 
 @dataclass(frozen=True)
-class _OpCall:
+class _SymbolicCall:
     tokens: TokenSymbols
     given: dict[str, Any]
     result: Any
@@ -53,22 +53,22 @@ class _OpCall:
         return {dim % tensor.dim() for dim in dims}.isdisjoint(self.tokens.dims(tensor))
 
 
-def _always(call: _OpCall) -> bool:
+def _always(call: _SymbolicCall) -> bool:
     return True
 
 
-def _along_other_dims(call: _OpCall) -> bool:
+def _along_other_dims(call: _SymbolicCall) -> bool:
     """No dim, or an empty list, means all of them."""
     named = next((call.given[n] for n in ("dim", "dims", "dimension") if n in call.given), None)
     dims = [dim for dim in leaves(named) if dim is not None]
     return all(call.avoids(t, *(dims or range(t.dim()))) for t in tensors_in(call.given))
 
 
-def _joined(call: _OpCall) -> bool:
+def _joined(call: _SymbolicCall) -> bool:
     return len(tensors_in(call.given)) == 1 or _along_other_dims(call)
 
 
-def _split_at_indices(call: _OpCall) -> bool:
+def _split_at_indices(call: _SymbolicCall) -> bool:
     """Along a token dim, the first part must be all of it."""
     dim = call.given["dim"]
     if call.avoids(call.first, dim):
@@ -78,7 +78,7 @@ def _split_at_indices(call: _OpCall) -> bool:
     )
 
 
-def _regrouped(call: _OpCall) -> bool:
+def _regrouped(call: _SymbolicCall) -> bool:
     """Real rows come first after a reshape if as much lies outside each token dim as before."""
 
     def outer_sizes(tensor: Tensor) -> list[Any]:
@@ -89,12 +89,12 @@ def _regrouped(call: _OpCall) -> bool:
     return len(before) == len(after) and all(statically_known_true(a == b) for a, b in pairs)
 
 
-def _is_whole_slice(call: _OpCall) -> bool:
+def _is_whole_slice(call: _SymbolicCall) -> bool:
     dim = call.given["dim"]
     return statically_known_true(call.first.shape[dim] == call.result.shape[dim])
 
 
-def _sliced(call: _OpCall) -> bool:
+def _sliced(call: _SymbolicCall) -> bool:
     """The whole of a token dim, or a stretch of another dim with a fixed start."""
     dim = call.given["dim"]
     start = call.given["start"] or 0
@@ -104,40 +104,40 @@ def _sliced(call: _OpCall) -> bool:
     )
 
 
-def _multiplied(call: _OpCall) -> bool:
+def _multiplied(call: _SymbolicCall) -> bool:
     *_, left, right = tensors_in(call.given | {"out": None})
     return call.avoids(left, -1) and call.avoids(right, -2 if right.dim() > 1 else -1)
 
 
-def _linear(call: _OpCall) -> bool:
+def _linear(call: _SymbolicCall) -> bool:
     return call.avoids(call.first, -1)
 
 
-def _normalised(call: _OpCall) -> bool:
+def _normalised(call: _SymbolicCall) -> bool:
     return call.avoids(call.first, *range(-len(call.given["normalized_shape"]), 0))
 
 
-def _attended(call: _OpCall) -> bool:
+def _attended(call: _SymbolicCall) -> bool:
     return call.avoids(call.given["key"], -2, -1)
 
 
-def _batched(call: _OpCall) -> bool:
+def _batched(call: _SymbolicCall) -> bool:
     others = tensors_in(call.given)[1:]
     return call.tokens.dims(call.first) == [0] and not call.tokens.are_in(others)
 
 
-def _repeated(call: _OpCall) -> bool:
+def _repeated(call: _SymbolicCall) -> bool:
     repeats = call.given["repeats"][::-1]
     return call.avoids(
         call.first, *(~i for i, n in enumerate(repeats[: call.first.dim()]) if n != 1)
     )
 
 
-def _padded(call: _OpCall) -> bool:
+def _padded(call: _SymbolicCall) -> bool:
     return call.avoids(call.first, *(~(i // 2) for i, n in enumerate(call.given["pad"]) if n != 0))
 
 
-def _scattered(call: _OpCall) -> bool:
+def _scattered(call: _SymbolicCall) -> bool:
     """Each row writes to its own row."""
     own, index = (call.tokens.padded_dims(call.given[name]) for name in ("self", "index"))
     return _along_other_dims(call) and (
@@ -145,30 +145,30 @@ def _scattered(call: _OpCall) -> bool:
     )
 
 
-def _put_at_other_dims(call: _OpCall) -> bool:
+def _put_at_other_dims(call: _SymbolicCall) -> bool:
     return _along_other_dims(call) and not call.tokens.are_in(call.given["index"])
 
 
-def _indexed_dims(call: _OpCall) -> list[int]:
+def _indexed_dims(call: _SymbolicCall) -> list[int]:
     return [dim for dim, index in enumerate(call.given["indices"]) if index is not None]
 
 
-def _has_mask(call: _OpCall) -> bool:
+def _has_mask(call: _SymbolicCall) -> bool:
     return any(index.dtype == torch.bool for index in tensors_in(call.given["indices"]))
 
 
-def _put(call: _OpCall) -> bool:
+def _put(call: _SymbolicCall) -> bool:
     if _has_mask(call):
         return len(tensors_in(call.given["indices"])) == 1 and not call.given["values"].dim()
     at_tokens = call.tokens.are_in(call.given["indices"])
     return call.avoids(call.first, *_indexed_dims(call)) and not at_tokens
 
 
-def _is_gather(call: _OpCall) -> bool:
+def _is_gather(call: _SymbolicCall) -> bool:
     return not _has_mask(call)
 
 
-_NAMES: dict[Callable[[_OpCall], bool], str] = {
+_NAMES: dict[Callable[[_SymbolicCall], bool], str] = {
     _always: """
         _to_copy alias arange bernoulli clone contiguous copy detach embedding empty empty_like
         empty_strided expand fill full full_like gather index_select lift_fresh masked_fill
@@ -241,7 +241,9 @@ class PaddingAnalysis(Interceptor):
                 return result
         result = op(*args, **kwargs)
         try:
-            self._check(op, rule, _OpCall(self.tokens, named_arguments(op, args, kwargs), result))
+            self._check(
+                op, rule, _SymbolicCall(self.tokens, named_arguments(op, args, kwargs), result)
+            )
         except UnpaddableError as error:
             self.refuse(error)
         return result
@@ -280,7 +282,7 @@ class PaddingAnalysis(Interceptor):
     def blamed_line(self) -> str | None:
         return calling_line()
 
-    def _check(self, op: _torch.OpOverload, rule: Any, call: _OpCall) -> None:
+    def _check(self, op: _torch.OpOverload, rule: Any, call: _SymbolicCall) -> None:
         name, schema = self._outermost or op.overloadpacket.__name__, _torch.schema_of(op)
         if rule is None and schema.name in registry.padding_safe:
             self.trusts_an_op = True
@@ -296,7 +298,9 @@ class PaddingAnalysis(Interceptor):
         for tensor in tensors_in(call.result):
             self.tokens.padded_dims(tensor)
 
-    def _check_known_op(self, op: _torch.OpOverload, name: str, rule: Any, call: _OpCall) -> None:
+    def _check_known_op(
+        self, op: _torch.OpOverload, name: str, rule: Any, call: _SymbolicCall
+    ) -> None:
         for argument, value in call.given.items():
             numbers = [leaf for leaf in leaves(value) if isinstance(leaf, SYMBOLIC)]
             is_size = argument in _SIZE_ARGUMENTS and torch.Tag.pointwise not in op.tags
@@ -313,7 +317,7 @@ class PaddingAnalysis(Interceptor):
             self.picked_rows, self.why_picked = self.picked_rows + 1, _NEGATIVE_INDEX
         self._follow_strays(op.overloadpacket.__name__.removesuffix("_"), call)
 
-    def _follow_strays(self, name: str, call: _OpCall) -> None:
+    def _follow_strays(self, name: str, call: _SymbolicCall) -> None:
         def is_stray(value: Any) -> bool:
             return not self._strays.keys().isdisjoint(storage_ids(value))
 

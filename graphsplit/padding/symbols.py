@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import leaves
-from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.errors import GraphsplitError, Reason
 from graphsplit.padding.plan import (
     MOVE_TO_SPLIT_OP,
@@ -21,6 +19,8 @@ from graphsplit.padding.plan import (
     SizeGuard,
     Unpad,
 )
+from graphsplit.utils.nesting import leaves
+from graphsplit.utils.tensors import SYMBOLIC
 
 _COUNT = sympy.Symbol("tokens", integer=True, positive=True)
 

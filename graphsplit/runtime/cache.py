@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor, UntypedStorage
 
-from graphsplit.base.tensors import clone_strided, may_overlap, storage_address
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.outside_state import OutsideState
 from graphsplit.runtime.devices.interface import Pool
 from graphsplit.runtime.tape import Tape
+from graphsplit.utils.tensors import clone_strided, may_overlap, storage_address
 
 # Recording costs many calls, so a new key must show that it recurs before it evicts a tape.
 CALLS_BEFORE_EVICTING = 8

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphsplit.base.global_modes import Modes
-from graphsplit.base.nesting import ArgumentTemplate, Slot, map_leaves
-from graphsplit.base.tensors import copy_padded
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.padding.plan import CallPadding, PaddedDims, Unpad
 from graphsplit.runtime.executor import Body, Executor
 from graphsplit.runtime.output_specs import CallOutputs, TensorOutput
+from graphsplit.utils.global_modes import Modes
+from graphsplit.utils.nesting import ArgumentTemplate, Slot, map_leaves
+from graphsplit.utils.tensors import copy_padded
 
 _CONSTANTS = (int, float, bool, str, type(None), torch.dtype)
 _MAX_COUNTS_KEPT = 8

@@ -15,9 +15,6 @@ from torch import Tensor
 from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import StorageAccesses
 from graphsplit.analysis.call_paths import CallPath
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import copy_padded, storage_address
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import Reason
 from graphsplit.events import EventStream
@@ -28,6 +25,9 @@ from graphsplit.guards.read_set import functions_behind
 from graphsplit.guards.tracer import StateTracer
 from graphsplit.runtime.devices import Device
 from graphsplit.runtime.kept_memory import WorkspaceCheck
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.targets import Target
+from graphsplit.utils.tensors import copy_padded, storage_address
 
 Body = Callable[..., Sequence[Any]]
 """A function that returns a flat sequence of results."""

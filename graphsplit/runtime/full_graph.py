@@ -12,9 +12,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsplit.analysis import hazards
-from graphsplit.base.nesting import map_leaves
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import layout_of, padded_layout
 from graphsplit.declarations import registry
 from graphsplit.declarations.context import Metadata, metadata_fields
 from graphsplit.declarations.options import METADATA_PREFIX, Options
@@ -24,6 +21,9 @@ from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly
 from graphsplit.guards.mutations import changed, changes_in
 from graphsplit.padding.plan import Padding
 from graphsplit.runtime.executor import PaddedLayout, WarmupRun
+from graphsplit.utils.nesting import map_leaves
+from graphsplit.utils.targets import Target
+from graphsplit.utils.tensors import layout_of, padded_layout
 
 NOT_IN_FULL_GRAPH = "leaving out of the full graph"
 UNUSUAL_TENSOR = Reason(

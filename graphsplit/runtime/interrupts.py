@@ -19,9 +19,9 @@ import torch
 
 from graphsplit import _torch
 from graphsplit.analysis.patching import end_abandoned
-from graphsplit.base.source import OUR_FOLDER, TORCH_FOLDER
 from graphsplit.errors import raise_interrupt_behind
 from graphsplit.guards.tracer import restore_profiler
+from graphsplit.utils.source import OUR_FOLDER, TORCH_FOLDER
 
 T = TypeVar("T")
 

@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import ArgumentTemplate, map_leaves, tensors_in
-from graphsplit.base.tensors import (
+from graphsplit.errors import CaptureError, Reason
+from graphsplit.guards.guard_set import GuardSet
+from graphsplit.guards.rebuild import builder
+from graphsplit.utils.nesting import ArgumentTemplate, map_leaves, tensors_in
+from graphsplit.utils.tensors import (
     is_dense,
     is_ordinary,
     storage_address,
     unowned_view,
     view_of_storage,
 )
-from graphsplit.errors import CaptureError, Reason
-from graphsplit.guards.guard_set import GuardSet
-from graphsplit.guards.rebuild import builder
 
 
 class RetentionGuard:

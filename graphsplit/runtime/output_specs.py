@@ -14,19 +14,19 @@ import sympy
 import torch
 from torch import Tensor
 
-from graphsplit.base.nesting import leaves, tensors_in
-from graphsplit.base.tensors import (
+from graphsplit.errors import CaptureError, GraphsplitError, Reason, counted
+from graphsplit.guards.flatten import FlatInputs
+from graphsplit.guards.guard_set import GuardSet
+from graphsplit.padding.plan import PaddedDims
+from graphsplit.runtime.executor import Body
+from graphsplit.utils.nesting import leaves, tensors_in
+from graphsplit.utils.tensors import (
     copy_into,
     empty_strided_like,
     is_dense,
     storage_address,
     strides_like,
 )
-from graphsplit.errors import CaptureError, GraphsplitError, Reason, counted
-from graphsplit.guards.flatten import FlatInputs
-from graphsplit.guards.guard_set import GuardSet
-from graphsplit.padding.plan import PaddedDims
-from graphsplit.runtime.executor import Body
 
 FIXED_RESULTS = (
     "return tensors of fixed size, and move the code that depends on the rest into the split op."
@@ -40,7 +40,7 @@ _CLONE = "return a clone, so that the result is a new tensor on every call."
 SymbolValues = Mapping[sympy.Symbol, sympy.Integer]
 
 
-class _MismatchError(Exception):
+class _NotAsSpecifiedError(Exception):
     def __init__(self, found: str, wanted: str, fix: str | None = None) -> None:
         self.found, self.wanted, self.fix = found, wanted, fix
 
@@ -71,7 +71,7 @@ class ScalarOutput(OutputSpec):
 
     def check(self, result: Any, arguments: Any) -> Any:
         if isinstance(result, Tensor) or result != self.value:
-            raise _MismatchError(_describe(result), repr(self.value))
+            raise _NotAsSpecifiedError(_describe(result), repr(self.value))
         return result
 
 
@@ -103,7 +103,7 @@ class TensorOutput(OutputSpec):
 
     def check(self, result: Any, arguments: Any) -> Any:
         if isinstance(result, Tensor) and type(result) is not Tensor and not is_dense(result):
-            raise _MismatchError(f"a {type(result).__name__}", "a plain tensor")
+            raise _NotAsSpecifiedError(f"a {type(result).__name__}", "a plain tensor")
         if not (
             isinstance(result, Tensor)
             and result.shape == self.shape
@@ -112,20 +112,20 @@ class TensorOutput(OutputSpec):
         ):
             has_moved = getattr(result, "device", None) != self.device
             wanted = f"{self.dtype}{[*self.shape]}{f' on {self.device}' * has_moved}"
-            raise _MismatchError(_describe(result, with_device=has_moved), wanted)
+            raise _NotAsSpecifiedError(_describe(result, with_device=has_moved), wanted)
         if result.layout is not torch.strided:
-            raise _MismatchError("a sparse tensor", "a dense one")
+            raise _NotAsSpecifiedError("a sparse tensor", "a dense one")
         if self.apart_from and result.numel():
             tensors = tensors_in(arguments)
             if any(storage_address(result) == storage_address(tensors[i]) for i in self.apart_from):
-                raise _MismatchError("its own argument", "a new tensor", _CLONE)
+                raise _NotAsSpecifiedError("its own argument", "a new tensor", _CLONE)
         if not self.strides or result.stride() == self.strides:
             return result
         dims = list(zip(self.shape, result.stride(), self.strides, strict=True))
         if all(size == 1 or real == wanted for size, real, wanted in dims) or not result.numel():
             return result
         if any(size > 1 and real and not wanted for size, real, wanted in dims):
-            raise _MismatchError("a full tensor", "an expanded one")
+            raise _NotAsSpecifiedError("a full tensor", "an expanded one")
         return copy_into(empty_strided_like(result, self.strides), result)
 
 
@@ -151,7 +151,7 @@ class AliasOutput(OutputSpec):
             addresses = map(storage_address, tensors_in(arguments))
             is_alias = isinstance(result, Tensor) and storage_address(result) in addresses
         if not is_alias:
-            raise _MismatchError("a new tensor", "its own argument", _CLONE)
+            raise _NotAsSpecifiedError("a new tensor", "its own argument", _CLONE)
         return result
 
 
@@ -189,7 +189,8 @@ class CallOutputs(ABC):
         def body(*args: Any, **kwargs: Any) -> Sequence[Any]:
             result, layout = function(*args, **kwargs), None
             if type(result) is Tensor and not result.__dict__:  # Most op bodies return one tensor.
-                layout = result.shape, result.dtype, result.device, with_strides and result.stride()
+                strides = with_strides and result.stride()
+                layout = result.shape, result.dtype, result.get_device(), strides
                 if layout == self._passed_layout:
                     return (result,)
             return self.check(result, (args, kwargs), layout)
@@ -202,14 +203,14 @@ class CallOutputs(ABC):
         try:
             results = self._flatten(result)
             if len(results) != len(self.specs):
-                raise _MismatchError(
+                raise _NotAsSpecifiedError(
                     counted(len(results), "value"), counted(len(self.specs), "value")
                 )
             for spec, each in zip(self.specs, results, strict=True):
                 each = spec.check(each, arguments)
                 if type(spec) is not AliasOutput:
                     values.append(each)
-        except _MismatchError as mismatch:
+        except _NotAsSpecifiedError as mismatch:
             raise self._error(mismatch) from None
         if layout and values and values[0] is result and not getattr(spec, "apart_from", ()):
             self._passed_layout = layout
@@ -231,7 +232,7 @@ class CallOutputs(ABC):
     def _flatten(self, result: Any) -> Sequence[Any]: ...
 
     @abstractmethod
-    def _error(self, mismatch: _MismatchError) -> GraphsplitError: ...
+    def _error(self, mismatch: _NotAsSpecifiedError) -> GraphsplitError: ...
 
 
 class TracedOutputs(CallOutputs):
@@ -240,7 +241,7 @@ class TracedOutputs(CallOutputs):
     def _flatten(self, result: Any) -> Sequence[Any]:
         return [result] if isinstance(result, torch.Size) else leaves(result)
 
-    def _error(self, mismatch: _MismatchError) -> GraphsplitError:
+    def _error(self, mismatch: _NotAsSpecifiedError) -> GraphsplitError:
         cause = (
             f"{self.name} returned {mismatch.found} where {mismatch.wanted} was traced. "
             "State may be partly updated."
@@ -322,7 +323,7 @@ class ObservedOutputs(CallOutputs):
             raise CaptureError(self.reason("returned something else than when it was recorded"))
         return flat.tensors
 
-    def _error(self, mismatch: _MismatchError) -> GraphsplitError:
+    def _error(self, mismatch: _NotAsSpecifiedError) -> GraphsplitError:
         problem = f"returned {mismatch.found} where {mismatch.wanted} was recorded"
         return CaptureError(self.reason(problem, mismatch.fix or FIXED_RESULTS))
 

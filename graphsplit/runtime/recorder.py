@@ -16,19 +16,6 @@ import torch
 from torch import Tensor
 
 from graphsplit.analysis import hazards
-from graphsplit.base.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
-from graphsplit.base.op_bodies import DirectBodies, unchecked_bodies
-from graphsplit.base.source import calling_line, source_of_stack
-from graphsplit.base.targets import is_custom_op, sole_overload
-from graphsplit.base.tensors import (
-    clone_strided,
-    copy_into,
-    copy_padded,
-    empty_strided_like,
-    have_same_bits,
-    storage_address,
-    unowned_view,
-)
 from graphsplit.errors import CaptureError, Reason, summary_of
 from graphsplit.events import EventStream, TapeEntryInfo
 from graphsplit.guards.mutations import changed, changes_in, holds_tensors
@@ -38,6 +25,19 @@ from graphsplit.runtime.devices import Device, Pool
 from graphsplit.runtime.executor import REPLACED, Body, PaddedLayout, WarmupRun
 from graphsplit.runtime.kept_memory import RetentionGuard
 from graphsplit.runtime.tape import InputCopy, Tape, TapeEntry
+from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
+from graphsplit.utils.op_bodies import DirectBodies, unchecked_bodies
+from graphsplit.utils.source import calling_line, source_of_stack
+from graphsplit.utils.targets import is_custom_op, sole_overload
+from graphsplit.utils.tensors import (
+    clone_strided,
+    copy_into,
+    copy_padded,
+    empty_strided_like,
+    have_same_bits,
+    storage_address,
+    unowned_view,
+)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from graphsplit.analysis.accesses import StorageAccesses
-from graphsplit.base.tensors import storage_address
 from graphsplit.declarations.context import warm_up_memo
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.events import EventStream, Failed, Recorded, Replayed, WarmupStarted
@@ -24,6 +23,7 @@ from graphsplit.runtime.devices.interface import Device
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.interrupts import restoring_after_interrupts
 from graphsplit.runtime.recorder import Recorder
+from graphsplit.utils.tensors import storage_address
 
 _MAX_WASTED_RECORDINGS = 3
 _MAX_NEW_SHAPES_IN_A_ROW = 32

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import Slot
-from graphsplit.base.tensors import clone_strided, copy_into, copy_padded
 from graphsplit.runtime.executor import Body
 from graphsplit.runtime.kept_memory import RetentionGuard
+from graphsplit.utils.nesting import Slot
+from graphsplit.utils.tensors import clone_strided, copy_into, copy_padded
 
 TapeEntry = Callable[[list[Any]], Any]
 

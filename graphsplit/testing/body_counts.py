@@ -10,12 +10,12 @@ import torch
 
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches, can_patch
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.op_bodies import unchecked_bodies
-from graphsplit.base.targets import custom_op
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.op_bodies import unchecked_bodies
+from graphsplit.utils.targets import custom_op
 
 
 class BodyCounts:

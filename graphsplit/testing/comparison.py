@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsplit.base.tensors import have_same_bits
 from graphsplit.errors import GraphsplitError
 from graphsplit.guards.flatten import CONSTANTS, as_key
+from graphsplit.utils.tensors import have_same_bits
 
 # A few units in the last place. A fused op rounds at other points than its parts.
 _ROUNDING = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}

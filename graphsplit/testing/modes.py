@@ -13,7 +13,6 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches
-from graphsplit.base.source import calling_line
 from graphsplit.compiled import leaf_calls
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
@@ -32,6 +31,7 @@ from graphsplit.testing.comparison import (
 )
 from graphsplit.testing.snapshot import StateSnapshot, named_metadata
 from graphsplit.testing.steadiness import Activity, watching_activity
+from graphsplit.utils.source import calling_line
 
 __tracebackhide__ = True
 

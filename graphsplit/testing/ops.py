@@ -12,18 +12,6 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis.accesses import StorageAccesses, WriteTracker
-from graphsplit.base.nesting import leaves, map_leaves, tensors_in
-from graphsplit.base.op_bodies import direct_body
-from graphsplit.base.targets import custom_op, named_arguments, written_arguments, written_by
-from graphsplit.base.tensors import (
-    SYMBOLIC,
-    clone_strided,
-    copy_into,
-    have_same_bits,
-    padded_layout,
-    storage_address,
-    storage_ids,
-)
 from graphsplit.declarations import registry
 from graphsplit.declarations.context import metadata
 from graphsplit.declarations.options import METADATA_PREFIX, Options
@@ -38,6 +26,18 @@ from graphsplit.testing.comparison import (
     is_unchanged,
 )
 from graphsplit.testing.snapshot import StateSnapshot, layout_of, named_metadata
+from graphsplit.utils.nesting import leaves, map_leaves, tensors_in
+from graphsplit.utils.op_bodies import direct_body
+from graphsplit.utils.targets import custom_op, named_arguments, written_arguments, written_by
+from graphsplit.utils.tensors import (
+    SYMBOLIC,
+    clone_strided,
+    copy_into,
+    have_same_bits,
+    padded_layout,
+    storage_address,
+    storage_ids,
+)
 
 __tracebackhide__ = True
 

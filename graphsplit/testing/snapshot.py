@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.tensors import is_ordinary
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.declarations.options import METADATA_PREFIX
 from graphsplit.errors import GraphsplitError
 from graphsplit.guards.flatten import as_key
 from graphsplit.guards.guard_set import GuardSet, is_indirect
 from graphsplit.testing.comparison import comparable
+from graphsplit.utils.tensors import is_ordinary
 
 
 def named_metadata() -> dict[str, Any]:

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphsplit.base.targets import resolve
 from graphsplit.debug.report import Report
 from graphsplit.errors import GraphsplitError, counted
 from graphsplit.frontend.explain import explain
 from graphsplit.testing.comparison import MismatchError, as_arguments, tallied
+from graphsplit.utils.targets import resolve
 
 __tracebackhide__ = True
 

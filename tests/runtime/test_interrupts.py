@@ -15,8 +15,8 @@ import torch
 import graphsplit
 from graphsplit import _torch
 from graphsplit.analysis import patching
-from graphsplit.base.global_modes import settings_key
-from graphsplit.base.source import OUR_FOLDER
+from graphsplit.utils.global_modes import settings_key
+from graphsplit.utils.source import OUR_FOLDER
 from tests.support import Unguarded, wave
 
 _POINTS = 12 * int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1"))

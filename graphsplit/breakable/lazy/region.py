@@ -20,11 +20,6 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis.intercept import Interceptor
 from graphsplit.analysis.patching import Patches
-from graphsplit.base.global_modes import Modes, settings_beyond_autograd, settings_key
-from graphsplit.base.nesting import Slot, map_leaves, tensors_in
-from graphsplit.base.source import calling_line
-from graphsplit.base.targets import aten_name, is_custom_op, sole_overload
-from graphsplit.base.tensors import is_ordinary
 from graphsplit.breakable.lazy.traces import (
     CannotDeferError,
     LazySchedule,
@@ -42,6 +37,11 @@ from graphsplit.fusion.discovery import Passes, handled_by
 from graphsplit.fusion.rewrite import FusionNotes, FusionSite
 from graphsplit.guards.mutations import kernels_of, reachable_from, shared_stores
 from graphsplit.guards.read_set import ReadSet
+from graphsplit.utils.global_modes import Modes, settings_beyond_autograd, settings_key
+from graphsplit.utils.nesting import Slot, map_leaves, tensors_in
+from graphsplit.utils.source import calling_line
+from graphsplit.utils.targets import aten_name, is_custom_op, sole_overload
+from graphsplit.utils.tensors import is_ordinary
 
 # A stand-in can answer these. Its strides are only those of a fake tensor, which may be off.
 _QUERIES = {"__len__", "dim", "element_size", "is_floating_point", "is_complex", "ndimension"}

@@ -15,15 +15,15 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphsplit import _torch
 from graphsplit.analysis.effects import EffectTracker, cached_effects
-from graphsplit.base.global_modes import Modes
-from graphsplit.base.nesting import ArgumentTemplate, Slot, map_leaves
-from graphsplit.base.nodes import calls, function_of
-from graphsplit.base.source import calling_from, calling_line, source_of_node
-from graphsplit.base.targets import Target, is_random, sole_overload
-from graphsplit.base.tensors import SYMBOLIC, empty_strided_like, layout_of
 from graphsplit.errors import raise_interrupt_behind
 from graphsplit.fusion.discovery import Passes
 from graphsplit.fusion.rewrite import FusionNotes, FusionSite, run_passes
+from graphsplit.utils.global_modes import Modes
+from graphsplit.utils.nesting import ArgumentTemplate, Slot, map_leaves
+from graphsplit.utils.nodes import calls, function_of
+from graphsplit.utils.source import calling_from, calling_line, source_of_node
+from graphsplit.utils.targets import Target, is_random, sole_overload
+from graphsplit.utils.tensors import SYMBOLIC, empty_strided_like, layout_of
 
 _CONSTANTS = {bool, float, complex, str, type(None), type(...)}
 _CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}

@@ -13,8 +13,12 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.analysis.effects import Effects
-from graphsplit.base.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
-from graphsplit.base.nodes import (
+from graphsplit.compiled.fingerprint import fingerprint
+from graphsplit.compiled.partition.roles import NodePlacement, Role
+from graphsplit.compiled.program import EagerStep, NodeStep, Piece, SetupStep, ViewStep
+from graphsplit.runtime.output_specs import AliasOutput, OutputSpec, TensorOutput, spec_of_traced
+from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
+from graphsplit.utils.nodes import (
     UnsplittableError,
     argument_values,
     calls,
@@ -24,19 +28,15 @@ from graphsplit.base.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.base.source import source_of_node
-from graphsplit.base.tensors import storage_ids
-from graphsplit.compiled.fingerprint import fingerprint
-from graphsplit.compiled.partition.roles import Placement, Role
-from graphsplit.compiled.program import EagerStep, NodeStep, Piece, SetupStep, ViewStep
-from graphsplit.runtime.output_specs import AliasOutput, OutputSpec, TensorOutput, spec_of_traced
+from graphsplit.utils.source import source_of_node
+from graphsplit.utils.tensors import storage_ids
 
 
 class StepBuilder:
     def __init__(
         self,
         graph: fx.Graph,
-        placements: Mapping[fx.Node, Placement],
+        placements: Mapping[fx.Node, NodePlacement],
         effects: Mapping[fx.Node, Effects],
         written: set[int],
         known_symbols: set[sympy.Symbol],

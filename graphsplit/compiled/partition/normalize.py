@@ -14,9 +14,9 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.analysis.hazards import LEAVES_MODE, REACHES_OUTSIDE
-from graphsplit.base.global_modes import Modes
-from graphsplit.base.nesting import leaves, tensors_in
-from graphsplit.base.nodes import (
+from graphsplit.utils.global_modes import Modes
+from graphsplit.utils.nesting import leaves, tensors_in
+from graphsplit.utils.nodes import (
     UnsplittableError,
     calls,
     input_values,
@@ -26,7 +26,7 @@ from graphsplit.base.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.base.tensors import SYMBOLIC, storage_ids
+from graphsplit.utils.tensors import SYMBOLIC, storage_ids
 
 
 def annotate_modes(graph: fx.Graph) -> tuple[bool, bool | None]:

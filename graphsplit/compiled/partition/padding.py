@@ -9,8 +9,15 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.analysis.effects import Effects
-from graphsplit.base.nesting import flat_arguments, leaves, tensors_in
-from graphsplit.base.nodes import (
+from graphsplit.compiled.partition.roles import NodePlacement, Role
+from graphsplit.compiled.program import TokenInputs
+from graphsplit.compiled.token_marks import TOKEN_DIM
+from graphsplit.padding.plan import WRITES_TOKENS, PaddedDims, PaddingPlan, depends_on_count
+from graphsplit.padding.rules import PaddingAnalysis
+from graphsplit.padding.symbols import TokenSymbols, UnpaddableError, specializing_line
+from graphsplit.runtime.output_specs import TensorOutput, spec_of_traced
+from graphsplit.utils.nesting import flat_arguments, leaves, tensors_in
+from graphsplit.utils.nodes import (
     UnsplittableError,
     argument_values,
     calls,
@@ -20,15 +27,8 @@ from graphsplit.base.nodes import (
     unpacked_from,
     value_of,
 )
-from graphsplit.base.source import source_of_node
-from graphsplit.base.tensors import storage_ids
-from graphsplit.compiled.partition.roles import Placement, Role
-from graphsplit.compiled.program import TokenInputs
-from graphsplit.compiled.token_marks import TOKEN_DIM
-from graphsplit.padding.plan import WRITES_TOKENS, PaddedDims, PaddingPlan, depends_on_count
-from graphsplit.padding.rules import PaddingAnalysis
-from graphsplit.padding.symbols import TokenSymbols, UnpaddableError, specializing_line
-from graphsplit.runtime.output_specs import TensorOutput, spec_of_traced
+from graphsplit.utils.source import source_of_node
+from graphsplit.utils.tensors import storage_ids
 
 
 class _NodeAnalysis(PaddingAnalysis):
@@ -40,7 +40,7 @@ class _NodeAnalysis(PaddingAnalysis):
 
 def plan_padding(
     graph: fx.Graph,
-    placements: dict[fx.Node, Placement],
+    placements: dict[fx.Node, NodePlacement],
     effects: Mapping[fx.Node, Effects],
     static: Collection[int],
     token_dims: Mapping[str | int, int],
@@ -64,7 +64,7 @@ def plan_padding(
         gathers = _check_nodes(graph, placements, effects, analysis)
     except UnpaddableError as error:
         return TokenInputs(places, PaddingPlan(refusal=error.reason))
-    placements.update(dict.fromkeys(gathers, Placement(Role.EAGER)))
+    placements.update(dict.fromkeys(gathers, NodePlacement(Role.EAGER)))
     plan = PaddingPlan(tokens.symbols, calls=analysis.calls, trusts_an_op=analysis.trusts_an_op)
     return TokenInputs(places, plan, layouts, mode)
 
@@ -126,7 +126,7 @@ def _input_layouts(
 
 def _check_nodes(
     graph: fx.Graph,
-    placements: Mapping[fx.Node, Placement],
+    placements: Mapping[fx.Node, NodePlacement],
     effects: Mapping[fx.Node, Effects],
     analysis: _NodeAnalysis,
 ) -> list[fx.Node]:
@@ -177,7 +177,7 @@ def _picks_rows(node: fx.Node, effect: Effects, analysis: _NodeAnalysis) -> bool
 
 
 def _result_dims(
-    node: fx.Node, placement: Placement, tokens: TokenSymbols
+    node: fx.Node, placement: NodePlacement, tokens: TokenSymbols
 ) -> list[PaddedDims | None]:
     value = value_of(node)
     results = [value] if isinstance(value, torch.Size) else leaves(value)

@@ -11,12 +11,12 @@ from torch import fx
 from graphsplit.analysis.capturability import Hazard, why_uncapturable
 from graphsplit.analysis.effects import Effects
 from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, MAKE_SPLIT_OP, UPLOAD
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.nodes import input_values, symbols_in, unpacked_from, value_of
-from graphsplit.base.source import source_of_node
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import storage_ids
 from graphsplit.errors import Reason
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.nodes import input_values, symbols_in, unpacked_from, value_of
+from graphsplit.utils.source import source_of_node
+from graphsplit.utils.targets import Target
+from graphsplit.utils.tensors import storage_ids
 
 # Such a node already runs between graphs, so a split op would mend nothing.
 _FIXES = {HOST_SYNC: "keep the value in a tensor.", DATA_DEPENDENT: "use a mask and fixed sizes."}
@@ -34,7 +34,7 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Placement:
+class NodePlacement:
     role: Role
     split_at: Target | None = None
     reason: Reason | None = None
@@ -54,29 +54,29 @@ def assign_roles(
     *,
     folds_constants: bool,
     uncut: Collection[Target],
-) -> dict[fx.Node, Placement]:
-    placements: dict[fx.Node, Placement] = {}
+) -> dict[fx.Node, NodePlacement]:
+    placements: dict[fx.Node, NodePlacement] = {}
     data_dependent: set[fx.Node] = set()
 
-    def place(node: fx.Node) -> Placement:
+    def place(node: fx.Node) -> NodePlacement:
         if node.op == "placeholder":
-            return Placement(Role.INPUT)
+            return NodePlacement(Role.INPUT)
         if node.op == "get_attr":
-            return Placement(Role.DERIVED)
+            return NodePlacement(Role.DERIVED)
         if container := unpacked_from(node):
-            return Placement(placements[container].role)
+            return NodePlacement(placements[container].role)
         effect = effects[node]
         if target := next((targets[key] for key in effect.keys if key in targets), None):
             capturable = not obstacle(node, effect)
             if not (capturable and effect.launches and target in uncut):
-                return Placement(Role.EAGER, split_at=target, capturable=capturable)
-            return Placement(Role.KERNEL, uncut=target)
+                return NodePlacement(Role.EAGER, split_at=target, capturable=capturable)
+            return NodePlacement(Role.KERNEL, uncut=target)
         if _is_derived(node, effect):
-            return Placement(Role.DERIVED)
+            return NodePlacement(Role.DERIVED)
         if hazard := obstacle(node, effect):
             fix = _FIXES.get(hazard.cause) or hazard.fix or MAKE_SPLIT_OP
-            return Placement(Role.EAGER, reason=Reason(hazard.cause, fix, source_of_node(node)))
-        return Placement(Role.KERNEL if effect.launches else Role.SETUP)
+            return NodePlacement(Role.EAGER, reason=Reason(hazard.cause, fix, source_of_node(node)))
+        return NodePlacement(Role.KERNEL if effect.launches else Role.SETUP)
 
     def obstacle(node: fx.Node, effect: Effects) -> Hazard | None:
         if effect.syncs:  # A branch waits for the device too, though it runs no op that does.

@@ -13,10 +13,6 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit.analysis.effects import Effects, cached_effects
 from graphsplit.analysis.hazards import GRADIENTS
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.nodes import UnsplittableError, calls, copy_graph, symbols_in, value_of
-from graphsplit.base.targets import Target
-from graphsplit.base.tensors import storage_ids
 from graphsplit.compiled.partition.builder import StepBuilder
 from graphsplit.compiled.partition.normalize import (
     annotate_modes,
@@ -36,6 +32,10 @@ from graphsplit.errors import Reason
 from graphsplit.fusion.discovery import Passes
 from graphsplit.fusion.rewrite import run_passes
 from graphsplit.runtime.devices import has_graphs
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.nodes import UnsplittableError, calls, copy_graph, symbols_in, value_of
+from graphsplit.utils.targets import Target
+from graphsplit.utils.tensors import storage_ids
 
 
 @dataclass(frozen=True)

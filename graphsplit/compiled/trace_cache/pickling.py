@@ -14,12 +14,12 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit._torch.traces import portable_source
-from graphsplit.base.nodes import method_caller
-from graphsplit.base.targets import Target, resolve
-from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.compiled.hashing import NotStorableError, is_library_code, refuse_triton_launch
 from graphsplit.compiled.program import Program
 from graphsplit.errors import summary_of
+from graphsplit.utils.nodes import method_caller
+from graphsplit.utils.targets import Target, resolve
+from graphsplit.utils.tensors import SYMBOLIC
 
 # Symbolic sizes and this package's objects are unpickled by functions of these modules.
 _TRUSTED_MODULES = ("graphsplit", "sympy", "copyreg")

@@ -16,16 +16,16 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit._torch.frames import Frame
 from graphsplit._torch.traces import GuardSpec, Trace, tensor_traits
-from graphsplit.base.nesting import map_leaves
-from graphsplit.base.nodes import argument_values, calls, value_of
-from graphsplit.base.source import OUR_FOLDER, TORCH_FOLDER
-from graphsplit.base.targets import is_custom_op, sole_overload
-from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.compiled.hashing import NotStorableError, StableHasher
 from graphsplit.compiled.token_marks import TOKEN_DIM
 from graphsplit.errors import summary_of
 from graphsplit.guards.flatten import CONSTANTS
 from graphsplit.guards.origins import is_standard
+from graphsplit.utils.nesting import map_leaves
+from graphsplit.utils.nodes import argument_values, calls, value_of
+from graphsplit.utils.source import OUR_FOLDER, TORCH_FOLDER
+from graphsplit.utils.targets import is_custom_op, sole_overload
+from graphsplit.utils.tensors import SYMBOLIC
 
 _BY_VALUE = "BOOL BUILTIN CLASS CLOSURE CONSTANT EQUALS FUNCTION ID NONE"
 _BY_KEYS = "DICT_KEYS_MATCH DICT_VERSION MAPPING_KEYS_CHECK"

@@ -20,10 +20,10 @@ from graphsplit.analysis.frozen_bodies import (
     running_bodies,
 )
 from graphsplit.analysis.tracker import custom_ops_as_bodies, tracking_custom_ops
-from graphsplit.base.global_modes import Modes
-from graphsplit.base.nesting import leaves, map_leaves, tensors_in
-from graphsplit.base.tensors import copy_into, storage_address
 from graphsplit.runtime.devices.interface import Capture, Device, Pool, Replay
+from graphsplit.utils.global_modes import Modes
+from graphsplit.utils.nesting import leaves, map_leaves, tensors_in
+from graphsplit.utils.tensors import copy_into, storage_address
 
 
 class SimulatedCapture(Capture):

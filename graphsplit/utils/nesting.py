@@ -111,7 +111,9 @@ class ArgumentTemplate:
             for position, arg in self._positional:
                 args[position] = slots[arg.index] if type(arg) is Slot else _fill(arg, slots)
         if self._named:
-            kwargs = kwargs | {name: _fill(arg, slots) for name, arg in self._named}
+            kwargs = kwargs.copy()
+            for name, arg in self._named:
+                kwargs[name] = slots[arg.index] if type(arg) is Slot else _fill(arg, slots)
         return args, kwargs
 
 

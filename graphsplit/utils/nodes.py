@@ -11,10 +11,10 @@ import sympy
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.base.nesting import leaves, map_leaves, tensors_in
-from graphsplit.base.source import source_of_node
-from graphsplit.base.tensors import SYMBOLIC
 from graphsplit.errors import GraphsplitError, Reason
+from graphsplit.utils.nesting import leaves, map_leaves, tensors_in
+from graphsplit.utils.source import source_of_node
+from graphsplit.utils.tensors import SYMBOLIC
 
 
 class UnsplittableError(GraphsplitError):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import tensors_in
+from graphsplit.utils.nesting import tensors_in
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ORDINARY = (Tensor, torch.nn.Parameter)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.base.nesting import tensors_in
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.utils.nesting import tensors_in
 
 _STATISTICS = ["running_mean", "running_var"]
 

@@ -59,7 +59,7 @@ class Modes:
             yield
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if self == Modes():
+        if self == _UNCHANGED:
             return function
 
         # No functools.wraps: torch's compile cache would take this for the wrapped function.
@@ -68,6 +68,9 @@ class Modes:
                 return function(*args, **kwargs)
 
         return under_modes
+
+
+_UNCHANGED = Modes()
 
 
 def settings_key() -> Hashable:

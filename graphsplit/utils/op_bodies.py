@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
-from graphsplit.base.nesting import tensors_in
-from graphsplit.base.targets import sole_overload
+from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.targets import sole_overload
 
 Converter = Callable[[Any], Any]
 
