@@ -36,8 +36,8 @@ __all__ = [
 ]
 
 # The viewer and the pytest plugin are in this package too, and must start without torch.
-_HOMES = {
-    # First, so that `except graphsplit.GraphsplitError` works where the others fail to load.
+_NAMES_BY_MODULE = {
+    # This is first, so that `except graphsplit.GraphsplitError` works if the others fail to load.
     "errors": ("CaptureError", "GraphsplitError", "GraphsplitWarning"),
     "declarations.context": ("current_metadata", "metadata", "token_count", "use_graphs"),
     "events": ("stats",),
@@ -51,13 +51,13 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """The first public name brings all, so that none is imported while a model is traced."""
+        """Import all public names on first use, so that none is imported during a trace."""
         if name not in __all__:
             raise AttributeError(f"module 'graphsplit' has no attribute {name!r}")
         if name == "testing":
             return importlib.import_module("graphsplit.testing")
-        for home, names in _HOMES.items():
-            module = importlib.import_module(f"graphsplit.{home}")
+        for module_name, names in _NAMES_BY_MODULE.items():
+            module = importlib.import_module(f"graphsplit.{module_name}")
             globals().update({each: getattr(module, each) for each in names})
         return globals()[name]
 

@@ -53,7 +53,8 @@ from graphsplit.utils.source import name_and_line, source_of_error, source_of_st
 _NOT_COMPILING = "not compiling or capturing"
 
 
-# Dynamo goes on to the frames that a refused one calls, and they meet the same reason.
+# The reasons that were warned of. Dynamo goes on to the frames that a refused frame calls, and
+# they are refused for the same reason.
 _refusals: set[Reason] = set()
 
 
@@ -85,6 +86,7 @@ def compile_graph(
     options: object = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
+    """Split and compile one graph of Dynamo's, and return the function that runs it."""
     code, compilation = _torch.code_being_compiled(), _current.get()
     try:
         if mode is not None:
@@ -149,6 +151,7 @@ def _generate_code(
 
 
 def _compile_frame(frame: Frame) -> Any:
+    """Load or compile one frame in Dynamo's place, and add the guards that the result needs."""
     start = time.perf_counter()
     try:
         options = Options.parse(frame.options)
@@ -192,6 +195,7 @@ def _report_graph_breaks(frame: Frame, compilation: _Compilation) -> None:
 
 
 def _leave_uncompiled(frame: Frame, reason: Reason, events: EventStream) -> Any:
+    """Tell Dynamo to skip the frame, and warn once of the reason."""
     events.emit(Noticed(reason, _NOT_COMPILING))
     if (skipped := frame.skip()) is None:
         raise GraphsplitError(reason.message("cannot compile"))
@@ -207,7 +211,7 @@ def _load_or_compile(
     """Return Dynamo's result, whether it is from the cache, and why it is not in the cache."""
     if store := store_for(options):
         passes = selected_passes(options.passes)
-        compilation.cache = _or_why_not(TraceCache, frame, store, options, passes)
+        compilation.cache = _result_or_reason(TraceCache, frame, store, options, passes)
     cache, dump, events = compilation.cache, compilation.dump, compilation.events
     if isinstance(cache, TraceCache) and frame.can_adopt and (found := cache.load()):
         stored, trace, guards, compilation.assumptions = found
@@ -235,11 +239,11 @@ def _load_or_compile(
         return result, False, cache if isinstance(cache, str) else str(compilation.result)
     compilation.result.dump_lines = dump.lines_to_store if dump else None
     compilation.result.aliases = compilation.assumptions.aliases if compilation.assumptions else []
-    return result, False, _or_why_not(cache.save, compilation.result)
+    return result, False, _result_or_reason(cache.save, compilation.result)
 
 
 def _trace(frame: Frame) -> Any:
-    """Some of torch's ops cannot take a symbolic size. Their frames are traced for each size."""
+    """Trace the frame. If an op cannot take a symbolic size, trace it with static sizes."""
     try:
         return frame.compile()
     except Exception as error:
@@ -253,8 +257,11 @@ def _trace(frame: Frame) -> Any:
     return frame.compile_statically()
 
 
-def _or_why_not(function: Callable[..., Any], *args: Any) -> Any:
-    """The cache looks at the user's objects, which can raise anything. That costs a warm start."""
+def _result_or_reason(function: Callable[..., Any], *args: Any) -> Any:
+    """Return the result of a call into the trace cache, or a string that says why it failed.
+
+    The cache inspects the user's objects, which can raise anything. That only costs a warm start.
+    """
     try:
         return function(*args)
     except NotStorableError as error:
@@ -273,7 +280,7 @@ def _reset() -> None:
 
 
 # torch.compile imports this module when it looks the backend up, which is before it traces.
-leaf_calls.serve(compile_graph)
+leaf_calls.register_backend(compile_graph)
 intercept_frames(compile_graph, functools.partial(restoring_after_interrupts, _compile_frame))
 # torch.compiler.reset() calls this. Dynamo itself can keep a compiled function for good.
 compile_graph.reset = _reset  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ NOT_CAPTURING = "not capturing"
 
 
 class GraphsplitError(Exception):
-    """Base of every error that graphsplit raises."""
+    """The base class of every error that graphsplit raises."""
 
 
 class GraphsplitWarning(UserWarning):
@@ -27,6 +27,7 @@ class Reason:
     source: str | None = None
 
     def message(self, headline: str) -> str:
+        """Return the headline with the user's line, then the cause and the fix."""
         lines = [f"{headline} {self.source}" if self.source else f"{headline} this call"]
         if code := _code_at(self.source):
             lines.append(f"    {code}")
@@ -49,19 +50,21 @@ class CaptureError(GraphsplitError):
 
 @functools.cache
 def log_once(message: str) -> None:
-    """For trouble with a dump or the cache. A warning can be made to raise, and so end a call."""
+    """Log trouble with a dump or the cache. A warning could be made to raise, and end a call."""
     logging.getLogger("graphsplit").warning("graphsplit: %s", message)
 
 
 def summary_of(error: BaseException) -> str:
+    """Return the error's type and the first line of its message."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 
 
 def raise_interrupt_behind(error: BaseException, earlier: BaseException | None = None) -> None:
-    """After Ctrl-C has skipped one `__exit__`, the next may fail, and must not hide it.
+    """Raise the interrupt that led to `error`, if there is one.
 
-    `earlier` was being handled before the code that raised began.
+    After Ctrl-C has skipped one `__exit__`, the next may fail, and must not hide the interrupt.
+    `earlier` is the exception that was being handled before the failing code began.
     """
     cause: BaseException | None = error
     while cause is not None and cause is not earlier:
@@ -71,12 +74,13 @@ def raise_interrupt_behind(error: BaseException, earlier: BaseException | None =
 
 
 def suggest(wrong: object, valid: Iterable[str]) -> str:
-    """A sentence naming the nearest valid name, or nothing when none is near."""
+    """Return a sentence that names the nearest valid name, or "" if none is near."""
     nearest = difflib.get_close_matches(str(wrong), list(valid), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def counted(number: int, noun: str, plural: str = "s") -> str:
+    """Return the number with its noun, as in "1 piece" or "2 pieces"."""
     return f"{number} {noun}{'' if number == 1 else plural}"
 
 

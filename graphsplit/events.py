@@ -1,7 +1,7 @@
 """The one stream of events that tells what graphsplit does.
 
 `stats` counts the events, a dump writes them down, `explain` makes its report of them, and `wrap`,
-`warm_up` and `assert_steady` watch them. A listener never changes what a call does.
+`warm_up` and `assert_steady` listen to them. A listener never changes what a call does.
 """
 
 import warnings
@@ -21,6 +21,8 @@ Listener = Callable[["Event"], Any]
 
 
 class Event:
+    """The base class of all events."""
+
     __slots__ = ()
 
 
@@ -41,7 +43,7 @@ class CallSkipped(Event):
 
 
 class Replayed(Event):
-    """A call replays a tape."""
+    """A call has replayed a tape."""
 
 
 @dataclass
@@ -53,10 +55,12 @@ class RanWithoutGraphs(Event):
 
 @dataclass
 class FellBack(Event):
+    """A call could not use the graphs that were asked for."""
+
     reason: Reason
     headline: str = NOT_CAPTURING
     is_first: bool = True
-    """False if this call has already fallen back from a full graph to piecewise ones."""
+    """Whether this is the call's first fallback. One from a full graph may precede it."""
 
 
 @dataclass
@@ -77,6 +81,8 @@ class WarmupStarted(Event):
 
 @dataclass
 class TapeEntryInfo:
+    """The label of one tape entry, for a dump."""
+
     kind: str
     """One of "graph", "call", "copy" and "other"."""
     name: str
@@ -86,6 +92,8 @@ class TapeEntryInfo:
 
 @dataclass
 class Recorded(Event):
+    """A call has been recorded as a tape."""
+
     tape: Any
     entries: Sequence[TapeEntryInfo]
     pool: Any
@@ -141,6 +149,8 @@ class StepsFound(Event):
 
 @dataclass
 class PassRan(Event):
+    """A fusion pass has run. `before` and `after` are the graph as text."""
+
     name: str
     scope: str | None
     """The name of the `fusible` function that the pass ran on, in breakable mode."""
@@ -153,16 +163,22 @@ class PassRan(Event):
 
 @dataclass
 class Recompiling(Event):
+    """A frame is about to be compiled. `reasons` name the guards that failed, if any did."""
+
     reasons: list[str]
 
 
 @dataclass
 class Traced(Event):
+    """Dynamo has passed a graph to the backend."""
+
     graph: fx.Graph
 
 
 @dataclass
 class GraphBroke(Event):
+    """Dynamo has met a graph break in the frame."""
+
     reason: str
     source: str | None
 
@@ -186,6 +202,8 @@ class PiecesReused(Event):
 
 @dataclass
 class BytecodeRewritten(Event):
+    """Dynamo has made the bytecode that replaces the frame's own."""
+
     bytecode: CodeType
 
 
@@ -200,6 +218,8 @@ class Compiled(Event):
 
 @dataclass
 class CompilationEnded(Event):
+    """A frame has been compiled, or loaded from the trace cache if `is_warm`."""
+
     seconds: float
     is_warm: bool
     missed: str | None
@@ -210,6 +230,8 @@ class CompilationEnded(Event):
 
 @dataclass
 class Stats:
+    """The counters that `graphsplit.stats` returns."""
+
     compiles: int = 0
     """Pieces that Inductor compiled."""
     cache_hits: int = 0
@@ -255,7 +277,7 @@ _context_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", d
 
 
 class EventStream:
-    """Emits the events of one model, or of one graph that Dynamo has traced."""
+    """The source of the events of one model, or of one graph that Dynamo has traced."""
 
     def __init__(self, listener: Listener | None = None) -> None:
         """`listener` gets this stream's events only. It is a dump, or `explain`."""

@@ -68,7 +68,7 @@ def _isolated(monkeypatch, tmp_path_factory):
     registry.targets.update(targets)
     registry.epilogues.clear()
     registry.epilogues.update(epilogues)
-    registry.unproven.clear()
+    registry.unmatched.clear()
     registry.declined.clear()
     registry.fakes.clear()
     registry._seen_in_parts.clear()

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from graphsplit.testing.pins import Pins
-from graphsplit.testing.steadiness import watching_activity
+from graphsplit.testing.steadiness import tracking_activity
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,7 +53,7 @@ def test_code_blocks(page, tmp_path, monkeypatch):
     script = tmp_path / f"page_{page.stem}.py"
     script.write_text(python_in(page))
     monkeypatch.syspath_prepend(tmp_path)
-    with watching_activity() as activity:
+    with tracking_activity() as activity:
         defined = vars(importlib.import_module(script.stem))
     assert activity.work, "the page should compile or record something"
 

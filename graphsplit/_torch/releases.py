@@ -1,11 +1,14 @@
-"""The releases of torch that are tested, and the error for a private name that another one lacks.
+"""The installed and tested releases of torch, and the error for a private name that one lacks.
 
 graphsplit has no upper bound on torch, so it has to fail clearly on a release that it has not met.
 """
 
 import functools
+import importlib
+import importlib.util
 import inspect
 import os
+import platform
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +23,16 @@ TESTED_RELEASES = ["2.11", "2.13", "2.14.1", "2.16"]
 _FOLDER = os.path.dirname(__file__) + os.sep
 # `config.patch`, which is defined here, only looks up the names that its caller gives it.
 _CONFIG_MODULE = "_config_module.py"
+
+
+def versions() -> dict[str, str | None]:
+    """Return the installed versions that the disk caches depend on, and that a dump names."""
+    has_triton = importlib.util.find_spec("triton") is not None
+    return {
+        "torch": str(torch.__version__),
+        "triton": importlib.import_module("triton").__version__ if has_triton else None,
+        "python": platform.python_version(),
+    }
 
 
 def is_newer_than_tested() -> bool:

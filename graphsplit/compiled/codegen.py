@@ -18,12 +18,14 @@ from graphsplit.events import EventStream, PieceCompiled, PiecesReused
 
 @dataclass(frozen=True)
 class CompiledPiece:
+    """The code of one distinct piece, from Inductor or from the cache."""
+
     function: Callable[..., Any]
     artifact: Artifact
     was_cached: bool
     seconds: float
     not_stored: str | None
-    """Why it cannot be in the cache."""
+    """Why the code cannot be cached, or None if it can."""
 
 
 def compile_pieces(
@@ -42,17 +44,17 @@ def compile_pieces(
             events.emit(PiecesReused(1))
         else:
             with torch.set_grad_enabled(program.needs_grad and torch.is_grad_enabled()):
-                code = codes[number] = _code_for(piece, cache)
+                code = codes[number] = _load_or_compile(piece, cache)
             events.emit(PieceCompiled(number, code.artifact.source, code.seconds, code.was_cached))
         piece.compiled = codes[number].function
     return codes
 
 
-def _code_for(piece: Piece, cache: PieceCache) -> CompiledPiece:
+def _load_or_compile(piece: Piece, cache: PieceCache) -> CompiledPiece:
     start, name, not_stored = time.perf_counter(), None, None
     with _torch.backend_fake_mode():
         placeholders = piece.module.graph.find_nodes(op="placeholder")
-        inputs = [_example(node.meta["example_value"]) for node in placeholders]
+        inputs = [_example_input(node.meta["example_value"]) for node in placeholders]
     try:
         if torch.is_grad_enabled():
             raise NotStorableError("it needs gradients")
@@ -61,7 +63,7 @@ def _code_for(piece: Piece, cache: PieceCache) -> CompiledPiece:
         not_stored = str(error)
     if name and (found := cache.load(name, inputs)):
         return CompiledPiece(*found, True, time.perf_counter() - start, None)
-    function, artifact = compile_with_inductor(_own_copy(piece), inputs, name)
+    function, artifact = compile_with_inductor(_copy_for_inductor(piece), inputs, name)
     try:
         if name:
             cache.save(name, artifact)
@@ -70,19 +72,19 @@ def _code_for(piece: Piece, cache: PieceCache) -> CompiledPiece:
     return CompiledPiece(function, artifact, False, time.perf_counter() - start, not_stored)
 
 
-def _own_copy(piece: Piece) -> fx.GraphModule:
-    """Inductor edits the module that it is given, and the piece still needs its own."""
+def _copy_for_inductor(piece: Piece) -> fx.GraphModule:
+    """Copy the piece's module, since Inductor edits the one that it is given."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(piece.module.graph, {}))
     for node in graph.nodes:
-        # Inductor cannot trace through inference mode. Compiled code is past its checks anyway.
+        # Inductor cannot trace through inference mode. Compiled code skips its checks anyway.
         if "function" in node.meta:
             node.target = replace(node.meta["modes"], inference=None).around(node.meta["function"])
     return fx.GraphModule(piece.module, graph)
 
 
-def _example(traced: Any) -> Any:
-    """The traced layout in memory of its own, so that no offset or alias is compiled in."""
+def _example_input(traced: Any) -> Any:
+    """Return the traced layout in new memory, so that no offset or alias is compiled in."""
     if not isinstance(traced, Tensor):
         return traced
     return torch.empty_strided(

@@ -32,6 +32,7 @@ _NO_GRAPH = (
 
 
 def steps_found(partition: Partition) -> StepsFound:
+    """Return the event that describes a partition's steps."""
     obstacles = [partition.obstacle] if partition.obstacle else []
     if (program := partition.program) is None:
         return StepsFound(object(), [], FusionNotes(), torch.device("cpu"), obstacles)
@@ -57,9 +58,12 @@ def steps_found(partition: Partition) -> StepsFound:
 
 @dataclass
 class _Explanation:
+    """What one call of `explain` shares with its backend."""
+
     events: EventStream
     partitions: list[Partition] = field(default_factory=list)
     first_compiled: list[types.CodeType] = field(default_factory=list)
+    """The code objects that had no compiled version before this call."""
 
 
 # Dynamo compares backends to find its cache entries, so the backend cannot be a closure.
@@ -74,7 +78,7 @@ def explain_compiled(
     token_dims: Sequence[tuple[Tensor, int]],
 ) -> Report:
     """Trace, fuse and split the model, but run each graph as Dynamo traced it."""
-    leaf_calls.serve(_backend)
+    leaf_calls.register_backend(_backend)
     call, found = in_own_frame(model), list[Event]()
     token = _explanation.set(explanation := _Explanation(EventStream(found.append)))
     try:
@@ -85,7 +89,8 @@ def explain_compiled(
             traced(*args, **kwargs)
     finally:
         _explanation.reset(token)
-        # After a graph break, the model's own frames were compiled. Give their allowance back.
+        # After a graph break, the model's own frames were compiled. That must not count against
+        # their recompile limit.
         for code in explanation.first_compiled:
             _torch.forget_compiled(code)
     programs = [partition.program for partition in explanation.partitions]

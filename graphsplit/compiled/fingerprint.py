@@ -24,7 +24,10 @@ class Reference:
 
 
 def fingerprint(graph: fx.Graph) -> Hashable:
-    """Covers ops, constants, modes, and the inputs' layout and aliasing. Names play no part."""
+    """Return a key of the ops, constants, modes, and the inputs' layout and aliasing.
+
+    The names of nodes play no part.
+    """
     position = {node: index for index, node in enumerate(graph.nodes)}
     storages: dict[int, int] = {}
 
@@ -60,9 +63,13 @@ def fingerprint(graph: fx.Graph) -> Hashable:
         if "constant_args_idx" in kwargs:  # Each Triton launch has an index of its own.
             kwargs["constant_args_idx"] = _torch.triton_constants(kwargs["constant_args_idx"])
         # Compiled code relies on what a fake function says, and that can be edited.
-        promised = (
+        fake_result = (
             value_of(node) if (op := sole_overload(node.target)) and is_custom_op(op) else None
         )
-        return node.op, describe((node.target, node.args, kwargs, promised)), node.meta.get("modes")
+        return (
+            node.op,
+            describe((node.target, node.args, kwargs, fake_result)),
+            node.meta.get("modes"),
+        )
 
     return tuple(map(describe_node, graph.nodes))

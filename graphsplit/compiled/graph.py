@@ -1,6 +1,6 @@
 """Compiled mode's side of a call: the function that Dynamo's bytecode calls in place of a graph.
 
-Dynamo has already flattened the arguments and checked its guards, so a call's key is just its sizes.
+Dynamo has already flattened the arguments and checked its guards, so a call's key is its sizes.
 """
 
 import functools
@@ -57,15 +57,19 @@ class CompiledGraph:
         self._padded_integers: dict[tuple[int, ...], dict[int, int] | Reason] = {}
         plan = (program.tokens and program.tokens.plan) or PaddingPlan()
         guarded = {symbol for guard, _ in plan.guards for symbol in guard.free_symbols}
-        self._counts = [i for i, x in program.integers.items() if x.free_symbols & {*plan.symbols}]
+        self._count_inputs = [
+            i for i, x in program.integers.items() if x.free_symbols & {*plan.symbols}
+        ]
         """The positions of the integer inputs that depend on the token count."""
         self._other_sizes = [
             index
             for index, size in program.integers.items()
-            if index not in self._counts and (index in program.sizes or size.free_symbols & guarded)
+            if index not in self._count_inputs
+            and (index in program.sizes or size.free_symbols & guarded)
         ]
 
     def run(self, *inputs: Any) -> Any:
+        """Return the graph's outputs for Dynamo's flat inputs."""
         program = self.program
         call = ProgramCall(self, inputs + program.constants)
         if program.needs_grad or not torch.is_grad_enabled():
@@ -112,7 +116,7 @@ class CompiledGraph:
         if found is None and any(overlaps_itself(x.shape, x.strides) for x in layouts):
             found = _INTERLEAVED
         if found is None:
-            found = {i: int(integers[i].xreplace(sizes)) for i in self._counts}
+            found = {i: int(integers[i].xreplace(sizes)) for i in self._count_inputs}
         if len(self._padded_integers) > _MAX_PADDED_SIZES:
             self._padded_integers.clear()
         self._padded_integers[key] = found
@@ -130,11 +134,14 @@ class ProgramCall(FlatCall):
 
     def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
         inputs = self.inputs if padding is None else padding.inputs
-        sizes = map(inputs.__getitem__, self._frozen_integers(is_full_graph))
+        sizes = map(inputs.__getitem__, self._static_integers(is_full_graph))
         return padding is None, torch.is_inference_mode_enabled(), *sizes
 
-    def _frozen_integers(self, is_full_graph: bool) -> Iterable[int]:
-        """A full graph also freezes the integers that only op bodies read."""
+    def _static_integers(self, is_full_graph: bool) -> Iterable[int]:
+        """Return the positions of the integer inputs that the graphs freeze.
+
+        A full graph also freezes the integers that only op bodies read.
+        """
         return self._program.integers if is_full_graph else self._program.sizes
 
     def static_inputs(self) -> Sequence[int]:
@@ -149,7 +156,7 @@ class ProgramCall(FlatCall):
     def token_count(self) -> int | None:
         if (tokens := self._program.tokens) is None:
             return None
-        index, dim = tokens.places[0]
+        index, dim = tokens.count_dims[0]
         return self.inputs[index].size(dim)
 
     def pad(self, count: int, bucket: int) -> Padding | Reason | None:
@@ -158,7 +165,7 @@ class ProgramCall(FlatCall):
             return None
         if plan.refusal is not None:
             return plan.refusal
-        for index, dim in tokens.places[1:]:
+        for index, dim in tokens.count_dims[1:]:
             if inputs[index].size(dim) != count:
                 return None
         integers = self._graph.integers_at(bucket, inputs)
@@ -172,7 +179,7 @@ class ProgramCall(FlatCall):
         self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
     ) -> Sequence[Any]:
         program, inputs, schedule = self._program, list(inputs), None
-        for index in self._frozen_integers(executor.is_full_graph):
+        for index in self._static_integers(executor.is_full_graph):
             inputs[index] = executor.values(inputs[index])
         if executor.is_full_graph:
             schedule, left_out = self._graph.merged(is_padded=padding is not None)
@@ -187,7 +194,7 @@ class ProgramCall(FlatCall):
         results = program.run(executor, inputs, schedule, count)
         for index, dims in enumerate(padding.plan.outputs):
             if dims is not None:
-                unpad = functools.partial(_real_rows, dims, self._graph.borrows_outputs)
+                unpad = functools.partial(_unpad_output, dims, self._graph.borrows_outputs)
                 (results[index],) = executor.derive(unpad, (results[index], count), {})
         return results
 
@@ -195,7 +202,7 @@ class ProgramCall(FlatCall):
         return self._program.run(Executor(), self.inputs)
 
 
-def _real_rows(dims: PaddedDims, borrows: bool, padded: Tensor, count: int) -> Sequence[Tensor]:
+def _unpad_output(dims: PaddedDims, borrows: bool, padded: Tensor, count: int) -> Sequence[Tensor]:
     return (dims.for_caller(padded, count, borrows),)
 
 
@@ -214,8 +221,8 @@ def function_for_dynamo(
     """
     call, is_outermost = _torch.enclosing_call()
     is_whole_call = is_outermost and is_whole_frame
-    # Given while compiling, Dynamo could turn warnings into failures. So the first call gives them.
-    notices = _notices(partition, options)
+    # Dynamo could turn a warning during compilation into a failure, so the first call gives them.
+    pending_warnings = _pending_warnings(partition, options)
 
     def unsplit(reason: Reason, headline: str, *inputs: Any) -> Any:
         events.emit(CallStarted())
@@ -229,7 +236,7 @@ def function_for_dynamo(
         function = functools.partial(unsplit, partition.obstacle, _NOT_SPLITTING)
     else:
         if is_whole_call:
-            notices.append(functools.partial(warn_unmatched, options, program.matched))
+            pending_warnings.append(functools.partial(warn_unmatched, options, program.matched))
         elif call is not None:
             warn_unmatched_later(options, program.matched, call)
         # One graph of several may run again, or feed the next, before the caller's call ends.
@@ -237,11 +244,11 @@ def function_for_dynamo(
         function = CompiledGraph(program, options, borrower, events).run
         if program.notes.disjoint_inputs:
             unfused = functools.partial(unsplit, INPUTS_OVERLAP, NOT_CAPTURING)
-            function = _where_fusions_hold(program, function, unfused)
+            function = _with_overlap_check(program, function, unfused)
 
     def run(*inputs: Any) -> Any:
-        while notices:
-            notices.pop()()
+        while pending_warnings:
+            pending_warnings.pop()()
         if traced := [*filter(_is_traced, users_modes())]:
             with _torch.without_modes(traced.__contains__):
                 return function(*inputs)
@@ -251,13 +258,14 @@ def function_for_dynamo(
 
 
 def _is_traced(mode: Any) -> bool:
-    """Whether the graph has this mode's effects already. Not every Dynamo takes it off the stack."""
+    """Whether the graph already has this mode's effects. Dynamo may leave it on the stack."""
     return isinstance(mode, TorchFunctionMode) and _torch.default_device_of(mode) is None
 
 
-def _where_fusions_hold(
+def _with_overlap_check(
     program: Program, compiled: Callable[..., Any], unsplit: Callable[..., Any]
 ) -> Callable[..., Any]:
+    """Return a function that falls back to `unsplit` if inputs overlap, which fusions forbid."""
     warn_once = functools.cache(lambda: warn(INPUTS_OVERLAP.message(NOT_CAPTURING)))
 
     def run(*inputs: Any) -> Any:
@@ -269,7 +277,8 @@ def _where_fusions_hold(
     return run
 
 
-def _notices(partition: Partition, options: Options) -> list[Callable[[], None]]:
+def _pending_warnings(partition: Partition, options: Options) -> list[Callable[[], None]]:
+    """Return a function for each warning that the graph's first call must give."""
     program, obstacle = partition.program, partition.obstacle
     if program is None:
         assert obstacle is not None

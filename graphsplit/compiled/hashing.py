@@ -30,13 +30,13 @@ from graphsplit._torch.inductor import (
     compiler_settings,
     inductor_has_custom_passes,
 )
+from graphsplit._torch.releases import versions
 from graphsplit.compiled.fingerprint import Reference
 from graphsplit.declarations.options import Options
 from graphsplit.fusion.discovery import Passes
 from graphsplit.guards.flatten import CONSTANTS, IMMUTABLE_TYPE
 from graphsplit.utils.global_modes import Modes, settings_key
 from graphsplit.utils.targets import Target, is_custom_op
-from graphsplit.utils.versions import versions
 
 _BY_REPR = CONSTANTS | {float, complex, slice, re.Pattern, types.NotImplementedType, torch.Tag}
 _BY_REPR |= {types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo}

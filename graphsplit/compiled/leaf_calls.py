@@ -41,20 +41,21 @@ class LeafCall:
 _backends: list[Callable[..., Any]] = []
 
 
-def serve(backend: Callable[..., Any]) -> None:
+def register_backend(backend: Callable[..., Any]) -> None:
     """Keep split points whole in the graphs that are traced for `backend`."""
     if not _backends:
         _torch.intercept_calls(_choose_tracer)
-    if not serves(backend):
+    if not is_our_backend(backend):
         _backends.append(backend)
 
 
-def serves(backend: Any) -> bool:
+def is_our_backend(backend: Any) -> bool:
     return any(backend is ours for ours in _backends)
 
 
 def _choose_tracer(function: Any, backend: Any, options: Any) -> _torch.Tracer | None:
-    if not serves(backend):
+    """Return the tracer for a call of `function`, or None to let Dynamo inline it."""
+    if not is_our_backend(backend):
         return None
     try:
         target = registry.split_points(Options.parse(options)).get(id(function))
@@ -64,6 +65,7 @@ def _choose_tracer(function: Any, backend: Any, options: Any) -> _torch.Tracer |
 
 
 def _trace(target: Target, call: _torch.TracedCall) -> Any:
+    """Add the call to Dynamo's graph as one node, or break the graph if that is impossible."""
     try:
         args, kwargs = call.arguments()
         fake_args, fake_kwargs = map_leaves(_fake_value, (args, kwargs))
@@ -85,8 +87,8 @@ def _trace(target: Target, call: _torch.TracedCall) -> Any:
     written = [tensor for tensor, count in counts if _torch.write_count(tensor) != count]
     step, proxies, modules = _with_flat_arguments(target, args, kwargs)
     callers = frozenset(map(id, call.callers() if modules else ()))
-    known = LeafCall(target, frozenset(storage_ids(written)), modules, callers)
-    return call.emit(step, proxies, result, leaf_call=known)
+    info = LeafCall(target, frozenset(storage_ids(written)), modules, callers)
+    return call.emit(step, proxies, result, leaf_call=info)
 
 
 def _fake_value(argument: Any) -> Any:
@@ -96,14 +98,14 @@ def _fake_value(argument: Any) -> Any:
 def _with_flat_arguments(
     target: Target, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], list[fx.Proxy], WeakModules]:
-    """A function of the traced values alone, those values, and the modules among the rest.
+    """Return a function of the traced values alone, those values, and the module arguments.
 
     Modules are held weakly: Dynamo's cache would otherwise keep the model alive. Its guards see
     to it that the graph runs only while they live.
     """
-    given = leaves((args, kwargs))
-    proxies = [leaf for leaf in given if isinstance(leaf, fx.Proxy)]
-    modules = [leaf for leaf in given if isinstance(leaf, torch.nn.Module)]
+    flat = leaves((args, kwargs))
+    proxies = [leaf for leaf in flat if isinstance(leaf, fx.Proxy)]
+    modules = [leaf for leaf in flat if isinstance(leaf, torch.nn.Module)]
     slots = {id(leaf): Slot(index) for index, leaf in enumerate([*proxies, *modules])}
     arguments = ArgumentTemplate(
         *map_leaves(lambda leaf: slots.get(id(leaf), leaf), (args, kwargs))

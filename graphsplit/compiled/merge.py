@@ -22,19 +22,19 @@ from graphsplit.utils.tensors import storage_address
 
 
 def merged_schedule(program: Program, is_captured: Callable[[EagerStep], bool]) -> Schedule:
-    """The eager steps that `is_captured` turns down still split the graph."""
-    fits: list[bool] = []
+    """Return the schedule of a full graph. An eager step that `is_captured` rejects splits it."""
+    capturable: list[bool] = []
     for step in reversed(program.steps):
         if isinstance(step, ViewStep):  # A view belongs with the step that it is taken for.
-            fits.append(fits[-1])
+            capturable.append(capturable[-1])
         else:
-            fits.append(not isinstance(step, EagerStep) or is_captured(step))
+            capturable.append(not isinstance(step, EagerStep) or is_captured(step))
 
     steps: list[ProgramStep] = []
     done = 0
-    for fit, run in itertools.groupby(reversed(fits)):
+    for is_capturable, run in itertools.groupby(reversed(capturable)):
         group = program.steps[done : (done := done + len(list(run)))]
-        if fit and any(isinstance(step, EagerStep) for step in group):
+        if is_capturable and any(isinstance(step, EagerStep) for step in group):
             later = {slot for step in program.steps[done:] for slot in step.inputs}
             steps.append(_MergedStep(group, later.union(program.results), group[0].source))
         else:
@@ -43,6 +43,8 @@ def merged_schedule(program: Program, is_captured: Callable[[EagerStep], bool]) 
 
 
 class _MergedStep:
+    """A run of steps that is captured as one piece."""
+
     def __init__(
         self, steps: Sequence[ProgramStep], needed_later: set[int], source: str | None
     ) -> None:
@@ -69,7 +71,7 @@ class _MergedStep:
 
 
 class _InsideGraph(Executor):
-    """Runs steps inside an open graph, and tracks the op bodies among them for hazards."""
+    """The executor for steps inside an open graph. It tracks their op bodies for hazards."""
 
     def __init__(self, outer: WarmupRun) -> None:
         self._outer: WarmupRun | None = outer

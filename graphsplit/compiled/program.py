@@ -39,7 +39,7 @@ class RunContext(NamedTuple):
 
 
 class ProgramStep(Protocol):
-    """Reads the `inputs` slots, and returns a value for each of the `outputs` slots."""
+    """A step that reads the `inputs` slots, and returns a value for each `outputs` slot."""
 
     @property
     def inputs(self) -> tuple[int, ...]: ...
@@ -53,7 +53,7 @@ class Piece:
     """A run of ops that is compiled, and captured, as one."""
 
     position: int
-    """Its index among the program's pieces and eager steps."""
+    """The step's index among the program's pieces and eager steps."""
     module: fx.GraphModule
     fingerprint: Hashable
     inputs: tuple[int, ...]
@@ -79,17 +79,21 @@ class Piece:
     def _call(self, outputs: TracedOutputs, *args: Any) -> list[Any]:
         # Compiled code takes each input for separate memory, and Dynamo does not guard that.
         function = self.compiled
-        # It also reads memory as it is, whatever bits an op body has set on its result.
-        if function is None or self._writes_to_shared_memory(args) or any(map(_is_lazy, args)):
+        # It also ignores a conjugate or negative bit that an op body has set on its result.
+        if (
+            function is None
+            or self._writes_to_shared_memory(args)
+            or any(map(_has_conj_or_neg_bit, args))
+        ):
             function = self.module.forward
         results = list(outputs.check(function(*args), args))
         # Tracing saw separate tensors, but a compiler may drop a copy.
-        taken = set(map(storage_address, tensors_in(args)))
+        used_storages = set(map(storage_address, tensors_in(args)))
         for index, result in enumerate(results):
             if isinstance(result, Tensor) and result.numel():
-                if storage_address(result) in taken:
+                if storage_address(result) in used_storages:
                     results[index] = clone_strided(result)
-                taken.add(storage_address(result))
+                used_storages.add(storage_address(result))
         return results
 
     def _writes_to_shared_memory(self, args: Sequence[Any]) -> bool:
@@ -100,7 +104,7 @@ class Piece:
         )
 
 
-def _is_lazy(value: Any) -> bool:
+def _has_conj_or_neg_bit(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_conj() or value.is_neg())
 
 
@@ -146,7 +150,7 @@ class EagerStep(NodeStep):
     """A split point, or another node that a graph cannot hold."""
 
     position: int
-    """Its index among the program's pieces and eager steps."""
+    """The step's index among the program's pieces and eager steps."""
     reason: Reason | None
     """Why a graph cannot hold it. None for a split point."""
     captures_as: Target | None
@@ -173,10 +177,10 @@ class Schedule:
             self._steps[last[slot]][1].append(slot)
 
     def run(self, context: RunContext, slots: list[Any]) -> None:
-        for step, done in self._steps:
+        for step, dead_slots in self._steps:
             _store(slots, step.outputs, step.run(context, slots))
-            # A recording reuses pool memory only as early as it is let go here.
-            for slot in done:
+            # A recording can reuse pool memory only once it is released here.
+            for slot in dead_slots:
                 slots[slot] = None
 
 
@@ -184,24 +188,27 @@ class Schedule:
 class TokenInputs:
     """Where a graph's token count is read from, and how to pad its inputs."""
 
-    places: list[tuple[int, int]]
+    count_dims: list[tuple[int, int]]
     """The position and the token dim of each input that has the count."""
     plan: PaddingPlan | None = None
-    """None if the count is not symbolic, so that the graph runs at its exact size."""
+    """The padding plan. None if the count is not symbolic, so that the graph is not padded."""
     layouts: dict[int, TensorOutput] = field(default_factory=dict)
     """The symbolic layout of each input that is padded, by position."""
     mode: _torch.FakeTensorMode | None = None
-    """It collects the plan's guards, until `Program.seal`."""
+    """The fake mode that collects the padding plan's guards, until `Program.seal`."""
 
 
 @dataclass(eq=False)
 class Program:
+    """The steps of a split graph, and what the driver must know of its inputs and outputs."""
+
     steps: list[Piece | ViewStep | SetupStep | EagerStep]
     results: tuple[int, ...]
     """The slots that the caller's outputs are made from."""
     output_views: list[ViewStep]
     """The outputs that are views. They are taken last, so that they share memory as in eager."""
     outputs: Any
+    """The graph's outputs, with a `Slot` in place of each node."""
     slot_count: int
     constants: tuple[Tensor, ...]
     """Tensors that the graph holds. They follow the caller's inputs."""
@@ -216,10 +223,11 @@ class Program:
     device: torch.device
     needs_grad: bool
     grad_at_exit: bool | None
+    """The grad mode that the graph leaves set, or None if it does not change it."""
     matched: frozenset[Target]
     """The split points that the graph calls."""
     tokens: TokenInputs | None
-    """Set if there are capture sizes, and an input to read the token count from."""
+    """The token inputs, or None without capture sizes or an input to read the count from."""
     notes: FusionNotes
     graph: fx.Graph | None
     """The graph that the steps were cut from, until `seal`."""
@@ -236,7 +244,10 @@ class Program:
         return Program, tuple(getattr(self, each.name) for each in fields(self))
 
     def seal(self) -> None:
-        """Let go of the trace. Call this after the pieces are compiled: Inductor adds guards."""
+        """Release the trace.
+
+        Call this after the pieces are compiled, since Inductor adds guards.
+        """
         self.graph = None
         if (tokens := self.tokens) and tokens.plan and tokens.mode:
             tokens.plan.guards = TokenSymbols(tokens.plan.symbols).guards(tokens.mode)
@@ -288,6 +299,7 @@ class Program:
         return [*inputs, *[None] * (self.slot_count - len(inputs))]
 
     def _evaluate_specs(self, sizes: tuple[int, ...]) -> dict[ProgramStep, TracedOutputs]:
+        """Return the output specs of each step at these sizes."""
         values = self.symbol_values(sizes)
         evaluate = functools.cache(lambda spec: spec.at(values))
         return {

@@ -14,12 +14,12 @@ TOKEN_DIM = "graphsplit_token_dim"
 
 
 class TokenMarks:
-    """The marks come off again, since they would affect the caller's other compilations."""
+    """The marks of one call. They must be removed, or they would affect other compilations."""
 
     def __init__(self, token_dims: Sequence[tuple[Tensor, int]]) -> None:
         self._before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
         self.refusal: Reason | None = None
-        """Set once the model has failed to trace with a symbolic token count."""
+        """Why the model has failed to trace with a symbolic token count, if it has."""
 
     def remove(self) -> None:
         for tensor, attributes in self._before:
@@ -33,6 +33,7 @@ current: ContextVar[TokenMarks | None] = ContextVar("marks", default=None)
 
 @contextmanager
 def symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[TokenMarks]:
+    """Mark these dims of these tensors as dynamic token dims, for traces in this block."""
     token = current.set(marks := TokenMarks(token_dims))
     try:
         for rank, (tensor, dim) in enumerate(token_dims):

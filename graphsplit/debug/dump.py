@@ -37,11 +37,11 @@ from graphsplit.fusion.rewrite import Rewriting
 from graphsplit.utils.source import name_and_line, source_of_error
 
 _MAX_ERRORS = 16
-_with_fallbacks: "weakref.WeakSet[_Section]" = weakref.WeakSet()
+_sections_with_fallbacks: "weakref.WeakSet[_Section]" = weakref.WeakSet()
 
 
 class Dump:
-    """Writes the events of one frame that Dynamo compiles, or of one uncompiled model.
+    """A writer of the events of one frame that Dynamo compiles, or of one uncompiled model.
 
     Each distinct graph gets a section of the file. A frame has one, and an uncompiled model has one
     for each sequence of ops that it runs.
@@ -149,7 +149,7 @@ def _step_fields(step: StepInfo) -> dict[str, Any]:
 
 
 class _Section:
-    """The lines of one graph. It is in the dump from its first line on."""
+    """The lines of one graph. The graph appears in the dump once it has a line."""
 
     def __init__(self, subject: Any, mode: str, options: Options) -> None:
         self._options, self._mode = options, mode
@@ -157,9 +157,9 @@ class _Section:
         self._file: DumpFile | None = None
         self._id = 0
         self.preface: dict[str, Any] | None = None
-        """A line that is worth writing only if there is another."""
+        """A line that is written before the first other line, and not at all without one."""
         self._fallbacks: dict[tuple[Reason, str], list[int]] = {}
-        """How many calls there were, and how many the dump knows of."""
+        """The number of calls for each fallback, and the number that was last written."""
         self._errors: set[str] = set()
 
     @property
@@ -189,18 +189,20 @@ class _Section:
     def add_fallback(self, reason: Reason, headline: str, calls: int) -> None:
         counts = self._fallbacks.setdefault((reason, headline), [0, -1])
         counts[0] += calls
-        _with_fallbacks.add(self)
+        _sections_with_fallbacks.add(self)
         # A line for each call would grow without end.
         if counts[0] > counts[1] and (counts[0] <= 16 or counts[0] >= 2 * counts[1]):
             self.write_fallbacks()
 
     def write_fallbacks(self) -> None:
+        """Write each fallback whose count has changed."""
         for (reason, headline), counts in list(self._fallbacks.items()):
             if counts[0] != counts[1]:
                 counts[1] = counts[0]
                 self.write("fallback", headline=headline, **asdict(reason), calls=counts[0])
 
     def add_tape(self, event: Recorded) -> None:
+        """Write a new tape, and start to time it if the options ask for that."""
         if self._file is None:
             return
         number = next(self._file.ids)
@@ -249,5 +251,5 @@ def _as_json(options: Options) -> dict[str, Any]:
 
 @atexit.register
 def _write_last_counts() -> None:
-    for section in list(_with_fallbacks):
+    for section in list(_sections_with_fallbacks):
         section.write_fallbacks()

@@ -16,9 +16,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from graphsplit._torch.releases import versions
 from graphsplit.errors import log_once, summary_of
-from graphsplit.utils.versions import versions
 
+# `viewer.schema` repeats the format's name and version, since the viewer imports nothing from here.
 VERSION = 1
 _MAX_SOURCE_LINES = 50_000
 _P = ParamSpec("_P")
@@ -32,8 +33,10 @@ class StoredText(str):
 
 
 def never_raising(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
+    """Wrap `function` so that it logs an error and returns None, in place of raising."""
+
     @functools.wraps(function)
-    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         try:
             return function(*args, **kwargs)
         except Exception as error:
@@ -43,11 +46,11 @@ def never_raising(function: Callable[_P, _R]) -> Callable[_P, _R | None]:
             )
             return None
 
-    return guarded
+    return wrapper
 
 
 def file_in(folder: str) -> "DumpFile":
-    """A new one after a fork, or once the user has cleared the folder."""
+    """Return this process's file. Start a new one after a fork, or if the folder was cleared."""
     with _lock:
         if folder not in _files or not _files[folder].is_usable:
             _files[folder] = DumpFile(folder)
@@ -55,6 +58,8 @@ def file_in(folder: str) -> "DumpFile":
 
 
 class DumpFile:
+    """A JSON Lines file, which holds each long text and each source file only once."""
+
     def __init__(self, folder: str) -> None:
         now, self._pid = datetime.datetime.now(datetime.UTC), os.getpid()
         # Ranks on different hosts can share a folder, a time and a process id.
@@ -86,6 +91,7 @@ class DumpFile:
         return self._pid == os.getpid() and not self._is_broken and os.path.exists(self._path)
 
     def write(self, line: dict[str, Any]) -> None:
+        """Append a line, after any texts and source files that it is the first to refer to."""
         with _lock:
             if not self.is_usable:
                 return
@@ -94,16 +100,16 @@ class DumpFile:
                 self._sources.add(path)
                 if 0 < len(code := linecache.getlines(path)) <= _MAX_SOURCE_LINES:
                     file_line = {"kind": "file", "path": path, "text": StoredText("".join(code))}
-                    lines.append(self._with_ids(file_line, lines))
-            lines.append(self._with_ids(line, lines))
-            # Later lines would refer to those that are lost.
+                    lines.append(self._with_text_ids(file_line, lines))
+            lines.append(self._with_text_ids(line, lines))
+            # If this write fails, give the file up: later lines would refer to the lost ones.
             self._is_broken = True
             with open(self._path, "a", encoding="ascii") as file:
                 file.writelines(json.dumps(each, separators=(",", ":")) + "\n" for each in lines)
             self._is_broken = False
 
-    def _with_ids(self, value: Any, lines: list[dict[str, Any]]) -> Any:
-        """New texts are added to `lines`."""
+    def _with_text_ids(self, value: Any, lines: list[dict[str, Any]]) -> Any:
+        """Replace each `StoredText` by its id, and add a line to `lines` for each new one."""
         if isinstance(value, StoredText):
             name = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:16]
             if name not in self._texts:
@@ -111,11 +117,12 @@ class DumpFile:
                 lines.append({"kind": "text", "id": name, "text": str(value)})
             return name
         if isinstance(value, dict):
-            return {key: self._with_ids(item, lines) for key, item in value.items()}
-        return [self._with_ids(x, lines) for x in value] if isinstance(value, list) else value
+            return {key: self._with_text_ids(item, lines) for key, item in value.items()}
+        return [self._with_text_ids(x, lines) for x in value] if isinstance(value, list) else value
 
 
 def _paths_in(value: Any) -> Iterator[str]:
+    """Yield the path of each source file that a line refers to."""
     if isinstance(value, dict):
         for source in filter(None, [value.get("source"), *value.get("lines", ())]):
             yield source.rpartition(":")[0]

@@ -27,11 +27,14 @@ _MAX_CONSTANT = 80
 
 
 class ValueName(str):
+    """A name that is printed without quotes, even inside a container."""
+
     def __repr__(self) -> str:
         return str(self)
 
 
 def type_of(value: Any) -> str:
+    """Return a short type such as "bf16[4, 8]", the value of a size, or else ""."""
     if isinstance(value, Tensor):
         name = str(value.dtype).removeprefix("torch.")
         name = re.sub(r"^[a-z]+(?=\d)", lambda kind: _SHORT_TYPES.get(kind[0], kind[0]), name)
@@ -42,19 +45,23 @@ def type_of(value: Any) -> str:
 
 
 def statement(name: str, value: Any, expression: str, source: str | None) -> str:
+    """Return one line of the form `name: type = expression  # file:line`."""
     kind = type_of(value)
     target = f"{name}{f': {kind}' if kind else ''} = " if name else ""
     return f"{target}{expression}{f'  # {os.path.basename(source)}' if source else ''}"
 
 
 def call(function: str, args: Any, kwargs: Mapping[str, Any]) -> str:
-    """The arguments have a `ValueName` for each tensor."""
+    """Return the text of a call, whose arguments have a `ValueName` for each tensor."""
     parts = [*map(_argument, args), *(f"{name}={_argument(x)}" for name, x in kwargs.items())]
     return f"{function}({', '.join(parts)})"
 
 
 def graph_text(graph: fx.Graph, *, renumbered: bool = False) -> StoredText:
-    """`renumbered` counts each name from 0, so that the pieces of equal layers read alike."""
+    """Return the graph as text.
+
+    With `renumbered`, each name counts from 0, so that the pieces of equal layers read alike.
+    """
     names: dict[fx.Node, ValueName] = {}
     counts: Counter[str] = Counter()
     lines = []
@@ -75,7 +82,7 @@ def graph_text(graph: fx.Graph, *, renumbered: bool = False) -> StoredText:
 
 
 def bytecode_texts(code: CodeType) -> tuple[StoredText | None, StoredText]:
-    """Decompiled, where depyf can, and disassembled."""
+    """Return the code decompiled, or None if depyf cannot do that, and disassembled."""
     listing = io.StringIO()
     dis.dis(code, file=listing)
     try:
@@ -94,8 +101,8 @@ def _expression(node: fx.Node, args: Any, kwargs: Any) -> str:
         return f"{_argument(args[0])}[{_index(args[1])}]"
     if sign := next((sign for known, sign in _OPERATORS.items() if target is known), None):
         return f" {sign} ".join(map(_argument, args))
-    opaque = node.meta.get("leaf_call")
-    return call(opaque.target.name if opaque else _function_name(target), args, kwargs)
+    leaf_call = node.meta.get("leaf_call")
+    return call(leaf_call.target.name if leaf_call else _function_name(target), args, kwargs)
 
 
 def _function_name(function: Callable[..., Any]) -> str:

@@ -16,15 +16,19 @@ from graphsplit.fusion.rewrite import Fusion, FusionNotes, NearMiss
 
 @dataclass(frozen=True)
 class SplitPoint:
+    """One call of a split point."""
+
     op: str
     source: str | None
     """The line that calls it, as "path:line"."""
     is_cut: bool = True
-    """False if it is compiled into a piece, for a full graph."""
+    """Whether the model is cut here. For a full graph, the op may be compiled into a piece."""
 
 
 @dataclass(frozen=True)
 class PieceInfo:
+    """One piece: a run of ops between split points."""
+
     code_id: int
     """Pieces with the same number share their compiled code, or without a compiler, their ops."""
     op_count: int
@@ -127,5 +131,5 @@ def _table(heading: str, rows: Sequence[ReportRow | Fusion | NearMiss]) -> Table
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Names and paths are the user's: neither markup nor terminal escapes may take effect."""
+    """Return text in which no markup or terminal escape in a name or path can take effect."""
     return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in text), style)

@@ -16,17 +16,17 @@ _CYCLES_PER_US = 2000
 _MAX_HEAD_START_US = 200_000
 
 TimingCallback = Callable[[int, list[float], list[float] | None], None]
-"""Takes the number of replays, and each entry's microseconds on the host and on the GPU."""
+"""A function of the number of replays, and each entry's microseconds on host and GPU."""
 
 
 class TapeTimer:
-    """Takes the place of a tape's entries until it has timed them.
+    """A timer that takes the place of a tape's entries until it has timed them.
 
-    Replays take turns at timing the host and the GPU, since timing either disturbs the other.
+    Replays alternate between timing the host and the GPU, since timing either disturbs the other.
     """
 
     def __init__(self, tape: Tape, gpu: torch.device | None, report: TimingCallback) -> None:
-        self._tape, self._plain, self._gpu, self._report = tape, tape.entries, gpu, report
+        self._tape, self._entries, self._gpu, self._report = tape, tape.entries, gpu, report
         self._on_host: list[list[float]] = []
         self._on_gpu: list[list[float]] = []
         tape.entries = [self._timed]
@@ -34,14 +34,14 @@ class TapeTimer:
     def _timed(self, slots: list[Any]) -> None:
         if self._gpu is not None and len(self._on_gpu) < len(self._on_host):
             with torch.cuda.device(self._gpu):
-                self._on_gpu.append(_gpu_times(self._plain, slots, sum(self._on_host[-1])))
+                self._on_gpu.append(_gpu_times(self._entries, slots, sum(self._on_host[-1])))
         else:
-            self._on_host.append(_host_times(self._plain, slots))
+            self._on_host.append(_host_times(self._entries, slots))
         replays = len(self._on_host) + len(self._on_gpu)
         if replays.bit_count() == 1:
             self._report(replays, _medians(self._on_host), _medians(self._on_gpu) or None)
         if replays == TIMED_REPLAYS:
-            self._tape.entries = self._plain
+            self._tape.entries = self._entries
 
 
 def _host_times(entries: Sequence[TapeEntry], slots: list[Any]) -> list[float]:

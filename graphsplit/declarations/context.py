@@ -17,10 +17,12 @@ from graphsplit.fusion.discovery import flush_deferred
 
 
 class MissingMetadataError(GraphsplitError, AttributeError):
-    """Also an AttributeError, so that `getattr(metadata, name, default)` works."""
+    """A field is missing. As an AttributeError, this lets `getattr` with a default work."""
 
 
 class Metadata(SimpleNamespace):
+    """The read-only fields that `graphsplit.metadata` gives to op bodies."""
+
     def __getattr__(self, name: str) -> Any:
         raise MissingMetadataError(
             f"this call has no metadata named {name!r}.{suggest(name, vars(self))} "
@@ -34,8 +36,8 @@ class Metadata(SimpleNamespace):
         )
 
 
-_NONE = Metadata()
-_current: ContextVar[Metadata] = ContextVar("metadata", default=_NONE)
+_NO_METADATA = Metadata()
+_current: ContextVar[Metadata] = ContextVar("metadata", default=_NO_METADATA)
 _graphs: ContextVar[str | None] = ContextVar("graphs", default=None)
 _warm_up_memo: ContextVar[dict[Hashable, Any] | None] = ContextVar("warm_up", default=None)
 
@@ -53,20 +55,20 @@ def metadata(**fields: Any) -> Iterator[None]:
     hazards.report("it sets metadata, which a replay would not do.", "set it around the call.")
     scope = hazards.current_scope()
     token = _current.set(Metadata(**(vars(_current.get()) | fields)))
-    frozen = scope and scope.metadata
-    if scope and frozen:  # A trial run goes on, and must be right.
-        scope.metadata = Metadata(**(vars(frozen) | fields))
+    scope_metadata = scope and scope.metadata
+    if scope and scope_metadata:  # A warm-up run goes on, and its results must be right.
+        scope.metadata = Metadata(**(vars(scope_metadata) | fields))
     try:
         yield
         flush_deferred("a change of metadata")
     finally:
         _current.reset(token)
         if scope:
-            scope.metadata = frozen
+            scope.metadata = scope_metadata
 
 
 def current_metadata() -> Metadata:
-    """The fields of the enclosing `graphsplit.metadata(...)` block, as attributes."""
+    """Return the fields of the enclosing `graphsplit.metadata(...)` block, as attributes."""
     # From torch 2.14 on Dynamo would trace the read, and then the whole model for each new value.
     if torch.compiler.is_dynamo_compiling():
         _torch.break_graph()
@@ -79,13 +81,14 @@ def current_metadata() -> Metadata:
 
 
 def metadata_fields() -> dict[str, Any]:
+    """Return the present fields, without counting that as a read by captured code."""
     return vars(_current.get())
 
 
 def token_count() -> Tensor | None:
-    """For an op that is given padding rows: how many tokens are real, as a 0-d int32 tensor.
+    """Return how many tokens are real, as a 0-d int32 tensor, to an op that gets padding rows.
 
-    None wherever every row is real. See `graphsplit.allow_padding`.
+    Return None wherever every row is real. See `graphsplit.allow_padding`.
     """
     scope = hazards.current_scope()
     return scope.token_count if scope else None
@@ -102,6 +105,7 @@ def use_graphs(graphs: str) -> Iterator[None]:
 
 
 def graphs_for_call(options: Options) -> str:
+    """Return the kind of graphs for this call. `use_graphs` overrides the option."""
     return _graphs.get() or options.graphs
 
 

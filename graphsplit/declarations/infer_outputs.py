@@ -1,7 +1,7 @@
 """Learn what a plain Python function returns by running it on fake tensors.
 
-The function was not written for this, so it runs on copies of the state that it names, and what it
-changes of any other is put back. It is given made-up answers when it reads a value from a tensor.
+The function was not written for this, so it runs on copies of the state that it names, and any
+other state that it changes is restored. When it reads a value from a tensor, it gets a guess.
 """
 
 import copy
@@ -28,6 +28,8 @@ _MAX_GUESSES = 10_000
 
 
 class _GuessedScalars(_torch.TorchDispatchMode):
+    """A mode that answers each read of a scalar with a guess, and notes each new tensor."""
+
     def __init__(self, truth: bool, integer: int, real: float) -> None:
         super().__init__()
         self._truth, self._integer, self._real = truth, integer, real
@@ -46,19 +48,21 @@ class _GuessedScalars(_torch.TorchDispatchMode):
             return self._truth
         return self._real if args[0].is_floating_point() else self._integer
 
-    def _note_new_tensors(self, op: Any, given: list[Tensor], result: Any) -> None:
+    def _note_new_tensors(self, op: Any, arguments: list[Tensor], result: Any) -> None:
         if op is torch.ops.aten.lift_fresh.default:  # torch.tensor(...)
-            given = []
-        elif op.is_view and not isinstance(given[0], _torch.FakeTensor):
+            arguments = []
+        elif op.is_view and not isinstance(arguments[0], _torch.FakeTensor):
             return
-        taken = storage_ids(given)
-        self.computed += [t for t in tensors_in(result) if _torch.storage_id(t) not in taken]
+        argument_storages = storage_ids(arguments)
+        self.computed += [
+            t for t in tensors_in(result) if _torch.storage_id(t) not in argument_storages
+        ]
 
 
 def infer_outputs(
     function: Callable[..., Any], args: Any, kwargs: Any, mode: _torch.FakeTensorMode
 ) -> Any:
-    """The fake result of the call. Raises ValueError where it cannot be known."""
+    """Return the fake result of the call. Raise ValueError if it cannot be known."""
 
     def run(guesses: _GuessedScalars) -> Any:
         def copy_module(value: Any) -> Any:
@@ -120,7 +124,7 @@ class _SharingTensors(TorchFunctionMode):
 
 
 def _copied_metadata() -> dict[str, Any]:
-    """Its tensors stay real, since they often hold the lengths that the function slices by."""
+    """Copy the metadata. Its tensors stay real, since they often hold lengths to slice by."""
     fields = {}
     for name, value in vars(current_metadata()).items():
         with suppress(Exception), _SharingTensors():
@@ -129,6 +133,7 @@ def _copied_metadata() -> dict[str, Any]:
 
 
 def _copy(value: Any, mode: _torch.FakeTensorMode) -> Any:
+    """Return a deep copy with fake tensors, or `value` itself if it cannot be copied."""
     try:
         return _torch.copy_with_fake_tensors(value, mode)
     except Exception:
@@ -136,7 +141,7 @@ def _copy(value: Any, mode: _torch.FakeTensorMode) -> Any:
 
 
 def _with_copied_state(function: Any, mode: _torch.FakeTensorMode) -> Any:
-    """The same code, over copies of the globals and closure variables that it names."""
+    """Return the same function, over copies of the globals and closure variables it names."""
     if not inspect.isfunction(function):
         return function
 

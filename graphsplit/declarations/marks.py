@@ -94,10 +94,10 @@ def split_at(
             )
         registry.fakes[resolved] = fake
     if not capturable:
-        registry.uncapturable.add(registry.family(resolved))
+        registry.uncapturable.add(registry.op_key(resolved))
     if resolved.key not in registry.targets:
         registry.targets[resolved.key] = resolved
-        registry.unproven.add(resolved)
+        registry.unmatched.add(resolved)
     elif fake is None and capturable:
         return
     registry.forget_compiled()
@@ -109,7 +109,7 @@ def allow_padding(target: _Marked) -> _Marked:
     A custom op may then be given them inside a graph, and a split point inside a full graph.
     `graphsplit.token_count()` tells its body how many rows are real. Works as a decorator too.
     """
-    registry.padding_safe.add(registry.family(resolve(target)))
+    registry.padding_safe.add(registry.op_key(resolve(target)))
     registry.forget_compiled()
     return target
 

@@ -13,7 +13,7 @@ from graphsplit.utils.targets import Target, resolve
 GRAPHS = ("piecewise", "full", "none")
 _CHOICES = {"compiler": ("inductor", "eager"), "graphs": GRAPHS}
 METADATA_PREFIX = "metadata."
-_VARIABLES = {
+_ENVIRONMENT_VARIABLES = {
     "dump_dir": "GRAPHSPLIT_DUMP_DIR",
     "dump_timings": "GRAPHSPLIT_DUMP_TIMINGS",
     "cache_dir": "GRAPHSPLIT_CACHE_DIR",
@@ -22,28 +22,35 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of one model. Make them with `parse`."""
+
     split_ops: tuple[Target, ...] = ()
     compiler: str = "inductor"
     graphs: str = "piecewise"
     capture_sizes: tuple[int, ...] = ()
-    """Ascending."""
+    """The buckets, in ascending order."""
     token_dims: tuple[tuple[str | int, int], ...] = ()
     simulate: bool = False
     passes: tuple[str, ...] | None = None
-    """None for all that are installed."""
+    """The names of the passes to run, or None for all that are installed."""
     borrow_outputs: bool = False
     max_recordings: int = 64
     dump_dir: str | None = None
     dump_timings: bool = False
     cache_dir: str | None = None
-    """None for no cache. `parse` makes the user's cache the default."""
+    """The folder of the cache, or None for no cache. `parse` defaults to the user's cache."""
 
     @classmethod
     def parse(cls, given: object) -> "Options":
+        """Check the user's dict of options, and fill in the defaults from the environment."""
         if not isinstance(given, Mapping | None):
             raise GraphsplitError(f"options must be a dict, not {type(given).__name__}.")
         given = dict(given or {})
-        unset = {name: _from_environment(name) for name in _VARIABLES if given.get(name) is None}
+        unset = {
+            name: _from_environment(name)
+            for name in _ENVIRONMENT_VARIABLES
+            if given.get(name) is None
+        }
         options = cls(**{name: _checked(name, value) for name, value in (given | unset).items()})
         if given.get("dump_timings") and not options.dump_dir:
             raise GraphsplitError('"dump_timings" needs a dump. Set the "dump_dir" option too.')
@@ -51,11 +58,16 @@ class Options:
 
     @property
     def affecting_code(self) -> dict[str, Any]:
-        """All but those that say where files go."""
-        return {name: value for name, value in vars(self).items() if name not in _VARIABLES}
+        """All options except those for the dump and the cache folder."""
+        return {
+            name: value for name, value in vars(self).items() if name not in _ENVIRONMENT_VARIABLES
+        }
 
     def bucket_for(self, count: int) -> int | None:
-        """Return None past the largest size. Traces assume two rows, so 0 and 1 are not padded."""
+        """Return the smallest capture size that holds `count`, or None if none does.
+
+        Traces assume at least two tokens, so counts of 0 and 1 are not padded.
+        """
         if count < 2:
             return count
         index = bisect.bisect_left(self.capture_sizes, count)
@@ -63,15 +75,21 @@ class Options:
 
     @property
     def argument_token_dims(self) -> dict[str | int, int]:
+        """The `token_dims` that name arguments, and not metadata."""
         return {k: dim for k, dim in self.token_dims if not str(k).startswith(METADATA_PREFIX)}
 
     @property
     def recording_limit(self) -> int:
-        """Each capture size, and one token, has room for both kinds of graphs besides."""
+        """The number of tapes to keep.
+
+        The limit rises by two for each capture size, and by two for single-token calls, so that
+        each has room for both kinds of graphs.
+        """
         return self.max_recordings + 2 * len(self.capture_sizes) + 2 * bool(self.capture_sizes)
 
 
 def _checked(name: str, value: Any) -> Any:
+    """Return an option's value in its normal form, or raise if it is not valid."""
     names = [option.name for option in fields(Options)]
     if name not in names:
         raise GraphsplitError(
@@ -122,7 +140,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _from_environment(name: str) -> Any:
-    value = os.environ.get(_VARIABLES[name], "")
+    value = os.environ.get(_ENVIRONMENT_VARIABLES[name], "")
     if name == "dump_timings":
         return value.lower() not in ("", "0", "false", "no", "off")
     if value or name == "dump_dir":
@@ -135,7 +153,7 @@ def _folder(name: str, given: str) -> str:
     if os.path.exists(path) and not os.path.isdir(path):
         raise GraphsplitError(
             f"{name} must be a folder, but {path!r} is a file. Name another in the option, or in "
-            f"{_VARIABLES[name]}."
+            f"{_ENVIRONMENT_VARIABLES[name]}."
         )
     return path
 

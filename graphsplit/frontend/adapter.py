@@ -1,4 +1,4 @@
-"""An adapter runs the models of one library through wrappers of its own. This is the contract."""
+"""The contract for adapters, which run the models of one library through their own wrappers."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -20,6 +20,8 @@ _OWN_OPS = "graphsplit::"
 
 
 class Adapter(Protocol):
+    """What a wrapper asks of the adapter for its model."""
+
     @property
     def model(self) -> Any:
         """What the wrapper calls in place of the user's model."""
@@ -28,7 +30,7 @@ class Adapter(Protocol):
     def warm_up_sizes(self) -> Sequence[int]: ...
 
     def takes(self, args: Any, kwargs: Any) -> bool:
-        """If not, the call runs as that of any other model."""
+        """Whether the adapter handles this call. If not, it runs as for any other model."""
 
     def takes_generate(self, kwargs: Any) -> bool: ...
     def warm_up_step(self, tokens: int) -> None: ...
@@ -37,7 +39,7 @@ class Adapter(Protocol):
 
 
 class AdapterHost:
-    """What the wrapper that the user holds does for its adapter."""
+    """The services that the user's wrapper offers to its adapter."""
 
     def __init__(
         self, mode: str, given: Mapping[str, Any], parsed: Options, monitor: CallMonitor
@@ -45,38 +47,41 @@ class AdapterHost:
         self.mode, self.options = mode, given
         self.capture_sizes = parsed.capture_sizes
         self.count = monitor.call
-        """Makes one call that counts as the wrapper's."""
+        """A function that makes one call, and counts it as a call of the wrapper."""
         self._parsed = parsed
         self._chosen = Options(graphs=given.get("graphs", ""))
-        self._said: set[Reason] = set()
+        self._warned: set[Reason] = set()
 
     def has_graphs(self, device: torch.device) -> bool:
         return has_graphs(device, self._parsed.simulate)
 
     def chosen_graphs(self) -> str | None:
-        """The kind of graphs that the user has asked for, by the option or by `use_graphs`."""
+        """Return the kind of graphs that the user has chosen, by the option or by `use_graphs`."""
         return graphs_for_call(self._chosen) or None
 
     def fall_back(self, reason: Reason, *, quietly: bool = False) -> None:
-        """Note that this call runs uncaptured. The user hears of each reason once."""
+        """Note that this call runs uncaptured. Warn once of each reason, unless `quietly`."""
         emit(CallStarted())
         emit(RanWithoutGraphs(reason) if self.chosen_graphs() == "none" else FellBack(reason))
-        if not quietly and reason not in self._said:
-            self._said.add(reason)
+        if not quietly and reason not in self._warned:
+            self._warned.add(reason)
             warn(reason.message(NOT_CAPTURING))
 
     def marks(self) -> Hashable:
-        """A value that changes when a split point is marked for every model."""
+        """Return a value that changes when a split point is marked for every model."""
         return registry.version
 
     def users_split_points(self, model: Callable[..., Any], kwargs: Any) -> list[str]:
-        """The names of those that a call meets. With none marked, the call is not made."""
+        """Return the names of the split points that a call meets.
+
+        If the user has marked none, the call is not made.
+        """
         if all(target.name.startswith(_OWN_OPS) for target in registry.targets.values()):
             return []
         accelerator = FlatInputs((model, kwargs)).accelerator
-        unproven = set(registry.unproven)
+        unmatched = set(registry.unmatched)
         try:
-            registry.unproven.clear()  # They may be meant for another model.
+            registry.unmatched.clear()  # They may be meant for another model.
             devices = [accelerator] if accelerator and accelerator.type == "cuda" else []
             with torch.no_grad(), torch.random.fork_rng(devices):
                 report = explain_breakable(model, (), kwargs, Options(passes=()))
@@ -84,4 +89,4 @@ class AdapterHost:
         except Exception:  # It needs more than these arguments, as the adapter will find too.
             return []
         finally:
-            registry.unproven |= unproven
+            registry.unmatched |= unmatched

@@ -18,6 +18,8 @@ from graphsplit.padding.plan import NOT_PADDING
 
 
 class CompiledModel:
+    """A model under `torch.compile`, whose token dims are marked as dynamic on each call."""
+
     def __init__(
         self, model: Callable[..., Any], options: dict[str, Any], tokens: TokenArguments | None
     ) -> None:
@@ -44,7 +46,10 @@ class CompiledModel:
 
 
 class _ModuleChanges:
-    """Dynamo misses a module's first hook, and may miss a new class. Its own remedies are slow."""
+    """A check for the changes to modules that Dynamo has no guard on.
+
+    Dynamo misses a module's first hook, and may miss a new class. Its own remedies are slow.
+    """
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self._model = model
@@ -53,9 +58,10 @@ class _ModuleChanges:
         self._modules: list[weakref.ref[Any]] = []
         self._classes: list[type] = []
         self._hooked: list[weakref.ref[Any]] = []
-        """Those that have ever had a hook, which may be put back without torch's count of them."""
+        """The modules that have ever had a hook. One can be put back without a new hook id."""
 
     def need_a_new_trace(self) -> bool:
+        """Whether a module has gained a hook or changed its class since the last call."""
         if (
             self._hooks_made == RemovableHandle.next_id
             and [*map(type, map(call, self._modules))] == self._classes

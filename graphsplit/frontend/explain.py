@@ -30,14 +30,14 @@ def explain(
     if wrapped := wrapped_model_of(model):
         if wrapped.adapter and options is None and wrapped.is_adapted(args, kwargs):
             return wrapped.adapter.explain(args, kwargs)
-        model, options = wrapped.model, wrapped.given if options is None else options
-    model, backend, its_options = _torch.uncompiled(model)
-    if options is None and leaf_calls.serves(backend):
-        options = its_options
+        model, options = wrapped.model, wrapped.given_options if options is None else options
+    model, backend, compile_options = _torch.uncompiled(model)
+    if options is None and leaf_calls.is_our_backend(backend):
+        options = compile_options
     parsed = Options.parse(options)
     if wrapped and wrapped.mode == "breakable":
         return explain_breakable(model, args, kwargs, parsed)
-    # As `wrap` traces it: what holds at some token counts only is then not fused.
+    # Trace as `wrap` does, so that a pattern that holds only at some token counts is not fused.
     is_padded = wrapped and parsed.capture_sizes
     token_dims = TokenArguments(model, parsed).candidates(args, kwargs) if is_padded else []
     return explain_compiled(model, args, kwargs, options, token_dims)

@@ -41,10 +41,12 @@ _CALL_EVENTS = frozenset({CallStarted, CallSkipped})
 
 
 class CallMonitor:
+    """A listener to the calls of one wrapper."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._caches: set[weakref.ref[RecordingCache]] = set()  # A WeakSet is slower to add to.
-        self._idle_calls = 0
+        self._calls_without_replay = 0
         self._is_settled = False
         """Whether the wrapper has used its graphs, or its user has been told why not."""
 
@@ -54,6 +56,7 @@ class CallMonitor:
         return [cache for reference in [*self._caches] if (cache := reference()) is not None]
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make one call of the wrapper, and look at the events that it emits."""
         events: list[Any] = []
         try:
             result = call_and_collect(events, function, args, kwargs)
@@ -61,7 +64,7 @@ class CallMonitor:
                 emit(skipped := CallSkipped())
                 events.append(skipped)
             if not self._is_settled and graphs_for_call(self._options) != "none":
-                self._count_idle_call(events)
+                self._warn_if_never_replayed(events)
             return result
         finally:
             for event in events:
@@ -69,12 +72,12 @@ class CallMonitor:
                     self._caches.add(weakref.ref(event.cache))
             events.clear()
 
-    def _count_idle_call(self, events: Sequence[Event]) -> None:
-        self._idle_calls += 1
+    def _warn_if_never_replayed(self, events: Sequence[Event]) -> None:
+        self._calls_without_replay += 1
         self._is_settled = any(
             isinstance(x, Replayed | Recorded | Warned | Noticed) for x in events
         )
-        if self._is_settled or self._idle_calls < _MANY_CALLS:
+        if self._is_settled or self._calls_without_replay < _MANY_CALLS:
             return
         self._is_settled, reason = True, _NO_SECOND_CALL
         for event in events:

@@ -65,13 +65,16 @@ def warm_up(
 
 @contextmanager
 def _no_full_collections() -> Iterator[None]:
-    """Tapes pile up, and each time that they have, Python would go through all of torch again."""
+    """Put off full garbage collections, which new tapes would trigger again and again.
+
+    Each one goes through all of torch's objects.
+    """
     thresholds = gc.get_threshold()
     try:
         gc.set_threshold(*thresholds[:2], _NO_FULL_COLLECTIONS)
         yield
     finally:
-        if thresholds[2] != _NO_FULL_COLLECTIONS:  # Or another warm-up will put them back.
+        if thresholds[2] != _NO_FULL_COLLECTIONS:  # Otherwise another warm-up restores them.
             gc.set_threshold(*thresholds)
 
 

@@ -32,10 +32,11 @@ _Model = TypeVar("_Model", bound=Callable[..., Any])
 
 
 def wrap(model: _Model, mode: str = "compiled", **options: Any) -> _Model:
-    """`model`, called in `mode`: "eager", "compiled" or "breakable". It is not changed.
+    """Return a wrapper that calls `model` in `mode`: "eager", "compiled" or "breakable".
 
-    The wrapper of a module is of the module's class and shares all its attributes, so its
-    `state_dict` is the model's own, and methods such as `generate` call the wrapper.
+    The model is not changed. The wrapper of a module is of the module's class and shares all its
+    attributes, so its `state_dict` is the model's own, and methods such as `generate` call the
+    wrapper.
     """
     if not callable(model) or isinstance(model, type):
         raise GraphsplitError(f"wrap needs a module or function, not {model!r}.")
@@ -73,13 +74,13 @@ def drop_recordings(model: object = None) -> None:
 class WrappedModel:
     """The model, mode and options behind one result of `wrap`, which calls this."""
 
-    def __init__(self, model: Callable[..., Any], mode: str, given: dict[str, Any]) -> None:
-        self.model, self.mode, self.given = model, mode, given
-        self.options = Options.parse(given)
+    def __init__(self, model: Callable[..., Any], mode: str, given_options: dict[str, Any]) -> None:
+        self.model, self.mode, self.given_options = model, mode, given_options
+        self.options = Options.parse(given_options)
         self.wrapper_id = 0
         self.patch: Callable[..., Any] | None = None
         """What has been assigned to the wrapper's `forward`. It runs around the graphs."""
-        self._of_forward: WrappedModel | None = None
+        self._forward_only: WrappedModel | None = None
         self.monitor = CallMonitor(self.options)
         arguments = TokenArguments(model, self.options)
         self._run = model
@@ -88,11 +89,13 @@ class WrappedModel:
             self._run = BreakableModel(model, self.options, EventStream(dump))
         elif mode == "compiled":
             tokens = arguments if self.options.capture_sizes else None
-            self._run = CompiledModel(model, given, tokens)
+            self._run = CompiledModel(model, given_options, tokens)
         self.adapter: Adapter | None = None
-        # Whoever names split points or token dims has placed the cuts.
+        # A user who names split points or token dims has placed the cuts, and needs no adapter.
         if mode != "eager" and not (self.options.split_ops or self.options.token_dims):
-            self.adapter = _adapter_for(model, AdapterHost(mode, given, self.options, self.monitor))
+            self.adapter = _adapter_for(
+                model, AdapterHost(mode, given_options, self.options, self.monitor)
+            )
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         # Inside another model, this is part of that model's graphs.
@@ -105,14 +108,14 @@ class WrappedModel:
         module: Any = self.model
         if not _torch.has_forward_hooks(module) and type(module).__call__ is nn.Module.__call__:
             return self(args, kwargs)
-        if self._of_forward is None:
+        if self._forward_only is None:
 
             @functools.wraps(module.forward, updated=())
             def forward(*args: Any, **kwargs: Any) -> Any:
                 return module.forward(*args, **kwargs)
 
-            self._of_forward = WrappedModel(forward, self.mode, self.given)
-        return self._of_forward(args, kwargs)
+            self._forward_only = WrappedModel(forward, self.mode, self.given_options)
+        return self._forward_only(args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if self.is_adapted(args, kwargs):
@@ -125,13 +128,13 @@ class WrappedModel:
     def drop_recordings(self) -> None:
         for cache in self.monitor.caches:
             cache.drop()
-        for other in (self.adapter, self._of_forward):
+        for other in (self.adapter, self._forward_only):
             if other is not None:
                 other.drop_recordings()
 
 
 def _adapter_for(model: object, host: AdapterHost) -> Adapter | None:
-    """The adapter is imported only for a model that is, or holds, one of transformers."""
+    """Return an adapter if the model is, or holds, a transformers model. Only then import it."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     inner = model.get_base_model() if _is_peft(model) else model  # type: ignore[attr-defined]
     if not isinstance(inner, base):
@@ -144,6 +147,7 @@ def _is_peft(model: object) -> bool:
 
 
 def wrapped_model_of(model: object) -> WrappedModel | None:
+    """Return the `WrappedModel` behind a result of `wrap`, or None for anything else."""
     wrapped = getattr(model, "graphsplit_wrapped", None)
     # `functools.wraps` copies the attribute to a decorator around the wrapper.
     return (
@@ -161,6 +165,7 @@ def _function_like(model: Any, wrapped: WrappedModel) -> Any:
 
 
 def _module_like(model: Any, wrapped: WrappedModel) -> Any:
+    """Return a module that shares the model's `__dict__`, but whose calls go to `wrapped`."""
     wrapper: Any = object.__new__(_wrapper_class(model.__class__))
     object.__setattr__(wrapper, "__dict__", vars(model))
     object.__setattr__(wrapper, "graphsplit_wrapped", wrapped)
@@ -169,6 +174,8 @@ def _module_like(model: Any, wrapped: WrappedModel) -> Any:
 
 @functools.cache
 def _wrapper_class(original: Any) -> type:
+    """Return a subclass of the module class `original` that sends its calls to the wrapper."""
+
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.graphsplit_wrapped.patch is not None:
             return original.__call__(self, *args, **kwargs)
@@ -192,11 +199,11 @@ def _wrapper_class(original: Any) -> type:
 
     def shallow_copy(self: Any) -> Any:
         wrapped = self.graphsplit_wrapped
-        return wrap(copy.copy(wrapped.model), wrapped.mode, **wrapped.given)
+        return wrap(copy.copy(wrapped.model), wrapped.mode, **wrapped.given_options)
 
     def reduce(self: Any, protocol: int) -> Any:
         wrapped = self.graphsplit_wrapped
-        return functools.partial(wrap, **wrapped.given), (wrapped.model, wrapped.mode)
+        return functools.partial(wrap, **wrapped.given_options), (wrapped.model, wrapped.mode)
 
     members = {
         "__slots__": ("graphsplit_wrapped",),
@@ -218,8 +225,8 @@ def _wrapper_class(original: Any) -> type:
 
 
 def options_of(model: object) -> tuple[str, Options] | None:
-    """The mode and options of a result of `wrap`, or of `torch.compile` with this backend."""
+    """Return the mode and options of a result of `wrap`, or of `torch.compile` with graphsplit."""
     if wrapped := wrapped_model_of(model):
         return wrapped.mode, wrapped.options
     _, backend, options = _torch.uncompiled(model)
-    return ("compiled", Options.parse(options)) if leaf_calls.serves(backend) else None
+    return ("compiled", Options.parse(options)) if leaf_calls.is_our_backend(backend) else None

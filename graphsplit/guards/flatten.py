@@ -35,7 +35,7 @@ from torch import Tensor, nn
 
 from graphsplit import _torch
 from graphsplit.utils.nesting import is_container
-from graphsplit.utils.source import is_users
+from graphsplit.utils.source import is_user_file
 from graphsplit.utils.tensors import SYMBOLIC, is_ordinary
 
 _T = TypeVar("_T")
@@ -243,7 +243,7 @@ def _slots(kind: type) -> list[str]:
 
 
 def _holders_of_function(function: types.FunctionType) -> list[Any] | None:
-    is_library_code = not (is_users(function.__code__.co_filename) or function.__closure__)
+    is_library_code = not (is_user_file(function.__code__.co_filename) or function.__closure__)
     if is_library_code:
         return None
     return [parts_of_function(function), {"__globals__": id(function.__globals__)}, vars(function)]

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from types import ModuleType
 
-from graphsplit.utils.source import OUR_FOLDER, TORCH_FOLDER, is_users
+from graphsplit.utils.source import OUR_FOLDER, TORCH_FOLDER, is_user_file
 
 
 class Origin(enum.Enum):
@@ -57,7 +57,7 @@ def origin_of(path: str) -> Origin:
         return Origin.IGNORED
     if _PACKAGES_LIBRARY.search(plain):
         return Origin.LIBRARY
-    return Origin.USER if is_users(path) else Origin.INTERNAL
+    return Origin.USER if is_user_file(path) else Origin.INTERNAL
 
 
 def is_standard(path: str) -> bool:

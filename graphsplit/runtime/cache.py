@@ -29,7 +29,7 @@ _MAX_ENTRIES_FOR_A_KEY = 256
 _MAX_STATES = 8
 
 CheckedState = tuple[OutsideState, Hashable]
-"""Some outside state, and the key that it has at present."""
+"""An outside state, and its present key."""
 
 
 @dataclass(eq=False)
@@ -50,24 +50,29 @@ class CacheEntry:
     """The cause of the last failure."""
     bucket: int | None = None
     state: OutsideState = field(default_factory=OutsideState)
+    """The Python state outside the model that the calls read."""
     state_key: Hashable = None
+    """The key of `state` for which this entry holds."""
     is_retry: bool = False
-    """Whether its next warm-up run tells libraries that it is a capture."""
+    """Whether the next warm-up run tells libraries that a capture is under way."""
 
     def add_static_inputs(
         self, inputs: Sequence[Any], static: Iterable[int], mutated: Iterable[int]
     ) -> None:
         self.mutated = sorted({*self.mutated, *mutated})
-        fixed = {*self.static, *static, *self.mutated}
-        self.copied = [i for i, x in enumerate(inputs) if i not in fixed and isinstance(x, Tensor)]
-        self.static = sorted(fixed)
-        self._is_static = [index in fixed for index in range(len(inputs))]
+        all_static = {*self.static, *static, *self.mutated}
+        self.copied = [
+            i for i, x in enumerate(inputs) if i not in all_static and isinstance(x, Tensor)
+        ]
+        self.static = sorted(all_static)
+        self._is_static = [index in all_static for index in range(len(inputs))]
 
     def addresses(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+        """Return the addresses of the static inputs."""
         return tuple(map(Tensor.data_ptr, itertools.compress(inputs, self._is_static)))
 
-    def without_borrowed(self, inputs: Sequence[Any], pool: Pool) -> list[Any]:
-        """Clone the inputs that are borrowed outputs of the last call, which this one overwrites."""
+    def clone_borrowed_inputs(self, inputs: Sequence[Any], pool: Pool) -> list[Any]:
+        """Clone each input that is a borrowed output of the last call, as this call reuses it."""
         inputs = list(inputs)
         for index in self.copied:
             if pool.holds(inputs[index]):
@@ -102,7 +107,7 @@ class EntriesByState:
         """Whether the last warm-up run added to a cache of the model's own."""
 
     def find(self, checked: CheckedState | None) -> CacheEntry | None:
-        """Return the entry for the present state. This call has already computed `checked`."""
+        """Return the entry for the present state. `checked` saves computing one key again."""
         for state in self._states:
             key = checked[1] if checked and checked[0] is state else state.key()
             if (entry := self.entries.get((id(state), key))) is not None:
@@ -121,7 +126,7 @@ class EntriesByState:
             del self.entries[old]
         entry.state, entry.state_key = state, state.key()
         found = self.entries.setdefault((id(state), entry.state_key), entry)
-        used = {number for number, _ in self.entries}
+        used = {state_id for state_id, _ in self.entries}
         others = [x for x in self._states if x is not state and id(x) in used][: _MAX_STATES - 1]
         self._states = [*others, state] if last else [state, *others]
         kept = {*map(id, self._states)}
@@ -146,14 +151,18 @@ class Recording:
     pool: Pool | None = None
     last_use: int = 0
     is_speculative: bool = False
-    """Whether it was recorded the first time that its addresses came, and not replayed since."""
+    """Whether it was recorded on the first call at its addresses, and not replayed since."""
     _mutated_storages: set[int] | None = None
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
+        """Replay the tape.
+
+        Raise CaptureError if that changes state which the graphs have frozen.
+        """
         entry, tape = self.entry, self.tape
         assert tape is not None
         if tape.borrow_outputs and self.pool is not None:
-            inputs = entry.without_borrowed(inputs, self.pool)
+            inputs = entry.clone_borrowed_inputs(inputs, self.pool)
         results = tape.replay(inputs)
         # An op body can reach some state that captured code reads, and may have changed it.
         if (reason := entry.state.if_changed) and entry.state.key() != entry.state_key:
@@ -161,7 +170,7 @@ class Recording:
             raise CaptureError(reason)
         return results
 
-    def would_miss_a_write(self, inputs: Sequence[Any]) -> bool:
+    def copies_mutated_memory(self, inputs: Sequence[Any]) -> bool:
         """Whether an input that is copied shares memory with a tensor that the call writes to."""
         entry = self.entry
         if self._mutated_storages is None:
@@ -177,10 +186,13 @@ class Recording:
 
 
 class RecordingCache:
+    """The entries and recordings of one driver. It evicts the least recently used tape."""
+
     _all: ClassVar["weakref.WeakSet[RecordingCache]"] = weakref.WeakSet()
 
     @classmethod
     def drop_all(cls) -> None:
+        """Empty every cache in this process."""
         for cache in list(cls._all):
             cache.drop()
 
@@ -202,6 +214,7 @@ class RecordingCache:
         self.by_key.clear()
 
     def entries_for(self, key: Hashable) -> EntriesByState:
+        """Return the entries of a key. Past a limit, forget the keys that have no tape."""
         if (found := self.by_key.get(key)) is not None:
             return found
         if len(self.by_key) >= _MAX_KEYS + self._limit:
@@ -229,7 +242,7 @@ class RecordingCache:
         key = entry, entry.addresses(inputs)
         static = [inputs[index] for index in entry.static] + entry.state.tensors()
         recording = self._unrecorded.pop(key, None) or Recording(
-            entry, key, self._drop_with(key, (tensor.untyped_storage() for tensor in static))
+            entry, key, self._drop_when_freed(key, (tensor.untyped_storage() for tensor in static))
         )
         recording.calls += 1
         self._unrecorded[key] = recording
@@ -237,23 +250,25 @@ class RecordingCache:
             self._unrecorded.popitem(last=False)
         return recording
 
-    def knows(self, key: Hashable) -> bool:
+    def has_seen(self, key: Hashable) -> bool:
         return key in self._unrecorded or key in self._recorded
 
     def has_room_for(self, recording: Recording) -> bool:
+        """Whether there is a free place, or `recording` has recurred enough to evict a tape."""
         return len(self._recorded) < self._limit or recording.calls >= CALLS_BEFORE_EVICTING
 
     def remove(self, recording: Recording) -> None:
         self._recorded.pop(recording.key, None)
 
     def add(self, recording: Recording, also_used: Iterable[UntypedStorage]) -> None:
-        recording.finalizers += self._drop_with(recording.key, also_used)
+        """Keep a recording that has its tape, until one of the `also_used` storages is freed."""
+        recording.finalizers += self._drop_when_freed(recording.key, also_used)
         self._unrecorded.pop(recording.key, None)
         self._recorded[recording.key], recording.last_use = recording, next(self._uses)
         while len(self._recorded) > self._limit:
             self.remove(min(list(self._recorded.values()), key=lambda each: each.last_use))
 
-    def _drop_with(self, key: Hashable, storages: Iterable[UntypedStorage]) -> list[object]:
+    def _drop_when_freed(self, key: Hashable, storages: Iterable[UntypedStorage]) -> list[object]:
         """Return weak references that drop `key` as soon as one of the `storages` is freed."""
         cache = weakref.ref(self)
 
@@ -262,5 +277,5 @@ class RecordingCache:
                 recordings._recorded.pop(key, None)
                 recordings._unrecorded.pop(key, None)
 
-        # The storage, not the tensor: a caller may pass a new view of the same memory each time.
+        # Track storages, since a caller may pass a new view of the same memory each time.
         return [weakref.ref(storage, drop) for storage in storages]

@@ -1,4 +1,4 @@
-"""What a mode supplies for each call, and what the driver makes of that."""
+"""The description of one call: a mode supplies a `FlatCall`, and the driver makes a `CallSpec`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -37,7 +37,7 @@ class FlatCall(ABC):
 
     @abstractmethod
     def mutated_inputs(self, padding: Padding | None) -> Sequence[int]:
-        """Return the positions of the inputs known to be written to. A warm-up run may add more."""
+        """Return the positions of the known mutated inputs. A warm-up run may find more."""
 
     def modules(self) -> Sequence[nn.Module]:
         """Return the modules that only split points read, which a full graph must guard too."""
@@ -45,7 +45,7 @@ class FlatCall(ABC):
 
     @abstractmethod
     def token_count(self) -> int | None:
-        """Return None if the count is not known. This is asked only if there are capture sizes."""
+        """Return the token count, or None if it is unknown. Only bucketing asks for it."""
 
     @abstractmethod
     def pad(self, count: int, bucket: int) -> Padding | Reason | None:
@@ -95,6 +95,7 @@ class CallSpec:
             self.key = self.key, metadata.key
 
     def new_entry(self) -> CacheEntry:
+        """Return a cache entry that knows the call's static and mutated inputs."""
         static = [*self.call.static_inputs()]
         if self.metadata is not None:
             static += [self._metadata_start + index for index in self.metadata.static_inputs()]
@@ -109,7 +110,7 @@ class CallSpec:
         """Run the call on `inputs`, which stand for `self.inputs`."""
         values, start = executor.inputs(inputs), self._metadata_start
         metadata, padding = self.metadata, self.padding
-        with metadata.frozen(executor, values[start:]) if metadata else nullcontext():
+        with metadata.installed(executor, values[start:]) if metadata else nullcontext():
             if padding is not None and (padding.plan.trusts_an_op or executor.is_full_graph):
                 _share_token_count(executor, values[start - 1])
             return self.call.run(executor, values[:start], padding)
@@ -120,7 +121,7 @@ class CallSpec:
 
 
 def _share_token_count(executor: WarmupRun, count: Any) -> None:
-    """Keep `graphsplit.token_count()` right, for the ops that are given padding rows."""
+    """Update `graphsplit.token_count()` on every call, for the ops that get padding rows."""
 
     def allocate() -> list[Tensor]:
         return [torch.empty((), dtype=torch.int32, device=executor.device.device)]

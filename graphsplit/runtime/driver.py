@@ -19,19 +19,22 @@ from graphsplit.runtime.devices import NO_GRAPHS, graph_device, has_graphs
 from graphsplit.runtime.full_graph import NOT_IN_FULL_GRAPH, MetadataReads
 from graphsplit.runtime.runner import Outcome, Runner, WarmupResult
 
-_PAST_THE_SIZES = Reason(
+_NO_BUCKET_FITS = Reason(
     "the call has more tokens than the largest capture size.",
     'add a larger size to "capture_sizes", if such calls are bound by launches.',
 )
 
 
 class Driver:
-    """Serves the calls of one model, or of one graph that Dynamo has traced, on one device."""
+    """The entry for the calls of one model, or of one graph that Dynamo has traced.
+
+    A driver serves one device, and owns the cache of its recordings.
+    """
 
     def __init__(
         self, options: Options, device: torch.device, events: EventStream, borrower: Hashable | None
     ) -> None:
-        """With a `borrower`, outputs stay in a pool that only calls with that name share."""
+        """With a `borrower`, outputs are not cloned, but stay in a pool of that name."""
         self._options, self._events = options, events
         self.cache = RecordingCache(options.recording_limit)
         self._runner = None
@@ -58,9 +61,8 @@ class Driver:
         bucket = padding = None
         if count is not None:
             if (bucket := self._options.bucket_for(count)) is None:
-                self._events.emit(
-                    FellBack(_PAST_THE_SIZES)
-                )  # This is usual, so it gets no warning.
+                # This is usual, so it gets no warning.
+                self._events.emit(FellBack(_NO_BUCKET_FITS))
                 return call.run_eagerly()
             padding = self._pad(call, count, bucket)
             if padding is None and bucket != count:
@@ -91,7 +93,7 @@ class Driver:
         return padding
 
     def _after_warmup(self, runner: Runner, spec: CallSpec, result: WarmupResult) -> None:
-        """Tell the user what the run has found. If it lets the call be padded, prepare that."""
+        """Warn of what a warm-up run has found. If the call can be padded, prepare its bucket."""
         call, run = spec.call, result.run
         self._warn_once(result.hazard, NOT_CAPTURING)
         entry = result.entry if spec.padding is None and self._options.capture_sizes else None

@@ -23,14 +23,21 @@ _MAX_COUNTS_KEPT = 8
 
 
 class EagerResult(NamedTuple):
+    """The results of an `EagerCall`."""
+
     values: list[Any]
-    """The executor's value for each output spec, or None for an alias. Padded ones are placed."""
+    """The executor's value for each output spec, or None for an alias.
+
+    Padded results are already in their buffers: see `Executor.place`.
+    """
     first_result: GuardSet | None
     """What the function returned, if the output specs were taken from that."""
 
 
 @dataclass(eq=False, slots=True)
 class EagerCall:
+    """A function that runs between graphs, with the output specs that its results must meet."""
+
     function: Callable[..., Any]
     outputs: CallOutputs
     modes: Modes
@@ -38,7 +45,7 @@ class EagerCall:
     is_split_point: bool
     """Whether the function may be the user's code, which can keep memory and state of its own."""
     padding: CallPadding | None = None
-    """Set in a padded call. The function then gets real rows only, and its results are padded."""
+    """How to unpad the arguments and pad the results. None if the call is not padded."""
 
     def run(self, executor: Executor, args: Any, kwargs: Any, count: Any = None) -> EagerResult:
         """Make the call. With `padding`, `count` is the executor's value for the real count."""
@@ -52,7 +59,7 @@ class EagerCall:
             function = self.modes.around(function)
             if padding is None:
                 return outputs.checked(function)
-            return _on_real_rows(function, template, unpads, outputs, padding.outputs)
+            return _unpadding_body(function, template, unpads, outputs, padding.outputs)
 
         if self.is_split_point:
             results = executor.split_point(function, body_around, args, kwargs, outputs.source)
@@ -89,14 +96,17 @@ def _template_of(
     return ArgumentTemplate(*map_leaves(slot, (args, kwargs))), unpads, values
 
 
-def _on_real_rows(
+def _unpadding_body(
     function: Callable[..., Any],
     template: ArgumentTemplate,
     unpads: Mapping[int, Unpad],
     outputs: CallOutputs,
     output_dims: Sequence[PaddedDims | None],
 ) -> Body:
-    """Return a body that takes the real token count, and then the value of each slot."""
+    """Return a body that unpads the arguments, and then calls `function`.
+
+    The body takes the real token count, and then the value of each slot.
+    """
     refilled = [slot for slot, x in unpads.items() if isinstance(x, PaddedDims) and x.refills]
     bodies: dict[int, Body] = {}
 

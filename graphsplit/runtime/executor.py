@@ -1,6 +1,6 @@
 """Executors: a mode runs its model in one way, and hands each part of the work to an executor.
 
-`Executor` just does the work. A `WarmupRun` also notes what a capture would trip over, and its
+`Executor` just does the work. A `WarmupRun` also looks for hazards to a capture, and its
 subclass `recorder.Recorder` also captures the work and writes a tape.
 """
 
@@ -42,8 +42,10 @@ REPLACED = Reason(
 
 
 class Executor:
+    """The plain executor, which runs all work at once and without graphs."""
+
     records = False
-    """Whether results may be placeholders for per-call values, which only `values` sees through."""
+    """Whether results may be placeholders for per-call values, which `values` resolves."""
 
     def values(self, nested: Any) -> Any:
         """Return `nested` with the real value in place of each placeholder."""
@@ -91,7 +93,7 @@ class Executor:
     def place(self, value: Any, padded: PaddedLayout | None = None) -> Any:
         """Return `value` as graphs will find it: at a fixed address, and with its padding rows.
 
-        From here on, only what this returns stands for the value.
+        The caller must use the result in place of `value` from here on.
         """
         if padded is None:
             return value
@@ -103,7 +105,7 @@ class Executor:
 class WarmupRun(Executor):
     """A context manager around one real run, which finds its hazards and the state that it reads.
 
-    All that runs between `begin` and `end` is meant for one graph.
+    The work between `begin` and `end` belongs to one graph.
     """
 
     def __init__(self, device: Device, events: EventStream, *, claims_capturing: bool) -> None:
@@ -155,7 +157,7 @@ class WarmupRun(Executor):
             self.conclude()
 
     def add_keyed_state(self, *states: GuardSet, function: Any = None) -> None:
-        """Note state that is in the call's key already, and the function that is about to run."""
+        """Note the state that the call's key already covers, and the function about to run."""
         if self.tracer is not None:
             for state in states:
                 self.tracer.captured.add_inputs(state)
@@ -168,7 +170,7 @@ class WarmupRun(Executor):
             return
         self._tracing.close()
         self.state = OutsideState() if self.tracer.has_failed else self.stores.finish()
-        # A change goes first: such a call has other hazards too, which follow from it.
+        # Mutations are listed first, since a call's other hazards often follow from them.
         found = [*self.stores.hazards, *self.tracer.hazards, *self.scope.errors, *self.scope.found]
         self._workspaces.written(self.accesses.writes[self._writes_checked :])
         found += self._workspaces.hazards
@@ -214,15 +216,17 @@ class WarmupRun(Executor):
         return inputs
 
     def begin(self, source: str | None = None) -> None:
+        """Open a graph. `source` is the line to blame for a hazard that has no other."""
         self._open_graph, self._source = ExitStack(), source
         self._open_graph.enter_context(hazards.inside(self.scope, source))
         self._open_graph.enter_context(self.device.reporting_syncs())
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        """Note a call that has made work for the open graph."""
+        """Note a call that has launched work in the open graph."""
         self.device.note_launch()
 
     def end(self) -> None:
+        """Close the open graph."""
         self._leave_graph()
 
     def abort(self) -> None:
@@ -252,7 +256,11 @@ class WarmupRun(Executor):
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Freeing an old CUDA graph would spoil a capture, and finalizers would pass for the model."""
+    """Turn the garbage collector off in this block.
+
+    Freeing an old CUDA graph would invalidate a capture, and finalizers would be taken for the
+    model's own code.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -264,7 +272,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def _no_cached_casts() -> Iterator[None]:
-    """Autocast would share its casts of the weights between graphs and the code around them."""
+    """Turn off autocast's cache, which would share casts between graphs and the code around."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     torch.clear_autocast_cache()  # A block in the model can turn the cache on again.

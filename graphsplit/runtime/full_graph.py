@@ -1,4 +1,4 @@
-"""What differs in a full graph: it captures split points too, and so freezes their metadata.
+"""Support for full graphs, which capture split points too and so freeze their metadata.
 
 That metadata therefore becomes an input of the call, with a key of its own.
 """
@@ -30,11 +30,11 @@ UNUSUAL_TENSOR = Reason(
     "the call is given a sparse, nested, conjugated, subclassed or uninitialized tensor.",
     "use ordinary dense tensors, and call a lazy module once before you wrap it.",
 )
-_NOTHING = FlatInputs(None)
+_NO_INPUTS = FlatInputs(None)
 
 
 def joins_full_graph(target: Target, source: str | None, *, is_padded: bool) -> bool | Reason:
-    """Whether a full graph captures this split point. A `Reason` is a no that the user must hear."""
+    """Whether a full graph captures this split point. A `Reason` means no, with a warning."""
     if not registry.is_capturable(target):
         return False
     if not is_padded or registry.is_padding_safe(target):
@@ -48,7 +48,7 @@ def joins_full_graph(target: Target, source: str | None, *, is_padded: bool) -> 
 
 
 class MetadataReads:
-    """Which fields of the metadata a model's full graphs read. Only those are inputs."""
+    """The fields of the metadata that a model's full graphs read. Only those become inputs."""
 
     def __init__(self, options: Options) -> None:
         self.read: set[str] = set()
@@ -67,7 +67,9 @@ class MetadataReads:
             for name, value in metadata_fields().items()
             if name not in self.unread or name in self._token_dims
         }
-        flat = FlatInputs((fields, modules), self._module_guards) if fields or modules else _NOTHING
+        flat = (
+            FlatInputs((fields, modules), self._module_guards) if fields or modules else _NO_INPUTS
+        )
         if not flat.is_ordinary:
             return UNUSUAL_TENSOR
         padded: dict[int, PaddedLayout] = {}
@@ -80,6 +82,7 @@ class MetadataReads:
 
 
 def _token_field(fields: dict[str, Any], name: str, dim: int) -> Tensor:
+    """Return the metadata tensor that `token_dims` names, or raise if it has no such dim."""
     value = fields.get(name)
     if not isinstance(value, Tensor) or not -value.dim() <= dim < value.dim():
         hint = "" if name in fields else suggest(name, metadata_fields())
@@ -115,14 +118,14 @@ class MetadataInputs:
         return self._flat.all_static
 
     @contextmanager
-    def frozen(self, executor: WarmupRun, inputs: Sequence[Any]) -> Iterator[None]:
-        """In this block, captured code reads the metadata at the addresses that graphs use."""
+    def installed(self, executor: WarmupRun, inputs: Sequence[Any]) -> Iterator[None]:
+        """Make captured code in this block read the metadata at the addresses that graphs use."""
         placed = {
             id(tensor): executor.place(value, padded)
             for tensor, value, padded in zip(self._flat.tensors, inputs, self._padded, strict=False)
             if tensor.device == executor.device.device
         }
-        given = metadata_fields()
+        current = metadata_fields()
         # In a warm-up run, bodies get the caller's own lists and dicts, in case they change them.
         fields = {
             name: map_leaves(lambda leaf: placed.get(id(leaf), leaf), value)
@@ -138,7 +141,7 @@ class MetadataInputs:
             for name, value in fields.items()
         }
         executor.add_keyed_state(GuardSet({"module": self._modules}, defers=is_costly))
-        reads, left_out = self._reads, given.keys() - fields.keys()
+        reads, left_out = self._reads, current.keys() - fields.keys()
         # A cycle through the executor would keep the fields alive until a garbage collection.
         is_recording, weak_executor = executor.records, weakref.ref(executor)
 
@@ -150,15 +153,17 @@ class MetadataInputs:
             if name in left_out and is_recording:
                 hazards.report(f"it reads the metadata {name!r}, which its first call did not.")
 
-        executor.scope.metadata = _TrackedMetadata(given | fields, note_read)
+        executor.scope.metadata = _TrackedMetadata(current | fields, note_read)
         yield
         for name in reads.read & before.keys():
             for guard in changes_in(before[name]):
                 executor.scope.note(changed(guard.path, None))
-        reads.unread |= given.keys() - reads.read
+        reads.unread |= current.keys() - reads.read
 
 
 class _TrackedMetadata(Metadata):
+    """Metadata that reports the name of each field that is read."""
+
     __slots__ = ("_note",)
 
     def __init__(self, fields: dict[str, Any], note: Callable[[str], None]) -> None:

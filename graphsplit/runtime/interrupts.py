@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 def surviving_interrupts(work: Callable[..., T], *args: Any) -> T:
-    """Run `work`, which changes context variables and the grad mode at most. This is quick."""
+    """Run `work`, and restore context variables and the grad mode if it is interrupted.
+
+    `work` must change no other global state. This is cheap enough for every call.
+    """
     context, grad, earlier = contextvars.copy_context(), torch.is_grad_enabled(), sys.exception()
     try:
         try:
@@ -38,18 +41,21 @@ def surviving_interrupts(work: Callable[..., T], *args: Any) -> T:
     except Exception:
         raise
     except BaseException as interrupt:
-        _finish_blocks(interrupt)
+        _close_abandoned_generators(interrupt)
         _restore_variables(context)
         torch.set_grad_enabled(grad)
         raise
 
 
 def restoring_after_interrupts(
-    work: Callable[..., T], *args: Any, also: Callable[[], None] | None = None
+    work: Callable[..., T], *args: Any, restore_device: Callable[[], None] | None = None
 ) -> T:
-    """Run `work`, which may enter modes and divert functions too. `also` puts back the rest."""
-    restore, profiler, collects = _torch.thread_state(), sys.getprofile(), gc.isenabled()
-    caches_casts, shown = torch.is_autocast_cache_enabled(), warnings.showwarning
+    """Run `work`, and restore all global state if it is interrupted.
+
+    `work` may enter modes and patch functions too. `restore_device` puts back the device's state.
+    """
+    restore, profiler, gc_was_enabled = _torch.thread_state(), sys.getprofile(), gc.isenabled()
+    caches_casts, show_warning = torch.is_autocast_cache_enabled(), warnings.showwarning
     filters = warnings.filters
     try:
         return surviving_interrupts(work, *args)
@@ -60,24 +66,24 @@ def restoring_after_interrupts(
             restore_profiler(profiler)
         restore()
         end_abandoned()
-        if also is not None:
-            also()
+        if restore_device is not None:
+            restore_device()
         torch.set_autocast_cache_enabled(caches_casts)
-        warnings.showwarning, warnings.filters = shown, filters  # type: ignore[misc]
-        gc.enable() if collects else gc.disable()
+        warnings.showwarning, warnings.filters = show_warning, filters  # type: ignore[misc]
+        gc.enable() if gc_was_enabled else gc.disable()
         raise
 
 
 @contextlib.contextmanager
 def postponing_interrupts() -> Iterator[None]:
-    """A first Ctrl-C waits for the block's end. Inside a fake tensor's op, it can abort torch."""
+    """Hold back a first Ctrl-C until the block ends. Inside a fake op, it can abort torch."""
     handler, received = signal.getsignal(signal.SIGINT), []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
 
-    def postpone(*given: Any) -> None:
-        received.append(given)
+    def postpone(*signal_args: Any) -> None:
+        received.append(signal_args)
         signal.signal(signal.SIGINT, handler)
 
     try:
@@ -85,12 +91,12 @@ def postponing_interrupts() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        for given in received:
-            handler(*given)
+        for signal_args in received:
+            handler(*signal_args)
 
 
-def _finish_blocks(interrupt: BaseException) -> None:
-    """An abandoned generator would run its `finally` whenever the traceback happens to go."""
+def _close_abandoned_generators(interrupt: BaseException) -> None:
+    """Run each abandoned generator's `finally` at once, not whenever the traceback is freed."""
     for frame, _ in traceback.walk_tb(interrupt.__traceback__):
         if frame.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER, contextlib.__file__)):
             with contextlib.suppress(RuntimeError):  # It is still running.

@@ -1,6 +1,6 @@
 """Keep results right when an op body keeps memory from one call to the next.
 
-A body may keep a tensor that it is given, though graphs reuse that memory: see `RetentionGuard`.
+A body may keep a tensor that it is given, though graphs reuse that memory: see `RetentionCheck`.
 It may also return a workspace that it keeps, though a replay copies that: see `WorkspaceCheck`.
 """
 
@@ -28,11 +28,12 @@ from graphsplit.utils.tensors import (
 )
 
 
-class RetentionGuard:
-    """Guards one call of an op body on a tape. `call` takes the place of the body's function.
+class RetentionCheck:
+    """A check that one call of an op body on a tape retains none of its tensor arguments.
 
-    The recording hands the body copies, and sees whether any outlives the call. If so, every replay
-    does the same. Otherwise replays hand it the graphs' own memory, and count the references to that.
+    `call` takes the place of the body's function. The recording passes the body copies, and sees
+    whether any outlives the call. If one does, every replay passes copies too. Otherwise replays
+    pass the graphs' own memory, and count the references to it.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class RetentionGuard:
         self.call.__setstate__((function, (), {}, {}))  # type: ignore[attr-defined]
 
     def _pass_copies(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the body on copies. Stop doing so unless its line is known to retain a tensor."""
         result, copies = self._call_with_copies(args, kwargs)
         if any(copy() is not None for copy in copies):
             self._retaining_lines.add(self._source)
@@ -61,15 +63,15 @@ class RetentionGuard:
             self._point_at(self._function)
         return result
 
-    def watch(self, arguments: ArgumentTemplate, owners: Mapping[int, Any]) -> None:
-        """`arguments` are the tape's, and `owners` what owns their memory outside the pool."""
+    def track(self, arguments: ArgumentTemplate, owners: Mapping[int, Any]) -> None:
+        """Track the views in the tape's `arguments`. `owners` own their memory outside the pool."""
         self.arguments, self._owners = arguments, owners
         self._views[:] = {id(view): view for view in arguments.tensors()}.values()
         self._storages[:] = {*map(_torch.storage_id, self._views)}
 
-    def count(self) -> None:
-        """Call this once nothing but the tape refers to the views."""
-        self._references = self._count()
+    def set_baseline(self) -> None:
+        """Count the references to the views. Call this once only the tape refers to them."""
+        self._references = self._count_references()
 
     def checked(self, call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
         """Return a tape entry that makes the call, and then counts the references to the views."""
@@ -77,23 +79,24 @@ class RetentionGuard:
 
         def entry(slots: list[Any]) -> None:
             call(slots)
-            references = 0  # As `_count` does, without the cost of a call.
+            references = 0  # This inlines `_count_references`, to save a call.
             for storage in storages:
                 references += count(storage)
             for view in views:
                 references += getrefcount(view)
             if references > self._references:
                 del view
-                self._move_kept()
-                self.count()
+                self._move_retained()
+                self.set_baseline()
 
         return entry if views else call
 
-    def _count(self) -> int:
+    def _count_references(self) -> int:
         shared = sum(map(_torch.storage_use_count, self._storages))
         return shared + sum(getrefcount(view) for view in self._views)
 
     def _call_with_copies(self, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+        """Call the body on copies of its pooled tensors. Also return weak references to those."""
         pairs: dict[int, tuple[Any, Any]] = {}
         copies: dict[int, Tensor] = {}
 
@@ -108,9 +111,9 @@ class RetentionGuard:
                 copies[id(leaf)] = view_of_storage(pairs[address][1], leaf)
             return copies[id(leaf)]
 
-        given = map_leaves(copy, (args, kwargs))
+        copied_arguments = map_leaves(copy, (args, kwargs))
         try:
-            result = self._function(*given[0], **given[1])
+            result = self._function(*copied_arguments[0], **copied_arguments[1])
         finally:  # A raw kernel may have written to any of them.
             for storage, its_copy in pairs.values():
                 storage.copy_(its_copy)
@@ -119,28 +122,28 @@ class RetentionGuard:
         result = _with_originals(result, originals, storages)
         return result, [weakref.ref(its_copy) for _, its_copy in pairs.values()]
 
-    def _move_kept(self) -> None:
+    def _move_retained(self) -> None:
         """Move the tensors that the body has begun to keep out of the pool. This happens once."""
         self._retaining_lines.add(self._source)
         self._point_at(self._pass_copies)
         old = {_torch.storage_id(view): view.untyped_storage() for view in self._views}
-        self.watch(self.arguments.mapped(_another_view), self._owners)
+        self.track(self.arguments.mapped(_new_unowned_view), self._owners)
         for storage in old.values():
             if owner := self._owners.get(storage.data_ptr()):
                 vars(storage)["owner"] = owner()
-        kept = {
-            number: storage.clone()
-            for number, storage in old.items()
-            if storage.data_ptr() in self.pooled and _torch.storage_use_count(number) > 1
+        retained = {
+            storage_id: storage.clone()
+            for storage_id, storage in old.items()
+            if storage.data_ptr() in self.pooled and _torch.storage_use_count(storage_id) > 1
         }
-        if kept:
-            _move_tensors(kept)
-        if any(_torch.storage_use_count(n) > 1 for n in kept):
+        if retained:
+            _move_tensors(retained)
+        if any(_torch.storage_use_count(storage_id) > 1 for storage_id in retained):
             cause = "the op has begun to keep its argument outside any tensor, as in an array."
             raise CaptureError(Reason(cause, "keep a clone of it.", self._source))
 
 
-def _another_view(leaf: Any) -> Any:
+def _new_unowned_view(leaf: Any) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
     view = unowned_view(leaf, inference=leaf.is_inference())
@@ -149,7 +152,11 @@ def _another_view(leaf: Any) -> Any:
 
 
 def _move_tensors(copies: Mapping[int, torch.UntypedStorage]) -> None:
-    """Nothing leads from a storage to its tensors, and torch 2.11 cannot move its memory."""
+    """Point every tensor of each storage at that storage's copy.
+
+    This searches the heap: nothing leads from a storage to its tensors, and torch 2.11 cannot move
+    a storage's memory.
+    """
     tensors = [x for x in gc.get_objects() if type(x) in (Tensor, torch.nn.Parameter)]
     tensors = [x for x in tensors if is_dense(x) and _torch.storage_id(x) in copies]
     # The list itself marks the tuple of arguments, which some versions of Python report too.
@@ -157,7 +164,7 @@ def _move_tensors(copies: Mapping[int, torch.UntypedStorage]) -> None:
     holders = [
         x for x in holders if x is not tensors and (type(x) is not tuple or x[0] is not tensors)
     ]
-    # One that no Python object holds is the base of an array, which would not move with it.
+    # A tensor that no Python object holds is the base of an array, which would not move with it.
     held = {id(x) for x in gc.get_referents(*holders)}
     held |= {id(_torch.base_of(x)) for x in tensors}
     for tensor in tensors:
@@ -166,19 +173,19 @@ def _move_tensors(copies: Mapping[int, torch.UntypedStorage]) -> None:
 
 
 def _with_originals(result: Any, originals: Mapping[int, Tensor], storages: Any) -> Any:
-    """Where the body has returned its argument, or a view of it, the model must get its own."""
+    """Replace each copied argument in `result`, and each view of one, by the original."""
     if type(result) is Tensor and storage_address(result) not in storages:
         return result
     found = GuardSet({"result": result}).tensors
     aliases = [t for t in found if is_dense(t) and t.numel() and storage_address(t) in storages]
     if not aliases:
         return result
-    theirs = {
+    replacements = {
         id(t): originals[id(t)] if id(t) in originals else view_of_storage(storages[address], t)
         for t, address in zip(aliases, map(storage_address, aliases), strict=True)
     }
     build = builder(result, {id(tensor): index for index, tensor in enumerate(found)})
-    return build([theirs.get(id(tensor), tensor) for tensor in found])
+    return build([replacements.get(id(tensor), tensor) for tensor in found])
 
 
 _CLONE = "return a clone of it."
@@ -187,7 +194,7 @@ _STALE = "the op returns memory that it keeps, and reuses it while the model sti
 
 
 class WorkspaceCheck:
-    """Finds, in a warm-up run, where a copy of an op's workspace would differ from the workspace.
+    """A check, in a warm-up run, for where a copy of an op's workspace would differ from it.
 
     The two differ if the model writes to the result, or uses it once the body has returned the same
     memory again.
@@ -195,19 +202,20 @@ class WorkspaceCheck:
 
     def __init__(self) -> None:
         self._latest = weakref.WeakKeyDictionary[torch.UntypedStorage, Any]()
-        """For each storage that was returned, the line that did and the alias that it gave."""
+        """The line that last returned each storage, and the alias that the model was given."""
         self._kept: dict[int, str | None] = {}
         self._stale = weakref.WeakKeyDictionary[torch.UntypedStorage, str | None]()
         self.hazards: list[Reason] = []
 
     def returned(
-        self, results: Sequence[Any], given: Any, source: str | None, reachable: Collection[int]
+        self, results: Sequence[Any], arguments: Any, source: str | None, reachable: Collection[int]
     ) -> Sequence[Any]:
-        """Memory that comes again gets a storage of its own, by which to tell the results apart.
+        """Note a body's results, and return them as the model should get them.
 
-        `reachable` has the addresses that the body's own state holds.
+        Memory that is returned again gets a storage object of its own, which tells the new result
+        from the old one. `reachable` has the addresses that the body's own state holds.
         """
-        skipped, aliases = {0, *map(storage_address, tensors_in(given))}, {}
+        skipped, aliases = {0, *map(storage_address, tensors_in(arguments))}, {}
         for tensor in filter(is_ordinary, tensors_in(results)):
             storage, address = tensor.untyped_storage(), storage_address(tensor)
             if address in skipped or tensor.requires_grad:
@@ -226,10 +234,12 @@ class WorkspaceCheck:
         return [aliases.get(id(result), result) for result in results]
 
     def used(self, tensors: Iterable[Tensor]) -> None:
+        """Note a hazard for each of these tensors whose memory a body has since returned again."""
         for tensor in filter(is_ordinary, tensors) if self._stale else ():
             if (storage := tensor.untyped_storage()) in self._stale:
                 self.hazards.append(Reason(_STALE, _CLONE, self._stale.pop(storage)))
 
     def written(self, addresses: Iterable[int]) -> None:
+        """Note a hazard for each of these addresses that is a body's workspace."""
         for address in self._kept.keys() & addresses if self._kept else ():
             self.hazards.append(Reason(_WRITTEN, _CLONE, self._kept.pop(address)))

@@ -1,7 +1,7 @@
 """Check that a call between graphs returns what the graphs after it were made for.
 
 Each result has an `OutputSpec`. Compiled mode takes the specs from Dynamo's trace, and breakable
-mode from the call's first result. Other strides are mended by a copy, and all else is an error.
+mode from the call's first result. A copy corrects other strides. Any other mismatch is an error.
 """
 
 import copy
@@ -40,7 +40,9 @@ _CLONE = "return a clone, so that the result is a new tensor on every call."
 SymbolValues = Mapping[sympy.Symbol, sympy.Integer]
 
 
-class _NotAsSpecifiedError(Exception):
+class _SpecMismatchError(Exception):
+    """A result does not meet its spec. `CallOutputs` turns this into an error for the user."""
+
     def __init__(self, found: str, wanted: str, fix: str | None = None) -> None:
         self.found, self.wanted, self.fix = found, wanted, fix
 
@@ -54,7 +56,7 @@ class OutputSpec:
         return self
 
     def unpadded(self, dims: PaddedDims, count: int) -> "OutputSpec":
-        """Return the spec of the result's real rows, which are all that an op body returns."""
+        """Return the spec of the result without its padding, which is how a body returns it."""
         return self
 
     def check(self, result: Any, arguments: Any) -> Any:
@@ -64,6 +66,8 @@ class OutputSpec:
 
 @dataclass(frozen=True)
 class ScalarOutput(OutputSpec):
+    """An integer that must have a known value."""
+
     value: Any
 
     def at(self, sizes: SymbolValues) -> OutputSpec:
@@ -71,7 +75,7 @@ class ScalarOutput(OutputSpec):
 
     def check(self, result: Any, arguments: Any) -> Any:
         if isinstance(result, Tensor) or result != self.value:
-            raise _NotAsSpecifiedError(_describe(result), repr(self.value))
+            raise _SpecMismatchError(_describe(result), repr(self.value))
         return result
 
 
@@ -81,13 +85,13 @@ class TensorOutput(OutputSpec):
 
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
-    """Empty if any strides will do."""
+    """The strides that it must have, or () if any will do."""
     dtype: torch.dtype
     device: torch.device
-    apart_from: tuple[int, ...] = ()
+    must_not_alias: tuple[int, ...] = ()
     """The positions, among the tensor arguments, of those that it must not be a view of.
 
-    A result is copied, which shows if the model later writes to it or to the argument behind it.
+    A result is copied. That differs from a view if the model later writes to either tensor.
     """
 
     def at(self, sizes: SymbolValues) -> "TensorOutput":
@@ -103,7 +107,7 @@ class TensorOutput(OutputSpec):
 
     def check(self, result: Any, arguments: Any) -> Any:
         if isinstance(result, Tensor) and type(result) is not Tensor and not is_dense(result):
-            raise _NotAsSpecifiedError(f"a {type(result).__name__}", "a plain tensor")
+            raise _SpecMismatchError(f"a {type(result).__name__}", "a plain tensor")
         if not (
             isinstance(result, Tensor)
             and result.shape == self.shape
@@ -112,20 +116,22 @@ class TensorOutput(OutputSpec):
         ):
             has_moved = getattr(result, "device", None) != self.device
             wanted = f"{self.dtype}{[*self.shape]}{f' on {self.device}' * has_moved}"
-            raise _NotAsSpecifiedError(_describe(result, with_device=has_moved), wanted)
+            raise _SpecMismatchError(_describe(result, with_device=has_moved), wanted)
         if result.layout is not torch.strided:
-            raise _NotAsSpecifiedError("a sparse tensor", "a dense one")
-        if self.apart_from and result.numel():
+            raise _SpecMismatchError("a sparse tensor", "a dense one")
+        if self.must_not_alias and result.numel():
             tensors = tensors_in(arguments)
-            if any(storage_address(result) == storage_address(tensors[i]) for i in self.apart_from):
-                raise _NotAsSpecifiedError("its own argument", "a new tensor", _CLONE)
+            if any(
+                storage_address(result) == storage_address(tensors[i]) for i in self.must_not_alias
+            ):
+                raise _SpecMismatchError("its own argument", "a new tensor", _CLONE)
         if not self.strides or result.stride() == self.strides:
             return result
         dims = list(zip(self.shape, result.stride(), self.strides, strict=True))
         if all(size == 1 or real == wanted for size, real, wanted in dims) or not result.numel():
             return result
         if any(size > 1 and real and not wanted for size, real, wanted in dims):
-            raise _NotAsSpecifiedError("a full tensor", "an expanded one")
+            raise _SpecMismatchError("a full tensor", "an expanded one")
         return copy_into(empty_strided_like(result, self.strides), result)
 
 
@@ -134,9 +140,9 @@ class AliasOutput(OutputSpec):
     """One of the call's own arguments, or a view of one. It stays in place, and is not copied."""
 
     view: TensorOutput | None = None
-    """With `place`, the very view that it must be. None if any view of an argument will do."""
-    place: tuple[int, tuple[int, ...]] | None = None
-    """Its address and strides."""
+    """The layout of the exact view that it must be, or None if any view of an argument will do."""
+    address_and_strides: tuple[int, tuple[int, ...]] | None = None
+    """Where that exact view is in memory."""
 
     def unpadded(self, dims: PaddedDims, count: int) -> OutputSpec:
         return replace(self, view=self.view and self.view.unpadded(dims, count))
@@ -146,12 +152,12 @@ class AliasOutput(OutputSpec):
             is_alias = (
                 self.view.check(result, arguments).data_ptr(),
                 result.stride(),
-            ) == self.place
+            ) == self.address_and_strides
         else:
             addresses = map(storage_address, tensors_in(arguments))
             is_alias = isinstance(result, Tensor) and storage_address(result) in addresses
         if not is_alias:
-            raise _NotAsSpecifiedError("a new tensor", "its own argument", _CLONE)
+            raise _SpecMismatchError("a new tensor", "its own argument", _CLONE)
         return result
 
 
@@ -203,16 +209,16 @@ class CallOutputs(ABC):
         try:
             results = self._flatten(result)
             if len(results) != len(self.specs):
-                raise _NotAsSpecifiedError(
+                raise _SpecMismatchError(
                     counted(len(results), "value"), counted(len(self.specs), "value")
                 )
             for spec, each in zip(self.specs, results, strict=True):
                 each = spec.check(each, arguments)
                 if type(spec) is not AliasOutput:
                     values.append(each)
-        except _NotAsSpecifiedError as mismatch:
+        except _SpecMismatchError as mismatch:
             raise self._error(mismatch) from None
-        if layout and values and values[0] is result and not getattr(spec, "apart_from", ()):
+        if layout and values and values[0] is result and not getattr(spec, "must_not_alias", ()):
             self._passed_layout = layout
         return values
 
@@ -222,6 +228,7 @@ class CallOutputs(ABC):
         return [None if type(spec) is AliasOutput else next(remaining) for spec in self.specs]
 
     def unpadded(self, dims: Sequence[PaddedDims | None], count: int) -> "CallOutputs":
+        """Return a copy whose specs are those at the real token count."""
         outputs = copy.copy(self)
         pairs = zip(self.specs, dims, strict=True)
         outputs.specs = [spec.unpadded(each, count) if each else spec for spec, each in pairs]
@@ -229,10 +236,12 @@ class CallOutputs(ABC):
         return outputs
 
     @abstractmethod
-    def _flatten(self, result: Any) -> Sequence[Any]: ...
+    def _flatten(self, result: Any) -> Sequence[Any]:
+        """Return the values in `result`, one for each spec."""
 
     @abstractmethod
-    def _error(self, mismatch: _NotAsSpecifiedError) -> GraphsplitError: ...
+    def _error(self, mismatch: _SpecMismatchError) -> GraphsplitError:
+        """Return the error that tells the user of `mismatch`."""
 
 
 class TracedOutputs(CallOutputs):
@@ -241,7 +250,7 @@ class TracedOutputs(CallOutputs):
     def _flatten(self, result: Any) -> Sequence[Any]:
         return [result] if isinstance(result, torch.Size) else leaves(result)
 
-    def _error(self, mismatch: _NotAsSpecifiedError) -> GraphsplitError:
+    def _error(self, mismatch: _SpecMismatchError) -> GraphsplitError:
         cause = (
             f"{self.name} returned {mismatch.found} where {mismatch.wanted} was traced. "
             "State may be partly updated."
@@ -307,10 +316,10 @@ class ObservedOutputs(CallOutputs):
         return new
 
     def forbid_aliases(self, argument_count: int) -> None:
-        """Require that each new tensor is on every call apart from all tensor arguments."""
-        apart_from = tuple(range(argument_count))
+        """Require that no new tensor shares memory with a tensor argument, on any call."""
+        must_not_alias = tuple(range(argument_count))
         self.specs = [
-            replace(spec, apart_from=apart_from) if isinstance(spec, TensorOutput) else spec
+            replace(spec, must_not_alias=must_not_alias) if isinstance(spec, TensorOutput) else spec
             for spec in self.specs
         ]
 
@@ -323,7 +332,7 @@ class ObservedOutputs(CallOutputs):
             raise CaptureError(self.reason("returned something else than when it was recorded"))
         return flat.tensors
 
-    def _error(self, mismatch: _NotAsSpecifiedError) -> GraphsplitError:
+    def _error(self, mismatch: _SpecMismatchError) -> GraphsplitError:
         problem = f"returned {mismatch.found} where {mismatch.wanted} was recorded"
         return CaptureError(self.reason(problem, mismatch.fix or FIXED_RESULTS))
 

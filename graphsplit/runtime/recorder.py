@@ -23,7 +23,7 @@ from graphsplit.runtime import tape as entries
 from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.devices import Device, Pool
 from graphsplit.runtime.executor import REPLACED, Body, PaddedLayout, WarmupRun
-from graphsplit.runtime.kept_memory import RetentionGuard
+from graphsplit.runtime.kept_memory import RetentionCheck
 from graphsplit.runtime.tape import InputCopy, Tape, TapeEntry
 from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
 from graphsplit.utils.op_bodies import DirectBodies, unchecked_bodies
@@ -52,13 +52,15 @@ class _PerCall:
     """The buffer in the pool where graphs find it."""
     input_copy: InputCopy | None = None
     copied_after_call: int = 0
+    """The number of eager calls that had been made when `copy` was last filled."""
     made_from: Sequence[Any] = ()
-    """For a view, the values that it was taken of."""
-    only_result_of: tuple[TapeEntry, Body, RetentionGuard] | None = None
+    """The values that it was taken from, if it is a view."""
+    only_result_of: tuple[TapeEntry, Body, RetentionCheck] | None = None
+    """The tape entry, body and check of the call that made it, if that has no other result."""
 
 
 class _TapeLabels:
-    """Says, for a dump, which of the model's steps each entry of the tape runs."""
+    """The labels that tell a dump which of the model's steps each tape entry runs."""
 
     def __init__(self) -> None:
         self.entries: list[TapeEntryInfo] = []
@@ -84,6 +86,8 @@ class _TapeLabels:
 
 
 class Recorder(WarmupRun):
+    """The executor that captures a call's graphs, and writes the tape that replays them."""
+
     records = True
 
     def __init__(
@@ -94,7 +98,7 @@ class Recorder(WarmupRun):
         entry: CacheEntry,
         retaining_lines: set[str | None],
     ) -> None:
-        """For `retaining_lines`, see `RetentionGuard`."""
+        """`retaining_lines` is shared by each `RetentionCheck` of the tape."""
         super().__init__(device, events, claims_capturing=True)
         self._pool, self._static = pool, set(entry.static)
         self.state, self._retaining_lines = entry.state, retaining_lines
@@ -103,10 +107,10 @@ class Recorder(WarmupRun):
         self._before = entry.state.snapshot()
         self._outside = {id(value): index for index, value in enumerate(entry.state.values())}
         self.state_change: Reason | None = None
-        """Set if the run has changed the `state`. Its results are right, but its tape is not."""
+        """How the run has changed `state`, if it has. Its results are right, but not its tape."""
         self.has_stored_tensors = False
         self._last_arguments: Any = None
-        self._guards: list[RetentionGuard] = []
+        self._retention_checks: list[RetentionCheck] = []
         self._owners: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._entries: list[TapeEntry] = []
         self._input_count = self._slot_count = self._calls_made = 0
@@ -119,15 +123,16 @@ class Recorder(WarmupRun):
         self.was_aborted = False
 
     def __enter__(self) -> "Recorder":
-        self._capture = self._pool.capture(self._keep)
+        self._capture = self._pool.capture(self._for_tape)
         return super().__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """The errors that eager mode would raise too pass as they are."""
+        """Raise CaptureError for a failed capture. Pass on any error that eager mode has too."""
         try:
             super().__exit__(kind, error, trace)
         finally:
-            del self._capture  # It refers back to this, and tapes must not wait for the collector.
+            # Break the reference cycle, so that a dropped tape is freed without the collector.
+            del self._capture
         if isinstance(error, CaptureError) or not isinstance(error, Exception | None):
             return
         # The model or Dynamo may have caught the first report.
@@ -137,6 +142,7 @@ class Recorder(WarmupRun):
             raise CaptureError(self.reason_for(error)) from error
 
     def reason_for(self, error: BaseException) -> Reason:
+        """Return the reason to report for an error that was raised during a capture."""
         where = source_of_stack(traceback.extract_tb(error.__traceback__)) or self._source
         cause = f"while being captured, it raised {summary_of(error)}"
         return Reason(cause, hazards.MAKE_SPLIT_OP, where)
@@ -176,8 +182,8 @@ class Recorder(WarmupRun):
             return self.eager(body_around(function), args, kwargs)  # torch's ops keep no tensor.
         if isinstance(function, FunctionType):
             function = unchecked_bodies.get(function, function)
-        guard = RetentionGuard(function, source, self._retaining_lines)
-        return self.eager(body_around(guard.call), args, kwargs, guard)
+        retention = RetentionCheck(function, source, self._retaining_lines)
+        return self.eager(body_around(retention.call), args, kwargs, retention)
 
     def inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         super().inputs(inputs)
@@ -189,8 +195,8 @@ class Recorder(WarmupRun):
         return map_leaves(lambda leaf: _value(_for_eager_calls(leaf)), nested)
 
     def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
-        given = [self._for_graphs(arg) for arg in args]
-        return super().piece(body, [*map(self._keep, given)], source)
+        static_args = [self._for_graphs(arg) for arg in args]
+        return super().piece(body, [*map(self._for_tape, static_args)], source)
 
     def begin(self, source: str | None = None) -> None:
         self._last_arguments = None
@@ -231,7 +237,7 @@ class Recorder(WarmupRun):
         vars(buffer).update(vars(source))
         entry = entries.padding_entry if padded else entries.copy_entry
         if padded or not self._fuse_copy_into_call(value, buffer):
-            self._add(entry(self._keep(buffer), value.slot), "copy", _kind_of(value))
+            self._add(entry(self._for_tape(buffer), value.slot), "copy", _label_of(value))
         if value.is_input:
             self._placed_inputs.append((value, buffer))
         else:
@@ -240,26 +246,31 @@ class Recorder(WarmupRun):
         return super().place(copy_padded(buffer, source))
 
     def _fuse_copy_into_call(self, value: _PerCall, buffer: Tensor) -> bool:
-        """Have the last entry, if it makes the value, copy it to `buffer` too. Return if it does."""
+        """Fuse the copy to `buffer` into the last entry, if that entry makes the value.
+
+        Return whether the two were fused.
+        """
         made_by = value.only_result_of
         if not made_by or made_by[0] is not self._entries[-1] or 0 in buffer.stride():
             return False
-        _, body, guard = made_by
-        self._entries[-1] = guard.checked(entries.placing_entry(body, guard, self._keep(buffer)))
+        _, body, retention = made_by
+        self._entries[-1] = retention.checked(
+            entries.call_and_copy_entry(body, retention, self._for_tape(buffer))
+        )
         return True
 
     def eager(
-        self, body: Body, args: Any, kwargs: Any, guard: RetentionGuard | None = None
+        self, body: Body, args: Any, kwargs: Any, retention: RetentionCheck | None = None
     ) -> Sequence[Any]:
-        results = self._call("call", body, args, kwargs, self._static_storages, guard)
+        results = self._call("call", body, args, kwargs, self._static_storages, retention)
         # The body may write to an input without declaring it, and leave the copy stale.
         self._calls_made += 1
         _forget_input_copies((args, kwargs))
         return results
 
     def derive(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
-        given = [_for_eager_calls(leaf) for leaf in leaves((args, kwargs))]
-        if all(leaf.is_static for leaf in given if isinstance(leaf, _PerCall)):
+        operands = [_for_eager_calls(leaf) for leaf in leaves((args, kwargs))]
+        if all(leaf.is_static for leaf in operands if isinstance(leaf, _PerCall)):
             real_args, real_kwargs = self.values((args, kwargs))
             results = body(*real_args, **real_kwargs)
             # A reshape that was traced as a view must really be one, or it would go stale.
@@ -268,7 +279,7 @@ class Recorder(WarmupRun):
                 return results
         views = self._call("other", body, args, kwargs, set())
         for view in views:
-            view.made_from = given
+            view.made_from = operands
         return views
 
     def setup(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
@@ -280,29 +291,32 @@ class Recorder(WarmupRun):
         """Return the tape, and this call's own outputs."""
         self._write_inputs_back()
         self._last_arguments = None
-        for guard in self._guards:
-            guard.count()
+        for retention in self._retention_checks:
+            retention.set_baseline()
         results = [_for_eager_calls(result) for result in results]
         spare_slots = [None] * (self._slot_count - self._input_count)
         tape = Tape(self._entries, spare_slots, self._template(results), borrow_outputs)
         return tape, [
-            result.value if isinstance(result, _PerCall) else tape.hand_over(static)
+            result.value if isinstance(result, _PerCall) else tape.output_for_caller(static)
             for result, static in zip(results, tape.outputs, strict=True)
         ]
 
     def _write_inputs_back(self) -> None:
         """Copy back each input whose buffer uncompiled code, or a raw kernel, may have changed."""
         touched = self.accesses.escaped.union(self.accesses.writes)
-        buffers, given = {}, [None] * self._input_count
+        buffers, slots = {}, [None] * self._input_count
         for per_call, buffer in self._placed_inputs:
             is_exact = buffer.shape == per_call.value.shape
             if storage_address(buffer) in touched or (
                 is_exact and not have_same_bits(buffer, per_call.value)
             ):
-                buffers[per_call.slot], given[per_call.slot] = self._keep(buffer), per_call.value
+                buffers[per_call.slot], slots[per_call.slot] = (
+                    self._for_tape(buffer),
+                    per_call.value,
+                )
         if buffers:
             self._add(entry := entries.write_back_entry(buffers), "copy", "input, back")
-            entry(given)
+            entry(slots)
 
     def _add(self, entry: TapeEntry, kind: str, name: str = "") -> None:
         self._entries.append(entry)
@@ -315,20 +329,22 @@ class Recorder(WarmupRun):
         args: Any,
         kwargs: Any,
         must_copy: set[int],
-        guard: RetentionGuard | None = None,
+        retention: RetentionCheck | None = None,
     ) -> list[_PerCall]:
         """Run `body` and put it on the tape. A result in one of the `must_copy` storages is cloned.
 
-        With a `guard`, the body calls the user's code.
+        `retention` is given if the body calls the user's code.
         """
         arguments = ArgumentTemplate(*self._template((args, kwargs)))
-        if guard is None:
-            guard = RetentionGuard(body, None, set())
-            guard.arguments = arguments
+        if retention is None:
+            retention = RetentionCheck(body, None, set())
+            retention.arguments = arguments
         else:
-            guard.pooled = {*map(storage_address, arguments.tensors())} - self._owners.keys() - {0}
-            guard.watch(arguments, self._owners)
-            self._guards.append(guard)
+            retention.pooled = (
+                {*map(storage_address, arguments.tensors())} - self._owners.keys() - {0}
+            )
+            retention.track(arguments, self._owners)
+            self._retention_checks.append(retention)
         real_args, real_kwargs = self.values((args, kwargs))
         # A result may be a view of one of these, so the buffer for it must not take their memory.
         self._last_arguments = real_args, real_kwargs
@@ -340,10 +356,10 @@ class Recorder(WarmupRun):
             )
             for result in super().eager(body, real_args, real_kwargs)
         ]
-        entry = entries.call_entry(body, guard, [result.slot for result in results], must_copy)
-        self._add(guard.checked(entry), kind)
+        entry = entries.call_entry(body, retention, [result.slot for result in results], must_copy)
+        self._add(retention.checked(entry), kind)
         if len(results) == 1:
-            results[0].only_result_of = self._entries[-1], body, guard
+            results[0].only_result_of = self._entries[-1], body, retention
         return results
 
     def _new_per_call(self, value: Any) -> _PerCall:
@@ -356,6 +372,7 @@ class Recorder(WarmupRun):
         return per_call
 
     def _for_graphs(self, value: Any) -> Any:
+        """Return a value as a graph reads it. Copy a per-call tensor to the pool if need be."""
         if not isinstance(value, _PerCall):
             return value
         if value.is_static or not isinstance(value.value, Tensor):
@@ -365,7 +382,7 @@ class Recorder(WarmupRun):
                 value.copy = empty_strided_like(value.value)
             if self._fuse_copy_into_call(value, value.copy):
                 return copy_into(value.copy, value.value)
-            entry = entries.copy_entry(self._keep(value.copy), value.slot)
+            entry = entries.copy_entry(self._for_tape(value.copy), value.slot)
             if value.is_input:
                 entry = value.input_copy = InputCopy(entry, value.slot)
         elif value.input_copy and value.copied_after_call != self._calls_made:
@@ -374,17 +391,19 @@ class Recorder(WarmupRun):
             return value.copy
         copy_into(value.copy, value.value)
         value.copied_after_call = self._calls_made
-        self._add(entry, "copy", _kind_of(value))
+        self._add(entry, "copy", _label_of(value))
         return value.copy
 
     def _template(self, nested: Any) -> Any:
+        """Return `nested` as the tape holds it, with a `Slot` for each per-call value."""
+
         def on_tape(leaf: Any) -> Any:
             leaf = _for_eager_calls(leaf)
-            return Slot(leaf.slot) if isinstance(leaf, _PerCall) else self._keep(leaf)
+            return Slot(leaf.slot) if isinstance(leaf, _PerCall) else self._for_tape(leaf)
 
         return map_leaves(on_tape, nested)
 
-    def _keep(self, static: Any) -> Any:
+    def _for_tape(self, static: Any) -> Any:
         """Return a static value as the tape holds it: a view that keeps no memory allocated."""
         if not isinstance(static, Tensor):
             return static
@@ -399,13 +418,17 @@ class Recorder(WarmupRun):
 
 
 def _for_eager_calls(value: Any) -> Any:
-    """Op bodies get the caller's own inputs, and of other values the copy that graphs write to."""
+    """Return a value as an op body gets it.
+
+    An input is the caller's own tensor. Any other value is the copy that graphs write to, if it has
+    one.
+    """
     if isinstance(value, _PerCall) and value.copy is not None and not value.is_input:
         return value.copy
     return value
 
 
-def _kind_of(per_call: _PerCall) -> str:
+def _label_of(per_call: _PerCall) -> str:
     return "input" if per_call.is_input else "result"
 
 
@@ -414,7 +437,10 @@ def _value(value: Any) -> Any:
 
 
 def _forget_input_copies(arguments: Any) -> None:
-    """A raw kernel can write to what its op was given, and leave no trace for `InputCopy`."""
+    """Have the inputs among `arguments` copied again before the next graph reads them.
+
+    A raw kernel can write to what its op was given, and leave no trace for `InputCopy`.
+    """
     for per_call in leaves(arguments):
         if isinstance(per_call, _PerCall):
             if per_call.is_input:

@@ -26,7 +26,7 @@ from graphsplit.runtime.recorder import Recorder
 from graphsplit.utils.tensors import storage_address
 
 _MAX_WASTED_RECORDINGS = 3
-_MAX_NEW_SHAPES_IN_A_ROW = 32
+_MAX_NEW_ENTRIES_IN_A_ROW = 32
 # Copying a tensor of this size in and out would cost more than a graph saves.
 _LARGE_BYTES = 2**26
 
@@ -59,40 +59,48 @@ _REPLAYED = Replayed()
 
 @dataclass
 class WarmupResult:
+    """The results of a warm-up run, and what the run has shown."""
+
     results: Sequence[Any]
     run: WarmupRun
     entry: CacheEntry | None = None
     """The call's entry, if the next such call can be recorded."""
     hazard: Reason | None = None
-    """What keeps such calls from being captured, once it is known to be no one-off."""
+    """Why such calls cannot be captured. It is set only once the hazard has recurred."""
 
 
 Outcome = list[Any] | WarmupResult | Reason | None
-"""The results of a replay, of a recording or of a warm-up run. Otherwise the call has not run, and
-this says why; None means that it only came too early to be recorded, which is no fallback."""
+"""What became of a call. A list holds the results of a replay or of a recording.
+
+With a `Reason` or None, the call has not run. A `Reason` makes that a fallback, while None means
+that it is only too early to record the call.
+"""
 
 
 class Runner:
+    """The state machine that takes each cache entry from warm-up run to recording to replay."""
+
     def __init__(
         self, device: Device, cache: RecordingCache, borrower: Hashable | None, events: EventStream
     ) -> None:
         self._device, self._cache, self._borrower, self._events = device, cache, borrower, events
-        self._wasted_recordings = self._new_shapes = 0
+        self._wasted_recordings = self._new_entries = 0
         self._last_missed_key: Hashable = None
         self._last_missed_parameters: tuple[int, ...] = ()
         self._last_hazard: Reason | None = None
         self._why_skip_warmups: Reason | None = None
-        """Set while the first call of a new shape is not worth a warm-up run."""
+        """Why a new cache entry gets no warm-up run at present, or None if it gets one."""
         self._last_state: GuardSet | None = None
         self._retaining_lines: set[str | None] = set()
         """The lines whose split points have been seen to keep a tensor argument."""
 
     def run(self, spec: CallSpec) -> Outcome:
+        """Warm up, record or replay the call, or return why none of these is possible."""
         entries = self._cache.entries_for(spec.key)
         entry = entries.find(spec.padding.checked_state if spec.padding else None)
         if entry is None:
             entry = entries.add(spec.new_entry(), last=True)
-            self._note_new_shape(entry)
+            self._note_new_entry(entry)
             if self._why_skip_warmups is not None and warm_up_memo() is None:
                 return self._why_skip_warmups
         recording = self._cache.find(entry, spec.inputs)
@@ -101,7 +109,7 @@ class Runner:
         return self._use_graphs(spec, recording)
 
     def skip_warmup(self, spec: CallSpec, like: CacheEntry) -> None:
-        """Let the next call of `spec` be recorded, because one `like` it has had a warm-up run."""
+        """Let the next call of `spec` be recorded, because the entry `like` has been warmed up."""
         entry = self._cache.entries_for(spec.key).add(spec.new_entry(), like.state)
         entry.mutated_outside = like.mutated_outside
         entry.warm_threads.add(threading.get_ident())
@@ -110,7 +118,7 @@ class Runner:
     def _use_graphs(self, spec: CallSpec, recording: Recording) -> Outcome:
         """Replay the recording's tape, or record it if there is none yet."""
         entry, inputs, device = recording.entry, spec.inputs, self._device
-        if (entry.mutated or entry.mutated_outside) and recording.would_miss_a_write(inputs):
+        if (entry.mutated or entry.mutated_outside) and recording.copies_mutated_memory(inputs):
             return _SHARED_MEMORY
         was_recorded = recording.tape is not None
         try:
@@ -127,11 +135,11 @@ class Runner:
             raise
         finally:
             if entry.mutated:
-                # Autograd must learn of writes that went past the dispatcher.
+                # Autograd must learn of writes that bypassed the dispatcher.
                 torch.autograd.graph.increment_version([inputs[i] for i in entry.mutated])
         if not isinstance(outcome, list):
             return outcome or _BUSY
-        self._new_shapes, self._why_skip_warmups, self._last_state = 0, None, None
+        self._new_entries, self._why_skip_warmups, self._last_state = 0, None, None
         if was_recorded:
             self._wasted_recordings -= recording.is_speculative
             recording.is_speculative = False
@@ -156,13 +164,13 @@ class Runner:
             return None if is_another_layer else _CHANGING_ADDRESSES
         return self._use_graphs(spec, recording)
 
-    def _note_new_shape(self, entry: CacheEntry) -> None:
-        """Stop warming up new shapes once many have come in a row, and none has been recorded."""
-        self._new_shapes += 1
+    def _note_new_entry(self, entry: CacheEntry) -> None:
+        """Stop warming up new entries once many have come in a row, and none has been recorded."""
+        self._new_entries += 1
         before, self._last_state = self._last_state, None
-        if self._new_shapes == _MAX_NEW_SHAPES_IN_A_ROW:
+        if self._new_entries == _MAX_NEW_ENTRIES_IN_A_ROW:
             self._last_state = entry.state.snapshot()
-        elif self._new_shapes > _MAX_NEW_SHAPES_IN_A_ROW and warm_up_memo() is None:
+        elif self._new_entries > _MAX_NEW_ENTRIES_IN_A_ROW and warm_up_memo() is None:
             guard = before and before.first_change()
             cause = (
                 guard
@@ -175,21 +183,23 @@ class Runner:
         """Whether this miss is another layer reusing the same code, not a reallocated weight."""
         last_key, last_parameters = self._last_missed_key, self._last_missed_parameters
         self._last_missed_key, self._last_missed_parameters = key, parameters
-        return parameters != last_parameters and self._cache.knows(last_key)
+        return parameters != last_parameters and self._cache.has_seen(last_key)
 
     def _interruptible(self, work: Callable[..., Any], *args: Any) -> Any:
         """Run `work`, and after Ctrl-C restore the process-wide state that it has changed."""
-        return restoring_after_interrupts(work, *args, also=self._device.saved_state())
+        return restoring_after_interrupts(work, *args, restore_device=self._device.saved_state())
 
     def _note_failure(self, entry: CacheEntry, error: Exception) -> None:
         self._events.emit(Failed(error))
-        if isinstance(error, CaptureError):  # Any other is the model's own, as in eager.
+        if isinstance(error, CaptureError):  # Eager mode would raise any other error too.
             entry.note_failure(error.reason)
 
     def _warm_up(self, spec: CallSpec, entry: CacheEntry) -> WarmupResult:
+        """Make a warm-up run, and mark the entry as ready to record if the run finds no hazard."""
         try:
             self._events.emit(WarmupStarted())
-            # The first run lets a library set itself up, and the second lets it skip its syncs.
+            # The first run lets a library set itself up. A retry tells it that a capture is under
+            # way, so that it can skip its syncs.
             is_retry = entry.is_retry or entry.failures > 0 or self._last_hazard is not None
             entries = self._cache.entries_for(spec.key)
             with WarmupRun(self._device, self._events, claims_capturing=is_retry) as run:
@@ -215,7 +225,7 @@ class Runner:
         if not entry.has_given_up:
             if hazard != last_hazard:
                 return WarmupResult(results, run)
-            self._why_skip_warmups = hazard  # Two shapes have met it, so the others will too.
+            self._why_skip_warmups = hazard  # Two entries have met it, so the others will too.
         return WarmupResult(results, run, hazard=hazard)
 
     def _entry_after(
@@ -233,7 +243,7 @@ class Runner:
     def _note_writes(
         self, entry: CacheEntry, inputs: Sequence[Any], accesses: StorageAccesses
     ) -> None:
-        """Make static the inputs that a warm-up run wrote to. Uncompiled code declares none."""
+        """Mark the inputs that a warm-up run wrote to as mutated. Uncompiled code declares none."""
         writes, copied = set(accesses.writes), set(entry.copied)
         entry.mutated_outside = writes & accesses.outside.keys()
 
@@ -243,7 +253,7 @@ class Runner:
                 return address in writes
             if index not in copied:
                 return not isinstance(tensor, nn.Parameter)
-            # A small one is copied in, and out again.
+            # A raw kernel may have written to it. If it is small, a replay copies it in and out.
             return tensor.nbytes >= _LARGE_BYTES or tensor.device != self._device.device
 
         static = entry.static
@@ -252,6 +262,7 @@ class Runner:
             self._cache.count_miss(entry, inputs)
 
     def _record(self, spec: CallSpec, recording: Recording) -> list[Any] | Reason:
+        """Record the call's tape and cache it. Return the call's results, or why it cannot run."""
         if recording.tape is not None:  # Another thread recorded it while this one waited.
             self._events.emit(_REPLAYED)
             return recording.replay(spec.inputs)
@@ -261,7 +272,7 @@ class Runner:
         if borrows:
             if any(pool.holds(inputs[index]) for index in entry.static):
                 return _SHARED_MEMORY
-            inputs = entry.without_borrowed(inputs, pool)
+            inputs = entry.clone_borrowed_inputs(inputs, pool)
 
         start, entries = time.perf_counter(), self._cache.entries_for(spec.key)
         recorder = Recorder(self._device, self._events, pool, entry, self._retaining_lines)
@@ -269,7 +280,7 @@ class Runner:
             with recorder:
                 results = spec.run(recorder, inputs)
         except Exception as error:
-            # The error may be one that only a capture causes, and must not come on every call.
+            # The capture itself may have caused the error, which must not recur on every call.
             if recorder.was_aborted and not isinstance(error, CaptureError):
                 entry.note_failure(recorder.reason_for(error))
             raise

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.runtime.executor import Body
-from graphsplit.runtime.kept_memory import RetentionGuard
+from graphsplit.runtime.kept_memory import RetentionCheck
 from graphsplit.utils.nesting import Slot
 from graphsplit.utils.tensors import clone_strided, copy_into, copy_padded
 
@@ -33,6 +33,7 @@ def copy_entry(buffer: Tensor, slot: int) -> TapeEntry:
 
 
 def padding_entry(buffer: Tensor, slot: int) -> TapeEntry:
+    """Return an entry that copies a value into a larger buffer, and fills the padding rows."""
     return lambda slots: copy_padded(buffer, slots[slot])
 
 
@@ -57,7 +58,7 @@ def write_back_entry(buffers: dict[int, Tensor]) -> TapeEntry:
 
 
 class InputCopy:
-    """Copies one of the caller's tensors, and does so again if an op body has written to it."""
+    """A tape entry that copies one of the caller's tensors to the address that graphs read."""
 
     def __init__(self, copy: TapeEntry, slot: int) -> None:
         self._copy, self._slot = copy, slot
@@ -70,16 +71,20 @@ class InputCopy:
         self._writes = None if source.is_inference() else _torch.write_count(source)
 
     def refresh(self, slots: list[Any]) -> None:
+        """Copy the tensor again if an op body may have written to it since the last copy."""
         if self._writes is None or self._writes != _torch.write_count(slots[self._slot]):
             self(slots)
 
 
 def call_entry(
-    body: Body, guard: RetentionGuard, outputs: Sequence[int], static: set[int]
+    body: Body, retention: RetentionCheck, outputs: Sequence[int], static: set[int]
 ) -> TapeEntry:
-    """Return an entry that calls `body`. It clones a result in a `static` storage, which is reused."""
+    """Return an entry that calls `body`, and stores its results in the `outputs` slots.
 
-    def own(result: Any) -> Any:
+    A result in one of the `static` storages is cloned, because graphs reuse that memory.
+    """
+
+    def clone_if_static(result: Any) -> Any:
         if isinstance(result, Tensor) and result.layout is torch.strided:
             # The same as `storage_address`, without making a storage object.
             address = result.data_ptr() - result.storage_offset() * result.itemsize
@@ -88,19 +93,19 @@ def call_entry(
         return result
 
     def call(slots: list[Any]) -> None:
-        args, kwargs = guard.arguments.filled(slots)
+        args, kwargs = retention.arguments.filled(slots)
         for index, result in zip(outputs, body(*args, **kwargs), strict=True):
-            slots[index] = own(result)
+            slots[index] = clone_if_static(result)
 
     return call
 
 
-def placing_entry(body: Body, guard: RetentionGuard, buffer: Tensor) -> TapeEntry:
+def call_and_copy_entry(body: Body, retention: RetentionCheck, buffer: Tensor) -> TapeEntry:
     """Return a `call_entry` fused with the `copy_entry` of its one result, the commonest pair."""
     copy = buffer.copy_
 
     def entry(slots: list[Any]) -> None:
-        args, kwargs = guard.arguments.filled(slots)
+        args, kwargs = retention.arguments.filled(slots)
         copy(*body(*args, **kwargs))
 
     return entry
@@ -108,9 +113,13 @@ def placing_entry(body: Body, guard: RetentionGuard, buffer: Tensor) -> TapeEntr
 
 @dataclass(eq=False)
 class Tape:
+    """The entries of one recorded call, and where its outputs are found."""
+
     entries: list[TapeEntry]
     spare_slots: list[None]
+    """The empty slots that follow those of the inputs."""
     outputs: list[Any]
+    """A `Slot` for each per-call output, and the value itself for each static one."""
     borrow_outputs: bool
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
@@ -118,10 +127,12 @@ class Tape:
         for entry in self.entries:
             entry(slots)
         return [
-            slots[out.index] if type(out) is Slot else self.hand_over(out) for out in self.outputs
+            slots[out.index] if type(out) is Slot else self.output_for_caller(out)
+            for out in self.outputs
         ]
 
-    def hand_over(self, static: Any) -> Any:
+    def output_for_caller(self, static: Any) -> Any:
+        """Return a static output as the caller gets it: cloned, unless outputs are borrowed."""
         if not isinstance(static, Tensor):
             return static
         return static.detach() if self.borrow_outputs else clone_strided(static)

@@ -19,7 +19,10 @@ from graphsplit.utils.targets import custom_op
 
 
 class BodyCounts:
-    """A fused op counts as the op that it replaces, and what a body calls does not count."""
+    """The number of runs of each split op's body.
+
+    A fused op counts as the op that it replaces, and what a body calls does not count.
+    """
 
     def __init__(self, patches: Patches, options: Options, device: torch.device) -> None:
         self._counts: Counter[str] = Counter()
@@ -39,7 +42,7 @@ class BodyCounts:
                 patches.add(body, functools.partial(self._count, unfused))
 
     def take(self, graphs: str) -> Counter[str]:
-        """The runs since the last time, of the bodies that such graphs run on every call."""
+        """Return and reset the counts of the bodies that such `graphs` run on every call."""
         counts, self._counts = self._counts, Counter()
         if graphs == "full":
             return Counter({name: counts[name] for name in self._uncapturable})

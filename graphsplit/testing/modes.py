@@ -30,7 +30,7 @@ from graphsplit.testing.comparison import (
     is_unchanged,
 )
 from graphsplit.testing.snapshot import StateSnapshot, named_metadata
-from graphsplit.testing.steadiness import Activity, watching_activity
+from graphsplit.testing.steadiness import Activity, tracking_activity
 from graphsplit.utils.source import calling_line
 
 __tracebackhide__ = True
@@ -176,7 +176,7 @@ class Lockstep:
 
 def _run_monitored(run: ModeCall, wrapper: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
-        with watching_activity() as activity:
+        with tracking_activity() as activity:
             output = wrapper(*args, **kwargs)
     except Exception as error:
         raise MismatchError(_disagreement(run, f"it raises {summary_of(error)}")) from error
@@ -248,14 +248,14 @@ def assert_modes_agree(
 def _unwrapped(model: Any) -> tuple[Callable[..., Any], Any]:
     """Return the plain model, and the options that it was wrapped or compiled with."""
     if engine := wrapped_model_of(model):
-        return engine.model, engine.given
+        return engine.model, engine.given_options
     plain, backend, options = _torch.uncompiled(model)
     if plain is model and backend is not None:
         raise GraphsplitError(
             "this module was compiled in place, so there is no eager model to compare it with. "
             "Give the module as it was before, and its options."
         )
-    return plain, options if leaf_calls.serves(backend) else None
+    return plain, options if leaf_calls.is_our_backend(backend) else None
 
 
 def _default_sizes(options: Options) -> list[int]:

@@ -22,6 +22,8 @@ __tracebackhide__ = True
 
 @dataclass
 class Activity:
+    """A listener that sums up what the calls in a block have done."""
+
     work: list[str] = field(default_factory=list)
     """A sentence for each compilation, warm-up run and recording."""
     replays: int = 0
@@ -49,6 +51,7 @@ class Activity:
 
     @property
     def preparations(self) -> list[str]:
+        """The compilations, warm-up runs and recordings, with equal ones counted together."""
         return tallied(self.work)
 
     @property
@@ -61,7 +64,8 @@ class Activity:
 
 
 @contextmanager
-def watching_activity() -> Iterator[Activity]:
+def tracking_activity() -> Iterator[Activity]:
+    """Yield an `Activity` that listens to every thread during the block."""
     with listening(activity := Activity()):
         yield activity
 
@@ -72,7 +76,7 @@ def assert_steady(*, replays: bool = True) -> Iterator[None]:
 
     It must also replay, and have no fallback, unless `replays` is False.
     """
-    with watching_activity() as activity:
+    with tracking_activity() as activity:
         yield
     if not (found := activity.departures if replays else activity.preparations):
         return

@@ -1,6 +1,6 @@
-"""Facts about tensors, Python values, ops and FX nodes. Nothing here knows of capture or modes.
+"""Helpers for tensors, Python values, ops and FX nodes. Nothing here knows of capture.
 
-Values: `nesting` walks tuples, lists and dicts, and `holders` any object. `contents` makes a key of
-what it finds, `tracking` tells what has changed since, and `snapshots` does so quickly for modules.
-Calls: `targets` identifies an op, `bodies` finds its Python, and `arguments` holds its arguments.
+`tensors` deals with memory, `nesting` with nested arguments, and `nodes` with FX nodes. `targets`
+identifies an op, and `op_bodies` finds its Python body. `global_modes` describes the grad and
+autocast state, and `source` finds the user's line.
 """

@@ -15,7 +15,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 @dataclass(frozen=True)
 class Modes:
-    """How the state differs from the caller's. None and () leave it alone."""
+    """How the global state differs from the caller's. None and () mean no difference."""
 
     grad: bool | None = None
     inference: bool | None = None
@@ -24,7 +24,7 @@ class Modes:
 
     @classmethod
     def current(cls) -> "Modes":
-        """All of the state, not only a difference."""
+        """Return all of the present state, and not only a difference."""
         autocasts = tuple(
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in _AUTOCAST_DEVICES
@@ -33,7 +33,7 @@ class Modes:
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts, attention)
 
     def since(self, earlier: "Modes") -> "Modes":
-        """The difference between two results of `current`."""
+        """Return the difference between two results of `current`."""
         changed = {
             field.name: getattr(self, field.name)
             for field in fields(self)
@@ -59,6 +59,7 @@ class Modes:
             yield
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that calls `function` under these modes."""
         if self == _UNCHANGED:
             return function
 
@@ -74,11 +75,12 @@ _UNCHANGED = Modes()
 
 
 def settings_key() -> Hashable:
-    """The global settings that decide which kernels a call launches. Read on every call."""
+    """Return the global settings that decide which kernels a call launches. Every call asks."""
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), settings_beyond_autograd()
 
 
 def settings_beyond_autograd() -> Hashable:
+    """Return the part of `settings_key` for autocast, attention backends and precision."""
     return (
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
@@ -88,5 +90,5 @@ def settings_beyond_autograd() -> Hashable:
 
 
 def users_modes() -> list[Any]:
-    """Returns the function and dispatch modes that are active, other than graphsplit's own."""
+    """Return the function and dispatch modes that are active, other than graphsplit's own."""
     return [mode for mode in _torch.active_modes() if not hasattr(mode, "interceptor")]

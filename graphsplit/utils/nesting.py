@@ -1,4 +1,8 @@
-"""Walk the nested tuples, lists, dicts and slices that calls take and return."""
+"""Walk the nested tuples, lists, dicts and slices that calls take and return.
+
+An `ArgumentTemplate` holds a call's arguments, with numbered slots in place of the values that
+change.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,13 +22,14 @@ def is_container(value: Any) -> bool:
 
 
 def tuple_like(kind: Any, items: list[Any]) -> Any:
+    """Return `items` as the tuple subclass `kind`, such as a namedtuple."""
     if hasattr(kind, "n_fields"):  # What `topk` and its like return.
         return kind(items)
     return tuple.__new__(kind, items)
 
 
 def leaves(value: Any) -> list[Any]:
-    """The values inside nested tuples, lists, dicts and slices, in order."""
+    """Return the values inside nested tuples, lists, dicts and slices, in order."""
     found: list[Any] = []
     _add_leaves((value,), found)
     return found
@@ -45,14 +50,14 @@ def _add_leaves(values: Iterable[Any], found: list[Any]) -> None:
 
 
 def flat_arguments(args: Any, kwargs: Any) -> list[Any]:
-    """Unlike `leaves`, keeps a `torch.Size` whole."""
+    """Return the leaves of the arguments. Unlike `leaves`, this keeps a `torch.Size` whole."""
     flat: list[Any] = []
     map_leaves(flat.append, (args, kwargs))
     return flat
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Like `fx.node.map_aggregate`, but lists stay mutable and a `torch.Size` is one leaf."""
+    """Map as `fx.node.map_aggregate` does, but keep lists mutable and a `torch.Size` whole."""
     if type(value) in _COMMON_LEAVES or isinstance(value, torch.Size):
         return function(value)
     if type(value) is tuple:
@@ -72,7 +77,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def outline(value: Any) -> Any:
-    """Equal before and after a call only if the call changed no list or dict in `value`."""
+    """Return a summary of `value` that changes if any list or dict in it is mutated."""
     if isinstance(value, dict):
         return [(key, outline(item)) for key, item in value.items()]
     return [*map(outline, value)] if isinstance(value, list | tuple) else id(value)
@@ -86,6 +91,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 @dataclass(frozen=True, slots=True)
 class Slot:
+    """A placeholder for the value at `index` in a list of slots."""
+
     index: int
 
 
@@ -105,6 +112,7 @@ class ArgumentTemplate:
         return ArgumentTemplate(*map_leaves(function, (self._args, self._kwargs)))
 
     def filled(self, slots: list[Any] | dict[int, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the args and kwargs, with each `Slot` replaced by its value."""
         args, kwargs = self._args, self._kwargs
         if self._positional:
             args = args.copy()

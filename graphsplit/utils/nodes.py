@@ -1,4 +1,4 @@
-"""What the splitter and the passes ask of an FX node."""
+"""Helpers for the FX nodes of Dynamo's graphs, which the partition and the passes share."""
 
 import functools
 import operator
@@ -26,18 +26,22 @@ class UnsplittableError(GraphsplitError):
 
 
 def value_of(node: fx.Node) -> Any:
+    """Return the node's fake value, or None if it has none."""
     return node.meta.get("example_value")
 
 
 def values_in(argument: Any) -> Any:
+    """Return `argument` with each node replaced by its fake value."""
     return map_leaves(lambda leaf: value_of(leaf) if isinstance(leaf, fx.Node) else leaf, argument)
 
 
 def argument_values(node: fx.Node) -> Any:
+    """Return the node's args and kwargs, as fake values."""
     return values_in((node.args, node.kwargs))
 
 
 def input_values(node: fx.Node) -> list[Any]:
+    """Return the fake value of each node that `node` uses."""
     return [value_of(argument) for argument in node.all_input_nodes]
 
 
@@ -54,6 +58,8 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
 
 
 def method_caller(name: str) -> Callable[..., Any]:
+    """Return a function that calls the method `name` of its first argument."""
+
     def call_method(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(receiver, name)(*args, **kwargs)
 
@@ -62,7 +68,7 @@ def method_caller(name: str) -> Callable[..., Any]:
 
 
 def unpacked_from(node: fx.Node) -> fx.Node | None:
-    """The node whose tuple or list `node` takes an item from. Indexing a tensor is not that."""
+    """Return the node whose tuple or list `node` takes an item from, or else None."""
     if node.target is operator.getitem and isinstance(node.args[1], int):
         container = node.args[0]
         if isinstance(container, fx.Node) and isinstance(value_of(container), tuple | list):
@@ -71,7 +77,7 @@ def unpacked_from(node: fx.Node) -> fx.Node | None:
 
 
 def replace_uses(node: fx.Node, replacement: Any, users: Iterable[fx.Node] | None = None) -> None:
-    """The replacement may be a constant, or a container of nodes."""
+    """Replace the uses of `node` by another node, a constant, or a container of nodes."""
     for user in list(node.users if users is None else users):
         user.args, user.kwargs = fx.map_arg(
             (user.args, user.kwargs), lambda arg: replacement if arg is node else arg
@@ -79,6 +85,7 @@ def replace_uses(node: fx.Node, replacement: Any, users: Iterable[fx.Node] | Non
 
 
 def symbols_in(value: Any) -> set[sympy.Symbol]:
+    """Return the symbols in the sizes, strides and symbolic numbers inside `value`."""
     found: set[sympy.Symbol] = set()
     for leaf in leaves(value):
         if isinstance(leaf, Tensor):
@@ -89,11 +96,11 @@ def symbols_in(value: Any) -> set[sympy.Symbol]:
 
 
 def run_on_fakes(
-    node: fx.Node, watcher: AbstractContextManager[Any] | None = None, *, composites: bool = False
+    node: fx.Node, tracker: AbstractContextManager[Any] | None = None, *, composites: bool = False
 ) -> Any:
     """Run `node` again on the fake values of its arguments.
 
-    With `composites`, the watcher sees ops such as `aten::linear` in place of those that they run.
+    With `composites`, `tracker` sees ops such as `aten::linear` in place of those that they run.
     """
     args, kwargs = argument_values(node)
     fakes = tensors_in((args, kwargs, value_of(node)))
@@ -102,7 +109,7 @@ def run_on_fakes(
         return value_of(node)
     modes = replace(node.meta["modes"], grad=False, inference=composites)
     try:
-        with modes.entered(), _torch.fake_execution(mode), watcher or nullcontext():
+        with modes.entered(), _torch.fake_execution(mode), tracker or nullcontext():
             return function_of(node)(*args, **kwargs)
     except Exception as error:
         raise UnsplittableError(
@@ -113,7 +120,7 @@ def run_on_fakes(
 
 
 def copy_graph(module: fx.GraphModule) -> fx.Graph:
-    """A copy in which each attribute's node has the attribute as its value."""
+    """Return a copy of the graph in which each attribute's node has the attribute as its value."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.find_nodes(op="get_attr"):

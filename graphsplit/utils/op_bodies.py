@@ -14,11 +14,11 @@ from graphsplit.utils.targets import sole_overload
 Converter = Callable[[Any], Any]
 
 unchecked_bodies: "WeakKeyDictionary[Any, Callable[..., Any]]" = WeakKeyDictionary()
-"""For a split op's body, the function inside it. The check around that is for captured code."""
+"""The user's function inside each split op's body, without the check for captured callers."""
 
 
 def direct_body(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
-    """What `function` would run for arguments of these types, or else `function` itself."""
+    """Return the body that `function` runs for arguments of these types, or else `function`."""
     op = sole_overload(function)
     devices = [tensor.device for tensor in tensors_in((args, kwargs))]
     if op is None or not devices:
@@ -32,10 +32,10 @@ def direct_body(function: Callable[..., Any], args: Any, kwargs: Any) -> Callabl
     types: dict[Any, Any] = dict(enumerate(argument.real_type for argument in declared))
     types |= {argument.name: argument.real_type for argument in declared}
     converters: dict[Any, Converter] = {}
-    for place, value in [*enumerate(args), *kwargs.items()]:
+    for position, value in [*enumerate(args), *kwargs.items()]:
         try:
-            if converter := _converter(types[place], value):
-                converters[place] = converter
+            if converter := _converter(types[position], value):
+                converters[position] = converter
         except TypeError:
             return function
     if not converters:
@@ -43,16 +43,16 @@ def direct_body(function: Callable[..., Any], args: Any, kwargs: Any) -> Callabl
 
     def converting(*args: Any, **kwargs: Any) -> Any:
         positional = list(args)
-        for place, convert in converters.items():
-            holder: Any = positional if isinstance(place, int) else kwargs
-            holder[place] = convert(holder[place])
+        for position, convert in converters.items():
+            holder: Any = positional if isinstance(position, int) else kwargs
+            holder[position] = convert(holder[position])
         return body(*positional, **kwargs)
 
     return converting
 
 
 class DirectBodies:
-    """`direct_body` for one run of a model, whose layers call the same ops again and again."""
+    """A cache of `direct_body` for one run of a model, whose layers call the same ops."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Callable[..., Any]] = {}
@@ -86,7 +86,10 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def _converter(declared: Any, value: Any) -> Converter | None:
-    """None if `value` is fine as it is. Raises TypeError for the rarer conversions."""
+    """Return a function that converts `value` to its declared type, or None if it has that type.
+
+    Raise TypeError for the rarer conversions.
+    """
     if isinstance(declared, torch.OptionalType):
         return None if value is None else _converter(declared.getElementType(), value)
     if isinstance(declared, torch.ListType) and isinstance(value, list | tuple):

@@ -28,12 +28,13 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
 @functools.lru_cache(maxsize=1024)
-def is_users(path: str) -> bool:
+def is_user_file(path: str) -> bool:
+    """Whether the file is not graphsplit's, torch's or Triton's, nor generated code."""
     return not path.startswith(_LIBRARIES) and not _GENERATED.search(path)
 
 
 def _innermost_user_line(frames: Iterable[tuple[str, object]]) -> str | None:
-    lines = [f"{path}:{line}" for path, line in frames if is_users(path)]
+    lines = [f"{path}:{line}" for path, line in frames if is_user_file(path)]
     return lines[-1] if lines else None
 
 
@@ -42,7 +43,7 @@ def source_of_stack(stack: Iterable[traceback.FrameSummary]) -> str | None:
 
 
 def source_of_error(error: BaseException) -> str | None:
-    """Dynamo's errors have the stack that it was tracing."""
+    """Return the user's line that raised. For Dynamo's errors, that is the line being traced."""
     traced = getattr(error, "real_stack", None)
     return source_of_stack(traced or traceback.extract_tb(error.__traceback__))
 
@@ -52,8 +53,8 @@ def calling_line() -> str | None:
 
 
 def line_of_frame(frame: FrameType | None) -> str | None:
-    """Or of the nearest caller that is the user's."""
-    while frame is not None and not is_users(frame.f_code.co_filename):
+    """Return the line of `frame`, or of its nearest caller that is the user's code."""
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -66,7 +67,7 @@ def source_of_node(node: fx.Node) -> str | None:
 
 
 def name_and_line(subject: Any) -> tuple[str, str | None]:
-    """Of a module, a function or its code."""
+    """Return the name and first line of a module's `forward`, a function or a code object."""
     code: Any = subject.forward if isinstance(subject, torch.nn.Module) else subject
     if not isinstance(code, CodeType):
         code = getattr(inspect.unwrap(code), "__code__", None)
@@ -79,7 +80,7 @@ def name_and_line(subject: Any) -> tuple[str, str | None]:
 
 
 def calling_from(source: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Takes args and kwargs, and calls `function` from a frame that claims to be at `source`."""
+    """Return a function of (args, kwargs) that calls `function` from a frame at `source`."""
     return functools.partial(_caller_at(source), function)
 
 

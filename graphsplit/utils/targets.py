@@ -1,4 +1,7 @@
-"""What counts as the same op. Names are compared whole, and functions by identity."""
+"""Identify the ops and functions to split at, and read what an op's schema says.
+
+Names are compared whole, and functions by identity.
+"""
 
 import functools
 import inspect
@@ -34,6 +37,7 @@ class Target:
 
 
 def resolve(wanted: object) -> Target:
+    """Return the target for an op, an overload, an op's name or a function."""
     if isinstance(wanted, str):
         wanted = _op_named(wanted)
     if isinstance(wanted, _torch.CustomOpDef):
@@ -60,7 +64,7 @@ def resolve(wanted: object) -> Target:
 
 
 def keys_of(node: fx.Node, ops: Iterable[_torch.OpOverload]) -> Iterator[Hashable]:
-    """The key of every target that `node` is a call of, given the ops that it runs."""
+    """Yield the key of every target that `node` is a call of, given the ops that it runs."""
     called: Any = node.target
     if node.op == "call_method":
         called = getattr(Tensor, called, None)
@@ -76,7 +80,7 @@ def keys_of(node: fx.Node, ops: Iterable[_torch.OpOverload]) -> Iterator[Hashabl
 
 
 def sole_overload(op: Any) -> _torch.OpOverload | None:
-    """The overload that calling `op` reaches, where that does not depend on the arguments."""
+    """Return the overload that `op` calls, or None if that depends on the arguments."""
     if isinstance(op, _torch.OpOverloadPacket) and len(overloads := op.overloads()) == 1:
         return getattr(op, overloads[0])
     return op if isinstance(op, _torch.OpOverload) else None
@@ -91,7 +95,7 @@ def is_random(op: _torch.OpOverload) -> bool:
 
 
 def custom_op(wanted: object) -> _torch.OpOverload:
-    """From its definition, its name, or its entry in `torch.ops`."""
+    """Return a custom op's overload, given its definition, its name or its `torch.ops` entry."""
     found = _op_named(wanted) if isinstance(wanted, str) else wanted
     op = (
         _torch.overload_of(found) if isinstance(found, _torch.CustomOpDef) else sole_overload(found)
@@ -106,6 +110,7 @@ def custom_op(wanted: object) -> _torch.OpOverload:
 
 @functools.cache
 def written_arguments(op: _torch.OpOverload) -> list[str]:
+    """Return the names of the arguments that `op` may write to."""
     arguments = _torch.schema_of(op).arguments
     names = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     # These ops do not declare that they fill their first argument, or update running statistics.
@@ -120,11 +125,13 @@ def _defaults(op: _torch.OpOverload) -> dict[str, Any]:
 
 
 def named_arguments(op: _torch.OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return every argument of a call by name, with the defaults filled in."""
     defaults = _defaults(op)
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def written_by(op: _torch.OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the tensors that this call of `op` writes to."""
     if not (names := written_arguments(op)):
         return []
     given = named_arguments(op, args, kwargs)
@@ -134,7 +141,7 @@ def written_by(op: _torch.OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _function_behind(module: torch.nn.Module) -> Any:
-    """Of a module that a decorator made of a function, as the `kernels` package's does."""
+    """Return the function that a decorator, such as that of `kernels`, made into `module`."""
     forward = type(module).forward
     if not inspect.isfunction(forward) or [*module.children()] or module.state_dict():
         return None
@@ -147,7 +154,10 @@ def _function_behind(module: torch.nn.Module) -> Any:
 
 
 def _is_method(function: Any) -> bool:
-    """Bound or not. Tensor's own methods are nodes of the graph, so they can be matched."""
+    """Whether `function` is a bound or unbound method.
+
+    Tensor's own unbound methods do not count: they are nodes of the graph, so they can be matched.
+    """
     if not inspect.isfunction(function) or getattr(Tensor, function.__name__, None) is function:
         return inspect.ismethod(function)
     owner = function.__qualname__.rpartition(".")[0]
@@ -181,7 +191,7 @@ def _op_named(name: str) -> Any:
 
 
 def aten_name(function: Any) -> str | None:
-    """The op that one of torch's C bindings stands for."""
+    """Return the name of the op that one of torch's C bindings stands for, or else None."""
     is_method = inspect.ismethoddescriptor(function) and issubclass(
         Tensor, getattr(function, "__objclass__", type)
     )

@@ -1,4 +1,4 @@
-"""Small facts about, and operations on, tensor memory."""
+"""Inspect, copy and view the memory of tensors."""
 
 import functools
 import math
@@ -16,12 +16,12 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its address, sizes and strides say all there is to say about it."""
+    """Whether the tensor's address, sizes and strides describe it fully."""
     return is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is ordinary, but for a lazy conjugation or negation. Our copies keep those."""
+    """Whether the tensor is ordinary apart from a conjugate or negative bit, which copies keep."""
     is_strided = type(tensor) in _ORDINARY and tensor.layout is torch.strided
     return is_strided and not (tensor.is_nested or tensor.is_quantized)
 
@@ -35,7 +35,7 @@ def storage_ids(value: Any) -> set[int]:
 
 
 def storage_address(tensor: Tensor) -> int:
-    """Returns 0 for a tensor with no memory of its own, such as a sparse one."""
+    """Return the storage's address, or 0 for a tensor without one, such as a sparse tensor."""
     try:
         return tensor.untyped_storage().data_ptr()
     except (NotImplementedError, RuntimeError):
@@ -46,7 +46,7 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
     """Whether the address ranges meet. Interleaved views count, though they share no element."""
     if storage_address(first) != storage_address(second) or not first.numel() * second.numel():
         return False
-    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+    return first.data_ptr() < _end_address(second) and second.data_ptr() < _end_address(first)
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -60,7 +60,7 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-def _end(tensor: Tensor) -> int:
+def _end_address(tensor: Tensor) -> int:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
@@ -70,14 +70,14 @@ def _contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def padded_layout(tensor: Tensor, dim: int, size: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The sizes and strides of a contiguous tensor like `tensor`, with `size` rows in `dim`."""
+    """Return the sizes and strides of a contiguous tensor like `tensor`, with `size` in `dim`."""
     shape = list(tensor.shape)
     shape[dim] = size
     return tuple(shape), _contiguous_strides(shape)
 
 
 def strides_like(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    """Dense strides for `shape`, with the dims in the order that `tensor` has them in memory."""
+    """Return dense strides for `shape`, with the dims in the memory order of `tensor`."""
     order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim] or -math.inf)
     strides = _contiguous_strides([shape[dim] for dim in order])
     return tuple(strides[order.index(dim)] for dim in range(tensor.dim()))
@@ -89,7 +89,7 @@ def empty_strided_like(tensor: Tensor, strides: tuple[int, ...] | None = None) -
 
 
 def copy_into(target: Tensor, source: Tensor) -> Tensor:
-    """`target.copy_(source)`, for expanded targets too."""
+    """Do `target.copy_(source)`, in a way that works for an expanded target too."""
     if 0 in target.stride() and target.numel():
         first = tuple(slice(None) if stride else slice(1) for stride in target.stride())
         target[first].copy_(source[first])
@@ -107,16 +107,16 @@ def copy_padded(target: Tensor, source: Tensor) -> Tensor:
     *others, last = (dim for dim, size in enumerate(source.shape) if size != target.shape[dim])
     for dim in others:
         source = source.index_select(
-            dim, _clamped(source.shape[dim], target.shape[dim], source.device)
+            dim, _clamped_indices(source.shape[dim], target.shape[dim], source.device)
         )
-    rows = _clamped(source.shape[last], target.shape[last], source.device)
+    rows = _clamped_indices(source.shape[last], target.shape[last], source.device)
     if 0 in target.stride():
         return copy_into(target, source.index_select(last, rows))
     return torch.index_select(source, last, rows, out=target)
 
 
 @functools.lru_cache(maxsize=1024)
-def _clamped(count: int, size: int, device: torch.device) -> Tensor:
+def _clamped_indices(count: int, size: int, device: torch.device) -> Tensor:
     return torch.arange(size, dtype=torch.int32, device=device).clamp_(max=count - 1)
 
 
@@ -125,7 +125,7 @@ def have_same_bits(first: Tensor, second: Tensor) -> bool:
 
 
 def clone_strided(tensor: Tensor) -> Tensor:
-    """A copy with the very same strides and bits. `clone` alone closes gaps."""
+    """Return a copy with the same strides and conjugate and negative bits, unlike `clone`."""
     copy = tensor.clone()
     if copy.stride() == tensor.stride() and not (tensor.is_conj() or tensor.is_neg()):
         return copy
@@ -133,13 +133,13 @@ def clone_strided(tensor: Tensor) -> Tensor:
 
 
 def unowned_view(tensor: Tensor, *, inference: bool) -> Tensor:
-    """A tensor at the same address that does not keep the memory allocated."""
+    """Return a tensor at the same address that does not keep the memory allocated."""
     with torch.inference_mode(inference):
         return view_of_storage(_torch.unowned_storage(tensor.untyped_storage()), tensor)
 
 
 def view_of_storage(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
-    """Returns a tensor in `storage` with the place, layout, bits and attributes of `like`."""
+    """Return a tensor in `storage` with the offset, layout, bits and attributes of `like`."""
     view = torch.empty(0, dtype=like.dtype, device=like.device)
     view.set_(storage, like.storage_offset(), like.shape, like.stride())
     vars(view).update(vars(like))

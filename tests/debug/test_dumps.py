@@ -16,7 +16,7 @@ from graphsplit.debug import timing
 from graphsplit.debug.dump import _write_last_counts
 from graphsplit.errors import log_once
 from graphsplit.fusion import discovery
-from graphsplit.viewer import cli
+from graphsplit.viewer import cli, schema
 from graphsplit.viewer.reader import read_run
 from graphsplit.viewer.summary import notices
 from tests.compiled.support import restarted
@@ -76,6 +76,7 @@ def test_cuts_passes_code_and_tapes(shipped, layered, tmp_path):
     shipped.check_counts(layered, [8, 8, 5, 3, 3, 4], capture_sizes=[4, 8], dump_dir=tmp_path)
     dump = Dump(tmp_path)
     assert dump.lines[0]["version"] == 1
+    assert (dump.lines[0]["format"], dump.lines[0]["version"]) == (schema.FORMAT, schema.VERSION)
     graph, steps = dump.one("graph"), dump.one("steps")["steps"]
     assert (graph["name"], graph["mode"]) == ("layers", shipped.mode)
     assert dump.texts[dump.one("file")["text"]] == Path(__file__).read_text()

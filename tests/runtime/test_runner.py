@@ -368,7 +368,7 @@ def test_interrupt_at_any_point_leaves_the_device_free():
 
 
 def test_thread_that_a_body_waits_for_does_not_disturb_a_replay(machine, monkeypatch):
-    monkeypatch.setattr(interface, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(interface, "LOCK_TIMEOUT_SECONDS", 0.01)
 
     def model(x):
         y = x.cos()

@@ -33,6 +33,8 @@ from graphsplit.utils.tensors import storage_ids
 
 
 class StepBuilder:
+    """A builder of a program's steps from a graph whose nodes have their roles."""
+
     def __init__(
         self,
         graph: fx.Graph,
@@ -60,22 +62,24 @@ class StepBuilder:
         """The sizes that a recording depends on. Other integer inputs only reach op bodies."""
 
     def build(self) -> tuple[list[Any], list[fx.Node], list[Any], Any]:
-        """Return the steps, the nodes that outputs are made of, the output views and the outputs."""
+        """Return the steps, the nodes behind the outputs, the output views and the outputs."""
         output = self._graph.output_node()
         groups = self._groups()
-        needs = [self._needs(group) for group in groups]
-        output_views, output_bases = self._needs([output])
-        crossing = {*output_bases, *(node for _, bases in needs for node in bases)}
+        dependencies = [self._dependencies(group) for group in groups]
+        output_views, output_bases = self._dependencies([output])
+        crossing = {*output_bases, *(node for _, bases in dependencies for node in bases)}
         self._reject_shared_memory(crossing)
 
         steps: list[Piece | NodeStep] = []
-        for group, (derived, _) in zip(groups, needs, strict=True):
+        for group, (derived, _) in zip(groups, dependencies, strict=True):
             if any(self._role(node) is Role.KERNEL for node in group):
-                steps.append(self._piece([*derived, *group], [n for n in group if n in crossing]))
+                steps.append(
+                    self._build_piece([*derived, *group], [n for n in group if n in crossing])
+                )
             else:
-                steps += self._calls([*derived, *group])
+                steps += self._build_steps([*derived, *group])
         results = [node for node in output_bases if self._role(node) is not Role.INPUT]
-        return steps, results, self._calls(output_views), self._with_slots(output.args[0])
+        return steps, results, self._build_steps(output_views), self._with_slots(output.args[0])
 
     def slot_of(self, node: fx.Node) -> int:
         return self._slots[node].index
@@ -84,7 +88,7 @@ class StepBuilder:
         return self._placements[node].role
 
     def _groups(self) -> list[list[fx.Node]]:
-        """Runs of nodes in program order. An eager node is alone with its unpacked results."""
+        """Return runs of nodes in program order. An eager node is alone with its results."""
         groups: list[list[fx.Node]] = []
         placed = (node for node in calls(self._graph) if self._role(node) is not Role.DERIVED)
         for eager, run in itertools.groupby(placed, lambda node: self._role(node) is Role.EAGER):
@@ -94,8 +98,8 @@ class StepBuilder:
                 groups[-1].append(node)
         return groups
 
-    def _needs(self, group: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
-        """The derived values that `group` uses, and the values from earlier steps behind them."""
+    def _dependencies(self, group: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+        """Return the derived nodes that `group` uses, and the earlier steps' nodes behind them."""
         seen, pending = set(group), list(group)
         derived, bases = [], []
         while pending:
@@ -114,7 +118,10 @@ class StepBuilder:
         return sorted(nodes, key=self._order.__getitem__)
 
     def _reject_shared_memory(self, crossing: set[fx.Node]) -> None:
-        """Slots are copied one by one, which two names for one written tensor would not survive."""
+        """Raise if two values that cross a cut share memory that is written to.
+
+        Slots are copied one by one, so a write to one would not reach the other.
+        """
         sharing = defaultdict(list)
         for node in self._in_order({*crossing, *self._inputs}):
             for storage in storage_ids(value_of(node)) & self._written:
@@ -141,7 +148,7 @@ class StepBuilder:
         self.symbols |= symbols
         return spec_of_traced(value)
 
-    def _piece(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Piece:
+    def _build_piece(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Piece:
         graph, root = fx.Graph(), torch.nn.Module()
         nodes, inside = self._in_order(nodes), set(nodes)
         used = [a for node in nodes for a in node.all_input_nodes if a not in inside]
@@ -194,7 +201,8 @@ class StepBuilder:
             ),
         )
 
-    def _calls(self, nodes: Sequence[fx.Node]) -> list[NodeStep]:
+    def _build_steps(self, nodes: Sequence[fx.Node]) -> list[NodeStep]:
+        """Return a step for each of these nodes that needs one. They are in no piece."""
         steps = []
         for node in self._in_order(nodes):
             if node.op == "get_attr":
@@ -202,10 +210,10 @@ class StepBuilder:
             elif (whole := unpacked_from(node)) and not isinstance(value_of(whole), torch.Size):
                 self._slots[node] = operator.getitem(*self._with_slots(node.args))
             else:
-                steps.append(self._call(node))
+                steps.append(self._build_step(node))
         return steps
 
-    def _call(self, node: fx.Node) -> NodeStep:
+    def _build_step(self, node: fx.Node) -> NodeStep:
         placement, value = self._placements[node], value_of(node)
         arguments = ArgumentTemplate(*self._with_slots((node.args, node.kwargs)))
         is_size = isinstance(value, torch.Size)
@@ -250,11 +258,11 @@ class StepBuilder:
             for position, argument in enumerate(arguments)
             if is_written_later(result) or is_written_later(argument)
         )
-        return replace(spec, apart_from=positions)
+        return replace(spec, must_not_alias=positions)
 
 
 def _returned_arguments(node: fx.Node) -> set[int]:
-    """Return the ids of the results of `node` that the rest of the graph knows as one of its arguments."""
+    """Return the ids of the results of `node` that the graph has replaced by its arguments."""
     found = {id(value_of(node))} if "returns_argument" in node.meta else set()
     for user in node.users:
         if unpacked_from(user):

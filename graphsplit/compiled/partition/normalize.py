@@ -1,7 +1,12 @@
-"""Replace the nodes that enter and leave global modes by a note on each node in between.
+"""Check a graph, and rewrite it into a form that can be cut at any node.
 
-Every node then carries its own modes, so a cut can fall anywhere in an autocast or no_grad
+`annotate_modes` replaces the nodes that enter and leave global modes by a note on each node in
+between. Every node then carries its own modes, so a cut can fall anywhere in an autocast or no_grad
 region, and an exception cannot leave one open.
+
+`validate` makes sure that every node has a known value of a kind that a cut preserves. The other
+functions are rewrites that keep the graph's meaning, and leave only tensors and numbers to cross a
+cut.
 """
 
 import operator
@@ -30,7 +35,10 @@ from graphsplit.utils.tensors import SYMBOLIC, storage_ids
 
 
 def annotate_modes(graph: fx.Graph) -> tuple[bool, bool | None]:
-    """Returns whether gradients are needed, and the grad mode that the graph switches to."""
+    """Note each call's global modes in its meta, and remove the nodes that switch them.
+
+    Return whether gradients are needed, and the grad mode that the graph leaves set, if it changes.
+    """
     grad_at_entry = torch.is_grad_enabled()
     modes = Modes(grad=grad_at_entry)
     before: dict[Any, Modes] = {}
@@ -38,7 +46,7 @@ def annotate_modes(graph: fx.Graph) -> tuple[bool, bool | None]:
     for node in calls(graph):
         if change := _torch.state_change(node):
             before[node] = modes
-            modes = _after(change, node, modes, before)
+            modes = _modes_after(change, node, modes, before)
             switches.append(node)
         else:
             node.meta["modes"] = modes
@@ -58,7 +66,8 @@ def annotate_modes(graph: fx.Graph) -> tuple[bool, bool | None]:
     return needs_grad, None if modes.grad == grad_at_entry else modes.grad
 
 
-def _after(change: str, node: fx.Node, modes: Modes, before: dict[Any, Modes]) -> Modes:
+def _modes_after(change: str, node: fx.Node, modes: Modes, before: dict[Any, Modes]) -> Modes:
+    """Return the modes after `node` makes its change. `before` has those before each switch."""
     args: Any = node.args
     match change:
         case "grad":
@@ -85,6 +94,7 @@ def _after(change: str, node: fx.Node, modes: Modes, before: dict[Any, Modes]) -
 
 
 def validate(graph: fx.Graph) -> None:
+    """Give every node a value, and raise UnsplittableError for one that a cut would break."""
     for node in list(calls(graph)):
         if isinstance(node.target, type) and hasattr(node.target, "_fields"):
             # A namedtuple that is passed to an op: only its items can cross a cut.
@@ -99,7 +109,10 @@ def validate(graph: fx.Graph) -> None:
 
 
 def _reject_other_state(node: fx.Node) -> None:
-    """A call that neither takes nor gives a tensor or number is there for its effect."""
+    """Reject a call that involves state other than tensors, such as a stream.
+
+    A call that neither takes nor returns a tensor or number can only be there for its effect.
+    """
     values = leaves([value_of(node), input_values(node)])
     is_op = isinstance(node.target, _torch.OpOverload | _torch.OpOverloadPacket)
     on_a_stream = "stream" in (node.meta.get("custom") or {})
@@ -108,7 +121,7 @@ def _reject_other_state(node: fx.Node) -> None:
     else:
         computes = any(isinstance(value, (torch.Tensor, int, float, *SYMBOLIC)) for value in values)
         unknown = not computes and "leaf_call" not in node.meta
-    # With no value, a node would pass for an assertion, and be run once and for all.
+    # With no value, a node would be taken for an assertion, which a replay skips.
     unknown |= bool(node.users) and "example_value" not in node.meta
     if unknown or on_a_stream:
         raise UnsplittableError(
@@ -139,7 +152,7 @@ def _reject_unusual_values(graph: fx.Graph) -> None:
 
 
 def _quantizes(node: fx.Node) -> bool:
-    """On fake tensors, torch 2.16 gives such a call a float result."""
+    """Whether the call names a quantized dtype. Its fake result is a float in torch 2.16."""
     dtypes = (x for x in leaves((node.args, node.kwargs)) if isinstance(x, torch.dtype))
     return any(str(dtype).startswith(("torch.qint", "torch.quint")) for dtype in dtypes)
 
@@ -159,11 +172,12 @@ _DROPOUTS |= {F.alpha_dropout, F.feature_alpha_dropout}
 
 
 def _add_before(
-    place: fx.Node, like: fx.Node, target: Any, args: tuple[Any, ...], value: Any
+    anchor: fx.Node, like: fx.Node, target: Any, args: tuple[Any, ...], value: Any
 ) -> fx.Node:
-    with place.graph.inserting_before(place):
+    """Insert a call before `anchor`, with the modes and the source line of `like`."""
+    with anchor.graph.inserting_before(anchor):
         kind = "call_method" if isinstance(target, str) else "call_function"
-        node = place.graph.create_node(kind, target, args)
+        node = anchor.graph.create_node(kind, target, args)
     node.meta = {key: like.meta.get(key) for key in ("modes", "stack_trace")}
     node.meta["example_value"] = value
     return node
@@ -216,7 +230,7 @@ def _changes_metadata(node: fx.Node) -> UnsplittableError:
     )
 
 
-def fix_floats(graph: fx.Graph) -> None:
+def specialize_floats(graph: fx.Graph) -> None:
     """Guard on each float argument and make it a constant: a graph would freeze it anyway."""
     for placeholder in filter(_torch.is_wrapped_float, graph.find_nodes(op="placeholder")):
         for read in [user for user in placeholder.users if user.target == "item"]:

@@ -32,6 +32,8 @@ from graphsplit.utils.tensors import storage_ids
 
 
 class _NodeAnalysis(PaddingAnalysis):
+    """The padding analysis of FX nodes. It blames the line of the current `node`."""
+
     node: fx.Node
 
     def blamed_line(self) -> str | None:
@@ -45,17 +47,20 @@ def plan_padding(
     static: Collection[int],
     token_dims: Mapping[str | int, int],
 ) -> TokenInputs | None:
-    """Notes on each node how its values lose their padding. None if no input has tokens."""
+    """Return how to pad the graph, or None if no input has tokens.
+
+    This also notes in each node's meta how to unpad its values.
+    """
     inputs = graph.find_nodes(op="placeholder")
-    places, is_asked_for = _token_places(inputs, static, token_dims)
-    if not places:
+    count_dims, is_marked = _find_count_dims(inputs, static, token_dims)
+    if not count_dims:
         return None
-    sizes = [value_of(inputs[index]).shape[dim] for index, dim in places]
-    mode = value_of(inputs[places[0][0]]).fake_mode
+    sizes = [value_of(inputs[index]).shape[dim] for index, dim in count_dims]
+    mode = value_of(inputs[count_dims[0][0]]).fake_mode
     if not all(symbols_in(size) and size.node.expr.is_Symbol for size in sizes):
-        is_specialised = is_asked_for and _hint(sizes[0]) > 1
+        is_specialised = is_marked and _hint(sizes[0]) > 1
         refusal = depends_on_count(specializing_line(mode)) if is_specialised else None
-        return TokenInputs(places, PaddingPlan(refusal=refusal) if refusal else None)
+        return TokenInputs(count_dims, PaddingPlan(refusal=refusal) if refusal else None)
 
     tokens = TokenSymbols(symbols_in(sizes))
     analysis = _NodeAnalysis(tokens)
@@ -63,16 +68,19 @@ def plan_padding(
         layouts = _input_layouts(inputs, static, tokens)
         gathers = _check_nodes(graph, placements, effects, analysis)
     except UnpaddableError as error:
-        return TokenInputs(places, PaddingPlan(refusal=error.reason))
+        return TokenInputs(count_dims, PaddingPlan(refusal=error.reason))
     placements.update(dict.fromkeys(gathers, NodePlacement(Role.EAGER)))
     plan = PaddingPlan(tokens.symbols, calls=analysis.calls, trusts_an_op=analysis.trusts_an_op)
-    return TokenInputs(places, plan, layouts, mode)
+    return TokenInputs(count_dims, plan, layouts, mode)
 
 
-def _token_places(
+def _find_count_dims(
     inputs: Sequence[fx.Node], static: Collection[int], token_dims: Mapping[str | int, int]
 ) -> tuple[list[tuple[int, int]], bool]:
-    """Any choice gives right results, since what follows from it is checked."""
+    """Return the input position and dim of each token dim, and whether `wrap` marked them.
+
+    A wrong guess still gives right results, since all that follows from it is checked.
+    """
     marked, named, guessed = [], [], []
     for index, node in enumerate(inputs):
         value = value_of(node)
@@ -89,17 +97,17 @@ def _token_places(
         elif index not in static and not origin.startswith("G["):
             dims = symbolic[:1] if token_dims else [0]
             guessed += [(dim not in symbolic, index, dim) for dim in dims]
-    places = [(index, dim) for _, index, dim in sorted(marked or named or guessed)]
+    count_dims = [(index, dim) for _, index, dim in sorted(marked or named or guessed)]
 
-    def size_at(place: tuple[int, int]) -> Any:
-        return value_of(inputs[place[0]]).shape[place[1]]
+    def size_at(count_dim: tuple[int, int]) -> Any:
+        return value_of(inputs[count_dim[0]]).shape[count_dim[1]]
 
-    is_symbolic = bool(places and symbols_in(size_at(places[0])))
+    is_symbolic = bool(count_dims and symbols_in(size_at(count_dims[0])))
     return [
-        place
-        for place in places
-        if _hint(size_at(place)) == _hint(size_at(places[0]))
-        and bool(symbols_in(size_at(place))) == is_symbolic
+        each
+        for each in count_dims
+        if _hint(size_at(each)) == _hint(size_at(count_dims[0]))
+        and bool(symbols_in(size_at(each))) == is_symbolic
     ], bool(marked)
 
 
@@ -110,16 +118,17 @@ def _hint(size: Any) -> Any:
 def _input_layouts(
     inputs: Sequence[fx.Node], static: Collection[int], tokens: TokenSymbols
 ) -> dict[int, TensorOutput]:
+    """Return the symbolic layout of each input that has padded dims, by position."""
     layouts = {}
     for index, node in enumerate(inputs):
         value, source = value_of(node), source_of_node(next(iter(node.users), node))
         try:
-            rows = tokens.padded_dims(value)
+            padded_dims = tokens.padded_dims(value)
         except UnpaddableError as error:
             raise error.at(source) from None
-        if rows and index in static:
+        if padded_dims and index in static:
             raise UnpaddableError(*WRITES_TOKENS, source)
-        if rows:
+        if padded_dims:
             layouts[index] = cast(TensorOutput, spec_of_traced(value))
     return layouts
 
@@ -130,7 +139,7 @@ def _check_nodes(
     effects: Mapping[fx.Node, Effects],
     analysis: _NodeAnalysis,
 ) -> list[fx.Node]:
-    """Returns the nodes that must see real rows only, although they are no split points."""
+    """Check each node, and return those that need unpadded arguments but are no split points."""
     tokens, gathers = analysis.tokens, []
     # The views that only the caller gets are taken from real rows.
     for_caller = {graph.output_node()}
@@ -144,7 +153,7 @@ def _check_nodes(
         placement, effect, is_call = placements[node], effects[node], not unpacked_from(node)
         try:
             is_eager = is_call and placement.role is Role.EAGER
-            if is_call and placement.split_at is None and _picks_rows(node, effect, analysis):
+            if is_call and placement.split_at is None and _needs_unpadding(node, effect, analysis):
                 gathers.append(node)
                 is_eager = True
             dims = node.meta["padded_dims"] = _result_dims(node, placement, tokens)
@@ -157,8 +166,11 @@ def _check_nodes(
     return gathers
 
 
-def _picks_rows(node: fx.Node, effect: Effects, analysis: _NodeAnalysis) -> bool:
-    """Raises UnpaddableError if the node does anything else that padding would change."""
+def _needs_unpadding(node: fx.Node, effect: Effects, analysis: _NodeAnalysis) -> bool:
+    """Whether the node needs unpadded arguments, as a lookup with a negative index does.
+
+    Raise UnpaddableError if it does anything else that padding would change.
+    """
     if not analysis.tokens.are_in([input_values(node), value_of(node)]):
         return False
     if effect.launches and not tensors_in([input_values(node), value_of(node)]):
@@ -179,6 +191,7 @@ def _picks_rows(node: fx.Node, effect: Effects, analysis: _NodeAnalysis) -> bool
 def _result_dims(
     node: fx.Node, placement: NodePlacement, tokens: TokenSymbols
 ) -> list[PaddedDims | None]:
+    """Return the padded dims of each result of `node`."""
     value = value_of(node)
     results = [value] if isinstance(value, torch.Size) else leaves(value)
     if placement.role is Role.EAGER and any(

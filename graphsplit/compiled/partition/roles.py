@@ -1,4 +1,4 @@
-"""Decide for each node whether it is captured, run eagerly, or just a way of naming memory."""
+"""Decide for each node whether it is captured, runs eagerly, or is only a view or a size."""
 
 import enum
 from collections.abc import Collection, Hashable, Mapping
@@ -18,11 +18,13 @@ from graphsplit.utils.source import source_of_node
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import storage_ids
 
-# Such a node already runs between graphs, so a split op would mend nothing.
+# Such a node already runs between graphs, so a split op would not help.
 _FIXES = {HOST_SYNC: "keep the value in a tensor.", DATA_DEPENDENT: "use a mask and fixed sizes."}
 
 
 class Role(enum.Enum):
+    """The part that a node plays in a program."""
+
     INPUT = enum.auto()
     DERIVED = enum.auto()
     """A view, or arithmetic on sizes. Each step that needs it works it out for itself, so no two
@@ -35,14 +37,16 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class NodePlacement:
+    """A node's role, and the reason for it."""
+
     role: Role
     split_at: Target | None = None
     reason: Reason | None = None
     """Why a node runs eagerly although nobody asked for that."""
     capturable: bool = False
-    """Nothing around this split point keeps it out of a full graph."""
+    """Whether this call of a split point has no hazard that keeps it out of a full graph."""
     uncut: Target | None = None
-    """The split point that it is, if it stays in its piece."""
+    """The split point that the node calls, if the node stays in its piece."""
 
 
 def assign_roles(
@@ -55,6 +59,7 @@ def assign_roles(
     folds_constants: bool,
     uncut: Collection[Target],
 ) -> dict[fx.Node, NodePlacement]:
+    """Return the placement of each node. A size outside `known_symbols` depends on data."""
     placements: dict[fx.Node, NodePlacement] = {}
     data_dependent: set[fx.Node] = set()
 
@@ -99,6 +104,7 @@ def assign_roles(
 
 
 def _is_derived(node: fx.Node, effect: Effects) -> bool:
+    """Whether the node only takes a view or does arithmetic on sizes."""
     if effect.launches or effect.syncs or value_of(node) is None:
         return False
     results, arguments = storage_ids(value_of(node)), storage_ids(input_values(node))

@@ -16,8 +16,8 @@ from graphsplit.analysis.hazards import GRADIENTS
 from graphsplit.compiled.partition.builder import StepBuilder
 from graphsplit.compiled.partition.normalize import (
     annotate_modes,
-    fix_floats,
     reshape_out_of_place,
+    specialize_floats,
     unpack_results,
     unpack_sizes,
     use_returned_arguments,
@@ -40,13 +40,16 @@ from graphsplit.utils.tensors import storage_ids
 
 @dataclass(frozen=True)
 class Partition:
+    """The result of splitting one graph."""
+
     program: Program | None
-    """None if the graph must run as it is."""
+    """The split graph, or None if the graph must run as it is."""
     obstacle: Reason | None
     """Why none of the graph is captured."""
 
 
 def partition_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> Partition:
+    """Split the graph as `options` ask. If it cannot be split, the partition says why."""
     registry.note_compiled(_torch.code_being_compiled())
     points = registry.split_points(options)
     try:
@@ -64,16 +67,20 @@ def partition_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> 
 
 
 def _is_compiled_through(point: Target, options: Options) -> bool:
-    """In a full graph, a cut at one of torch's own ops would only keep Inductor from fusing."""
-    is_torchs = point.name.startswith("aten::") and not point.is_plain_function
+    """Whether a split point stays inside its piece.
+
+    In a full graph, a cut at one of torch's own ops would only keep Inductor from fusing.
+    """
+    is_aten_op = point.name.startswith("aten::") and not point.is_plain_function
     # Padding needs the cut, for an op that mixes tokens.
     is_whole = options.graphs == "full" and not options.capture_sizes
     return (
-        is_whole and options.compiler == "inductor" and is_torchs and registry.is_capturable(point)
+        is_whole and options.compiler == "inductor" and is_aten_op and registry.is_capturable(point)
     )
 
 
 def partition_of(program: Program, options: Options) -> Partition:
+    """Return the partition of a program, which may be new or from the trace cache."""
     can_capture = has_graphs(program.device, options.simulate)
     is_blocked = can_capture and program.needs_grad and options.graphs != "none"
     return Partition(program, GRADIENTS if is_blocked else None)
@@ -88,7 +95,7 @@ def split_graph(
     token_dims: Mapping[str | int, int] | None = None,
     uncut: Collection[Target] = (),
 ) -> Program:
-    """Raises UnsplittableError for a graph that is only safe to run as it is.
+    """Cut a copy of the graph at `targets`. Raise UnsplittableError if it must run as it is.
 
     With `token_dims`, even empty ones, the program also says whether and how it can be padded.
     The `uncut` targets stay inside their pieces, wherever a graph can hold them.
@@ -98,13 +105,13 @@ def split_graph(
     needs_grad, grad_at_exit = annotate_modes(graph)
     validate(graph)
 
-    fix_floats(graph)
+    specialize_floats(graph)
     reshape_out_of_place(graph)
     unpack_sizes(graph)
     unpack_results(graph)
-    examined = cached_effects(targets.values())
-    notes = run_passes(passes or {}, graph, examined, targets)
-    effects = {node: examined(node) for node in calls(graph)}
+    effects_of = cached_effects(targets.values())
+    notes = run_passes(passes or {}, graph, effects_of, targets)
+    effects = {node: effects_of(node) for node in calls(graph)}
     written = set().union(*(effect.writes for effect in effects.values()))
     use_returned_arguments(graph, written)
     _drop_unused(graph, effects, targets)
@@ -122,10 +129,10 @@ def split_graph(
     def inputs_where(test: Any) -> tuple[int, ...]:
         return tuple(index for index, node in enumerate(inputs) if test(node, value_of(node)))
 
-    written_inputs = inputs_where(lambda _, value: storage_ids(value) & written)
+    mutated_inputs = inputs_where(lambda _, value: storage_ids(value) & written)
     parameters = inputs_where(lambda _, value: isinstance(value, torch.nn.Parameter))
     state = inputs_where(lambda node, _: _torch.is_module_state(node) or "attribute" in node.meta)
-    static = tuple(sorted({*written_inputs, *parameters, *state}))
+    static = tuple(sorted({*mutated_inputs, *parameters, *state}))
     tokens = None
     if token_dims is not None and not needs_grad:
         tokens = plan_padding(graph, placements, effects, static, token_dims)
@@ -146,7 +153,7 @@ def split_graph(
         constants=constants,
         sizes={index: expressions[index] for index in keyed},
         static=static,
-        mutated=written_inputs,
+        mutated=mutated_inputs,
         parameters=parameters,
         device=device,
         needs_grad=needs_grad,
@@ -184,6 +191,7 @@ def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:
 def _drop_unused(
     graph: fx.Graph, effects: Mapping[fx.Node, Effects], targets: Mapping[Hashable, Target]
 ) -> None:
+    """Remove the calls that have no users and no effect that matters."""
     device = _main_device(graph)
     for node in reversed(list(calls(graph))):
         effect = effects[node]
@@ -199,5 +207,6 @@ def _drop_unused(
 
 
 def _main_device(graph: fx.Graph) -> torch.device:
+    """Return the first accelerator that the graph uses, or else the CPU."""
     devices = [tensor.device for node in graph.nodes for tensor in tensors_in(value_of(node))]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

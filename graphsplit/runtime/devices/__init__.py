@@ -24,5 +24,5 @@ def has_graphs(device: torch.device, simulate: bool) -> bool:
 
 @functools.cache
 def graph_device(device: torch.device, simulate: bool) -> Device:
-    """The one `Device` that every model on `device` shares."""
+    """Return the one `Device` that every model on `device` shares."""
     return SimulatedDevice(device) if simulate else CudaDevice(device)

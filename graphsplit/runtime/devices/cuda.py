@@ -1,4 +1,4 @@
-"""CUDA graphs."""
+"""CUDA graphs: their capture, their memory pools, and the side streams that run through them."""
 
 import functools
 import warnings
@@ -45,6 +45,8 @@ def _sync_debug_mode(mode: str) -> Iterator[None]:
 
 
 class CudaDevice(Device):
+    """One GPU, with the stream that its graphs are captured on."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         # torch hands out its streams in turn. High-priority ones are the least likely to be shared.
@@ -52,7 +54,7 @@ class CudaDevice(Device):
         self._workspace_pool = torch.cuda.graph_pool_handle()
         self._last_stream = torch.cuda.current_stream(device)
         self._side_streams: dict[int, torch.cuda.Stream] = {}
-        """Those that models have used. Each has cuBLAS workspaces of its own."""
+        """The side streams that models have used. Each has cuBLAS workspaces of its own."""
         self.open_capture: CudaCapture | None = None
 
     def _acquire_stream(self) -> bool:
@@ -80,10 +82,10 @@ class CudaDevice(Device):
         self.note_launch()
 
     def note_launch(self) -> None:
-        number = _torch.current_stream_id(self.device.index)
+        stream_id = _torch.current_stream_id(self.device.index)
         known = (0, self._last_stream.stream_id, self._capture_stream.stream_id)
-        if number not in known and number not in self._side_streams:
-            self._side_streams[number] = torch.cuda.current_stream(self.device)
+        if stream_id not in known and stream_id not in self._side_streams:
+            self._side_streams[stream_id] = torch.cuda.current_stream(self.device)
 
     def saved_state(self) -> Callable[[], None]:
         stream, index = torch.cuda.current_stream(self.device), torch.cuda.current_device()
@@ -106,6 +108,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def on_capture_stream(self) -> Iterator[None]:
+        """Run this block on the capture stream, in order with the work of the current stream."""
         current = torch.cuda.current_stream(self.device)
         self._capture_stream.wait_stream(current)
         try:
@@ -115,12 +118,13 @@ class CudaDevice(Device):
             current.wait_stream(self._capture_stream)
 
     def prepare_recording(self) -> None:
+        """Free cached memory if the GPU is short of it, and set up cuBLAS for a capture."""
         # A capture cannot take memory from the allocator's cache, nor have it freed.
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         if torch.cuda.mem_get_info(self.device)[0] < 2 * cached:
             torch.cuda.empty_cache()
         self._prepare_blas()
-        # One that an eager run has made is in other memory, and torch can only free them all.
+        # A workspace that an eager run has made is in other memory, and torch can only free all.
         if self._side_streams and len(self._workspace_sizes()) > 1:
             _torch.free_blas_workspaces()
             self._prepare_blas()
@@ -143,7 +147,7 @@ class CudaDevice(Device):
             current.wait_stream(stream)
 
     def _workspace_sizes(self) -> set[int]:
-        """How much of that memory each stream has."""
+        """Return the distinct amounts of memory that the streams have in the workspace pool."""
         streams = self._capture_stream, *self._side_streams.values()
         segments = _segments_of(self._workspace_pool)
         return {
@@ -155,19 +159,22 @@ class CudaDevice(Device):
         return CudaPool(self)
 
     def _is_usable(self, pool: Pool) -> bool:
-        return isinstance(pool, CudaPool) and not pool.spoiled
+        return isinstance(pool, CudaPool) and not pool.is_broken
 
 
 class CudaPool(Pool):
+    """A private pool of torch's caching allocator."""
+
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
         self.handle = torch.cuda.graph_pool_handle()
-        self.spoiled = False
+        self.is_broken = False
+        """Whether a capture has failed in this pool, so that later recordings need a new one."""
         # torch frees a pool with its last graph. Its RNG state must not be an inference tensor.
         with torch.inference_mode(False):
-            self._keeper = CudaCapture(self)
-            self._keeper.begin()
-            self._keeper.end()
+            self._keep_alive_graph = CudaCapture(self)
+            self._keep_alive_graph.begin()
+            self._keep_alive_graph.end()
 
     def size(self) -> int:
         return sum(segment["total_size"] for segment in _segments_of(self.handle))
@@ -184,11 +191,13 @@ class CudaPool(Pool):
             yield
 
     def _owner_of(self, tensor: Tensor) -> object:
-        """A tape has tensors on the host too, such as constants and padded results."""
+        """Return the storage of a host tensor on a tape, such as a constant or a padded result."""
         return None if tensor.device == self.device.device else tensor.untyped_storage()
 
 
 class CudaCapture(Capture):
+    """A capture into `torch.cuda.CUDAGraph`s that share one pool."""
+
     def __init__(self, pool: CudaPool) -> None:
         # The pool holds one of these, and must not wait for the garbage collector.
         self._pool = weakref.proxy(pool)
@@ -216,7 +225,7 @@ class CudaCapture(Capture):
             self._close()
 
     def abandon(self) -> None:
-        """Call this on the capture stream, after an interrupt at any point of the others."""
+        """End a capture that was interrupted at any point. Call this on the capture stream."""
         if _torch.is_stream_capturing():
             with suppress(RuntimeError, AttributeError):
                 self._streams.join()
@@ -224,7 +233,7 @@ class CudaCapture(Capture):
                 self._end_capture()
 
     def _close(self) -> bool:
-        """Returns whether the graph holds any work."""
+        """End the capture, and return whether the graph holds any work."""
         empty: list[bool] = []
         with (
             self._on_capture_stream,
@@ -241,11 +250,11 @@ class CudaCapture(Capture):
             self._graph.capture_end()
         except RuntimeError:
             # CUDA gave up on the capture, and torch then skips its own cleaning up.
-            self._pool.spoiled = True
+            self._pool.is_broken = True
             with suppress(RuntimeError):
                 _torch.stop_allocating_in_pool(self._pool.device.device.index, self._pool.handle)
             # Only a capture that ends well takes the random generator out of capture mode.
-            _capture_nothing()
+            _capture_empty_graph()
             raise
         finally:
             self._pool.device.open_capture = None
@@ -255,7 +264,7 @@ def _segments_of(pool: Any) -> list[dict[str, Any]]:
     return [x for x in torch.cuda.memory_snapshot() if (*x["segment_pool_id"],) == pool]
 
 
-def _capture_nothing() -> None:
+def _capture_empty_graph() -> None:
     with torch.inference_mode(False), _on_warning("The CUDA Graph is empty", lambda: None):
         blank = torch.cuda.CUDAGraph()
         blank.capture_begin(capture_error_mode="thread_local")
@@ -263,51 +272,63 @@ def _capture_nothing() -> None:
 
 
 class SideStreams:
+    """The model's side streams, carried from one CUDA graph of a recording to the next.
+
+    A graph can end only when all its streams are joined. So they are joined at each break, and
+    forked again after it. That orders more work than the model asked for, and never less.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._sides: dict[int, torch.cuda.Stream] = {}
-        self._in_use: torch.cuda.Stream | None = None
+        self._side_streams: dict[int, torch.cuda.Stream] = {}
+        self._current_at_join: torch.cuda.Stream | None = None
         self._graphs_ended = 0
         self._events: dict[torch.cuda.Event, int] = {}
-        """The graph that each was last recorded in. A weak reference to an event would crash."""
+        """The graph that each event was last recorded in. A weak reference would crash."""
 
     def fork(self) -> None:
-        """Call on the capture stream, once its capture has begun."""
+        """Fork the side streams. Call this on the capture stream, once its capture has begun."""
         self._main = torch.cuda.current_stream(self._device)
-        for side in self._sides.values():
+        for side in self._side_streams.values():
             side.wait_stream(self._main)
-        if self._in_use is not None:
-            torch.cuda.set_stream(self._in_use)
+        if self._current_at_join is not None:
+            torch.cuda.set_stream(self._current_at_join)
         self._patches = Patches().__enter__()
         self._patches.add(torch.cuda.Event.record, self._record)
         self._patches.add(torch.cuda.Event.wait, self._wait)
         self._patches.add(torch.cuda.set_stream, self._set_stream)
 
     def join(self) -> None:
+        """Make the capture stream wait for the side streams, so that the graph can end."""
         self._patches.__exit__()
         self._graphs_ended += 1
-        self._in_use = torch.cuda.current_stream(self._device)
+        self._current_at_join = torch.cuda.current_stream(self._device)
         torch.cuda.set_stream(self._main)
-        for side in self._sides.values():
+        for side in self._side_streams.values():
             self._main.wait_stream(side)
 
     def note_current(self) -> None:
-        """For streams that are used through `torch.Stream`, whose methods cannot be diverted."""
-        if not self._knows(_torch.current_stream_id(self._device.index)):
+        """Track the current stream, and report a hazard if it is outside the capture.
+
+        This finds the streams that are used through `torch.Stream`, whose methods cannot be
+        patched.
+        """
+        if not self._is_known(_torch.current_stream_id(self._device.index)):
             if not _torch.is_stream_capturing():
                 hazards.report(
                     "it runs on a stream that has not waited for the model's own.",
                     "call `wait_stream` on it first.",
                 )
             side = torch.cuda.current_stream(self._device)
-            self._sides[side.stream_id] = side
+            self._side_streams[side.stream_id] = side
 
-    def _knows(self, stream_id: int) -> bool:
-        return stream_id == self._main.stream_id or stream_id in self._sides
+    def _is_known(self, stream_id: int) -> bool:
+        return stream_id == self._main.stream_id or stream_id in self._side_streams
 
     def _adopt(self, stream: Any) -> None:
-        if stream is not None and not self._knows(stream.stream_id):
-            self._sides[stream.stream_id] = stream
+        """Fork a stream that the model uses for the first time."""
+        if stream is not None and not self._is_known(stream.stream_id):
+            self._side_streams[stream.stream_id] = stream
             stream.wait_stream(self._main)
 
     def _set_stream(self, proceed: Callable[..., None], stream: Any) -> None:

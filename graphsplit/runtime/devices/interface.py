@@ -14,26 +14,29 @@ Replay = Callable[[], Any]
 T = TypeVar("T")
 
 
-# Longer than a recording takes. It is a limit at all because the holder may be waiting for us.
-PATIENCE_SECONDS = 2.0
+# This is longer than a recording takes. Without a timeout, a holder that waits for this thread
+# would deadlock.
+LOCK_TIMEOUT_SECONDS = 2.0
 
 
 class Capture(ABC):
     """The graphs of one recording. Each holds the work between a `begin` and an `end`."""
 
     @abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:
+        """Begin to capture a graph."""
 
     @abstractmethod
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        """Told of each call that made work for the open graph."""
+        """Note a call that has launched work in the open graph."""
 
     @abstractmethod
     def end(self) -> Replay | None:
-        """By now the work has run once. None if there was none."""
+        """End the graph, and return its replay, or None if it is empty. Its work has run once."""
 
     @abstractmethod
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Discard the open graph."""
 
 
 class Pool(ABC):
@@ -45,44 +48,45 @@ class Pool(ABC):
         return view
 
     def holds(self, value: Any) -> bool:
+        """Whether `value` is a view that `keep` has returned, or shares the storage of one."""
         return isinstance(value, Tensor) and getattr(value.untyped_storage(), "pool", None) is self
 
     def size(self) -> int | None:
-        """In bytes, where that is known."""
+        """Return the size in bytes, or None if it is not known."""
         return None
 
     @abstractmethod
     def capture(self, keep: Callable[[Any], Any]) -> Capture:
-        """Called before each recording. `keep` gives the form in which a graph may hold a value."""
+        """Prepare for a recording. `keep` returns a value in the form that a graph may hold."""
 
     @abstractmethod
     def allocating(self) -> AbstractContextManager[Any]:
-        """Tensors made in this block come from the pool."""
+        """Return a context in which new tensors come from the pool."""
 
     @abstractmethod
     def _owner_of(self, tensor: Tensor) -> object:
-        """What must stay alive, besides the pool, for the tensor's address to stay valid."""
+        """Return what must stay alive, besides the pool, for the tensor's address to stay valid."""
 
 
 class Device(ABC):
-    """Runs one tape at a time, because tapes overwrite each other's intermediates."""
+    """A device with graphs. It runs one tape at a time, because tapes share their memory."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._lock = threading.RLock()  # Never re-entered, but it knows its owner.
+        self._lock = threading.RLock()  # It is never re-entered, but it knows its owner.
         self._holder: int | None = None
         self._pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 
     def with_device_lock(self, work: Callable[..., T], *args: Any) -> T | None:
-        """Runs `work` with the device to itself. None if the device is busy.
+        """Run `work` with the device to itself, or return None if the device is busy.
 
-        Waits for another thread, but not for an op body further up this very call.
+        This waits for another thread, but not for an op body further up this very call.
         """
         thread = threading.get_ident()
         if self._holder == thread:
             return None
         try:
-            if not self._lock.acquire(timeout=PATIENCE_SECONDS):
+            if not self._lock.acquire(timeout=LOCK_TIMEOUT_SECONDS):
                 return None
             self._holder = thread
             return work(*args) if self._acquire_stream() else None
@@ -96,15 +100,15 @@ class Device(ABC):
                 pass
 
     def _acquire_stream(self) -> bool:
-        """False if the device is taken by other code than ours."""
+        """Order this call after the last one. Return False if other code has taken the device."""
         return True
 
     def note_launch(self) -> None:
-        """A trial or a recording has made work for a graph."""
+        """Note that a warm-up run or a recording has launched work for a graph."""
         return
 
     def saved_state(self) -> Callable[[], None]:
-        """Returns a function that ends any capture, and puts back the device's settings."""
+        """Return a function that ends any capture, and puts back the device's settings."""
         return lambda: None
 
     def is_capture_error(self, error: Exception) -> bool:
@@ -112,6 +116,7 @@ class Device(ABC):
         return False
 
     def pool(self, name: Hashable) -> Pool:
+        """Return the pool of this name, or a new one if it has been freed or is unusable."""
         pool = self._pools.get(name)
         if pool is None or not self._is_usable(pool):
             pool = self._pools[name] = self._new_pool()
@@ -125,4 +130,4 @@ class Device(ABC):
 
     @abstractmethod
     def reporting_syncs(self) -> AbstractContextManager[Any]:
-        """In this block, a wait for the device is reported to `hazards`."""
+        """Return a context in which a wait for the device is reported to `hazards`."""

@@ -27,6 +27,8 @@ from graphsplit.utils.tensors import copy_into, storage_address
 
 
 class SimulatedCapture(Capture):
+    """A capture that notes each launch, and replays it by calling it again."""
+
     def __init__(self, keep: Callable[[Any], Any]) -> None:
         self._keep = keep
         self._callers_modes = Modes.current()
@@ -37,10 +39,10 @@ class SimulatedCapture(Capture):
         self._blocks.enter_context(running_bodies(self._freezer))
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        given = set(map(storage_address, tensors_in((args, kwargs))))
+        argument_storages = set(map(storage_address, tensors_in((args, kwargs))))
         targets = [
             self._keep(leaf)
-            if isinstance(leaf, Tensor) and storage_address(leaf) not in given
+            if isinstance(leaf, Tensor) and storage_address(leaf) not in argument_storages
             else None
             for leaf in leaves(result)
         ]
@@ -49,14 +51,14 @@ class SimulatedCapture(Capture):
         context.run(forget_freezer)
         function = Modes.current().since(self._callers_modes).around(function)
 
-        def frozen() -> Any:
+        def run_as_captured() -> Any:
             if not any(scripts):
                 return function(*args, **kwargs)
             with running_bodies(frozen_runner(scripts)), custom_ops_as_bodies():
                 return function(*args, **kwargs)
 
         def repeat() -> None:
-            results = leaves(context.run(frozen))
+            results = leaves(context.run(run_as_captured))
             for target, new in zip(targets, results, strict=True):
                 if target is not None:
                     copy_into(target, new)
@@ -80,7 +82,10 @@ class SimulatedCapture(Capture):
 
 
 def _finish_collective(result: torch.ScriptObject) -> None:
-    """The model's own wait is no op, so it was not recorded. A CUDA graph would hold it."""
+    """Wait for a replayed collective, as a CUDA graph would.
+
+    The model's own wait is not an op, so it was not recorded.
+    """
     work = None
     with suppress(AttributeError, RuntimeError):  # Another kind of object.
         work = torch.distributed.Work.unbox(result)
@@ -89,6 +94,8 @@ def _finish_collective(result: torch.ScriptObject) -> None:
 
 
 class SimulatedPool(Pool):
+    """A pool that allocates as usual, and keeps each storage alive while a tape uses it."""
+
     def capture(self, keep: Callable[[Any], Any]) -> Capture:
         return SimulatedCapture(keep)
 
@@ -100,6 +107,8 @@ class SimulatedPool(Pool):
 
 
 class SimulatedDevice(Device):
+    """Any device, with simulated graphs."""
+
     def _new_pool(self) -> Pool:
         return SimulatedPool()
 
