@@ -71,7 +71,7 @@ def _isolated(monkeypatch, tmp_path_factory):
     registry.unmatched.clear()
     registry.declined.clear()
     registry.fakes.clear()
-    registry._seen_in_parts.clear()
+    registry._matched_so_far.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
