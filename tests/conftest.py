@@ -68,10 +68,10 @@ def _isolated(monkeypatch, tmp_path_factory):
     registry.targets.update(targets)
     registry.epilogues.clear()
     registry.epilogues.update(epilogues)
-    registry.unproven.clear()
+    registry.unmatched.clear()
     registry.declined.clear()
     registry.fakes.clear()
-    registry._seen_in_parts.clear()
+    registry._matched_so_far.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
