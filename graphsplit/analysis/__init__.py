@@ -1,6 +1,10 @@
-"""See what code does while it runs, for real or on fake tensors.
+"""See what code does while it runs, on real or fake tensors.
 
-There are two ways in: `intercepting` for torch's functions and ops, and `diverting` for Python
-functions. On them, `watcher` follows real code into a graph, where `checks` reports its `hazards`
-and `sightings` notes what it touches. `effects` asks the same of an FX node.
+There are two ways in: `intercept` for torch's functions and ops, and `patching` for Python
+functions. The `tracker` uses both on code that is meant for a graph. It asks `capturability` about
+each op, reports `hazards`, and notes the run's storage `accesses`. `effects` finds out the same
+about an FX node.
+
+`call_paths` compares a run on fake tensors with a real one, and `frozen_bodies` makes simulated
+graphs freeze op bodies as CUDA graphs do.
 """

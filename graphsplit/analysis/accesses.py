@@ -1,4 +1,4 @@
-"""What a run has touched: the memory that it used, made and wrote to, and its custom ops."""
+"""Record the storages that a run reads, allocates and writes to, and the custom ops it calls."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -17,39 +17,43 @@ from graphsplit.utils.tensors import is_ordinary, storage_address
 
 
 class AccessPattern(NamedTuple):
-    """What a body has touched, besides memory that it made."""
+    """The storages that one call of an op body has accessed, other than those it allocated."""
 
     written: tuple[int, ...]
-    """By position among the tensors that it was given."""
+    """The positions of the tensor arguments that it wrote to."""
     escaped: tuple[int, ...]
+    """The positions of the tensor arguments whose pointer escaped."""
     others: tuple[frozenset[int], ...]
-    """The addresses of whatever else it used, wrote to and exposed."""
+    """The addresses of all other storages, in three sets: used, written to, and escaped."""
 
 
 @dataclass
 class StorageAccesses:
-    """Storages go by their addresses."""
+    """The storages that a run has accessed. Each is identified by its address."""
 
     writes: list[int] = field(default_factory=list)
-    """In order."""
+    """The storage of each write, in program order."""
     escaped: set[int] = field(default_factory=set)
-    """Given to code that could write to them unseen."""
+    """Storages whose pointer escaped, so raw kernels may mutate them."""
     own: set[int] = field(default_factory=set)
-    """The call's inputs, and what it has made."""
+    """The storages of the call's inputs, and those that the run has allocated."""
     outside: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
-    """All others that it has used, such as globals."""
+    """All other storages that the run has used, such as those of globals."""
     custom_ops: dict[str, str | None] = field(default_factory=dict)
-    """The names of those that it has called, each with a line that does."""
-    made: "weakref.WeakSet[torch.UntypedStorage] | None" = None
-    """If wanted: what is still alive of the memory that it has made."""
+    """The name of each custom op that the run has called, with a line that calls it."""
+    allocated: "weakref.WeakSet[torch.UntypedStorage] | None" = None
+    """The storages that the run has allocated and that are still alive. None turns this off."""
     on_use: Callable[[Iterable[Tensor]], None] | None = None
+    """A callback that gets the tensors of each `note_used`."""
 
     def note_op(self, op: _torch.OpOverload, args: Any, kwargs: Any) -> None:
+        """Note a call of a custom op, and the writes that its schema declares."""
         self.writes += map(storage_address, written_by(op, args, kwargs))
         if op.name() not in self.custom_ops:
             self.custom_ops[op.name()] = calling_line()
 
     def note_used(self, tensors: Sequence[Tensor]) -> set[int]:
+        """Note that the run uses `tensors`, and return the addresses of their storages."""
         if self.on_use is not None:
             self.on_use(tensors)
         used = set()
@@ -61,7 +65,7 @@ class StorageAccesses:
         return used
 
     def add(self, inner: "StorageAccesses") -> None:
-        """Of a part of the run, to which all but what it made was outside."""
+        """Merge in a part of the run, which took all that it did not allocate for outside."""
         self.writes += inner.writes
         self.escaped |= inner.escaped
         for address, storage in inner.outside.items():
@@ -69,18 +73,18 @@ class StorageAccesses:
                 self.outside.setdefault(address, storage)
         self.own |= inner.own
 
-    def footprint(self, given: list[int]) -> AccessPattern:
-        """Of the call of a body that was `given` tensors in these storages."""
-        writes, theirs = set(self.writes), self.own.union(given)
+    def pattern_for(self, given: list[int]) -> AccessPattern:
+        """Return the pattern of one call of a body, whose arguments are in the `given` storages."""
+        writes, excluded = set(self.writes), self.own.union(given)
         return AccessPattern(
             tuple(i for i, address in enumerate(given) if address in writes),
             tuple(i for i, address in enumerate(given) if address in self.escaped),
-            tuple(frozenset(each) - theirs for each in (self.outside, writes, self.escaped)),
+            tuple(frozenset(each) - excluded for each in (self.outside, writes, self.escaped)),
         )
 
 
 class WriteTracker(Interceptor):
-    """For `seeing_ops`, in code that is not on its way into a graph."""
+    """Notes the writes of code that runs between graphs. Use it with `intercept_ops`."""
 
     def __init__(self, accesses: StorageAccesses) -> None:
         self._writes = accesses.writes
@@ -93,37 +97,45 @@ class WriteTracker(Interceptor):
 
 @dataclass
 class RepeatedCalls:
-    """Of one run."""
+    """Spares one run the tracking of an op's body in layer after layer.
+
+    An op is *steady* if its calls with equal layouts and scalars have the same `AccessPattern`.
+    Every call is tracked until a whole run has shown that. From then on, a run tracks the first
+    call of each such group, and assumes that the others access what that one did.
+    """
 
     steady: set[Hashable]
-    """Shared by the runs of one model that differ only in their sizes."""
-    _first: dict[Hashable, AccessPattern | None] = field(default_factory=dict)
+    """The steady ops. The runs of one model that differ only in their sizes share this set."""
+    _first_patterns: dict[Hashable, AccessPattern | None] = field(default_factory=dict)
     _is_steady: dict[Hashable, bool] = field(default_factory=dict)
 
     def known(self, op: Hashable, signature: Hashable) -> AccessPattern | None:
-        """None if the call must be watched."""
-        return self._first.get((op, signature)) if op in self.steady else None
+        """Return the pattern to assume for a call, or None if the call must be tracked."""
+        return self._first_patterns.get((op, signature)) if op in self.steady else None
 
-    def note(self, op: Hashable, signature: Hashable, footprint: AccessPattern | None) -> None:
-        """With None for a call that no other can be taken to be like."""
-        first = self._first.setdefault((op, signature), footprint)
-        is_alike = footprint is not None and footprint == first
-        self._is_steady[op] = is_alike and self._is_steady.get(op, True)
-        if not is_alike:
+    def note(self, op: Hashable, signature: Hashable, pattern: AccessPattern | None) -> None:
+        """Note a tracked call. Its `pattern` is None if no other call may be assumed to match."""
+        first = self._first_patterns.setdefault((op, signature), pattern)
+        matches = pattern is not None and pattern == first
+        self._is_steady[op] = matches and self._is_steady.get(op, True)
+        if not matches:
             self.steady.discard(op)
 
     @property
     def are_steady(self) -> bool:
-        """All ops of the run so far."""
+        """Whether every op of the run has been steady so far."""
         return all(self._is_steady.values())
 
     def finish(self) -> None:
-        """For a run that has met no hazard."""
+        """Pass on the steady ops to later runs. Call this only if the run has met no hazard."""
         self.steady.update(op for op, is_steady in self._is_steady.items() if is_steady)
 
 
 def signature_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable | None:
-    """Equal for calls that differ only in where their tensors are. None if that is not known."""
+    """Return a key that is equal for calls which differ only in their tensors' addresses.
+
+    Return None if an argument is of a type that cannot be compared.
+    """
     parts: list[Any] = [*kwargs]
     for value in (*args, *kwargs.values()):
         kind = type(value)

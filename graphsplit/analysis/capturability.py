@@ -19,28 +19,36 @@ from graphsplit.utils.targets import is_custom_op, is_random, named_arguments
 from graphsplit.utils.tensors import is_ordinary, storage_address
 
 aten = torch.ops.aten
-# These have no hazard inside, and looking into them would double the cost of watching.
+# These have no hazard inside, and looking into them would double the cost of tracking.
 _COMMON_COMPOSITES = {
     *(aten.linear.default, aten.matmul.default, aten.layer_norm.default, aten.softmax.int),
     *(aten.to.dtype, aten.type_as.default, aten.contiguous.default, aten.reshape.default),
     *(aten.flatten.using_ints, aten.unflatten.int, aten.chunk.default, aten.dropout.default),
 }
-# They wait for a GPU, though no tag says so. A batch of LU factorizations goes through MAGMA.
-_WAITING = {_torch.CHECK_LINALG_ERRORS, aten.linalg_lu.default, aten.linalg_lu_factor_ex.default}
+# These wait for a GPU, though no tag says so. A batch of LU factorizations goes through MAGMA.
+_SYNCING_OPS = {
+    _torch.CHECK_LINALG_ERRORS,
+    aten.linalg_lu.default,
+    aten.linalg_lu_factor_ex.default,
+}
 
 
 def waits_for_the_device(op: Any) -> bool:
-    return torch.Tag.data_dependent_output in op.tags or op in _WAITING
+    return torch.Tag.data_dependent_output in op.tags or op in _SYNCING_OPS
 
 
 class OpKind(NamedTuple):
+    """What the tracker needs to know about an op, whatever its arguments are."""
+
     is_higher_order: bool = False
     is_composite: bool = False
     is_common: bool = False
+    """Whether it is a composite that is known to have no hazard inside."""
     is_harmless: bool = False
     """Whether a graph can hold it whatever its arguments are, as long as they are on the device."""
     is_custom: bool = False
     launches: bool = True
+    """False for an op that only makes a view."""
 
 
 @functools.cache
@@ -54,7 +62,7 @@ def kind_of(op: Any) -> OpKind:
         is_composite=is_composite,
         is_common=op in _COMMON_COMPOSITES,
         is_harmless=tags.isdisjoint(op.tags)
-        and op not in _WAITING
+        and op not in _SYNCING_OPS
         and names.isdisjoint({"device", "generator", "indices"}),
         is_custom=is_custom_op(op),
         launches=is_composite or not (op.is_view or torch.Tag.inplace_view in op.tags),
@@ -62,12 +70,16 @@ def kind_of(op: Any) -> OpKind:
 
 
 class Hazard(NamedTuple):
+    """Why a graph cannot hold a call."""
+
     cause: str
     fix: str | None = None
-    """None where the fix depends on the code around the call."""
+    """The remedy, or None if that depends on the code around the call."""
 
 
 class DispatchedOp(NamedTuple):
+    """One call of an op, as a dispatch mode sees it."""
+
     op: _torch.OpOverload
     args: Any
     kwargs: Any
@@ -102,7 +114,7 @@ def why_uncapturable(
 
 
 class HostConstants:
-    """Follows the host memory of one real run that holds nothing but Python's own numbers.
+    """Tracks the host memory of one real run that holds nothing but Python's own numbers.
 
     Work on the host is a hazard, unless all that goes into it is constant.
     """
@@ -112,9 +124,10 @@ class HostConstants:
         self.storages: set[int] = set()
 
     def holds(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is such a constant."""
         return is_ordinary(tensor) and storage_address(tensor) in self.storages
 
-    def follow(
+    def note_op(
         self, op: _torch.OpOverload, used: set[int], filled: set[int], *, on_host: bool
     ) -> None:
         """Note an op that has read the `used` storages, and made or written the `filled` ones."""
@@ -123,21 +136,24 @@ class HostConstants:
         elif self.storages:
             self.storages.difference_update(filled)
 
-    def hazard_of(self, call: DispatchedOp, given: list[Tensor]) -> Hazard | None:
+    def hazard_of(self, call: DispatchedOp, tensors: list[Tensor]) -> Hazard | None:
         """Return `why_uncapturable` for one real op, which may also make a tensor on the host."""
-        target = (named := call.kwargs.get("device")) and torch.device(named).type
-        if all(tensor.is_cpu and self.holds(tensor) for tensor in given):
-            if given and target not in (None, "cpu"):
+        device_type = (named_device := call.kwargs.get("device")) and torch.device(
+            named_device
+        ).type
+        if all(tensor.is_cpu and self.holds(tensor) for tensor in tensors):
+            if tensors and device_type not in (None, "cpu"):
                 return Hazard(*hazards.UPLOAD)
             if not is_random(call.op):
                 return None
-        hazard = why_uncapturable([call], given, self._device, self.holds)
-        if hazard is None and target not in (None, self._device.type):
-            return Hazard(hazards.HOST_SYNC if given else f"it makes a tensor on {named}.")
+        hazard = why_uncapturable([call], tensors, self._device, self.holds)
+        if hazard is None and device_type not in (None, self._device.type):
+            return Hazard(hazards.HOST_SYNC if tensors else f"it makes a tensor on {named_device}.")
         return hazard
 
 
 def _has_data_dependent_size(op: _torch.OpOverload, args: Any, kwargs: Any) -> bool:
+    """Whether a size in the op depends on a tensor's values, as with indexing by a mask."""
     if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         has_mask = any(index.dtype == torch.bool for index in tensors_in(args[1]))
         is_fill = op.overloadpacket is not aten.index and statically_known_true(

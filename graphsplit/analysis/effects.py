@@ -1,4 +1,4 @@
-"""Find out what each node does, by watching the ops that it runs on fake tensors."""
+"""Find out what each FX node does, by tracking the ops that it runs on fake tensors."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -38,24 +38,29 @@ _BRANCHES = {"cond", "while_loop"}
 
 @dataclass
 class Effects:
+    """What one node does, besides computing its result."""
+
     keys: list[Any] = field(default_factory=list)
     """The key of every split target that the node calls."""
     ops: list[DispatchedOp] = field(default_factory=list)
     """The ops that it runs, with their fake arguments."""
     writes: set[int] = field(default_factory=set)
-    """The storages that it changes."""
+    """The ids of the storages that it writes to."""
     launches: bool = False
-    """False for views, allocations and arithmetic on sizes."""
+    """Whether it makes work for the device. Views, allocations and arithmetic on sizes do not."""
     syncs: bool = False
+    """Whether it waits for the device."""
     uploads: bool = False
-    """It makes a device tensor from Python data."""
+    """Whether it makes a device tensor from Python data."""
     pure: bool = True
-    """Skipping it is harmless if nothing uses its result."""
+    """Whether skipping it is harmless if nothing uses its result."""
     only_draws: bool = False
-    """It would be pure, but for advancing a random generator."""
+    """Whether it would be pure, if it did not advance a random generator."""
 
 
 class EffectTracker(Interceptor):
+    """Adds up the effects of the ops that run under its `intercept_ops`."""
+
     def __init__(self) -> None:
         self.ops: list[_torch.OpOverload] = []
         self.effects = Effects()
@@ -91,13 +96,16 @@ class EffectTracker(Interceptor):
 
 
 def cached_effects(split_points: Iterable[Target]) -> Callable[[fx.Node], Effects]:
-    """For the nodes of one graph. Each is run once at most."""
+    """Return a function that gives the effects of a node, and caches them. Use it for one graph."""
     composites = any(target.is_aten_op for target in split_points)
     return functools.cache(functools.partial(_effects_of, composites=composites))
 
 
 def _effects_of(node: fx.Node, composites: bool) -> Effects:
-    """Finding the keys of `composites`, such as `aten::linear`, takes a second run."""
+    """Run `node` on fake tensors, and return its effects.
+
+    With `composites`, a second run finds the keys of composite ops, such as `aten::linear`.
+    """
     if unpacked_from(node):
         return Effects()
     if leaf_call := node.meta.get("leaf_call"):
@@ -110,16 +118,19 @@ def _effects_of(node: fx.Node, composites: bool) -> Effects:
         op = sole_overload(node.target)
         custom = op is not None and is_custom_op(op)
         return Effects([*keys_of(node, [])], launches=custom, pure=not custom)
-    watcher, outermost = EffectTracker(), EffectTracker()
-    run_on_fakes(node, watcher.seeing_ops())
+    tracker, outermost = EffectTracker(), EffectTracker()
+    run_on_fakes(node, tracker.intercept_ops())
     if composites:
-        run_on_fakes(node, outermost.seeing_ops(), composites=True)
-    watcher.effects.keys = [*keys_of(node, outermost.ops + watcher.ops)]
-    return watcher.effects
+        run_on_fakes(node, outermost.intercept_ops(), composites=True)
+    tracker.effects.keys = [*keys_of(node, outermost.ops + tracker.ops)]
+    return tracker.effects
 
 
 def _effects_of_subgraphs(node: fx.Node, composites: bool) -> Effects:
-    """A higher-order op (checkpoint, cond, an autograd function) does what its subgraphs do."""
+    """Return the effects of a higher-order op, which does what its subgraphs do.
+
+    Examples are checkpoint, cond and an autograd function.
+    """
     total = Effects([id(node.target)], launches=True, syncs=name_of(node) in _BRANCHES, pure=False)
     if name_of(node) == "triton_kernel_wrapper_mutation":
         launch = argument_values(node)[1]

@@ -1,7 +1,7 @@
-"""Notice code that a graph would freeze or could not hold.
+"""Report hazards: code that a graph would freeze or could not hold.
 
-Whatever is unsafe to capture reports itself here. That does nothing unless the code is on its way
-into a graph: in a trial run it is noted, and in a capture it raises before CUDA sees it.
+Whatever is unsafe to capture is reported here. That does nothing unless the code is meant for a
+graph. In a warm-up run the hazard is noted, and in a capture it raises before CUDA sees it.
 """
 
 import inspect
@@ -50,7 +50,7 @@ _COMPILE = "a nested `torch.compile` first fired during the capture."
 _AUTOTUNE = "a kernel's autotuning first fired during the capture."
 
 _AUTOTUNERS = (os.path.join("_inductor", "runtime"), os.path.join("triton", "runtime", "autotuner"))
-_WAITS = (
+_SYNC_FUNCTIONS = (
     *(torch.cuda.synchronize, torch.cuda.Stream.synchronize, torch.cuda.Event.synchronize),
     *(torch.accelerator.synchronize, torch.cpu.synchronize),
 )
@@ -58,23 +58,26 @@ _WAITS = (
 
 @dataclass(eq=False)
 class CaptureScope:
-    """What code inside the graphs of one call can see, and what it has reported."""
+    """What code inside the graphs of one call can see, and the hazards that it has reported."""
 
     capturing: bool
+    """True in a recording, and False in a warm-up run."""
     claims_capturing: bool
     """What `torch.cuda.is_current_stream_capturing` says. Libraries skip their syncs on it."""
     found: list[Reason] = field(default_factory=list)
+    """The hazards so far."""
     metadata: Any = None
     """The metadata as a full graph has frozen it. None in piecewise graphs."""
     token_count: Tensor | None = None
     errors: list[Reason] = field(default_factory=list)
-    """Those that ops have raised. If the call still returns, the model has caught them."""
+    """The errors that ops have raised. If the call still returns, the model has caught them."""
 
     @property
     def is_full_graph(self) -> bool:
         return self.metadata is not None
 
     def note(self, reason: Reason) -> None:
+        """Add a hazard. In a recording, raise it as a `CaptureError` too."""
         self.found.append(reason)
         if self.capturing:
             raise CaptureError(reason)
@@ -82,16 +85,20 @@ class CaptureScope:
 
 @dataclass(frozen=True)
 class _Region:
+    """One `inside` block."""
+
     scope: CaptureScope
     source: str | None
     fix: str
     depth: int
+    """The number of stack frames around the block. `report` does not blame those."""
 
 
-_region: ContextVar[_Region | None] = ContextVar("place", default=None)
+_region: ContextVar[_Region | None] = ContextVar("region", default=None)
 
 
 def under_mode(mode: Any, source: str | None) -> Reason:
+    """Return the hazard of running under one of the user's function or dispatch modes."""
     cause = f"it runs under a {type(mode).__name__}, which would not see the calls of a replay."
     return Reason(cause, "leave that mode's block first.", source)
 
@@ -101,17 +108,21 @@ def nested_split_point(name: str) -> str:
 
 
 def current_scope() -> CaptureScope | None:
-    """None unless the calling code is on its way into a graph."""
-    place = _region.get()
-    return place.scope if place else None
+    """Return the scope of the calling code, or None unless that code is meant for a graph."""
+    region = _region.get()
+    return region.scope if region else None
 
 
 @contextmanager
 def inside(
     scope: CaptureScope | None, source: str | None = None, fix: str = MAKE_SPLIT_OP
 ) -> Iterator[None]:
-    """`source` is blamed for what has no user's line of its own in this block."""
-    # Less this frame and contextlib's.
+    """Report the hazards of this block to `scope`. With None, the block is outside any graph.
+
+    `source` is blamed for a hazard that has no line of the user's in the block, and `fix` is
+    suggested for one that has no fix of its own.
+    """
+    # This frame and contextlib's do not count.
     depth = sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 2 if source else 0
     token = _region.set(_Region(scope, source, fix, depth) if scope else None)
     try:
@@ -121,36 +132,40 @@ def inside(
 
 
 def report(cause: str, fix: str | None = None) -> None:
-    place = _region.get()
-    if place is None or (place.scope.found and not place.scope.capturing):
+    """Report a hazard at the user's current line. A warm-up run keeps only its first."""
+    region = _region.get()
+    if region is None or (region.scope.found and not region.scope.capturing):
         return
-    stack = traceback.extract_stack()[place.depth :]
+    stack = traceback.extract_stack()[region.depth :]
     if any(folder in frame.filename for frame in stack for folder in _AUTOTUNERS):
-        if not place.scope.capturing:
+        if not region.scope.capturing:
             return  # It waits for the device on a kernel's first call only.
         cause, fix = _AUTOTUNE, _WARM_IT_UP
-    place.scope.note(Reason(cause, fix or place.fix, source_of_stack(stack) or place.source))
+    region.scope.note(Reason(cause, fix or region.fix, source_of_stack(stack) or region.source))
 
 
 def note_error(error: Exception, scope: CaptureScope | None = None) -> None:
-    """Tell of an error that may depend on the values in a tensor."""
+    """Note an op's error. It may depend on a tensor's values, so catching it is a hazard."""
     if (scope := scope or current_scope()) is not None and not isinstance(error, GraphsplitError):
         cause = f"the model catches an error here, which a replay could not: {summary_of(error)}"
         scope.errors.append(Reason(cause, CATCH_IN_SPLIT_OP, calling_line()))
 
 
 @contextmanager
-def guarding() -> Iterator[None]:
-    """In this block, torch's functions that are hazards report themselves too."""
+def patching_torch() -> Iterator[None]:
+    """Patch torch's Python functions that sync or compile, so that they report their hazards.
+
+    In this block, `torch.cuda.is_current_stream_capturing` also follows `claims_capturing`.
+    """
     with Patches() as patches:
-        for wait in _WAITS:
-            patches.add(wait, _wait)
+        for function in _SYNC_FUNCTIONS:
+            patches.add(function, _on_sync)
         patches.add(torch.cuda.is_current_stream_capturing, _is_capturing)
-        patches.add(_torch.frame_compiler(), _compile)
+        patches.add(_torch.frame_compiler(), _on_compile)
         yield
 
 
-def _wait(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _on_sync(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     report(HOST_SYNC)
     return proceed(*args, **kwargs)
 
@@ -160,7 +175,7 @@ def _is_capturing(proceed: Callable[[], bool]) -> bool:
     return (scope is not None and scope.claims_capturing) or proceed()
 
 
-def _compile(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _on_compile(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if scope is not None and scope.capturing:
         report(_COMPILE, _WARM_IT_UP)

@@ -1,4 +1,4 @@
-"""See the calls that uncompiled code makes: of torch's functions, and of the ops below them."""
+"""Intercept the calls that uncompiled code makes: of torch's functions, and of the ops below."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,7 +13,10 @@ from graphsplit.analysis import call_paths
 
 
 class Interceptor:
-    """A hook does not see the calls that it makes itself, unless it asks to."""
+    """A pair of hooks, which run in a torch function mode and in a dispatch mode.
+
+    A hook does not see the calls that it makes itself, unless it enters its mode again.
+    """
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -21,24 +24,30 @@ class Interceptor:
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
-    def seeing_functions(self) -> AbstractContextManager[Any]:
+    def intercept_functions(self) -> AbstractContextManager[Any]:
+        """Return a function mode that sends calls to `on_function`."""
         _torch.never_compile(_FunctionMode.__torch_function__.__code__)
         return _FunctionMode(self)
 
-    def seeing_ops(self) -> AbstractContextManager[Any]:
+    def intercept_ops(self) -> AbstractContextManager[Any]:
+        """Return a dispatch mode that sends ops to `on_op`."""
         _torch.never_compile(_OpMode.__torch_dispatch__.__code__)
         return _OpMode(self)
 
     @contextmanager
-    def seeing_all(self) -> Iterator[None]:
-        with self.unseen(), self.seeing_functions(), self.seeing_ops():
+    def intercept_all(self) -> Iterator[None]:
+        """Enter both modes, in place of any of this interceptor's that are active."""
+        with self.suspended(), self.intercept_functions(), self.intercept_ops():
             yield
 
-    def unseen(self) -> AbstractContextManager[Any]:
+    def suspended(self) -> AbstractContextManager[Any]:
+        """Return a context manager that takes this interceptor's modes off torch's stacks."""
         return _torch.without_modes(lambda mode: getattr(mode, "interceptor", None) is self)
 
 
 class _FunctionMode(TorchFunctionMode):
+    """Sends torch calls to an interceptor, and adds them to the current `CallPath`."""
+
     def __init__(self, interceptor: Interceptor) -> None:
         super().__init__()
         self.interceptor = interceptor
@@ -53,6 +62,8 @@ class _FunctionMode(TorchFunctionMode):
 
 
 class _OpMode(_torch.UnguardedDispatchMode):
+    """Sends ops to an interceptor."""
+
     supports_higher_order_operators = True
 
     def __init__(self, interceptor: Interceptor) -> None:
@@ -61,7 +72,7 @@ class _OpMode(_torch.UnguardedDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or else a nested `torch.compile` would not compile."""
+        """Return True, or else a nested `torch.compile` would not compile."""
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

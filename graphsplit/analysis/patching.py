@@ -1,6 +1,6 @@
-"""Take over the calls of a Python function for a while, under every name that it goes by.
+"""Patch a Python function for a while, under every name that it goes by.
 
-The function's code is swapped for a stub, and put back when the last block that diverts it ends.
+The function's code is swapped for a stub, and put back when the last block that patches it ends.
 Calls from other threads pass through the stub to the original.
 """
 
@@ -17,7 +17,7 @@ import torch
 from graphsplit import _torch
 
 Handler = Callable[..., Any]
-"""Takes the function to go on with, then the call's own arguments."""
+"""A function that takes the next handler or the original, and then the call's own arguments."""
 
 _active: ContextVar[tuple["Patches", ...]] = ContextVar("patches", default=())
 _stubs: dict[int, "_Stub"] = {}
@@ -30,7 +30,7 @@ def can_patch(function: object) -> bool:
 
 
 class Patches:
-    """A context manager. The innermost block that diverts a function gets its calls first."""
+    """A block in which functions are patched. The innermost block gets a function's calls first."""
 
     def __init__(self) -> None:
         self.handlers: dict[int, Handler] = {}
@@ -41,6 +41,7 @@ class Patches:
         return self
 
     def add(self, function: Any, handler: Handler) -> None:
+        """Send the calls of `function` to `handler` until the block ends."""
         if id(function) not in self.handlers:
             with _lock:
                 if id(function) not in _stubs:
@@ -50,7 +51,7 @@ class Patches:
         self.handlers[id(function)] = handler
 
     def __exit__(self, *_: object) -> None:
-        # Blocks need not nest: that of a graph ends at a split point, inside any other.
+        # Blocks need not nest: a graph's block ends at a split point, even inside another block.
         _active.set(tuple(block for block in _active.get() if block is not self))
         _release(lambda block: block is self)
         self.handlers.clear()
@@ -63,6 +64,7 @@ def end_abandoned() -> None:
 
 
 def _release(has_ended: Callable[[Patches], bool]) -> None:
+    """Drop the blocks that have ended, and restore each function that no block patches any more."""
     with _lock:
         for key, stub in [*_stubs.items()]:
             stub.users.difference_update([*filter(has_ended, stub.users)])
@@ -72,6 +74,8 @@ def _release(has_ended: Callable[[Patches], bool]) -> None:
 
 
 class _Stub:
+    """One patched function, with a copy of the original and the blocks that patch it."""
+
     def __init__(self, function: Any) -> None:
         self.users: set[Patches] = set()
         self._function = function
@@ -104,6 +108,7 @@ class _Stub:
 
 
 def call_patched(key: int, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function whose id is `key` through its active handlers. Every stub calls this."""
     if torch.compiler.is_dynamo_compiling():
         _torch.break_graph()
     with _lock:
@@ -117,7 +122,7 @@ def call_patched(key: int, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _stub_code(key: int, free_variables: int) -> CodeType:
-    """The same code each time, and with plain constants only, since Dynamo may trace it."""
+    """Return a stub's code. Dynamo may trace it, so it is cached and has only plain constants."""
     # Code can only be swapped for code with as many free variables.
     names = ", ".join(f"v{index}" for index in range(free_variables))
     source = (

@@ -1,4 +1,4 @@
-"""Watch uncompiled code on its way into a graph: report its hazards, and note what it touches."""
+"""Track uncompiled code that is meant for a graph: report its hazards, and note its accesses."""
 
 import functools
 import weakref
@@ -25,8 +25,9 @@ from graphsplit.utils.targets import is_custom_op, sole_overload, written_by
 from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
 
 Launched = Callable[[Callable[..., Any], Any, Any, Any], None]
+"""A callback that takes a function, its args, its kwargs and its result."""
 
-# On the CPU these run no op.
+# These read a tensor's values. On the CPU they run no op, so only a function mode sees them.
 _HOST_READS = {Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.__array__, Tensor.__repr__}
 _FROM_PYTHON_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 # These launch nothing and never copy, so their ops have nothing to add.
@@ -34,11 +35,14 @@ _VIEWS = {Tensor.split, Tensor.chunk, Tensor.unbind, Tensor.unflatten, Tensor.un
 _VIEWS |= {Tensor.transpose, Tensor.permute}
 _LIFT = torch.ops.aten.lift_fresh.default
 _MAX_FILLED_ELEMENTS = 16
-_is_tracked: ContextVar[bool] = ContextVar("watched", default=False)
+_is_tracked: ContextVar[bool] = ContextVar("is_tracked", default=False)
 
 
 class OpTracker(Interceptor):
+    """Checks that a graph can hold each call, and notes the storages that the call accesses."""
+
     sees_every_op = False
+    """Whether to look inside common composites and views too, as aten split points require."""
 
     def __init__(
         self,
@@ -47,21 +51,22 @@ class OpTracker(Interceptor):
         launched: Launched | None,
         repeats: RepeatedCalls | None = None,
     ) -> None:
-        """`launched` is told of the outermost calls that make work for the device."""
+        """The callback `launched` gets the outermost calls that make work for the device."""
         self._device, self._accesses, self._launched = device, accesses, launched
         self._repeats = repeats
         self._bodies = DirectBodies()
-        self._depth = self._fills = 0
+        self._depth = self._fill_count = 0
         self._in_inductor = False
         self._constants = HostConstants(device)
 
     @contextmanager
-    def watching(self) -> Iterator[Patches]:
+    def tracking(self) -> Iterator[Patches]:
+        """Track the code in this block. The caller may add to the patches that this yields."""
         token = _is_tracked.set(True)
         try:
-            with Patches() as patches, self.seeing_all():
-                self._follow_inductor(patches)
-                patches.add(_torch.frame_compiler(), functools.partial(self._compile, patches))
+            with Patches() as patches, self.intercept_all():
+                self._patch_inductor(patches)
+                patches.add(_torch.frame_compiler(), functools.partial(self._on_compile, patches))
                 yield patches
         finally:
             _is_tracked.reset(token)
@@ -74,15 +79,15 @@ class OpTracker(Interceptor):
         elif function is Tensor.data_ptr:
             self._accesses.escaped.add(storage_address(args[0]))
         elif function in _FROM_PYTHON_DATA and hazards.current_scope():
-            if (filled := self._filled(function, args, kwargs)) is not None:
+            if (filled := self._build_with_fills(function, args, kwargs)) is not None:
                 return filled
         elif function is F.one_hot and max(args[1:2] or [kwargs.get("num_classes", 0)]) > 0:
-            # It checks its values on the CPU only.
-            return self.as_one_launch(function, args, kwargs, watched=False)
+            # It checks its values only on the CPU, which must not count as a sync.
+            return self.as_one_launch(function, args, kwargs, tracked=False)
         elif _is_custom(function):
             return self.as_one_launch(function, args, kwargs)
-        elif function in _VIEWS and self._is_own_alone(args, kwargs):
-            with self.unseen():
+        elif function in _VIEWS and self._has_one_checked_tensor(args, kwargs):
+            with self.suspended():
                 return function(*args, **kwargs)
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and result.grad_fn is not None and torch.is_grad_enabled():
@@ -94,14 +99,14 @@ class OpTracker(Interceptor):
             return op(*args, **kwargs)
         kind = kind_of(op)
         if kind.is_composite and (self.sees_every_op or not kind.is_common):
-            with self.seeing_ops():
+            with self.intercept_ops():
                 return _torch.call_composite(op, args, kwargs)
         given = tensors_in((*args, *kwargs.values()))
         if kind.is_higher_order or not all(map(is_dense, given)):
             hazards.report("it uses a higher-order op, or a sparse, nested or subclassed tensor.")
             return op(*args, **kwargs)
         if op is _LIFT:
-            return self._constant(args[0])
+            return self._note_constant(args[0])
         is_on_device = {tensor.device for tensor in given} == {self._device}
         needs_check = not is_on_device or not kind.is_harmless
         if needs_check and (
@@ -124,25 +129,29 @@ class OpTracker(Interceptor):
         return result
 
     def _note_launch(self, op: Any, args: Any, kwargs: Any, result: Any, used: set[int]) -> None:
+        """Note what an op has written to and allocated. `used` has its arguments' storages."""
         written = [*map(storage_address, written_by(op, args, kwargs))]
-        made = tensors_in(result)
-        new = set(map(storage_address, made)) - used
+        results = tensors_in(result)
+        new = set(map(storage_address, results)) - used
         self._accesses.writes += written
         self._accesses.own |= new
-        if self._accesses.made is not None:
-            self._accesses.made.update(
-                t.untyped_storage() for t in made if storage_address(t) in new
+        if self._accesses.allocated is not None:
+            self._accesses.allocated.update(
+                t.untyped_storage() for t in results if storage_address(t) in new
             )
-        on_host = not made or made[0].device != self._device
-        self._constants.follow(op, used, new.union(written), on_host=on_host)
-        if new or written or not made:
-            self._tell(op, args, kwargs, result)
+        on_host = not results or results[0].device != self._device
+        self._constants.note_op(op, used, new.union(written), on_host=on_host)
+        if new or written or not results:
+            self._report_launch(op, args, kwargs, result)
 
     def as_one_launch(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, tracked: bool = True
     ) -> Any:
-        """Call something that a simulated graph repeats as a whole, such as a custom op."""
-        with self.unseen():
+        """Call something that a simulated graph repeats as a whole, such as a custom op.
+
+        The ops inside it are checked for hazards only if it is `tracked`.
+        """
+        with self.suspended():
             op, given = sole_overload(function), tensors_in((args, kwargs))
             body = self._bodies.of(function, args, kwargs)
             if not self._in_inductor:
@@ -156,20 +165,20 @@ class OpTracker(Interceptor):
                 run = lambda *args, **kwargs: _torch.call_past_function_modes(op, args, kwargs)  # noqa: E731
             call = functools.partial(run_body, run, *args, **kwargs)
             repeats = self._repeats if op and not self._depth else None
-            with self._deeper(in_inductor=False):
-                if not watched:
+            with self._nested(in_inductor=False):
+                if not tracked:
                     result = call()
                     self._accesses.own.update(map(storage_address, tensors_in(result)))
                 elif repeats:
                     signature = signature_of(args, kwargs)
-                    result = self._watch_unless_repeat(repeats, op, signature, call, given)
+                    result = self._track_unless_repeat(repeats, op, signature, call, given)
                 else:
-                    with self.seeing_all():
+                    with self.intercept_all():
                         result = call()
-            self._tell(functools.partial(run_body, body), args, kwargs, result)
+            self._report_launch(functools.partial(run_body, body), args, kwargs, result)
         return result
 
-    def _watch_unless_repeat(
+    def _track_unless_repeat(
         self,
         repeats: RepeatedCalls,
         op: Hashable,
@@ -177,38 +186,40 @@ class OpTracker(Interceptor):
         call: Callable[[], Any],
         given: list[Tensor],
     ) -> Any:
+        """Make the call, and track it unless `repeats` knows what it accesses."""
         accesses = self._accesses
-        # Which host memory is constant can only be followed op by op.
+        # Which host memory is constant can only be tracked op by op.
         if not self._constants.storages and (known := repeats.known(op, signature)):
             result = call()
             accesses.writes += [storage_address(given[index]) for index in known.written]
             accesses.escaped.update([storage_address(given[index]) for index in known.escaped])
             accesses.own.update(map(storage_address, tensors_in(result)))
             return result
-        storages, fills = [*map(storage_address, given)], self._fills
+        storages, fill_count = [*map(storage_address, given)], self._fill_count
         self._accesses = inner = StorageAccesses(
-            custom_ops=accesses.custom_ops, made=weakref.WeakSet()
+            custom_ops=accesses.custom_ops, allocated=weakref.WeakSet()
         )
         try:
-            with self.seeing_all():
+            with self.intercept_all():
                 result = call()
         finally:
             self._accesses = accesses
             accesses.add(inner)
-        # It must return what it has made, and keep nothing else for later.
+        # To stand for other calls, it must return what it has allocated, and keep nothing else.
         results = tensors_in(result)
-        is_plain = (
+        is_repeatable = (
             signature is not None
-            and fills == self._fills
+            and fill_count == self._fill_count
             and all(map(is_ordinary, results))
-            and {*map(storage_address, results)} == {x.data_ptr() for x in inner.made or ()}
+            and {*map(storage_address, results)} == {x.data_ptr() for x in inner.allocated or ()}
         )
-        repeats.note(op, signature, inner.footprint(storages) if is_plain else None)
+        repeats.note(op, signature, inner.pattern_for(storages) if is_repeatable else None)
         return result
 
     @contextmanager
-    def _deeper(self, *, in_inductor: bool) -> Iterator[None]:
-        before, self._in_inductor = self._in_inductor, in_inductor
+    def _nested(self, *, in_inductor: bool) -> Iterator[None]:
+        """Mark the calls in this block as parts of one outer launch."""
+        was_in_inductor, self._in_inductor = self._in_inductor, in_inductor
         self._depth += 1
         try:
             yield
@@ -217,13 +228,16 @@ class OpTracker(Interceptor):
             raise
         finally:
             self._depth -= 1
-            self._in_inductor = before
+            self._in_inductor = was_in_inductor
 
-    def _tell(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+    def _report_launch(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any
+    ) -> None:
+        """Pass a launch to the `launched` callback, unless it is part of another."""
         if self._launched is not None and not self._depth:
             self._launched(function, args, kwargs, result)
 
-    def _is_own_alone(self, args: Any, kwargs: Any) -> bool:
+    def _has_one_checked_tensor(self, args: Any, kwargs: Any) -> bool:
         """Whether a call's only tensor is one that has passed every check."""
         first, *others = tensors_in((args, kwargs))
         return (
@@ -233,74 +247,83 @@ class OpTracker(Interceptor):
             and storage_address(first) in self._accesses.own
         )
 
-    def _constant(self, tensor: Tensor) -> Tensor:
+    def _note_constant(self, tensor: Tensor) -> Tensor:
+        """Note the tensor that torch has made from Python data. On a device, that is a hazard."""
         self._accesses.own.add(storage_address(tensor))
         if tensor.device.type != "cpu":
             hazards.report(*hazards.UPLOAD)
             return tensor
         self._constants.storages.add(storage_address(tensor))
-        with self.unseen():  # Each call starts from the same values.
-            self._tell(tensor.clone().clone, (), {}, tensor)
+        with self.suspended():  # Each call starts from the same values.
+            self._report_launch(tensor.clone().clone, (), {}, tensor)
         return tensor
 
-    def _filled(self, function: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """A small `torch.tensor(numbers, device=...)` as fills, which a graph can hold."""
+    def _build_with_fills(self, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """Make a small `torch.tensor(numbers, device=...)` with fills, which a graph can hold.
+
+        Return None if the call cannot be replaced in that way.
+        """
         like, data = (args[0], args[1:]) if function is Tensor.new_tensor else (None, args)
         device = kwargs.get("device") or (like.device if like is not None else None)
         if device is None or len(data) != 1 or not isinstance(data[0], int | float | list | tuple):
             return None
         if tensors_in(data) or kwargs.keys() - {"device", "dtype"}:
             return None
-        with self.unseen():
+        with self.suspended():
             values = function(*args, **(kwargs | {"device": "cpu"}))
             numbers = values.flatten().tolist()
         if len(numbers) > _MAX_FILLED_ELEMENTS:
             hazards.report(*hazards.UPLOAD)
             return None
-        self._fills += 1
+        self._fill_count += 1
         result = torch.empty(values.shape, dtype=values.dtype, device=device)
         for index, number in enumerate(numbers):
             result.view(-1)[index].fill_(number)
         return result
 
-    def _compile(self, patches: Patches, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_compile(self, patches: Patches, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Compile a frame. That may import Inductor, which can then be patched."""
         result = proceed(*args, **kwargs)
-        self._follow_inductor(patches)
+        self._patch_inductor(patches)
         return result
 
-    def _follow_inductor(self, patches: Patches) -> None:
+    def _patch_inductor(self, patches: Patches) -> None:
         if entry := inductor_entry():
             patches.add(entry, self.on_inductor_code)
 
     def on_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
-        """Its kernels and allocations go past the dispatcher."""
+        """Run code from Inductor as one launch. Its kernels and allocations skip the dispatcher."""
         if hazards.current_scope() is None:
             return proceed(compiled, inputs)
         given = list(inputs)
-        with self.unseen():
+        with self.suspended():
             self._accesses.note_used(tensors_in(given))
             written = [given[index] for index in inductor_writes(compiled)]
             self._accesses.writes += map(storage_address, written)
-            with self._deeper(in_inductor=True), self.seeing_functions():
+            with self._nested(in_inductor=True), self.intercept_functions():
                 result = proceed(compiled, inputs)
             made = set(map(storage_address, tensors_in(result)))
             self._accesses.own |= made.difference(map(storage_address, tensors_in(given)))
-            self._tell(lambda *given: compiled(list(given)), given, {}, result)
+            self._report_launch(lambda *given: compiled(list(given)), given, {}, result)
         return result
 
 
 class _CustomOpsOnly(Interceptor):
+    """Tracks the bodies of custom ops, and nothing around them."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if _is_tracked.get() or not _is_custom(function):
             return function(*args, **kwargs)
-        with OpTracker(self._device, StorageAccesses(), None).watching():
+        with OpTracker(self._device, StorageAccesses(), None).tracking():
             return function(*args, **kwargs)
 
 
-class _AsBodies(Interceptor):
+class _CustomOpsAsBodies(Interceptor):
+    """Calls each custom op through `run_body`."""
+
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if _is_custom(function):
             return run_body(function, *args, **kwargs)
@@ -308,13 +331,16 @@ class _AsBodies(Interceptor):
 
 
 def custom_ops_as_bodies() -> AbstractContextManager[Any]:
-    """In this block, a piece calls its custom ops through `run_body`, as it did when watched."""
-    return _AsBodies().seeing_functions()
+    """Return a mode in which a piece calls custom ops through `run_body`, as when it is tracked."""
+    return _CustomOpsAsBodies().intercept_functions()
 
 
 def tracking_custom_ops(device: torch.device) -> AbstractContextManager[Any]:
-    """For a compiled piece. A hazard in its own graph was cut out when splitting."""
-    return nullcontext() if _is_tracked.get() else _CustomOpsOnly(device).seeing_functions()
+    """Return a mode that tracks the custom ops of a compiled piece.
+
+    Its other ops need no tracking, because partitioning has left their hazards out of the piece.
+    """
+    return nullcontext() if _is_tracked.get() else _CustomOpsOnly(device).intercept_functions()
 
 
 def _is_custom(function: Any) -> bool:

@@ -36,20 +36,23 @@ from graphsplit.utils.op_bodies import DirectBodies
 from graphsplit.utils.targets import sole_overload
 from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
 
-_UNUSUAL = "{} a sparse, nested, quantized or subclassed tensor"
+_NOT_DENSE = "{} a sparse, nested, quantized or subclassed tensor"
 _MAKE_DENSE = "use such tensors inside a split op only."
 _data_dependent: dict[_torch.OpOverload, bool] = {}
+"""Whether each op's fake function gives a size that depends on a tensor's values."""
 
 
 @dataclass(frozen=True)
 class _PlainResult:
-    """What a plain function has returned. Unlike an op, it may return what is not new."""
+    """What a plain Python function has returned. Unlike an op, it may return existing tensors."""
 
     outputs: ObservedOutputs
     storages: set[int]
+    """The storages of its results, as the model got them."""
     argument_storages: set[int]
     argument_count: int
     writes_before: int
+    """The number of writes that the run had made when the function returned."""
 
 
 class Breaks:
@@ -80,18 +83,21 @@ class Breaks:
         *,
         is_plain: bool,
     ) -> Any:
-        """Return the result as the model gets it: with tensors at fixed addresses, and padded."""
+        """Make the call, and return its result with the tensors at fixed addresses, and padded.
+
+        `is_plain` says that the function is a plain Python function, and not an op.
+        """
         executor, accesses = self._executor, self._executor.accesses
         given = tensors_in((args, kwargs))
         storages = accesses.note_used(given)
         dims = padding.outputs if padding else None
         outputs = ObservedOutputs(name, source, storages, dims, self._bucket)
-        self._check_surroundings(given, outputs)
+        self._check_call_site(given, outputs)
         dense = [*filter(is_dense, given)]
-        forms = [(tensor.shape, tensor.stride(), dict(vars(tensor))) for tensor in dense]
+        snapshots = [(tensor.shape, tensor.stride(), dict(vars(tensor))) for tensor in dense]
         if is_plain:
             accesses.escaped |= storages
-            function = self._keeping_containers(function, args, kwargs, outputs)
+            function = self._with_container_check(function, args, kwargs, outputs)
         elif op := sole_overload(function):
             accesses.note_op(op, args, kwargs)
             if op not in _data_dependent:
@@ -101,11 +107,11 @@ class Breaks:
 
         values, first = self._run(function, args, kwargs, outputs, padding)
         assert first is not None
-        if not all(map(_has_form, dense, forms)):
+        if not all(map(_matches_snapshot, dense, snapshots)):
             fix = "return a new tensor."
             executor.scope.note(outputs.reason("changes an argument's shape or attributes", fix))
         elif not all(map(is_dense, first.tensors)):
-            executor.scope.note(outputs.reason(_UNUSUAL.format("returns"), _MAKE_DENSE))
+            executor.scope.note(outputs.reason(_NOT_DENSE.format("returns"), _MAKE_DENSE))
         elif any(isinstance(guard.value, Number) for guard in first.guards):
             executor.scope.note(outputs.reason("returns a number, which a graph would freeze"))
         elif torch.is_grad_enabled() and any(tensor.grad_fn for tensor in first.tensors):
@@ -121,7 +127,8 @@ class Breaks:
     def finish(self) -> None:
         """Check the results of plain functions against the writes that followed them.
 
-        A replay copies each result, which shows once the model writes to it or to its source.
+        A replay copies each result. That differs from eager mode once the model writes to the
+        result, or to a tensor that it aliases.
         """
         if not self._plain_results:
             return
@@ -159,31 +166,39 @@ class Breaks:
         if not torch.is_grad_enabled():
             function = self._bodies.of(function, args, kwargs)
         call = EagerCall(function, outputs, Modes(), True, padding)
-        with WriteTracker(executor.accesses).seeing_ops():
+        with WriteTracker(executor.accesses).intercept_ops():
             return call.run(executor, args, kwargs, self._count)
 
     def _value_of(self, leaf: Any) -> Any:
+        """Return the executor's value for one argument of a recorded call."""
         is_input = id(leaf) in self._per_call
         return self._per_call[id(leaf)] if is_input else self._executor.outside(leaf)
 
-    def _check_surroundings(self, given: Sequence[Tensor], outputs: ObservedOutputs) -> None:
-        """A replay calls the body with plain tensors, under its caller's modes and settings."""
+    def _check_call_site(self, given: Sequence[Tensor], outputs: ObservedOutputs) -> None:
+        """Note a hazard if a replay could not make the call as the model makes it here.
+
+        A replay calls the body with dense tensors, under its caller's modes and settings, and
+        outside any `try` statement of the model's.
+        """
         scope, (precisions, modes) = self._executor.scope, self._callers_settings
         if not all(map(is_dense, given)):
-            scope.note(outputs.reason(_UNUSUAL.format("is given"), _MAKE_DENSE))
-        if len(now := users_modes()) > len(modes):
-            scope.note(hazards.under_mode(now[-1], outputs.source))
+            scope.note(outputs.reason(_NOT_DENSE.format("is given"), _MAKE_DENSE))
+        if len(current_modes := users_modes()) > len(modes):
+            scope.note(hazards.under_mode(current_modes[-1], outputs.source))
         if _torch.precision_choices() != precisions:
             problem = "runs while the model has changed a global setting, such as TF32"
             scope.note(outputs.reason(problem, "change it around the call, or inside the op."))
-        if not self._executor.records and (line := _handling_line()):
+        if not self._executor.records and (line := _line_inside_try()):
             cause = "the model would catch an error of this op, which a replay could not."
             scope.note(Reason(cause, hazards.CATCH_IN_SPLIT_OP, line))
 
-    def _keeping_containers(
+    def _with_container_check(
         self, function: Callable[..., Any], args: Any, kwargs: Any, outputs: ObservedOutputs
     ) -> Callable[..., Any]:
-        """On a replay it gets copies of its lists and dicts, so a change to one would be lost."""
+        """Wrap `function` to check that it does not change a list or dict argument.
+
+        On a replay it gets copies of them, so the change would be lost.
+        """
         if not any(map(is_container, (*args, *kwargs.values()))):
             return function
         reason = outputs.reason("changes a list or dict argument", "keep such state in metadata.")
@@ -232,15 +247,16 @@ class Breaks:
         return result if are_same and not self._executor.records else build(tensors)
 
 
-def _has_form(tensor: Tensor, form: tuple[Any, Any, dict[str, Any]]) -> bool:
-    shape, strides, attributes = form
+def _matches_snapshot(tensor: Tensor, snapshot: tuple[Any, Any, dict[str, Any]]) -> bool:
+    """Whether `tensor` still has this shape and these strides, and no new or changed attribute."""
+    shape, strides, attributes = snapshot
     now = dict(items_of(tensor, vars(tensor)))
     are_same = all(name in attributes and attributes[name] is now[name] for name in now)
     return are_same and (tensor.shape, tensor.stride()) == (shape, strides)
 
 
-def _handling_line() -> str | None:
-    """Return the model's line that is under way inside a `try` with an `except`, if any."""
+def _line_inside_try() -> str | None:
+    """Return the model's line that is running inside a `try` with an `except`, if there is one."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != "graphsplit.breakable.model":
         code = frame.f_code

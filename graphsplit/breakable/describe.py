@@ -33,7 +33,7 @@ class StepLog:
     def __init__(self, run: WarmupRun) -> None:
         self._run = run
         self._steps: list[StepInfo | _Segment] = []
-        self._open: _Segment | None = None
+        self._segment: _Segment | None = None
         self._next_name: str | None = None
         self._in_split_point = False
 
@@ -42,7 +42,8 @@ class StepLog:
         return not self._steps
 
     def split_point(self, name: str, source: str | None, *, is_captured: bool) -> None:
-        self._open, self._in_split_point = None, is_captured
+        """Add a call of a split point. `is_captured` says that it is inside a full graph."""
+        self._segment, self._in_split_point = None, is_captured
         self._steps.append(StepInfo("split", source, name))
         self._run.reached(len(self._steps) - 1, None if is_captured else name)
 
@@ -52,28 +53,30 @@ class StepLog:
         self._next_name = str(op) if op else _name_of(function)
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        """Add a launch to the current segment, unless it is a captured split point's own."""
         name, self._next_name = self._next_name or _name_of(function), None
         if self._in_split_point:
             self._in_split_point = False
             return
-        if self._open is None:
+        if self._segment is None:
             self._steps.append(segment := _Segment())
-            self._open = segment
-        self._open.names.append(name := name.removesuffix(".default"))
-        self._open.sources.append(source := calling_line())
+            self._segment = segment
+        self._segment.names.append(name := name.removesuffix(".default"))
+        self._segment.sources.append(source := calling_line())
         self._run.reached(len(self._steps) - 1)
         with _torch.without_function_modes():
-            self._open.code.add(name, args, kwargs, result, source)
+            self._segment.code.add(name, args, kwargs, result, source)
 
     def steps_found(self, notes: FusionNotes) -> StepsFound:
-        codes: dict[tuple[str, ...], int] = {}
+        """Return the event that lists the steps. Segments with the same ops share a code id."""
+        code_ids: dict[tuple[str, ...], int] = {}
         steps = [
             step
             if isinstance(step, StepInfo)
             else StepInfo(
                 "piece",
                 step.sources[0],
-                code_id=codes.setdefault((*step.names,), len(codes)),
+                code_id=code_ids.setdefault((*step.names,), len(code_ids)),
                 op_count=len(step.names),
                 lines=[*dict.fromkeys(filter(None, step.sources))],
                 text=step.code.text(),
@@ -81,8 +84,8 @@ class StepLog:
             for step in self._steps
         ]
         device = self._run.device.device
-        graph = device, *[s.op if isinstance(s, StepInfo) else (*s.names,) for s in self._steps]
-        return StepsFound(graph, steps, notes, device, [*self._run.scope.found])
+        graph_key = device, *[s.op if isinstance(s, StepInfo) else (*s.names,) for s in self._steps]
+        return StepsFound(graph_key, steps, notes, device, [*self._run.scope.found])
 
 
 def _name_of(function: Any) -> str:
@@ -93,7 +96,7 @@ def _name_of(function: Any) -> str:
 class _Listing:
     """The launches of a segment as text. It keeps no tensor alive.
 
-    Views launch nothing, so a tensor goes by the name of its storage.
+    Views launch nothing, so a tensor is named after its storage.
     """
 
     def __init__(self) -> None:
@@ -104,11 +107,11 @@ class _Listing:
     @never_raising
     def add(self, function: str, args: Any, kwargs: Any, result: Any, source: str | None) -> None:
         expression = render.call(function, *map_leaves(self._name_of, (args, kwargs)))
-        given = set(map(_memory_of, tensors_in((args, kwargs))))
-        results = [x for x in map(_memory_of, tensors_in(result)) if x not in given]
+        given = set(map(_storage_key, tensors_in((args, kwargs))))
+        results = [x for x in map(_storage_key, tensors_in(result)) if x not in given]
         name = f"{function.rpartition('::')[2].split('.')[:2][-1]}_{len(self._lines)}"
-        for index, memory in enumerate(results):
-            self._names[memory] = f"{name}[{index}]" if results[1:] else name
+        for index, storage in enumerate(results):
+            self._names[storage] = f"{name}[{index}]" if results[1:] else name
         self._lines.append(
             render.statement(name, result, expression, source)
             if results
@@ -121,11 +124,12 @@ class _Listing:
     def _name_of(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        if (memory := _memory_of(leaf)) not in self._names:
-            self._names[memory] = f"input_{len(self._inputs)}"
-            self._inputs.append(f"{self._names[memory]}: {render.type_of(leaf)}")
-        return render.ValueName(self._names[memory])
+        if (storage := _storage_key(leaf)) not in self._names:
+            self._names[storage] = f"input_{len(self._inputs)}"
+            self._inputs.append(f"{self._names[storage]}: {render.type_of(leaf)}")
+        return render.ValueName(self._names[storage])
 
 
-def _memory_of(tensor: Tensor) -> int:
+def _storage_key(tensor: Tensor) -> int:
+    """Return an id that the views of one storage share."""
     return _torch.storage_id(tensor) if is_ordinary(tensor) else id(tensor)

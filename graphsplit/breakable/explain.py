@@ -1,4 +1,4 @@
-"""`explain` in breakable mode: one warm-up run, which lists what it meets."""
+"""`explain` in breakable mode, which lists the steps and hazards of one warm-up run."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,8 +21,9 @@ _UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
 def explain_breakable(
     model: Callable[..., Any], args: Any, kwargs: Any, options: Options
 ) -> Report:
-    found: list[Event] = []
-    call = ModelCall(BreakableModel(model, options, EventStream(found.append)), args, kwargs)
+    """Run the model once, as a warm-up run, and return the report."""
+    events: list[Event] = []
+    call = ModelCall(BreakableModel(model, options, EventStream(events.append)), args, kwargs)
     if not call.flat.is_ordinary:
         call.run_eagerly()
         return Report([Uncaptured(UNUSUAL_TENSOR.cause, None)], [call.fuser.notes], 0)
@@ -30,9 +31,9 @@ def explain_breakable(
     with WarmupRun(device, call.model.events, claims_capturing=False) as run:
         call.run(run, run.inputs(call.inputs), None)
     warn_unmatched(options, run.split_points)
-    (steps,) = (event for event in found if isinstance(event, StepsFound))
+    (steps,) = (event for event in events if isinstance(event, StepsFound))
     notes = _padded_notes(call, run) or call.fuser.notes
-    near_misses = notes.near_misses + _unseen(call, run.accesses.custom_ops)
+    near_misses = notes.near_misses + _misses_outside_passes(call, run.accesses.custom_ops)
     notes = replace(notes, near_misses=near_misses)
     return report_of([replace(steps, notes=notes, obstacles=run.scope.found)])
 
@@ -49,16 +50,16 @@ def _padded_notes(call: ModelCall, run: WarmupRun) -> FusionNotes | None:
     return None if plan.refusal else plan.notes
 
 
-def _unseen(call: ModelCall, ran: dict[str, str | None]) -> list[NearMiss]:
+def _misses_outside_passes(call: ModelCall, custom_ops: dict[str, str | None]) -> list[NearMiss]:
     """Return a near miss for each op with an epilogue that only ran where no pass could see it."""
     fuser, misses = call.fuser, []
     noted = {x.op for x in fuser.notes.fusions} | {x.op for x in fuser.notes.near_misses}
     for name, epilogue in registry.epilogues.items():
         op = epilogue.op.name()
-        if name not in fuser.passes or op not in ran or op in noted:
+        if name not in fuser.passes or op not in custom_ops or op in noted:
             continue
         if op not in fuser.ops:
-            misses.append(NearMiss(name, op, _UNMARKED, ran[op]))
+            misses.append(NearMiss(name, op, _UNMARKED, custom_ops[op]))
         elif reason := fuser.ops[op]:
             misses.append(NearMiss(name, op, f"{reason.cause} {reason.fix}", reason.source))
     return misses

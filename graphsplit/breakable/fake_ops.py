@@ -19,64 +19,82 @@ from graphsplit.utils.tensors import storage_ids
 
 _ALIGNMENT = 16
 ResultFactory = Callable[[Sequence[Tensor]], Tensor]
-"""Takes the tensors that a call is given, and makes one of its results."""
+"""A function that takes the tensor arguments of a call, and makes one of its results."""
 
 
 class CachedFakeOps(Interceptor):
-    """Given real tensors alone, torch's fake mode runs some ops for real."""
+    """Runs each op on fake tensors, and caches the layouts of its results.
+
+    It makes the arguments fake first: given real tensors alone, torch's fake mode runs some ops for
+    real.
+    """
 
     def __init__(self, mode: _torch.FakeTensorMode) -> None:
         self._mode = mode
         self.written: set[int] = set()
+        """The ids of the storages that ops have written to."""
         self.custom_calls: set[Hashable] = set()
         """The distinct calls of custom ops, as a kernel's compiler would tell them apart."""
         self._results: dict[Hashable, Any] = {}
-        """With a maker in place of each tensor."""
+        """The result of each call, with a `ResultFactory` in place of each tensor."""
 
-    def fake(self, leaf: Any) -> Any:
+    def to_fake(self, leaf: Any) -> Any:
+        """Return a fake tensor for a real one, and any other leaf as it is."""
         is_real = isinstance(leaf, Tensor) and not isinstance(leaf, _torch.FakeTensor)
         return self._mode.from_tensor(leaf, static_shapes=True) if is_real else leaf
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.aten.lift_fresh.default:
             return op(*args, **kwargs)
-        args, kwargs = map_leaves(self.fake, (args, kwargs))
+        args, kwargs = map_leaves(self.to_fake, (args, kwargs))
         if not isinstance(op, _torch.OpOverload) or op.namespace == "prim":
             return op(*args, **kwargs)
         self.written |= storage_ids(written_by(op, args, kwargs))
         given = tensors_in((args, kwargs))
         if is_custom_op(op):
-            self.custom_calls.add(_described(op, args, kwargs, _misalignment) or object())
-        if (key := _key(op, args, kwargs, given)) is None:
+            self.custom_calls.add(_signature(op, args, kwargs, _misalignment) or object())
+        if (key := _cache_key(op, args, kwargs, given)) is None:
             return op(*args, **kwargs)
         if key in self._results:
             return map_leaves(lambda make: make(given), self._results[key])
         result = op(*args, **kwargs)
-        if _can_be_made_again(result, given) and _key(op, args, kwargs, given) == key:
-            self._results[key] = map_leaves(lambda leaf: _maker(leaf, given), result)
+        if _is_cacheable(result, given) and _cache_key(op, args, kwargs, given) == key:
+            self._results[key] = map_leaves(lambda leaf: _factory_for(leaf, given), result)
         return result
 
 
-def _key(op: _torch.OpOverload, args: Any, kwargs: Any, given: list[Tensor]) -> Hashable | None:
-    """None unless it says all that the results depend on. aten's writes can resize a tensor."""
+def _cache_key(
+    op: _torch.OpOverload, args: Any, kwargs: Any, given: list[Tensor]
+) -> Hashable | None:
+    """Return a key that holds all that the results depend on, or None if there is no such key.
+
+    An aten op that writes has none, because it can resize a tensor.
+    """
     if (written_arguments(op) and not is_custom_op(op)) or not all(
         map(_torch.is_plain_fake, given)
     ):
         return None
 
-    described = _described(op, args, kwargs, lambda tensor: tensor.storage_offset())
+    signature = _signature(op, args, kwargs, lambda tensor: tensor.storage_offset())
     storages = [*map(_torch.storage_id, given)]
-    return described and (described, torch.get_default_dtype(), *map(storages.index, storages))
+    return signature and (signature, torch.get_default_dtype(), *map(storages.index, storages))
 
 
-def _described(op: Any, args: Any, kwargs: Any, place: Callable[[Tensor], Any]) -> Hashable | None:
+def _signature(
+    op: Any, args: Any, kwargs: Any, offset_key: Callable[[Tensor], Any]
+) -> Hashable | None:
+    """Return a key of the op, its scalars and its tensors' layouts, or None if there is none.
+
+    `offset_key` gives what counts of a tensor's storage offset.
+    """
+
     def layout(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         return [
             *leaf.shape,
             *leaf.stride(),
-            place(leaf),
+            offset_key(leaf),
             leaf.dtype,
             leaf.device,
             leaf.requires_grad,
@@ -91,11 +109,13 @@ def _described(op: Any, args: Any, kwargs: Any, place: Callable[[Tensor], Any]) 
 
 
 def _misalignment(tensor: Tensor) -> Any:
+    """Return the storage offset in bytes, modulo the alignment that kernels specialize on."""
     offset = tensor.storage_offset()
     return offset * tensor.itemsize % _ALIGNMENT if type(offset) is int else offset
 
 
-def _can_be_made_again(result: Any, given: list[Tensor]) -> bool:
+def _is_cacheable(result: Any, given: list[Tensor]) -> bool:
+    """Whether each result is either in a new storage of its own, or a plain view of an argument."""
     results = result if type(result) in (tuple, list) else [result]
     if not all(map(_torch.is_plain_fake, results)) or free_unbacked_symbols(results):
         return False
@@ -109,7 +129,8 @@ def _can_be_made_again(result: Any, given: list[Tensor]) -> bool:
     )
 
 
-def _maker(result: Any, given: list[Tensor]) -> ResultFactory:
+def _factory_for(result: Any, given: list[Tensor]) -> ResultFactory:
+    """Return a factory for tensors like `result`, which alias the same argument if it does."""
     layout = result.shape, result.stride(), result.storage_offset()
     storages = [*map(_torch.storage_id, given)]
     if _torch.storage_id(result) in storages:

@@ -1,4 +1,4 @@
-"""Breakable mode's side of a call: flatten it, find its padding plan, and run the model's Python."""
+"""Breakable mode's side of a call: flatten it, find its padding plan, and run the model."""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -46,7 +46,7 @@ from graphsplit.utils.source import calling_line, name_and_line
 from graphsplit.utils.tensors import layout_of, padded_layout, storage_address
 
 _CPU = torch.device("cpu")
-_MAX_REMEMBERED = 16384
+_MAX_TABLE_SIZE = 16384
 
 
 class BreakableModel:
@@ -69,12 +69,14 @@ class BreakableModel:
         return call.driver.run(call)[0][0]  # The one result is a list around the model's output.
 
     def flatten(self, args: Any, kwargs: Any) -> FlatInputs:
-        held: Any = self.function
-        if not isinstance(held, nn.Module):
-            held = SimpleNamespace(**state_of(held))  # Tensors in an object are static inputs.
-        return FlatInputs((held, args, kwargs), self._module_guards)
+        """Flatten the arguments of a call, along with the state that the model holds."""
+        state: Any = self.function
+        if not isinstance(state, nn.Module):
+            state = SimpleNamespace(**state_of(state))  # Tensors in an object are static inputs.
+        return FlatInputs((state, args, kwargs), self._module_guards)
 
     def driver_on(self, device: torch.device) -> Driver:
+        """Return the driver for `device`, which is made on first use."""
         if (driver := self._drivers.get(device)) is None:
             borrower = object() if self.options.borrow_outputs else None
             driver = Driver(self.options, device, self.events, borrower)
@@ -91,7 +93,7 @@ class BreakableModel:
 
 
 class ModelCall(FlatCall):
-    """One call of an uncompiled model. Its inputs are its tensors, the weights, then its objects."""
+    """One call of an uncompiled model. Its inputs are its tensors, weights, and then objects."""
 
     def __init__(self, model: BreakableModel, args: Any, kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
@@ -135,7 +137,7 @@ class ModelCall(FlatCall):
         run = partial(self.fuser.around(self.model.function), *self.args, **self.kwargs)
         return [[restoring_after_interrupts(run)]]
 
-    # Padding. A plan is made right after a warm-up run at the exact size.
+    # The methods for padding follow. A plan is made right after a warm-up run at the exact size.
 
     def token_count(self) -> int | None:
         # Until a real call has shown what the model writes to, nothing is padded.
@@ -149,11 +151,11 @@ class ModelCall(FlatCall):
         """Return the token dim of each input that has one, by position, and the token count."""
         arguments = self.model.arguments
         positions = {id(tensor): index for index, tensor in enumerate(self.flat.tensors)}
-        fixed = () if arguments.are_named else {*mutated, *self.flat.static}
+        excluded = () if arguments.are_named else {*mutated, *self.flat.static}
         found = [
             (positions[id(tensor)], dim, tensor.size(dim))
             for tensor, dim in arguments.candidates(self.args, self.kwargs)
-            if positions[id(tensor)] not in fixed
+            if positions[id(tensor)] not in excluded
         ]
         count = found[0][2] if found else None
         return {index: dim for index, dim, size in found if size == count}, count
@@ -181,13 +183,13 @@ class ModelCall(FlatCall):
             warn_unmatched(model.options, run.split_points)
         if entry is None:
             return None
-        _remember(model.mutated, self._structure, self.mutated_in(run))
+        _add_bounded(model.mutated, self._structure, self.mutated_in(run))
         count = self.token_count() or 0
         bucket = model.options.bucket_for(count)
         if count < 2 or bucket is None or self.pad(count, bucket) is not None:
             return None
         if (plans := model.plans.get(self._key_without_count)) is None:
-            _remember(model.plans, self._key_without_count, plans := PlanCache())
+            _add_bounded(model.plans, self._key_without_count, plans := PlanCache())
         if plans.is_full_for(entry):
             return plans.why_none_holds(entry, count)
         plans.add(self.plan_padding(self._token_dims, count, run), run, entry)
@@ -207,19 +209,19 @@ class ModelCall(FlatCall):
         outside, captured = run.state.snapshot(), run.tracer.captured
 
         @contextmanager
-        def isolated(stand_ins: Mapping[int, Any]) -> Iterator[Isolation]:
-            args, kwargs = self._arguments_with(stand_ins)
+        def isolated(replacements: Mapping[int, Any]) -> Iterator[Isolation]:
+            args, kwargs = self._arguments_with(replacements)
             states = [*self._guard_sets(args, kwargs), outside]
             with undoing(states, captured.caches):
                 yield Isolation(args, kwargs, states, captured.memos())
 
         tokens = [(self.inputs[index], dim) for index, dim in token_dims.items()]
         points = SplitPoints(self.model.options)
-        given = self.model.function, isolated, tokens, count, points, self.fuser
+        arguments = self.model.function, isolated, tokens, count, points, self.fuser
         with postponing_interrupts():
-            return restoring_after_interrupts(check_padding, *given)
+            return restoring_after_interrupts(check_padding, *arguments)
 
-    # A warm-up run or a recording.
+    # The methods for a warm-up run or a recording follow.
 
     def run(
         self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
@@ -228,8 +230,8 @@ class ModelCall(FlatCall):
         given = self._place_inputs(executor, inputs, padding)
         # Graphs hold none of these, so op bodies get the caller's own on every call.
         per_call = {id(x): inputs[i] for i, x in enumerate(self.inputs) if x is given[i]}
-        is_as_given = not executor.records and padding is None
-        if not is_as_given:
+        uses_callers_args = not executor.records and padding is None
+        if not uses_callers_args:
             args, kwargs = self._arguments_with(dict(zip(map(id, self.inputs), given, strict=True)))
             objects = self.model.flatten(args, kwargs).objects
             given[len(given) - len(objects) :] = objects
@@ -246,7 +248,7 @@ class ModelCall(FlatCall):
                 output,
                 given,
                 inputs,
-                {number for state in states for number in state.ids},
+                {object_id for state in states for object_id in state.ids},
                 padding.plan.outputs if padding else None,
                 self._token_dims if padding else (),
                 executor,
@@ -257,10 +259,10 @@ class ModelCall(FlatCall):
             fix = NO_PADDING if padding else "return dense tensors, in containers or plain objects."
             cause = f"it returns {error}, which a replay could not make again."
             reason = Reason(cause, fix, name_and_line(function)[1])
-            if not is_as_given:
+            if not uses_callers_args:
                 raise CaptureError(reason) from None
             executor.scope.note(reason)
-        if is_as_given:
+        if uses_callers_args:
             return [[output]]
         return executor.eager(outputs.body(), (count, *outputs.values), {})
 
@@ -307,7 +309,7 @@ class ModelCall(FlatCall):
         )
         needs_path = options.capture_sizes and not executor.records and padding is None
         try:
-            with executor.path.followed(inspect.currentframe()) if needs_path else nullcontext():
+            with executor.path.recording(inspect.currentframe()) if needs_path else nullcontext():
                 output = splitter.run(fuser.around(self.model.function), args, kwargs)
         except Exception:
             if splitter.log and not splitter.log.is_empty:  # A dump shows how far it got.
@@ -319,11 +321,11 @@ class ModelCall(FlatCall):
             executor.events.emit(splitter.log.steps_found(fuser.notes))
         return output
 
-    def _arguments_with(self, stand_ins: Mapping[int, Any]) -> tuple[Any, Any]:
-        """Return the args and kwargs in new containers, with the stand-ins for these ids."""
+    def _arguments_with(self, replacements: Mapping[int, Any]) -> tuple[Any, Any]:
+        """Return the args and kwargs in new containers, with the `replacements` for these ids."""
         kept = [x for x in self.inputs if not is_container(x)]
         build = builder((self.args, self.kwargs), {id(x): index for index, x in enumerate(kept)})
-        return build([stand_ins.get(id(x), x) for x in kept])
+        return build([replacements.get(id(x), x) for x in kept])
 
     def _guard_sets(self, args: Any, kwargs: Any) -> tuple[GuardSet, GuardSet]:
         """Return the guard sets of the model, and of these arguments."""
@@ -331,7 +333,8 @@ class ModelCall(FlatCall):
         return model, GuardSet(self.model.arguments.named(args, kwargs), opaque=model.ids)
 
 
-def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(table) >= _MAX_REMEMBERED:
+def _add_bounded(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    """Add an entry to `table`, which is cleared whenever it is full."""
+    if len(table) >= _MAX_TABLE_SIZE:
         table.clear()
     table[key] = value

@@ -15,10 +15,16 @@ from graphsplit.runtime.executor import WarmupRun
 from graphsplit.utils.tensors import clone_strided, is_dense, storage_address, view_of_storage
 
 Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
-"""Takes the values of a call, the first of which is the real count, and the storages copied."""
+"""A function that makes one part of the output.
+
+It takes the values of a call, the first of which is the real token count, and the storages that
+have been copied for that call so far.
+"""
 
 
 class ModelOutputs:
+    """A recipe for the model's output, which each replay or padded run follows."""
+
     def __init__(
         self,
         output: Any,
@@ -32,10 +38,13 @@ class ModelOutputs:
         unplaced: Mapping[int, Any],
         borrows: bool,
     ) -> None:
-        """`given` is what the model got for each of the inputs, and `live` the caller's own.
+        """Work out the recipe from one `output`. Raise ValueError if that cannot be made again.
 
-        `unplaced` has, by id, each result of a split op that no graph holds, as one on the CPU.
-        Raises ValueError for an output that cannot be made again.
+        `given` is what the model got for each input, and `per_call` is the executor's value for the
+        caller's own. `existing` has the ids of objects that are returned as they are. `dims` has
+        the padded dims of each output tensor, and `padded` has the positions of the padded inputs.
+        `unplaced` has, by id, each result of a split op that no graph holds, such as one on the
+        CPU.
         """
         self._borrows = borrows
         outside = run.state.values() if run.state else []
@@ -44,50 +53,57 @@ class ModelOutputs:
         if dims is not None and len(dims) != len(found.tensors):
             raise ValueError("other tensors than the padding check saw")
         self.values: list[Any] = []
-        """What `make` needs after the count."""
+        """The arguments of the `body`, after the token count."""
 
-        def own(index: int) -> Any:
+        def per_call_value(index: int) -> Any:
             return (
                 per_call[index - len(outside)]
                 if index >= len(outside)
-                else run.outside(olds[index])
+                else run.outside(sources[index])
             )
 
-        olds, padded = [*outside, *given], {len(outside) + index for index in padded}
-        inputs = {id(value): index for index, value in enumerate(olds)}
-        bases = {storage_address(t): i for i, t in enumerate(olds) if isinstance(t, Tensor)}
+        sources, padded = [*outside, *given], {len(outside) + index for index in padded}
+        source_index = {id(value): index for index, value in enumerate(sources)}
+        bases = {storage_address(t): i for i, t in enumerate(sources) if isinstance(t, Tensor)}
         for tensor in found.tensors:
-            if not is_dense(tensor) or not (type(tensor) is Tensor or id(tensor) in inputs):
-                raise ValueError(_described(tensor))
-        sharing = Counter(map(storage_address, found.tensors))
+            if not is_dense(tensor) or not (type(tensor) is Tensor or id(tensor) in source_index):
+                raise ValueError(_describe_unusual(tensor))
+        storage_users = Counter(map(storage_address, found.tensors))
         self._makers: list[Maker] = []
         positions = {}
-        for tensor, its_dims in zip(
+        for tensor, tensor_dims in zip(
             found.tensors, dims or [None] * len(found.tensors), strict=True
         ):
             address, positions[id(tensor)] = storage_address(tensor), len(self._makers)
             base = bases.get(address) if tensor.numel() else None
-            is_in_place = its_dims is None or not its_dims.has_gaps
-            if id(tensor) in inputs:
-                maker = self._as_it_is(own(inputs[id(tensor)]))
+            has_eager_layout = tensor_dims is None or not tensor_dims.has_gaps
+            if id(tensor) in source_index:
+                maker = self._pass_through(per_call_value(source_index[id(tensor)]))
             elif id(tensor) in unplaced:
-                maker = self._as_it_is(unplaced[id(tensor)])
+                maker = self._pass_through(unplaced[id(tensor)])
             elif base is not None and base not in padded:
-                maker = _unpadded(self._view_of_input(tensor, olds[base], own(base)), its_dims)
-            elif sharing[address] > 1 and tensor.numel() and is_in_place and not borrows:
-                maker = _unpadded(self._view_of_copy(tensor), its_dims)
+                maker = _unpadded(
+                    self._view_of_input(tensor, sources[base], per_call_value(base)), tensor_dims
+                )
+            elif storage_users[address] > 1 and tensor.numel() and has_eager_layout and not borrows:
+                maker = _unpadded(self._view_of_copy(tensor), tensor_dims)
             else:
-                maker = self._copy(tensor, its_dims)
+                maker = self._copy(tensor, tensor_dims)
             self._makers.append(maker)
         for guard in found.guards:
-            if id(guard.value) in inputs and id(guard.value) not in positions:
+            if id(guard.value) in source_index and id(guard.value) not in positions:
                 positions[id(guard.value)] = len(self._makers)
-                self._makers.append(self._as_it_is(own(inputs[id(guard.value)])))
-        bare = {id(tensor) for tensor in found.tensors} - inputs.keys() - unplaced.keys()
+                self._makers.append(
+                    self._pass_through(per_call_value(source_index[id(guard.value)]))
+                )
+        bare = {id(tensor) for tensor in found.tensors} - source_index.keys() - unplaced.keys()
         self._build = builder(output, positions, existing, bare)
 
     def body(self) -> Callable[..., Sequence[Any]]:
-        """Its one result is a list, so that the output inside is not taken apart or copied."""
+        """Return the function that makes the output.
+
+        Its one result is a list, so that the output inside is not taken apart or copied.
+        """
         makers, build = self._makers, self._build
 
         def make(*values: Any) -> Sequence[Any]:
@@ -97,28 +113,32 @@ class ModelOutputs:
         return make
 
     def _add(self, value: Any) -> int:
+        """Add an argument of the body, and return its position. The count is at position 0."""
         self.values.append(value)
         return len(self.values)
 
-    def _as_it_is(self, per_call: Any) -> Maker:
+    def _pass_through(self, per_call: Any) -> Maker:
+        """Return a maker that hands back this call's own value."""
         index = self._add(per_call)
         return lambda values, _: values[index]
 
     def _view_of_input(self, view: Tensor, base: Tensor, per_call: Any) -> Maker:
+        """Return a maker that takes the same view of this call's own `base`."""
         index, dtype = self._add(per_call), view.dtype
         layout, start = (view.shape, view.stride()), view.data_ptr() - base.data_ptr()
         bits = _torch.with_bits_of(torch.empty(0, dtype=dtype, device="cpu"), view)
 
         def make(values: Sequence[Any], _: Any) -> Tensor:
-            own = values[index]
-            offset = (own.storage_offset() * own.itemsize + start) // dtype.itemsize
-            if own.dtype is not dtype:
-                own = own.new_empty(0, dtype=dtype).set_(own.untyped_storage())
-            return _torch.with_bits_of(own.as_strided(*layout, offset), bits)
+            source = values[index]
+            offset = (source.storage_offset() * source.itemsize + start) // dtype.itemsize
+            if source.dtype is not dtype:
+                source = source.new_empty(0, dtype=dtype).set_(source.untyped_storage())
+            return _torch.with_bits_of(source.as_strided(*layout, offset), bits)
 
         return make
 
     def _view_of_copy(self, tensor: Tensor) -> Maker:
+        """Return a maker for a tensor whose storage other outputs share. That is copied once."""
         index, address = self._add(tensor), storage_address(tensor)
 
         def make(values: Sequence[Any], copies: dict[int, Any]) -> Tensor:
@@ -130,13 +150,14 @@ class ModelOutputs:
         return make
 
     def _copy(self, tensor: Tensor, dims: PaddedDims | None) -> Maker:
+        """Return a maker that copies or borrows the real rows of `tensor`."""
         index, borrows = self._add(tensor), self._borrows
         if dims is not None:
             return lambda values, _: dims.for_caller(values[index], values[0], borrows)
         return lambda values, _: values[index].detach() if borrows else clone_strided(values[index])
 
 
-def _described(tensor: Tensor) -> str:
+def _describe_unusual(tensor: Tensor) -> str:
     is_subclass = type(tensor) is not Tensor
     return f"a {type(tensor).__name__}" if is_subclass else "a sparse, nested or quantized tensor"
 

@@ -1,7 +1,7 @@
 """Make the padding plans of an uncompiled model, and keep them.
 
-The padding check runs the model once on fake tensors with a symbolic token count. Its plan holds for
-the counts that meet its guards, and for one value of the state outside the model.
+The padding check runs the model once on fake tensors with a symbolic token count. Its plan holds
+for the counts that meet its guards, and for one value of the state outside the model.
 """
 
 import inspect
@@ -21,7 +21,7 @@ from graphsplit.analysis.patching import Patches, can_patch
 from graphsplit.breakable.fake_ops import CachedFakeOps
 from graphsplit.breakable.lazy.region import FusionSites, LazyFuser
 from graphsplit.breakable.lazy.traces import TraceTree
-from graphsplit.breakable.split_points import SplitPoints, looks_up
+from graphsplit.breakable.split_points import SplitPoints, is_lookup
 from graphsplit.declarations import registry
 from graphsplit.declarations.infer_outputs import infer_outputs
 from graphsplit.errors import Reason, raise_interrupt_behind, summary_of
@@ -31,6 +31,7 @@ from graphsplit.guards.flatten import items_of
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.mutations import changes_in, split_off_growth
 from graphsplit.guards.origins import Origin, origin_of
+from graphsplit.padding.analysis import PaddingAnalysis
 from graphsplit.padding.plan import (
     MOVE_TO_SPLIT_OP,
     WRITES_TOKENS,
@@ -39,7 +40,6 @@ from graphsplit.padding.plan import (
     PaddingPlan,
     depends_on_count,
 )
-from graphsplit.padding.rules import PaddingAnalysis
 from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
 from graphsplit.runtime.cache import CacheEntry, CheckedState
 from graphsplit.runtime.executor import WarmupRun
@@ -51,7 +51,7 @@ from graphsplit.utils.tensors import SYMBOLIC, padded_layout, storage_ids
 # A branch on the token count needs a plan for each of its sides.
 _MAX_PLANS_FOR_A_STATE = 4
 _MAX_PLANS = 64
-_DEPARTS = (
+_DIFFERENT_PATH = (
     "it takes another path on fake tensors, as code does that tests the type of a size or of a "
     "tensor."
 )
@@ -66,20 +66,23 @@ class ModelPaddingPlan(PaddingPlan):
     """Where the passes fused. A padded run may fuse nowhere else."""
     traces: TraceTree = field(default_factory=TraceTree)
     path: CallPath = field(default_factory=CallPath)
-    novel_calls: int = 0
-    """After this many of the `calls`, each call of a custom op is like an earlier one."""
+    calls_until_repeats: int = 0
+    """How many of the `calls` it takes until every custom op's call repeats an earlier one."""
 
 
 @dataclass
 class CachedPlan:
+    """A plan, with the outside state that it holds for."""
+
     plan: ModelPaddingPlan
     state: CheckedState
-    _objections: dict[int, Reason | None] = field(default_factory=dict)
+    _failed_guards: dict[int, Reason | None] = field(default_factory=dict)
 
     def failed_guard(self, count: int) -> Reason | None:
-        if count not in self._objections:
-            self._objections[count] = self.plan.failed_guard(count)
-        return self._objections[count]
+        """Return why the plan does not hold at `count`, or None. The answer is cached."""
+        if count not in self._failed_guards:
+            self._failed_guards[count] = self.plan.failed_guard(count)
+        return self._failed_guards[count]
 
 
 class PlanCache:
@@ -89,35 +92,43 @@ class PlanCache:
         self._plans: list[CachedPlan] = []
 
     def find(self, count: int, bucket: int) -> CachedPlan | Reason | None:
-        """Return the plan for `count`, or why that refuses to pad it. None if there is no plan."""
+        """Return the plan for `count`, or why it refuses to pad, or None if there is no plan."""
         state = key = None
-        for each in self._plans:
-            if each.failed_guard(count) is None:
-                if each.state[0] is not state:
-                    state, key = each.state[0], each.state[0].key()
-                if each.state[1] == key:
-                    return each.plan.refusal or each.failed_guard(bucket) or each
+        for cached in self._plans:
+            if cached.failed_guard(count) is None:
+                if cached.state[0] is not state:
+                    state, key = cached.state[0], cached.state[0].key()
+                if cached.state[1] == key:
+                    return cached.plan.refusal or cached.failed_guard(bucket) or cached
         return None
 
     def is_full_for(self, entry: CacheEntry) -> bool:
+        """Whether the entry's outside state has as many plans as it may have."""
         return len(self._for_state_of(entry)) >= _MAX_PLANS_FOR_A_STATE
 
     def why_none_holds(self, entry: CacheEntry, count: int) -> Reason | None:
+        """Return the guard that fails at `count` in the oldest plan for the entry's state."""
         return self._for_state_of(entry)[-1].failed_guard(count)
 
     def add(self, plan: ModelPaddingPlan, run: WarmupRun, entry: CacheEntry) -> None:
-        """The plan says nothing of real calls unless it took the path of the real `run`."""
-        if not plan.refusal and (other := run.path.first_difference(plan.path)):
+        """Add `plan`, which says nothing about real calls unless it took the path of `run`.
+
+        If the paths differ, ask for one more warm-up run. If they differ again, the plan refuses to
+        pad.
+        """
+        if not plan.refusal and (difference := run.path.first_difference(plan.path)):
             # A first call may set something up, and a library may act otherwise in a capture.
             if entry.retry_warmup():
                 return
-            source = other.code and f"{other.code.co_filename}:{other.line}"
-            plan.refusal = Reason(_DEPARTS, f"leave that test out, or {MOVE_TO_SPLIT_OP}", source)
+            source = difference.code and f"{difference.code.co_filename}:{difference.line}"
+            plan.refusal = Reason(
+                _DIFFERENT_PATH, f"leave that test out, or {MOVE_TO_SPLIT_OP}", source
+            )
         plan.path.calls.clear()
         self._plans = [CachedPlan(plan, (entry.state, entry.state_key)), *self._plans][:_MAX_PLANS]
 
     def _for_state_of(self, entry: CacheEntry) -> list[CachedPlan]:
-        return [each for each in self._plans if each.state == (entry.state, entry.state_key)]
+        return [cached for cached in self._plans if cached.state == (entry.state, entry.state_key)]
 
 
 class Isolation(NamedTuple):
@@ -127,7 +138,7 @@ class Isolation(NamedTuple):
     kwargs: Any
     states: Sequence[GuardSet]
     memos: Sequence[Any]
-    """The run may add to these, as a library does that looks up the type of a tensor."""
+    """Caches that the run may add to, as a library does when it looks up a tensor's type."""
 
 
 def check_padding(
@@ -138,7 +149,11 @@ def check_padding(
     points: SplitPoints,
     fuser: LazyFuser,
 ) -> ModelPaddingPlan:
-    """`isolated` takes the stand-ins for the `token_inputs`, by id."""
+    """Run the model on fake tensors with a symbolic token count, and return its plan.
+
+    `token_inputs` has each tensor to pad, with its token dim. `isolated` takes their fake
+    replacements, by id, and undoes the run's changes to Python state.
+    """
     mode = _torch.symbolic_mode()
     size = _torch.new_size(mode, count)
     analysis = _ModelAnalysis(TokenSymbols([size.node.expr]), mode, points)
@@ -153,7 +168,7 @@ def check_padding(
             vars(inputs[id(real)]).update(items_of(real, vars(real)))
     try:
         with isolated(inputs) as (args, kwargs, states, memos):
-            path = plan.path.followed(inspect.currentframe())
+            path = plan.path.recording(inspect.currentframe())
             with _torch.below_autograd(), _torch.fake_execution(mode), path:
                 output = analysis.run(fuser.around(model), args, kwargs)
             if storage_ids(list(inputs.values())) & analysis.fake_ops.written:
@@ -161,7 +176,7 @@ def check_padding(
             for state in states:
                 for guard in split_off_growth(state, changes_in(state), memos)[0]:
                     raise UnpaddableError(f"it changes `{guard.path}`.", "keep state in tensors.")
-            existing = {number for state in states for number in state.ids}
+            existing = {object_id for state in states for object_id in state.ids}
             plan.outputs = _padded_dims_in(output, analysis.tokens, existing)
     except UnpaddableError as error:
         analysis.problem = analysis.problem or error
@@ -175,7 +190,8 @@ def check_padding(
 
     guards = analysis.guards()
     plan.refusal = analysis.problem.reason if analysis.problem else None
-    plan.trusts_an_op, plan.novel_calls = analysis.trusts_an_op, analysis.count_novel_calls()
+    plan.trusts_an_op = analysis.trusts_an_op
+    plan.calls_until_repeats = analysis.update_calls_until_repeats()
     plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
     if size.node.expr.is_number:  # Any other count would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
@@ -187,13 +203,16 @@ def check_padding(
 def _padded_dims_in(
     result: Any, tokens: TokenSymbols, existing: Collection[int]
 ) -> list[PaddedDims | None]:
+    """Return the padded dims of each tensor in `result`, without looking into `existing` ids."""
     found = GuardSet({"result": result}, opaque=existing)
-    if any(tokens.are_in(e.value) for e in found.guards if not tensors_in(e.value)):
+    if any(tokens.are_in(guard.value) for guard in found.guards if not tensors_in(guard.value)):
         raise UnpaddableError("the token count is returned.", "read it from a tensor's shape.")
     return [*map(tokens.padded_dims, found.tensors)]
 
 
 class _ModelAnalysis(PaddingAnalysis):
+    """Checks the ops of an uncompiled model, and plans its calls between graphs."""
+
     def __init__(
         self, tokens: TokenSymbols, mode: _torch.FakeTensorMode, points: SplitPoints
     ) -> None:
@@ -201,63 +220,71 @@ class _ModelAnalysis(PaddingAnalysis):
         self.fake_ops = CachedFakeOps(mode)
         self._mode, self._points = mode, points
         self._in_body = False
-        self._novel_calls = self._custom_calls = 0
+        self._calls_until_repeats = self._custom_call_count = 0
         self._guard_lines: dict[int, str | None] = {}
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         scope = hazards.CaptureScope(capturing=False, claims_capturing=True)
-        with hazards.guarding(), hazards.inside(scope), Patches() as patches:
+        with hazards.patching_torch(), hazards.inside(scope), Patches() as patches:
             self._points.patch_functions(patches, self._on_split_point)
             patches.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
-            patches.add(torch.SymInt.__repr__, self._on_text)
-            with self.fake_ops.seeing_ops(), self.seeing_all():
+            patches.add(torch.SymInt.__repr__, self._on_repr)
+            with self.fake_ops.intercept_ops(), self.intercept_all():
                 output = model(*args, **kwargs)
         for reason in scope.found:
             raise UnpaddableError(reason.cause, MOVE_TO_SPLIT_OP, reason.source)
         return output
 
-    def _on_text(self, proceed: Callable[[Any], str], size: Any) -> str:
-        """The count's text is a symbol's name here, which only a log message can do with."""
+    def _on_repr(self, proceed: Callable[[Any], str], size: Any) -> str:
+        """Refuse a model that turns the token count into text, other than for a log message.
+
+        In this run, that text would be the name of a symbol.
+        """
         frame = (frame := inspect.currentframe()) and frame.f_back
         while frame is not None and frame.f_code.co_filename == patching.__file__:
             frame = frame.f_back
-        is_users = frame is not None and origin_of(frame.f_code.co_filename) is Origin.USER
-        is_read = frame and is_users and not is_logging_at(frame.f_code, frame.f_lasti)
+        is_user_code = frame is not None and origin_of(frame.f_code.co_filename) is Origin.USER
+        is_read = frame and is_user_code and not is_logging_at(frame.f_code, frame.f_lasti)
         if is_read and self.tokens.are_in(size):
             self.refuse(UnpaddableError("it turns the token count into text."))
         return proceed(size)
 
-    def count_novel_calls(self) -> int:
-        """Up to the call that is under way or comes next, if anything is new since the last."""
-        if self._custom_calls != len(self.fake_ops.custom_calls):
-            self._custom_calls = len(self.fake_ops.custom_calls)
-            self._novel_calls = len(self.calls) + 1
-        return self._novel_calls
+    def update_calls_until_repeats(self) -> int:
+        """Update and return `calls_until_repeats`.
+
+        If a custom op has had a new kind of call since the last update, the number grows to include
+        the planned call that is under way or comes next.
+        """
+        if self._custom_call_count != len(self.fake_ops.custom_calls):
+            self._custom_call_count = len(self.fake_ops.custom_calls)
+            self._calls_until_repeats = len(self.calls) + 1
+        return self._calls_until_repeats
 
     def guards(self) -> list[tuple[Any, str | None]]:
+        """Return the guards on sizes, each with the user's line that caused it."""
         found = enumerate(_torch.size_guards(self._mode))
         return [(guard, self._guard_lines.get(index, line)) for index, (guard, line) in found]
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if target := self._points.called_by(function):
             return self._on_split_point(target, function, args, kwargs)
-        guards, picked = _torch.guard_count(self._mode), self.picked_rows
+        guards_before, ops_before = _torch.guard_count(self._mode), self.ops_to_unpad
         result = function(*args, **kwargs)
-        for index in range(guards, _torch.guard_count(self._mode)):
+        for index in range(guards_before, _torch.guard_count(self._mode)):
             self._guard_lines[index] = calling_line()
-        if looks_up(function, args):
+        if is_lookup(function, args):
             self._note_call(
-                None, args, kwargs, result, set() if self.picked_rows > picked else None
+                None, args, kwargs, result, set() if self.ops_to_unpad > ops_before else None
             )
-        elif self.picked_rows > picked:
-            self.refuse(UnpaddableError(*self.why_picked))
+        elif self.ops_to_unpad > ops_before:
+            self.refuse(UnpaddableError(*self.unpad_reason))
         return result
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if target := self._points.run_by(op):
             return self._on_split_point(target, op, args, kwargs)
         if self._points.has_aten_ops and op.namespace == "aten" and _torch.is_composite(op):
-            with self.seeing_ops():  # One of the ops that it runs may be a split point.
+            with self.intercept_ops():  # One of the ops that it runs may be a split point.
                 return op.decompose(*args, **kwargs)
         return super().on_op(op, args, kwargs)
 
@@ -266,8 +293,8 @@ class _ModelAnalysis(PaddingAnalysis):
             return function(*args, **kwargs)
         written, self.fake_ops.written, self._in_body = self.fake_ops.written, set(), True
         try:
-            with self.unseen(), hazards.inside(None):
-                args, kwargs = map_leaves(self.fake_ops.fake, (args, kwargs))
+            with self.suspended(), hazards.inside(None):
+                args, kwargs = map_leaves(self.fake_ops.to_fake, (args, kwargs))
                 if can_patch(target.function):
                     result = self._infer_outputs(target, function, args, kwargs)
                 else:
@@ -288,15 +315,18 @@ class _ModelAnalysis(PaddingAnalysis):
     def _note_call(
         self, target: Target | None, args: Any, kwargs: Any, result: Any, written: set[int] | None
     ) -> None:
-        """`written` is None for a call that can stay in its graph."""
+        """Plan a call of a split point, or of a lookup if `target` is None.
+
+        `written` has the storages that it writes to. It is None if the call can stay in its graph.
+        """
         if target is not None and target.function is not None:
             self.fake_ops.custom_calls.add(object())  # Its body has not been seen.
-        self.count_novel_calls()
+        self.update_calls_until_repeats()
         if written is None:
             self.calls.append(CallPadding(None, (), target))
             return
         try:
-            with self.unseen():
+            with self.suspended():
                 arguments = flat_arguments(args, kwargs)
                 written = written | self._returned_arguments(arguments, result)
                 self.plan_call(arguments, written, _padded_dims_in(result, self.tokens, ()), target)
@@ -304,19 +334,23 @@ class _ModelAnalysis(PaddingAnalysis):
             self.refuse(error)
 
     def _returned_arguments(self, arguments: list[Any], result: Any) -> set[int]:
-        """Return their storages. Refuse a call whose real rows could not be handed over."""
+        """Return the storages of the arguments that the call returns.
+
+        Raise UnpaddableError if the call could not be given real rows only.
+        """
         given, ids = storage_ids(arguments), set(map(id, arguments))
         returned = [t for t in tensors_in(result) if storage_ids(t) & given]
         if any(self.tokens.are_in(tensor) and id(tensor) not in ids for tensor in returned):
             raise UnpaddableError("it returns a view of its argument.", "return a clone.")
         for leaf in arguments:
             is_object = not isinstance(leaf, (Tensor, torch.nn.Module, torch.Size, *SYMBOLIC))
-            if is_object and self._hides_tokens(leaf):
+            if is_object and self._holds_tokens(leaf):
                 raise UnpaddableError(
                     f"a {type(leaf).__name__} argument has rows for each token inside it.",
                     "pass its tensors directly, or in tuples, lists and dicts.",
                 )
         return storage_ids(returned)
 
-    def _hides_tokens(self, value: Any) -> bool:
+    def _holds_tokens(self, value: Any) -> bool:
+        """Whether anything inside the object `value` depends on the token count."""
         return any(self.tokens.are_in(guard.value) for guard in GuardSet({"": value}).guards)

@@ -2,8 +2,8 @@
 
 A warm-up makes two runs for each bucket, and most of their time goes to tracking ops in layers that
 only repeat earlier ones. So an op that has proved steady (see `RepeatedCalls`) is tracked once for
-each distinct call in a run. And once a padding plan has had a whole warm-up run with steady ops, its
-other warm-up runs *fast-forward*: after the last distinct call, they neither track nor fuse.
+each distinct call in a run. And once a padding plan has had a whole warm-up run with steady ops,
+its other warm-up runs *fast-forward*: after the last distinct call, they neither track nor fuse.
 """
 
 from collections.abc import Hashable, Sequence
@@ -21,14 +21,14 @@ from graphsplit.utils.tensors import is_ordinary, storage_address
 
 
 @dataclass
-class _Learned:
-    """What a warm-up has learned of the calls that differ only in their sizes."""
+class _WarmupHistory:
+    """What a warm-up has found out about calls that differ only in their sizes."""
 
     steady_ops: set[Hashable] = field(default_factory=set)
     has_cached_tensors: bool = False
     """Whether captured code has kept a tensor, so that later calls show less than the first."""
     accessed: dict[PaddingPlan, tuple[list[int], list[int]]] = field(default_factory=dict)
-    """For each plan, the positions of the inputs that were written to, and of those that escaped."""
+    """For each plan, the positions of the mutated inputs and of the escaped ones."""
 
 
 class RunShortcuts:
@@ -39,26 +39,28 @@ class RunShortcuts:
     ) -> None:
         """Calls of one `kind` differ only in their sizes."""
         memo = warm_up_memo()
-        self._learned: _Learned | None = None if memo is None else memo.setdefault(kind, _Learned())
+        self._history: _WarmupHistory | None = (
+            None if memo is None else memo.setdefault(kind, _WarmupHistory())
+        )
         self._run, self._inputs = run, inputs
-        self.repeats = RepeatedCalls(self._learned.steady_ops) if self._learned else None
+        self.repeats = RepeatedCalls(self._history.steady_ops) if self._history else None
         # Only without padding rows can the model get past a split point with no help.
         is_exact = padding is not None and not run.records and padding.count == padding.bucket
         self._plan = padding.plan if padding and is_exact else None
-        accessed = self._learned.accessed.get(self._plan) if self._learned and self._plan else None
+        accessed = self._history.accessed.get(self._plan) if self._history and self._plan else None
         self.may_fast_forward = accessed is not None
-        if accessed is not None:  # The run starts with what the whole one saw of its inputs.
+        if accessed is not None:  # Start with the accesses that a fully tracked run has seen.
             written, escaped = accessed
             run.accesses.writes += [storage_address(inputs[index]) for index in written]
             run.accesses.escaped.update(storage_address(inputs[index]) for index in escaped)
 
     def finish(self) -> None:
         """Pass on what the run has shown. Call this after it has concluded."""
-        learned, run = self._learned, self._run
-        if learned is None or self.repeats is None:
+        history, run = self._history, self._run
+        if history is None or self.repeats is None:
             return
-        learned.has_cached_tensors |= bool(run.stores and run.stores.has_cached_tensors)
-        if run.scope.found or learned.has_cached_tensors:
+        history.has_cached_tensors |= bool(run.stores and run.stores.has_cached_tensors)
+        if run.scope.found or history.has_cached_tensors:
             return
         self.repeats.finish()
         # A dump lists all that a run does, so none may fast-forward.
@@ -69,7 +71,7 @@ class RunShortcuts:
         if any(not is_ordinary(x) or storage_address(x) in writes for x in metadata):
             return
         addresses = [storage_address(x) if isinstance(x, Tensor) else None for x in self._inputs]
-        learned.accessed[self._plan] = (
+        history.accessed[self._plan] = (
             [index for index, address in enumerate(addresses) if address in writes],
             [index for index, address in enumerate(addresses) if address in run.accesses.escaped],
         )

@@ -17,18 +17,24 @@ from graphsplit.utils.nesting import tensors_in
 from graphsplit.utils.targets import Target, aten_name, sole_overload
 
 OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
+"""A handler that takes the split point, the function to call, its args and its kwargs."""
 _LOOKUPS = {F.embedding, F.one_hot, torch.embedding, torch.index_select, Tensor.index_select}
 _LOOKUPS |= {torch.gather, Tensor.gather, torch.take_along_dim, Tensor.take_along_dim}
 
 
 class SplitPoints:
+    """The split points that one set of options selects."""
+
     def __init__(self, options: Options) -> None:
         self.targets = registry.split_points(options)
         self._aten_ops = {t.name: t for t in self.targets.values() if t.is_aten_op}
         self.has_aten_ops = bool(self._aten_ops)
 
-    def blind_spot(self) -> Reason | None:
-        """A split point that would be captured along with the rest, if the model called it."""
+    def undetectable_split_point(self) -> Reason | None:
+        """Return a hazard if a split point's calls cannot be intercepted.
+
+        If the model called such a split point, it would be captured along with the rest.
+        """
         for target in self.targets.values():
             module = getattr(target.function, "__module__", None) or "torch"
             if not can_patch(target.function) and module.partition(".")[0] != "torch":
@@ -40,7 +46,7 @@ class SplitPoints:
         return None
 
     def patch_functions(self, patches: Patches, on_call: OnCall) -> None:
-        """No mode sees the call of a plain Python function."""
+        """Send the calls of plain Python split points to `on_call`, since no mode sees them."""
 
         def handle(target: Target, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
             return on_call(target, proceed, args, kwargs)
@@ -50,7 +56,7 @@ class SplitPoints:
                 patches.add(target.function, functools.partial(handle, target))
 
     def called_by(self, function: Any) -> Target | None:
-        """For what a function mode or a dispatch mode is shown."""
+        """Return the split point for a function or op that a mode has intercepted, if any."""
         targets = self.targets
         if isinstance(function, _torch.OpOverload | _torch.OpOverloadPacket):
             if (op := sole_overload(function)) is None:
@@ -66,9 +72,10 @@ class SplitPoints:
         return None if target is None or can_patch(function) else target
 
     def run_by(self, op: Any) -> Target | None:
+        """Return the split point for an op in a dispatch mode. Only aten split points need this."""
         return self.called_by(op) if self.has_aten_ops else None
 
 
-def looks_up(function: Any, args: Any) -> bool:
+def is_lookup(function: Any, args: Any) -> bool:
     """Whether the call picks rows by their indices. Under padding, some such calls are breaks."""
     return function in _LOOKUPS or (function is Tensor.__getitem__ and bool(tensors_in(args[1])))

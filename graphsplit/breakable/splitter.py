@@ -18,7 +18,7 @@ from graphsplit.analysis.tracker import OpTracker
 from graphsplit.breakable.breaks import Breaks
 from graphsplit.breakable.describe import StepLog
 from graphsplit.breakable.padding_check import ModelPaddingPlan
-from graphsplit.breakable.split_points import SplitPoints, looks_up
+from graphsplit.breakable.split_points import SplitPoints, is_lookup
 from graphsplit.declarations import registry
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.flatten import FlatInputs
@@ -31,7 +31,9 @@ from graphsplit.utils.source import calling_line
 from graphsplit.utils.targets import Target, is_random
 from graphsplit.utils.tensors import have_same_bits, is_ordinary, storage_address
 
-_DEPARTS = "it takes another path than it did on fake tensors, when it was checked for padding."
+_DIFFERENT_PATH = (
+    "it takes another path than it did on fake tensors, when it was checked for padding."
+)
 _AS_STRIDED = torch.ops.aten.as_strided.default
 NO_PADDING = 'leave out "capture_sizes".'
 _WRITES_CONSTANT = "a split op writes to a tensor that the model has made on the CPU."
@@ -59,7 +61,8 @@ class Splitter(OpTracker):
     ) -> None:
         """`copied` has the storages of the inputs that a replay would copy.
 
-        With `on_fast_forward`, the run stops tracking ops once the plan has no new call to show.
+        With `on_fast_forward`, the run stops tracking ops once the rest of the plan only repeats
+        earlier calls.
         """
         self.log = StepLog(executor) if executor.events.is_detailed else None
         launched = functools.partial(_launched, executor, self.log)
@@ -67,47 +70,48 @@ class Splitter(OpTracker):
         self._executor, self._points, self._breaks, self._copied = executor, points, breaks, copied
         self._planned = iter(plan.calls) if plan else None
         self._on_fast_forward = on_fast_forward
-        self._novel_calls = plan.novel_calls if plan else 0
+        self._calls_until_repeats = plan.calls_until_repeats if plan else 0
         self._fast_forward: ExitStack | None = None
         self._in_body = False
-        self._draws = HostRandomness(self._device)
+        self._host_randomness = HostRandomness(self._device)
         self.sees_every_op = points.has_aten_ops
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run the model, with a graph open everywhere but at its breaks, and return its output."""
         settings = settings_key()
-        if reason := self._points.blind_spot():
+        if reason := self._points.undetectable_split_point():
             self._executor.scope.note(reason)
-        with self.watching() as patches:
+        with self.tracking() as patches:
             self._points.patch_functions(patches, self._on_split_point)
-            with self.unseen():
+            with self.suspended():
                 self._executor.begin()
             try:
                 output = model(*args, **kwargs)
             except BaseException:
-                with self.unseen():
+                with self.suspended():
                     self._executor.abort()
                 raise
             finally:
                 if self._fast_forward is not None:
                     self._fast_forward.close()
-            with self.unseen():
+            with self.suspended():
                 self._executor.end()
         self._breaks.finish()
-        if reason := self._draws.kept():
+        if reason := self._host_randomness.hazard_if_alive():
             self._executor.scope.note(reason)
         if self._planned and next(self._planned, None):
-            raise CaptureError(Reason(_DEPARTS, NO_PADDING))
+            raise CaptureError(Reason(_DIFFERENT_PATH, NO_PADDING))
         if settings_key() != settings:
             self._executor.scope.note(hazards.LEAVES_MODE)
         return output
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        self._refuse_draws(args, kwargs)
+        self._check_host_randomness(args, kwargs)
         if target := self._points.called_by(function):
             return self._on_split_point(target, function, args, kwargs)
         if self._fast_forward is not None:
             return self._call_untracked(function, args, kwargs)
-        if self._planned and not self._depth and looks_up(function, args):
+        if self._planned and not self._depth and is_lookup(function, args):
             planned = self._next_planned(None)
             if planned and planned.unpads is not None:
                 return self._break("indexing", function, args, kwargs, planned, is_plain=False)
@@ -120,45 +124,46 @@ class Splitter(OpTracker):
             return op(*args, **kwargs)
         if op is _AS_STRIDED and storage_address(args[0]) in self._copied:
             hazards.report(*hazards.REACHES_OUTSIDE)
-        if not self._depth and self._draws.is_one(op, args, kwargs):
-            return self._draw(op, args, kwargs)
+        if not self._depth and self._host_randomness.is_draw(op, args, kwargs):
+            return self._draw_on_host(op, args, kwargs)
         return super().on_op(op, args, kwargs)
 
-    def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
-        self._draws.add(result := op(*args, **kwargs))
+    def _draw_on_host(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run an op that draws random numbers on the host, and track its result."""
+        self._host_randomness.add(result := op(*args, **kwargs))
         made = set(map(storage_address, tensors_in(result)))
         self._accesses.own |= made
-        # A constant that is gone may have had that address.
-        self._constants.follow(op, set(), made, on_host=False)
+        # A freed constant may have had the same address, and these numbers are no constant.
+        self._constants.note_op(op, set(), made, on_host=False)
         return result
 
-    def _refuse_draws(self, *given: Any) -> None:
-        """Any call may read one, with no op to show for it."""
-        if self._draws.kept():
-            with self.unseen():
-                reason = self._draws.among(FlatInputs(given).tensors)
+    def _check_host_randomness(self, *given: Any) -> None:
+        """Note a hazard if a call is given host random numbers. It may read them with no op."""
+        if self._host_randomness.hazard_if_alive():
+            with self.suspended():
+                reason = self._host_randomness.hazard_in(FlatInputs(given).tensors)
             if reason:
                 self._executor.scope.note(reason)
 
     def on_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
-        self._refuse_draws(inputs)
+        self._check_host_randomness(inputs)
         return super().on_inductor_code(proceed, compiled, inputs)
 
     def as_one_launch(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, *, watched: bool = True
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, tracked: bool = True
     ) -> Any:
         if self.log and not self._depth:
             self.log.calling(function)
-        return super().as_one_launch(function, args, kwargs, watched=watched)
+        return super().as_one_launch(function, args, kwargs, tracked=tracked)
 
     def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_body:
             return function(*args, **kwargs)
-        self._refuse_draws(args, kwargs)
+        self._check_host_randomness(args, kwargs)
         executor, is_plain = self._executor, can_patch(target.function)
         executor.split_points.add(target)
         is_captured = executor.is_full_graph and registry.is_capturable(target)
-        if not self._depth and self._fast_forwards():
+        if not self._depth and self._try_fast_forward():
             if is_captured and registry.is_padding_safe(target):
                 return self._call_untracked(function, args, kwargs)
             with hazards.inside(None):
@@ -181,14 +186,19 @@ class Splitter(OpTracker):
                 return self.as_one_launch(function, args, kwargs)
         return self._break(target.name, function, args, kwargs, planned, is_plain=is_plain)
 
-    def _fast_forwards(self) -> bool:
-        """Whether the rest of the run goes untracked. That can begin only at a split point."""
-        has_seen_all = self._novel_calls <= 0 and self._repeats and self._repeats.are_steady
-        if self._fast_forward is None and self._on_fast_forward and has_seen_all:
-            with self.unseen():
+    def _try_fast_forward(self) -> bool:
+        """Start to fast-forward if the run may, and return whether it does.
+
+        That can begin only at a split point. The rest of the run then goes untracked.
+        """
+        only_repeats_remain = (
+            self._calls_until_repeats <= 0 and self._repeats and self._repeats.are_steady
+        )
+        if self._fast_forward is None and self._on_fast_forward and only_repeats_remain:
+            with self.suspended():
                 self._executor.end()
             self._planned, self._fast_forward = None, ExitStack()
-            # The rest still counts as captured, but only the recording hears of its hazards.
+            # The rest still counts as captured, but only the recording reports its hazards.
             self._fast_forward.enter_context(
                 hazards.inside(replace(self._executor.scope, found=[]))
             )
@@ -196,18 +206,19 @@ class Splitter(OpTracker):
         return self._fast_forward is not None
 
     def _call_untracked(self, function: Any, args: Any, kwargs: Any) -> Any:
-        with self.unseen():
+        with self.suspended():
             if not torch.is_grad_enabled():
                 function = self._bodies.of(function, args, kwargs)
             return function(*args, **kwargs)
 
     def _next_planned(self, target: Target | None) -> CallPadding | None:
+        """Return the plan's next call, which must be of `target`, or None in an unpadded run."""
         if self._planned is None:
             return None
         planned = next(self._planned, None)
-        self._novel_calls -= 1
+        self._calls_until_repeats -= 1
         if planned is None or planned.target != target:
-            raise CaptureError(Reason(_DEPARTS, NO_PADDING, calling_line()))
+            raise CaptureError(Reason(_DIFFERENT_PATH, NO_PADDING, calling_line()))
         return planned
 
     def _break(
@@ -220,13 +231,14 @@ class Splitter(OpTracker):
         *,
         is_plain: bool,
     ) -> Any:
-        with self.unseen():
+        """End the open graph, make the call, and begin the next graph."""
+        with self.suspended():
             self._executor.end()
             self._in_body, source = True, calling_line()
             if self.log:
                 self.log.split_point(name, source, is_captured=False)
             try:
-                with self._keeping_constants(tensors_in((args, kwargs))):
+                with self._checking_constants(tensors_in((args, kwargs))):
                     return self._breaks.call(
                         name, source, function, args, kwargs, planned, is_plain=is_plain
                     )
@@ -235,8 +247,8 @@ class Splitter(OpTracker):
                 self._executor.begin()
 
     @contextmanager
-    def _keeping_constants(self, given: Iterable[Tensor]) -> Iterator[None]:
-        """A replay does not make the model's tensors on the host again."""
+    def _checking_constants(self, given: Iterable[Tensor]) -> Iterator[None]:
+        """Note a hazard if this block changes a host constant, which a replay does not remake."""
         on_host = (x for x in given if x.device != self._device)
         constants = [(x, x.clone()) for x in on_host if self._constants.holds(x)]
         yield
@@ -245,16 +257,18 @@ class Splitter(OpTracker):
 
 
 class HostRandomness:
-    """Follows random numbers that are drawn on another device, as LayerDrop's are in eval mode too.
+    """Tracks random numbers that are drawn off the device, as LayerDrop's are even in eval mode.
 
-    A replay draws none, which is harmless only if none is given to any call or outlives the model's.
+    A replay draws none. That is harmless only if none is passed to a call or outlives the model's
+    call.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._alive = weakref.WeakKeyDictionary[torch.UntypedStorage, Reason]()
 
-    def is_one(self, op: Any, args: Any, kwargs: Any) -> bool:
+    def is_draw(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """Whether the op draws on another device, from the default generator and no tensor."""
         target = kwargs.get("device")
         return (
             target is not None
@@ -266,6 +280,7 @@ class HostRandomness:
         )
 
     def add(self, result: Any) -> None:
+        """Track the tensors in `result` for as long as their memory is alive."""
         for tensor in tensors_in(result):
             self._alive[tensor.untyped_storage()] = Reason(
                 f"it draws random numbers on {tensor.device}, which a replay would not do.",
@@ -273,9 +288,11 @@ class HostRandomness:
                 calling_line(),
             )
 
-    def kept(self) -> Reason | None:
+    def hazard_if_alive(self) -> Reason | None:
+        """Return the hazard of any random numbers that are still alive."""
         return next(self._alive.values(), None)
 
-    def among(self, tensors: Iterable[Tensor]) -> Reason | None:
+    def hazard_in(self, tensors: Iterable[Tensor]) -> Reason | None:
+        """Return the hazard of any random numbers that are in `tensors`."""
         storages = (tensor.untyped_storage() for tensor in tensors if is_ordinary(tensor))
         return next(filter(None, map(self._alive.get, storages)), None)

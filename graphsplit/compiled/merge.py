@@ -93,5 +93,5 @@ class _InsideGraph(Executor):
             return run_body(body, *args, **kwargs)
         self._outer.accesses.own.update(map(storage_address, tensors_in((args, kwargs))))
         scope = hazards.current_scope()
-        with hazards.inside(scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS), self._tracker.watching():
+        with hazards.inside(scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS), self._tracker.tracking():
             return run_body(body, *args, **kwargs)

@@ -221,7 +221,7 @@ class Rewriting:
                 modes.entered(),
                 _torch.fake_execution(mode),
                 _torch.refusing_guards(mode),
-                _OpCollector(on_call).seeing_all() if on_call else nullcontext(),
+                _OpCollector(on_call).intercept_all() if on_call else nullcontext(),
             ):
                 return function(*args, **kwargs)
         except Exception as error:

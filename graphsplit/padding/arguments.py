@@ -1,4 +1,4 @@
-"""Which of a call's arguments have a row for each token."""
+"""Find which of a call's arguments have a row for each token."""
 
 import inspect
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from graphsplit.utils.nesting import tensors_in
 
 
 class TokenArguments:
+    """Applies the "token_dims" option to the arguments of one model."""
+
     def __init__(self, model: Callable[..., Any], options: Options) -> None:
         try:
             signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
@@ -25,6 +27,7 @@ class TokenArguments:
             for key, dim in options.argument_token_dims.items()
         }
         self.are_named = bool(self._dims)
+        """Whether the user has named the arguments. Otherwise they are guessed."""
         names = [parameter.name for parameter in parameters]
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             for name in options.argument_token_dims:
@@ -39,10 +42,14 @@ class TokenArguments:
         return self._positional[position] if known else f"args[{position}]"
 
     def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        """Return all the arguments of a call by name."""
         return {self.name_of(position): arg for position, arg in enumerate(args)} | kwargs
 
     def candidates(self, args: Any, kwargs: Any) -> list[tuple[Tensor, int]]:
-        """Each with its token dim. With none named, those that turn out mutated do not count."""
+        """Return the tensors that may have a row for each token, each with its token dim.
+
+        If the user has named none, the caller must leave out those that turn out to be mutated.
+        """
         if not self.are_named:
             tensors = tensors_in((args, kwargs))
             return [(t, 0) for t in tensors if t.dim() and not _torch.is_marked_static(t)]

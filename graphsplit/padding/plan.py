@@ -41,25 +41,29 @@ class PaddedDims:
     has_gaps: bool = False
     """Whether its strides depend on the count, so that real rows are not laid out as in eager."""
     refills: bool = False
-    """Whether an op body writes indices to it, so that its padding rows need valid ones after."""
+    """Whether an op body writes indices to it, so that its padding rows must be refilled after."""
 
     def shape(self, other: Sequence[int], count: int) -> tuple[int, ...]:
+        """Return the shape `other` with each token dim sized for `count` tokens."""
         shape = list(other)
         for dim, rows in self.dims:
             shape[dim] = rows * count
         return tuple(shape)
 
     def view(self, padded: Tensor, count: int) -> Tensor:
+        """Return a view of the real rows."""
         for dim, rows in self.dims:
             if padded.size(dim) != rows * count:
                 padded = padded.narrow(dim, 0, rows * count)
         return padded
 
     def real(self, padded: Tensor, count: int) -> Tensor:
+        """Return the real rows for an op body: a view, or a copy if the view would have gaps."""
         view = self.view(padded, count)
         return view.clone() if self.has_gaps and view is not padded else view
 
     def for_caller(self, padded: Tensor, count: int, borrows: bool) -> Tensor:
+        """Return the real rows as a copy, or as a view if the caller borrows and it has no gaps."""
         view = self.view(padded, count)
         return view.detach() if borrows and not self.has_gaps else view.clone()
 
@@ -77,7 +81,7 @@ class PaddedInt:
 
 @dataclass(frozen=True)
 class PaddedSize:
-    """A `torch.Size` that holds such integers."""
+    """A `torch.Size` with items that are linear in the token count."""
 
     items: tuple[Unpad | None, ...]
 
@@ -91,7 +95,7 @@ class CallPadding:
     """How a call between graphs is given real rows, and which of its results are padded."""
 
     unpads: Mapping[int, Unpad] | None
-    """They go by position among the flat arguments. None if the call can stay in its graph."""
+    """How to unpad each flat argument, by position. None if the call can stay in its graph."""
     outputs: Sequence[PaddedDims | None] = ()
     target: Target | None = None
     """In uncompiled code, the split point that is called. None for a lookup such as `x[index]`."""
@@ -110,10 +114,12 @@ class PaddingPlan:
     calls: Sequence[CallPadding] = ()
     """The calls that may run between graphs, in program order."""
     outputs: Sequence[PaddedDims | None] = ()
+    """The padded dims of each of the model's output tensors."""
     trusts_an_op: bool = False
     """Whether an op inside a graph gets padding rows on the user's word, by `allow_padding`."""
 
     def sizes_at(self, count: int) -> dict[sympy.Symbol, sympy.Integer]:
+        """Return the value of each symbol at `count` tokens."""
         return dict.fromkeys(self.symbols, sympy.Integer(count))
 
     def failed_guard(
@@ -142,6 +148,7 @@ class Padding:
 
 
 def depends_on_count(source: str | None) -> Reason:
+    """Return the reason for a trace that holds only at some token counts."""
     return Reason(
         "what it does depends on the exact token count, through a branch, a loop, `len` or a "
         "tensor of fixed size.",

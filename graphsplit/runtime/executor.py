@@ -140,7 +140,7 @@ class WarmupRun(Executor):
     def __enter__(self) -> Self:
         self._blocks = ExitStack()
         self._blocks.enter_context(_no_garbage_collection())
-        self._blocks.enter_context(hazards.guarding())
+        self._blocks.enter_context(hazards.patching_torch())
         self._blocks.enter_context(_no_cached_casts())
         if self.tracer is not None:
             self.tracer.bodies.add_value(metadata_fields(), "metadata")

@@ -87,7 +87,7 @@ def _check_call(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[str | No
     body = direct_body(op, args, kwargs)
     try:
         with torch.no_grad():
-            with WriteTracker(seen).seeing_ops():
+            with WriteTracker(seen).intercept_ops():
                 returned = body(*args, **kwargs)
             for path, tensor in before.tensors.items():
                 if layout_of(tensor) != layouts[path]:

@@ -37,8 +37,8 @@ def test_layers_share_a_trace_and_their_python_still_runs(breakable, monkeypatch
             x = layer(x, cache)
         return x
 
-    examined, examine = [], TraceTree.examine
-    monkeypatch.setattr(TraceTree, "examine", lambda *args: examined.append(0) or examine(*args))
+    examined, trace = [], TraceTree.trace_call
+    monkeypatch.setattr(TraceTree, "trace_call", lambda *args: examined.append(0) or trace(*args))
     layers = torch.nn.ModuleList(Layer(6, 6, device=breakable.device) for _ in range(5))
     spy = Unguarded(factors=iter([1, 1, 2, 1, 2] * 8))
     bodies.clear()

@@ -208,7 +208,7 @@ def test_the_padding_check_works_out_equal_calls_once(case, monkeypatch):
                 x = scale(x, layer.bias)
             return x
 
-    made = counted(monkeypatch, fake_ops, "_maker")
+    made = counted(monkeypatch, fake_ops, "_factory_for")
     other = Case(case.device, "piecewise", Unmarked())
     other.step(32)
     assert (hooks.fakes, len(made)) == (1, 1)

@@ -1,6 +1,7 @@
-"""Give the passes a graph without a compiler, by putting off the calls of marked functions.
+"""Give the passes a graph without a compiler, by deferring the torch calls of marked functions.
 
-A `fuser` serves one call of the model. It opens a `deferral` for each marked function that is
-reached. `traces` remembers the work on fake tensors from call to call, by `keys`, and `scripts`
-make the calls.
+A marked function is one with `@graphsplit.fusible`. In `region`, a `LazyFuser` serves one call of
+the model, and opens a `LazyRegion` for each marked function that is reached. `traces` caches the
+work on fake tensors from call to call, and turns deferred calls into a `LazySchedule` that makes
+them.
 """

@@ -1,4 +1,9 @@
-"""Keys that are equal for two calls only if fake tensors would give equal results."""
+"""Cache the deferred calls of marked functions as a tree of traces.
+
+A trace is the sequence of torch calls from one flush to the next, and a path from a root of the
+tree. Each is run on fake tensors, and rewritten by the passes, only once. A trace numbers its
+tensors as they come: each input when it is first used, and every result.
+"""
 
 import copy
 import functools
@@ -30,16 +35,17 @@ _CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 class CannotDeferError(Exception):
-    """With what stands in the way, unless that is the call itself."""
+    """A call must run at once. The message says why, unless the cause is the call itself."""
 
 
 def call_key(function: Any, arguments: Any, new_inputs: Sequence[Tensor]) -> Hashable:
+    """Return a key that is equal for two calls only if fake tensors would give equal results."""
     layouts = [(key_of((*x.shape, *x.stride())), x.dtype) for x in new_inputs]
     return function, key_of(arguments), *layouts
 
 
 def key_of(value: Any) -> Any:
-    """Of arguments in which slots stand for the tensors."""
+    """Return a key for arguments that have slots for their tensors, or raise CannotDeferError."""
     kind = type(value)
     if kind is int:
         return value
@@ -61,7 +67,7 @@ def key_of(value: Any) -> Any:
 
 
 class LazySchedule:
-    """A graph's calls. Each is made from the line that the user wrote it on."""
+    """The calls of a trace as the passes have left them. Each is made from the user's own line."""
 
     def __init__(self, graph: fx.Graph, notes: FusionNotes) -> None:
         self.notes = notes
@@ -81,189 +87,203 @@ class LazySchedule:
             )
             for node in calls(graph)
         ]
+        """Each call's function, arguments and result slot, and the slots to free after it."""
         self._outputs = arguments(graph.output_node()).slots
 
     def with_leaves(self, convert: Callable[[Any], Any]) -> "LazySchedule":
-        """A copy in which the calls' arguments are converted."""
-        script = copy.copy(self)
-        script.calls = [
-            (f, given.mapped(convert), slot, done) for f, given, slot, done in self.calls
+        """Return a copy in which `convert` is applied to each leaf of the calls' arguments."""
+        schedule = copy.copy(self)
+        schedule.calls = [
+            (f, arguments.mapped(convert), slot, finished)
+            for f, arguments, slot, finished in self.calls
         ]
-        return script
+        return schedule
 
     def run(self, inputs: Sequence[Tensor], outputs: dict[int, Tensor]) -> None:
-        """Fills `outputs`, by position: if a call raises, with those that there are."""
+        """Make the calls and fill `outputs`, by position. If one raises, fill in those so far."""
         values = dict(enumerate(inputs))
         try:
             for function, arguments, slot, finished in self.calls:
                 values[slot] = function(*arguments.filled(values))
-                # A recording reuses pool memory only as early as it is let go here.
+                # A recording reuses pool memory only as early as it is freed here.
                 for index in finished:
                     del values[index]
         finally:
             outputs |= {i: values[slot] for i, slot in enumerate(self._outputs) if slot in values}
 
 
-_MAX_STEPS = 16384
+_MAX_NODES = 16384
 _fake_tensors_lock = threading.RLock()
 
 
 @dataclass(eq=False)
 class TraceNode:
-    """One call, and through `before` the run that leads up to it."""
+    """One deferred call. Through its `parent`, it stands for the trace that ends in that call."""
 
-    before: "TraceNode | None" = None
+    parent: "TraceNode | None" = None
     function: Any = None
     arguments: Any = None
     """Its args and kwargs, with a slot for each tensor."""
     result: Any = None
-    """None, a slot, or a sequence of those. An in-place call has its argument's slot."""
+    """Its result: None, a slot, or a sequence of those. In-place calls have an argument's slot."""
     fakes: tuple[Tensor, ...] = ()
-    """Of the whole run so far, by number."""
+    """The fake tensors of the whole trace so far, by number."""
     inputs: tuple[int, ...] = ()
-    """The numbers of the run's tensors from outside."""
+    """The numbers of the trace's inputs."""
     source: str | None = None
-    following: dict[Hashable, "TraceNode | None"] = field(default_factory=dict)
-    """None for a call that cannot be put off."""
-    scripts: dict[tuple[Any, ...], LazySchedule] = field(default_factory=dict)
+    children: dict[Hashable, "TraceNode | None"] = field(default_factory=dict)
+    """The calls that have come next, by `call_key`. None marks one that cannot be deferred."""
+    schedules: dict[tuple[Any, ...], LazySchedule] = field(default_factory=dict)
     adopted: set[Hashable] = field(default_factory=set)
-    """For the start of a run: the symbolic ones that have been added to it, with their sizes."""
+    """In a root, the symbolic roots whose traces have been added to it, each with its sizes."""
 
-    def script(
+    def schedule(
         self,
         outputs: tuple[int, ...],
         passes: Passes,
         split_points: Mapping[Hashable, Target],
         allowed: frozenset[FusionSite] | None,
     ) -> LazySchedule:
+        """Return the schedule that computes the tensors numbered `outputs`. It is cached."""
         key = outputs, allowed, *passes
-        if key not in self.scripts:
+        if key not in self.schedules:
             effects = cached_effects(split_points.values())
-            with _in_private():
+            with _isolated_fake_work():
                 graph = self._graph(outputs)
                 notes = run_passes(passes, graph, effects, split_points, allowed)
-            self.scripts[key] = LazySchedule(graph, notes)
-        return self.scripts[key]
+            self.schedules[key] = LazySchedule(graph, notes)
+        return self.schedules[key]
 
     def _graph(self, outputs: Collection[int]) -> fx.Graph:
-        """In the form that the splitter gives Dynamo's graphs."""
-        graph, steps = fx.Graph(), [self]
-        while steps[-1].before is not None:
-            steps.append(steps[-1].before)
+        """Return the trace as an FX graph, in the form that compiled mode gives the passes."""
+        graph, trace = fx.Graph(), [self]
+        while trace[-1].parent is not None:
+            trace.append(trace[-1].parent)
         nodes = {number: graph.placeholder(f"input_{number}") for number in self.inputs}
         for number, node in nodes.items():
             node.meta["example_value"] = self.fakes[number]
 
-        def add(step: TraceNode, function: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
+        def add(call: TraceNode, function: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
             node = graph.call_function(function)
             node.args, node.kwargs = tuple(args), kwargs  # FX warns of symbolic sizes among them.
-            path, _, line = (step.source or "").rpartition(":")
+            path, _, line = (call.source or "").rpartition(":")
             node.meta = {"modes": Modes(), "stack_trace": f'File "{path}", line {line}'}
-            node.meta["example_value"] = ArgumentTemplate([result], {}).filled(list(self.fakes))[0][
-                0
-            ]
+            (value,), _ = ArgumentTemplate([result], {}).filled(list(self.fakes))
+            node.meta["example_value"] = value
             if isinstance(result, Slot):
                 nodes.setdefault(result.index, node)
             return node
 
-        for step in reversed(steps[:-1]):
+        for call in reversed(trace[:-1]):
             node = add(
-                step, step.function, *ArgumentTemplate(*step.arguments).filled(nodes), step.result
+                call, call.function, *ArgumentTemplate(*call.arguments).filled(nodes), call.result
             )
-            for index, item in enumerate(step.result if _is_several(step.result) else ()):
+            for index, item in enumerate(call.result if _is_sequence(call.result) else ()):
                 if item is not None:
-                    add(step, operator.getitem, (node, index), {}, item)
+                    add(call, operator.getitem, (node, index), {}, item)
         graph.output([nodes[number] for number in outputs])
         return graph
 
 
 class TraceTree:
-    """What one model's marked functions have done so far."""
+    """The traces that one model's marked functions have made so far."""
 
     def __init__(self, mode: _torch.FakeTensorMode | None = None) -> None:
         """With a `mode`, the model itself runs on its fake tensors."""
         self._mode = mode
-        self.starts: dict[Hashable, TraceNode] = {}
+        self.roots: dict[Hashable, TraceNode] = {}
         self.sharing: dict[Hashable, bool] = {}
-        """By a marked function's code and an op, whether one stores to what the other reads."""
-        self._step_count = 0
+        """Whether either stores to what the other reads, by a marked function's code and an op."""
+        self._node_count = 0
 
-    def start(self, key: Hashable) -> TraceNode:
-        if self._step_count > _MAX_STEPS:
-            self.starts, self._step_count = {}, 0
-        return self.starts.get(key) or self.starts.setdefault(key, TraceNode())
+    def root_for(self, key: Hashable) -> TraceNode:
+        """Return the root for `key`. A tree that has grown too large is cleared first."""
+        if self._node_count > _MAX_NODES:
+            self.roots, self._node_count = {}, 0
+        return self.roots.get(key) or self.roots.setdefault(key, TraceNode())
 
     def adopt(self, symbolic: "TraceTree", sizes: Mapping[Any, Any]) -> None:
-        """Take over what holds of its runs at the `sizes`, which must meet its guards."""
-        for key, theirs in symbolic.starts.items():
-            ours, adoption = self.start(key), (theirs, *sizes.items())
-            if adoption not in ours.adopted:
-                with _in_private(), torch.inference_mode(False):
-                    self._adopt(theirs, ours, functools.partial(_at_sizes, sizes))
-                ours.adopted.add(adoption)
+        """Copy in the traces of a `symbolic` tree at the `sizes`, which must meet its guards."""
+        for key, symbolic_root in symbolic.roots.items():
+            root, adoption = self.root_for(key), (symbolic_root, *sizes.items())
+            if adoption not in root.adopted:
+                with _isolated_fake_work(), torch.inference_mode(False):
+                    self._adopt(symbolic_root, root, functools.partial(_at_sizes, sizes))
+                root.adopted.add(adoption)
 
-    def _adopt(self, theirs: TraceNode, ours: TraceNode, fixed: Callable[[Any], Any]) -> None:
-        for (outputs, _, *passes), script in theirs.scripts.items():
-            padded = outputs, frozenset(script.notes.sites), *passes
-            ours.scripts.setdefault(padded, script.with_leaves(fixed))
-        for step in filter(None, theirs.following.values()):
-            if (fakes := self._fakes_at(step.fakes, ours.fakes, fixed)) is None:
+    def _adopt(
+        self, symbolic: TraceNode, concrete: TraceNode, at_sizes: Callable[[Any], Any]
+    ) -> None:
+        for (outputs, _, *passes), schedule in symbolic.schedules.items():
+            padded_key = outputs, frozenset(schedule.notes.sites), *passes
+            concrete.schedules.setdefault(padded_key, schedule.with_leaves(at_sizes))
+        for child in filter(None, symbolic.children.values()):
+            if (fakes := self._fakes_at(child.fakes, concrete.fakes, at_sizes)) is None:
                 continue
-            arguments = map_leaves(fixed, step.arguments)
-            new_inputs = [fakes[number] for number in step.inputs[len(theirs.inputs) :]]
-            if (key := call_key(step.function, arguments, new_inputs)) not in ours.following:
-                self._step_count += 1
-                ours.following[key] = TraceNode(
-                    ours, step.function, arguments, step.result, fakes, step.inputs, step.source
+            arguments = map_leaves(at_sizes, child.arguments)
+            new_inputs = [fakes[number] for number in child.inputs[len(symbolic.inputs) :]]
+            if (key := call_key(child.function, arguments, new_inputs)) not in concrete.children:
+                self._node_count += 1
+                concrete.children[key] = TraceNode(
+                    concrete,
+                    child.function,
+                    arguments,
+                    child.result,
+                    fakes,
+                    child.inputs,
+                    child.source,
                 )
-            found = ours.following[key]
-            if found and (found.result, len(found.fakes)) == (step.result, len(fakes)):
-                self._adopt(step, found, fixed)
+            found = concrete.children[key]
+            if found and (found.result, len(found.fakes)) == (child.result, len(fakes)):
+                self._adopt(child, found, at_sizes)
 
     def _fakes_at(
-        self, symbolic: Sequence[Tensor], first: Sequence[Tensor], fixed: Callable[[Any], Any]
+        self, symbolic: Sequence[Tensor], first: Sequence[Tensor], at_sizes: Callable[[Any], Any]
     ) -> tuple[Tensor, ...] | None:
-        """Those that follow the `first` share memory as the symbolic ones do."""
+        """Return the `symbolic` fakes at concrete sizes, or None if one cannot be made.
+
+        `first` has those that exist already. The rest share memory as the symbolic ones do.
+        """
         self._mode = self._mode or _torch.symbolic_mode()
         fakes, storages = [*first], [*map(_torch.storage_id, symbolic)]
         for number, fake in enumerate(symbolic[len(first) :], len(first)):
             if (owner := storages.index(storages[number])) < number:
                 base = fakes[owner]
             else:
-                count = fixed(fake.untyped_storage().nbytes()) // fake.itemsize
+                count = at_sizes(fake.untyped_storage().nbytes()) // fake.itemsize
                 base = _torch.new_fake(self._mode, count, fake.dtype, fake.device)
             if base.dtype != fake.dtype or not _torch.is_plain_fake(fake):
                 return None
-            layout = map_leaves(fixed, (fake.shape, fake.stride(), fake.storage_offset()))
+            layout = map_leaves(at_sizes, (fake.shape, fake.stride(), fake.storage_offset()))
             fakes.append(_torch.fake_view(base, *layout))
         return tuple(fakes)
 
-    def examine(
+    def trace_call(
         self,
-        step: TraceNode,
+        parent: TraceNode,
         function: Any,
         arguments: Any,
         new_inputs: Sequence[Tensor],
         device: torch.device,
     ) -> TraceNode | None:
-        """None if the call cannot be put off."""
-        self._mode, self._step_count = self._mode or _torch.symbolic_mode(), self._step_count + 1
-        watcher, given = EffectTracker(), ArgumentTemplate(*arguments)
-        with _in_private(), torch.inference_mode(False), torch.no_grad():
+        """Run a call on fake tensors, and return its node, or None if it cannot be deferred."""
+        self._mode, self._node_count = self._mode or _torch.symbolic_mode(), self._node_count + 1
+        tracker, template = EffectTracker(), ArgumentTemplate(*arguments)
+        with _isolated_fake_work(), torch.inference_mode(False), torch.no_grad():
             try:
                 with _torch.fake_execution(self._mode):
-                    # Each in memory of its own. `FusionNotes.hold_for` tells where that is not so.
-                    fakes = [*step.fakes, *map(empty_strided_like, new_inputs)]
-                    # Other runs share the fakes, and the call may change their layout in place.
-                    aliases = {number: _torch.alias_of(fakes[number]) for number in given.slots}
-                    args, kwargs = given.filled(aliases)
-                    with watcher.seeing_ops():
+                    # Inputs are assumed not to alias. `FusionNotes.hold_for` checks real ones.
+                    fakes = [*parent.fakes, *map(empty_strided_like, new_inputs)]
+                    # Other traces share the fakes, and the call may change their layout in place.
+                    aliases = {number: _torch.alias_of(fakes[number]) for number in template.slots}
+                    args, kwargs = template.filled(aliases)
+                    with tracker.intercept_ops():
                         result = function(*args, **kwargs)
             except Exception as error:
                 raise_interrupt_behind(error)
                 return None  # The real call will raise its own error, if it has one.
-        effects, inputs = watcher.effects, range(len(step.fakes), len(fakes))
-        results = [x for x in (result if _is_several(result) else [result]) if x is not None]
+        effects, inputs = tracker.effects, range(len(parent.fakes), len(fakes))
+        results = [x for x in (result if _is_sequence(result) else [result]) if x is not None]
         if (
             not all(type(x) is _torch.FakeTensor and x.layout is torch.strided for x in results)
             or any(
@@ -272,8 +292,11 @@ class TraceTree:
             or not (results or effects.launches)
             or free_unbacked_symbols(results)
             or effects.syncs
-            or any(map(is_random, watcher.ops))
-            or any(_form(alias) != _form(fakes[number]) for number, alias in aliases.items())
+            or any(map(is_random, tracker.ops))
+            or any(
+                _layout_text(alias) != _layout_text(fakes[number])
+                for number, alias in aliases.items()
+            )
         ):
             return None
         # Only an in-place call is sure to hand back its argument. `contiguous` goes by strides,
@@ -285,28 +308,30 @@ class TraceTree:
                 fakes.append(value)
             return None if value is None else Slot(numbers[id(value)])
 
-        result, inputs_so_far = map_leaves(slot, result), (*step.inputs, *inputs)
+        result, inputs_so_far = map_leaves(slot, result), (*parent.inputs, *inputs)
         return TraceNode(
-            step, function, arguments, result, (*fakes,), inputs_so_far, calling_line()
+            parent, function, arguments, result, (*fakes,), inputs_so_far, calling_line()
         )
 
 
 def _at_sizes(sizes: Mapping[Any, Any], leaf: Any) -> Any:
+    """Return `leaf` with the `sizes` in place of its symbols."""
     if isinstance(leaf, torch.Size):
         return torch.Size([_at_sizes(sizes, size) for size in leaf])
     return leaf.node.pytype(leaf.node.expr.xreplace(sizes)) if isinstance(leaf, SYMBOLIC) else leaf
 
 
 @contextmanager
-def _in_private() -> Iterator[None]:
-    """Work on fake tensors is for one thread at a time, and no mode of the caller's may see it."""
+def _isolated_fake_work() -> Iterator[None]:
+    """Let one thread at a time work on fake tensors, hidden from the caller's modes."""
     with _fake_tensors_lock, _torch.without_modes(lambda _: True):
         yield
 
 
-def _is_several(result: Any) -> bool:
+def _is_sequence(result: Any) -> bool:
     return isinstance(result, tuple | list) and not isinstance(result, torch.Size)
 
 
-def _form(fake: Tensor) -> str:
+def _layout_text(fake: Tensor) -> str:
+    """Return text that changes if the tensor's layout or storage does."""
     return str((layout_of(fake), fake.storage_offset(), _torch.storage_id(fake)))

@@ -12,8 +12,8 @@ from graphsplit.analysis.effects import Effects
 from graphsplit.compiled.partition.roles import NodePlacement, Role
 from graphsplit.compiled.program import TokenInputs
 from graphsplit.compiled.token_marks import TOKEN_DIM
+from graphsplit.padding.analysis import PaddingAnalysis
 from graphsplit.padding.plan import WRITES_TOKENS, PaddedDims, PaddingPlan, depends_on_count
-from graphsplit.padding.rules import PaddingAnalysis
 from graphsplit.padding.symbols import TokenSymbols, UnpaddableError, specializing_line
 from graphsplit.runtime.output_specs import TensorOutput, spec_of_traced
 from graphsplit.utils.nesting import flat_arguments, leaves, tensors_in
@@ -163,17 +163,17 @@ def _picks_rows(node: fx.Node, effect: Effects, analysis: _NodeAnalysis) -> bool
         return False
     if effect.launches and not tensors_in([input_values(node), value_of(node)]):
         raise UnpaddableError("the op uses the token count as a number.")
-    analysis.node, before = node, analysis.picked_rows
+    analysis.node, before = node, analysis.ops_to_unpad
     try:
-        result = run_on_fakes(node, analysis.seeing_ops(), composites=True)
-        analysis.stands_for(result, value_of(node))
+        result = run_on_fakes(node, analysis.intercept_ops(), composites=True)
+        analysis.copy_taint(result, value_of(node))
     except UnsplittableError as error:
         raise analysis.problem or UnpaddableError(error.reason.cause) from None
     if analysis.problem is not None:
         raise analysis.problem
-    if analysis.picked_rows != before and effect.writes:
-        raise UnpaddableError(*analysis.why_picked)
-    return analysis.picked_rows != before
+    if analysis.ops_to_unpad != before and effect.writes:
+        raise UnpaddableError(*analysis.unpad_reason)
+    return analysis.ops_to_unpad != before
 
 
 def _result_dims(

@@ -1,0 +1,194 @@
+"""Show, op by op, that a model keeps padding rows out of the real ones.
+
+Each op is checked by its rule. An op with no rule is checked by its decomposition, or else refused.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsplit import _torch
+from graphsplit.analysis.intercept import Interceptor
+from graphsplit.declarations import registry
+from graphsplit.padding.plan import MOVE_TO_SPLIT_OP, CallPadding, PaddedDims
+from graphsplit.padding.rules import (
+    RULES,
+    SymbolicCall,
+    always_safe,
+    index_rule,
+    indexed_dims,
+    is_whole_slice,
+    slice_rule,
+)
+from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
+from graphsplit.utils.nesting import leaves, tensors_in
+from graphsplit.utils.source import calling_line
+from graphsplit.utils.targets import Target, is_custom_op, named_arguments, written_by
+from graphsplit.utils.tensors import SYMBOLIC, storage_ids
+
+_NEGATIVE_INDEX = "`index` may count from the end of the tokens.", "use `index_select`."
+_TAINTED_OPERAND = (
+    "padding rows could give it an index that is out of range, or a zero to divide by.",
+    MOVE_TO_SPLIT_OP,
+)
+# The padding rows of these ops' results do not repeat the last real row.
+_TAINTING_OPS = {"arange", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_TAINTING_OPS |= {"tril", "triu"}
+_RANKINGS = {"argmax", "argmin", "argsort", "sort", "topk"}
+_DIVISIONS = {"div", "floor_divide", "fmod", "remainder"}
+_SIZE_ARGUMENTS = {"size", "sizes", "shape", "stride", "end", "length", "indices"}
+_QUERIES = ("sym_", "is_", "size", "stride", "numel", "dim", "storage_offset", "_assert")
+
+
+class PaddingAnalysis(Interceptor):
+    """Checks each op against its rule, and collects the calls that run between graphs.
+
+    Use it with `intercept_ops` and below autograd, where composites such as `linear` arrive whole.
+    """
+
+    def __init__(self, tokens: TokenSymbols) -> None:
+        self.tokens = tokens
+        self.problem: UnpaddableError | None = None
+        """The first reason found why the model cannot be padded."""
+        self.calls: list[CallPadding] = []
+        self.trusts_an_op = False
+        self.ops_to_unpad = 0
+        """The number of ops that must be given real rows only, though they keep rows apart."""
+        self.unpad_reason = _NEGATIVE_INDEX
+        """The cause and the fix for the last such op, in case it cannot run between graphs."""
+        self._outermost: str | None = None
+        """The name of the outermost op that is being decomposed, which messages blame."""
+        self._tainted: dict[int, Tensor] = {}
+        """The *tainted* tensors, by storage id: their padding rows may hold anything.
+
+        Other padding rows repeat the last real one. A tainted tensor is safe neither to index with
+        nor to divide by.
+        """
+
+    def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self.problem is not None or not self.tokens.are_in((args, kwargs)):
+            return op(*args, **kwargs)
+        name = op.__name__.partition(".")[0]
+        if isinstance(op, _torch.HigherOrderOperator):
+            self.refuse(UnpaddableError(f"it is not known whether `{name}` keeps rows apart."))
+            return op(*args, **kwargs)
+        if op.namespace == "prim" or (op.namespace == "aten" and name.startswith(_QUERIES)):
+            return op(*args, **kwargs)
+        rule = always_safe if torch.Tag.pointwise in op.tags else RULES.get(name.removesuffix("_"))
+        if is_custom_op(op) and op.namespace != "prims":
+            rule = None
+        elif rule is None and (decomposition := _torch.decomposition(op)):
+            outermost, self._outermost = self._outermost, self._outermost or name
+            try:
+                with self.intercept_ops():
+                    result = decomposition(*args, **kwargs)
+            finally:
+                self._outermost = outermost
+            if result is not NotImplemented:
+                return result
+        result = op(*args, **kwargs)
+        try:
+            self._check(
+                op, rule, SymbolicCall(self.tokens, named_arguments(op, args, kwargs), result)
+            )
+        except UnpaddableError as error:
+            self.refuse(error)
+        return result
+
+    def copy_taint(self, result: Any, traced: Any) -> None:
+        """Taint `traced` wherever `result` is tainted, since later ops get it in its place."""
+        for computed, replacement in zip(tensors_in(result), tensors_in(traced), strict=False):
+            if _torch.storage_id(computed) in self._tainted:
+                self._taint(replacement)
+
+    def plan_call(
+        self,
+        flat_arguments: Sequence[Any],
+        written: set[int],
+        outputs: Sequence[PaddedDims | None],
+        target: Target | None = None,
+    ) -> CallPadding:
+        """Add a call that runs between graphs. It writes to or returns the `written` storages."""
+        unpads = {}
+        for position, value in enumerate(flat_arguments):
+            is_written = bool(storage_ids(value) & written)
+            if (unpad := self.tokens.unpad(value, written=is_written)) is None:
+                continue
+            unpads[position] = unpad
+            if is_written and isinstance(unpad, PaddedDims):
+                if unpad.refills:
+                    self._tainted.pop(_torch.storage_id(value), None)
+                else:
+                    self._taint(value)
+        self.calls.append(call := CallPadding(unpads, outputs, target))
+        return call
+
+    def refuse(self, error: UnpaddableError) -> None:
+        """Note why the model cannot be padded, unless an earlier reason is known."""
+        self.problem = self.problem or error.at(self.blamed_line())
+
+    def blamed_line(self) -> str | None:
+        """Return the user's line for the op that is being checked."""
+        return calling_line()
+
+    def _check(self, op: _torch.OpOverload, rule: Any, call: SymbolicCall) -> None:
+        """Raise UnpaddableError unless the call passes its rule, or the user vouches for the op."""
+        name, schema = self._outermost or op.overloadpacket.__name__, _torch.schema_of(op)
+        if rule is None and schema.name in registry.padding_safe:
+            self.trusts_an_op = True
+            self._taint([call.result, written_by(op, (), call.arguments)])
+        elif rule is None:
+            allow_it = "if it does, say so with `graphsplit.allow_padding`. Otherwise, "
+            raise UnpaddableError(
+                f"it is not known whether `{name}` keeps rows apart.",
+                allow_it + MOVE_TO_SPLIT_OP if is_custom_op(op) else MOVE_TO_SPLIT_OP,
+            )
+        else:
+            self._check_known_op(op, name, rule, call)
+        for tensor in tensors_in(call.result):
+            self.tokens.padded_dims(tensor)
+
+    def _check_known_op(
+        self, op: _torch.OpOverload, name: str, rule: Any, call: SymbolicCall
+    ) -> None:
+        for argument, value in call.arguments.items():
+            numbers = [leaf for leaf in leaves(value) if isinstance(leaf, SYMBOLIC)]
+            is_size = argument in _SIZE_ARGUMENTS and torch.Tag.pointwise not in op.tags
+            # `x[-count:]` takes every row, whatever the count.
+            is_size |= rule is slice_rule and is_whole_slice(call)
+            if not is_size and self.tokens.are_in(numbers):
+                raise UnpaddableError(f"`{name}` uses the token count as a number.")
+        for target in written_by(op, (), call.arguments):
+            if not self.tokens.are_in(target.untyped_storage().nbytes()):
+                raise UnpaddableError(f"`{name}` would write padding rows to state or a buffer.")
+        if not rule(call):
+            raise UnpaddableError(f"`{name}` mixes the rows of different tokens.")
+        if rule is index_rule and not call.avoids(call.first, *indexed_dims(call)):
+            self.ops_to_unpad, self.unpad_reason = self.ops_to_unpad + 1, _NEGATIVE_INDEX
+        self._propagate_taint(op.overloadpacket.__name__.removesuffix("_"), call)
+
+    def _propagate_taint(self, name: str, call: SymbolicCall) -> None:
+        """Taint the op's results, or ask to unpad it if it indexes or divides by a tainted one."""
+
+        def is_tainted(value: Any) -> bool:
+            return not self._tainted.keys().isdisjoint(storage_ids(value))
+
+        arguments = call.arguments
+        indices = arguments.get("self" if name == "one_hot" else "index", arguments.get("indices"))
+        divisor = arguments.get("other") if name in _DIVISIONS else None
+        is_integer = divisor is not None and not call.result.is_floating_point()
+        if is_tainted(indices) or (is_integer and is_tainted(divisor)):
+            self.ops_to_unpad, self.unpad_reason = self.ops_to_unpad + 1, _TAINTED_OPERAND
+        elif name in _TAINTING_OPS or is_tainted(arguments):
+            # The indices that a ranking gives are in range, whatever it has ranked.
+            results = tensors_in(call.result)
+            self._taint(results[:-1] if name in _RANKINGS else results)
+
+    def _taint(self, value: Any) -> None:
+        """Taint each tensor in `value` that has padding rows."""
+        # Holding the tensor keeps its storage's id from being reused.
+        self._tainted |= {
+            _torch.storage_id(x): x for x in tensors_in(value) if self.tokens.are_in(x)
+        }
