@@ -100,8 +100,8 @@ class StateTracer:
             return False
         if (origin := origin_of(code.co_filename)) is Origin.IGNORED:
             return True
-        if code.co_filename == "<string>" and is_library_name(str(frame.f_globals.get("__name__"))):
-            origin = Origin.INTERNAL  # It is a generated method, as of a dataclass.
+        if code.co_filename == "<string>" and is_library_name(_module_of_generated(frame)):
+            origin = Origin.INTERNAL
         self._alive.append(code)
         try:
             with _torch.without_function_modes():
@@ -220,6 +220,14 @@ def _is_impure(owner: Any) -> bool:
     if isinstance(owner, type):
         return issubclass(owner, datetime.date)
     return isinstance(owner, random.Random) or type(owner).__name__ in _IMPURE_CLASSES
+
+
+def _module_of_generated(frame: types.FrameType) -> str:
+    """Return the module of the class that a generated method is for, as of a dataclass."""
+    module = str(frame.f_globals.get("__name__"))
+    if module.startswith("namedtuple_"):  # Its `__new__` has globals of its own.
+        return str(getattr(frame.f_locals.get("_cls"), "__module__", module))
+    return module
 
 
 def _is_for_the_user(frame: types.FrameType | None) -> bool:

@@ -231,9 +231,11 @@ class CallOutputs(ABC):
         """Return a copy whose specs are those at the real token count."""
         outputs = copy.copy(self)
         pairs = zip(self.specs, dims, strict=True)
-        outputs.specs = [spec.unpadded(each, count) if each else spec for spec, each in pairs]
-        outputs._passed_layout = None
+        outputs.set_specs([spec.unpadded(each, count) if each else spec for spec, each in pairs])
         return outputs
+
+    def set_specs(self, specs: Sequence[OutputSpec]) -> None:
+        self.specs, self._passed_layout = specs, None
 
     @abstractmethod
     def _flatten(self, result: Any) -> Sequence[Any]:
@@ -318,10 +320,11 @@ class ObservedOutputs(CallOutputs):
     def forbid_aliases(self, argument_count: int) -> None:
         """Require that no new tensor shares memory with a tensor argument, on any call."""
         must_not_alias = tuple(range(argument_count))
-        self.specs = [
+        specs = [
             replace(spec, must_not_alias=must_not_alias) if isinstance(spec, TensorOutput) else spec
             for spec in self.specs
         ]
+        self.set_specs(specs)
 
     def reason(self, problem: str, fix: str = FIXED_RESULTS) -> Reason:
         return Reason(f"{self.name} {problem}.", fix, self.source)
