@@ -1,10 +1,12 @@
 """Installed from a wheel or a git URL, the packages run the main example outside the checkout."""
 
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -99,3 +101,16 @@ def test_from_a_git_url(tmp_path):
     installed.run_example("--random-weights", "--mode", "breakable", "--tokens", "4")
     words = "generate tiny --random-weights --mode eager --ids 5,6 --max-tokens 3 --ignore-eos"
     assert len(installed.run(installed.site / "bin" / "qwen4exp", *words.split()).split(",")) == 3
+
+
+def test_no_class_name_means_two_things():
+    root = Path(__file__).parents[1]
+    names = Counter(
+        node.name.lstrip("_")
+        for folder in ("graphsplit", "passes", "qwen4exp")
+        for path in (root / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert names["Tape"] == 1
+    assert [name for name, count in names.items() if count > 1] == []

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 import graphsplit
 from graphsplit import _torch
 from graphsplit._torch import frames, releases
+from graphsplit._torch.releases import versions
 from graphsplit.errors import log_once
 from tests.compiled.support import restarted
 from tests.support import Machine, callback, wave
@@ -177,3 +179,8 @@ def test_a_module_that_was_never_initialised_is_not_blamed_on_torch(wrapped):
 
     with pytest.raises(AttributeError, match="'Forgetful' object has no attribute"):
         wrapped.compile(Forgetful())(wrapped.randn(3))
+
+
+def test_versions():
+    found = versions()
+    assert (found["torch"], found["python"]) == (torch.__version__, platform.python_version())

@@ -203,7 +203,7 @@ def test_split_at_after_a_recording_takes_effect(breakable):
     assert breakable.check(model, fast=fast).recordings == 0
 
 
-def test_other_threads_call_a_diverted_function_as_it_is(breakable):
+def test_other_threads_call_a_patched_function_as_it_is(breakable):
     spy = Unguarded(results=(results := []))
 
     def plain(x, factor=2, *, offset=1):

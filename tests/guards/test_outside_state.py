@@ -783,7 +783,7 @@ def test_a_class_dies_with_its_model(breakable):
 
 
 @pytest.mark.parametrize("graphs", ["piecewise", "full"])
-def test_a_trial_frees_its_tensors_without_a_collection(wrapped, graphs):
+def test_a_warmup_run_frees_its_tensors_without_a_collection(wrapped, graphs):
     fast = wrapped.compile(module(lambda self, x: x.sin() * CONFIG.scale), graphs=graphs)
     for count in (3, 4):  # Dynamo has cycles of its own.
         fast(wrapped.randn(count, 6))

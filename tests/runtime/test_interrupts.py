@@ -80,7 +80,7 @@ POINTS = {
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("is_a_point", POINTS.values(), ids=POINTS)
-@pytest.mark.parametrize("earlier_calls", [0, 1, 2], ids=["trial", "recording", "replay"])
+@pytest.mark.parametrize("earlier_calls", [0, 1, 2], ids=["warm-up", "recording", "replay"])
 def test_an_interrupt_changes_nothing(wrapped, earlier_calls, is_a_point):
     fast, x = wrapped.compile(model, split_ops=[halve], capture_sizes=[8]), wrapped.randn(4, 6)
     wrapped.check(model, fast=fast)
@@ -93,6 +93,30 @@ def test_an_interrupt_changes_nothing(wrapped, earlier_calls, is_a_point):
 
     before, count = process_state(wrapped.device), interrupt(None)
     for last in range(1, count, max(1, count // _POINTS)):
+        interrupt(last)
+        assert process_state(wrapped.device) == before, last
+        wrapped.check(model, fast=fast, calls=3)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_leaves_no_capture_open(wrapped):
+    """After a drop, only the interrupted call holds the new pool."""
+    names = {"begin", "fork", "end", "_close", "join", "_end_capture", "capture_end"}
+    fast, x = wrapped.compile(model), wrapped.randn(4, 6)
+    wrapped.check(model, fast=fast)
+
+    def is_a_point(code):
+        is_the_devices = "devices" in code.co_filename or code.co_filename.endswith("graphs.py")
+        return code.co_name in names and is_the_devices
+
+    def interrupt(last):
+        graphsplit.drop_recordings()
+        fast(x)
+        return run_until(lambda: fast(x), is_a_point, last)
+
+    before, count = process_state(wrapped.device), interrupt(None)
+    assert count >= 4
+    for last in range(1, count + 1):
         interrupt(last)
         assert process_state(wrapped.device) == before, last
         wrapped.check(model, fast=fast, calls=3)

@@ -200,14 +200,18 @@ class CudaCapture(Capture):
 
     def __init__(self, pool: CudaPool) -> None:
         # The pool holds one of these, and must not wait for the garbage collector.
-        self._pool = weakref.proxy(pool)
+        self._pool, self._device = weakref.ref(pool), pool.device
+        self._open_pool: CudaPool | None = None
+        """The pool, while a graph is open. After Ctrl-C, nothing else may hold it."""
         self._streams = SideStreams(pool.device.device)
 
     def begin(self) -> None:
-        self._graph, self._pool.device.open_capture = torch.cuda.CUDAGraph(), self
+        self._graph, self._open_pool = torch.cuda.CUDAGraph(), self._pool()
+        self._device.open_capture = self
+        assert self._open_pool is not None
         with ExitStack() as stack:
-            stack.enter_context(self._pool.device.on_capture_stream())
-            self._graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+            stack.enter_context(self._device.on_capture_stream())
+            self._graph.capture_begin(self._open_pool.handle, capture_error_mode="thread_local")
             self._on_capture_stream = stack.pop_all()
         self._streams.fork()
 
@@ -231,6 +235,7 @@ class CudaCapture(Capture):
                 self._streams.join()
             with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
                 self._end_capture()
+        self._mark_closed()
 
     def _close(self) -> bool:
         """End the capture, and return whether the graph holds any work."""
@@ -246,18 +251,24 @@ class CudaCapture(Capture):
         return not empty
 
     def _end_capture(self) -> None:
+        pool = self._open_pool
+        assert pool is not None
         try:
             self._graph.capture_end()
         except RuntimeError:
             # CUDA gave up on the capture, and torch then skips its own cleaning up.
-            self._pool.is_broken = True
+            pool.is_broken = True
             with suppress(RuntimeError):
-                _torch.stop_allocating_in_pool(self._pool.device.device.index, self._pool.handle)
+                _torch.stop_allocating_in_pool(self._device.device.index, pool.handle)
             # Only a capture that ends well takes the random generator out of capture mode.
             _capture_empty_graph()
+            self._mark_closed()
             raise
-        finally:
-            self._pool.device.open_capture = None
+        # This is in no `finally`, since an interrupt may have kept the capture from ending.
+        self._mark_closed()
+
+    def _mark_closed(self) -> None:
+        self._device.open_capture = self._open_pool = None
 
 
 def _segments_of(pool: Any) -> list[dict[str, Any]]:

@@ -125,7 +125,7 @@ def test_each_call_takes_effect_once_and_every_size_replays(case):
 def test_layers_that_repeat_are_watched_once_and_tried_unfused(case):
     case.warm_up()
     found = calls_at(4)
-    assert found["scale_tanh", True] == 2  # The trial's first call, and the recording's.
+    assert found["scale_tanh", True] == 2  # The warm-up run's first call, and the recording's.
     assert found["scale", False] >= LAYERS - 3
     assert found["scale_tanh", False] + found["scale", False] == 2 * (LAYERS - 1)
 
@@ -160,7 +160,7 @@ def test_an_op_whose_layers_differ_unseen_is_always_watched(case, habit):
     assert calls_at(4)["scale_tanh", True] > LAYERS
 
 
-def test_a_hazard_at_one_size_is_still_found_by_its_trial(case):
+def test_a_hazard_at_one_size_is_still_found_by_its_warmup_run(case):
     hooks.inside = lambda x, weight: len(x) == 4 and x.sum().item()
     with warned("waits for the device"):
         case.warm_up()
@@ -176,12 +176,12 @@ def test_a_sync_in_an_unwatched_layer_fails_the_capture(case):
         pytest.skip("a simulated graph runs the body again, sync and all")
     last = case.model[-1].bias.data_ptr()
     hooks.inside = lambda x, weight: (len(x), weight.data_ptr()) == (4, last) and x.sum().item()
-    with pytest.raises(graphsplit.CaptureError, match=r"test_warming\.py"):
+    with pytest.raises(graphsplit.CaptureError, match=r"test_shortcuts\.py"):
         case.warm_up()
     case.check(8)
 
 
-def test_a_new_call_at_the_end_keeps_the_trial_whole(case):
+def test_a_new_call_at_the_end_keeps_the_warmup_run_whole(case):
     class WithHead(Stack):
         def forward(self, x, states):
             return scale(super().forward(x, states), self[0].bias[:1])
