@@ -104,11 +104,10 @@ def test_from_a_git_url(tmp_path):
 
 
 def test_no_class_name_means_two_things():
-    root = Path(__file__).parents[1]
     names = Counter(
         node.name.lstrip("_")
         for folder in ("graphsplit", "passes", "qwen4exp")
-        for path in (root / folder).rglob("*.py")
+        for path in (ROOT / folder).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ClassDef)
     )
