@@ -93,7 +93,7 @@ def call_entry(
         return result
 
     def call(slots: list[Any]) -> None:
-        args, kwargs = retention.arguments.filled(slots)
+        args, kwargs = retention.arguments.constant or retention.arguments.filled(slots)
         for index, result in zip(outputs, body(*args, **kwargs), strict=True):
             slots[index] = clone_if_static(result)
 
@@ -105,7 +105,7 @@ def call_and_copy_entry(body: Body, retention: RetentionCheck, buffer: Tensor) -
     copy = buffer.copy_
 
     def entry(slots: list[Any]) -> None:
-        args, kwargs = retention.arguments.filled(slots)
+        args, kwargs = retention.arguments.constant or retention.arguments.filled(slots)
         copy(*body(*args, **kwargs))
 
     return entry

@@ -104,6 +104,8 @@ class ArgumentTemplate:
         self._positional = [(i, arg) for i, arg in enumerate(args) if _is_variable(arg)]
         self._named = [(name, arg) for name, arg in kwargs.items() if _is_variable(arg)]
         self.slots = tuple(a.index for a in leaves((args, kwargs)) if isinstance(a, Slot))
+        self.constant = None if self._positional or self._named else (self._args, self._kwargs)
+        """The args and kwargs, if there is nothing to fill in. Reading this saves a call."""
 
     def tensors(self) -> list[Tensor]:
         return tensors_in((self._args, self._kwargs))
