@@ -99,7 +99,7 @@ def why_uncapturable(
         if waits_for_the_device(op):
             return Hazard(hazards.HOST_SYNC)
         if _has_data_dependent_size(op, args, kwargs):
-            fix = f"use a mask and fixed sizes, or {hazards.MAKE_SPLIT_OP}"
+            fix = f"keep sizes fixed, as `torch.where` does, or {hazards.MAKE_SPLIT_OP}"
             return Hazard(hazards.DATA_DEPENDENT, fix)
         if kwargs.get("generator") is not None:
             return Hazard("it has a random generator of its own.", "use the default one.")

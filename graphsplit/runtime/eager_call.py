@@ -3,6 +3,7 @@
 Both modes make such calls through `EagerCall`, in a plain run, a warm-up run and a recording alike.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -110,9 +111,14 @@ def _unpadding_body(
     refilled = [slot for slot, x in unpads.items() if isinstance(x, PaddedDims) and x.refills]
     bodies: dict[int, Body] = {}
 
+    def first_body(count: int, /, *args: Any, **kwargs: Any) -> Sequence[Any]:
+        # The first result sets the specs, but its token dims must still have `count` tokens.
+        outputs.observe(result := function(*args, **kwargs))
+        return outputs.unpadded(output_dims, count).check(result, (args, kwargs))
+
     def body_for(count: int) -> Body:
         if not outputs.is_known:
-            return outputs.checked(function)
+            return functools.partial(first_body, count)
         if len(bodies) >= _MAX_COUNTS_KEPT:
             del bodies[next(iter(bodies))]
         return bodies.setdefault(count, outputs.unpadded(output_dims, count).checked(function))

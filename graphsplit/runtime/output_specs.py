@@ -43,8 +43,10 @@ SymbolValues = Mapping[sympy.Symbol, sympy.Integer]
 class _SpecMismatchError(Exception):
     """A result does not meet its spec. `CallOutputs` turns this into an error for the user."""
 
-    def __init__(self, found: str, wanted: str, fix: str | None = None) -> None:
+    def __init__(self, found: str, wanted: str, fix: str | None = None, why: str = "") -> None:
+        """`why` says why the mismatch matters, where that is not plain."""
         self.found, self.wanted, self.fix = found, wanted, fix
+        self.why = why and f", and {why}"
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ class TensorOutput(OutputSpec):
     must_not_alias: tuple[int, ...] = ()
     """The positions, among the tensor arguments, of those that it must not be a view of.
 
-    A result is copied. That differs from a view if the model later writes to either tensor.
+    A result is copied. That differs from a view if the model later writes to either tensor. Such
+    writes are known by storage only, so a view that does not overlap the argument counts too.
     """
 
     def at(self, sizes: SymbolValues) -> "TensorOutput":
@@ -124,7 +127,8 @@ class TensorOutput(OutputSpec):
             if any(
                 storage_address(result) == storage_address(tensors[i]) for i in self.must_not_alias
             ):
-                raise _SpecMismatchError("its own argument", "a new tensor", _CLONE)
+                why = "the model writes to one of the two"
+                raise _SpecMismatchError("its own argument", "a new tensor", _CLONE, why)
         if not self.strides or result.stride() == self.strides:
             return result
         dims = list(zip(self.shape, result.stride(), self.strides, strict=True))
@@ -181,8 +185,12 @@ class CallOutputs(ABC):
 
     @property
     def is_known(self) -> bool:
-        """False if the specs will come from the next result."""
+        """False until `observe` has taken the specs from a result."""
         return True
+
+    def observe(self, result: Any) -> Sequence[Any]:
+        """Take the specs from a call's first result, and return what `check` would."""
+        raise AssertionError("Only specs that are not yet known are observed.")
 
     def take_first_result(self) -> GuardSet | None:
         """Return the result that the specs came from, once. Traced specs have none."""
@@ -199,6 +207,8 @@ class CallOutputs(ABC):
                 layout = result.shape, result.dtype, result.get_device(), strides
                 if layout == self._passed_layout:
                     return (result,)
+            if not self.is_known:
+                return self.observe(result)
             return self.check(result, (args, kwargs), layout)
 
         return body
@@ -254,8 +264,8 @@ class TracedOutputs(CallOutputs):
 
     def _error(self, mismatch: _SpecMismatchError) -> GraphsplitError:
         cause = (
-            f"{self.name} returned {mismatch.found} where {mismatch.wanted} was traced. "
-            "State may be partly updated."
+            f"{self.name} returned {mismatch.found} where {mismatch.wanted} was traced"
+            f"{mismatch.why}. State may be partly updated."
         )
         reason = Reason(cause, mismatch.fix or _CORRECT_THE_FAKE, self.source)
         return GraphsplitError(reason.message("cannot go on after"))
@@ -289,16 +299,13 @@ class ObservedOutputs(CallOutputs):
     def check(self, result: Any, arguments: Any, layout: Any = None) -> Sequence[Any]:
         if result is None and self._is_none:
             return ()
-        if self._structure is None:
-            return self._observe(result)
         return super().check(result, arguments, layout)
 
     def take_first_result(self) -> GuardSet | None:
         first, self._first = self._first, None  # A tape must not keep it alive.
         return first
 
-    def _observe(self, result: Any) -> list[Tensor]:
-        """Take the specs from the first result, and return its tensors that are not aliases."""
+    def observe(self, result: Any) -> Sequence[Any]:
         self._first = GuardSet({"result": result})
         self._structure, self._is_none = FlatInputs(result).key, result is None
         tensors = self._first.tensors
@@ -336,7 +343,7 @@ class ObservedOutputs(CallOutputs):
         return flat.tensors
 
     def _error(self, mismatch: _SpecMismatchError) -> GraphsplitError:
-        problem = f"returned {mismatch.found} where {mismatch.wanted} was recorded"
+        problem = f"returned {mismatch.found} where {mismatch.wanted} was recorded{mismatch.why}"
         return CaptureError(self.reason(problem, mismatch.fix or FIXED_RESULTS))
 
 

@@ -25,7 +25,14 @@ from graphsplit.runtime.devices import Device, Pool
 from graphsplit.runtime.executor import REPLACED, Body, PaddedLayout, WarmupRun
 from graphsplit.runtime.kept_memory import RetentionCheck
 from graphsplit.runtime.tape import InputCopy, Tape, TapeEntry
-from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
+from graphsplit.utils.nesting import (
+    ArgumentTemplate,
+    Slot,
+    leaves,
+    map_distinct_leaves,
+    map_leaves,
+    tensors_in,
+)
 from graphsplit.utils.op_bodies import DirectBodies, unchecked_bodies
 from graphsplit.utils.source import calling_line, source_of_stack
 from graphsplit.utils.targets import is_custom_op, sole_overload
@@ -401,7 +408,7 @@ class Recorder(WarmupRun):
             leaf = _for_eager_calls(leaf)
             return Slot(leaf.slot) if isinstance(leaf, _PerCall) else self._for_tape(leaf)
 
-        return map_leaves(on_tape, nested)
+        return map_distinct_leaves(on_tape, nested)
 
     def _for_tape(self, static: Any) -> Any:
         """Return a static value as the tape holds it: a view that keeps no memory allocated."""

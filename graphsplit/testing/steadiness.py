@@ -46,7 +46,7 @@ class Activity:
                 self.work.append("made the first call of a new shape")
             case Recorded(bucket=bucket, inputs=inputs):
                 kind = "a full graph" if event.is_full_graph else "piecewise graphs"
-                size = f"{bucket} tokens" if bucket else inputs or "new inputs"
+                size = counted(bucket, "token") if bucket else inputs or "new inputs"
                 self.work.append(f"recorded {kind} for {size}")
 
     @property

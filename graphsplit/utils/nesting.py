@@ -76,6 +76,18 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def map_distinct_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Map as `map_leaves` does, but an object that occurs twice is mapped once, and stays one."""
+    mapped: dict[int, Any] = {}
+
+    def once(leaf: Any) -> Any:
+        if id(leaf) not in mapped:
+            mapped[id(leaf)] = function(leaf)
+        return mapped[id(leaf)]
+
+    return map_leaves(once, value)
+
+
 def outline(value: Any) -> Any:
     """Return a summary of `value` that changes if any list or dict in it is mutated."""
     if isinstance(value, dict):
@@ -111,7 +123,7 @@ class ArgumentTemplate:
         return tensors_in((self._args, self._kwargs))
 
     def mapped(self, function: Callable[[Any], Any]) -> "ArgumentTemplate":
-        return ArgumentTemplate(*map_leaves(function, (self._args, self._kwargs)))
+        return ArgumentTemplate(*map_distinct_leaves(function, (self._args, self._kwargs)))
 
     def filled(self, slots: list[Any] | dict[int, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return the args and kwargs, with each `Slot` replaced by its value."""

@@ -243,7 +243,7 @@ def test_uncaptured_code(machine, tmp_path):
     step = next(s for s in Dump(tmp_path).one("steps")["steps"] if s["kind"] == "uncaptured")
     assert (step["source"], step["fix"]) == (
         line_of(syncing, "x > 0"),
-        "use a mask and fixed sizes.",
+        "keep sizes fixed, as `torch.where` does.",
     )
 
 

@@ -19,7 +19,10 @@ from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import storage_ids
 
 # Such a node already runs between graphs, so a split op would not help.
-_FIXES = {HOST_SYNC: "keep the value in a tensor.", DATA_DEPENDENT: "use a mask and fixed sizes."}
+_FIXES = {
+    HOST_SYNC: "keep the value in a tensor.",
+    DATA_DEPENDENT: "keep sizes fixed, as `torch.where` does.",
+}
 
 
 class Role(enum.Enum):

@@ -51,7 +51,7 @@ def graph_table(graphs: Sequence[GraphRecord]) -> Table:
 
 def _compile_time(graph: GraphRecord) -> str:
     if graph.compilation is None:
-        return "failed" if graph.errors else ""
+        return "failed" if graph.errors and graph.mode == "compiled" else ""
     words = f"{seconds(graph.compilation.seconds)} {'warm' if graph.compilation.warm else 'cold'}"
     cached = sum(code.cached for code in graph.codes.values())
     return words + (f", {cached}/{len(graph.codes)} cached" if cached else "")
