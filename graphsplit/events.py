@@ -1,7 +1,7 @@
 """The one stream of events that tells what graphsplit does.
 
 `stats` counts the events, a dump writes them down, `explain` makes its report of them, and `wrap`,
-`warm_up` and `assert_steady` listen to them. A listener never changes what a call does.
+`warm_up` and `assert_steady` listen to them. No listener changes a call's results.
 """
 
 import warnings

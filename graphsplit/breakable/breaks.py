@@ -23,7 +23,7 @@ from graphsplit.guards.origins import Origin, origin_of
 from graphsplit.guards.rebuild import builder
 from graphsplit.padding.plan import CallPadding, PaddedDims
 from graphsplit.runtime.eager_call import EagerCall, EagerResult
-from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.executor import CheckedRun
 from graphsplit.runtime.output_specs import FIXED_RESULTS, AliasOutput, ObservedOutputs, OutputSpec
 from graphsplit.utils.global_modes import Modes, users_modes
 from graphsplit.utils.nesting import (
@@ -59,7 +59,7 @@ class Breaks:
     """Makes the `EagerCall` at each break of one run, and checks that a replay could repeat it."""
 
     def __init__(
-        self, executor: WarmupRun, per_call: dict[int, Any], count: Any, bucket: int
+        self, executor: CheckedRun, per_call: dict[int, Any], count: Any, bucket: int
     ) -> None:
         """`per_call` has, by id, the executor's value for what op bodies get anew on every call.
 

@@ -11,7 +11,7 @@ from graphsplit.debug import render
 from graphsplit.debug.dump_file import StoredText, never_raising
 from graphsplit.events import StepInfo, StepsFound
 from graphsplit.fusion.rewrite import FusionNotes
-from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.executor import CheckedRun
 from graphsplit.utils.nesting import map_leaves, tensors_in
 from graphsplit.utils.source import calling_line
 from graphsplit.utils.targets import sole_overload
@@ -30,7 +30,7 @@ class _Segment:
 class StepLog:
     """Lists the steps of one warm-up run or recording, for a dump or for `explain`."""
 
-    def __init__(self, run: WarmupRun) -> None:
+    def __init__(self, run: CheckedRun) -> None:
         self._run = run
         self._steps: list[StepInfo | _Segment] = []
         self._segment: _Segment | None = None

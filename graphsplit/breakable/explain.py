@@ -43,10 +43,10 @@ def _padded_notes(call: ModelCall, run: WarmupRun) -> FusionNotes | None:
     options = call.model.options
     if not (call.fuser.notes.fusions and options.capture_sizes) or run.scope.found:
         return None
-    token_dims, count = call.find_tokens(call.mutated_in(run))
-    if count is None or count < 2 or not options.bucket_for(count):
+    tokens = call.find_tokens(call.mutated_in(run))
+    if tokens is None or tokens.size < 2 or not options.bucket_for(tokens.size):
         return None
-    plan = call.plan_padding(token_dims, count, run)
+    plan = call.plan_padding(tokens, run)
     return None if plan.refusal else plan.notes
 
 

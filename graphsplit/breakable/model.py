@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -37,7 +37,7 @@ from graphsplit.padding.plan import WRITES_TOKENS, Padding
 from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.call import FlatCall
 from graphsplit.runtime.driver import Driver
-from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.executor import CheckedRun, WarmupRun
 from graphsplit.runtime.full_graph import UNUSUAL_TENSOR
 from graphsplit.runtime.interrupts import postponing_interrupts, restoring_after_interrupts
 from graphsplit.utils.global_modes import settings_key, users_modes
@@ -47,6 +47,19 @@ from graphsplit.utils.tensors import layout_of, padded_layout, storage_address
 
 _CPU = torch.device("cpu")
 _MAX_TABLE_SIZE = 16384
+
+
+class CallTokens(NamedTuple):
+    """Where the tokens of a call are."""
+
+    size: int
+    """The token count."""
+    dims: Mapping[int, int]
+    """The token dim of each input that has one, by position."""
+    mutated: Sequence[int]
+    """The positions of the inputs that the model writes to."""
+    key: Hashable
+    """The call's key without the token count."""
 
 
 class BreakableModel:
@@ -112,9 +125,10 @@ class ModelCall(FlatCall):
         settings = settings_key(), default_devices, registry.version, self.driver.cache.drops
         self._structure = flat.key, settings
         """The call's key without the layouts of its tensors."""
-        self._mutated: Sequence[int] = ()
-        self._token_dims: Mapping[int, int] = {}
-        self._key_without_count: Hashable = None
+        # Until a real call has shown what the model writes to, nothing is padded.
+        has_buckets = model.options.capture_sizes and self.obstacle is None
+        mutated = model.mutated.get(self._structure) if has_buckets else None
+        self._tokens = None if mutated is None else self.find_tokens(mutated)
 
     @cached_property
     def fuser(self) -> LazyFuser:
@@ -123,15 +137,15 @@ class ModelCall(FlatCall):
         return LazyFuser(model.traces, passes, model.options, self.device, model.events)
 
     def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
-        if padding is None:
+        if padding is None or self._tokens is None:
             return self._structure, *map(layout_of, self.flat.tensors)
-        return self._key_without_count, padding.plan, padding.bucket
+        return self._tokens.key, padding.plan, padding.bucket
 
     def static_inputs(self) -> Sequence[int]:
         return self.flat.all_static
 
     def mutated_inputs(self, padding: Padding | None) -> Sequence[int]:
-        return () if padding is None else self._mutated
+        return self._tokens.mutated if padding and self._tokens else ()
 
     def run_eagerly(self) -> Sequence[Any]:
         run = partial(self.fuser.around(self.model.function), *self.args, **self.kwargs)
@@ -140,15 +154,10 @@ class ModelCall(FlatCall):
     # The methods for padding follow. A plan is made right after a warm-up run at the exact size.
 
     def token_count(self) -> int | None:
-        # Until a real call has shown what the model writes to, nothing is padded.
-        if (mutated := self.model.mutated.get(self._structure)) is None:
-            return None
-        self._mutated = mutated
-        self._token_dims, count = self.find_tokens(mutated)
-        return count
+        return None if self._tokens is None else self._tokens.size
 
-    def find_tokens(self, mutated: Sequence[int]) -> tuple[dict[int, int], int | None]:
-        """Return the token dim of each input that has one, by position, and the token count."""
+    def find_tokens(self, mutated: Sequence[int]) -> CallTokens | None:
+        """Return where the tokens are, given the positions of the `mutated` inputs."""
         arguments = self.model.arguments
         positions = {id(tensor): index for index, tensor in enumerate(self.flat.tensors)}
         excluded = () if arguments.are_named else {*mutated, *self.flat.static}
@@ -157,20 +166,22 @@ class ModelCall(FlatCall):
             for tensor, dim in arguments.candidates(self.args, self.kwargs)
             if positions[id(tensor)] not in excluded
         ]
-        count = found[0][2] if found else None
-        return {index: dim for index, dim, size in found if size == count}, count
-
-    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
-        if count < 2:
+        if not found:
             return None
-        if self._token_dims.keys() & {*self._mutated, *self.flat.static}:
-            return Reason(*WRITES_TOKENS)
+        count = found[0][2]
+        dims = {index: dim for index, dim, size in found if size == count}
         layouts: list[Any] = [*map(layout_of, self.flat.tensors)]
-        for index, dim in self._token_dims.items():
+        for index, dim in dims.items():
             shape, _, *rest = layouts[index]
             layouts[index] = shape[:dim], shape[dim + 1 :], *rest
-        self._key_without_count = self._structure, *layouts
-        plans = self.model.plans.get(self._key_without_count)
+        return CallTokens(count, dims, mutated, (self._structure, *layouts))
+
+    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
+        if count < 2 or (tokens := self._tokens) is None:
+            return None
+        if tokens.dims.keys() & {*tokens.mutated, *self.flat.static}:
+            return Reason(*WRITES_TOKENS)
+        plans = self.model.plans.get(tokens.key)
         found = None if plans is None else plans.find(count, bucket)
         if found is None or isinstance(found, Reason):
             return found
@@ -183,16 +194,18 @@ class ModelCall(FlatCall):
             warn_unmatched(model.options, run.split_points)
         if entry is None:
             return None
-        _add_bounded(model.mutated, self._structure, self.mutated_in(run))
-        count = self.token_count() or 0
-        bucket = model.options.bucket_for(count)
-        if count < 2 or bucket is None or self.pad(count, bucket) is not None:
+        _add_bounded(model.mutated, self._structure, mutated := self.mutated_in(run))
+        self._tokens = tokens = self.find_tokens(mutated)
+        if tokens is None or tokens.size < 2:
             return None
-        if (plans := model.plans.get(self._key_without_count)) is None:
-            _add_bounded(model.plans, self._key_without_count, plans := PlanCache())
+        bucket = model.options.bucket_for(tokens.size)
+        if bucket is None or self.pad(tokens.size, bucket) is not None:
+            return None
+        if (plans := model.plans.get(tokens.key)) is None:
+            _add_bounded(model.plans, tokens.key, plans := PlanCache())
         if plans.is_full_for(entry):
-            return plans.why_none_holds(entry, count)
-        plans.add(self.plan_padding(self._token_dims, count, run), run, entry)
+            return plans.why_none_holds(entry, tokens.size)
+        plans.add(self.plan_padding(tokens, run), run, entry)
         return None
 
     def mutated_in(self, run: WarmupRun) -> list[int]:
@@ -200,12 +213,9 @@ class ModelCall(FlatCall):
         writes = set(run.accesses.writes)
         return [i for i, x in enumerate(self.flat.tensors) if storage_address(x) in writes]
 
-    def plan_padding(
-        self, token_dims: Mapping[int, int], count: int, run: WarmupRun
-    ) -> ModelPaddingPlan:
+    def plan_padding(self, tokens: CallTokens, run: WarmupRun) -> ModelPaddingPlan:
         """Run the model on fake tensors, and undo its changes to any state that `run` has read."""
         assert run.state is not None
-        assert run.tracer is not None
         outside, captured = run.state.snapshot(), run.tracer.captured
 
         @contextmanager
@@ -215,19 +225,20 @@ class ModelCall(FlatCall):
             with undoing(states, captured.caches):
                 yield Isolation(args, kwargs, states, captured.memos())
 
-        tokens = [(self.inputs[index], dim) for index, dim in token_dims.items()]
+        dims = [(self.inputs[index], dim) for index, dim in tokens.dims.items()]
         points = SplitPoints(self.model.options)
-        arguments = self.model.function, isolated, tokens, count, points, self.fuser
+        arguments = self.model.function, isolated, dims, tokens.size, points, self.fuser
         with postponing_interrupts():
             return restoring_after_interrupts(check_padding, *arguments)
 
     # The methods for a warm-up run or a recording follow.
 
     def run(
-        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+        self, executor: CheckedRun, inputs: Sequence[Any], padding: Padding | None
     ) -> Sequence[Any]:
         function, args, kwargs = self.model.function, self.args, self.kwargs
-        given = self._place_inputs(executor, inputs, padding)
+        token_dims = self._tokens.dims if padding and self._tokens else {}
+        given = self._place_inputs(executor, inputs, token_dims, padding.bucket if padding else 0)
         # Graphs hold none of these, so op bodies get the caller's own on every call.
         per_call = {id(x): inputs[i] for i, x in enumerate(self.inputs) if x is given[i]}
         uses_callers_args = not executor.records and padding is None
@@ -250,7 +261,7 @@ class ModelCall(FlatCall):
                 inputs,
                 {object_id for state in states for object_id in state.ids},
                 padding.plan.outputs if padding else None,
-                self._token_dims if padding else (),
+                token_dims,
                 executor,
                 unplaced=per_call,
                 borrows=self.model.options.borrow_outputs,
@@ -267,13 +278,13 @@ class ModelCall(FlatCall):
         return executor.eager(outputs.body(), (count, *outputs.values), {})
 
     def _place_inputs(
-        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+        self, executor: CheckedRun, inputs: Sequence[Any], dims: Mapping[int, int], bucket: int
     ) -> list[Any]:
         """Return what the model gets for each input: tensors at fixed addresses, and padded."""
         given = list(self.inputs)
         for index, tensor in enumerate(self.flat.tensors):
-            if padding and (dim := self._token_dims.get(index)) is not None:
-                layout = padded_layout(tensor, dim, padding.bucket)
+            if index in dims:
+                layout = padded_layout(tensor, dims[index], bucket)
                 given[index] = executor.place(inputs[index], layout)
             elif tensor.device == executor.device.device:
                 given[index] = executor.place(inputs[index])
@@ -281,7 +292,7 @@ class ModelCall(FlatCall):
 
     def _run_split(
         self,
-        executor: WarmupRun,
+        executor: CheckedRun,
         args: Any,
         kwargs: Any,
         given: Sequence[Any],
@@ -307,9 +318,11 @@ class ModelCall(FlatCall):
             shortcuts.repeats,
             fuser.stop if shortcuts.may_fast_forward else None,
         )
-        needs_path = options.capture_sizes and not executor.records and padding is None
+        noting_path: AbstractContextManager[Any] = nullcontext()
+        if isinstance(executor, WarmupRun) and options.capture_sizes and padding is None:
+            noting_path = executor.path.recording(inspect.currentframe())
         try:
-            with executor.path.recording(inspect.currentframe()) if needs_path else nullcontext():
+            with noting_path:
                 output = splitter.run(fuser.around(self.model.function), args, kwargs)
         except Exception:
             if splitter.log and not splitter.log.is_empty:  # A dump shows how far it got.

@@ -11,7 +11,7 @@ from graphsplit import _torch
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.rebuild import builder
 from graphsplit.padding.plan import PaddedDims
-from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.executor import CheckedRun
 from graphsplit.utils.tensors import clone_strided, is_dense, storage_address, view_of_storage
 
 Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
@@ -33,7 +33,7 @@ class ModelOutputs:
         existing: Collection[int],
         dims: Sequence[PaddedDims | None] | None,
         padded: Collection[int],
-        run: WarmupRun,
+        run: CheckedRun,
         *,
         unplaced: Mapping[int, Any],
         borrows: bool,

@@ -16,7 +16,7 @@ from graphsplit.analysis.accesses import RepeatedCalls
 from graphsplit.declarations.context import metadata_fields, warm_up_memo
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.padding.plan import Padding, PaddingPlan
-from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.executor import CheckedRun, WarmupRun
 from graphsplit.utils.tensors import is_ordinary, storage_address
 
 
@@ -35,7 +35,7 @@ class RunShortcuts:
     """The shortcuts that one run may take. Outside a warm-up there are none."""
 
     def __init__(
-        self, kind: Hashable, run: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+        self, kind: Hashable, run: CheckedRun, inputs: Sequence[Any], padding: Padding | None
     ) -> None:
         """Calls of one `kind` differ only in their sizes."""
         memo = warm_up_memo()
@@ -59,7 +59,7 @@ class RunShortcuts:
         history, run = self._history, self._run
         if history is None or self.repeats is None:
             return
-        history.has_cached_tensors |= bool(run.stores and run.stores.has_cached_tensors)
+        history.has_cached_tensors |= isinstance(run, WarmupRun) and run.stores.has_cached_tensors
         if run.scope.found or history.has_cached_tensors:
             return
         self.repeats.finish()

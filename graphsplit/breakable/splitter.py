@@ -23,7 +23,7 @@ from graphsplit.declarations import registry
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.padding.plan import CallPadding
-from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.executor import CheckedRun
 from graphsplit.runtime.full_graph import joins_full_graph
 from graphsplit.utils.global_modes import settings_key
 from graphsplit.utils.nesting import tensors_in
@@ -40,7 +40,7 @@ _WRITES_CONSTANT = "a split op writes to a tensor that the model has made on the
 _RETURN_IT = "have the op make that tensor, and return it."
 
 
-def _launched(executor: WarmupRun, log: StepLog | None, *launch: Any) -> None:
+def _launched(executor: CheckedRun, log: StepLog | None, *launch: Any) -> None:
     executor.launched(*launch)
     if log:
         log.launched(*launch)
@@ -51,7 +51,7 @@ class Splitter(OpTracker):
 
     def __init__(
         self,
-        executor: WarmupRun,
+        executor: CheckedRun,
         points: SplitPoints,
         breaks: Breaks,
         copied: Collection[int],

@@ -28,7 +28,7 @@ from graphsplit.padding.plan import UNTIL_THEN, PaddedDims, Padding, PaddingPlan
 from graphsplit.runtime.call import FlatCall
 from graphsplit.runtime.devices import has_graphs
 from graphsplit.runtime.driver import Driver
-from graphsplit.runtime.executor import Executor, WarmupRun
+from graphsplit.runtime.executor import CheckedRun, Executor
 from graphsplit.runtime.full_graph import joins_full_graph
 from graphsplit.runtime.interrupts import surviving_interrupts
 from graphsplit.utils.global_modes import users_modes
@@ -176,7 +176,7 @@ class ProgramCall(FlatCall):
         return Padding(plan, count, bucket, inputs)
 
     def run(
-        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+        self, executor: CheckedRun, inputs: Sequence[Any], padding: Padding | None
     ) -> Sequence[Any]:
         program, inputs, schedule = self._program, list(inputs), None
         for index in self._static_integers(executor.is_full_graph):
@@ -246,7 +246,7 @@ def function_for_dynamo(
             unfused = functools.partial(unsplit, INPUTS_OVERLAP, NOT_CAPTURING)
             function = _with_overlap_check(program, function, unfused)
 
-    def run(*inputs: Any) -> Any:
+    def called_by_dynamo(*inputs: Any) -> Any:
         while pending_warnings:
             pending_warnings.pop()()
         if traced := [*filter(_is_traced, users_modes())]:
@@ -254,7 +254,7 @@ def function_for_dynamo(
                 return function(*inputs)
         return function(*inputs)
 
-    return run
+    return called_by_dynamo
 
 
 def _is_traced(mode: Any) -> bool:
@@ -268,13 +268,13 @@ def _with_overlap_check(
     """Return a function that falls back to `unsplit` if inputs overlap, which fusions forbid."""
     warn_once = functools.cache(lambda: warn(INPUTS_OVERLAP.message(NOT_CAPTURING)))
 
-    def run(*inputs: Any) -> Any:
+    def checked(*inputs: Any) -> Any:
         if program.notes.hold_for(inputs + program.constants):
             return compiled(*inputs)
         warn_once()
         return unsplit(*inputs)
 
-    return run
+    return checked
 
 
 def _pending_warnings(partition: Partition, options: Options) -> list[Callable[[], None]]:

@@ -15,7 +15,7 @@ from graphsplit.compiled.program import (
     Schedule,
     ViewStep,
 )
-from graphsplit.runtime.executor import Body, Executor, WarmupRun
+from graphsplit.runtime.executor import Body, CheckedRun, Executor
 from graphsplit.utils.nesting import tensors_in
 from graphsplit.utils.op_bodies import direct_body
 from graphsplit.utils.tensors import storage_address
@@ -55,7 +55,7 @@ class _MergedStep:
 
     def run(self, context: RunContext, slots: list[Any]) -> Sequence[Any]:
         executor, slot_count = context.executor, len(slots)
-        assert isinstance(executor, WarmupRun)
+        assert isinstance(executor, CheckedRun)
         inner = RunContext(inside := _InsideGraph(executor), context.outputs)
 
         def body(*values: Any) -> Sequence[Any]:
@@ -73,8 +73,8 @@ class _MergedStep:
 class _InsideGraph(Executor):
     """The executor for steps inside an open graph. It tracks their op bodies for hazards."""
 
-    def __init__(self, outer: WarmupRun) -> None:
-        self._outer: WarmupRun | None = outer
+    def __init__(self, outer: CheckedRun) -> None:
+        self._outer: CheckedRun | None = outer
         self._tracker: OpTracker | None = OpTracker(outer.device.device, outer.accesses, None)
 
     def detach(self) -> None:

@@ -260,7 +260,7 @@ class ModuleContents(Protocol):
     accelerator: torch.device | None
 
     @property
-    def token(self) -> Hashable: ...
+    def interned_key(self) -> Hashable: ...
 
 
 class KnownModules(Protocol):
@@ -345,7 +345,7 @@ class FlatInputs:
             self.weights += weights
             self.is_ordinary &= contents.is_ordinary
             self.accelerator = self.accelerator or contents.accelerator
-            key.append(contents.token)
+            key.append(contents.interned_key)
             return
         holders = holders_of(value)
         if holders is None or has_hidden_state(kind):

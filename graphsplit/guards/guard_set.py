@@ -342,7 +342,7 @@ class GuardChecker:
         self._checks_all = len(checked) == len(tensors)
         self._layouts = (*map(layout_of, checked),)
         self._have_same_layouts = _torch.layout_check(checked)
-        self.token: Hashable = _InternedKey.of((found.key, self._layouts))
+        self.interned_key: Hashable = _InternedKey.of((found.key, self._layouts))
         """One object shared by all checkers with equal keys, so that a call hashes no key."""
 
     def _add_groups(self, found: GuardSet) -> None:

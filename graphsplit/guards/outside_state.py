@@ -160,15 +160,15 @@ class OutsideState:
 
     def key(self) -> Hashable:
         """Return a value that is equal whenever the state is."""
-        code = self._current(is_data=False)[0].checker.token if self.code else None
+        code = self._current(is_data=False)[0].checker.interned_key if self.code else None
         if not self.data:
             return code
         data, tensors = self._current(is_data=True)
         if not tensors:
-            return code, data.checker.token
+            return code, data.checker.interned_key
         with _torch.without_function_modes():
             addresses = [tensor.data_ptr() for tensor in tensors if is_ordinary(tensor)]
-        return code, data.checker.token, *addresses
+        return code, data.checker.interned_key, *addresses
 
     def values(self) -> list[Any]:
         """Return its objects and tensors, in an order that is the same for equal keys."""

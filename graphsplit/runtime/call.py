@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from graphsplit.errors import Reason
 from graphsplit.padding.plan import Padding
 from graphsplit.runtime.cache import CacheEntry
-from graphsplit.runtime.executor import WarmupRun
+from graphsplit.runtime.executor import CheckedRun, WarmupRun
 from graphsplit.runtime.full_graph import MetadataInputs
 
 
@@ -53,9 +53,9 @@ class FlatCall(ABC):
 
     @abstractmethod
     def run(
-        self, executor: WarmupRun, inputs: Sequence[Any], padding: Padding | None
+        self, executor: CheckedRun, inputs: Sequence[Any], padding: Padding | None
     ) -> Sequence[Any]:
-        """Run the model and hand its work to `executor`, which may be a `Recorder`.
+        """Run the model and hand its work to `executor`, a `WarmupRun` or a `Recorder`.
 
         `inputs` are the executor's values for the inputs. With `padding`, the real count follows.
         """
@@ -106,7 +106,7 @@ class CallSpec:
     def parameter_addresses(self) -> tuple[int, ...]:
         return tuple(self.inputs[index].data_ptr() for index in self.call.parameters)
 
-    def run(self, executor: WarmupRun, inputs: Sequence[Any]) -> Sequence[Any]:
+    def run(self, executor: CheckedRun, inputs: Sequence[Any]) -> Sequence[Any]:
         """Run the call on `inputs`, which stand for `self.inputs`."""
         values, start = executor.inputs(inputs), self._metadata_start
         metadata, padding = self.metadata, self.padding
@@ -120,7 +120,7 @@ class CallSpec:
         return len(self.call.inputs) + (self.padding is not None)
 
 
-def _share_token_count(executor: WarmupRun, count: Any) -> None:
+def _share_token_count(executor: CheckedRun, count: Any) -> None:
     """Update `graphsplit.token_count()` on every call, for the ops that get padding rows."""
 
     def allocate() -> list[Tensor]:

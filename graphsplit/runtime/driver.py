@@ -108,7 +108,7 @@ class Driver:
         if padding is None or spec.metadata is not None:
             return
         # torch's own kernels need no warm-up run at each size.
-        if bucket == count or not (padding.plan.trusts_an_op or run.runs_compiled_code):
+        if bucket == count or not (padding.plan.trusts_an_op or run.tracer.runs_compiled_code):
             runner.skip_warmup(CallSpec(call, bucket, padding), like=entry)
 
     def _fall_back(self, reason: Reason, *, is_first: bool = True) -> None:

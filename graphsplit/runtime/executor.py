@@ -1,10 +1,11 @@
 """Executors: a mode runs its model in one way, and hands each part of the work to an executor.
 
-`Executor` just does the work. A `WarmupRun` also looks for hazards to a capture, and its
-subclass `recorder.Recorder` also captures the work and writes a tape.
+`Executor` just does the work. A `CheckedRun` also looks for hazards to a capture, and is of two
+kinds: a `WarmupRun` finds the state that the model reads, and a `recorder.Recorder` writes a tape.
 """
 
 import gc
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
@@ -102,8 +103,8 @@ class Executor:
         return copy_padded(buffer, value)
 
 
-class WarmupRun(Executor):
-    """A context manager around one real run, which finds its hazards and the state that it reads.
+class CheckedRun(Executor, ABC):
+    """A context manager around one real run of the model, which notes its hazards in `scope`.
 
     The work between `begin` and `end` belongs to one graph.
     """
@@ -112,45 +113,27 @@ class WarmupRun(Executor):
         self.device, self.events = device, events
         self.scope = hazards.CaptureScope(self.records, claims_capturing)
         self.accesses = StorageAccesses()
-        self.tracer = None if self.records else StateTracer(hazards.current_scope)
-        self.stores = (
-            MutationCheck(self.tracer.captured, self.tracer.bodies) if self.tracer else None
-        )
         self.state: OutsideState | None = None
-        """What captured code reads outside the call's inputs. `conclude` sets it."""
+        """What captured code reads outside the call's inputs. A warm-up run finds it."""
         self.split_points: set[Target] = set()
         """The split points that uncompiled code has called."""
         self.left_out: list[Reason] = []
         """Why split points that could be captured are not in the full graph."""
-        self.path = CallPath()
-        """The torch calls of uncompiled code, where a padding plan will be compared with them."""
-        self._workspaces = WorkspaceCheck()
-        self.accesses.on_use = self._workspaces.used
-        self._writes_checked = 0
         self._open_graph: ExitStack | None = None
         self._source: str | None = None
-        self._tracing = ExitStack()
 
     @property
     def is_full_graph(self) -> bool:
         return self.scope.is_full_graph
-
-    @property
-    def runs_compiled_code(self) -> bool:
-        return self.tracer is not None and self.tracer.runs_compiled_code
 
     def __enter__(self) -> Self:
         self._blocks = ExitStack()
         self._blocks.enter_context(_no_garbage_collection())
         self._blocks.enter_context(hazards.patching_torch())
         self._blocks.enter_context(_no_cached_casts())
-        if self.tracer is not None:
-            self.tracer.bodies.add_value(metadata_fields(), "metadata")
-            self._tracing.enter_context(self.tracer.tracing())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._tracing.close()
         self.abort()
         self._blocks.close()
         if error is None:
@@ -158,57 +141,21 @@ class WarmupRun(Executor):
 
     def add_keyed_state(self, *states: GuardSet, function: Any = None) -> None:
         """Note the state that the call's key already covers, and the function about to run."""
-        if self.tracer is not None:
-            for state in states:
-                self.tracer.captured.add_inputs(state)
-            for each in [*functions_behind(function)]:
-                self.tracer.captured.discover(each)
 
+    @abstractmethod
     def conclude(self) -> None:
         """Check what the model has done to Python's state. None of its code may run after this."""
-        if self.state is not None or self.tracer is None or self.stores is None:
-            return
-        self._tracing.close()
-        self.state = OutsideState() if self.tracer.has_failed else self.stores.finish()
-        # Mutations are listed first, since a call's other hazards often follow from them.
-        found = [*self.stores.hazards, *self.tracer.hazards, *self.scope.errors, *self.scope.found]
-        self._workspaces.written(self.accesses.writes[self._writes_checked :])
-        found += self._workspaces.hazards
-        is_replaced = any(ref() is None for ref in self.accesses.outside.values())
-        self.scope.found[:] = found + [REPLACED] * is_replaced
 
     def outside(self, value: Any) -> Any:
         """Return what stands for `value` in an `eager` call, if it is part of the `state`."""
         return value
 
-    def split_point(
-        self,
-        function: Callable[..., Any],
-        body_around: Callable[[Callable[..., Any]], Body],
-        args: Any,
-        kwargs: Any,
-        source: str | None,
-    ) -> Sequence[Any]:
-        assert self.stores is not None
-        assert self.tracer is not None
-        self.stores.at_split_point()
-        results = self.eager(body_around(function), args, kwargs)
-        reachable = {*map(storage_address, self.tracer.bodies.tensors)}
-        return self._workspaces.returned(results, (args, kwargs), source, reachable)
-
     def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
-        self._workspaces.used(tensors_in((args, kwargs)))
-        self._workspaces.written(self.accesses.writes[self._writes_checked :])
         try:
-            results = body(*args, **kwargs)
+            return body(*args, **kwargs)
         except Exception as error:
             hazards.note_error(error, self.scope)
             raise
-        self._writes_checked = len(self.accesses.writes)
-        return results
-
-    def note_writes(self, tensors: Sequence[Any]) -> None:
-        self._workspaces.written(map(storage_address, tensors_in(tensors)))
 
     def inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Return the executor's values for the call's inputs."""
@@ -234,7 +181,6 @@ class WarmupRun(Executor):
         self._leave_graph()
 
     def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
-        self._workspaces.used(tensors_in(args))
         self.begin(source)
         results = body(*args)
         self.accesses.own.update(map(storage_address, tensors_in((args, results))))
@@ -252,6 +198,76 @@ class WarmupRun(Executor):
         if self._open_graph is not None:
             graph, self._open_graph = self._open_graph, None
             graph.close()
+
+
+class WarmupRun(CheckedRun):
+    """The uncaptured run before a recording. It finds the Python state that the model uses."""
+
+    def __init__(self, device: Device, events: EventStream, *, claims_capturing: bool) -> None:
+        super().__init__(device, events, claims_capturing=claims_capturing)
+        self.tracer = StateTracer(hazards.current_scope)
+        self.stores = MutationCheck(self.tracer.captured, self.tracer.bodies)
+        self.path = CallPath()
+        """The torch calls of uncompiled code, where a padding plan will be compared with them."""
+        self._workspaces = WorkspaceCheck()
+        self.accesses.on_use = self._workspaces.used
+        self._writes_checked = 0
+        self._tracing = ExitStack()
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self.tracer.bodies.add_value(metadata_fields(), "metadata")
+        self._tracing.enter_context(self.tracer.tracing())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._tracing.close()
+        super().__exit__(kind, error, trace)
+
+    def add_keyed_state(self, *states: GuardSet, function: Any = None) -> None:
+        for state in states:
+            self.tracer.captured.add_inputs(state)
+        for each in [*functions_behind(function)]:
+            self.tracer.captured.discover(each)
+
+    def conclude(self) -> None:
+        if self.state is not None:
+            return
+        self._tracing.close()
+        self.state = OutsideState() if self.tracer.has_failed else self.stores.finish()
+        # Mutations are listed first, since a call's other hazards often follow from them.
+        found = [*self.stores.hazards, *self.tracer.hazards, *self.scope.errors, *self.scope.found]
+        self._workspaces.written(self.accesses.writes[self._writes_checked :])
+        found += self._workspaces.hazards
+        is_replaced = any(ref() is None for ref in self.accesses.outside.values())
+        self.scope.found[:] = found + [REPLACED] * is_replaced
+
+    def piece(self, body: Body, args: Sequence[Any], source: str | None) -> Sequence[Any]:
+        self._workspaces.used(tensors_in(args))
+        return super().piece(body, args, source)
+
+    def note_writes(self, tensors: Sequence[Any]) -> None:
+        self._workspaces.written(map(storage_address, tensors_in(tensors)))
+
+    def split_point(
+        self,
+        function: Callable[..., Any],
+        body_around: Callable[[Callable[..., Any]], Body],
+        args: Any,
+        kwargs: Any,
+        source: str | None,
+    ) -> Sequence[Any]:
+        self.stores.at_split_point()
+        results = self.eager(body_around(function), args, kwargs)
+        reachable = {*map(storage_address, self.tracer.bodies.tensors)}
+        return self._workspaces.returned(results, (args, kwargs), source, reachable)
+
+    def eager(self, body: Body, args: Any, kwargs: Any) -> Sequence[Any]:
+        self._workspaces.used(tensors_in((args, kwargs)))
+        self._workspaces.written(self.accesses.writes[self._writes_checked :])
+        results = super().eager(body, args, kwargs)
+        self._writes_checked = len(self.accesses.writes)
+        return results
 
 
 @contextmanager

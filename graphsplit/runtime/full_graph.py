@@ -20,7 +20,7 @@ from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly
 from graphsplit.guards.mutations import changed, changes_in
 from graphsplit.padding.plan import Padding
-from graphsplit.runtime.executor import PaddedLayout, WarmupRun
+from graphsplit.runtime.executor import CheckedRun, PaddedLayout
 from graphsplit.utils.nesting import map_leaves
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import layout_of, padded_layout
@@ -118,7 +118,7 @@ class MetadataInputs:
         return self._flat.all_static
 
     @contextmanager
-    def installed(self, executor: WarmupRun, inputs: Sequence[Any]) -> Iterator[None]:
+    def installed(self, executor: CheckedRun, inputs: Sequence[Any]) -> Iterator[None]:
         """Make captured code in this block read the metadata at the addresses that graphs use."""
         placed = {
             id(tensor): executor.place(value, padded)

@@ -22,7 +22,7 @@ from graphsplit.guards.mutations import changed, changes_in, holds_tensors
 from graphsplit.runtime import tape as entries
 from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.devices import Device, Pool
-from graphsplit.runtime.executor import REPLACED, Body, PaddedLayout, WarmupRun
+from graphsplit.runtime.executor import REPLACED, Body, CheckedRun, PaddedLayout
 from graphsplit.runtime.kept_memory import RetentionCheck
 from graphsplit.runtime.tape import InputCopy, Tape, TapeEntry
 from graphsplit.utils.nesting import (
@@ -92,7 +92,7 @@ class _TapeLabels:
         self.entries.append(TapeEntryInfo(kind, name, steps))
 
 
-class Recorder(WarmupRun):
+class Recorder(CheckedRun):
     """The executor that captures a call's graphs, and writes the tape that replays them."""
 
     records = True

@@ -208,7 +208,6 @@ class Runner:
             self._note_failure(entry, error)
             raise
 
-        assert run.stores is not None
         found, growth = run.scope.found, run.stores.growth
         if growth and entries.has_grown:
             found.append(growth)

@@ -289,7 +289,7 @@ def test_a_failure_in_inductor(device, tmp_path, monkeypatch):
     assert "no compiler" in dump.one("error")["message"]
 
 
-def test_a_failed_capture(breakable, tmp_path):
+def test_a_failed_capture(breakable, tmp_path, capsys):
     hidden = Unguarded(calls=iter(range(2)))
 
     def model(x):
@@ -301,6 +301,11 @@ def test_a_failed_capture(breakable, tmp_path):
     with pytest.raises(graphsplit.CaptureError):
         fast(breakable.randn(3))
     assert "waits for the device" in Dump(tmp_path).one("error")["message"]
+    capsys.readouterr()
+    assert cli.main(["view", str(tmp_path)]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "cannot capture" in shown
+    assert "failed" not in shown.replace("a_failed_capture", "")  # Nothing was compiled.
 
 
 def test_a_dump_that_cannot_be_written(wrapped, tmp_path, capsys):
