@@ -43,6 +43,15 @@ def _quick_collections(_scalar_cpu_kernels):
     gc.unfreeze()  # Or Triton's bindings would report leaks at exit.
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _still_quick_collections(_quick_collections):
+    """Imports and caches go on growing. On a GPU, a frozen cycle could hold device memory."""
+    if not torch.cuda.is_available():
+        torch.compiler.reset()
+        gc.collect()
+        gc.freeze()
+
+
 @pytest.fixture
 def ctrl_c():
     """A shell's background jobs ignore it."""
