@@ -2,20 +2,17 @@
 
 import functools
 import itertools
-import traceback
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from rich.console import RenderableType
 from rich.table import Table
-from rich.text import Text
 from torch import Tensor
 
 import graphsplit
-from benchmarks import cases
+from benchmarks import cases, trials
+from benchmarks.trials import Rows, Trial
 from benchmarks.zoo import ARCHITECTURES, SMALL, Specimen, tensors_of
 
 MEASURING_SECONDS = 2
@@ -25,30 +22,14 @@ MAX_ERRORS = {torch.bfloat16: cases.MAX_RELATIVE_ERROR, torch.float32: 1e-3}
 OURS = ("breakable", "breakable, full", "compiled", "compiled, full")
 
 Arguments = dict[str, Any]
-Rows = dict[str, dict[str, Any]]
 
 
-class Contender:
-    """One way to call a model. Whatever goes wrong is noted in its row."""
+class Contender(Trial):
+    """One way to call a model."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
+        super().__init__()
         self._call = call
-        self.row: dict[str, Any] = {"warnings": []}
-
-    @property
-    def has_failed(self) -> bool:
-        return "failure" in self.row
-
-    @contextmanager
-    def noting_trouble(self) -> Iterator[None]:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", graphsplit.GraphsplitWarning)
-            try:
-                yield
-            except Exception as error:
-                self._fail(error)
-        ours = [str(w.message) for w in caught if w.category is graphsplit.GraphsplitWarning]
-        self.row["warnings"] = [*dict.fromkeys(self.row["warnings"] + ours)]
 
     def run(self, specimen: Specimen, calls: list[Arguments]) -> list[dict[str, Tensor]]:
         specimen.reset()
@@ -75,18 +56,14 @@ class Contender:
             try:
                 self._call(**next(calls))
             except Exception as error:
-                self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        traceback.print_exception(error)
-        self.row["failure"] = f"{type(error).__name__}: {error}"
+                self.fail(error)
 
 
 def _contenders(specimen: Specimen, dry_run: bool) -> dict[str, Contender]:
     model, contenders = specimen.model, {"eager": Contender(specimen.model)}
     options: dict[str, Any] = {"split_ops": specimen.split_ops}
     if dry_run:
-        options |= {"simulate": True, "compiler": "eager"}
+        options |= trials.DRY_OPTIONS
     for mode in ("breakable", "compiled"):
         contenders[mode] = Contender(graphsplit.wrap(model, mode, **options))
         # As stock has it: one graph, and outputs that last until the next call.
@@ -132,11 +109,6 @@ def measure(alone: cases.Alone, name: str, dry_run: bool = False) -> Rows:
     }
 
 
-def failed(error: BaseException) -> Rows:
-    """The rows of an architecture that could not be built, or whose process died."""
-    return {"all": {"warnings": [], "failure": f"{type(error).__name__}: {error}"}}
-
-
 def _ms(rows: Rows, path: str) -> float | None:
     return rows.get(path, {}).get("ms")
 
@@ -176,6 +148,4 @@ def tables(results: dict[str, Rows]) -> Iterator[RenderableType]:
         table.add_row(name, "/".join(sorted(counts)), *cells, f"{speed:.2f}x" if speed else "")
     yield table
     for name, rows in results.items():
-        for path, row in rows.items():
-            for note in filter(None, [*row["warnings"], row.get("failure")]):
-                yield Text(f"{name}, {path}: {note}\n")
+        yield from trials.notes(name, rows)

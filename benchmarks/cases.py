@@ -50,7 +50,7 @@ def new_decoder() -> Decoder:
 
 def decoder_step(model: Callable[..., Tensor], ids: Tensor) -> Step:
     start = DECODE_CONTEXT if len(ids) == 1 else 0
-    positions = torch.arange(start, start + len(ids), device="cuda")
+    positions = torch.arange(start, start + len(ids), device=ids.device)
 
     def step() -> Tensor:
         with graphsplit.metadata(start=start):

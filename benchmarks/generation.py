@@ -3,11 +3,13 @@
 Stock and eager are at their best. Stock is `cache_implementation="static"`, which compiles with
 `reduce-overhead`, and Inductor's `coordinate_descent_tuning`. Both have cuDNN attention switched
 off, since it plans anew for each length. `graphsplit.wrap` gets default options and settings.
+So does "bare", which is `model.compile(backend="graphsplit")` with the default `DynamicCache`.
 """
 
 import functools
 import os
 import statistics
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +19,7 @@ from rich.table import Table
 from torch import Tensor
 
 import graphsplit
-from benchmarks import cases
+from benchmarks import cases, trials
 from benchmarks.cases import Alone, Target
 
 _DENSE = {"tie_word_embeddings": True, "num_key_value_heads": 8}
@@ -35,7 +37,8 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128},
     ),
 }
-CONTENDERS = ("eager", "stock", "compiled", "breakable")
+MODES = ("compiled", "breakable")
+CONTENDERS = ("eager", "stock", *MODES, "bare")
 BATCHES, NEW_TOKENS = (1, 8), 65
 # The longest comes first, so that stock's cache has its final size from the start.
 FIRST_PROMPTS, PROMPTS = (777, 23), (41, 97, 150, 233, 310, 390, 530, 700)
@@ -75,7 +78,7 @@ def _error(model: Any, generate: Callable[..., Any], prompt: dict[str, Tensor]) 
     mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 7), value=1)
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 8}
-    wanted = model(got.sequences[:, :-1], **given).logits
+    wanted = model.forward(got.sequences[:, :-1], **given).logits  # Eager after `compile` too.
     return cases.relative_error(torch.stack(got.logits, 1), wanted)
 
 
@@ -86,7 +89,7 @@ def measure(alone: Alone, name: str, contender: str, dry_run: bool = False) -> d
     os.environ.pop("TORCHINDUCTOR_COMPILE_THREADS", None)  # It compiles alone.
     if contender in ("eager", "stock"):
         torch.backends.cuda.enable_cudnn_sdp(False)
-    else:
+    elif contender in MODES:
         generate = graphsplit.wrap(model, contender, simulate=dry_run).generate
     if contender == "stock":
         from torch._inductor import config
@@ -97,7 +100,16 @@ def measure(alone: Alone, name: str, contender: str, dry_run: bool = False) -> d
     with alone():
         # What any first call of a process pays, such as loading cuBLAS, is nobody's warm-up.
         model.generate(**_prompt(model, 1, 9), max_new_tokens=2)
-        return {str(n): _requests(model, generate, n, tokens, contender) for n in BATCHES}
+        if contender == "bare":
+            model.compile(backend="graphsplit", options=trials.DRY_OPTIONS if dry_run else None)
+        batches = BATCHES[:1] if contender == "bare" else BATCHES
+        return {str(n): _requests(model, generate, n, tokens, contender) for n in batches}
+
+
+def failed(error: BaseException) -> dict[str, Any]:
+    """Return the rows of a contender that has failed, which are none."""
+    traceback.print_exception(error)
+    return {}
 
 
 def _requests(
@@ -107,6 +119,7 @@ def _requests(
         return [_milliseconds(generate, _prompt(model, batch, n + longer), tokens) for n in lengths]
 
     row = {"warm-up s": sum(times(FIRST_PROMPTS, 0, tokens)) / 1000}
+    trials.show_progress(title := f"{contender}, batch {batch}", row)
     if contender != "eager":
         before, early = graphsplit.stats(), times(PROMPTS, 0, tokens)
         after = graphsplit.stats()
@@ -114,8 +127,15 @@ def _requests(
         if after.calls > before.calls:
             row["replayed"] = (after.replays - before.replays) / (after.calls - before.calls)
             row["compiles"] = after.compiles - before.compiles
+        if contender == "bare":
+            # A graph break makes several calls of a step, and a step that Dynamo skips makes none.
+            steps, calls = len(PROMPTS) * tokens, after.calls - before.calls
+            row["replayed"] = (after.replays - before.replays) / max(calls, steps)
+            row["calls a step"] = calls / steps
+        trials.show_progress(title, row)
         times(PROMPTS, 1, 2)
     row["ms a token"] = statistics.mean(times(PROMPTS, 2, tokens)) / tokens
+    trials.show_progress(title, row)
     short = [length for length in PROMPTS if length < SHORT_PROMPT]
     passes = [times(short, longer, 1) for longer in range(3, 8)]
     firsts = [*map(statistics.median, zip(*passes, strict=True))]
@@ -130,6 +150,8 @@ def tables(results: dict[str, Any]) -> Iterator[Table]:
     columns = [*dict.fromkeys(c for job in results.values() for row in job.values() for c in row)]
     table = Table("generate", "batch", *columns)
     for job, rows in results.items():
+        if not rows:
+            table.add_row(job, "failed")
         for batch, row in rows.items():
             table.add_row(job, batch, *(f"{row[c]:.3g}" if c in row else "" for c in columns))
     yield table
@@ -139,16 +161,20 @@ def targets(results: dict[str, Any]) -> Iterator[Target]:
     comparisons = [
         ("compiled", "stock", "ms a token", 1),
         ("breakable", "eager", "ms a token", 0.25),
-        *((mode, "eager", "first token ms", 0.6) for mode in CONTENDERS[2:]),
-        *((mode, "eager", "longest first token ms", 0.6) for mode in CONTENDERS[2:]),
+        ("bare", "eager", "ms a token", 0.333),
+        *((mode, "eager", "first token ms", 0.6) for mode in MODES),
+        *((mode, "eager", "longest first token ms", 0.6) for mode in MODES),
         ("compiled", "stock", "warm-up s", 1),
     ]
     for job, rows in results.items():
         name, _, contender = job.rpartition(", ")
+        if not rows:
+            yield f"{job}: ran and matches eager", 0, "at least", 1
         for batch, row in rows.items():
             title = f"{job}, batch {batch}:"
             if "replayed" in row:
                 yield f"{title} replays over calls", row["replayed"], "at least", 0.9
+            if "compiles" in row and contender in MODES:
                 yield f"{title} compiles", row["compiles"], "at most", 0
             if contender == "breakable":
                 yield f"{title} speed of warm-up, over 5 s", row["warm-up s"] / 5, "at most", 1
@@ -167,7 +193,7 @@ def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
     # With the default of 0.02, the layers drown the embeddings and amplify each other's rounding,
     # until eager is 0.45 off its own float32 result. At 1 it is 0.02 off, and a wrong layer 0.1.
     torch.nn.init.normal_(model.get_input_embeddings().weight, std=1)
-    fast = {mode: graphsplit.wrap(model, mode, simulate=dry_run) for mode in CONTENDERS[2:]}
+    fast = {mode: graphsplit.wrap(model, mode, simulate=dry_run) for mode in MODES}
     contenders = {"eager": model} | fast
     lengths = {n: n // 64 if dry_run else n for n in HYBRID_SPEEDUPS}
     settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}

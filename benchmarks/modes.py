@@ -1,40 +1,50 @@
-"""The measurements of `wrap`: its modes at one token, getting ready, and mixed token counts."""
+"""The measurements of `wrap`: modes and split points at one token, getting ready, and traffic."""
 
 import copy
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import graphsplit
+from benchmarks import trials
 from benchmarks.cases import (
     COMPILERS,
     DECODE_CONTEXT,
     MAX_RELATIVE_ERROR,
     Alone,
     Step,
+    Target,
     compare,
     decoder_step,
     memory_in_use,
     new_decoder,
     random_ids,
+    relative_error,
     seconds,
+    time_in_turns,
 )
-from benchmarks.decoder import Decoder, attend, untagged_attention
+from benchmarks.decoder import Attention, Decoder, attend, untagged_attention
+from benchmarks.trials import Rows, Trial
 
 CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512)
 CALLS = 200
 
+PEER = "breakable-cuda-graphs"
+OUR_SPLIT_POINTS = ("breakable-op", "breakable-module", "compiled-op", "compiled-module")
+SPLIT_POINT_CASES = ("eager", PEER, *OUR_SPLIT_POINTS)
+
 
 def _with_attention(model: Decoder, attention: Callable[..., Tensor]) -> Decoder:
-    """Shares the weights and the cache."""
+    """Shares the weights and the cache. Each layer gets its own copy of a module."""
     shared = (*model.parameters(), *model.buffers(), model.layers[0].attention)
     other = copy.deepcopy(model, {id(value): value for value in shared})
     for layer in other.layers:
-        layer.attention = attention  # type: ignore[assignment]
+        own = copy.deepcopy(attention) if isinstance(attention, nn.Module) else attention
+        layer.attention = own  # type: ignore[assignment]
     return other
 
 
@@ -79,7 +89,7 @@ def one_token(alone: Alone) -> dict[str, Any]:
         "eager": model,
         "stock": COMPILERS["stock"](model),
         "stock, whole model": COMPILERS["stock"](_with_attention(model, untagged_attention)),
-        "breakable-cuda-graphs": peer,
+        PEER: peer,
         "breakable": graphsplit.wrap(model, "breakable"),
         "compiled": graphsplit.wrap(model, "compiled"),
     }
@@ -90,6 +100,65 @@ def one_token(alone: Alone) -> dict[str, Any]:
     if graphsplit.stats().fallbacks:
         raise RuntimeError(f"some calls ran uncaptured: {graphsplit.stats()}")
     return results
+
+
+def _split_at(model: Decoder, ids: Tensor, name: str, dry_run: bool) -> Callable[..., Tensor]:
+    if name == "eager":
+        return model
+    if name == PEER:
+        with torch.inference_mode():
+            return _peer(model, ids)
+    mode, split_point = name.split("-")
+    options = trials.DRY_OPTIONS if dry_run else {}
+    if split_point == "op":
+        return graphsplit.wrap(model, mode, **options)
+    with_modules = _with_attention(model, Attention())
+    return graphsplit.wrap(with_modules, mode, split_ops=[Attention], **options)
+
+
+@torch.inference_mode()
+def _warm_up_and_check(step: Step, eager: Step, ids: Tensor, must_replay: bool) -> dict[str, float]:
+    """Return the first figures of a contender. Raise if its time would mean nothing."""
+    warm_up = sum(seconds(step) for _ in range(4))
+    ids.add_(1)  # A new token, so that a frozen input would show.
+    before = graphsplit.stats().replays
+    if not (error := relative_error(step(), eager())) < MAX_RELATIVE_ERROR:
+        raise RuntimeError(f"results differ from eager by {error}")
+    if must_replay and graphsplit.stats().replays != before + 1:
+        raise RuntimeError(f"the call was not one replay: {graphsplit.stats()}")
+    return {"warm-up s": warm_up, "error": error}
+
+
+def split_points(
+    alone: Alone, names: Sequence[str] = SPLIT_POINT_CASES, dry_run: bool = False
+) -> Rows:
+    """Time one token, with the same attention as a custom op and as a module."""
+    model = Decoder(layers=2, hidden=64, vocabulary=99) if dry_run else new_decoder()
+    ids, steps, rows = torch.tensor([1], device=model.cache.device), {}, {}
+    for name in names:
+        if dry_run and name == PEER:  # It cannot simulate graphs.
+            continue
+        trial = Trial()
+        with trial.noting_trouble():
+            step = decoder_step(_split_at(model, ids, name, dry_run), ids)
+            is_ours = name in OUR_SPLIT_POINTS
+            trial.row |= _warm_up_and_check(step, decoder_step(model, ids), ids, is_ours)
+            steps[name] = step
+        rows[name] = trial.row
+        trials.show_progress(name, trial.row)
+    with torch.inference_mode():
+        times = time_in_turns(steps, lambda: None, alone)
+    return {name: row | times.get(name, {}) for name, row in rows.items()}
+
+
+def split_point_targets(results: dict[str, Rows]) -> Iterator[Target]:
+    for job, rows in results.items():
+        yield trials.finished(job, rows)
+        for mode in ("breakable", "compiled"):
+            # A module may take a tenth longer than the op.
+            yield from trials.speed_over(job, rows, f"{mode}-module", f"{mode}-op", 0.91)
+        for name in ("breakable-op", "breakable-module"):
+            yield from trials.speed_over(job, rows, name, PEER, 1)
 
 
 @torch.inference_mode()

@@ -1,7 +1,7 @@
 """Measure graphsplit beside eager and its peers, in one run on one card.
 
-    python -m benchmarks.run [--only SECTION ...] [--jobs NAME ...] [--dry-run]
-                             [--json FILE] [--chart FILE]
+    python -m benchmarks.run [--only SECTION ...] [--jobs NAME ...] [--cases NAME ...]
+                             [--dry-run] [--json FILE] [--chart FILE]
 
 Exits with status 1 if a target is missed.
 """
@@ -105,6 +105,13 @@ def _chosen_jobs(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         if unknown := set(arguments.jobs) - set(names):
             parser.error(f"--jobs takes {names} in these sections, not {sorted(unknown)}.")
         jobs = {key: job for key, job in jobs.items() if key[1] in arguments.jobs}
+    if arguments.cases:
+        names = [name for section in sections.values() for name in section.case_names]
+        if unknown := set(arguments.cases) - set(names):
+            parser.error(f"--cases takes {names} in these sections, not {sorted(unknown)}.")
+        for key, job in jobs.items():
+            if chosen := [name for name in sections[key[0]].case_names if name in arguments.cases]:
+                jobs[key] = (functools.partial(job[0], names=chosen), *job[1:])
     if arguments.dry_run:
         able = [name for name, section in SECTIONS.items() if section.has_dry_run]
         if not sections.keys() <= set(able):
@@ -122,6 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
     parser.add_argument("--jobs", nargs="+", metavar="NAME", help="only these rows of a section")
+    parser.add_argument("--cases", nargs="+", metavar="NAME", help="only these contenders of a job")
     parser.add_argument("--dry-run", action="store_true", help="on the CPU; times mean nothing")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, help="draw `modes` and `qwen4exp` in this file")
@@ -134,7 +142,7 @@ def main() -> None:
     setup = f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}"
     if arguments.dry_run:
         setup = f"A dry run, whose times mean nothing: {setup}"
-    if results.keys() & {"llama", "generate", "hybrid", "architectures"}:
+    if results.keys() & {"llama", "generate", "encoder", "hybrid", "architectures"}:
         setup += f", transformers {version('transformers')}"
     if arguments.json:
         arguments.json.write_text(json.dumps({"setup": setup, **results}, indent=2))

@@ -12,6 +12,7 @@ from benchmarks import (
     architectures,
     cases,
     drafts,
+    encoder,
     fp8,
     gdn,
     generation,
@@ -22,6 +23,7 @@ from benchmarks import (
     sampling,
     serving,
     starting,
+    trials,
     viewer,
     zoo,
 )
@@ -58,6 +60,8 @@ class Section:
     """Its tables and targets can do with any of its jobs."""
     result_of_failure: Callable[[BaseException], Any] | None = None
     """Without it, a job that fails ends the run."""
+    case_names: tuple[str, ...] = ()
+    """The contenders that take turns within a job. The job takes a choice of them as `names`."""
 
 
 def _figures(title: str, style: str = ".2f") -> Tables:
@@ -179,6 +183,15 @@ SECTIONS = {
         _step_targets,
     ),
     "modes": Section({"decoder, every mode": (modes.one_token,)}, _step_tables, _mode_targets),
+    "split-points": Section(
+        {"decoder": (modes.split_points,)},
+        trials.tables,
+        modes.split_point_targets,
+        has_dry_run=True,
+        has_separate_jobs=True,
+        result_of_failure=trials.failed,
+        case_names=modes.SPLIT_POINT_CASES,
+    ),
     "ready": Section({"breakable": (modes.ready,)}, _ready_tables, _ready_targets),
     "guards": Section(
         {", ".join(setup): (guards.measure, *setup) for setup in guards.SETUPS},
@@ -201,6 +214,16 @@ SECTIONS = {
         generation.targets,
         has_dry_run=True,
         has_separate_jobs=True,
+        result_of_failure=generation.failed,
+    ),
+    "encoder": Section(
+        {"MiniLM": (encoder.measure,)},
+        trials.tables,
+        encoder.targets,
+        has_dry_run=True,
+        has_separate_jobs=True,
+        result_of_failure=trials.failed,
+        case_names=encoder.CASES,
     ),
     "hybrid": Section(
         {"Qwen3-Next": (generation.measure_hybrid,)},
@@ -215,7 +238,7 @@ SECTIONS = {
         architectures.targets,
         has_dry_run=True,
         has_separate_jobs=True,
-        result_of_failure=architectures.failed,
+        result_of_failure=trials.failed,
     ),
     "memory": Section(
         {order: (cases.memory, sizes) for order, sizes in ORDERS.items()},
