@@ -4,6 +4,7 @@ import difflib
 import functools
 import linecache
 import logging
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -52,6 +53,19 @@ class CaptureError(GraphsplitError):
 def log_once(message: str) -> None:
     """Log trouble with a dump or the cache. A warning could be made to raise, and end a call."""
     logging.getLogger("graphsplit").warning("graphsplit: %s", message)
+
+
+def mostly_uncaptured(cuts: Counter[Reason], captured: int) -> str | None:
+    """Return a warning if automatic cuts hold more ops than the `captured` ones, or else None.
+
+    `cuts` has the number of ops at each cut. The cause with the most is blamed, at its first line.
+    """
+    if cuts.total() <= captured:
+        return None
+    by_cause = Counter(reason.cause for reason in cuts.elements())
+    reason = max(cuts, key=lambda reason: by_cause[reason.cause])
+    share = f"{cuts.total()} of {counted(cuts.total() + captured, 'op')}"
+    return reason.message(f"{NOT_CAPTURING} {share}, which run between graphs because of")
 
 
 def summary_of(error: BaseException) -> str:

@@ -17,7 +17,7 @@ from graphsplit.compiled.program import EagerStep, Piece
 from graphsplit.compiled.token_marks import symbolic
 from graphsplit.debug.render import graph_text
 from graphsplit.debug.report import Report, Uncaptured, report_of
-from graphsplit.declarations.options import Options
+from graphsplit.declarations.options import AxisDims, Options
 from graphsplit.declarations.registry import warn_unmatched
 from graphsplit.events import Event, EventStream, StepInfo, StepsFound
 from graphsplit.fusion.discovery import selected_passes
@@ -75,7 +75,7 @@ def explain_compiled(
     args: Any,
     kwargs: Any,
     options: Mapping[str, Any] | None,
-    token_dims: Sequence[tuple[Tensor, int]],
+    token_dims: Sequence[tuple[Tensor, AxisDims]],
 ) -> Report:
     """Trace, fuse and split the model, but run each graph as Dynamo traced it."""
     leaf_calls.register_backend(_backend)

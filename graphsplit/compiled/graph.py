@@ -4,6 +4,7 @@ Dynamo has already flattened the arguments and checked its guards, so a call's k
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import CodeType
 from typing import Any
@@ -21,10 +22,10 @@ from graphsplit.compiled.program import EagerStep, Program, Schedule
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched, warn_unmatched_later
-from graphsplit.errors import NOT_CAPTURING, Reason
+from graphsplit.errors import NOT_CAPTURING, Reason, mostly_uncaptured
 from graphsplit.events import CallStarted, EventStream, FellBack, Noticed, warn
 from graphsplit.fusion.rewrite import INPUTS_OVERLAP
-from graphsplit.padding.plan import UNTIL_THEN, PaddedDims, Padding, PaddingPlan
+from graphsplit.padding.plan import UNTIL_THEN, Counts, PaddedDims, Padding, PaddingPlan
 from graphsplit.runtime.call import FlatCall
 from graphsplit.runtime.devices import has_graphs
 from graphsplit.runtime.driver import Driver
@@ -54,7 +55,7 @@ class CompiledGraph:
         self._driver = Driver(options, program.device, events, borrower)
         self.modules = list({id(m()): m for s in program.eager_steps for m in s.modules}.values())
         self._merged: dict[bool, tuple[Schedule, list[Reason]]] = {}
-        self._padded_integers: dict[tuple[int, ...], dict[int, int] | Reason] = {}
+        self._padded_integers: dict[tuple[Any, ...], dict[int, int] | Reason] = {}
         plan = (program.tokens and program.tokens.plan) or PaddingPlan()
         guarded = {symbol for guard, _ in plan.guards for symbol in guard.free_symbols}
         self._count_inputs = [
@@ -100,7 +101,7 @@ class CompiledGraph:
             self._merged[is_padded] = merged_schedule(self.program, is_captured), left_out
         return self._merged[is_padded]
 
-    def integers_at(self, bucket: int, inputs: Sequence[Any]) -> dict[int, int] | Reason:
+    def integers_at(self, bucket: Counts, inputs: Sequence[Any]) -> dict[int, int] | Reason:
         """Return the integer inputs that change with padding, or why the graph does not hold."""
         key = bucket, *[inputs[index] for index in self._other_sizes]
         if (found := self._padded_integers.get(key)) is not None:
@@ -153,27 +154,31 @@ class ProgramCall(FlatCall):
     def modules(self) -> Sequence[Any]:
         return [module() for module in self._graph.modules]
 
-    def token_count(self) -> int | None:
+    def token_counts(self) -> Counts | None:
         if (tokens := self._program.tokens) is None:
             return None
-        index, dim = tokens.count_dims[0]
-        return self.inputs[index].size(dim)
+        inputs = self.inputs
+        return tuple([inputs[x[0][0]].size(x[0][1]) if x else 1 for x in tokens.count_dims])
 
-    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
+    def pad(self, counts: Counts, bucket: Counts) -> Padding | Reason | None:
         tokens, inputs = self._program.tokens, list(self.inputs)
         if tokens is None or (plan := tokens.plan) is None:
             return None
         if plan.refusal is not None:
             return plan.refusal
-        for index, dim in tokens.count_dims[1:]:
-            if inputs[index].size(dim) != count:
-                return None
+        for count, dims in zip(counts, tokens.count_dims, strict=True):
+            for index, dim in dims[1:]:
+                if inputs[index].size(dim) != count:
+                    return None
+        if tokens.fixed_axes:  # The graph holds for one count of each.
+            pairs = enumerate(zip(counts, bucket, strict=True))
+            bucket = tuple([pair[axis not in tokens.fixed_axes] for axis, pair in pairs])
         integers = self._graph.integers_at(bucket, inputs)
         if isinstance(integers, Reason):
             return integers
         for index, value in integers.items():
             inputs[index] = value
-        return Padding(plan, count, bucket, inputs)
+        return Padding(plan, counts, bucket, inputs)
 
     def run(
         self, executor: CheckedRun, inputs: Sequence[Any], padding: Padding | None
@@ -187,23 +192,25 @@ class ProgramCall(FlatCall):
         if padding is None or program.tokens is None:
             return program.run(executor, inputs, schedule)
 
-        count, sizes = inputs.pop(), program.symbol_values(inputs[i] for i in program.sizes)
+        counts, sizes = inputs.pop(), program.symbol_values(inputs[i] for i in program.sizes)
         for index, symbolic in program.tokens.layouts.items():
             layout = symbolic.at(sizes)
             inputs[index] = executor.place(inputs[index], (layout.shape, layout.strides))
-        results = program.run(executor, inputs, schedule, count)
+        results = program.run(executor, inputs, schedule, counts)
         for index, dims in enumerate(padding.plan.outputs):
             if dims is not None:
                 unpad = functools.partial(_unpad_output, dims, self._graph.borrows_outputs)
-                (results[index],) = executor.derive(unpad, (results[index], count), {})
+                (results[index],) = executor.derive(unpad, (results[index], counts), {})
         return results
 
     def run_eagerly(self) -> Sequence[Any]:
         return self._program.run(Executor(), self.inputs)
 
 
-def _unpad_output(dims: PaddedDims, borrows: bool, padded: Tensor, count: int) -> Sequence[Tensor]:
-    return (dims.for_caller(padded, count, borrows),)
+def _unpad_output(
+    dims: PaddedDims, borrows: bool, padded: Tensor, counts: Counts
+) -> Sequence[Tensor]:
+    return (dims.for_caller(padded, counts, borrows),)
 
 
 def function_for_dynamo(
@@ -285,6 +292,7 @@ def _pending_warnings(partition: Partition, options: Options) -> list[Callable[[
         return [functools.partial(warn, obstacle.message(_NOT_SPLITTING))]
     if obstacle or options.graphs == "none" or not has_graphs(program.device, options.simulate):
         return []
-    # Later lines mostly follow from the first with the same cause.
-    reasons = {s.reason.cause: s.reason for s in reversed(program.eager_steps) if s.reason}
-    return [functools.partial(warn, reason.message(NOT_CAPTURING)) for reason in reasons.values()]
+    causes = [step.reason for step in program.eager_steps if step.reason]
+    captured = sum(piece.op_count for piece in program.pieces)
+    message = mostly_uncaptured(Counter(causes), captured)
+    return [functools.partial(warn, message)] if message else []

@@ -35,6 +35,7 @@ from graphsplit.compiled.fingerprint import Reference
 from graphsplit.declarations.options import Options
 from graphsplit.fusion.discovery import Passes
 from graphsplit.guards.flatten import CONSTANTS, IMMUTABLE_TYPE
+from graphsplit.padding.attention import attention_over_real_keys
 from graphsplit.utils.global_modes import Modes, settings_key
 from graphsplit.utils.targets import Target, is_custom_op
 
@@ -212,7 +213,8 @@ class StableHasher:
         """Hash a node's target. A user's function is refused: nothing guards what it calls."""
         refuse_triton_launch(value)
         is_op = isinstance(value, _torch.OpOverload | _torch.OpOverloadPacket)
-        if callable(value) and not is_op and not is_library_code(value):
+        is_ours = value is attention_over_real_keys
+        if callable(value) and not (is_op or is_ours or is_library_code(value)):
             raise NotStorableError(f"its graph calls {_qualified(value)}")
         return self.hash(value)
 

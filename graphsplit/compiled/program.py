@@ -6,7 +6,7 @@ executor that its steps hand their work to.
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol
 
@@ -24,7 +24,7 @@ from graphsplit.runtime.executor import Executor
 from graphsplit.runtime.output_specs import OutputSpec, SymbolValues, TensorOutput, TracedOutputs
 from graphsplit.utils.global_modes import Modes
 from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, tensors_in
-from graphsplit.utils.targets import Target
+from graphsplit.utils.targets import Target, sole_overload
 from graphsplit.utils.tensors import clone_strided, may_overlap, storage_address
 
 
@@ -34,7 +34,7 @@ class RunContext(NamedTuple):
     executor: Executor
     outputs: Mapping["ProgramStep", TracedOutputs]
     """The output specs of each step, at the sizes of this call."""
-    count: Any = None
+    counts: Any = None
     """In a padded call, the executor's value for the real token count."""
 
 
@@ -160,11 +160,12 @@ class EagerStep(NodeStep):
     padding: CallPadding | None
 
     def run(self, context: RunContext, slots: list[Any]) -> Sequence[Any]:
-        executor, outputs, count = context
+        executor, outputs, counts = context
         executor.reached(self.position, self.name)
-        padding = None if count is None else self.padding
-        call = EagerCall(self.function, outputs[self], self.modes, self.reason is None, padding)
-        return call.run(executor, *self.arguments.filled(slots), count).values
+        padding = None if counts is None else self.padding
+        is_users = self.reason is None or sole_overload(self.function) is not None
+        call = EagerCall(self.function, outputs[self], self.modes, is_users, padding)
+        return call.run(executor, *self.arguments.filled(slots), counts).values
 
 
 class Schedule:
@@ -188,14 +189,16 @@ class Schedule:
 class TokenInputs:
     """Where a graph's token count is read from, and how to pad its inputs."""
 
-    count_dims: list[tuple[int, int]]
-    """The position and the token dim of each input that has the count."""
+    count_dims: list[list[tuple[int, int]]]
+    """For each axis, the position and the token dim of each input that has its count."""
     plan: PaddingPlan | None = None
     """The padding plan. None if the count is not symbolic, so that the graph is not padded."""
     layouts: dict[int, TensorOutput] = field(default_factory=dict)
     """The symbolic layout of each input that is padded, by position."""
     mode: _torch.FakeTensorMode | None = None
     """The fake mode that collects the padding plan's guards, until `Program.seal`."""
+    fixed_axes: Collection[int] = ()
+    """The axes whose count is not symbolic, though another's is."""
 
 
 @dataclass(eq=False)
@@ -272,12 +275,12 @@ class Program:
         executor: Executor,
         inputs: Sequence[Any],
         schedule: Schedule | None = None,
-        count: Any = None,
+        counts: Any = None,
     ) -> list[Any]:
         """Return the `results`. A full graph has a `schedule` of its own."""
         outputs = self._outputs_at(tuple([inputs[index] for index in self.sizes]))
         slots = self._slots(inputs)
-        (schedule or self._schedule).run(RunContext(executor, outputs, count), slots)
+        (schedule or self._schedule).run(RunContext(executor, outputs, counts), slots)
         return [slots[slot] for slot in self.results]
 
     def finish(self, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:

@@ -7,16 +7,17 @@ from contextvars import ContextVar
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit.declarations.options import AxisDims
 from graphsplit.errors import Reason
 
-# `wrap` sets this attribute on its token arguments: the rank of each among them, and its dim.
+# `wrap` sets this attribute on its token arguments: the rank of each among them, and its dims.
 TOKEN_DIM = "graphsplit_token_dim"
 
 
 class TokenMarks:
     """The marks of one call. They must be removed, or they would affect other compilations."""
 
-    def __init__(self, token_dims: Sequence[tuple[Tensor, int]]) -> None:
+    def __init__(self, token_dims: Sequence[tuple[Tensor, AxisDims]]) -> None:
         self._before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
         self.refusal: Reason | None = None
         """Why the model has failed to trace with a symbolic token count, if it has."""
@@ -32,13 +33,15 @@ current: ContextVar[TokenMarks | None] = ContextVar("marks", default=None)
 
 
 @contextmanager
-def symbolic(token_dims: Sequence[tuple[Tensor, int]]) -> Iterator[TokenMarks]:
+def symbolic(token_dims: Sequence[tuple[Tensor, AxisDims]]) -> Iterator[TokenMarks]:
     """Mark these dims of these tensors as dynamic token dims, for traces in this block."""
     token = current.set(marks := TokenMarks(token_dims))
     try:
-        for rank, (tensor, dim) in enumerate(token_dims):
-            setattr(tensor, TOKEN_DIM, (rank, dim))
-            _torch.mark_dynamic(tensor, dim)
+        for rank, (tensor, dims) in enumerate(token_dims):
+            setattr(tensor, TOKEN_DIM, (rank, dims))
+            for dim in dims:
+                if dim is not None:
+                    _torch.mark_dynamic(tensor, dim)
         yield marks
     finally:
         marks.remove()

@@ -245,7 +245,9 @@ def reporting_passes(passes: Passes, scope: str | None, events: EventStream) -> 
 def _as_json(options: Options) -> dict[str, Any]:
     return options.affecting_code | {
         "split_ops": [target.name for target in options.split_ops],
-        "token_dims": {str(name): dim for name, dim in options.token_dims},
+        "token_dims": {
+            str(name): [*dims] if dims[1:] else dims[0] for name, dims in options.token_dims
+        },
     }
 
 

@@ -88,7 +88,8 @@ def metadata_fields() -> dict[str, Any]:
 def token_count() -> Tensor | None:
     """Return how many tokens are real, as a 0-d int32 tensor, to an op that gets padding rows.
 
-    Return None wherever every row is real. See `graphsplit.allow_padding`.
+    With two padded dims, the tensor has both counts. Return None wherever every row is real. See
+    `graphsplit.allow_padding`.
     """
     scope = hazards.current_scope()
     return scope.token_count if scope else None

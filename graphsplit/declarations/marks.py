@@ -78,11 +78,11 @@ def split_at(
     fake: Callable[..., Any] | None = None,
     capturable: bool = True,
 ) -> None:
-    """Split every model at an existing op or function.
+    """Split every model at an existing op, function, method or module class.
 
-    `target` is an op, an overload, "namespace::op" or a function; or a Python module, and
-    `name` a function in it. For a plain Python function, `fake` can stand in while tracing: it
-    takes the same arguments and returns empty tensors shaped like the results. A split point that
+    `target` is one of those, an overload or "namespace::op"; or a Python module or a class, and
+    `name` a function in it. For Python code, `fake` can stand in while tracing: it takes the same
+    arguments, with `self`, and returns empty tensors shaped like the results. A split point that
     is not `capturable` stays out of full graphs too.
     """
     resolved = resolve(target if name is None else _function_in(target, name))
@@ -138,7 +138,7 @@ def _function_in(owner: object, name: str) -> object:
     owner_name = getattr(owner, "__name__", type(owner).__name__)
     if not isinstance(name, str) or isinstance(owner, str):
         raise GraphsplitError(
-            "split_at takes one op or function, or a Python module and a name in it. "
+            "split_at takes one op, function or class, or a Python module and a name in it. "
             "Call it once for each split point."
         )
     if not hasattr(owner, name):

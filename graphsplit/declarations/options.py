@@ -1,9 +1,11 @@
 """The options of the backend and of `wrap`, checked before anything runs."""
 
 import bisect
+import itertools
+import math
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from graphsplit.errors import GraphsplitError, suggest
@@ -12,6 +14,13 @@ from graphsplit.utils.targets import Target, resolve
 
 GRAPHS = ("piecewise", "full", "none")
 _CHOICES = {"compiler": ("inductor", "eager"), "graphs": GRAPHS}
+# These are the default capture sizes of [batch, length]. Longer calls are bound by the GPU.
+_PAIR_SIZES = (2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
+_MAX_TOKENS_OF_A_PAIR = 4096
+
+AxisDims = tuple[int | None, ...]
+"""A tensor's dim for each padded axis, or None for an axis that it lacks."""
+
 METADATA_PREFIX = "metadata."
 _ENVIRONMENT_VARIABLES = {
     "dump_dir": "GRAPHSPLIT_DUMP_DIR",
@@ -29,7 +38,7 @@ class Options:
     graphs: str = "piecewise"
     capture_sizes: tuple[int, ...] = ()
     """The buckets, in ascending order."""
-    token_dims: tuple[tuple[str | int, int], ...] = ()
+    token_dims: tuple[tuple[str | int, AxisDims], ...] = ()
     simulate: bool = False
     passes: tuple[str, ...] | None = None
     """The names of the passes to run, or None for all that are installed."""
@@ -54,7 +63,14 @@ class Options:
         options = cls(**{name: _checked(name, value) for name, value in (given | unset).items()})
         if given.get("dump_timings") and not options.dump_dir:
             raise GraphsplitError('"dump_timings" needs a dump. Set the "dump_dir" option too.')
+        if options.axis_count > 1 and not options.capture_sizes:
+            return replace(options, capture_sizes=_PAIR_SIZES)
         return options
+
+    @property
+    def axis_count(self) -> int:
+        """How many dims are padded: one, or two for `[batch, length]`."""
+        return len(self.token_dims[0][1]) if self.token_dims else 1
 
     @property
     def affecting_code(self) -> dict[str, Any]:
@@ -63,18 +79,28 @@ class Options:
             name: value for name, value in vars(self).items() if name not in _ENVIRONMENT_VARIABLES
         }
 
-    def bucket_for(self, count: int) -> int | None:
-        """Return the smallest capture size that holds `count`, or None if none does.
+    def bucket_for(self, counts: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Return the smallest capture size that holds each count, or None if there is none.
 
         Traces assume at least two tokens, so counts of 0 and 1 are not padded.
         """
-        if count < 2:
-            return count
-        index = bisect.bisect_left(self.capture_sizes, count)
-        return self.capture_sizes[index] if index < len(self.capture_sizes) else None
+        sizes, bucket = self.capture_sizes, []
+        for count in counts:
+            if (index := bisect.bisect_left(sizes, count)) == len(sizes):
+                return None
+            bucket.append(sizes[index] if count > 1 else count)
+        is_too_large = sizes is _PAIR_SIZES and math.prod(bucket) > _MAX_TOKENS_OF_A_PAIR
+        return None if is_too_large else tuple(bucket)
 
     @property
-    def argument_token_dims(self) -> dict[str | int, int]:
+    def buckets(self) -> list[tuple[int, ...]]:
+        """Every bucket, those of one token included, with the largest first."""
+        sizes = {1, *self.capture_sizes} if self.capture_sizes else ()
+        found = filter(self.bucket_for, itertools.product(sizes, repeat=self.axis_count))
+        return sorted(found, key=lambda bucket: (math.prod(bucket), bucket), reverse=True)
+
+    @property
+    def argument_token_dims(self) -> dict[str | int, AxisDims]:
         """The `token_dims` that name arguments, and not metadata."""
         return {k: dim for k, dim in self.token_dims if not str(k).startswith(METADATA_PREFIX)}
 
@@ -82,10 +108,9 @@ class Options:
     def recording_limit(self) -> int:
         """The number of tapes to keep.
 
-        The limit rises by two for each capture size, and by two for single-token calls, so that
-        each has room for both kinds of graphs.
+        The limit rises by two for each bucket, so that each has room for both kinds of graphs.
         """
-        return self.max_recordings + 2 * len(self.capture_sizes) + 2 * bool(self.capture_sizes)
+        return self.max_recordings + 2 * len(self.buckets)
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -122,11 +147,13 @@ def _checked(name: str, value: Any) -> Any:
             return tuple(sorted(set(value)))
         valid, expected = False, "a list of positive integers"
     elif name == "token_dims":
-        if isinstance(value, Mapping) and all(
-            type(argument) in (str, int) and type(dim) is int for argument, dim in value.items()
-        ):
-            return tuple(value.items())
-        valid, expected = False, 'a dict from argument names to dims, such as {"input_ids": 1}'
+        if (dims := _axis_dims(value)) is not None:
+            return dims
+        valid = False
+        expected = (
+            'a dict from argument names to dims, such as {"input_ids": 1}, or to pairs of dims, '
+            'such as {"input_ids": (0, 1), "labels": (0, None)}'
+        )
     elif name in _CHOICES:
         valid, expected = value in _CHOICES[name], " or ".join(map(repr, _CHOICES[name]))
     elif name == "max_recordings":
@@ -137,6 +164,20 @@ def _checked(name: str, value: Any) -> Any:
         hint = suggest(value, _CHOICES.get(name, ()))
         raise GraphsplitError(f"option {name!r} must be {expected}, not {value!r}.{hint}")
     return value
+
+
+def _axis_dims(given: Any) -> tuple[tuple[str | int, AxisDims], ...] | None:
+    """Return the "token_dims" option with a tuple for each argument, or None if it is not valid."""
+    if not isinstance(given, Mapping) or not all(type(name) in (str, int) for name in given):
+        return None
+    if all(type(dim) is int for dim in given.values()):
+        return tuple((name, (dim,)) for name, dim in given.items())
+    for pair in given.values():
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] == pair[1]:
+            return None
+        if not all(dim is None or type(dim) is int for dim in pair):
+            return None
+    return tuple((name, tuple(pair)) for name, pair in given.items())
 
 
 def _from_environment(name: str) -> Any:

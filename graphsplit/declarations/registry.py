@@ -69,7 +69,7 @@ def forget_op(name: str) -> None:
 
 def op_key(target: Target) -> Hashable:
     """Return a key that all overloads share, since a declaration holds for the whole op."""
-    return target.name if target.function is None else target.function
+    return target.name if target.function is None else target.module_class or target.function
 
 
 def is_capturable(target: Target) -> bool:
@@ -107,7 +107,7 @@ def warn_unmatched(options: Options, matched: Iterable[Target]) -> None:
     for name in sorted(target.name for target in missing):
         warn(
             f"the split point {name} matches nothing in this model, so nothing is cut there. "
-            "Check that the model calls this very op or function; `graphsplit.explain` shows "
+            "Check that the model calls this very op, function or module; `graphsplit.explain` shows "
             "where it is cut."
         )
 

@@ -14,6 +14,7 @@ from graphsplit.errors import NOT_CAPTURING, Reason
 from graphsplit.events import CallStarted, FellBack, RanWithoutGraphs, emit, warn
 from graphsplit.frontend.monitor import CallMonitor
 from graphsplit.guards.flatten import FlatInputs
+from graphsplit.padding.plan import Counts
 from graphsplit.runtime.devices import has_graphs
 
 _OWN_OPS = "graphsplit::"
@@ -27,13 +28,14 @@ class Adapter(Protocol):
         """What the wrapper calls in place of the user's model."""
 
     @property
-    def warm_up_sizes(self) -> Sequence[int]: ...
+    def warm_up_sizes(self) -> Sequence[Counts]:
+        """The arguments for each call of `warm_up_step`, with the largest first."""
 
     def takes(self, args: Any, kwargs: Any) -> bool:
         """Whether the adapter handles this call. If not, it runs as for any other model."""
 
     def takes_generate(self, kwargs: Any) -> bool: ...
-    def warm_up_step(self, tokens: int) -> None: ...
+    def warm_up_step(self, *counts: int) -> None: ...
     def explain(self, args: Any, kwargs: Any) -> Report: ...
     def drop_recordings(self) -> None: ...
 

@@ -1,6 +1,7 @@
 """Compile and record every capture size ahead of traffic."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from graphsplit.declarations.context import warming_up
 from graphsplit.errors import GraphsplitError
 from graphsplit.events import CallStarted, Event, WarmupStarted, call_and_collect
 from graphsplit.frontend.wrap import options_of, wrapped_model_of
+from graphsplit.padding.plan import Counts
 
 # A size takes two calls, or a few more if its first one sets something up.
 _MAX_CALLS = 8
@@ -20,13 +22,13 @@ _NO_FULL_COLLECTIONS = 2**30
 
 
 def warm_up(
-    model: object, step: Callable[[int], Any] | None = None, *, progress_bar: bool = True
+    model: object, step: Callable[..., Any] | None = None, *, progress_bar: bool = True
 ) -> None:
     """Record each of `model`'s capture sizes, largest first, and then one token.
 
     `step(tokens)` must call the model once, as traffic will, but on scratch inputs. The calls are
     real: of what they change, only the random generators are put back. A transformers model needs
-    no `step`.
+    no `step`. With two padded dims, it is called as `step(batch, length)`.
     """
     found, wrapped = options_of(model), wrapped_model_of(model)
     if wrapped and wrapped.mode == "eager" and step is None:
@@ -42,10 +44,9 @@ def warm_up(
     mode, options = found
     if mode == "eager":
         return
-    capture_sizes = adapter.warm_up_sizes if adapter else options.capture_sizes
-    if not capture_sizes:
+    sizes = adapter.warm_up_sizes if adapter else options.buckets
+    if not sizes:
         raise GraphsplitError('warm_up has no sizes to record. Set the "capture_sizes" option.')
-    sizes = sorted({1, *capture_sizes}, reverse=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(
         *columns,
@@ -78,20 +79,21 @@ def _no_full_collections() -> Iterator[None]:
             gc.set_threshold(*thresholds)
 
 
-def _record_size(step: Callable[[int], Any], size: int, *, checks_count: bool) -> None:
+def _record_size(step: Callable[..., Any], bucket: Counts, *, checks_count: bool) -> None:
     """Call `step` until it needs no warm-up run.
 
     A step that generates, or that makes a batch, has calls of other token counts too.
     """
+    size, shown = math.prod(bucket), ", ".join(map(str, bucket))
     for _ in range(_MAX_CALLS):
         events: list[Event] = []
-        call_and_collect(events, step, (size,), {})
+        call_and_collect(events, step, bucket, {})
         counts = [event.token_count for event in events if isinstance(event, CallStarted)]
         had_warmup_run = any(isinstance(event, WarmupStarted) for event in events)
         events.clear()
         if not counts:
             raise GraphsplitError(
-                f"warming up, step({size}) did not reach the model's graphs. Have it call the "
+                f"warming up, step({shown}) did not reach the model's graphs. Have it call the "
                 "wrapped or compiled model. If it does, Dynamo has skipped the model: "
                 "`graphsplit.explain` shows why."
             )
@@ -100,6 +102,6 @@ def _record_size(step: Callable[[int], Any], size: int, *, checks_count: bool) -
     count = next((each for each in reversed(counts) if each is not None), size)
     if checks_count and count != size:
         raise GraphsplitError(
-            f"warming up, step({size}) made a call whose token count is {count}. "
+            f"warming up, step({shown}) made a call whose token count is {count}. "
             'Have it pass that many tokens, and name their dim in the "token_dims" option.'
         )

@@ -1,9 +1,10 @@
 """Show, op by op, that a model keeps padding rows out of the real ones.
 
-Each op is checked by its rule. An op with no rule is checked by its decomposition, or else refused.
+Each op is checked by its rule. An op with no rule is checked by its decomposition. A call whose op
+fails becomes an automatic cut: it runs between graphs, on real rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis.intercept import Interceptor
 from graphsplit.declarations import registry
+from graphsplit.errors import Reason
 from graphsplit.padding.plan import MOVE_TO_SPLIT_OP, CallPadding, PaddedDims
 from graphsplit.padding.rules import (
     RULES,
@@ -26,13 +28,14 @@ from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
 from graphsplit.utils.nesting import leaves, tensors_in
 from graphsplit.utils.source import calling_line
 from graphsplit.utils.targets import Target, is_custom_op, named_arguments, written_by
-from graphsplit.utils.tensors import SYMBOLIC, storage_ids
+from graphsplit.utils.tensors import SYMBOLIC, hint_of, overlaps_itself, storage_ids
 
-_NEGATIVE_INDEX = "`index` may count from the end of the tokens.", "use `index_select`."
+_NEGATIVE_INDEX = "an index may count from the end of the tokens."
 _TAINTED_OPERAND = (
-    "padding rows could give it an index that is out of range, or a zero to divide by.",
-    MOVE_TO_SPLIT_OP,
+    "padding rows could give it an index that is out of range, or a zero to divide by."
 )
+_LEAVE_OUT_SIZES = 'leave out "capture_sizes", if few token counts occur.'
+WRITTEN_VIEW = "it takes a view across the tokens, and then the view or its base is written to."
 # The padding rows of these ops' results do not repeat the last real row.
 _TAINTING_OPS = {"arange", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _TAINTING_OPS |= {"tril", "triu"}
@@ -54,10 +57,7 @@ class PaddingAnalysis(Interceptor):
         """The first reason found why the model cannot be padded."""
         self.calls: list[CallPadding] = []
         self.trusts_an_op = False
-        self.ops_to_unpad = 0
-        """The number of ops that must be given real rows only, though they keep rows apart."""
-        self.unpad_reason = _NEGATIVE_INDEX
-        """The cause and the fix for the last such op, in case it cannot run between graphs."""
+        self._cut: Reason | None = None
         self._outermost: str | None = None
         """The name of the outermost op that is being decomposed, which messages blame."""
         self._tainted: dict[int, Tensor] = {}
@@ -66,12 +66,21 @@ class PaddingAnalysis(Interceptor):
         Other padding rows repeat the last real one. A tainted tensor is safe neither to index with
         nor to divide by.
         """
+        self._positions: dict[int, tuple[Tensor, Any]] = {}
+        """Each `arange(n)`, with its `n`, by storage id. Row `i` of a dim of that size is real if
+        position `i` is, so a lookup by it needs no cut."""
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if self.problem is not None or not self.tokens.are_in((args, kwargs)):
+        if self.problem or self._cut:
+            return op(*args, **kwargs)
+        if self._positions and isinstance(op, _torch.OpOverload):
+            for storage in storage_ids(written_by(op, args, kwargs)):
+                self._positions.pop(storage, None)
+        if not self.tokens.are_in((args, kwargs)):
             return op(*args, **kwargs)
         name = op.__name__.partition(".")[0]
-        if isinstance(op, _torch.HigherOrderOperator):
+        # These may be given strides as numbers, which would not fit a copy of the real rows.
+        if isinstance(op, _torch.HigherOrderOperator) or name.startswith("as_strided"):
             self.refuse(UnpaddableError(f"it is not known whether `{name}` keeps rows apart."))
             return op(*args, **kwargs)
         if op.namespace == "prim" or (op.namespace == "aten" and name.startswith(_QUERIES)):
@@ -94,14 +103,34 @@ class PaddingAnalysis(Interceptor):
                 op, rule, SymbolicCall(self.tokens, named_arguments(op, args, kwargs), result)
             )
         except UnpaddableError as error:
-            self.refuse(error)
+            self.cut(error.reason.cause, error.reason.fix)
         return result
 
-    def copy_taint(self, result: Any, traced: Any) -> None:
-        """Taint `traced` wherever `result` is tainted, since later ops get it in its place."""
+    def cut(self, cause: str, fix: str = MOVE_TO_SPLIT_OP) -> None:
+        """Have the call that is being checked run between graphs."""
+        fix = _LEAVE_OUT_SIZES if fix == MOVE_TO_SPLIT_OP else fix
+        self._cut = self._cut or Reason(cause, fix, self.blamed_line())
+
+    def take_cut(self) -> Reason | None:
+        """Return why the call that was just checked must run between graphs, or None."""
+        reason, self._cut = self._cut, None
+        return reason
+
+    def check_copied_views(self, result: Any, arguments: Any) -> None:
+        """Raise UnpaddableError unless a padded copy can stand for each view that a cut returns."""
+        for view in tensors_in(result):
+            layout = [*map(hint_of, view.shape)], [*map(hint_of, view.stride())]
+            is_view = _torch.storage_id(view) in storage_ids(arguments)
+            if is_view and None not in leaves(layout) and overlaps_itself(*layout):
+                raise UnpaddableError("it takes a view in which the rows of tokens overlap.")
+
+    def copy_marks(self, result: Any, traced: Any) -> None:
+        """Pass on to `traced` what is known of `result`, since later ops get it in its place."""
         for computed, replacement in zip(tensors_in(result), tensors_in(traced), strict=False):
             if _torch.storage_id(computed) in self._tainted:
-                self._taint(replacement)
+                self.taint(replacement)
+            if found := self._positions.get(_torch.storage_id(computed)):
+                self._positions[_torch.storage_id(replacement)] = replacement, found[1]
 
     def plan_call(
         self,
@@ -109,20 +138,28 @@ class PaddingAnalysis(Interceptor):
         written: set[int],
         outputs: Sequence[PaddedDims | None],
         target: Target | None = None,
+        *,
+        loose: Collection[int] = (),
+        unplaced: Collection[int] = (),
     ) -> CallPadding:
-        """Add a call that runs between graphs. It writes to or returns the `written` storages."""
+        """Add a call that runs between graphs. It writes to or returns the `written` storages.
+
+        `loose` has the ids of the tensors that are in no graph.
+        """
+        self._positions = {key: x for key, x in self._positions.items() if key not in written}
         unpads = {}
         for position, value in enumerate(flat_arguments):
             is_written = bool(storage_ids(value) & written)
-            if (unpad := self.tokens.unpad(value, written=is_written)) is None:
+            unpad = self.tokens.unpad(value, written=is_written, is_loose=id(value) in loose)
+            if unpad is None:
                 continue
             unpads[position] = unpad
             if is_written and isinstance(unpad, PaddedDims):
                 if unpad.refills:
                     self._tainted.pop(_torch.storage_id(value), None)
                 else:
-                    self._taint(value)
-        self.calls.append(call := CallPadding(unpads, outputs, target))
+                    self.taint(value)
+        self.calls.append(call := CallPadding(unpads, outputs, target, unplaced))
         return call
 
     def refuse(self, error: UnpaddableError) -> None:
@@ -138,12 +175,13 @@ class PaddingAnalysis(Interceptor):
         name, schema = self._outermost or op.overloadpacket.__name__, _torch.schema_of(op)
         if rule is None and schema.name in registry.padding_safe:
             self.trusts_an_op = True
-            self._taint([call.result, written_by(op, (), call.arguments)])
+            self.taint([call.result, written_by(op, (), call.arguments)])
         elif rule is None:
-            allow_it = "if it does, say so with `graphsplit.allow_padding`. Otherwise, "
             raise UnpaddableError(
                 f"it is not known whether `{name}` keeps rows apart.",
-                allow_it + MOVE_TO_SPLIT_OP if is_custom_op(op) else MOVE_TO_SPLIT_OP,
+                "if it does, say so with `graphsplit.allow_padding`."
+                if is_custom_op(op)
+                else MOVE_TO_SPLIT_OP,
             )
         else:
             self._check_known_op(op, name, rule, call)
@@ -165,12 +203,39 @@ class PaddingAnalysis(Interceptor):
                 raise UnpaddableError(f"`{name}` would write padding rows to state or a buffer.")
         if not rule(call):
             raise UnpaddableError(f"`{name}` mixes the rows of different tokens.")
+        if rule is index_rule and self._indexes_by_position(call):
+            self.taint(call.result)
+            return
         if rule is index_rule and not call.avoids(call.first, *indexed_dims(call)):
-            self.ops_to_unpad, self.unpad_reason = self.ops_to_unpad + 1, _NEGATIVE_INDEX
+            raise UnpaddableError(_NEGATIVE_INDEX)
+        self._note_positions(op, call)
         self._propagate_taint(op.overloadpacket.__name__.removesuffix("_"), call)
 
+    def _note_positions(self, op: _torch.OpOverload, call: SymbolicCall) -> None:
+        """Note a result that is `arange(n)`, or that plus zero, as masks with no offset have."""
+        arguments, end = call.arguments, None
+        if op.overloadpacket is torch.ops.aten.arange:
+            start, step = arguments.get("start", 0), arguments.get("step", 1)
+            end = arguments["end"] if (repr(start), repr(step)) == ("0", "1") else None
+        elif op is torch.ops.aten.add.Tensor and repr(arguments["other"]) == "0":
+            end = self._positions.get(_torch.storage_id(call.first), (None, None))[1]
+        if end is not None:
+            self._positions[_torch.storage_id(call.result)] = call.result, end
+
+    def _indexes_by_position(self, call: SymbolicCall) -> bool:
+        """Whether each index is an `arange` over its dim, or has no padding and neither has that."""
+
+        def is_safe(dim: int) -> bool:
+            index = call.arguments["indices"][dim]
+            if found := self._positions.get(_torch.storage_id(index)):
+                return self.tokens.are_equal(found[1], call.first.shape[dim])
+            return call.avoids(call.first, dim) and not self.tokens.are_in(index)
+
+        dims = indexed_dims(call)
+        return self.tokens.are_in(call.arguments["indices"]) and all(map(is_safe, dims))
+
     def _propagate_taint(self, name: str, call: SymbolicCall) -> None:
-        """Taint the op's results, or ask to unpad it if it indexes or divides by a tainted one."""
+        """Taint the op's results, or raise if it indexes or divides by a tainted tensor."""
 
         def is_tainted(value: Any) -> bool:
             return not self._tainted.keys().isdisjoint(storage_ids(value))
@@ -180,13 +245,13 @@ class PaddingAnalysis(Interceptor):
         divisor = arguments.get("other") if name in _DIVISIONS else None
         is_integer = divisor is not None and not call.result.is_floating_point()
         if is_tainted(indices) or (is_integer and is_tainted(divisor)):
-            self.ops_to_unpad, self.unpad_reason = self.ops_to_unpad + 1, _TAINTED_OPERAND
-        elif name in _TAINTING_OPS or is_tainted(arguments):
+            raise UnpaddableError(_TAINTED_OPERAND)
+        if name in _TAINTING_OPS or is_tainted(arguments):
             # The indices that a ranking gives are in range, whatever it has ranked.
             results = tensors_in(call.result)
-            self._taint(results[:-1] if name in _RANKINGS else results)
+            self.taint(results[:-1] if name in _RANKINGS else results)
 
-    def _taint(self, value: Any) -> None:
+    def taint(self, value: Any) -> None:
         """Taint each tensor in `value` that has padding rows."""
         # Holding the tensor keeps its storage's id from being reused.
         self._tainted |= {

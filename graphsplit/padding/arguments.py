@@ -1,14 +1,15 @@
 """Find which of a call's arguments have a row for each token."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from graphsplit import _torch
-from graphsplit.declarations.options import Options
+from graphsplit.declarations.options import AxisDims, Options
 from graphsplit.errors import GraphsplitError, suggest
+from graphsplit.padding.plan import Counts
 from graphsplit.utils.nesting import tensors_in
 
 
@@ -45,22 +46,18 @@ class TokenArguments:
         """Return all the arguments of a call by name."""
         return {self.name_of(position): arg for position, arg in enumerate(args)} | kwargs
 
-    def candidates(self, args: Any, kwargs: Any) -> list[tuple[Tensor, int]]:
-        """Return the tensors that may have a row for each token, each with its token dim.
+    def candidates(self, args: Any, kwargs: Any) -> list[tuple[Tensor, AxisDims]]:
+        """Return the tensors that may have a row for each token, each with its token dims.
 
         If the user has named none, the caller must leave out those that turn out to be mutated.
         """
         if not self.are_named:
             tensors = tensors_in((args, kwargs))
-            return [(t, 0) for t in tensors if t.dim() and not _torch.is_marked_static(t)]
+            return [(t, (0,)) for t in tensors if t.dim() and not _torch.is_marked_static(t)]
         found, given = [], self.named(args, kwargs)
-        for name, dim in self._dims.items():
+        for name, dims in self._dims.items():
             for tensor in tensors_in(given.get(name)):
-                if not -tensor.dim() <= dim < tensor.dim():
-                    raise GraphsplitError(
-                        f"token_dims gives {name!r} dim {dim}, but its shape is {[*tensor.shape]}."
-                    )
-                found.append((tensor, dim % tensor.dim()))
+                found.append((tensor, dims_in(tensor, name, dims)))
         if not found:
             raise GraphsplitError(
                 f"this call has no tensor in {', '.join(map(repr, self._dims))}, which token_dims "
@@ -68,3 +65,33 @@ class TokenArguments:
                 "are never padded: pass them directly, or in tuples, lists and dicts."
             )
         return found
+
+
+def dims_in(tensor: Tensor, name: str, dims: AxisDims) -> AxisDims:
+    """Return `dims` counted from the front, or raise if the tensor `name` lacks one."""
+    rank = tensor.dim()
+    for dim in dims:
+        if dim is not None and not -rank <= dim < rank:
+            raise GraphsplitError(
+                f"token_dims gives {name!r} dim {dim}, but its shape is {[*tensor.shape]}."
+            )
+    return tuple([dim and dim % rank for dim in dims])
+
+
+def counts_of(shapes: Sequence[tuple[Sequence[Any], AxisDims]]) -> tuple[Any, ...]:
+    """Return the count along each axis: its size in the first shape that has the axis, or 1."""
+    return tuple(
+        [
+            next((shape[dims[axis]] for shape, dims in shapes if dims[axis] is not None), 1)  # type: ignore[index]
+            for axis in range(len(shapes[0][1]))
+        ]
+    )
+
+
+def padded_axes(shape: Sequence[int], dims: AxisDims, counts: Counts) -> dict[int, int]:
+    """Return the axis of each dim to pad. A size of 1, or other than the count, is left as it is."""
+    return {
+        dim: axis
+        for axis, dim in enumerate(dims)
+        if dim is not None and shape[dim] == counts[axis] > 1
+    }

@@ -1,7 +1,7 @@
 """The padding plan: where a trace holds, and how each value depends on the token count."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import sympy
@@ -15,8 +15,8 @@ from graphsplit.utils.targets import Target
 NOT_PADDING = "not padding"
 UNTIL_THEN = "Until then, each token count is recorded at its exact size."
 MOVE_TO_SPLIT_OP = (
-    "move it into a function marked with `@graphsplit.split_op`, which sees real rows only. "
-    + UNTIL_THEN
+    'name the module class, method or function around it in the "split_ops" option, so that it '
+    "sees real rows only. " + UNTIL_THEN
 )
 WRITES_TOKENS = (
     "a tensor with a row for each token is written to or static, so it cannot be padded.",
@@ -26,87 +26,109 @@ SizeGuard = tuple[Any, str | None]
 """A condition on sizes, and the line that it comes from."""
 
 
-class Unpad(Protocol):
-    """Turns a padded value into what eager mode would have at the real token count."""
+Counts = tuple[int, ...]
+"""The token count along each padded *axis*: `(tokens,)`, or `(batch, length)`."""
 
-    def real(self, padded: Any, count: int) -> Any: ...
+
+class Unpad(Protocol):
+    """Turns a padded value into what eager mode would have at the real token counts."""
+
+    def real(self, padded: Any, counts: Counts) -> Any: ...
+
+
+@dataclass(frozen=True)
+class PaddedInt:
+    """An integer that is a polynomial in the token counts, such as `4 * batch * length - 1`."""
+
+    terms: tuple[tuple[int, tuple[int, ...]], ...]
+    """Each term's coefficient, and the axes whose counts multiply it."""
+
+    def real(self, padded: Any, counts: Counts) -> int:
+        total = 0
+        for term, axes in self.terms:
+            for axis in axes:
+                term *= counts[axis]
+            total += term
+        return total
+
+    @property
+    def grows(self) -> bool:
+        """Whether it is no smaller at the bucket than at the real counts."""
+        return all(coefficient > 0 for coefficient, axes in self.terms if axes)
+
+    @property
+    def axis(self) -> int | None:
+        """The axis whose count it equals, if there is one."""
+        (coefficient, axes), *others = self.terms
+        return axes[0] if coefficient == 1 and len(axes) == 1 and not others else None
 
 
 @dataclass(frozen=True)
 class PaddedDims:
-    """The dims of a tensor that have rows for each token."""
+    """The dims of a tensor that have padding rows. The real rows come first."""
 
-    dims: tuple[tuple[int, int], ...]
-    """Each token dim, and how many rows a token has in it."""
+    dims: tuple[tuple[int, PaddedInt], ...]
+    """Each token dim, and its size."""
     has_gaps: bool = False
     """Whether its strides depend on the count, so that real rows are not laid out as in eager."""
     refills: bool = False
     """Whether an op body writes indices to it, so that its padding rows must be refilled after."""
 
-    def shape(self, other: Sequence[int], count: int) -> tuple[int, ...]:
-        """Return the shape `other` with each token dim sized for `count` tokens."""
+    def shape(self, other: Sequence[int], counts: Counts) -> tuple[int, ...]:
+        """Return the shape `other` with each token dim sized for `counts`."""
         shape = list(other)
-        for dim, rows in self.dims:
-            shape[dim] = rows * count
+        for dim, size in self.dims:
+            shape[dim] = size.real(None, counts)
         return tuple(shape)
 
-    def view(self, padded: Tensor, count: int) -> Tensor:
+    def view(self, padded: Tensor, counts: Counts) -> Tensor:
         """Return a view of the real rows."""
-        for dim, rows in self.dims:
-            if padded.size(dim) != rows * count:
-                padded = padded.narrow(dim, 0, rows * count)
+        for dim, size in self.dims:
+            if padded.size(dim) != (rows := size.real(None, counts)):
+                padded = padded.narrow(dim, 0, rows)
         return padded
 
-    def real(self, padded: Tensor, count: int) -> Tensor:
+    def real(self, padded: Tensor, counts: Counts) -> Tensor:
         """Return the real rows for an op body: a view, or a copy if the view would have gaps."""
-        view = self.view(padded, count)
+        view = self.view(padded, counts)
         return view.clone() if self.has_gaps and view is not padded else view
 
-    def for_caller(self, padded: Tensor, count: int, borrows: bool) -> Tensor:
+    def for_caller(self, padded: Tensor, counts: Counts, borrows: bool) -> Tensor:
         """Return the real rows as a copy, or as a view if the caller borrows and it has no gaps."""
-        view = self.view(padded, count)
+        view = self.view(padded, counts)
         return view.detach() if borrows and not self.has_gaps else view.clone()
 
 
 @dataclass(frozen=True)
-class PaddedInt:
-    """An integer that is linear in the token count."""
-
-    per_token: int
-    offset: int
-
-    def real(self, padded: int, count: int) -> int:
-        return self.per_token * count + self.offset
-
-
-@dataclass(frozen=True)
 class PaddedSize:
-    """A `torch.Size` with items that are linear in the token count."""
+    """A `torch.Size` with items that depend on the token counts."""
 
     items: tuple[Unpad | None, ...]
 
-    def real(self, padded: torch.Size, count: int) -> torch.Size:
+    def real(self, padded: torch.Size, counts: Counts) -> torch.Size:
         pairs = zip(self.items, padded, strict=True)
-        return torch.Size(unpad.real(size, count) if unpad else size for unpad, size in pairs)
+        return torch.Size(unpad.real(size, counts) if unpad else size for unpad, size in pairs)
 
 
 @dataclass(frozen=True)
 class CallPadding:
     """How a call between graphs is given real rows, and which of its results are padded."""
 
-    unpads: Mapping[int, Unpad] | None
-    """How to unpad each flat argument, by position. None if the call can stay in its graph."""
-    outputs: Sequence[PaddedDims | None] = ()
+    unpads: Mapping[int, Unpad]
+    """How to unpad each flat argument, by position."""
+    outputs: Sequence[PaddedDims | None]
     target: Target | None = None
-    """In uncompiled code, the split point that is called. None for a lookup such as `x[index]`."""
+    """In uncompiled code, the split point that is called. None for an automatic cut."""
+    unplaced: Collection[int] = ()
+    """In uncompiled code, the positions of the results that no graph reads. None is padded."""
 
 
 @dataclass(eq=False)
 class PaddingPlan:
     """What one symbolic trace of a model has shown about padding it."""
 
-    symbols: Collection[sympy.Symbol] = ()
-    """The symbols that stand for the token count."""
+    symbols: Mapping[sympy.Symbol, int] = field(default_factory=dict)
+    """The symbols that stand for a token count, each with its axis."""
     guards: Sequence[SizeGuard] = ()
     """What the trace has assumed of the count. They must hold at the real count and the bucket."""
     refusal: Reason | None = None
@@ -117,16 +139,18 @@ class PaddingPlan:
     """The padded dims of each of the model's output tensors."""
     trusts_an_op: bool = False
     """Whether an op inside a graph gets padding rows on the user's word, by `allow_padding`."""
+    masks_keys: bool = False
+    """Whether uncompiled attention reads the real count on the device, to mask its padding keys."""
 
-    def sizes_at(self, count: int) -> dict[sympy.Symbol, sympy.Integer]:
-        """Return the value of each symbol at `count` tokens."""
-        return dict.fromkeys(self.symbols, sympy.Integer(count))
+    def sizes_at(self, counts: Counts) -> dict[sympy.Symbol, sympy.Integer]:
+        """Return the value of each symbol at these token counts."""
+        return {symbol: sympy.Integer(counts[axis]) for symbol, axis in self.symbols.items()}
 
     def failed_guard(
-        self, count: int, others: Mapping[sympy.Symbol, sympy.Integer] | None = None
+        self, counts: Counts, others: Mapping[sympy.Symbol, sympy.Integer] | None = None
     ) -> Reason | None:
-        """Return why the trace does not hold at `count`. `others` has the rest of its sizes."""
-        sizes = {**(others or {}), **self.sizes_at(count)}
+        """Return why the trace does not hold at `counts`. `others` has the rest of its sizes."""
+        sizes = {**(others or {}), **self.sizes_at(counts)}
         for guard, source in self.guards:
             if guard.xreplace(sizes) != sympy.true:
                 return depends_on_count(source)
@@ -138,9 +162,9 @@ class Padding:
     """How one call is padded to its bucket."""
 
     plan: PaddingPlan
-    count: int
-    """The real token count."""
-    bucket: int
+    counts: Counts
+    """The real token counts."""
+    bucket: Counts
     inputs: Sequence[Any]
     """The call's inputs, with any integer that holds the token count set to the bucket."""
     checked_state: tuple[OutsideState, Hashable] | None = None
@@ -152,6 +176,6 @@ def depends_on_count(source: str | None) -> Reason:
     return Reason(
         "what it does depends on the exact token count, through a branch, a loop, `len` or a "
         "tensor of fixed size.",
-        f"use `x.shape[0]` as a size only, or {MOVE_TO_SPLIT_OP}",
+        MOVE_TO_SPLIT_OP,
         source,
     )

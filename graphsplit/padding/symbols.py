@@ -1,13 +1,14 @@
 """Find the token count in the sizes of a symbolic trace."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from graphsplit import _torch
 from graphsplit.errors import GraphsplitError, Reason
@@ -21,8 +22,6 @@ from graphsplit.padding.plan import (
 )
 from graphsplit.utils.nesting import leaves
 from graphsplit.utils.tensors import SYMBOLIC
-
-_COUNT = sympy.Symbol("tokens", integer=True, positive=True)
 
 
 class UnpaddableError(GraphsplitError):
@@ -39,12 +38,12 @@ class UnpaddableError(GraphsplitError):
 
 
 class TokenSymbols:
-    """The symbols that stand for the token count in one trace."""
+    """The symbols that stand for the token counts in one trace."""
 
-    def __init__(self, symbols: Collection[sympy.Symbol]) -> None:
-        """If there are several `symbols`, they must be equal in every call that is padded."""
-        self.symbols = frozenset(symbols)
-        self._linear = functools.cache(self._as_linear)
+    def __init__(self, symbols: Mapping[sympy.Symbol, int]) -> None:
+        """`symbols` has the axis of each. Those of one axis must be equal in every padded call."""
+        self.symbols = dict(symbols)
+        self._polynomial = functools.cache(self._as_polynomial)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenSymbols, (self.symbols,)
@@ -57,62 +56,79 @@ class TokenSymbols:
         """Return the dims whose size depends on the token count."""
         return [dim for dim, size in enumerate(tensor.shape) if self._are_in_leaf(size)]
 
-    def padded_dims(self, tensor: Any) -> PaddedDims | None:
+    def axis_of(self, size: Any) -> int | None:
+        """Return the axis whose count `size` is, or None."""
+        found = self._polynomial(size.node.expr) if self._are_in_leaf(size) else None
+        return found.axis if found else None
+
+    def are_equal(self, first: Any, second: Any) -> bool:
+        """Whether two sizes are equal in every padded call, though their symbols may differ."""
+        if statically_known_true(first == second):
+            return True
+        return (axis := self.axis_of(first)) is not None and axis == self.axis_of(second)
+
+    def padded_dims(self, tensor: Any, *, is_loose: bool = False) -> PaddedDims | None:
         """Return the tensor's padded dims, or None if it has none.
 
-        Raise UnpaddableError unless the real rows would be the first ones.
+        Raise UnpaddableError if a dim cannot be padded. A tensor that `is_loose` is in no graph,
+        and has its real size in such a dim.
         """
-        if not isinstance(tensor, Tensor) or not (dims := self.dims(tensor)):
+        dims = []
+        for dim in self.dims(tensor) if isinstance(tensor, Tensor) else ():
+            size = self._polynomial(tensor.shape[dim].node.expr)
+            if size is not None and size.grows:
+                dims.append((dim, size))
+            elif not is_loose:
+                raise UnpaddableError("a size here is no sum of multiples of the token count.")
+        if not dims:
             return None
-        sizes = [self._linear(tensor.shape[dim].node.expr) for dim in dims]  # type: ignore[attr-defined]
-        if any(size is None or size.offset or size.per_token < 1 for size in sizes):
-            raise UnpaddableError("a size here is no multiple of the token count, so rows shift.")
         layout = zip(tensor.shape, tensor.stride(), strict=True)
         has_gaps = any(
             self.are_in(stride) and not (type(n) is int and n == 1) for n, stride in layout
         )
-        rows = [size.per_token for size in sizes if size]
-        return PaddedDims(tuple(zip(dims, rows, strict=True)), has_gaps)
+        return PaddedDims(tuple(dims), has_gaps)
 
-    def unpad(self, value: Any, *, written: bool = False) -> Unpad | None:
+    def unpad(self, value: Any, *, written: bool = False, is_loose: bool = False) -> Unpad | None:
         """Return how to give an op body `value` without its padding."""
         if isinstance(value, torch.Size) and self.are_in(value):
             return PaddedSize(tuple(map(self.unpad, value)))
         if isinstance(value, SYMBOLIC) and self.are_in(value):
-            linear = self._linear(value.node.expr) if isinstance(value, torch.SymInt) else None
-            if linear is None:
-                raise UnpaddableError(
-                    "an argument is computed from the token count.", "compute it in the op's body."
-                )
-            return linear
-        dims = self.padded_dims(value)
+            found = self._polynomial(value.node.expr) if isinstance(value, torch.SymInt) else None
+            if found is None:
+                raise UnpaddableError("an argument is computed from the token count.")
+            return found
+        dims = self.padded_dims(value, is_loose=is_loose)
         if dims is None or not written:
             return dims
         if dims.has_gaps:
             raise UnpaddableError(
-                "the op writes to a tensor whose real rows are not one block of memory.",
-                "make the token dim its outermost.",
+                "the op writes to a tensor whose real rows are not one block of memory."
             )
         return replace(dims, refills=not value.is_floating_point())
 
     def guards(self, mode: _torch.FakeTensorMode) -> list[SizeGuard]:
         """Return the guards of the trace that involve the token count."""
         found = [(_torch.with_known_sizes(mode, x), line) for x, line in _torch.size_guards(mode)]
-        return [each for each in found if each[0].free_symbols & self.symbols]
+        return [each for each in found if each[0].free_symbols & self.symbols.keys()]
 
     def _are_in_leaf(self, leaf: Any) -> bool:
         if isinstance(leaf, Tensor):
             return any(map(self._are_in_leaf, leaf.shape))
-        return isinstance(leaf, SYMBOLIC) and not self.symbols.isdisjoint(
+        return isinstance(leaf, SYMBOLIC) and not self.symbols.keys().isdisjoint(
             leaf.node.expr.free_symbols
         )
 
-    def _as_linear(self, size: sympy.Expr) -> PaddedInt | None:
-        """Return `size` as a linear function of the token count, or None if it is not one."""
-        offset, rest = size.xreplace(dict.fromkeys(self.symbols, _COUNT)).as_coeff_Add()
-        per_token, count = rest.as_coeff_Mul()
-        is_linear = count == _COUNT and per_token.is_Integer and offset.is_Integer
-        return PaddedInt(int(per_token), int(offset)) if is_linear else None
+    def _as_polynomial(self, size: sympy.Expr) -> PaddedInt | None:
+        """Return `size` as a polynomial in the token counts, or None if it is not one."""
+        terms = []
+        for term, coefficient in size.expand().as_coefficients_dict().items():
+            powers = {} if term == 1 else term.as_powers_dict()
+            is_product = all(x in self.symbols and int(n) == n > 0 for x, n in powers.items())
+            if not (is_product and coefficient.is_Integer):
+                return None
+            axes = sorted(self.symbols[x] for x, n in powers.items() for _ in range(n))
+            terms.append((int(coefficient), tuple(axes)))
+        return PaddedInt(tuple(sorted(terms)))
 
 
 def specializing_line(mode: _torch.FakeTensorMode) -> str | None:

@@ -49,6 +49,7 @@ class CacheEntry:
     reason: Reason | None = None
     """The cause of the last failure."""
     bucket: int | None = None
+    """The number of tokens in its bucket."""
     state: OutsideState = field(default_factory=OutsideState)
     """The Python state outside the model that the calls read."""
     state_key: Hashable = None

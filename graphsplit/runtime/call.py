@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsplit.errors import Reason
-from graphsplit.padding.plan import Padding
+from graphsplit.padding.plan import Counts, Padding
 from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.executor import CheckedRun, WarmupRun
 from graphsplit.runtime.full_graph import MetadataInputs
@@ -44,11 +44,11 @@ class FlatCall(ABC):
         return ()
 
     @abstractmethod
-    def token_count(self) -> int | None:
-        """Return the token count, or None if it is unknown. Only bucketing asks for it."""
+    def token_counts(self) -> Counts | None:
+        """Return the token counts, or None if they are unknown. Only bucketing asks for them."""
 
     @abstractmethod
-    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
+    def pad(self, counts: Counts, bucket: Counts) -> Padding | Reason | None:
         """Return the call's padding, or why it has none. With None, it silently runs unpadded."""
 
     @abstractmethod
@@ -80,14 +80,14 @@ class CallSpec:
     def __init__(
         self,
         call: FlatCall,
-        bucket: int | None,
+        bucket: Counts | None,
         padding: Padding | None,
         metadata: MetadataInputs | None = None,
     ) -> None:
         """With `metadata`, the call gets one full graph. Without, it gets piecewise graphs."""
         self.call, self.bucket, self.padding, self.metadata = call, bucket, padding, metadata
         self.inputs: Sequence[Any] = (
-            call.inputs if padding is None else [*padding.inputs, padding.count]
+            call.inputs if padding is None else [*padding.inputs, padding.counts]
         )
         self.key = call.key(padding, metadata is not None)
         if metadata is not None:
@@ -111,8 +111,9 @@ class CallSpec:
         values, start = executor.inputs(inputs), self._metadata_start
         metadata, padding = self.metadata, self.padding
         with metadata.installed(executor, values[start:]) if metadata else nullcontext():
-            if padding is not None and (padding.plan.trusts_an_op or executor.is_full_graph):
-                _share_token_count(executor, values[start - 1])
+            plan = padding and padding.plan
+            if padding and plan and (plan.trusts_an_op or plan.masks_keys or metadata):
+                _share_token_count(executor, values[start - 1], len(padding.counts))
             return self.call.run(executor, values[:start], padding)
 
     @property
@@ -120,16 +121,18 @@ class CallSpec:
         return len(self.call.inputs) + (self.padding is not None)
 
 
-def _share_token_count(executor: CheckedRun, count: Any) -> None:
+def _share_token_count(executor: CheckedRun, counts: Any, axis_count: int) -> None:
     """Update `graphsplit.token_count()` on every call, for the ops that get padding rows."""
 
     def allocate() -> list[Tensor]:
-        return [torch.empty((), dtype=torch.int32, device=executor.device.device)]
+        shape = (axis_count,) if axis_count > 1 else ()
+        return [torch.empty(shape, dtype=torch.int32, device=executor.device.device)]
 
-    def fill(buffer: Tensor, count: int) -> Sequence[Any]:
-        buffer.fill_(count)
+    def fill(element: Tensor, axis: int, counts: Counts) -> Sequence[Any]:
+        element.fill_(counts[axis])
         return ()
 
     (buffer,) = executor.setup(allocate, (), {})
-    executor.eager(fill, (buffer, count), {})
+    for axis, element in enumerate(buffer.view(-1)):
+        executor.eager(fill, (element, axis, counts), {})
     executor.scope.token_count = executor.place(buffer)

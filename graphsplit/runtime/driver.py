@@ -3,6 +3,7 @@
 The fallbacks run in one order: a full graph, then piecewise graphs, then no graphs.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.errors import NOT_CAPTURING, Reason
 from graphsplit.events import CallStarted, EventStream, FellBack, Noticed, RanWithoutGraphs, warn
-from graphsplit.padding.plan import NOT_PADDING, Padding
+from graphsplit.padding.plan import NOT_PADDING, Counts, Padding
 from graphsplit.runtime.cache import RecordingCache
 from graphsplit.runtime.call import CallSpec, FlatCall
 from graphsplit.runtime.devices import NO_GRAPHS, graph_device, has_graphs
@@ -53,19 +54,19 @@ class Driver:
             return call.run_eagerly()
 
         has_buckets = self._options.capture_sizes and call.obstacle is None
-        count = call.token_count() if has_buckets else None
-        self._events.emit(CallStarted(self.cache, count))
+        counts = call.token_counts() if has_buckets else None
+        self._events.emit(CallStarted(self.cache, math.prod(counts) if counts else None))
         if call.obstacle is not None:
             self._fall_back(call.obstacle)
             return call.run_eagerly()
         bucket = padding = None
-        if count is not None:
-            if (bucket := self._options.bucket_for(count)) is None:
+        if counts is not None:
+            if (bucket := self._options.bucket_for(counts)) is None:
                 # This is usual, so it gets no warning.
                 self._events.emit(FellBack(_NO_BUCKET_FITS))
                 return call.run_eagerly()
-            padding = self._pad(call, count, bucket)
-            if padding is None and bucket != count:
+            padding = self._pad(call, counts, bucket)
+            if padding is None and bucket != counts:
                 bucket = None
 
         has_fallen_back = False
@@ -85,8 +86,8 @@ class Driver:
                 has_fallen_back = True
         return call.run_eagerly()
 
-    def _pad(self, call: FlatCall, count: int, bucket: int) -> Padding | None:
-        padding = call.pad(count, bucket)
+    def _pad(self, call: FlatCall, counts: Counts, bucket: Counts) -> Padding | None:
+        padding = call.pad(counts, bucket)
         if isinstance(padding, Reason):
             self._warn_once(padding, NOT_PADDING)
             return None
@@ -101,14 +102,14 @@ class Driver:
         for reason in run.left_out:
             self._warn_once(reason, NOT_IN_FULL_GRAPH)
 
-        if entry is None or (count := call.token_count()) is None:
+        if entry is None or (counts := call.token_counts()) is None:
             return
-        bucket = self._options.bucket_for(count)
-        padding = self._pad(call, count, bucket) if bucket else None
+        bucket = self._options.bucket_for(counts)
+        padding = self._pad(call, counts, bucket) if bucket else None
         if padding is None or spec.metadata is not None:
             return
         # torch's own kernels need no warm-up run at each size.
-        if bucket == count or not (padding.plan.trusts_an_op or run.tracer.runs_compiled_code):
+        if bucket == counts or not (padding.plan.trusts_an_op or run.tracer.runs_compiled_code):
             runner.skip_warmup(CallSpec(call, bucket, padding), like=entry)
 
     def _fall_back(self, reason: Reason, *, is_first: bool = True) -> None:

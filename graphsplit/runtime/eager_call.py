@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.padding.plan import CallPadding, PaddedDims, Unpad
+from graphsplit.padding.plan import CallPadding, Counts, PaddedDims, Unpad
 from graphsplit.runtime.executor import Body, Executor
 from graphsplit.runtime.output_specs import CallOutputs, TensorOutput
 from graphsplit.utils.global_modes import Modes
@@ -48,13 +48,13 @@ class EagerCall:
     padding: CallPadding | None = None
     """How to unpad the arguments and pad the results. None if the call is not padded."""
 
-    def run(self, executor: Executor, args: Any, kwargs: Any, count: Any = None) -> EagerResult:
-        """Make the call. With `padding`, `count` is the executor's value for the real count."""
+    def run(self, executor: Executor, args: Any, kwargs: Any, counts: Any = None) -> EagerResult:
+        """Make the call. With `padding`, `counts` is the executor's value for the real count."""
         outputs, padding = self.outputs, self.padding
         function = executor.skip_dispatcher(self.function, args, kwargs)
         if padding is not None:
-            template, unpads, values = _template_of(args, kwargs, padding.unpads or {})
-            args, kwargs = (count, *values), {}
+            template, unpads, values = _template_of(args, kwargs, padding.unpads)
+            args, kwargs = (counts, *values), {}
 
         def body_around(function: Callable[..., Any]) -> Body:
             function = self.modes.around(function)
@@ -109,26 +109,26 @@ def _unpadding_body(
     The body takes the real token count, and then the value of each slot.
     """
     refilled = [slot for slot, x in unpads.items() if isinstance(x, PaddedDims) and x.refills]
-    bodies: dict[int, Body] = {}
+    bodies: dict[Counts, Body] = {}
 
-    def first_body(count: int, /, *args: Any, **kwargs: Any) -> Sequence[Any]:
-        # The first result sets the specs, but its token dims must still have `count` tokens.
+    def first_body(counts: Counts, /, *args: Any, **kwargs: Any) -> Sequence[Any]:
+        # The first result sets the specs, but its token dims must still have the real sizes.
         outputs.observe(result := function(*args, **kwargs))
-        return outputs.unpadded(output_dims, count).check(result, (args, kwargs))
+        return outputs.unpadded(output_dims, counts).check(result, (args, kwargs))
 
-    def body_for(count: int) -> Body:
+    def body_for(counts: Counts) -> Body:
         if not outputs.is_known:
-            return functools.partial(first_body, count)
+            return functools.partial(first_body, counts)
         if len(bodies) >= _MAX_COUNTS_KEPT:
             del bodies[next(iter(bodies))]
-        return bodies.setdefault(count, outputs.unpadded(output_dims, count).checked(function))
+        return bodies.setdefault(counts, outputs.unpadded(output_dims, counts).checked(function))
 
-    def body(count: int, *padded: Any) -> Sequence[Any]:
+    def body(counts: Counts, *padded: Any) -> Sequence[Any]:
         real = list(padded)
         for slot, unpad in unpads.items():
-            real[slot] = unpad.real(padded[slot], count)
+            real[slot] = unpad.real(padded[slot], counts)
         args, kwargs = template.filled(real)
-        results = (bodies.get(count) or body_for(count))(*args, **kwargs)
+        results = (bodies.get(counts) or body_for(counts))(*args, **kwargs)
         for slot in refilled:
             if real[slot] is not padded[slot]:
                 copy_padded(padded[slot], real[slot].clone())

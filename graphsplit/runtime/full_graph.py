@@ -19,6 +19,7 @@ from graphsplit.errors import GraphsplitError, Reason, suggest
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly
 from graphsplit.guards.mutations import changed, changes_in
+from graphsplit.padding.arguments import dims_in, padded_axes
 from graphsplit.padding.plan import Padding
 from graphsplit.runtime.executor import CheckedRun, PaddedLayout
 from graphsplit.utils.nesting import map_leaves
@@ -74,21 +75,20 @@ class MetadataReads:
             return UNUSUAL_TENSOR
         padded: dict[int, PaddedLayout] = {}
         if padding is not None:
-            for name, dim in self._token_dims.items():
-                value = _token_field(fields, name, dim)
-                if value.size(dim) == padding.count:
-                    padded[id(value)] = padded_layout(value, dim, padding.bucket)
+            for name, dims in self._token_dims.items():
+                value = _token_field(fields, name)
+                dims = dims_in(value, METADATA_PREFIX + name, dims)
+                if axes := padded_axes(value.shape, dims, padding.counts):
+                    padded[id(value)] = padded_layout(value, axes, padding.bucket)
         return MetadataInputs(self, fields, modules, flat, padded)
 
 
-def _token_field(fields: dict[str, Any], name: str, dim: int) -> Tensor:
-    """Return the metadata tensor that `token_dims` names, or raise if it has no such dim."""
-    value = fields.get(name)
-    if not isinstance(value, Tensor) or not -value.dim() <= dim < value.dim():
+def _token_field(fields: dict[str, Any], name: str) -> Tensor:
+    """Return the metadata tensor that `token_dims` names, or raise if there is none."""
+    if not isinstance(value := fields.get(name), Tensor):
         hint = "" if name in fields else suggest(name, metadata_fields())
         raise GraphsplitError(
-            f"token_dims names dim {dim} of the metadata {name!r}, but this call has no such "
-            f"tensor or dim.{hint}"
+            f"token_dims names the metadata {name!r}, but this call has no such tensor.{hint}"
         )
     return value
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from graphsplit.errors import CaptureError, GraphsplitError, Reason, counted
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.padding.plan import PaddedDims
+from graphsplit.padding.plan import Counts, PaddedDims
 from graphsplit.runtime.executor import Body
 from graphsplit.utils.nesting import leaves, tensors_in
 from graphsplit.utils.tensors import (
@@ -57,7 +57,7 @@ class OutputSpec:
         """Return the spec with a number for each symbolic size."""
         return self
 
-    def unpadded(self, dims: PaddedDims, count: int) -> "OutputSpec":
+    def unpadded(self, dims: PaddedDims, counts: Counts) -> "OutputSpec":
         """Return the spec of the result without its padding, which is how a body returns it."""
         return self
 
@@ -104,9 +104,9 @@ class TensorOutput(OutputSpec):
             strides=tuple(_evaluate(stride, sizes) for stride in self.strides),
         )
 
-    def unpadded(self, dims: PaddedDims, count: int) -> "TensorOutput":
+    def unpadded(self, dims: PaddedDims, counts: Counts) -> "TensorOutput":
         # The rows are copied into a padded buffer next, so their strides do not matter.
-        return replace(self, shape=dims.shape(self.shape, count), strides=())
+        return replace(self, shape=dims.shape(self.shape, counts), strides=())
 
     def check(self, result: Any, arguments: Any) -> Any:
         if isinstance(result, Tensor) and type(result) is not Tensor and not is_dense(result):
@@ -148,8 +148,8 @@ class AliasOutput(OutputSpec):
     address_and_strides: tuple[int, tuple[int, ...]] | None = None
     """Where that exact view is in memory."""
 
-    def unpadded(self, dims: PaddedDims, count: int) -> OutputSpec:
-        return replace(self, view=self.view and self.view.unpadded(dims, count))
+    def unpadded(self, dims: PaddedDims, counts: Counts) -> OutputSpec:
+        return replace(self, view=self.view and self.view.unpadded(dims, counts))
 
     def check(self, result: Any, arguments: Any) -> Any:
         if self.view is not None:
@@ -237,11 +237,11 @@ class CallOutputs(ABC):
         remaining = iter(values)
         return [None if type(spec) is AliasOutput else next(remaining) for spec in self.specs]
 
-    def unpadded(self, dims: Sequence[PaddedDims | None], count: int) -> "CallOutputs":
+    def unpadded(self, dims: Sequence[PaddedDims | None], counts: Counts) -> "CallOutputs":
         """Return a copy whose specs are those at the real token count."""
         outputs = copy.copy(self)
         pairs = zip(self.specs, dims, strict=True)
-        outputs.set_specs([spec.unpadded(each, count) if each else spec for spec, each in pairs])
+        outputs.set_specs([spec.unpadded(each, counts) if each else spec for spec, each in pairs])
         return outputs
 
     def set_specs(self, specs: Sequence[OutputSpec]) -> None:
@@ -283,7 +283,7 @@ class ObservedOutputs(CallOutputs):
         source: str | None,
         argument_storages: Collection[int],
         dims: Sequence[PaddedDims | None] | None,
-        bucket: int,
+        bucket: Counts,
     ) -> None:
         """`dims` has the padded dims of each tensor in the result, if the call is padded."""
         super().__init__(name, source, ())

@@ -3,6 +3,7 @@
 The first call with a key is a warm-up run, the second is recorded, and the rest are replayed.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -150,7 +151,7 @@ class Runner:
         """Handle a call that has no tape for the addresses of its static inputs."""
         if entry.has_given_up:
             return entry.reason
-        entry.bucket = spec.bucket
+        entry.bucket = None if spec.bucket is None else math.prod(spec.bucket)
         recording = self._cache.count_miss(entry, spec.inputs)
         is_another_layer = self._is_another_layer(recording.key, spec.parameter_addresses())
 

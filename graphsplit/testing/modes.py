@@ -283,7 +283,7 @@ def _checked_sizes(sizes: Any, options: Options) -> list[int]:
 
 
 def _is_too_large(tokens: int, options: Options) -> bool:
-    return bool(options.capture_sizes) and options.bucket_for(tokens) is None
+    return bool(options.capture_sizes) and options.bucket_for((tokens,)) is None
 
 
 def _reach_replays(

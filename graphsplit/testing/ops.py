@@ -170,7 +170,9 @@ def _undeclared_write(
 def _token_dims(arguments: dict[str, Any], given: object) -> tuple[dict[int, int], int]:
     """Return the token dim of each tensor by its id, and the token count."""
     named, dims, counts = arguments | named_metadata(), dict[int, int](), set[int]()
-    for name, dim in Options.parse({"token_dims": given}).token_dims:
+    for name, (dim, *others) in Options.parse({"token_dims": given}).token_dims:
+        if others or dim is None:
+            raise GraphsplitError("assert_op checks one token dim at a time. Name one for each.")
         tensors = tensors_in(named.get(name) if isinstance(name, str) else None)
         if not tensors or not all(-x.dim() <= dim < x.dim() for x in tensors):
             raise GraphsplitError(
@@ -295,7 +297,7 @@ def _symbolic_problem(
         if id(x) not in token_dims:
             return mode.from_tensor(x) if isinstance(x, Tensor) else x
         with _torch.fake_execution(mode):
-            shape, _ = padded_layout(x, token_dims[id(x)], tokens)
+            shape, _ = padded_layout(x, {token_dims[id(x)]: 0}, [tokens])
             return torch.empty(shape, dtype=x.dtype, device=x.device)
 
     args, kwargs = map_leaves(fake, (args, kwargs))

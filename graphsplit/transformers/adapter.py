@@ -89,17 +89,18 @@ class _DecoderAdapter:
         return self._host.chosen_graphs() != "full" and self._dispatcher.may_be_supported()
 
     @property
-    def warm_up_sizes(self) -> Sequence[int]:
+    def warm_up_sizes(self) -> Sequence[tuple[int]]:
         config = self._chain[-1].config
         if self._pretrained.config.is_encoder_decoder:
-            return [1]
+            return [(1,)]
         # A longer prompt could run past a table of positions.
         longest = getattr(config, "max_position_embeddings", 2**31) - 2 * _WARM_UP_TOKENS
-        return [min(size, longest) for size in self._host.capture_sizes or CAPTURE_SIZES]
+        sizes = {min(size, longest) for size in self._host.capture_sizes or CAPTURE_SIZES}
+        return [(size,) for size in sorted({1, *sizes}, reverse=True)]
 
-    def warm_up_step(self, tokens: int) -> None:
+    def warm_up_step(self, *counts: int) -> None:
         """Run a prompt of this many tokens. For one token, run decode steps at batch size 1."""
-        pretrained = self._pretrained
+        pretrained, (tokens,) = self._pretrained, counts
         if pretrained.main_input_name != "input_ids":
             raise graphsplit.GraphsplitError(
                 f"warm_up cannot make up the `{pretrained.main_input_name}` of this model. Give it "

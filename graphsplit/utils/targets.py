@@ -21,11 +21,32 @@ _STATISTICS = ["running_mean", "running_var"]
 
 @dataclass(frozen=True)
 class Target:
-    """Something to split at: an op with all its overloads, one overload, or a function."""
+    """Something to split at: an op or one of its overloads, a function, a method or a module class.
+
+    The `function` of a class or a method is the one that its class defines.
+    """
 
     key: Hashable
     name: str = field(compare=False)
     function: Any = field(default=None, compare=False)
+    module_class: type | None = field(default=None, compare=False)
+    """The class, if the split point is the `forward` of its instances, and not of any others."""
+
+    @property
+    def functions(self) -> list[Any]:
+        """The functions whose calls may be calls of the split point. Subclasses have their own."""
+        if self.module_class is None:
+            return [] if self.function is None else [self.function]
+        kinds = [self.module_class]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        forwards = (getattr(kind, "forward", None) for kind in kinds)
+        return [*dict.fromkeys(filter(inspect.isfunction, forwards))]
+
+    def covers(self, receiver: type | None) -> bool:
+        """Whether a call of one of its `functions` counts, given its first argument's class."""
+        kind = self.module_class
+        return kind is None or (receiver is not None and issubclass(receiver, kind))
 
     @property
     def is_aten_op(self) -> bool:
@@ -33,11 +54,13 @@ class Target:
 
     @property
     def is_plain_function(self) -> bool:
+        if self.module_class is not None:
+            return True
         return self.function is not None and _torch.dynamo_would_inline(self.function)
 
 
 def resolve(wanted: object) -> Target:
-    """Return the target for an op, an overload, an op's name or a function."""
+    """Return the target for an op, an overload, an op's name, a function, method or class."""
     if isinstance(wanted, str):
         wanted = _op_named(wanted)
     if isinstance(wanted, _torch.CustomOpDef):
@@ -50,15 +73,17 @@ def resolve(wanted: object) -> Target:
         return Target((schema.name, schema.overload_name), schema.name)
     if isinstance(wanted, torch.nn.Module):
         wanted = _function_behind(wanted) or wanted
-    if isinstance(wanted, torch.nn.Module | type) or _is_method(wanted):
-        raise GraphsplitError(
-            f"cannot split at {_function_name(wanted)}, which is a module, class or method. "
-            "Name a function or an op that it calls."
-        )
+    if isinstance(wanted, type) and issubclass(wanted, torch.nn.Module):
+        key = "forward", id(wanted)
+        return Target(key, _function_name(wanted), wanted.forward, wanted)
+    if inspect.ismethod(wanted) and isinstance(wanted.__self__, type):
+        wanted = wanted.__func__  # A class method.
+    if isinstance(wanted, torch.nn.Module | type) or inspect.ismethod(wanted):
+        raise GraphsplitError(f"cannot split at {_what_to_name(wanted)}.")
     if not callable(wanted):
         raise GraphsplitError(
             f"cannot split at {wanted!r}. Give an op (torch.ops.ns.op), one of its overloads, "
-            'its name ("ns::op") or a function.'
+            'its name ("ns::op"), a function, a method or a module class.'
         )
     return Target(id(wanted), aten_name(wanted) or _function_name(wanted), wanted)
 
@@ -153,16 +178,17 @@ def _function_behind(module: torch.nn.Module) -> Any:
     return functions[0] if getattr(home, functions[0].__name__, None) is module else None
 
 
-def _is_method(function: Any) -> bool:
-    """Whether `function` is a bound or unbound method.
-
-    Tensor's own unbound methods do not count: they are nodes of the graph, so they can be matched.
-    """
-    if not inspect.isfunction(function) or getattr(Tensor, function.__name__, None) is function:
-        return inspect.ismethod(function)
-    owner = function.__qualname__.rpartition(".")[0]
-    takes_self = [*inspect.signature(function).parameters][:1] == ["self"]
-    return takes_self and bool(owner) and not owner.endswith("<locals>")
+def _what_to_name(wanted: Any) -> str:
+    """Say what is wrong with a module, a bound method or another class, and what to name."""
+    if isinstance(wanted, type):
+        return (
+            f"{wanted.__name__}, which is a class but no module. "
+            f"Name one of its methods, as in `{wanted.__name__}.update`"
+        )
+    if inspect.ismethod(wanted):
+        name = f"{type(wanted.__self__).__name__}.{wanted.__name__}"
+        return f"the method of one object. Name that of its class, `{name}`"
+    return f"one module. Name its class, `{type(wanted).__name__}`"
 
 
 def _find_op(name: str) -> Any:
@@ -203,4 +229,6 @@ def aten_name(function: Any) -> str | None:
 
 def _function_name(function: Any) -> str:
     named = function if hasattr(function, "__name__") else type(function)
-    return f"{getattr(named, '__module__', None) or 'torch'}.{named.__name__}"
+    is_python = inspect.isfunction(named)
+    name = named.__qualname__.rpartition("<locals>.")[2] if is_python else named.__name__
+    return f"{getattr(named, '__module__', None) or 'torch'}.{name}"

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,16 +69,30 @@ def _contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def padded_layout(tensor: Tensor, dim: int, size: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Return the sizes and strides of a contiguous tensor like `tensor`, with `size` in `dim`."""
+def padded_layout(
+    tensor: Tensor, axes: Mapping[int, int], counts: Sequence[Any]
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Return contiguous sizes and strides like `tensor`'s, with `counts[axes[dim]]` in each dim."""
     shape = list(tensor.shape)
-    shape[dim] = size
+    for dim, axis in axes.items():
+        shape[dim] = counts[axis]
     return tuple(shape), _contiguous_strides(shape)
+
+
+def hint_of(size: Any) -> Any:
+    """Return the value that a size has in the call that is being traced, without a guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """Return the tensor's dims, from the outermost in memory to the innermost."""
+    strides = [*map(hint_of, tensor.stride())]
+    return tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim] or -math.inf))
 
 
 def strides_like(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Return dense strides for `shape`, with the dims in the memory order of `tensor`."""
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim] or -math.inf)
+    order = memory_order(tensor)
     strides = _contiguous_strides([shape[dim] for dim in order])
     return tuple(strides[order.index(dim)] for dim in range(tensor.dim()))
 
@@ -104,6 +118,8 @@ def copy_padded(target: Tensor, source: Tensor) -> Tensor:
     """
     if target.shape == source.shape:
         return copy_into(target, source)
+    if not source.numel():
+        return target.zero_()
     *others, last = (dim for dim, size in enumerate(source.shape) if size != target.shape[dim])
     for dim in others:
         source = source.index_select(

@@ -126,7 +126,14 @@ class StepBuilder:
         for node in self._in_order({*crossing, *self._inputs}):
             for storage in storage_ids(value_of(node)) & self._written:
                 sharing[storage].append(node)
-        for nodes in sharing.values():
+        for storage, nodes in sharing.items():
+            # A view that is an automatic cut may be a copy, if it is taken after the last write.
+            nodes = [
+                node
+                for node in nodes
+                if self._placements[unpacked_from(node) or node].reason is None
+                or self._order[node] <= self._last_write[storage]
+            ]
             if len(nodes) > 1 and self._role(nodes[-1]) is not Role.INPUT:
                 raise UnsplittableError(
                     nodes[-1],

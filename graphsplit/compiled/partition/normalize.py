@@ -171,7 +171,7 @@ _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout}
 _DROPOUTS |= {F.alpha_dropout, F.feature_alpha_dropout}
 
 
-def _add_before(
+def add_before(
     anchor: fx.Node, like: fx.Node, target: Any, args: tuple[Any, ...], value: Any
 ) -> fx.Node:
     """Insert a call before `anchor`, with the modes and the source line of `like`."""
@@ -261,12 +261,12 @@ def unpack_sizes(graph: fx.Graph) -> None:
         if isinstance(value, tuple):
             method = "stride" if name == "stride" else "size"
             sizes = [
-                _add_before(node, node, method, (node.args[0], dim), size)
+                add_before(node, node, method, (node.args[0], dim), size)
                 if known(size) is None
                 else known(size)
                 for dim, size in enumerate(value)
             ]
-            replace_uses(node, _add_before(node, node, type(value), (sizes,), value))
+            replace_uses(node, add_before(node, node, type(value), (sizes,), value))
         elif known(value) is not None:
             replace_uses(node, known(value))
         else:
@@ -284,7 +284,7 @@ def unpack_results(graph: fx.Graph) -> None:
         items = [
             None
             if item is None
-            else _add_before(following, node, operator.getitem, (node, index), item)
+            else add_before(following, node, operator.getitem, (node, index), item)
             for index, item in enumerate(value)
         ]
         whole = items if isinstance(value, list) else tuple(items)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -50,6 +50,8 @@ class NodePlacement:
     """Whether this call of a split point has no hazard that keeps it out of a full graph."""
     uncut: Target | None = None
     """The split point that the node calls, if the node stays in its piece."""
+    is_loose: bool = False
+    """Whether its value has no fixed shape, or is a view of one that has none. No piece uses it."""
 
 
 def assign_roles(
@@ -103,6 +105,8 @@ def assign_roles(
         placements[node] = place(node)
         if placements[node].role is Role.DERIVED and data_dependent & set(node.all_input_nodes):
             data_dependent.add(node)
+        if node in data_dependent:
+            placements[node] = replace(placements[node], is_loose=True)
     return placements
 
 

@@ -27,7 +27,7 @@ from graphsplit.compiled.partition.padding import plan_padding
 from graphsplit.compiled.partition.roles import assign_roles
 from graphsplit.compiled.program import Program
 from graphsplit.declarations import registry
-from graphsplit.declarations.options import Options
+from graphsplit.declarations.options import AxisDims, Options
 from graphsplit.errors import Reason
 from graphsplit.fusion.discovery import Passes
 from graphsplit.fusion.rewrite import run_passes
@@ -92,7 +92,7 @@ def split_graph(
     *,
     passes: Passes | None = None,
     folds_constants: bool = True,
-    token_dims: Mapping[str | int, int] | None = None,
+    token_dims: Mapping[str | int, AxisDims] | None = None,
     uncut: Collection[Target] = (),
 ) -> Program:
     """Cut a copy of the graph at `targets`. Raise UnsplittableError if it must run as it is.

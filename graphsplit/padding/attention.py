@@ -1,0 +1,78 @@
+"""Keep attention over the tokens inside a padded graph, by masking its padding keys.
+
+An encoder has little else that mixes rows, and a cut in each layer would cost more than the layer.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphsplit.padding.symbols import TokenSymbols
+
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+# torch's fused kernels copy a mask whose rows do not start at a multiple of this.
+_MASK_ALIGNMENT = 16
+
+
+def axis_of_keys(tokens: TokenSymbols, function: Any, args: Any, kwargs: Any) -> int | None:
+    """Return the axis that counts the keys, if `attention_over_real_keys` can make this call."""
+    if function is not F.scaled_dot_product_attention:
+        return None
+    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    tensors = [given[name] for name in _PARAMETERS[:3]]
+    if tokens.are_in([given.get("scale"), *(tensor.shape[-1] for tensor in tensors)]):
+        return None
+    queries, keys = (tokens.axis_of(tensor.shape[-2]) for tensor in tensors[:2])
+    is_causal = given.get("is_causal", False)
+    return keys if is_causal is False or (is_causal is True and queries == keys) else None
+
+
+def real_length(length: int, device: torch.device) -> Tensor:
+    """Return a size as a tensor. Between graphs it gets the real size, and not the bucket."""
+    return torch.full((), length, dtype=torch.int32, device=device)
+
+
+def attention_over_real_keys(
+    length: Tensor,
+    order: Sequence[int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Compute `F.scaled_dot_product_attention` over the first `length` keys alone.
+
+    The result has its dims in this memory `order`. A mask can select a kernel with another layout,
+    on which the model's next `view` would fail.
+    """
+    count = key.shape[-2]
+    is_padding = torch.arange(count, device=key.device) >= length
+    # A weight of zero would not keep out a NaN.
+    key, value = (torch.where(is_padding[:, None], 0, x) for x in (key, value))
+    if not is_causal:
+        attn_mask = _bias(attn_mask, is_padding, query)
+    result = F.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, **options
+    )
+    return result.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))
+
+
+def _bias(mask: Tensor | None, is_padding: Tensor, query: Tensor) -> Tensor:
+    """Return `mask` as numbers to add to the scores, with the padding keys masked too.
+
+    Its rows are aligned at every size. Otherwise a trace would hold for aligned sizes or for the
+    others, and so not at both a real count and its bucket.
+    """
+    if mask is None or mask.dtype is torch.bool:
+        is_padding = is_padding.unsqueeze(0) if mask is None else is_padding | ~mask
+        mask = query.new_zeros(())
+    bias, count = torch.where(is_padding, -torch.inf, mask), is_padding.shape[-1]
+    width = (count // _MASK_ALIGNMENT + 1) * _MASK_ALIGNMENT
+    aligned = bias.new_empty(*[1] * (query.dim() - bias.dim()), *bias.shape[:-1], width)
+    return aligned.narrow(-1, 0, count).copy_(bias)
