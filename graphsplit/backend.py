@@ -18,6 +18,7 @@ from graphsplit.compiled.assumptions import Assumptions, OpBodies, bodies_in, bo
 from graphsplit.compiled.codegen import CompiledPiece, compile_pieces
 from graphsplit.compiled.describe import steps_found
 from graphsplit.compiled.graph import function_for_dynamo
+from graphsplit.compiled.growing_sizes import HAS_GROWN, GrowthWatch, forget_growth
 from graphsplit.compiled.hashing import NotStorableError
 from graphsplit.compiled.partition.split import partition_graph, partition_of
 from graphsplit.compiled.piece_cache import PieceCache, store_for
@@ -46,6 +47,7 @@ from graphsplit.events import (
 from graphsplit.fusion.discovery import Passes, selected_passes
 from graphsplit.padding.plan import MOVE_TO_SPLIT_OP
 from graphsplit.runtime.cache import RecordingCache
+from graphsplit.runtime.devices import has_graphs
 from graphsplit.runtime.interrupts import restoring_after_interrupts
 from graphsplit.utils.nodes import copy_graph
 from graphsplit.utils.source import name_and_line, source_of_error, source_of_stack
@@ -75,6 +77,15 @@ class _Compilation:
         self.bodies = OpBodies()
         self.program: Program | None = None
         self.assumptions: Assumptions | None = None
+        self.watch: GrowthWatch | None = None
+
+    def use(self, program: Program | None, options: Options) -> None:
+        """Note the frame's program, and watch the sizes that it may have to be cut at."""
+        self.program = program
+        if self.frame is None or program is None or options.graphs == "none":
+            return
+        if program.suspects and has_graphs(program.device, options.simulate):
+            self.watch = GrowthWatch(self.frame.code, program.suspects, program.sizes)
 
 
 _current: ContextVar[_Compilation | None] = ContextVar("compilation", default=None)
@@ -116,11 +127,17 @@ def compile_graph(
         and (found := never_raising(steps_found)(partition))
     ):
         events.emit(found)
-    compilation.program = partition.program
+    compilation.use(partition.program, parsed)
     compilation.result = _generate_code(graph, partition.program, parsed, passes, events)
     is_whole_frame = not _torch.ends_in_graph_break(graph)
     return function_for_dynamo(
-        partition, graph.forward, parsed, code, events, is_whole_frame=is_whole_frame
+        partition,
+        graph.forward,
+        parsed,
+        code,
+        events,
+        is_whole_frame=is_whole_frame,
+        watch=compilation.watch,
     )
 
 
@@ -181,6 +198,8 @@ def _compile_frame(frame: Frame) -> Any:
         registry.declined.update(compilation.program.matched if compilation.program else ())
         return _leave_uncompiled(frame, reason, events)
     compilation.assumptions.add_guards(result)
+    if compilation.watch is not None:
+        frame.add_guard(result, compilation.watch.is_steady, HAS_GROWN)
     return result
 
 
@@ -217,7 +236,7 @@ def _load_or_compile(
         stored, trace, guards, compilation.assumptions = found
         registry.note_compiled(frame.code)
         compilation.bodies = OpBodies(bodies_of(call.op for call in stored.custom_op_calls))
-        program = compilation.program = stored.program
+        compilation.use(program := stored.program, options)
         events.emit(PiecesReused(sum(piece.compiled is not None for piece in program.pieces)))
         if dump is not None:
             dump.restore(stored.dump_lines or [])
@@ -226,7 +245,13 @@ def _load_or_compile(
             stored.unsplit and stored.unsplit.forward,
         )
         function = function_for_dynamo(
-            partition, unsplit, options, frame.code, events, is_whole_frame=True
+            partition,
+            unsplit,
+            options,
+            frame.code,
+            events,
+            is_whole_frame=True,
+            watch=compilation.watch,
         )
         return frame.adopt(trace, guards, function), True, None
 
@@ -277,6 +302,7 @@ def _raise(message: str, *inputs: Any) -> NoReturn:
 def _reset() -> None:
     RecordingCache.drop_all()
     _refusals.clear()
+    forget_growth()
 
 
 # torch.compile imports this module when it looks the backend up, which is before it traces.

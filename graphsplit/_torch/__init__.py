@@ -18,6 +18,7 @@ with releases.reporting_missing_names():
 
     from graphsplit._torch import frames, inductor, traces
     from graphsplit._torch.backends import (
+        attention_bias,
         attention_choices,
         attention_without_cudnn,
         enabled_attention_backends,

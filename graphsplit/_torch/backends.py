@@ -5,6 +5,7 @@ applies to the whole process, so the attention functions here avoid it by naming
 """
 
 import functools
+import math
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -120,11 +121,19 @@ def left_padded_attention(
     return result.view(query.shape)
 
 
-def _as_bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
+def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the mask as the efficient kernel takes it: an additive bias with aligned rows."""
-    bias = query.new_zeros(*mask.shape[:-1], keys + -keys % _ALIGNMENT)[..., :keys]
-    if mask.dtype == torch.bool:
-        bias.masked_fill_(~mask, -torch.inf)
-    else:
-        bias.copy_(mask)
-    return bias.expand(*query.shape[:-1], keys)
+    *rows, keys = mask.shape
+    bias = mask.new_zeros(*rows, keys + -keys % _ALIGNMENT, dtype=dtype)[..., :keys]
+    return bias.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else bias.copy_(mask)
+
+
+def _as_bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
+    """Return the mask's bias for each query. A result of `attention_bias` is not copied again."""
+    if mask.shape[-1] != keys:
+        mask = mask.expand(*mask.shape[:-1], keys)
+    *strides, last = mask.stride()
+    is_aligned = last == 1 and not math.gcd(mask.storage_offset(), *strides) % _ALIGNMENT
+    if mask.dtype != query.dtype or not is_aligned:
+        mask = attention_bias(mask, query.dtype)
+    return mask.expand(*query.shape[:-1], keys)

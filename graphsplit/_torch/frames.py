@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from graphsplit._torch.dynamo import backend_and_options
+from graphsplit._torch.module_state import following_module_state
 from graphsplit._torch.releases import is_newer_than_tested
 from graphsplit._torch.traces import (
     Trace,
@@ -115,7 +116,10 @@ class Frame:
 
         try:
             exporting = dataclasses.replace(hooks, guard_export_fn=export)
-            with collecting_unguarded(self.unguarded) if exports_trace else nullcontext():
+            with (
+                collecting_unguarded(self.unguarded) if exports_trace else nullcontext(),
+                following_module_state(self.loader.value),
+            ):
                 result = self._compile(**self._arguments | {"hooks": exporting})
         except Unsupported as error:
             self.breaks = [(error.msg, error.real_stack or [])]

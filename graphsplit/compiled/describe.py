@@ -51,8 +51,8 @@ def steps_found(partition: Partition) -> StepsFound:
             )
             steps.append(piece)
         elif isinstance(step, EagerStep):
-            kind: Any = "split" if step.reason is None else "uncaptured"
-            steps.append(StepInfo(kind, step.source, step.name, step.reason))
+            cuts = [StepInfo("uncaptured", why.source, name, why) for name, why in step.cuts]
+            steps += cuts or [StepInfo("split", step.source, step.name)]
     return StepsFound(object(), steps, program.notes, program.device, obstacles)
 
 

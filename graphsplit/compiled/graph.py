@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphsplit import _torch
 from graphsplit.analysis.hazards import GRADIENTS
+from graphsplit.compiled.growing_sizes import GrowthWatch
 from graphsplit.compiled.merge import merged_schedule
 from graphsplit.compiled.partition.split import Partition
 from graphsplit.compiled.program import EagerStep, Program, Schedule
@@ -54,6 +55,8 @@ class CompiledGraph:
         self.program, self.borrows_outputs = program, borrower is not None
         self._driver = Driver(options, program.device, events, borrower)
         self.modules = list({id(m()): m for s in program.eager_steps for m in s.modules}.values())
+        self.frozen_integers = [i for i in program.integers if i not in program.changing]
+        """The positions of the integer inputs that a full graph freezes."""
         self._merged: dict[bool, tuple[Schedule, list[Reason]]] = {}
         self._padded_integers: dict[tuple[Any, ...], dict[int, int] | Reason] = {}
         plan = (program.tokens and program.tokens.plan) or PaddingPlan()
@@ -143,7 +146,7 @@ class ProgramCall(FlatCall):
 
         A full graph also freezes the integers that only op bodies read.
         """
-        return self._program.integers if is_full_graph else self._program.sizes
+        return self._graph.frozen_integers if is_full_graph else self._program.sizes
 
     def static_inputs(self) -> Sequence[int]:
         return self._program.static
@@ -221,6 +224,7 @@ def function_for_dynamo(
     events: EventStream,
     *,
     is_whole_frame: bool,
+    watch: GrowthWatch | None,
 ) -> Callable[..., Any]:
     """Return what Dynamo calls for the graph. Call this while Dynamo awaits the frame.
 
@@ -256,6 +260,8 @@ def function_for_dynamo(
     def called_by_dynamo(*inputs: Any) -> Any:
         while pending_warnings:
             pending_warnings.pop()()
+        if watch is not None:
+            watch.observe(inputs)
         if traced := [*filter(_is_traced, users_modes())]:
             with _torch.without_modes(traced.__contains__):
                 return function(*inputs)
@@ -292,7 +298,7 @@ def _pending_warnings(partition: Partition, options: Options) -> list[Callable[[
         return [functools.partial(warn, obstacle.message(_NOT_SPLITTING))]
     if obstacle or options.graphs == "none" or not has_graphs(program.device, options.simulate):
         return []
-    causes = [step.reason for step in program.eager_steps if step.reason]
+    causes = [reason for step in program.eager_steps for _, reason in step.cuts]
     captured = sum(piece.op_count for piece in program.pieces)
     message = mostly_uncaptured(Counter(causes), captured)
     return [functools.partial(warn, message)] if message else []

@@ -158,6 +158,13 @@ class EagerStep(NodeStep):
     modules: Sequence["weakref.ref[torch.nn.Module]"]
     """The modules that a plain function is given."""
     padding: CallPadding | None
+    others: Sequence[tuple[str, Reason]] = ()
+    """The name and reason of each further node, if `function` runs several in a row."""
+
+    @property
+    def cuts(self) -> list[tuple[str, Reason]]:
+        """The name and reason of each of its nodes, unless it is a split point."""
+        return [(self.name, self.reason), *self.others] if self.reason else []
 
     def run(self, context: RunContext, slots: list[Any]) -> Sequence[Any]:
         executor, outputs, counts = context
@@ -219,6 +226,10 @@ class Program:
     """The position of each integer input, and its symbol."""
     sizes: dict[int, Any]
     """The `integers` that pieces depend on. The others only reach op bodies."""
+    changing: frozenset[int]
+    """The `integers` that keep changing. No graph uses them, not even a full graph."""
+    suspects: dict[int, str]
+    """The name of each of the `sizes` that would leave the pieces if it kept growing."""
     static: tuple[int, ...]
     """The positions of the inputs that graphs use in place."""
     mutated: tuple[int, ...]

@@ -17,6 +17,7 @@ from graphsplit.compiled.fingerprint import fingerprint
 from graphsplit.compiled.partition.roles import NodePlacement, Role
 from graphsplit.compiled.program import EagerStep, NodeStep, Piece, SetupStep, ViewStep
 from graphsplit.runtime.output_specs import AliasOutput, OutputSpec, TensorOutput, spec_of_traced
+from graphsplit.utils.global_modes import Modes
 from graphsplit.utils.nesting import ArgumentTemplate, Slot, leaves, map_leaves, tensors_in
 from graphsplit.utils.nodes import (
     UnsplittableError,
@@ -29,6 +30,7 @@ from graphsplit.utils.nodes import (
     value_of,
 )
 from graphsplit.utils.source import source_of_node
+from graphsplit.utils.targets import is_custom_op
 from graphsplit.utils.tensors import storage_ids
 
 
@@ -72,10 +74,11 @@ class StepBuilder:
 
         steps: list[Piece | NodeStep] = []
         for group, (derived, _) in zip(groups, dependencies, strict=True):
+            outputs = [node for node in group if node in crossing]
             if any(self._role(node) is Role.KERNEL for node in group):
-                steps.append(
-                    self._build_piece([*derived, *group], [n for n in group if n in crossing])
-                )
+                steps.append(self._build_piece([*derived, *group], outputs))
+            elif self._joins_its_neighbours(group[0]):
+                steps += self._build_joined(derived, group, outputs)
             else:
                 steps += self._build_steps([*derived, *group])
         results = [node for node in output_bases if self._role(node) is not Role.INPUT]
@@ -88,15 +91,29 @@ class StepBuilder:
         return self._placements[node].role
 
     def _groups(self) -> list[list[fx.Node]]:
-        """Return runs of nodes in program order. An eager node is alone with its results."""
+        """Return runs of nodes in program order. Most eager nodes are alone with their results."""
         groups: list[list[fx.Node]] = []
         placed = (node for node in calls(self._graph) if self._role(node) is not Role.DERIVED)
         for eager, run in itertools.groupby(placed, lambda node: self._role(node) is Role.EAGER):
             for index, node in enumerate(run):
-                if index == 0 or (eager and not unpacked_from(node)):
+                is_apart = index == 0 or (
+                    eager
+                    and not unpacked_from(node)
+                    and not all(map(self._joins_its_neighbours, (groups[-1][0], node)))
+                )
+                if is_apart:
                     groups.append([])
                 groups[-1].append(node)
         return groups
+
+    def _joins_its_neighbours(self, node: fx.Node) -> bool:
+        """Whether this eager node can be one call with others like it, which costs less host time.
+
+        A padded call and a custom op each need a step of their own.
+        """
+        if not self._placements[node].follows_a_size or "padding" in node.meta:
+            return False
+        return not any(is_custom_op(call.op) for call in self._effects[node].ops)
 
     def _dependencies(self, group: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
         """Return the derived nodes that `group` uses, and the earlier steps' nodes behind them."""
@@ -150,48 +167,27 @@ class StepBuilder:
 
     def _spec_of(self, value: Any) -> OutputSpec:
         symbols = symbols_in(value)
-        if not symbols <= self._known_symbols:  # It depends on data, so nothing is known of it.
+        if not symbols <= self._known_symbols:  # No piece uses it, so anything will do.
             return OutputSpec()
         self.symbols |= symbols
         return spec_of_traced(value)
 
     def _build_piece(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Piece:
-        graph, root = fx.Graph(), torch.nn.Module()
-        nodes, inside = self._in_order(nodes), set(nodes)
-        used = [a for node in nodes for a in node.all_input_nodes if a not in inside]
+        nodes, used = self._in_order(nodes), self._used_by(nodes)
         symbols = symbols_in([value_of(node) for node in used])
         self.symbols |= symbols
         # Inductor needs each symbol as an input: a size such as 2 * n does not tell it n.
         sizes = [self._size_inputs[symbol] for symbol in sorted(symbols, key=str)]
         inputs = list(dict.fromkeys([*sizes, *used]))
-        copies = {}
-        for index, node in enumerate(inputs):
-            copies[node] = graph.placeholder(f"input_{index}")
-            copies[node].meta["example_value"] = value_of(node)
-        for node in nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            if node.op == "get_attr":
-                copies[node].target = node.name
-                setattr(root, node.name, node.meta["attribute"])
-        graph.output(tuple(copies[node] for node in outputs))
-
+        graph = _subgraph(inputs, nodes, outputs)
         key = fingerprint(graph)
-        for node in calls(graph):
-            function = function_of(node)
-            if (wrapped := node.meta["modes"].around(function)) is not function:
-                with graph.inserting_before(node):
-                    replacement = graph.call_function(wrapped, node.args, node.kwargs)
-                replacement.meta = node.meta | {"function": function}
-                node.replace_all_uses_with(replacement)
-                graph.erase_node(node)
-
         writes = set().union(*(self._effects[n].writes for n in nodes if n in self._effects))
         touched = storage_ids([value_of(node) for node in (*inputs, *outputs)])
         kernels = [node for node in nodes if self._role(node) is Role.KERNEL]
         self._slots.update({node: self._new_slot() for node in outputs})
         return Piece(
             position=next(self._positions),
-            module=fx.GraphModule(root, graph, "Piece"),
+            module=_module_of(graph, "Piece"),
             fingerprint=key,
             inputs=tuple(self._slots[node].index for node in inputs),
             outputs=tuple(self._slots[node].index for node in outputs),
@@ -207,6 +203,52 @@ class StepBuilder:
                 if (point := self._placements[node].uncut)
             ),
         )
+
+    def _used_by(self, nodes: Sequence[fx.Node]) -> list[fx.Node]:
+        inside = set(nodes)
+        used = (a for node in self._in_order(nodes) for a in node.all_input_nodes)
+        return [node for node in dict.fromkeys(used) if node not in inside]
+
+    def _build_joined(
+        self, derived: Sequence[fx.Node], group: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    ) -> list[NodeStep]:
+        """Return one step for a run of eager nodes, after those for the views that never change."""
+        fixed: list[fx.Node] = []
+        for node in derived:
+            if all(base in fixed or self._is_fixed(base) for base in node.all_input_nodes):
+                fixed.append(node)
+        steps = self._build_steps(fixed)
+        nodes = self._in_order([node for node in (*derived, *group) if node not in fixed])
+        inputs = self._used_by(nodes)
+        arguments = ArgumentTemplate(self._with_slots(inputs), {})
+        self._slots.update({node: self._new_slot() for node in outputs})
+        (name, reason), *others = [
+            (name_of(node), why) for node in group if (why := self._placements[node].reason)
+        ]
+        step = EagerStep(
+            name,
+            reason.source,
+            _module_of(_subgraph(inputs, nodes, outputs), "BetweenGraphs").forward,
+            Modes(),
+            arguments,
+            tuple(map(self.slot_of, outputs)),
+            [self._spec_of(value_of(node)) for node in outputs],
+            position=next(self._positions),
+            reason=reason,
+            captures_as=None,
+            modules=(),
+            padding=None,
+            others=others,
+        )
+        for _ in others:  # A dump lists each node.
+            next(self._positions)
+        return [*steps, step]
+
+    def _is_fixed(self, node: fx.Node) -> bool:
+        """Whether the node has one address, or one value, in all replays of a tape."""
+        if isinstance(value := value_of(node), torch.SymInt) and self._role(node) is Role.INPUT:
+            return symbols_in(value) <= self._known_symbols
+        return self._role(node) in (Role.KERNEL, Role.SETUP)
 
     def _build_steps(self, nodes: Sequence[fx.Node]) -> list[NodeStep]:
         """Return a step for each of these nodes that needs one. They are in no piece."""
@@ -266,6 +308,37 @@ class StepBuilder:
             if is_written_later(result) or is_written_later(argument)
         )
         return replace(spec, must_not_alias=positions)
+
+
+def _subgraph(
+    inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]
+) -> fx.Graph:
+    graph, copies = fx.Graph(), {}
+    for index, node in enumerate(inputs):
+        copies[node] = graph.placeholder(f"input_{index}")
+        copies[node].meta["example_value"] = value_of(node)
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node.op == "get_attr":
+            copies[node].target = node.name
+    graph.output(tuple(copies[node] for node in outputs))
+    return graph
+
+
+def _module_of(graph: fx.Graph, name: str) -> fx.GraphModule:
+    """Return a module that runs each of the graph's nodes under that node's modes."""
+    root = torch.nn.Module()
+    for node in graph.find_nodes(op="get_attr"):
+        setattr(root, str(node.target), node.meta["attribute"])
+    for node in calls(graph):
+        function = function_of(node)
+        if (wrapped := node.meta["modes"].around(function)) is not function:
+            with graph.inserting_before(node):
+                replacement = graph.call_function(wrapped, node.args, node.kwargs)
+            replacement.meta = node.meta | {"function": function}
+            node.replace_all_uses_with(replacement)
+            graph.erase_node(node)
+    return fx.GraphModule(root, graph, name)
 
 
 def _returned_arguments(node: fx.Node) -> set[int]:

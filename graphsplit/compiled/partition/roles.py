@@ -18,10 +18,13 @@ from graphsplit.utils.source import source_of_node
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import storage_ids
 
+CHANGING_SIZE = "it uses a size or a position that changes from call to call."
+
 # Such a node already runs between graphs, so a split op would not help.
 _FIXES = {
     HOST_SYNC: "keep the value in a tensor.",
     DATA_DEPENDENT: "keep sizes fixed, as `torch.where` does.",
+    CHANGING_SIZE: 'use a cache of fixed size, or set the "graphs" option to "none".',
 }
 
 
@@ -53,6 +56,11 @@ class NodePlacement:
     is_loose: bool = False
     """Whether its value has no fixed shape, or is a view of one that has none. No piece uses it."""
 
+    @property
+    def follows_a_size(self) -> bool:
+        """Whether it runs eagerly because of a size that keeps changing."""
+        return self.reason is not None and self.reason.cause == CHANGING_SIZE
+
 
 def assign_roles(
     graph: fx.Graph,
@@ -61,12 +69,17 @@ def assign_roles(
     device: torch.device,
     known_symbols: set[sympy.Symbol],
     *,
+    changing: set[sympy.Symbol],
     folds_constants: bool,
     uncut: Collection[Target],
 ) -> dict[fx.Node, NodePlacement]:
-    """Return the placement of each node. A size outside `known_symbols` depends on data."""
+    """Return the placement of each node.
+
+    Pieces use only the `known_symbols`. Any other size is `changing`, or depends on data.
+    """
     placements: dict[fx.Node, NodePlacement] = {}
-    data_dependent: set[fx.Node] = set()
+    loose: dict[fx.Node, str] = {}  # Each node whose value no piece may use, with the cause.
+    shared = _shared_storages(graph, effects)
 
     def place(node: fx.Node) -> NodePlacement:
         if node.op == "placeholder":
@@ -81,18 +94,27 @@ def assign_roles(
             if not (capturable and effect.launches and target in uncut):
                 return NodePlacement(Role.EAGER, split_at=target, capturable=capturable)
             return NodePlacement(Role.KERNEL, uncut=target)
-        if _is_derived(node, effect):
+        if _is_derived(node, effect) and not is_copied_view(node):
             return NodePlacement(Role.DERIVED)
         if hazard := obstacle(node, effect):
             fix = _FIXES.get(hazard.cause) or hazard.fix or MAKE_SPLIT_OP
             return NodePlacement(Role.EAGER, reason=Reason(hazard.cause, fix, source_of_node(node)))
         return NodePlacement(Role.KERNEL if effect.launches else Role.SETUP)
 
+    def is_copied_view(node: fx.Node) -> bool:
+        """Whether pieces get a copy of this view, whose shape is fixed though its place is not."""
+        value = value_of(node)
+        is_fixed = isinstance(value, torch.Tensor) and node not in loose
+        return is_fixed and why_loose(node) == CHANGING_SIZE and not storage_ids(value) & shared
+
+    def why_loose(node: fx.Node) -> str | None:
+        return next(filter(None, map(loose.get, (node, *node.all_input_nodes))), None)
+
     def obstacle(node: fx.Node, effect: Effects) -> Hazard | None:
         if effect.syncs:  # A branch waits for the device too, though it runs no op that does.
             return Hazard(HOST_SYNC)
-        if node in data_dependent or not data_dependent.isdisjoint(node.all_input_nodes):
-            return Hazard(DATA_DEPENDENT)
+        if cause := why_loose(node):
+            return Hazard(cause)
         tensors = tensors_in([value_of(node), input_values(node)])
         hazard = why_uncapturable(effect.ops, tensors, device)
         return hazard or (Hazard(*UPLOAD) if effect.uploads and not folds_constants else None)
@@ -100,14 +122,24 @@ def assign_roles(
     for node in graph.nodes:
         if node.op == "output":
             continue
-        if not symbols_in(value_of(node)) <= known_symbols:
-            data_dependent.add(node)
+        if unknown := symbols_in(value_of(node)) - known_symbols:
+            loose[node] = CHANGING_SIZE if unknown <= changing else DATA_DEPENDENT
         placements[node] = place(node)
-        if placements[node].role is Role.DERIVED and data_dependent & set(node.all_input_nodes):
-            data_dependent.add(node)
-        if node in data_dependent:
+        if placements[node].role is Role.DERIVED and (cause := why_loose(node)):
+            loose[node] = cause
+        if node in loose:
             placements[node] = replace(placements[node], is_loose=True)
     return placements
+
+
+def _shared_storages(graph: fx.Graph, effects: Mapping[fx.Node, Effects]) -> set[int]:
+    """Return the storages for whose views a copy cannot stand, since something may write to them.
+
+    The caller may write to an output, and a plain function to any argument.
+    """
+    users = [graph.output_node(), *(node for node in effects if "leaf_call" in node.meta)]
+    given = storage_ids([input_values(node) for node in users])
+    return given.union(*(effect.writes for effect in effects.values()))
 
 
 def _is_derived(node: fx.Node, effect: Effects) -> bool:

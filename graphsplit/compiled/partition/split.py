@@ -13,7 +13,10 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit.analysis.effects import Effects, cached_effects
 from graphsplit.analysis.hazards import GRADIENTS
+from graphsplit.compiled.growing_sizes import seen_to_grow
+from graphsplit.compiled.partition.attention import simplify_attention
 from graphsplit.compiled.partition.builder import StepBuilder
+from graphsplit.compiled.partition.growth import find_growth
 from graphsplit.compiled.partition.normalize import (
     annotate_modes,
     reshape_out_of_place,
@@ -24,7 +27,7 @@ from graphsplit.compiled.partition.normalize import (
     validate,
 )
 from graphsplit.compiled.partition.padding import plan_padding
-from graphsplit.compiled.partition.roles import assign_roles
+from graphsplit.compiled.partition.roles import NodePlacement, Role, assign_roles
 from graphsplit.compiled.program import Program
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import AxisDims, Options
@@ -33,7 +36,14 @@ from graphsplit.fusion.discovery import Passes
 from graphsplit.fusion.rewrite import run_passes
 from graphsplit.runtime.devices import has_graphs
 from graphsplit.utils.nesting import tensors_in
-from graphsplit.utils.nodes import UnsplittableError, calls, copy_graph, symbols_in, value_of
+from graphsplit.utils.nodes import (
+    UnsplittableError,
+    calls,
+    copy_graph,
+    input_values,
+    symbols_in,
+    value_of,
+)
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import storage_ids
 
@@ -50,7 +60,7 @@ class Partition:
 
 def partition_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> Partition:
     """Split the graph as `options` ask. If it cannot be split, the partition says why."""
-    registry.note_compiled(_torch.code_being_compiled())
+    registry.note_compiled(code := _torch.code_being_compiled())
     points = registry.split_points(options)
     try:
         program = split_graph(
@@ -60,6 +70,7 @@ def partition_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> 
             folds_constants=options.compiler == "inductor",
             token_dims=options.argument_token_dims if options.capture_sizes else None,
             uncut=[point for point in points.values() if _is_compiled_through(point, options)],
+            growing=seen_to_grow(code),
         )
     except UnsplittableError as error:
         return Partition(None, error.reason)
@@ -94,11 +105,13 @@ def split_graph(
     folds_constants: bool = True,
     token_dims: Mapping[str | int, AxisDims] | None = None,
     uncut: Collection[Target] = (),
+    growing: Collection[str] = (),
 ) -> Program:
     """Cut a copy of the graph at `targets`. Raise UnsplittableError if it must run as it is.
 
     With `token_dims`, even empty ones, the program also says whether and how it can be padded.
-    The `uncut` targets stay inside their pieces, wherever a graph can hold them.
+    The `uncut` targets stay inside their pieces, wherever a graph can hold them. `growing` names
+    the sizes that earlier calls have shown to keep changing.
     """
     graph = copy_graph(module)
     constants = _lift_tensor_attributes(graph)
@@ -115,35 +128,63 @@ def split_graph(
     written = set().union(*(effect.writes for effect in effects.values()))
     use_returned_arguments(graph, written)
     _drop_unused(graph, effects, targets)
+    kernels = {
+        node: effect
+        for node in calls(graph)
+        if (effect := effects[node]).launches and targets.keys().isdisjoint(effect.keys)
+    }
+    # A graph that needs gradients is never captured, so a cut would gain nothing.
+    changing, suspects = find_growth(graph, {} if needs_grad else kernels, growing)
+    if changing:
+        simplify_attention(graph, kernels, effects, changing)
+        _drop_unused(graph, effects, targets)
 
     inputs = graph.find_nodes(op="placeholder")
     sizes = {i: x for i, x in enumerate(map(value_of, inputs)) if isinstance(x, torch.SymInt)}
     known_symbols = symbols_in([size for size in sizes.values() if size.node.expr.is_Symbol])
+    known_symbols -= changing
     # Building the steps can show two symbols to be equal, and earlier steps then name the other.
     expressions = {index: size.node.expr for index, size in sizes.items()}
     device = _main_device(graph)
     placements = assign_roles(
-        graph, effects, targets, device, known_symbols, folds_constants=folds_constants, uncut=uncut
+        graph,
+        effects,
+        targets,
+        device,
+        known_symbols,
+        changing=changing,
+        folds_constants=folds_constants,
+        uncut=uncut,
     )
 
     def inputs_where(test: Any) -> tuple[int, ...]:
         return tuple(index for index, node in enumerate(inputs) if test(node, value_of(node)))
 
-    mutated_inputs = inputs_where(lambda _, value: storage_ids(value) & written)
+    loose = inputs_where(lambda node, _: placements[node].is_loose)
+    in_place = written - _used_only_at_changing_sizes(graph, placements)
+    mutated_inputs = inputs_where(lambda _, value: storage_ids(value) & in_place)
     parameters = inputs_where(lambda _, value: isinstance(value, torch.nn.Parameter))
-    state = inputs_where(lambda node, _: _torch.is_module_state(node) or "attribute" in node.meta)
-    static = tuple(sorted({*mutated_inputs, *parameters, *state}))
+    state = inputs_where(
+        lambda node, value: (
+            (_torch.is_module_state(node) or "attribute" in node.meta)
+            and not storage_ids(value) & written
+        )
+    )
+    mutated_inputs = tuple(index for index in mutated_inputs if index not in loose)
+    static = tuple(sorted({*mutated_inputs, *parameters, *state} - {*loose}))
     tokens = None
     if token_dims is not None and not needs_grad:
-        tokens = plan_padding(graph, placements, effects, static, token_dims)
+        # Padding copies an input into a buffer of fixed shape, where writes would be lost.
+        unpadded = {*static, *loose, *inputs_where(lambda _, value: storage_ids(value) & written)}
+        tokens = plan_padding(graph, placements, effects, unpadded, token_dims)
     builder = StepBuilder(graph, placements, effects, written, known_symbols, needs_grad)
     steps, results, output_views, outputs = builder.build()
     if tokens is not None and tokens.plan is not None:
         tokens.plan.outputs = [node.meta.get("padded_dims", [None])[0] for node in results]
-    integers = inputs_where(lambda _, value: isinstance(value, torch.SymInt))
-    keyed = inputs_where(
-        lambda _, value: isinstance(value, torch.SymInt) and symbols_in(value) & builder.symbols
-    )
+    keyed = [
+        i for i, size in sizes.items() if i not in loose and symbols_in(size) & builder.symbols
+    ]
+    padded = tokens.plan.symbols if tokens and tokens.plan else {}
     return Program(
         steps=steps,
         results=tuple(map(builder.slot_of, results)),
@@ -161,11 +202,27 @@ def split_graph(
         matched=frozenset(
             targets[key] for effect in effects.values() for key in effect.keys if key in targets
         ),
-        integers={index: value_of(inputs[index]).node.expr for index in integers},
+        integers={index: size.node.expr for index, size in sizes.items()},
+        changing=frozenset(sizes.keys() & loose),
+        suspects={i: x for i, x in suspects.items() if i in keyed and expressions[i] not in padded},
         tokens=tokens,
         notes=notes,
         graph=graph,
     )
+
+
+def _used_only_at_changing_sizes(
+    graph: fx.Graph, placements: Mapping[fx.Node, NodePlacement]
+) -> set[int]:
+    """Return the storages that no graph ever uses, so that each call may bring new ones."""
+    between: set[int] = set()
+    others: set[int] = set()
+    for node in calls(graph):
+        if (placement := placements[node]).role is not Role.DERIVED:
+            (between if placement.follows_a_size else others).update(
+                storage_ids(input_values(node))
+            )
+    return between - others
 
 
 def _lift_tensor_attributes(graph: fx.Graph) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from graphsplit._torch.frames import Frame
 from graphsplit._torch.inductor import Artifact, load_artifact
 from graphsplit._torch.traces import Trace
 from graphsplit.compiled.assumptions import Assumptions
+from graphsplit.compiled.growing_sizes import seen_to_grow
 from graphsplit.compiled.hashing import (
     NotStorableError,
     StableHasher,
@@ -90,6 +91,7 @@ class TraceCache:
             compiler_key(hasher),
             options_key(hasher, options, passes),
             _splitting_key(hasher, options, passes),
+            sorted(seen_to_grow(frame.code)),
             hasher.hash([frame.code, frame.loader.settings(), _folded_constants()]),
             shadowed_builtins(frame.globals),
             # This only keeps different models in different folders.
