@@ -79,6 +79,7 @@ with releases.reporting_missing_names():
         never_compile,
         no_recompile_limit,
         origin_of,
+        separate_symbols,
         sets_seeds,
         state_change,
         triton_constants,

@@ -164,6 +164,15 @@ def no_recompile_limit() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def separate_symbols() -> Iterator[None]:
+    """Keep `dynamic=True` from giving one symbol to sizes that only happen to be equal."""
+    from torch.fx.experimental import _config
+
+    with _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
+
+
 def triton_writes(launch: dict[str, Any]) -> list[str]:
     """Return the names of the arguments that a traced Triton launch mutates."""
     from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors

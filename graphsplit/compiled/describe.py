@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit._torch.frames import in_own_frame
+from graphsplit._torch.frames import in_own_frame, is_failure_on_fakes
 from graphsplit.compiled import leaf_calls
+from graphsplit.compiled.partition.growth import may_grow
 from graphsplit.compiled.partition.split import Partition, partition_graph
 from graphsplit.compiled.program import EagerStep, Piece
 from graphsplit.compiled.token_marks import symbolic
@@ -61,9 +62,15 @@ class _Explanation:
     """What one call of `explain` shares with its backend."""
 
     events: EventStream
+    tried: list[bool] = field(default_factory=list)
+    """Whether the sizes were symbolic, for each trace so far."""
     partitions: list[Partition] = field(default_factory=list)
     first_compiled: list[types.CodeType] = field(default_factory=list)
     """The code objects that had no compiled version before this call."""
+
+
+class _RetraceError(Exception):
+    """The model has not run yet, and another trace will describe it better."""
 
 
 # Dynamo compares backends to find its cache entries, so the backend cannot be a closure.
@@ -79,14 +86,26 @@ def explain_compiled(
 ) -> Report:
     """Trace, fuse and split the model, but run each graph as Dynamo traced it."""
     leaf_calls.register_backend(_backend)
-    call, found = in_own_frame(model), list[Event]()
+    found = list[Event]()
     token = _explanation.set(explanation := _Explanation(EventStream(found.append)))
     try:
-        with _torch.no_recompile_limit(), symbolic(token_dims):
-            traced = torch.compile(
-                call, backend=_backend, options=dict(options or {}), dynamic=False
-            )
-            traced(*args, **kwargs)
+        with _torch.no_recompile_limit(), _torch.separate_symbols(), symbolic(token_dims):
+            # One call has static sizes. Only symbolic ones show where a growing cache is cut.
+            for dynamic in (False, True, False):
+                explanation.tried.append(dynamic)
+                traced = torch.compile(
+                    in_own_frame(model),
+                    backend=_backend,
+                    options=dict(options or {}),
+                    dynamic=dynamic,
+                )
+                try:
+                    traced(*args, **kwargs)
+                    break
+                except Exception as error:
+                    is_premature = dynamic and not found and is_failure_on_fakes(error)
+                    if not (is_premature or isinstance(error, _RetraceError)):
+                        raise
     finally:
         _explanation.reset(token)
         # After a graph break, the model's own frames were compiled. That must not count against
@@ -108,9 +127,18 @@ def _backend(
     code, found = _torch.code_being_compiled(), steps_found(partition)
     if not _torch.compiled_version_count(code):
         _explanation.get().first_compiled.append(code)
+    is_whole_call = _torch.enclosing_call()[1] and not _torch.ends_in_graph_break(graph)
+    tried = _explanation.get().tried
+    needs_another_trace = is_whole_call and (
+        not (partition.program and partition.program.changing)
+        if tried[-1]
+        else len(tried) == 1 and may_grow(graph.graph)
+    )
 
     def run(*inputs: Any) -> Any:
         explanation = _explanation.get()
+        if needs_another_trace and not explanation.partitions:
+            raise _RetraceError
         explanation.partitions.append(partition)
         explanation.events.emit(found)
         return graph(*inputs)

@@ -115,7 +115,7 @@ def decode(model, prompt, steps):
     x, state, position, results = prompt, model.start(prompt), 0, []
     for _ in range(steps):
         y, state = model.step(x, state, position)
-        x, position = y[:, -1:].clone(), position + x.shape[1]
+        x, position = y[:, -1].unsqueeze(1) * 1, position + x.shape[1]
         results.append(y)
     return results, state, [getattr(model, name, None) for name in ("keys", "cache", "position")]
 
@@ -278,7 +278,9 @@ def test_default_generate_of_a_llama(machine):
         for length in (7, 11):
             ids = torch.randint(1, 50, (2, length), device=machine.device)
             ids[0, :3] = 0
-            got, wanted = (x.generate(ids, attention_mask=ids.sign(), **settings) for x in (fast, model))
+            got, wanted = (
+                x.generate(ids, attention_mask=ids.sign(), **settings) for x in (fast, model)
+            )
             torch.testing.assert_close(got.logits, wanted.logits)
     assert grown.calls == 60
     assert grown.replays >= 54

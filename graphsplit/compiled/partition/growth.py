@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit.analysis.effects import Effects
 from graphsplit.utils.nesting import leaves, tensors_in
-from graphsplit.utils.nodes import input_values, symbols_in, value_of, values_in
+from graphsplit.utils.nodes import calls, input_values, name_of, symbols_in, value_of, values_in
 from graphsplit.utils.tensors import storage_ids
 
 # A size that more of the work uses is a token count: with it, too little would stay in the pieces.
@@ -59,6 +59,18 @@ def find_growth(
         if is_minor(changing | {symbol}):
             changing.add(symbol)
     return Growth(changing, {})
+
+
+def may_grow(graph: fx.Graph) -> bool:
+    """Whether a graph of static sizes returns an input with more appended, or fills part of one."""
+    given = storage_ids([*map(value_of, graph.find_nodes(op="placeholder"))])
+    returned = storage_ids(input_values(graph.output_node()))
+    for node in calls(graph):
+        is_cat = name_of(node) in ("cat", "concat") and storage_ids(value_of(node)) & returned
+        is_write = name_of(node) in ("setitem", "copy_", "index_copy_")
+        if (is_cat or is_write) and storage_ids(values_in(node.args[:1])) & given:
+            return True
+    return False
 
 
 def _work(graph: fx.Graph, kernels: Collection[fx.Node]) -> Collection[fx.Node]:
