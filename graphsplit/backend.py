@@ -255,7 +255,9 @@ def _load_or_compile(
         )
         return frame.adopt(trace, guards, function), True, None
 
-    result = _trace(frame)
+    result = _trace(frame, leaves := leaf_calls.start_frame(frame.code))
+    if leaves.inlined:  # A warm start would not warn of it.
+        compilation.result = "a split point is inlined"
     _report_graph_breaks(frame, compilation)
     if frame.bytecode:
         events.emit(BytecodeRewritten(frame.bytecode))
@@ -267,11 +269,16 @@ def _load_or_compile(
     return result, False, _result_or_reason(cache.save, compilation.result)
 
 
-def _trace(frame: Frame) -> Any:
-    """Trace the frame. If an op cannot take a symbolic size, trace it with static sizes."""
+def _trace(frame: Frame, leaves: leaf_calls.FrameLeaves) -> Any:
+    """Trace the frame. If it cannot take some symbolic size, trace it again without that."""
     try:
-        return frame.compile()
+        result = frame.compile()
+        if not leaves.needs_another_trace(reason for reason, _ in frame.breaks):
+            return result
+        return _trace(frame, leaves)
     except Exception as error:
+        if leaves.needs_another_trace([str(error)]):
+            return _trace(frame, leaves)
         if not is_failure_on_fakes(error):
             raise
         cause = "an op here cannot be traced with a symbolic token count."

@@ -96,12 +96,22 @@ with releases.reporting_missing_names():
         is_plain_fake,
         new_fake,
         new_size,
+        new_unbacked_size,
         refusing_guards,
         size_guards,
+        sizes_from_data,
         symbolic_mode,
+        unguarded_sizes,
         with_known_sizes,
+        without_logs,
     )
-    from graphsplit._torch.inlining import TracedCall, Tracer, dynamo_would_inline, intercept_calls
+    from graphsplit._torch.inlining import (
+        ObjectInput,
+        TracedCall,
+        Tracer,
+        dynamo_would_inline,
+        intercept_calls,
+    )
     from graphsplit._torch.tensors import (
         MODULE_BOOKKEEPING,
         alias_of,
@@ -124,6 +134,7 @@ with releases.reporting_missing_names():
         with_bits_of,
         write_count,
     )
+    from graphsplit._torch.trace_reads import TraceReads, follow_reads, was_size_read
 
 for _namespace in (globals(), vars(frames), vars(inductor), vars(traces)):
     releases.report_missing_names_in(_namespace)

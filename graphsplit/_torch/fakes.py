@@ -1,20 +1,28 @@
 """Make fake tensors and symbolic sizes, run code on them, and read the guards that this adds."""
 
+import copy
+import dataclasses
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
 
+import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import (
+    FakeCopyMode,
+    FakeTensor,
+    FakeTensorMode,
+    in_kernel_invocation_manager,
+)
 
 
 def is_plain_fake(value: Any) -> bool:
@@ -75,10 +83,11 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
 
 
-def copy_with_fake_tensors(value: Any, mode: FakeTensorMode) -> Any:
-    from torch._dynamo.utils import deepcopy_to_fake_tensor
-
-    return deepcopy_to_fake_tensor(value, mode)
+def copy_with_fake_tensors(
+    value: Any, mode: FakeTensorMode, memo: dict[int, Any] | None = None
+) -> Any:
+    with FakeCopyMode(mode):
+        return copy.deepcopy(value, memo)
 
 
 def symbolic_mode() -> FakeTensorMode:
@@ -140,6 +149,20 @@ def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
     def refuse(expression: Any, _: Any) -> NoReturn:
         raise RuntimeError(f"it depends on whether {expression}, which can vary with the sizes")
 
+    assert mode.shape_env is not None
+    _ = mode.shape_env._check_frozen  # If torch drops it, nothing would call the replacement.
+    vars(mode.shape_env)["_check_frozen"] = refuse
+    try:
+        with without_logs():
+            yield
+    finally:
+        vars(mode.shape_env).pop("_check_frozen", None)
+
+
+@contextmanager
+def without_logs() -> Iterator[None]:
+    """Keep torch from logging the failures of ops on fake tensors."""
+
     def drop(record: logging.LogRecord) -> bool:
         return False
 
@@ -149,14 +172,73 @@ def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
         "fx.experimental.recording",
     )
     loggers = [logging.getLogger(f"torch.{name}") for name in names]
-    assert mode.shape_env is not None
-    _ = mode.shape_env._check_frozen  # If torch drops it, nothing would call the replacement.
-    vars(mode.shape_env)["_check_frozen"] = refuse
     for logger in loggers:
         logger.addFilter(drop)
     try:
         yield
     finally:
-        vars(mode.shape_env).pop("_check_frozen", None)
         for logger in loggers:
             logger.removeFilter(drop)
+
+
+def new_unbacked_size(mode: FakeTensorMode) -> torch.SymInt:
+    """Return a size of which nothing is known. The next node that Dynamo adds must return it."""
+    assert mode.shape_env is not None
+    size = mode.shape_env.create_unbacked_symint()
+    torch._check(size >= 0)
+    return size
+
+
+@contextmanager
+def sizes_from_data(mode: FakeTensorMode) -> Iterator[None]:
+    """Let ops such as `nonzero` run on fake tensors, as they do under `fullgraph`."""
+    assert mode.shape_env is not None
+    settings = mode.shape_env.settings
+    mode.shape_env.settings = dataclasses.replace(settings, allow_dynamic_output_shape_ops=True)
+    try:
+        yield
+    finally:
+        mode.shape_env.settings = settings
+
+
+@contextmanager
+def unguarded_sizes(
+    mode: FakeTensorMode, examples: Mapping[Any, Any], equalities: bool | None = None
+) -> Iterator[set[Any]]:
+    """Answer some questions about sizes for this call alone, and add no guard for them.
+
+    Those are the questions about a symbol that has one of the `examples`, and with `equalities`,
+    those that find two sizes equal. With None, they are all. This yields the symbols found equal.
+    """
+    sizes, equated = mode.shape_env, set[Any]()
+    assert sizes is not None
+
+    def answering(method: Callable[..., Any]) -> Callable[..., Any]:
+        def answer(question: Any, *args: Any, **kwargs: Any) -> Any:
+            concrete = question.xreplace(examples)
+            is_equality = equalities and isinstance(question, sympy.Eq | sympy.Ne)
+            if concrete == question and not is_equality and equalities is not None:
+                return method(question, *args, **kwargs)
+            with sizes.suppress_guards():
+                found = method(concrete, *args, **kwargs)
+            if concrete == question and is_equality:
+                if bool(found) != isinstance(question, sympy.Eq):
+                    return method(question, *args, **kwargs)
+                equated.update(question.free_symbols)
+            return found
+
+        return answer
+
+    names = ("evaluate_expr", "guard_or_defer_runtime_assert")
+    vars(sizes).update({name: answering(getattr(sizes, name)) for name in names})
+    # A cached result would let a later op skip the guards that were left out here.
+    was_cached, mode.cache_enabled = (
+        mode.cache_enabled,
+        mode.cache_enabled and equalities is False and not examples,
+    )
+    try:
+        yield equated
+    finally:
+        mode.cache_enabled = was_cached
+        for name in names:
+            del vars(sizes)[name]

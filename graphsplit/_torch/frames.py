@@ -105,7 +105,7 @@ class Frame:
         from torch._dynamo.utils import graph_break_reasons
 
         hooks, guards, known = self._arguments["hooks"], [], len(graph_break_reasons)
-        self.bytecode, self._traced = None, set()
+        self.bytecode, self._traced, self.breaks, self.is_skipped = None, set(), [], False
         # With the trace cache off, a name that only it needs must not stop a compilation.
         exports_trace = not is_newer_than_tested()
 

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from graphsplit import _torch
 from graphsplit._torch.frames import Frame
+from graphsplit.compiled.leaf_state import CONTAINERS
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import Reason
 from graphsplit.guards.caches import entries_of, mutable_results_of
@@ -50,18 +51,24 @@ class OpBodies(NamedTuple):
     """The functions, and the modules that they are given."""
     running: Collection[Any] = ()
     """The `forward` of each module that hands itself to a body, which will not call it again."""
+    ordered: Collection[int] = ()
+    """The ids of the objects whose use by bodies and traced code is known to be in order."""
 
 
 def bodies_in(graph: fx.Graph) -> OpBodies:
     called = bodies_of(filter(None, (sole_overload(node.target) for node in calls(graph))))
     running: set[Any] = set()
     others: set[Any] = set()
+    ordered: set[int] = set()
+    # A custom op's place in the trace is not known, so what it can reach is never in order.
+    of_ops = reachable_from(*called, values=metadata_fields().values()).guards if called else []
     for opaque in filter(None, (node.meta.get("leaf_call") for node in calls(graph))):
         modules = [module() for module in opaque.modules]
         called += [opaque.target.function, *modules]
+        ordered |= opaque.ordered
         for module in (inner for outer in modules for inner in outer.modules()):
             (running if id(module) in opaque.callers else others).add(type(module).forward)
-    return OpBodies(called, running - others)
+    return OpBodies(called, running - others, ordered - {id(guard.value) for guard in of_ops})
 
 
 def bodies_of(ops: Iterable[_torch.OpOverload]) -> list[Any]:
@@ -111,7 +118,16 @@ class Assumptions:
         values = metadata_fields().values()
         read = reachable_from(*bodies.called, values=values, running=bodies.running)
         shared = (*shared_stores(traced, read, self._stored), *shared_stores(read, traced))
-        return shared_with_a_body(*shared[0]) if shared else _lost_at_a_split_point(traced, read)
+        # The trace's reads are followed through attributes only, not through a global or a cell.
+        named = (x.value for x in traced.guards if x.group.parent is None)
+        ordered = {*bodies.ordered} - {
+            id(value) for value in named if isinstance(value, CONTAINERS)
+        }
+        for guard, line in shared:
+            is_container = isinstance(guard.value, CONTAINERS)
+            if id(guard.value if is_container else guard.group.owner) not in ordered:
+                return shared_with_a_body(guard, line)
+        return _lost_at_a_split_point(traced, read)
 
     def add_guards(self, result: Any) -> None:
         """Add guards for the assumptions to Dynamo's `result`."""

@@ -7,8 +7,8 @@ other state that it changes is restored. When it reads a value from a tensor, it
 import copy
 import inspect
 import types
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from torch.overrides import TorchFunctionMode
 from graphsplit import _torch
 from graphsplit.declarations.context import current_metadata, metadata
 from graphsplit.errors import raise_interrupt_behind, summary_of
-from graphsplit.guards.mutations import reachable_from, undoing
+from graphsplit.guards.guard_set import Guard
+from graphsplit.guards.mutations import changes_in, reachable_from, undoing
+from graphsplit.guards.read_set import ReadSet
 from graphsplit.utils.nesting import leaves, map_leaves, outline, tensors_in
 from graphsplit.utils.tensors import storage_ids
 
@@ -27,10 +29,10 @@ from graphsplit.utils.tensors import storage_ids
 _MAX_GUESSES = 10_000
 
 
-class _GuessedScalars(_torch.TorchDispatchMode):
+class Guesses(_torch.TorchDispatchMode):
     """A mode that answers each read of a scalar with a guess, and notes each new tensor."""
 
-    def __init__(self, truth: bool, integer: int, real: float) -> None:
+    def __init__(self, truth: bool = True, integer: int = 1, real: float = 1.0) -> None:
         super().__init__()
         self._truth, self._integer, self._real = truth, integer, real
         self.count = 0
@@ -59,45 +61,100 @@ class _GuessedScalars(_torch.TorchDispatchMode):
         ]
 
 
-def infer_outputs(
-    function: Callable[..., Any], args: Any, kwargs: Any, mode: _torch.FakeTensorMode
-) -> Any:
-    """Return the fake result of the call. Raise ValueError if it cannot be known."""
+class FakeCall:
+    """A call that is ready to run on fake tensors, and on copies of its objects and other state."""
 
-    def run(guesses: _GuessedScalars) -> Any:
-        def copy_module(value: Any) -> Any:
-            return _copy(value, mode) if isinstance(value, torch.nn.Module) else value
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        mode: _torch.FakeTensorMode,
+        copies: dict[int, Any],
+        objects: Collection[Any],
+    ) -> None:
+        """`objects` are the arguments to copy. Calls that share `copies` see each other's changes."""
+        self._mode, self._copies, ids = mode, copies, {*map(id, objects)}
+        self._arguments = map_leaves(lambda x: self._copy(x) if id(x) in ids else x, (args, kwargs))
+        self._function = _with_copied_state(function, self._copy)
+        self._metadata = _copied_metadata()
+        self.reads = self._reachable()
 
-        copied_args, copied_kwargs = copied = map_leaves(copy_module, (args, kwargs))
-        before = outline(copied)
-        stand_in = _with_copied_state(function, mode)
+    def run(self, guesses: Guesses) -> tuple[Any, set[int]]:
+        """Return the result, and the storages that the run has made. Call it inside `undoing`."""
+        before, (args, kwargs) = outline(self._arguments), self._arguments
         try:
-            with (
-                undoing([reads], reads.caches),
-                metadata(**_copied_metadata()),
-                _torch.fake_execution(mode),
-                guesses,
-            ):
-                result = stand_in(*copied_args, **copied_kwargs)
+            with metadata(**self._metadata), _torch.fake_execution(self._mode), guesses:
+                result = self._function(*args, **kwargs)
         except Exception as error:
             raise_interrupt_behind(error)
             summary = summary_of(error).rstrip(".")
             raise ValueError(f"on fake tensors it raised {summary}") from error
-        if outline(copied) != before:
+        if outline(self._arguments) != before:
             raise ValueError("it changes a list or dict argument")
         _check_holds_only_tensors(result)
-        not_new = storage_ids(result) - storage_ids(guesses.computed)
+        return result, storage_ids(guesses.computed)
+
+    def may_change_state(self) -> bool:
+        """Whether its code has a store to an attribute that it can reach, or changes one's items."""
+        names = self.reads.used.stores.keys() | self.reads.used.mutations.keys()
+        return any(guard.key in names for guard in self.reads.guards)
+
+    def changes(self) -> list[Guard]:
+        """Return what the runs so far have changed."""
+        with _torch.without_function_modes():
+            return changes_in(self.reads, of_tensors=False)
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        """On exit, restore all state but the copies."""
+        try:
+            with undoing([], self.reads.caches):
+                yield
+        finally:
+            copied = {*map(id, self._copies.values())}
+            self.reads.restore(x for x in self.changes() if id(x.group.owner) not in copied)
+
+    @contextmanager
+    def trying_again(self) -> Iterator[ReadSet]:
+        """Yield the state as it is now, and restore all of it on exit."""
+        with undoing([state := self._reachable()], ()):
+            yield state
+
+    def _reachable(self) -> ReadSet:
+        values = [*leaves(self._arguments), *self._metadata.values()]
+        return reachable_from(self._function, values=values)
+
+    def _copy(self, value: Any) -> Any:
+        """Return a deep copy with fake tensors, or `value` itself if it cannot be copied."""
+        try:
+            result = _torch.copy_with_fake_tensors(value, self._mode, copies := dict(self._copies))
+        except Exception:
+            return value  # A Python module, a lock or a file.
+        self._copies.update(copies)
+        return result
+
+
+def infer_outputs(
+    function: Callable[..., Any], args: Any, kwargs: Any, mode: _torch.FakeTensorMode
+) -> Any:
+    """Return the fake result of the call. Raise ValueError unless that has one shape for good."""
+    modules = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.nn.Module)]
+
+    def run(guesses: Guesses) -> Any:
+        call = FakeCall(function, args, kwargs, mode, {}, modules)
+        with call.undoing():
+            result, computed = call.run(guesses)
+        not_new = storage_ids(result) - computed
         if not_new - storage_ids((args, kwargs)):
             raise ValueError("it returns a tensor that it neither computed nor was given")
         if not_new and guesses.count:
             raise ValueError("whether it returns its own argument may depend on a tensor's values")
         return result
 
-    reads = reachable_from(function, values=leaves((args, kwargs)))
-    guesses = _GuessedScalars(True, 1, 1.0)
-    result = run(guesses)
+    result = run(guesses := Guesses())
     if free_unbacked_symbols(leaves(result)) or (
-        guesses.count and _shapes(run(_GuessedScalars(False, 2, 0.5))) != _shapes(result)
+        guesses.count and _shapes(run(Guesses(False, 2, 0.5))) != _shapes(result)
     ):
         raise ValueError("the shape of its result depends on the values in a tensor")
     return result
@@ -132,15 +189,7 @@ def _copied_metadata() -> dict[str, Any]:
     return fields
 
 
-def _copy(value: Any, mode: _torch.FakeTensorMode) -> Any:
-    """Return a deep copy with fake tensors, or `value` itself if it cannot be copied."""
-    try:
-        return _torch.copy_with_fake_tensors(value, mode)
-    except Exception:
-        return value  # A Python module, a lock or a file.
-
-
-def _with_copied_state(function: Any, mode: _torch.FakeTensorMode) -> Any:
+def _with_copied_state(function: Any, copy_of: Callable[[Any], Any]) -> Any:
     """Return the same function, over copies of the globals and closure variables it names."""
     if not inspect.isfunction(function):
         return function
@@ -151,12 +200,12 @@ def _with_copied_state(function: Any, mode: _torch.FakeTensorMode) -> Any:
         except ValueError:
             return types.CellType()
         if value is getattr(function, "__wrapped__", None):
-            return types.CellType(_with_copied_state(value, mode))
-        return types.CellType(_copy(value, mode))
+            return types.CellType(_with_copied_state(value, copy_of))
+        return types.CellType(copy_of(value))
 
     namespace = dict(function.__globals__)
     for name in namespace.keys() & function.__code__.co_names:
-        namespace[name] = _copy(namespace[name], mode)
+        namespace[name] = copy_of(namespace[name])
     cells = tuple(map(copy_cell, function.__closure__ or ()))
     stand_in = types.FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
     stand_in.__kwdefaults__ = function.__kwdefaults__

@@ -24,6 +24,7 @@ from graphsplit.utils.nodes import (
     argument_values,
     calls,
     function_of,
+    input_values,
     name_of,
     symbols_in,
     unpacked_from,
@@ -71,6 +72,7 @@ class StepBuilder:
         output_views, output_bases = self._dependencies([output])
         crossing = {*output_bases, *(node for _, bases in dependencies for node in bases)}
         self._reject_shared_memory(crossing)
+        self._reject_writes_to_kept_memory()
 
         steps: list[Piece | NodeStep] = []
         for group, (derived, _) in zip(groups, dependencies, strict=True):
@@ -157,6 +159,19 @@ class StepBuilder:
                     "its result is a view of another tensor, and one of them is written to.",
                     "return a new tensor, or take the view outside the function.",
                 )
+
+    def _reject_writes_to_kept_memory(self) -> None:
+        """Raise if a tensor is written to once a split point keeps it, since it may keep a copy."""
+        inputs = storage_ids([*map(value_of, self._inputs)])
+        for node in calls(self._graph):
+            if call := node.meta.get("leaf_call"):
+                kept = call.kept_results | (call.kept_arguments - inputs)
+                if any(self._last_write.get(storage, 0) > self._order[node] for storage in kept):
+                    raise UnsplittableError(
+                        node,
+                        "the split point keeps a tensor that the model then writes to.",
+                        "name the code around that write as the split point.",
+                    )
 
     def _new_slot(self, _: Any = None) -> Slot:
         self.slot_count += 1
@@ -292,6 +307,8 @@ class StepBuilder:
         spec = self._spec_of(result)
         if id(result) in _returned_arguments(node):
             return AliasOutput()
+        if self._may_have_any_shape(node, result):
+            return OutputSpec()
         # An op never returns its argument, but a plain function may do so on some calls only.
         if "leaf_call" not in node.meta or not isinstance(spec, TensorOutput):
             return spec
@@ -308,6 +325,19 @@ class StepBuilder:
             if is_written_later(result) or is_written_later(argument)
         )
         return replace(spec, must_not_alias=positions)
+
+    def _may_have_any_shape(self, node: fx.Node, result: Any) -> bool:
+        """Whether only split points use this result of one, and the trace has not read its size."""
+        point = self._placements[node].split_at
+        if point is None or not isinstance(result, Tensor) or any(node.meta.get("padded_dims", ())):
+            return False
+        if _torch.was_size_read(result) or self._last_write.keys() & storage_ids(
+            [result, input_values(node)]
+        ):
+            return False
+        holders = [x for x in (node, *filter(unpacked_from, node.users)) if value_of(x) is result]
+        users = [self._placements.get(user) for holder in holders for user in holder.users]
+        return bool(users) and all(user and user.split_at for user in users)
 
 
 def _subgraph(

@@ -40,8 +40,10 @@ def find_growth(
         for index, node in enumerate(inputs)
         if isinstance(value := value_of(node), torch.SymInt) and value.node.expr.is_Symbol
     }
+    leaf_calls = [node.meta["leaf_call"] for node in calls(graph) if "leaf_call" in node.meta]
+    varying = {symbol for call in leaf_calls for symbol in call.varying}
     if not integers or not kernels:
-        return Growth(set(), {})
+        return Growth(varying, {})
     given = [*map(value_of, inputs)]
     work = [symbols_in([value_of(node), input_values(node)]) for node in _work(graph, kernels)]
 
@@ -52,13 +54,13 @@ def find_growth(
     growing = _returned_larger(given, values_in(graph.output_node().args))
     growing |= _positions_in_state(given, kernels.values())
     changing = {x for x, name in minor.values() if x in growing or name in seen_to_grow}
-    if not changing:
-        return Growth(set(), {index: name for index, (_, name) in minor.items()})
+    if not changing and not any(call.changes_state for call in leaf_calls):
+        return Growth(varying, {index: name for index, (_, name) in minor.items()})
     # What grows with a cache, such as the length of its mask, has no trace of that in the graph.
     for symbol, _ in minor.values():
         if is_minor(changing | {symbol}):
             changing.add(symbol)
-    return Growth(changing, {})
+    return Growth(changing | varying, {})
 
 
 def may_grow(graph: fx.Graph) -> bool:

@@ -138,7 +138,9 @@ def _reject_unusual_values(graph: fx.Graph) -> None:
     for node in graph.nodes:
         value = value_of(node)
         where = next(iter(node.users), node) if node.op == "placeholder" else node
-        is_object = node.op == "placeholder" and not isinstance(value, Tensor | torch.SymInt)
+        is_object = node.op == "placeholder" and not isinstance(
+            value, Tensor | torch.SymInt | _torch.ObjectInput
+        )
         is_dense = all(map(_is_dense, tensors_in(value))) and not _quantizes(node)
         if is_object or node.op == "call_module" or not is_dense or _torch.is_subclass_input(node):
             raise UnsplittableError(

@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import fx
 
+from graphsplit import _torch
 from graphsplit.analysis.capturability import Hazard, why_uncapturable
 from graphsplit.analysis.effects import Effects
 from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, MAKE_SPLIT_OP, UPLOAD
@@ -19,11 +20,13 @@ from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import storage_ids
 
 CHANGING_SIZE = "it uses a size or a position that changes from call to call."
+_KEPT = "it uses a tensor that a split point keeps, of which a graph would get a copy."
 
 # Such a node already runs between graphs, so a split op would not help.
 _FIXES = {
     HOST_SYNC: "keep the value in a tensor.",
     DATA_DEPENDENT: "keep sizes fixed, as `torch.where` does.",
+    _KEPT: "name the code around it as the split point.",
     CHANGING_SIZE: 'use a cache of fixed size, or set the "graphs" option to "none".',
 }
 
@@ -79,7 +82,10 @@ def assign_roles(
     """
     placements: dict[fx.Node, NodePlacement] = {}
     loose: dict[fx.Node, str] = {}  # Each node whose value no piece may use, with the cause.
-    shared = _shared_storages(graph, effects)
+    kept = {
+        x for node in effects if (call := node.meta.get("leaf_call")) for x in call.kept_results
+    }
+    shared = kept | _shared_storages(graph, effects)
 
     def place(node: fx.Node) -> NodePlacement:
         if node.op == "placeholder":
@@ -124,6 +130,8 @@ def assign_roles(
             continue
         if unknown := symbols_in(value_of(node)) - known_symbols:
             loose[node] = CHANGING_SIZE if unknown <= changing else DATA_DEPENDENT
+        elif isinstance(value_of(node), _torch.ObjectInput) or storage_ids(value_of(node)) & kept:
+            loose[node] = _KEPT
         placements[node] = place(node)
         if placements[node].role is Role.DERIVED and (cause := why_loose(node)):
             loose[node] = cause

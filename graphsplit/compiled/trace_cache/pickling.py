@@ -62,7 +62,8 @@ class _Pickler(pickle.Pickler):
             refuse_triton_launch(value)
             return _op, (f"higher_order.{value.__name__}",)
         if isinstance(value, Target) and value.function is not None:
-            return resolve, (value.function,)  # A target's key is an address, so make it again.
+            # A target's key is an address, so make it again.
+            return resolve, (value.module_class or value.function,)
         if isinstance(value, fx.GraphModule):
             return _LazyModule, (dumps(_nodes_of(value)),)
         if isinstance(value, types.CodeType):
