@@ -9,6 +9,7 @@ from graphsplit._torch import (
 from graphsplit.debug.report import Report, Uncaptured
 from graphsplit.errors import Reason, summary_of
 from graphsplit.frontend.adapter import Adapter, AdapterHost
+from graphsplit.frontend.wrap import warm_up_sizes
 
 __all__ = [
     "Adapter",
@@ -21,4 +22,5 @@ __all__ = [
     "left_padded_attention",
     "module_tables",
     "summary_of",
+    "warm_up_sizes",
 ]

@@ -157,6 +157,8 @@ def _compile_frame(frame: Frame) -> Any:
         options = Options.parse(frame.options)
     except GraphsplitError:
         return frame.compile()  # The backend reports it.
+    if (marks := token_marks.current.get()) is not None:
+        marks.add()
     compilation = _Compilation(frame, frame.subject, options)
     events = compilation.events
     reasons = frame.recompile_reasons() if events.is_detailed or is_listened_to() else []

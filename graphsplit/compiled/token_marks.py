@@ -1,6 +1,6 @@
 """How `wrap` and `explain` tell a trace which dims of its inputs count the tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -15,14 +15,40 @@ TOKEN_DIM = "graphsplit_token_dim"
 
 
 class TokenMarks:
-    """The marks of one call. They must be removed, or they would affect other compilations."""
+    """The marks of one call, for the traces in a `with` block.
 
-    def __init__(self, token_dims: Sequence[tuple[Tensor, AxisDims]]) -> None:
-        self._before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
+    Most calls trace nothing, and Dynamo's guards accept an unmarked tensor. So the tensors are
+    found and marked only by `add`.
+    """
+
+    def __init__(self, find: Callable[[], Sequence[tuple[Tensor, AxisDims]]]) -> None:
+        self._find = find
+        self._before: list[tuple[Tensor, set[str]]] = []
         self.refusal: Reason | None = None
         """Why the model has failed to trace with a symbolic token count, if it has."""
 
+    def __enter__(self) -> "TokenMarks":
+        self._token = current.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+        current.reset(self._token)
+
+    def add(self) -> None:
+        """Mark the token dims as dynamic. Call this before a trace."""
+        if self._before or self.refusal:
+            return
+        token_dims = self._find()
+        self._before = [(tensor, set(vars(tensor))) for tensor, _ in token_dims]
+        for rank, (tensor, dims) in enumerate(token_dims):
+            setattr(tensor, TOKEN_DIM, (rank, dims))
+            for dim in dims:
+                if dim is not None:
+                    _torch.mark_dynamic(tensor, dim)
+
     def remove(self) -> None:
+        """Remove the marks, which would affect other compilations."""
         for tensor, attributes in self._before:
             for name in vars(tensor).keys() - attributes:
                 if _torch.is_tensor_mark(tensor, name):  # The model may have set others.
@@ -33,16 +59,8 @@ current: ContextVar[TokenMarks | None] = ContextVar("marks", default=None)
 
 
 @contextmanager
-def symbolic(token_dims: Sequence[tuple[Tensor, AxisDims]]) -> Iterator[TokenMarks]:
-    """Mark these dims of these tensors as dynamic token dims, for traces in this block."""
-    token = current.set(marks := TokenMarks(token_dims))
-    try:
-        for rank, (tensor, dims) in enumerate(token_dims):
-            setattr(tensor, TOKEN_DIM, (rank, dims))
-            for dim in dims:
-                if dim is not None:
-                    _torch.mark_dynamic(tensor, dim)
-        yield marks
-    finally:
-        marks.remove()
-        current.reset(token)
+def symbolic(token_dims: Sequence[tuple[Tensor, AxisDims]]) -> Iterator[None]:
+    """Mark these dims of these tensors at once, for a backend that does not call `add`."""
+    with TokenMarks(lambda: token_dims) as marks:
+        marks.add()
+        yield

@@ -14,8 +14,10 @@ from graphsplit.utils.targets import Target, resolve
 
 GRAPHS = ("piecewise", "full", "none")
 _CHOICES = {"compiler": ("inductor", "eager"), "graphs": GRAPHS}
-# These are the default capture sizes of [batch, length]. Longer calls are bound by the GPU.
-_PAIR_SIZES = (2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
+# These are the default capture sizes of [batch, length]. Short texts are bound by launches, so they
+# share a few buckets, which traffic soon records. Calls past the largest are bound by the GPU.
+_BATCH_SIZES = (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_LENGTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
 _MAX_TOKENS_OF_A_PAIR = 4096
 
 AxisDims = tuple[int | None, ...]
@@ -63,8 +65,8 @@ class Options:
         options = cls(**{name: _checked(name, value) for name, value in (given | unset).items()})
         if given.get("dump_timings") and not options.dump_dir:
             raise GraphsplitError('"dump_timings" needs a dump. Set the "dump_dir" option too.')
-        if options.axis_count > 1 and not options.capture_sizes:
-            return replace(options, capture_sizes=_PAIR_SIZES)
+        if options.axis_count > 1 and given.get("capture_sizes") is None:
+            return replace(options, capture_sizes=_LENGTHS)
         return options
 
     @property
@@ -84,20 +86,25 @@ class Options:
 
         Traces assume at least two tokens, so counts of 0 and 1 are not padded.
         """
-        sizes, bucket = self.capture_sizes, []
-        for count in counts:
+        bucket = []
+        for count, sizes in zip(counts, self._sizes_by_axis, strict=True):
             if (index := bisect.bisect_left(sizes, count)) == len(sizes):
                 return None
             bucket.append(sizes[index] if count > 1 else count)
-        is_too_large = sizes is _PAIR_SIZES and math.prod(bucket) > _MAX_TOKENS_OF_A_PAIR
+        is_too_large = self.capture_sizes is _LENGTHS and math.prod(bucket) > _MAX_TOKENS_OF_A_PAIR
         return None if is_too_large else tuple(bucket)
 
     @property
     def buckets(self) -> list[tuple[int, ...]]:
         """Every bucket, those of one token included, with the largest first."""
-        sizes = {1, *self.capture_sizes} if self.capture_sizes else ()
-        found = filter(self.bucket_for, itertools.product(sizes, repeat=self.axis_count))
+        by_axis = [{1, *sizes} if sizes else () for sizes in self._sizes_by_axis]
+        found = filter(self.bucket_for, itertools.product(*by_axis))
         return sorted(found, key=lambda bucket: (math.prod(bucket), bucket), reverse=True)
+
+    @property
+    def _sizes_by_axis(self) -> tuple[tuple[int, ...], ...]:
+        sizes = self.capture_sizes
+        return (_BATCH_SIZES, sizes) if sizes is _LENGTHS else (sizes,) * self.axis_count
 
     @property
     def argument_token_dims(self) -> dict[str | int, AxisDims]:

@@ -34,7 +34,9 @@ class Adapter(Protocol):
     def takes(self, args: Any, kwargs: Any) -> bool:
         """Whether the adapter handles this call. If not, it runs as for any other model."""
 
-    def takes_generate(self, kwargs: Any) -> bool: ...
+    def takes_generate(self, kwargs: Any) -> bool:
+        return False
+
     def warm_up_step(self, *counts: int) -> None: ...
     def explain(self, args: Any, kwargs: Any) -> Report: ...
     def drop_recordings(self) -> None: ...
@@ -48,6 +50,8 @@ class AdapterHost:
     ) -> None:
         self.mode, self.options = mode, given
         self.capture_sizes = parsed.capture_sizes
+        self.has_own_cuts = bool(parsed.split_ops or parsed.token_dims)
+        """Whether the user has named split points or token dims, and so has placed the cuts."""
         self.count = monitor.call
         """A function that makes one call, and counts it as a call of the wrapper."""
         self._parsed = parsed

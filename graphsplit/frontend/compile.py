@@ -1,5 +1,6 @@
 """`wrap`'s compiled mode: what it does around `torch.compile` with the backend."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from operator import call
@@ -10,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from graphsplit import _torch
 from graphsplit._torch.frames import in_own_frame
-from graphsplit.compiled.token_marks import symbolic
+from graphsplit.compiled.token_marks import TokenMarks
 from graphsplit.events import warn
 from graphsplit.guards.guard_set import modules_in, state_of
 from graphsplit.padding.arguments import TokenArguments
@@ -18,7 +19,7 @@ from graphsplit.padding.plan import NOT_PADDING
 
 
 class CompiledModel:
-    """A model under `torch.compile`, whose token dims are marked as dynamic on each call."""
+    """A model under `torch.compile`, whose token dims are marked as dynamic for each trace."""
 
     def __init__(
         self, model: Callable[..., Any], options: dict[str, Any], tokens: TokenArguments | None
@@ -37,7 +38,7 @@ class CompiledModel:
             )
         if self._tokens is None:
             return self._compiled(*args, **kwargs)
-        with symbolic(self._tokens.candidates(args, kwargs)) as marks:
+        with TokenMarks(functools.partial(self._tokens.candidates, args, kwargs)) as marks:
             result = self._compiled(*args, **kwargs)
         if marks.refusal is not None:
             self._tokens = None

@@ -44,7 +44,7 @@ def warm_up(
     mode, options = found
     if mode == "eager":
         return
-    sizes = adapter.warm_up_sizes if adapter else options.buckets
+    sizes = wrapped.warm_up_sizes if wrapped else options.buckets
     if not sizes:
         raise GraphsplitError('warm_up has no sizes to record. Set the "capture_sizes" option.')
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +24,7 @@ from graphsplit.frontend.adapter import Adapter, AdapterHost
 from graphsplit.frontend.compile import CompiledModel
 from graphsplit.frontend.monitor import CallMonitor
 from graphsplit.padding.arguments import TokenArguments
+from graphsplit.padding.plan import Counts
 from graphsplit.runtime.cache import RecordingCache
 from graphsplit.runtime.interrupts import surviving_interrupts
 
@@ -91,15 +92,13 @@ class WrappedModel:
             tokens = arguments if self.options.capture_sizes else None
             self._run = CompiledModel(model, given_options, tokens)
         self.adapter: Adapter | None = None
-        # A user who names split points or token dims has placed the cuts, and needs no adapter.
-        if mode != "eager" and not (self.options.split_ops or self.options.token_dims):
+        if mode != "eager":
             self.adapter = _adapter_for(
                 model, AdapterHost(mode, given_options, self.options, self.monitor)
             )
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        # Inside another model, this is part of that model's graphs.
-        if self.mode == "eager" or torch.compiler.is_dynamo_compiling() or hazards.current_scope():
+        if self.mode == "eager" or _is_inside_another_model():
             return self.model(*args, **kwargs)
         return surviving_interrupts(self._call, args, kwargs)
 
@@ -108,6 +107,8 @@ class WrappedModel:
         module: Any = self.model
         if not _torch.has_forward_hooks(module) and type(module).__call__ is nn.Module.__call__:
             return self(args, kwargs)
+        if not _is_inside_another_model() and self.is_adapted(args, kwargs):
+            return self.adapter.model.forward(*args, **kwargs)  # type: ignore[union-attr]
         if self._forward_only is None:
 
             @functools.wraps(module.forward, updated=())
@@ -125,6 +126,10 @@ class WrappedModel:
     def is_adapted(self, args: Any, kwargs: Any) -> bool:
         return self.adapter is not None and self.adapter.takes(args, kwargs)
 
+    @property
+    def warm_up_sizes(self) -> Sequence[Counts]:
+        return self.adapter.warm_up_sizes if self.adapter else self.options.buckets
+
     def drop_recordings(self) -> None:
         for cache in self.monitor.caches:
             cache.drop()
@@ -133,17 +138,18 @@ class WrappedModel:
                 other.drop_recordings()
 
 
+def _is_inside_another_model() -> bool:
+    """Whether this call is part of another model's graphs."""
+    return torch.compiler.is_dynamo_compiling() or hazards.current_scope() is not None
+
+
 def _adapter_for(model: object, host: AdapterHost) -> Adapter | None:
     """Return an adapter if the model is, or holds, a transformers model. Only then import it."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    inner = model.get_base_model() if _is_peft(model) else model  # type: ignore[attr-defined]
-    if not isinstance(inner, base):
+    modules = model.modules() if base and isinstance(model, nn.Module) else ()
+    if not any(isinstance(module, base) for module in modules):
         return None
-    return importlib.import_module("graphsplit.transformers").adapt(model, inner, host)
-
-
-def _is_peft(model: object) -> bool:
-    return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
+    return importlib.import_module("graphsplit.transformers").adapt(model, host)
 
 
 def wrapped_model_of(model: object) -> WrappedModel | None:
@@ -222,6 +228,12 @@ def _wrapper_class(original: Any) -> type:
         # Or else transformers' `generate` would put a compilation of its own around the call.
         members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__
     return type(original)(original.__name__, (original,), members)
+
+
+def warm_up_sizes(wrapper: object) -> Sequence[Counts]:
+    """Return the arguments for each step of a warm-up of this result of `wrap`."""
+    wrapped = wrapped_model_of(wrapper)
+    return wrapped.warm_up_sizes if wrapped else ()
 
 
 def options_of(model: object) -> tuple[str, Options] | None:

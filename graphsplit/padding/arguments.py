@@ -57,7 +57,9 @@ class TokenArguments:
         found, given = [], self.named(args, kwargs)
         for name, dims in self._dims.items():
             for tensor in tensors_in(given.get(name)):
-                found.append((tensor, dims_in(tensor, name, dims)))
+                # The first tensor has the counts. Another may lack one of two axes, as labels do.
+                may_lack = bool(found) and len(dims) > 1
+                found.append((tensor, dims_in(tensor, name, dims, may_lack=may_lack)))
         if not found:
             raise GraphsplitError(
                 f"this call has no tensor in {', '.join(map(repr, self._dims))}, which token_dims "
@@ -67,15 +69,17 @@ class TokenArguments:
         return found
 
 
-def dims_in(tensor: Tensor, name: str, dims: AxisDims) -> AxisDims:
-    """Return `dims` counted from the front, or raise if the tensor `name` lacks one."""
-    rank = tensor.dim()
+def dims_in(tensor: Tensor, name: str, dims: AxisDims, *, may_lack: bool = False) -> AxisDims:
+    """Return `dims` counted from the front. Raise for one that the tensor `name` must not lack."""
+    rank, found = tensor.dim(), list[int | None]()
     for dim in dims:
-        if dim is not None and not -rank <= dim < rank:
+        is_there = dim is not None and -rank <= dim < rank and dim % rank not in found
+        if not (is_there or may_lack or dim is None):
             raise GraphsplitError(
                 f"token_dims gives {name!r} dim {dim}, but its shape is {[*tensor.shape]}."
             )
-    return tuple([dim and dim % rank for dim in dims])
+        found.append(dim % rank if is_there else None)  # type: ignore[operator]
+    return tuple(found)
 
 
 def counts_of(shapes: Sequence[tuple[Sequence[Any], AxisDims]]) -> tuple[Any, ...]:

@@ -30,9 +30,13 @@ def axis_of_keys(tokens: TokenSymbols, function: Any, args: Any, kwargs: Any) ->
     return keys if is_causal is False or (is_causal is True and queries == keys) else None
 
 
-def real_length(length: int, device: torch.device) -> Tensor:
-    """Return a size as a tensor. Between graphs it gets the real size, and not the bucket."""
-    return torch.full((), length, dtype=torch.int32, device=device)
+def empty_length(device: torch.device) -> Tensor:
+    return torch.empty((), dtype=torch.int32, device=device)
+
+
+def set_length(length: Tensor, size: int) -> None:
+    """Put a size on the device. Between graphs this gets the real size, and not the bucket."""
+    length.fill_(size)
 
 
 def attention_over_real_keys(

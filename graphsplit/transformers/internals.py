@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+CHILDREN = "_modules"
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 
 
@@ -63,7 +64,7 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 
 def set_children(module: nn.Module, children: dict[str, Any]) -> None:
-    vars(module)["_modules"] = children
+    vars(module)[CHILDREN] = children
 
 
 def global_hook_tables() -> list[dict[int, Any]]:

@@ -1,51 +1,64 @@
-"""The model as its wrapper runs it: the user's own, except that its decoder is ours.
+"""The model as its wrapper runs it: the user's own, except that its transformer is ours.
 
-A proxy shares all attributes with its module, and differs only in the child on the path to the
-decoder, which is a proxy too. So heads, losses, image encoders and `generate` run unchanged.
+A proxy shares all attributes with its module, and differs only in the children on the path to the
+transformer, which are proxies too. So heads, losses, pooling and `generate` run unchanged.
 """
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
+from graphsplit.transformers import internals
 from graphsplit.transformers.calls import CACHE_NAMES
 from graphsplit.transformers.dispatch import step_lock
 from graphsplit.transformers.static_buffers import binding_caches
 
+Path = tuple[str, ...]
+"""The names that lead from a module to one inside it."""
+
 _SEEN_BY_THE_USER = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
-def proxy_of(module: Any, path: Sequence[str], dispatcher: Callable[..., Any]) -> Any:
-    """Return a proxy of `module`. `path` has the names that lead from it to its decoder."""
-    proxy: Any = object.__new__(_proxy_class(module.__class__, path[0] if path else None))
-    below = proxy_of(getattr(module, path[0]), path[1:], dispatcher) if path else dispatcher
+def proxy_of(module: Any, forwards: Mapping[Path, Callable[..., Any]]) -> Any:
+    """Return a proxy of `module`, in which the module at each path has another `forward`."""
+    below: dict[str, Any] = {}
+    for name in dict.fromkeys(path[0] for path in forwards if path):
+        rest = {path[1:]: forward for path, forward in forwards.items() if path[0] == name}
+        below[name] = proxy_of(getattr(module, name), rest)
+    proxy: Any = object.__new__(_proxy_class(module.__class__, tuple(below)))
     object.__setattr__(proxy, "__dict__", vars(module))
-    object.__setattr__(proxy, "graphsplit_below", below)
+    object.__setattr__(proxy, "graphsplit_below", below or forwards[()])
     return proxy
 
 
 @functools.cache
-def _proxy_class(original: Any, child: str | None) -> type:
+def _proxy_class(original: Any, children: tuple[str, ...]) -> type:
     @functools.wraps(original.forward, updated=())  # Callers read its signature.
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.graphsplit_below(*args, **kwargs)
 
+    def child(name: str) -> property:
+        return property(lambda self: self.graphsplit_below[name])
+
     members: dict[str, Any] = {
         "__slots__": ("graphsplit_below",),
         "__module__": original.__module__,
+        **{name: child(name) for name in children},
     }
-    if child is None:
+    if not children:
         members["forward"] = forward
-    else:
-        members[child] = property(lambda self: self.graphsplit_below)
+    elif issubclass(original, nn.Sequential | nn.ModuleDict | nn.ModuleList):
+        # A container goes through its table of children, and not through attributes.
+        table = internals.CHILDREN
+        members[table] = property(lambda self: vars(self)[table] | self.graphsplit_below)
     if not issubclass(original, GenerationMixin):
         return type(original)(original.__name__, (original,), members)
     # Otherwise `generate` would put a compilation of its own around the call.

@@ -13,6 +13,7 @@ from graphsplit.utils.nesting import tensors_in
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_replicate_edges = torch.ops.aten.replication_pad2d.out
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -120,15 +121,21 @@ def copy_padded(target: Tensor, source: Tensor) -> Tensor:
         return copy_into(target, source)
     if not source.numel():
         return target.zero_()
+    if source.dtype is torch.long and source.dim() == 2 and target.is_contiguous():
+        # A batch of token ids takes one launch this way, whichever of its dims grow.
+        (rows, columns), (all_rows, all_columns) = source.shape, target.shape
+        padding = 0, all_columns - columns, 0, all_rows - rows
+        _replicate_edges(source.unsqueeze(0), padding, out=target.unsqueeze(0))
+        return target
     *others, last = (dim for dim, size in enumerate(source.shape) if size != target.shape[dim])
     for dim in others:
         source = source.index_select(
             dim, _clamped_indices(source.shape[dim], target.shape[dim], source.device)
         )
-    rows = _clamped_indices(source.shape[last], target.shape[last], source.device)
+    indices = _clamped_indices(source.shape[last], target.shape[last], source.device)
     if 0 in target.stride():
-        return copy_into(target, source.index_select(last, rows))
-    return torch.index_select(source, last, rows, out=target)
+        return copy_into(target, source.index_select(last, indices))
+    return torch.index_select(source, last, indices, out=target)
 
 
 @functools.lru_cache(maxsize=1024)

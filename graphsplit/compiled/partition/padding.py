@@ -18,7 +18,12 @@ from graphsplit.compiled.token_marks import TOKEN_DIM
 from graphsplit.declarations.options import AxisDims
 from graphsplit.errors import Reason
 from graphsplit.padding.analysis import WRITTEN_VIEW, PaddingAnalysis
-from graphsplit.padding.attention import attention_over_real_keys, axis_of_keys, real_length
+from graphsplit.padding.attention import (
+    attention_over_real_keys,
+    axis_of_keys,
+    empty_length,
+    set_length,
+)
 from graphsplit.padding.plan import MOVE_TO_SPLIT_OP, WRITES_TOKENS, PaddingPlan, depends_on_count
 from graphsplit.padding.symbols import TokenSymbols, UnpaddableError, specializing_line
 from graphsplit.runtime.output_specs import TensorOutput, spec_of_traced
@@ -240,12 +245,15 @@ def _mask_keys(
         if isinstance(value_of(node), torch.SymInt) and value_of(node).node.expr == count.node.expr
     )
     with _torch.fake_execution(like.fake_mode):
-        value = real_length(0, like.device)
-    length = add_before(next(calls(first.graph)), first, real_length, (size, like.device), value)
-    length.meta["padding"] = analysis.plan_call([count, like.device], set(), [None])
+        value = empty_length(like.device)
+    start = next(calls(first.graph))
+    length = add_before(start, first, empty_length, (like.device,), value)
+    placements[length], effects[length] = NodePlacement(Role.SETUP), Effects()
+    fill = add_before(start, first, set_length, (length, size), None)
+    fill.meta["padding"] = analysis.plan_call([value, count], set(), [None])
     reason = Reason(_COUNTS_KEYS, MOVE_TO_SPLIT_OP, source_of_node(first))
-    placements[length] = NodePlacement(Role.EAGER, reason=reason)
-    effects[length] = Effects(launches=True)
+    placements[fill] = NodePlacement(Role.EAGER, reason=reason)
+    effects[fill] = Effects(launches=True, writes=storage_ids(value), pure=False)
     for node in attention:
         node.target = attention_over_real_keys
         node.args = (length, memory_order(value_of(node)), *node.args)
