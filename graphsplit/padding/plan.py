@@ -1,5 +1,6 @@
 """The padding plan: where a trace holds, and how each value depends on the token count."""
 
+import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -61,6 +62,25 @@ class PaddedInt:
         """The axis whose count it equals, if there is one."""
         (coefficient, axes), *others = self.terms
         return axes[0] if coefficient == 1 and len(axes) == 1 and not others else None
+
+
+@dataclass(frozen=True)
+class PaddedNumber:
+    """Any other number that follows from the token counts, such as `length ** -0.5`."""
+
+    expression: sympy.Basic
+    symbols: tuple[tuple[sympy.Symbol, int], ...]
+    """Each symbol, with its axis."""
+    kind: type
+
+    def real(self, padded: Any, counts: Counts) -> Any:
+        return _evaluate(self, counts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluate(number: PaddedNumber, counts: Counts) -> Any:
+    sizes = {symbol: sympy.Integer(counts[axis]) for symbol, axis in number.symbols}
+    return number.kind(number.expression.xreplace(sizes))
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,15 @@ from graphsplit.padding.plan import (
     MOVE_TO_SPLIT_OP,
     PaddedDims,
     PaddedInt,
+    PaddedNumber,
     PaddedSize,
     SizeGuard,
     Unpad,
 )
 from graphsplit.utils.nesting import leaves
 from graphsplit.utils.tensors import SYMBOLIC
+
+_PYTHON_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class UnpaddableError(GraphsplitError):
@@ -94,9 +97,10 @@ class TokenSymbols:
             return PaddedSize(tuple(map(self.unpad, value)))
         if isinstance(value, SYMBOLIC) and self.are_in(value):
             found = self._polynomial(value.node.expr) if isinstance(value, torch.SymInt) else None
-            if found is None:
+            if found is None and not value.node.expr.free_symbols <= self.symbols.keys():
                 raise UnpaddableError("an argument is computed from the token count.")
-            return found
+            kind = _PYTHON_TYPES[type(value)]
+            return found or PaddedNumber(value.node.expr, tuple(self.symbols.items()), kind)
         dims = self.padded_dims(value, is_loose=is_loose)
         if dims is None or not written:
             return dims
@@ -121,6 +125,9 @@ class TokenSymbols:
     def _as_polynomial(self, size: sympy.Expr) -> PaddedInt | None:
         """Return `size` as a polynomial in the token counts, or None if it is not one."""
         terms = []
+        # With one symbol for each axis, a size such as `a * b // c` can cancel.
+        by_axis = {axis: symbol for symbol, axis in self.symbols.items()}
+        size = size.xreplace({symbol: by_axis[axis] for symbol, axis in self.symbols.items()})
         for term, coefficient in size.expand().as_coefficients_dict().items():
             powers = {} if term == 1 else term.as_powers_dict()
             is_product = all(x in self.symbols and int(n) == n > 0 for x, n in powers.items())

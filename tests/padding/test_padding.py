@@ -296,34 +296,93 @@ def test_borrowed_outputs(wrapped):
         torch.testing.assert_close(x, wanted)
 
 
+def route(x):
+    """A router sorts the pairs of token and expert, and puts their results back."""
+    choices = x.topk(2).indices.flatten()
+    order = choices.argsort(stable=True)
+    return torch.zeros_like(x).index_add(0, order // 2, x[order // 2] * choices[order, None])
+
+
 MIXERS = {
-    "mean": lambda x: x - x.mean(0),
-    "all dims": lambda x: x / x.abs().max(),
-    "cumsum": lambda x: x.cumsum(0),
-    "last": lambda x: x + x[-1],
-    "shift": lambda x: torch.cat([x[1:], x[:1]]),
-    "last rows": lambda x: x + x[1 - x.shape[0] :].sum(0),
-    "split": lambda x: x + x.tensor_split([x.shape[0] - 1])[1],
-    "twice": lambda x: torch.cat([x, x]),
-    "softmax": lambda x: x.softmax(0),
-    "count": lambda x: x / x.shape[0],
-    "len": lambda x: x / len(x),
-    "contraction": lambda x: x @ (x.t() @ x),
-    "regrouping": lambda x: x.t().reshape(-1, 6),
-    "branch": lambda x: x + 1 if x.shape[0] < 7 else x - 1,
-    "parity": lambda x: x + 1 if x.shape[0] % 2 else x - 1,
-    "custom op": lambda x: unknown(x),
+    "mean": (lambda x: x - x.mean(0), "`mean` mixes the rows"),
+    "last": (lambda x: x + x[-1], "`select` mixes the rows"),
+    "last rows": (lambda x: x + x[1 - x.shape[0] :].sum(0), "`slice` uses the token count"),
+    "split": (lambda x: x + x.tensor_split([x.shape[0] - 1])[1], "`tensor_split` mixes the rows"),
+    "twice": (lambda x: torch.cat([x, x]), "`cat` mixes the rows"),
+    "count": (lambda x: x / x.shape[0], "`div` uses the token count as a number"),
+    "contraction": (lambda x: x @ (x.t() @ x), "`matmul` mixes the rows"),
+    "custom op": (lambda x: unknown(x), "not known whether `unknown` keeps rows apart"),
 }
 
 
-@pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
-def test_model_that_mixes_rows_runs_at_its_exact_size(wrapped, mixer):
+@pytest.mark.parametrize(("mixer", "cause"), MIXERS.values(), ids=MIXERS)
+def test_op_that_mixes_rows_becomes_a_cut(wrapped, mixer, cause):
     def model(x):
-        return wave(mixer(wave(x) + 1)) * 2
+        return wave(mixer(wave(x) + 1).cos()) * 2
+
+    fast = wrapped.compile(model, capture_sizes=[8])
+    grown = wrapped.check_counts(model, [5, 5, 3, 8, 2, 7, 6], fast=fast)
+    assert (grown.recordings, grown.replays) == (1, 5)
+    cuts = graphsplit.explain(fast, wrapped.randn(5, 6)).uncaptured
+    assert cause in cuts[0].cause
+    assert {cut.source for cut in cuts} == {line_of(mixer, "lambda")}
+
+
+def test_a_routers_sort_gets_real_rows_and_is_in_the_dump(shipped, tmp_path):
+    def model(x):
+        return route(x.sin() * 2).cos()
+
+    grown = shipped.check_counts(model, [5, 5, 3, 8, 2], capture_sizes=[8], dump_dir=tmp_path)
+    assert (grown.recordings, grown.replays) == (1, 3)
+    lines = [line for path in tmp_path.rglob("*.jsonl") for line in path.read_text().splitlines()]
+    source = line_of(route, "argsort")
+    assert any("`argsort` mixes the rows" in line and source in line for line in lines)
+
+
+def test_cuts_that_hold_most_of_the_work_get_a_warning(wrapped):
+    def model(x):
+        return x.cumsum(0).flip(0).softmax(0) + 1
+
+    with warned("3 of 4 ops") as caught:
+        grown = wrapped.check_counts(model, [5, 5, 3, 8], capture_sizes=[8])
+    assert (len(caught), grown.recordings, grown.replays) == (1, 1, 2)
+    assert line_of(model, "return") in caught[0]
+
+
+BRANCHES = {
+    "loop": lambda x: sum(x * step for step in range(len(x))),
+    "branch": lambda x: x + 1 if x.shape[0] < 7 else x - 1,
+    "parity": lambda x: x + 1 if x.shape[0] % 2 else x - 1,
+}
+
+
+@pytest.mark.parametrize("branch", BRANCHES.values(), ids=BRANCHES)
+def test_python_that_reads_the_count_runs_at_its_exact_size(wrapped, branch):
+    def model(x):
+        return wave(branch(wave(x) + 1)) * 2
 
     with warned("not padding") as caught:
         wrapped.check_counts(model, [5, 5, 5, 3, 8, 8, 8, 3, 3, 7, 6], capture_sizes=[8])
-    assert line_of(mixer, "lambda") in caught[0]
+    assert line_of(branch, "lambda") in caught[0]
+
+
+def written_through(x):
+    first = x[0]
+    first.add_(1)
+    return x * 2
+
+
+def written_behind(x):
+    last = x[-1:]
+    x.mul_(3)
+    return x + last
+
+
+@pytest.mark.parametrize(("write", "view"), [(written_through, "x[0]"), (written_behind, "x[-1:]")])
+def test_a_view_across_rows_is_no_cut_if_it_is_written_to(wrapped, write, view):
+    with warned("its base is written to") as caught:
+        wrapped.check_counts(lambda x: write(x.cos()), [5, 5, 5, 3, 8, 5], capture_sizes=[8])
+    assert line_of(write, view) in caught[0]
 
 
 def test_ranges_that_take_every_row_are_padded(wrapped):
@@ -334,8 +393,9 @@ def test_ranges_that_take_every_row_are_padded(wrapped):
     assert wrapped.check_counts(model, [5, 5, 5, 3, 7, 8], capture_sizes=[8]).recordings == 1
 
 
-def test_last_row_as_an_output(wrapped, recwarn):
-    wrapped.check_counts(lambda x: (wave(x) + 1)[-1], [5, 5, 5, 3, 3, 3], capture_sizes=[8])
+def test_last_row_as_an_output(wrapped):
+    grown = wrapped.check_counts(lambda x: (wave(x) + 1)[-1], [5, 5, 5, 3, 8], capture_sizes=[8])
+    assert grown.recordings == 1
 
 
 def test_branch_that_holds_for_a_whole_size_is_padded(wrapped):
@@ -361,19 +421,20 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
-def test_padded_write_to_state_runs_at_its_exact_size(wrapped, write):
+def test_write_to_state_becomes_a_cut(wrapped, write):
     def model(x, slots, cache):
         write(wave(x), slots, cache)
-        return x + 1
+        return x.cos() + 1
 
     def make(count):
         return [wrapped.randn(count, 6), torch.randperm(20, device=wrapped.device)[:count]]
 
-    with warned("not padding") as caught:
-        wrapped.check_counts(
-            model, [5, 5, 5, 3], make_args=make, state=[wrapped.randn(20, 6)], capture_sizes=[8]
-        )
-    assert line_of(write, "lambda") in caught[0]
+    fast, cache = wrapped.compile(model, capture_sizes=[8]), wrapped.randn(20, 6)
+    grown = wrapped.check_counts(model, [5, 5, 7, 3, 8], make_args=make, state=[cache], fast=fast)
+    assert (grown.recordings, grown.replays) == (1, 3)
+    (cut,) = graphsplit.explain(fast, *make(5), cache).uncaptured
+    assert "would write padding rows to state" in cut.cause
+    assert cut.source == line_of(write, "lambda")
 
 
 def test_padding_check_leaves_no_trace(breakable):

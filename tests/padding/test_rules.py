@@ -1,4 +1,4 @@
-"""Each op is padded if it keeps rows apart, refused if not, and right either way."""
+"""Each op stays in its graph if it keeps rows apart, is cut if not, and is right either way."""
 
 import warnings
 
@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import graphsplit
-from tests.support import Machine, counting, ramp
+from graphsplit.events import Recorded, call_and_collect
+from tests.support import Machine, ramp
 
 # `x` is [tokens, 6], `n` the token count, `w` is [6, 6] and `table` [32, 6].
 APART = """
@@ -50,7 +51,6 @@ x + x[-2:].sum(0)
 x + x[n - 1]
 x + x[n // 2]
 x[:-1].cos()
-x[::2].cos()
 x + table[-n:]
 x + table[n : 2 * n]
 x + table[n]
@@ -60,13 +60,11 @@ F.pad(x, (0, 0, 1, -1))
 x.T.flatten().cos()
 x.reshape(6, n).cos()
 torch.stack([x, x]).view(-1, 6).cos()
-x.chunk(2)[0].cos()
 x.diff(dim=0)
 x * n
 x + n**-0.5
 x + torch.full((), n, device=x.device)
 x + torch.arange(n, 0, -1, device=x.device)[:, None]
-x + torch.linspace(0, 1, n, device=x.device)[:, None]
 F.layer_norm(x.T, (n,))
 F.batch_norm(x, None, None, training=True)
 F.normalize(x, dim=0)
@@ -82,27 +80,86 @@ torch.zeros_like(table).scatter(1, x.argsort(-1), x).sum(0)
 torch.zeros_like(table)[:n].copy_(x).cos()
 x.clone().index_fill_(0, w[0].argmax()[None] * 0 - 1, 0)
 torch.fft.fft(x, dim=0).real + 1
+x + x.median()
+"""
+# These fix the count in a trace, make a size that is no multiple of it, or give strides as numbers.
+REFUSED = """
+x + torch.linspace(0, 1, n, device=x.device)[:, None]
+x[::2].cos()
+x.chunk(2)[0].cos()
 x.as_strided((2, 6), (6, 1), 6 * n - 12).cos()
-torch.take_along_dim(x, torch.full_like(x, 1).long(), 0) + x.median()
+"""
+# `x` is [b, n, 6], `ids` and `keep` are [b, n].
+PAIRS_APART = """
+F.linear(x, w).softmax(-1) + table[ids] + table[:n] + table[:b, None] + keep[..., None]
+x.view(b, n, 2, 3).transpose(1, 2).reshape(b * 2, n, 3).cos() @ w[:3]
+keep[torch.arange(b)[:, None, None], torch.arange(n)[None, None] + 0].expand(b, n, n) * x[..., :1]
+x.transpose(0, 1).contiguous().sum(-1)
+"""
+PAIRS_MIXING = """
+x[:, 0].cos()
+x[:, -1:].cos()
+x[0].cos() + x[-1]
+(x * keep[..., None]).sum(1) / keep.sum(1, keepdim=True)
+x - x.mean(0)
+x.view(-1, 6).cos().view(b, n, 6) + 1
+x.view(-1, 6).cos().view(*ids.shape, 6) + table[ids]
+x.transpose(0, 1).flatten(0, 1).cos()
+x.flatten(0, 1)[ids.flatten().argsort(stable=True)].cos()
+table[keep.cumsum(1)] + 1
+x[torch.arange(b), keep.sum(1) - 1].cos()
+x[torch.arange(b), ids[:, 0] * 0 - 1].cos()
+(x @ x.mT).softmax(-1) @ x
+torch.cat([x[:, :1], x], 1).cos()
+x * b + n
 """
 
 
-@pytest.mark.parametrize("mode", ["breakable", "compiled"])
-@pytest.mark.parametrize(
-    ("expression", "is_padded"),
-    [(line, lines is APART) for lines in (APART, MIXING) for line in lines.strip().splitlines()],
-)
-def test_expression(mode, expression, is_padded):
-    machine = Machine("cpu", "eager", mode)
+def cases(**kinds):
+    return [(line, kind) for kind, lines in kinds.items() for line in lines.strip().splitlines()]
+
+
+def check_expression(machine, source, kind, counts, make_args, **options):
+    """All the counts are in one bucket."""
     names = {"torch": torch, "F": F, "ramp": ramp}
     names |= {"w": machine.randn(6, 6), "table": machine.randn(32, 6)}
-    exec(f"def model(x):\n    n, x = x.shape[0], ramp(x)\n    return {expression}", names)
-    with warnings.catch_warnings(record=True) as caught, counting() as grown:
+    exec(source, names)
+    options |= {"make_args": make_args, "replays": False}
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        machine.check_counts(names["model"], [5, 3, 7, 4], capture_sizes=[9], replays=False)
-    refusals = [str(w.message) for w in caught if w.category is graphsplit.GraphsplitWarning]
-    if is_padded:
-        assert (refusals, grown.replays) == ([], 2)
-    else:
-        assert refusals[0].startswith("not padding")
-        assert grown.replays == 0
+        grown = call_and_collect(
+            events := [], machine.check_counts, (names["model"], counts), options
+        )
+    messages = [str(w.message) for w in caught if w.category is graphsplit.GraphsplitWarning]
+    if kind == "refused":
+        assert (messages[0].startswith("not padding"), grown.replays) == (True, 0)
+        return
+    # So small a model may have more ops in its cuts than in its graphs.
+    assert [text for text in messages if kind == "apart" or "between graphs" not in text] == []
+    assert (grown.recordings, grown.replays) == (1, len(counts) - 2)
+    (entries,) = [event.entries for event in events if isinstance(event, Recorded)]
+    cuts = [entry for entry in entries if entry.kind == "call" and "ramp" not in entry.name]
+    assert bool(cuts) == (kind == "cut")
+
+
+@pytest.mark.parametrize("mode", ["breakable", "compiled"])
+@pytest.mark.parametrize(("expression", "kind"), cases(apart=APART, cut=MIXING, refused=REFUSED))
+def test_expression(mode, expression, kind):
+    machine = Machine("cpu", "eager", mode)
+    source = f"def model(x):\n    n, x = x.shape[0], ramp(x)\n    return {expression}"
+    check_expression(
+        machine, source, kind, [5, 3, 7, 4], lambda n: [machine.randn(n, 6)], capture_sizes=[9]
+    )
+
+
+@pytest.mark.parametrize("mode", ["breakable", "compiled"])
+@pytest.mark.parametrize(("expression", "kind"), cases(apart=PAIRS_APART, cut=PAIRS_MIXING))
+def test_expression_with_two_padded_dims(mode, expression, kind):
+    def make_args(counts):
+        keep = torch.arange(counts[1]) <= torch.randint(counts[1], (counts[0], 1))
+        return [machine.randn(*counts, 6), torch.randint(32, counts), keep]
+
+    machine = Machine("cpu", "eager", mode)
+    source = f"def model(x, ids, keep):\n    b, n, _ = x.shape\n    return {expression}"
+    options = {"capture_sizes": [9], "token_dims": dict.fromkeys(range(3), (0, 1))}
+    check_expression(machine, source, kind, [(5, 3), (3, 3), (2, 9), (9, 4)], make_args, **options)
