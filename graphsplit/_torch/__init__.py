@@ -98,6 +98,7 @@ with releases.reporting_missing_names():
         size_guards,
         symbolic_mode,
         with_known_sizes,
+        without_guards,
     )
     from graphsplit._torch.inlining import TracedCall, Tracer, dynamo_would_inline, intercept_calls
     from graphsplit._torch.tensors import (

@@ -103,8 +103,16 @@ def new_size(mode: FakeTensorMode, hint: int) -> torch.SymInt:
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
     assert mode.shape_env is not None
-    symbol = mode.shape_env.create_symbol(hint, ConstantSource("tokens"), DimDynamic.DYNAMIC)
+    # torch gives equal sources one symbol.
+    source = ConstantSource(f"tokens{len(mode.shape_env.var_to_sources)}")
+    symbol = mode.shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
     return mode.shape_env.create_symintnode(symbol, hint=hint)  # type: ignore[return-value]
+
+
+def without_guards(mode: FakeTensorMode) -> Any:
+    """Return a context manager in which sizes are compared at their hints, and add no guard."""
+    assert mode.shape_env is not None
+    return mode.shape_env.suppress_guards()
 
 
 def guard_count(mode: FakeTensorMode) -> int:

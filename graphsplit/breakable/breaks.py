@@ -1,6 +1,5 @@
 """Make a split point's call between two graphs, and hand its results on to the second."""
 
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import WriteTracker
+from graphsplit.breakable.call_sites import model_frames
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.bytecode import catches_at
@@ -21,7 +21,7 @@ from graphsplit.guards.flatten import FlatInputs, items_of
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.origins import Origin, origin_of
 from graphsplit.guards.rebuild import builder
-from graphsplit.padding.plan import CallPadding, PaddedDims
+from graphsplit.padding.plan import CallPadding, Counts, PaddedDims
 from graphsplit.runtime.eager_call import EagerCall, EagerResult
 from graphsplit.runtime.executor import CheckedRun
 from graphsplit.runtime.output_specs import FIXED_RESULTS, AliasOutput, ObservedOutputs, OutputSpec
@@ -59,7 +59,7 @@ class Breaks:
     """Makes the `EagerCall` at each break of one run, and checks that a replay could repeat it."""
 
     def __init__(
-        self, executor: CheckedRun, per_call: dict[int, Any], count: Any, bucket: int
+        self, executor: CheckedRun, per_call: dict[int, Any], count: Any, bucket: Counts
     ) -> None:
         """`per_call` has, by id, the executor's value for what op bodies get anew on every call.
 
@@ -257,10 +257,8 @@ def _matches_snapshot(tensor: Tensor, snapshot: tuple[Any, Any, dict[str, Any]])
 
 def _line_inside_try() -> str | None:
     """Return the model's line that is running inside a `try` with an `except`, if there is one."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != "graphsplit.breakable.model":
+    for frame in model_frames():
         code = frame.f_code
         if origin_of(code.co_filename) is Origin.USER and catches_at(code, frame.f_lasti):
             return f"{code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
     return None

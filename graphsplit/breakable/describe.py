@@ -9,6 +9,7 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.debug import render
 from graphsplit.debug.dump_file import StoredText, never_raising
+from graphsplit.errors import Reason
 from graphsplit.events import StepInfo, StepsFound
 from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.runtime.executor import CheckedRun
@@ -47,14 +48,19 @@ class StepLog:
         self._steps.append(StepInfo("split", source, name))
         self._run.reached(len(self._steps) - 1, None if is_captured else name)
 
+    def automatic_cut(self, name: str, reason: Reason) -> None:
+        """Add a call that runs between graphs though it is no split point."""
+        self._segment = None
+        self._steps.append(StepInfo("uncaptured", reason.source, name, reason))
+        self._run.reached(len(self._steps) - 1, name)
+
     def calling(self, function: Callable[..., Any]) -> None:
         """Note that the next launch is a call of this function as a whole."""
-        op = sole_overload(function)
-        self._next_name = str(op) if op else _name_of(function)
+        self._next_name = call_name(function)
 
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         """Add a launch to the current segment, unless it is a captured split point's own."""
-        name, self._next_name = self._next_name or _name_of(function), None
+        name, self._next_name = self._next_name or call_name(function), None
         if self._in_split_point:
             self._in_split_point = False
             return
@@ -88,9 +94,10 @@ class StepLog:
         return StepsFound(graph_key, steps, notes, device, [*self._run.scope.found])
 
 
-def _name_of(function: Any) -> str:
-    is_op = sole_overload(function) is not None
-    return str(function) if is_op else getattr(function, "__qualname__", type(function).__name__)
+def call_name(function: Any) -> str:
+    """Return the name of an op or a function, as a report shows it."""
+    op = sole_overload(function)
+    return str(op) if op else getattr(function, "__qualname__", type(function).__name__)
 
 
 class _Listing:

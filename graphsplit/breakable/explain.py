@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from graphsplit.breakable.model import BreakableModel, ModelCall
+from graphsplit.breakable.padding_check import ModelPaddingPlan
 from graphsplit.debug.report import Report, Uncaptured, report_of
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched
-from graphsplit.events import Event, EventStream, StepsFound
-from graphsplit.fusion.rewrite import FusionNotes, NearMiss
+from graphsplit.events import Event, EventStream, StepInfo, StepsFound
+from graphsplit.fusion.rewrite import NearMiss
 from graphsplit.runtime.devices import graph_device
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.full_graph import UNUSUAL_TENSOR
@@ -32,22 +33,26 @@ def explain_breakable(
         call.run(run, run.inputs(call.inputs), None)
     warn_unmatched(options, run.split_points)
     (steps,) = (event for event in events if isinstance(event, StepsFound))
-    notes = _padded_notes(call, run) or call.fuser.notes
+    plan = _padding_plan(call, run)
+    # The fusions of the later, padded calls must hold at every size.
+    notes = plan.notes if plan else call.fuser.notes
     near_misses = notes.near_misses + _misses_outside_passes(call, run.accesses.custom_ops)
     notes = replace(notes, near_misses=near_misses)
-    return report_of([replace(steps, notes=notes, obstacles=run.scope.found)])
+    cuts = [StepInfo("uncaptured", x.source, reason=x) for x in plan.cuts.values()] if plan else []
+    steps = replace(steps, steps=[*steps.steps, *cuts], notes=notes, obstacles=run.scope.found)
+    return report_of([steps])
 
 
-def _padded_notes(call: ModelCall, run: WarmupRun) -> FusionNotes | None:
-    """Return the fusions of the later, padded calls, which must hold at every size."""
+def _padding_plan(call: ModelCall, run: WarmupRun) -> ModelPaddingPlan | None:
+    """Return the plan of the later calls, if they are padded."""
     options = call.model.options
-    if not (call.fuser.notes.fusions and options.capture_sizes) or run.scope.found:
+    if not options.capture_sizes or run.scope.found:
         return None
     tokens = call.find_tokens(call.mutated_in(run))
-    if tokens is None or tokens.size < 2 or not options.bucket_for(tokens.size):
+    if tokens is None or not tokens.axes or not options.bucket_for(tokens.counts):
         return None
     plan = call.plan_padding(tokens, run)
-    return None if plan.refusal else plan.notes
+    return None if plan.refusal else plan
 
 
 def _misses_outside_passes(call: ModelCall, custom_ops: dict[str, str | None]) -> list[NearMiss]:

@@ -32,8 +32,8 @@ from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly, state_of
 from graphsplit.guards.mutations import changed, changes_in, undoing
 from graphsplit.guards.rebuild import builder
-from graphsplit.padding.arguments import TokenArguments
-from graphsplit.padding.plan import WRITES_TOKENS, Padding
+from graphsplit.padding.arguments import TokenArguments, counts_of, padded_axes
+from graphsplit.padding.plan import WRITES_TOKENS, Counts, Padding
 from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.call import FlatCall
 from graphsplit.runtime.driver import Driver
@@ -52,10 +52,9 @@ _MAX_TABLE_SIZE = 16384
 class CallTokens(NamedTuple):
     """Where the tokens of a call are."""
 
-    size: int
-    """The token count."""
-    dims: Mapping[int, int]
-    """The token dim of each input that has one, by position."""
+    counts: Counts
+    axes: Mapping[int, Mapping[int, int]]
+    """For each input that is padded, by position, the axis of each of its padded dims."""
     mutated: Sequence[int]
     """The positions of the inputs that the model writes to."""
     key: Hashable
@@ -153,39 +152,39 @@ class ModelCall(FlatCall):
 
     # The methods for padding follow. A plan is made right after a warm-up run at the exact size.
 
-    def token_count(self) -> int | None:
-        return None if self._tokens is None else self._tokens.size
+    def token_counts(self) -> Counts | None:
+        return None if self._tokens is None else self._tokens.counts
 
     def find_tokens(self, mutated: Sequence[int]) -> CallTokens | None:
         """Return where the tokens are, given the positions of the `mutated` inputs."""
         arguments = self.model.arguments
         positions = {id(tensor): index for index, tensor in enumerate(self.flat.tensors)}
         excluded = () if arguments.are_named else {*mutated, *self.flat.static}
-        found = [
-            (positions[id(tensor)], dim, tensor.size(dim))
-            for tensor, dim in arguments.candidates(self.args, self.kwargs)
-            if positions[id(tensor)] not in excluded
-        ]
+        found = {
+            index: (tensor.shape, dims)
+            for tensor, dims in arguments.candidates(self.args, self.kwargs)
+            if (index := positions[id(tensor)]) not in excluded
+        }
         if not found:
             return None
-        count = found[0][2]
-        dims = {index: dim for index, dim, size in found if size == count}
+        counts, axes = counts_of([*found.values()]), {}
         layouts: list[Any] = [*map(layout_of, self.flat.tensors)]
-        for index, dim in dims.items():
-            shape, _, *rest = layouts[index]
-            layouts[index] = shape[:dim], shape[dim + 1 :], *rest
-        return CallTokens(count, dims, mutated, (self._structure, *layouts))
+        for index, (shape, dims) in found.items():
+            if padded := padded_axes(shape, dims, counts):
+                sizes = [~padded[dim] if dim in padded else size for dim, size in enumerate(shape)]
+                axes[index], layouts[index] = padded, (*sizes, *layouts[index][2:])
+        return CallTokens(counts, axes, mutated, (self._structure, *layouts))
 
-    def pad(self, count: int, bucket: int) -> Padding | Reason | None:
-        if count < 2 or (tokens := self._tokens) is None:
+    def pad(self, counts: Counts, bucket: Counts) -> Padding | Reason | None:
+        if (tokens := self._tokens) is None or not tokens.axes:
             return None
-        if tokens.dims.keys() & {*tokens.mutated, *self.flat.static}:
+        if tokens.axes.keys() & {*tokens.mutated, *self.flat.static}:
             return Reason(*WRITES_TOKENS)
         plans = self.model.plans.get(tokens.key)
-        found = None if plans is None else plans.find(count, bucket)
+        found = None if plans is None else plans.find(counts, bucket)
         if found is None or isinstance(found, Reason):
             return found
-        return Padding(found.plan, count, bucket, self.inputs, found.state)
+        return Padding(found.plan, counts, bucket, self.inputs, found.state)
 
     def after_warmup(self, run: WarmupRun, entry: CacheEntry | None) -> Reason | None:
         model = self.model
@@ -196,15 +195,15 @@ class ModelCall(FlatCall):
             return None
         _add_bounded(model.mutated, self._structure, mutated := self.mutated_in(run))
         self._tokens = tokens = self.find_tokens(mutated)
-        if tokens is None or tokens.size < 2:
+        if tokens is None or not tokens.axes:
             return None
-        bucket = model.options.bucket_for(tokens.size)
-        if bucket is None or self.pad(tokens.size, bucket) is not None:
+        bucket = model.options.bucket_for(tokens.counts)
+        if bucket is None or self.pad(tokens.counts, bucket) is not None:
             return None
         if (plans := model.plans.get(tokens.key)) is None:
             _add_bounded(model.plans, tokens.key, plans := PlanCache())
         if plans.is_full_for(entry):
-            return plans.why_none_holds(entry, tokens.size)
+            return plans.why_none_holds(entry, tokens.counts)
         plans.add(self.plan_padding(tokens, run), run, entry)
         return None
 
@@ -225,9 +224,9 @@ class ModelCall(FlatCall):
             with undoing(states, captured.caches):
                 yield Isolation(args, kwargs, states, captured.memos())
 
-        dims = [(self.inputs[index], dim) for index, dim in tokens.dims.items()]
+        padded = [(self.inputs[index], axes) for index, axes in tokens.axes.items()]
         points = SplitPoints(self.model.options)
-        arguments = self.model.function, isolated, dims, tokens.size, points, self.fuser
+        arguments = self.model.function, isolated, padded, tokens.counts, points, self.fuser
         with postponing_interrupts():
             return restoring_after_interrupts(check_padding, *arguments)
 
@@ -237,8 +236,8 @@ class ModelCall(FlatCall):
         self, executor: CheckedRun, inputs: Sequence[Any], padding: Padding | None
     ) -> Sequence[Any]:
         function, args, kwargs = self.model.function, self.args, self.kwargs
-        token_dims = self._tokens.dims if padding and self._tokens else {}
-        given = self._place_inputs(executor, inputs, token_dims, padding.bucket if padding else 0)
+        axes = self._tokens.axes if padding and self._tokens else {}
+        given = self._place_inputs(executor, inputs, axes, padding.bucket if padding else ())
         # Graphs hold none of these, so op bodies get the caller's own on every call.
         per_call = {id(x): inputs[i] for i, x in enumerate(self.inputs) if x is given[i]}
         uses_callers_args = not executor.records and padding is None
@@ -261,7 +260,7 @@ class ModelCall(FlatCall):
                 inputs,
                 {object_id for state in states for object_id in state.ids},
                 padding.plan.outputs if padding else None,
-                token_dims,
+                axes,
                 executor,
                 unplaced=per_call,
                 borrows=self.model.options.borrow_outputs,
@@ -278,13 +277,13 @@ class ModelCall(FlatCall):
         return executor.eager(outputs.body(), (count, *outputs.values), {})
 
     def _place_inputs(
-        self, executor: CheckedRun, inputs: Sequence[Any], dims: Mapping[int, int], bucket: int
+        self, executor: CheckedRun, inputs: Sequence[Any], axes: Mapping[int, Any], bucket: Counts
     ) -> list[Any]:
         """Return what the model gets for each input: tensors at fixed addresses, and padded."""
         given = list(self.inputs)
         for index, tensor in enumerate(self.flat.tensors):
-            if index in dims:
-                layout = padded_layout(tensor, dims[index], bucket)
+            if index in axes:
+                layout = padded_layout(tensor, axes[index], bucket)
                 given[index] = executor.place(inputs[index], layout)
             elif tensor.device == executor.device.device:
                 given[index] = executor.place(inputs[index])
@@ -312,7 +311,7 @@ class ModelCall(FlatCall):
         splitter = Splitter(
             executor,
             SplitPoints(options),
-            Breaks(executor, per_call, count, padding.bucket if padding else 0),
+            Breaks(executor, per_call, count, padding.bucket if padding else ()),
             {storage_address(given[index]) for index in self.flat.non_static},
             plan,
             shortcuts.repeats,

@@ -6,9 +6,10 @@ for the counts that meet its guards, and for one value of the state outside the 
 
 import inspect
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +19,11 @@ from graphsplit import _torch
 from graphsplit.analysis import hazards, patching
 from graphsplit.analysis.call_paths import CallPath
 from graphsplit.analysis.patching import Patches, can_patch
+from graphsplit.breakable.call_sites import TorchCall, TorchCalls, call_model, is_in_compiled_code
 from graphsplit.breakable.fake_ops import CachedFakeOps
 from graphsplit.breakable.lazy.region import FusionSites, LazyFuser
 from graphsplit.breakable.lazy.traces import TraceTree
-from graphsplit.breakable.split_points import SplitPoints, is_lookup
+from graphsplit.breakable.split_points import SplitPoints
 from graphsplit.declarations import registry
 from graphsplit.declarations.infer_outputs import infer_outputs
 from graphsplit.errors import Reason, raise_interrupt_behind, summary_of
@@ -31,11 +33,12 @@ from graphsplit.guards.flatten import items_of
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.mutations import changes_in, split_off_growth
 from graphsplit.guards.origins import Origin, origin_of
-from graphsplit.padding.analysis import PaddingAnalysis
+from graphsplit.padding.analysis import WRITTEN_VIEW, PaddingAnalysis
+from graphsplit.padding.attention import attention_over_real_keys, axis_of_keys
 from graphsplit.padding.plan import (
     MOVE_TO_SPLIT_OP,
     WRITES_TOKENS,
-    CallPadding,
+    Counts,
     PaddedDims,
     PaddingPlan,
     depends_on_count,
@@ -46,7 +49,7 @@ from graphsplit.runtime.executor import WarmupRun
 from graphsplit.utils.nesting import flat_arguments, map_leaves, tensors_in
 from graphsplit.utils.source import calling_line, source_of_stack
 from graphsplit.utils.targets import Target
-from graphsplit.utils.tensors import SYMBOLIC, padded_layout, storage_ids
+from graphsplit.utils.tensors import SYMBOLIC, memory_order, padded_layout, storage_ids
 
 # A branch on the token count needs a plan for each of its sides.
 _MAX_PLANS_FOR_A_STATE = 4
@@ -68,6 +71,30 @@ class ModelPaddingPlan(PaddingPlan):
     path: CallPath = field(default_factory=CallPath)
     calls_until_repeats: int = 0
     """How many of the `calls` it takes until every custom op's call repeats an earlier one."""
+    cuts: Mapping[TorchCall, Reason] = field(default_factory=dict)
+    """The torch calls that mix rows, and so run between graphs."""
+    attention: Mapping[TorchCall, tuple[int, Sequence[int]]] = field(default_factory=dict)
+    """The calls that mask their padding keys, each with its keys' axis and its result's order."""
+
+    @cached_property
+    def changed_functions(self) -> set[Any]:
+        return {call.function for call in (*self.cuts, *self.attention)}
+
+
+def copying_views(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a cut so that it returns a copy of each view, whose address varies with the count."""
+
+    def copying(*args: Any, **kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        storages, ids = storage_ids(given), {*map(id, given)}
+
+        def copy(leaf: Any) -> Any:
+            is_view = isinstance(leaf, Tensor) and _torch.storage_id(leaf) in storages
+            return leaf.clone() if is_view and id(leaf) not in ids else leaf
+
+        return map_leaves(copy, function(*args, **kwargs))
+
+    return copying
 
 
 @dataclass
@@ -76,9 +103,9 @@ class CachedPlan:
 
     plan: ModelPaddingPlan
     state: CheckedState
-    _failed_guards: dict[int, Reason | None] = field(default_factory=dict)
+    _failed_guards: dict[Counts, Reason | None] = field(default_factory=dict)
 
-    def failed_guard(self, count: int) -> Reason | None:
+    def failed_guard(self, count: Counts) -> Reason | None:
         """Return why the plan does not hold at `count`, or None. The answer is cached."""
         if count not in self._failed_guards:
             self._failed_guards[count] = self.plan.failed_guard(count)
@@ -91,7 +118,7 @@ class PlanCache:
     def __init__(self) -> None:
         self._plans: list[CachedPlan] = []
 
-    def find(self, count: int, bucket: int) -> CachedPlan | Reason | None:
+    def find(self, count: Counts, bucket: Counts) -> CachedPlan | Reason | None:
         """Return the plan for `count`, or why it refuses to pad, or None if there is no plan."""
         state = key = None
         for cached in self._plans:
@@ -106,7 +133,7 @@ class PlanCache:
         """Whether the entry's outside state has as many plans as it may have."""
         return len(self._for_state_of(entry)) >= _MAX_PLANS_FOR_A_STATE
 
-    def why_none_holds(self, entry: CacheEntry, count: int) -> Reason | None:
+    def why_none_holds(self, entry: CacheEntry, count: Counts) -> Reason | None:
         """Return the guard that fails at `count` in the oldest plan for the entry's state."""
         return self._for_state_of(entry)[-1].failed_guard(count)
 
@@ -144,26 +171,28 @@ class Isolation(NamedTuple):
 def check_padding(
     model: Callable[..., Any],
     isolated: Callable[[Mapping[int, Tensor]], AbstractContextManager[Isolation]],
-    token_inputs: Sequence[tuple[Tensor, int]],
-    count: int,
+    token_inputs: Sequence[tuple[Tensor, Mapping[int, int]]],
+    counts: Counts,
     points: SplitPoints,
     fuser: LazyFuser,
 ) -> ModelPaddingPlan:
     """Run the model on fake tensors with a symbolic token count, and return its plan.
 
-    `token_inputs` has each tensor to pad, with its token dim. `isolated` takes their fake
+    `token_inputs` has each tensor to pad, with the axis of each dim. `isolated` takes their fake
     replacements, by id, and undoes the run's changes to Python state.
     """
     mode = _torch.symbolic_mode()
-    size = _torch.new_size(mode, count)
-    analysis = _ModelAnalysis(TokenSymbols([size.node.expr]), mode, points)
-    plan = ModelPaddingPlan(calls=analysis.calls)
+    sizes = [_torch.new_size(mode, count) if count > 1 else count for count in counts]
+    symbolic = {axis: size for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
+    tokens = TokenSymbols({size.node.expr: axis for axis, size in symbolic.items()})
+    analysis = _ModelAnalysis(tokens, mode, points)
+    plan = ModelPaddingPlan(calls=analysis.calls, cuts=analysis.cuts, attention=analysis.attention)
     sharing, fuser = fuser.traces.sharing, replace(fuser, traces=TraceTree(mode))
     fuser.traces.sharing = sharing
     inputs: dict[int, Tensor] = {}
     with _torch.below_autograd(), _torch.fake_execution(mode):
-        for real, dim in token_inputs:
-            layout = padded_layout(real, dim, size)
+        for real, axes in token_inputs:
+            layout = padded_layout(real, axes, sizes)
             inputs[id(real)] = torch.empty_strided(*layout, dtype=real.dtype, device=real.device)
             vars(inputs[id(real)]).update(items_of(real, vars(real)))
     try:
@@ -177,7 +206,9 @@ def check_padding(
                 for guard in split_off_growth(state, changes_in(state), memos)[0]:
                     raise UnpaddableError(f"it changes `{guard.path}`.", "keep state in tensors.")
             existing = {object_id for state in states for object_id in state.ids}
-            plan.outputs = _padded_dims_in(output, analysis.tokens, existing)
+            plan.outputs = _padded_dims_in(output, tokens, existing)
+            returned = GuardSet({"": output}, opaque=existing).tensors
+            analysis.check_returned_views(storage_ids(returned), storage_ids([*inputs.values()]))
     except UnpaddableError as error:
         analysis.problem = analysis.problem or error
     except Exception as error:
@@ -190,10 +221,11 @@ def check_padding(
 
     guards = analysis.guards()
     plan.refusal = analysis.problem.reason if analysis.problem else None
-    plan.trusts_an_op = analysis.trusts_an_op
+    plan.trusts_an_op, plan.masks_keys = analysis.trusts_an_op, bool(plan.attention)
     plan.calls_until_repeats = analysis.update_calls_until_repeats()
     plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
-    if size.node.expr.is_number:  # Any other count would fare the same.
+    if {size.node.expr for size in symbolic.values()} != tokens.symbols.keys():
+        # A count has become a number, or the other count. Any other call would fare the same.
         plan.refusal = depends_on_count(guards[-1][1] if guards else None)
     else:
         plan.symbols, plan.guards = analysis.tokens.symbols, guards
@@ -222,6 +254,11 @@ class _ModelAnalysis(PaddingAnalysis):
         self._in_body = False
         self._calls_until_repeats = self._custom_call_count = 0
         self._guard_lines: dict[int, str | None] = {}
+        self.cuts: dict[TorchCall, Reason] = {}
+        self.attention: dict[TorchCall, tuple[int, Sequence[int]]] = {}
+        self._torch_calls = TorchCalls()
+        self._copied_views: list[tuple[Tensor, Tensor, str | None]] = []
+        """Each view that a cut takes, with the copy that the model gets, and its line."""
 
     def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         scope = hazards.CaptureScope(capturing=False, claims_capturing=True)
@@ -230,7 +267,8 @@ class _ModelAnalysis(PaddingAnalysis):
             patches.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
             patches.add(torch.SymInt.__repr__, self._on_repr)
             with self.fake_ops.intercept_ops(), self.intercept_all():
-                output = model(*args, **kwargs)
+                output = call_model(model, args, kwargs)
+        self._check_nothing_needs_a_cut()
         for reason in scope.found:
             raise UnpaddableError(reason.cause, MOVE_TO_SPLIT_OP, reason.source)
         return output
@@ -268,17 +306,79 @@ class _ModelAnalysis(PaddingAnalysis):
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if target := self._points.called_by(function):
             return self._on_split_point(target, function, args, kwargs)
-        guards_before, ops_before = _torch.guard_count(self._mode), self.ops_to_unpad
-        result = function(*args, **kwargs)
+        call, guards_before = self._torch_calls.add(function), _torch.guard_count(self._mode)
+        axis = axis_of_keys(self.tokens, function, args, kwargs)
+        if axis is not None and not is_in_compiled_code():
+            result = self._attend(call, axis, args, kwargs)
+        else:
+            self._check_nothing_needs_a_cut()
+            with self._noting_writes() as written:
+                result = function(*args, **kwargs)
+            if reason := self.take_cut():
+                result = self._cut_at(call, reason, args, kwargs, result, written)
         for index in range(guards_before, _torch.guard_count(self._mode)):
             self._guard_lines[index] = calling_line()
-        if is_lookup(function, args):
-            self._note_call(
-                None, args, kwargs, result, set() if self.ops_to_unpad > ops_before else None
-            )
-        elif self.ops_to_unpad > ops_before:
-            self.refuse(UnpaddableError(*self.unpad_reason))
         return result
+
+    def _attend(self, call: TorchCall, axis: int, args: Any, kwargs: Any) -> Tensor:
+        """Plan an attention call that stays in its graph, and masks its padding keys."""
+        with self.suspended():
+            with _torch.without_guards(self._mode):
+                like = call.function(*args, **kwargs)
+            self.attention[call] = axis, (order := memory_order(like))
+            length = like.new_empty((), dtype=torch.int32)
+            self.taint(result := attention_over_real_keys(length, order, *args, **kwargs))
+        return result
+
+    def _cut_at(
+        self,
+        call: TorchCall,
+        reason: Reason,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        written: set[int],
+    ) -> Any:
+        """Plan a torch call that mixes rows, and return its result as a padded run has it."""
+        if is_in_compiled_code():
+            self.refuse(UnpaddableError(reason.cause, source=reason.source))
+            return result
+        self.cuts[call] = reason
+        with self.suspended():
+            try:
+                self.check_copied_views(result, (args, kwargs))
+            except UnpaddableError as error:
+                self.refuse(error)
+            copied = copying_views(lambda *args, **kwargs: result)(*args, **kwargs)
+            pairs = zip(tensors_in(result), tensors_in(copied), strict=True)
+            self._copied_views += [(x, y, reason.source) for x, y in pairs if x is not y]
+        self._note_call(None, args, kwargs, copied, written)
+        return copied
+
+    def _check_nothing_needs_a_cut(self) -> None:
+        """Refuse if an op mixes rows outside any torch call, as one from TorchScript can."""
+        if reason := self.take_cut():
+            self.refuse(UnpaddableError(reason.cause, source=reason.source))
+
+    @contextmanager
+    def _noting_writes(self) -> Iterator[set[int]]:
+        """Yield the storages that this block writes to. None may be that of a copied view."""
+        earlier, self.fake_ops.written = self.fake_ops.written, set()
+        try:
+            yield (written := self.fake_ops.written)
+        finally:
+            earlier |= written
+            self.fake_ops.written = earlier
+        for view, copy, source in self._copied_views if written else ():
+            if written & storage_ids((view, copy)):
+                self.refuse(UnpaddableError(WRITTEN_VIEW, source=source))
+
+    def check_returned_views(self, outputs: set[int], inputs: set[int]) -> None:
+        """Raise UnpaddableError if the caller gets the copy of a view, and has its base too."""
+        for view, copy, source in self._copied_views:
+            if storage_ids(copy) & outputs and storage_ids(view) & (outputs | inputs):
+                cause = "it returns a view across the tokens, whose base the caller has too."
+                raise UnpaddableError(cause, source=source)
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if target := self._points.run_by(op):
@@ -291,17 +391,17 @@ class _ModelAnalysis(PaddingAnalysis):
     def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_body:
             return function(*args, **kwargs)
-        written, self.fake_ops.written, self._in_body = self.fake_ops.written, set(), True
+        self._in_body = True
         try:
-            with self.suspended(), hazards.inside(None):
+            with self.suspended(), hazards.inside(None), self._noting_writes() as written:
                 args, kwargs = map_leaves(self.fake_ops.to_fake, (args, kwargs))
                 if can_patch(target.function):
                     result = self._infer_outputs(target, function, args, kwargs)
                 else:
                     result = function(*args, **kwargs)
-                self._note_call(target, args, kwargs, result, self.fake_ops.written)
+                self._note_call(target, args, kwargs, result, written)
         finally:
-            self.fake_ops.written, self._in_body = self.fake_ops.written | written, False
+            self._in_body = False
         return result
 
     def _infer_outputs(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
@@ -313,18 +413,12 @@ class _ModelAnalysis(PaddingAnalysis):
             raise UnpaddableError(cause, fix, calling_line()) from None
 
     def _note_call(
-        self, target: Target | None, args: Any, kwargs: Any, result: Any, written: set[int] | None
+        self, target: Target | None, args: Any, kwargs: Any, result: Any, written: set[int]
     ) -> None:
-        """Plan a call of a split point, or of a lookup if `target` is None.
-
-        `written` has the storages that it writes to. It is None if the call can stay in its graph.
-        """
+        """Plan a call that writes to these storages. An automatic cut has no `target`."""
         if target is not None and target.function is not None:
             self.fake_ops.custom_calls.add(object())  # Its body has not been seen.
         self.update_calls_until_repeats()
-        if written is None:
-            self.calls.append(CallPadding(None, (), target))
-            return
         try:
             with self.suspended():
                 arguments = flat_arguments(args, kwargs)

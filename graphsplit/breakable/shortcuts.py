@@ -45,7 +45,7 @@ class RunShortcuts:
         self._run, self._inputs = run, inputs
         self.repeats = RepeatedCalls(self._history.steady_ops) if self._history else None
         # Only without padding rows can the model get past a split point with no help.
-        is_exact = padding is not None and not run.records and padding.count == padding.bucket
+        is_exact = padding is not None and not run.records and padding.counts == padding.bucket
         self._plan = padding.plan if padding and is_exact else None
         accessed = self._history.accessed.get(self._plan) if self._history and self._plan else None
         self.may_fast_forward = accessed is not None

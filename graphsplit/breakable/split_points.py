@@ -4,22 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches, can_patch
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
-from graphsplit.utils.nesting import tensors_in
 from graphsplit.utils.targets import Target, aten_name, sole_overload
 
 OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
 """A handler that takes the split point, the function to call, its args and its kwargs."""
-_LOOKUPS = {F.embedding, F.one_hot, torch.embedding, torch.index_select, Tensor.index_select}
-_LOOKUPS |= {torch.gather, Tensor.gather, torch.take_along_dim, Tensor.take_along_dim}
 
 
 class SplitPoints:
@@ -74,8 +67,3 @@ class SplitPoints:
     def run_by(self, op: Any) -> Target | None:
         """Return the split point for an op in a dispatch mode. Only aten split points need this."""
         return self.called_by(op) if self.has_aten_ops else None
-
-
-def is_lookup(function: Any, args: Any) -> bool:
-    """Whether the call picks rows by their indices. Under padding, some such calls are breaks."""
-    return function in _LOOKUPS or (function is Tensor.__getitem__ and bool(tensors_in(args[1])))

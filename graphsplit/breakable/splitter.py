@@ -16,12 +16,14 @@ from graphsplit.analysis.accesses import RepeatedCalls
 from graphsplit.analysis.patching import can_patch
 from graphsplit.analysis.tracker import OpTracker
 from graphsplit.breakable.breaks import Breaks
-from graphsplit.breakable.describe import StepLog
-from graphsplit.breakable.padding_check import ModelPaddingPlan
-from graphsplit.breakable.split_points import SplitPoints, is_lookup
+from graphsplit.breakable.call_sites import TorchCalls, call_model
+from graphsplit.breakable.describe import StepLog, call_name
+from graphsplit.breakable.padding_check import ModelPaddingPlan, copying_views
+from graphsplit.breakable.split_points import SplitPoints
 from graphsplit.declarations import registry
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.flatten import FlatInputs
+from graphsplit.padding.attention import attention_over_real_keys
 from graphsplit.padding.plan import CallPadding
 from graphsplit.runtime.executor import CheckedRun
 from graphsplit.runtime.full_graph import joins_full_graph
@@ -68,7 +70,8 @@ class Splitter(OpTracker):
         launched = functools.partial(_launched, executor, self.log)
         super().__init__(executor.device.device, executor.accesses, launched, repeats)
         self._executor, self._points, self._breaks, self._copied = executor, points, breaks, copied
-        self._planned = iter(plan.calls) if plan else None
+        self._plan, self._planned = plan, iter(plan.calls) if plan else None
+        self._torch_calls = TorchCalls()
         self._on_fast_forward = on_fast_forward
         self._calls_until_repeats = plan.calls_until_repeats if plan else 0
         self._fast_forward: ExitStack | None = None
@@ -86,7 +89,7 @@ class Splitter(OpTracker):
             with self.suspended():
                 self._executor.begin()
             try:
-                output = model(*args, **kwargs)
+                output = call_model(model, args, kwargs)
             except BaseException:
                 with self.suspended():
                     self._executor.abort()
@@ -111,10 +114,16 @@ class Splitter(OpTracker):
             return self._on_split_point(target, function, args, kwargs)
         if self._fast_forward is not None:
             return self._call_untracked(function, args, kwargs)
-        if self._planned and not self._depth and is_lookup(function, args):
-            planned = self._next_planned(None)
-            if planned and planned.unpads is not None:
-                return self._break("indexing", function, args, kwargs, planned, is_plain=False)
+        if (plan := self._plan) and not self._depth and function in plan.changed_functions:
+            call = self._torch_calls.add(function)
+            if reason := plan.cuts.get(call):
+                name, planned = call_name(function), self._next_planned(None)
+                function = copying_views(function)
+                return self._break(name, function, args, kwargs, planned, reason=reason)
+            if found := plan.attention.get(call):
+                (axis, order), counts = found, self._executor.scope.token_count
+                assert counts is not None
+                return attention_over_real_keys(counts.view(-1)[axis], order, *args, **kwargs)
         return super().on_function(function, args, kwargs)
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -229,13 +238,16 @@ class Splitter(OpTracker):
         kwargs: Any,
         planned: CallPadding | None,
         *,
-        is_plain: bool,
+        is_plain: bool = False,
+        reason: Reason | None = None,
     ) -> Any:
-        """End the open graph, make the call, and begin the next graph."""
+        """End the graph, make the call, and begin the next. An automatic cut has a `reason`."""
         with self.suspended():
             self._executor.end()
             self._in_body, source = True, calling_line()
-            if self.log:
+            if self.log and reason:
+                self.log.automatic_cut(name, reason)
+            elif self.log:
                 self.log.split_point(name, source, is_captured=False)
             try:
                 with self._checking_constants(tensors_in((args, kwargs))):

@@ -107,8 +107,8 @@ def warn_unmatched(options: Options, matched: Iterable[Target]) -> None:
     for name in sorted(target.name for target in missing):
         warn(
             f"the split point {name} matches nothing in this model, so nothing is cut there. "
-            "Check that the model calls this very op, function or module; `graphsplit.explain` shows "
-            "where it is cut."
+            "Check that the model calls this very op, function or module; `graphsplit.explain` "
+            "shows where it is cut."
         )
 
 

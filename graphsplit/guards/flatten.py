@@ -190,6 +190,8 @@ def native_base(kind: type) -> type:
 @per_class
 def has_hidden_state(kind: type) -> bool:
     """Whether an instance has state that its holders do not show, as a subclass of `float` has."""
+    if kind.__module__ == "torch.return_types":  # What `topk` and its like return.
+        return False
     return native_base(kind) not in _TRANSPARENT or issubclass(kind, enum.Enum)
 
 

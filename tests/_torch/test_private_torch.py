@@ -426,6 +426,9 @@ def test_current_stream(gpu):
 def test_symbolic_sizes():
     mode = _torch.symbolic_mode()
     size = _torch.new_size(mode, 5)
+    assert _torch.new_size(mode, 5).node.expr != size.node.expr
+    with _torch.without_guards(mode):
+        assert size > 4
     assert _torch.guard_count(mode) == 0
     assert bool(size == 5)
     ((guard, line),) = _torch.size_guards(mode)
