@@ -6,10 +6,11 @@ import random
 import pytest
 import torch
 import transformers
+from transformers.models.bert.modeling_bert import BertPooler
 
 import graphsplit
 from tests.adapter.models import STACK, VOCABULARY, make
-from tests.support import counting
+from tests.support import counting, line_of
 
 SMALL = STACK | {"num_hidden_layers": 1, "max_position_embeddings": 50, "pad_token_id": 1}
 SPECIAL_TOKENS = dict.fromkeys(["eos_token_id", "cls_token_id", "sep_token_id"], 2)
@@ -46,6 +47,11 @@ def traffic(count):
     return [(draw(1, 8), draw(4, 48)) for _ in range(count)]
 
 
+def assert_only_the_pooler_is_cut(report):
+    cuts = [cut.source for cut in report.uncaptured if "keys are real" not in cut.cause]
+    assert (cuts, report.graph_breaks) == ([line_of(BertPooler.forward, "[:, 0]")], 0)
+
+
 def test_mixed_requests_replay(wrapped):
     model = make("BertModel", wrapped.device, **SMALL)
     fast = wrapped.compile(model)
@@ -53,8 +59,7 @@ def test_mixed_requests_replay(wrapped):
     grown = serve(model, fast, [request(model, *shape) for shape in traffic(40)])
     assert (grown.calls, grown.fallbacks) == (40, 0)
     assert grown.replays >= 32
-    report = graphsplit.explain(fast, **request(model, 3, 9))
-    assert (len(report.pieces), report.graph_breaks) == (2, 0)  # The second is the pooler.
+    assert_only_the_pooler_is_cut(graphsplit.explain(fast, **request(model, 3, 9)))
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -148,7 +153,7 @@ def test_encode(wrapped, embedder):
     assert grown.replays == grown.calls == 5
     assert [(type(module), {*vars(module)}) for module in embedder.modules()] == before
     features = embedder.preprocess(texts(3, 9)).to(embedder.device)
-    assert len(graphsplit.explain(fast, features).pieces) == 2
+    assert_only_the_pooler_is_cut(graphsplit.explain(fast, features))
 
 
 def test_the_wrapper_follows_a_replaced_transformer(breakable, embedder):

@@ -35,12 +35,11 @@ def test_code_that_can_tell_a_fake_run_is_not_padded(breakable, model):
 
 def test_the_fake_run_has_the_callers_modes(breakable):
     def model(x):
-        return x * 2 if torch.is_inference_mode_enabled() else x - x.mean(0)
+        return x * 2 if torch.is_inference_mode_enabled() else x.cos() - x.mean(0)
 
-    with warned("mixes the rows"):
-        breakable.check_counts(model, COUNTS, capture_sizes=[8])
-    with torch.inference_mode():
-        assert breakable.check_counts(model, COUNTS, capture_sizes=[8]).recordings == 1
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert breakable.check_counts(model, COUNTS, capture_sizes=[8]).recordings == 1
 
 
 def test_a_first_call_may_fill_a_cache(breakable):

@@ -321,7 +321,7 @@ def test_op_that_mixes_rows_becomes_a_cut(wrapped, mixer, cause):
         return wave(mixer(wave(x) + 1).cos()) * 2
 
     fast = wrapped.compile(model, capture_sizes=[8])
-    grown = wrapped.check_counts(model, [5, 5, 3, 8, 2, 7, 6], fast=fast)
+    grown = wrapped.check_counts(model, [5, 5, 3, 8, 4, 7, 6], fast=fast)
     assert (grown.recordings, grown.replays) == (1, 5)
     cuts = graphsplit.explain(fast, wrapped.randn(5, 6)).uncaptured
     assert cause in cuts[0].cause

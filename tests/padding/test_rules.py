@@ -35,6 +35,7 @@ F.scaled_dot_product_attention(x[None], w[None], w[None])[0]
 torch.view_as_real(torch.view_as_complex(x.view(n, 3, 2)) * 2j).flatten(1)
 F.one_hot(x.argmax(-1), 6) + torch.outer(x[:, 0], w[0])
 x.T.contiguous().exp()
+F.scaled_dot_product_attention(x[None], x[None], x[None])
 """
 MIXING = """
 x + x.sum()
@@ -48,12 +49,12 @@ x.flip(0)
 x.roll(1)
 x.roll(1, 0)
 x + x[-2:].sum(0)
-x + x[n - 1]
-x + x[n // 2]
+x + x.select(0, n - 1)
+x + x.select(0, n // 2)
 x[:-1].cos()
 x + table[-n:]
 x + table[n : 2 * n]
-x + table[n]
+x + table.select(0, n)
 torch.cat([x, x]).cos()
 x.repeat(2, 1).cos()
 F.pad(x, (0, 0, 1, -1))
@@ -68,7 +69,6 @@ x + torch.arange(n, 0, -1, device=x.device)[:, None]
 F.layer_norm(x.T, (n,))
 F.batch_norm(x, None, None, training=True)
 F.normalize(x, dim=0)
-F.scaled_dot_product_attention(x[None], x[None], x[None])
 F.conv1d(x.T[None], w[..., None].expand(6, 6, 3), padding=1)
 F.avg_pool1d(x.T[None], 3, 1, 1)
 torch.einsum("td,te->de", x, x)
@@ -106,7 +106,7 @@ x.view(-1, 6).cos().view(b, n, 6) + 1
 x.view(-1, 6).cos().view(*ids.shape, 6) + table[ids]
 x.transpose(0, 1).flatten(0, 1).cos()
 x.flatten(0, 1)[ids.flatten().argsort(stable=True)].cos()
-table[keep.cumsum(1)] + 1
+x + table[keep.cumsum(1)]
 x[torch.arange(b), keep.sum(1) - 1].cos()
 x[torch.arange(b), ids[:, 0] * 0 - 1].cos()
 (x @ x.mT).softmax(-1) @ x
@@ -120,7 +120,7 @@ def cases(**kinds):
 
 
 def check_expression(machine, source, kind, counts, make_args, **options):
-    """All the counts are in one bucket."""
+    """All the counts are in one bucket. The model has a kernel on each side of the expression."""
     names = {"torch": torch, "F": F, "ramp": ramp}
     names |= {"w": machine.randn(6, 6), "table": machine.randn(32, 6)}
     exec(source, names)
@@ -138,15 +138,14 @@ def check_expression(machine, source, kind, counts, make_args, **options):
     assert [text for text in messages if kind == "apart" or "between graphs" not in text] == []
     assert (grown.recordings, grown.replays) == (1, len(counts) - 2)
     (entries,) = [event.entries for event in events if isinstance(event, Recorded)]
-    cuts = [entry for entry in entries if entry.kind == "call" and "ramp" not in entry.name]
-    assert bool(cuts) == (kind == "cut")
+    assert (sum(entry.kind == "graph" for entry in entries) > 1) == (kind == "cut")
 
 
 @pytest.mark.parametrize("mode", ["breakable", "compiled"])
 @pytest.mark.parametrize(("expression", "kind"), cases(apart=APART, cut=MIXING, refused=REFUSED))
 def test_expression(mode, expression, kind):
     machine = Machine("cpu", "eager", mode)
-    source = f"def model(x):\n    n, x = x.shape[0], ramp(x)\n    return {expression}"
+    source = f"def model(x):\n    n, x = x.shape[0], ramp(x).sin()\n    return ({expression}) * 2"
     check_expression(
         machine, source, kind, [5, 3, 7, 4], lambda n: [machine.randn(n, 6)], capture_sizes=[9]
     )
@@ -160,6 +159,7 @@ def test_expression_with_two_padded_dims(mode, expression, kind):
         return [machine.randn(*counts, 6), torch.randint(32, counts), keep]
 
     machine = Machine("cpu", "eager", mode)
-    source = f"def model(x, ids, keep):\n    b, n, _ = x.shape\n    return {expression}"
+    source = "def model(x, ids, keep):\n    (b, n, _), x = x.shape, x.sin()\n"
+    source += f"    return ({expression}) * 2"
     options = {"capture_sizes": [9], "token_dims": dict.fromkeys(range(3), (0, 1))}
     check_expression(machine, source, kind, [(5, 3), (3, 3), (2, 9), (9, 4)], make_args, **options)
