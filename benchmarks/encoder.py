@@ -52,6 +52,13 @@ def _traffic(model: Any, count: int) -> list[Request]:
     return [_request(model, each) for each in lengths]
 
 
+def _every_bucket(model: Any) -> list[Request]:
+    """Return three requests for each bucket: to warm it up, to record it and to replay it."""
+    # The largest comes first, since Inductor tunes dynamic kernels for the first sizes it sees.
+    buckets = [*itertools.product(BATCH_BUCKETS, LENGTH_BUCKETS)][::-1]
+    return [_request(model, torch.full((rows,), n)) for rows, n in buckets for _ in range(3)]
+
+
 def _stock(model: Any, dynamic: bool, dry_run: bool) -> Encode:
     """Return the model behind buckets, with each of them compiled and recorded."""
 
@@ -71,13 +78,10 @@ def _stock(model: Any, dynamic: bool, dry_run: bool) -> Encode:
             packed = F.pad(packed, (0, columns - length, 0, rows - batch))
         return compiled(packed).last_hidden_state[:batch, :length]
 
-    # The largest comes first, since Inductor tunes dynamic kernels for the first sizes it sees.
-    buckets = [*itertools.product(BATCH_BUCKETS, LENGTH_BUCKETS)][::-1]
-    with torch._dynamo.config.patch(recompile_limit=len(STOCK) * len(buckets)):
-        for batch, length in buckets:
-            request = _request(model, torch.full((batch,), length))
-            for _ in range(3):  # Stock warms up, records and then replays.
-                encode(request)
+    requests = _every_bucket(model)
+    with torch._dynamo.config.patch(recompile_limit=len(requests)):
+        for request in requests:
+            encode(request)
     return encode
 
 
@@ -136,7 +140,8 @@ def measure(alone: Alone, names: Sequence[str] = DEFAULT_CASES, dry_run: bool = 
     """Serve the same requests with each contender. No request is timed twice.
 
     "early ms" and "replayed" cover the requests right after the first 60, with the recordings that
-    they cause. "ms" covers as many again. Times are means, so that calls that do not replay count.
+    they cause. "ms" covers as many again, once every contender has met every bucket, as stock has
+    from the start. Times are means, so that calls that do not replay count.
     """
     torch.manual_seed(0)
     sizes = MINILM | _DRY if dry_run else MINILM
@@ -148,6 +153,7 @@ def measure(alone: Alone, names: Sequence[str] = DEFAULT_CASES, dry_run: bool = 
             [_traffic(model, REQUESTS_PER_ROUND) for _ in range(2 if dry_run else ROUNDS)]
             for _ in range(2)
         )
+        rare = _every_bucket(model)
         model(**first[0])  # Loading cuBLAS is nobody's warm-up.
         services = {}
         for name in names:
@@ -156,6 +162,8 @@ def measure(alone: Alone, names: Sequence[str] = DEFAULT_CASES, dry_run: bool = 
 
     with alone():
         for column, rounds in (("early ms", early), ("ms", late)):
+            if rounds is late:
+                _serve_in_turns(services, [rare])
             _serve_in_turns(services, rounds)
             for name, service in services.items():
                 if not service.has_failed:

@@ -55,28 +55,30 @@ def attention_over_real_keys(
     The result has its dims in this memory `order`. A mask can select a kernel with another layout,
     on which the model's next `view` would fail.
     """
-    count = key.shape[-2]
-    is_padding = torch.arange(count, device=key.device) >= length
-    # A weight of zero would not keep out a NaN.
-    key, value = (torch.where(is_padding[:, None], 0, x) for x in (key, value))
+    is_real = torch.arange(key.shape[-2], device=key.device) < length
+    # A weight of zero would not keep out a NaN. Uncompiled, each scalar operand costs a kernel.
+    zero = key.new_zeros(())
+    key, value = (torch.where(is_real[:, None], x, zero) for x in (key, value))
     if not is_causal:
-        attn_mask = _bias(attn_mask, is_padding, query)
+        attn_mask = _bias(attn_mask, is_real, query)
     result = F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **options
     )
     return result.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))
 
 
-def _bias(mask: Tensor | None, is_padding: Tensor, query: Tensor) -> Tensor:
+def _bias(mask: Tensor | None, is_real: Tensor, query: Tensor) -> Tensor:
     """Return `mask` as numbers to add to the scores, with the padding keys masked too.
 
     Its rows are aligned at every size. Otherwise a trace would hold for aligned sizes or for the
     others, and so not at both a real count and its bucket.
     """
     if mask is None or mask.dtype is torch.bool:
-        is_padding = is_padding.unsqueeze(0) if mask is None else is_padding | ~mask
-        mask = query.new_zeros(())
-    bias, count = torch.where(is_padding, -torch.inf, mask), is_padding.shape[-1]
+        # The logarithms of True and False are 0 and minus infinity.
+        bias, like = (is_real.unsqueeze(0) if mask is None else is_real & mask).log(), query
+    else:
+        bias, like = torch.where(is_real, mask, -torch.inf), mask
+    count = is_real.shape[0]
     width = (count // _MASK_ALIGNMENT + 1) * _MASK_ALIGNMENT
-    aligned = bias.new_empty(*[1] * (query.dim() - bias.dim()), *bias.shape[:-1], width)
+    aligned = like.new_empty(*[1] * (query.dim() - bias.dim()), *bias.shape[:-1], width)
     return aligned.narrow(-1, 0, count).copy_(bias)

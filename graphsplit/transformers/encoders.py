@@ -52,7 +52,13 @@ class _EncoderAdapter(Adapter):
 
     @property
     def model(self) -> Any:
-        return self._fast
+        return self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._fast(*args, **_sorted(kwargs))
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._fast.forward(*args, **_sorted(kwargs))
 
     def takes(self, args: Any, kwargs: Any) -> bool:
         """Whether the call has a batch of tokens. If not, the model reports that itself."""
@@ -84,3 +90,8 @@ class _EncoderAdapter(Adapter):
 
     def drop_recordings(self) -> None:
         graphsplit.drop_recordings(self._fast)
+
+
+def _sorted(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Tokenizers differ on the order of their keywords, which is part of a call's key."""
+    return {name: kwargs[name] for name in sorted(kwargs)}

@@ -79,7 +79,7 @@ class _SentenceAdapter(Adapter):
             self._proxy(features)
 
     def explain(self, args: Any, kwargs: Any) -> Report:
-        """Explain the first call of a transformer that this call makes."""
+        """Explain the first call of a transformer. The arguments are features, or texts."""
         found: list[Report] = []
 
         def explaining(wrapper: Any) -> Callable[..., Any]:
@@ -89,8 +89,11 @@ class _SentenceAdapter(Adapter):
 
             return forward
 
+        call = self._proxy_with(explaining)
+        if args and isinstance(args[0], str | list | tuple):
+            call = call.predict if hasattr(call, "predict") else call.encode
         with suppress(ExplainedError):
-            self._proxy_with(explaining)(*args, **kwargs)
+            call(*args, **kwargs)
         return found[0] if found else Report([], [], 0)
 
     def drop_recordings(self) -> None:

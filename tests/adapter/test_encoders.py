@@ -22,7 +22,24 @@ ENCODERS = {
     "ModernBertModel": SMALL | SPECIAL_TOKENS | {"num_hidden_layers": 2, "local_attention": 4},
 }
 ONE_BUCKET = [(3, 9), (4, 4), (4, 16), (3, 5)]
-WORDS = ["the", "cat", "sat", "on", "a", "mat", "while", "dogs", "ran", "far", "over", "green", "hills", "and", "people", "talk"]
+WORDS = [
+    "the",
+    "cat",
+    "sat",
+    "on",
+    "a",
+    "mat",
+    "while",
+    "dogs",
+    "ran",
+    "far",
+    "over",
+    "green",
+    "hills",
+    "and",
+    "people",
+    "talk",
+]
 
 
 def request(model, batch, length):
@@ -95,8 +112,9 @@ def test_warm_up_needs_no_step(wrapped):
     model = make("RobertaModel", wrapped.device, **SMALL | {"type_vocab_size": 1})
     fast = wrapped.compile(model, capture_sizes=[50, 64])
     graphsplit.warm_up(fast, progress_bar=False)
+    reordered = dict(reversed(request(model, 5, 48).items()))
     with graphsplit.testing.assert_steady():
-        assert serve(model, fast, [request(model, 1, 4), request(model, 5, 48)]).replays == 2
+        assert serve(model, fast, [request(model, 1, 4), reordered]).replays == 2
     graphsplit.drop_recordings(fast)
     assert serve(model, fast, [request(model, 5, 48)]).replays == 0
 
@@ -152,8 +170,7 @@ def test_encode(wrapped, embedder):
     grown = encode(embedder, fast, [*ONE_BUCKET, (1, 7)])
     assert grown.replays == grown.calls == 5
     assert [(type(module), {*vars(module)}) for module in embedder.modules()] == before
-    features = embedder.preprocess(texts(3, 9)).to(embedder.device)
-    assert_only_the_pooler_is_cut(graphsplit.explain(fast, features))
+    assert_only_the_pooler_is_cut(graphsplit.explain(fast, texts(3, 9)))
 
 
 def test_the_wrapper_follows_a_replaced_transformer(breakable, embedder):
