@@ -18,6 +18,7 @@ with releases.reporting_missing_names():
 
     from graphsplit._torch import frames, inductor, traces
     from graphsplit._torch.backends import (
+        attention_bias,
         attention_choices,
         attention_without_cudnn,
         enabled_attention_backends,
@@ -78,6 +79,7 @@ with releases.reporting_missing_names():
         never_compile,
         no_recompile_limit,
         origin_of,
+        separate_symbols,
         sets_seeds,
         state_change,
         triton_constants,
