@@ -103,6 +103,7 @@ with releases.reporting_missing_names():
         symbolic_mode,
         unguarded_sizes,
         with_known_sizes,
+        without_guards,
         without_logs,
     )
     from graphsplit._torch.inlining import (
