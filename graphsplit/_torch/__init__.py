@@ -94,6 +94,7 @@ with releases.reporting_missing_names():
         fake_view,
         guard_count,
         is_plain_fake,
+        match_masks_to_keys,
         new_fake,
         new_size,
         new_unbacked_size,
@@ -135,7 +136,7 @@ with releases.reporting_missing_names():
         with_bits_of,
         write_count,
     )
-    from graphsplit._torch.trace_reads import TraceReads, follow_reads, was_size_read
+    from graphsplit._torch.trace_reads import TraceReads, follow_reads, restart_trace, was_size_read
 
 for _namespace in (globals(), vars(frames), vars(inductor), vars(traces)):
     releases.report_missing_names_in(_namespace)

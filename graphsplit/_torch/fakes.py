@@ -197,6 +197,30 @@ def new_unbacked_size(mode: FakeTensorMode) -> torch.SymInt:
     return size
 
 
+def match_masks_to_keys(mode: FakeTensorMode, examples: Mapping[Any, Any]) -> None:
+    """Let traced attention take an unbacked size for its mask's, if their `examples` are equal.
+
+    The op fails if they differ. Its fake function asks, where others only assert.
+    """
+    from torch._dynamo.utils import get_current_node
+
+    sizes = mode.shape_env
+    assert sizes is not None
+    evaluate = sizes.evaluate_expr
+
+    def answer(question: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = isinstance(question, sympy.Ne) and question.free_symbols & examples.keys()
+        op = getattr(get_current_node(), "target", None)
+        if is_ours and op is torch.nn.functional.scaled_dot_product_attention:
+            with sizes.suppress_guards():
+                differ = evaluate(question.xreplace(examples))
+            if not differ and 1 not in question.args:
+                sizes.guard_or_defer_runtime_assert(~question, "the mask does not fit the keys")
+        return evaluate(question, *args, **kwargs)
+
+    vars(sizes)["evaluate_expr"] = answer
+
+
 @contextmanager
 def sizes_from_data(mode: FakeTensorMode) -> Iterator[None]:
     """Let ops such as `nonzero` run on fake tensors, as they do under `fullgraph`."""
@@ -238,7 +262,8 @@ def unguarded_sizes(
         return answer
 
     names = ("evaluate_expr", "guard_or_defer_runtime_assert")
-    vars(sizes).update({name: answering(getattr(sizes, name)) for name in names})
+    methods = {name: getattr(sizes, name) for name in names}
+    vars(sizes).update({name: answering(method) for name, method in methods.items()})
     # A cached result would let a later op skip the guards that were left out here.
     was_cached, mode.cache_enabled = (
         mode.cache_enabled,
@@ -248,5 +273,4 @@ def unguarded_sizes(
         yield equated
     finally:
         mode.cache_enabled = was_cached
-        for name in names:
-            del vars(sizes)[name]
+        vars(sizes).update(methods)

@@ -65,12 +65,6 @@ class TraceReads:
                     return True
         return False
 
-    def restart(self) -> NoReturn:
-        """Have Dynamo trace the frame again from its start."""
-        from torch._dynamo.exc import UnspecializeRestartAnalysis
-
-        raise UnspecializeRestartAnalysis(restart_reason="graphsplit inlines a split point")
-
     def note_attribute(self, variable: Any, name: str) -> None:
         if (key := id(vars(variable.unwrap()).get("value"))) in self._exposed:
             self.attributes.add((key, name))
@@ -96,6 +90,13 @@ def _names_after_graph(instructions: list[Any]) -> set[str]:
         return set()  # The graph's outputs are all that is left on the stack.
     loads = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
     return {name for opname, name in names[start:] if opname in loads}
+
+
+def restart_trace() -> NoReturn:
+    """Have Dynamo trace the frame again from its start, where it may take another path."""
+    from torch._dynamo.exc import UnspecializeRestartAnalysis
+
+    raise UnspecializeRestartAnalysis(restart_reason="graphsplit inlines a split point")
 
 
 def was_size_read(fake: Tensor) -> bool:

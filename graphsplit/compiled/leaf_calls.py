@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
 from graphsplit.compiled.leaf_outputs import LeafInference
-from graphsplit.compiled.leaf_state import SharedObjects
+from graphsplit.compiled.leaf_state import BodyState, SharedObjects
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, Reason
@@ -137,7 +137,8 @@ def _trace(targets: list[Target], call: _torch.TracedCall) -> Any:
         cause = str(error)
     # After a graph break in a loop over layers, Dynamo would give up on the whole frame.
     if call.can_inline and _is_method(target, call.receiver):
-        return frame.inline(target, cause, _PASS_WHAT_EXISTS, source)
+        frame.inline(target, cause, _PASS_WHAT_EXISTS, source)
+        _torch.restart_trace()
     _decline(target, f"{cause}. It runs as a graph break instead.", _PASS_WHAT_EXISTS, source)
     call.break_graph(f"{target.name} cannot be one step of a graph: {cause}.")
 
@@ -169,7 +170,9 @@ class _TraceLeaves:
         """Emit the call's node. Raise ValueError if it cannot be one."""
         args, kwargs = call.arguments()
         objects, source = [*call.modules, *call.objects], source_of_stack(call.stack)
-        state = self._shared.add_call(target.function, objects)
+        self._shared.check_stores(state := BodyState(target.function, objects))
+        # The next node after the inference must be the call's, which defines its new sizes.
+        inputs = {id(each): call.input_for(each) for each in call.objects}
         function = registry.fakes.get(target, target.function)
         outputs = self._inference.infer(function, *map_leaves(_fake_value, (args, kwargs)), objects)
         self._shared.note_call(state, outputs.changes)
@@ -177,7 +180,6 @@ class _TraceLeaves:
             self._with_objects.setdefault(target, source)
         if outputs.varying:
             self._frame.varying.setdefault(target, source)
-        inputs = {id(each): call.input_for(each) for each in call.objects}
         args, kwargs = map_leaves(lambda leaf: inputs.get(id(leaf), leaf), (args, kwargs))
         step, proxies, modules = _with_flat_arguments(target, args, kwargs)
         info = LeafCall(
@@ -200,7 +202,7 @@ class _TraceLeaves:
         for target, source in self._with_objects.items():
             cause = f"`{name}` is changed on one side of a split point, and read on the other"
             self._frame.inline(target, cause, _NAME_THE_READER, source)
-        self._reads.restart()
+        _torch.restart_trace()
 
 
 def _fake_value(argument: Any) -> Any:

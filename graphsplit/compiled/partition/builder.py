@@ -337,7 +337,9 @@ class StepBuilder:
             return False
         holders = [x for x in (node, *filter(unpacked_from, node.users)) if value_of(x) is result]
         users = [self._placements.get(user) for holder in holders for user in holder.users]
-        return bool(users) and all(user and user.split_at for user in users)
+        if not users or any("had_other_users" in holder.meta for holder in holders):
+            return False
+        return all(user and user.split_at for user in users)
 
 
 def _subgraph(

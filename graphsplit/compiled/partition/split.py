@@ -260,6 +260,8 @@ def _drop_unused(
         if node.users or not (effect.pure or draws_elsewhere) or value_of(node) is None:
             continue
         if "returns_argument" not in node.meta and targets.keys().isdisjoint(effect.keys):
+            for argument in node.all_input_nodes:  # The trace may have read its size through this.
+                argument.meta["had_other_users"] = True
             graph.erase_node(node)
 
 
