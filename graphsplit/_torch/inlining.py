@@ -190,7 +190,7 @@ def intercept_calls(choose: Callable[[Any, Any, Any], Tracer | None]) -> None:
     """
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-    from torch._dynamo.variables import UserFunctionVariable
+    from torch._dynamo.variables import UserFunctionVariable, UserMethodVariable
     from torch._dynamo.variables.builder import VariableBuilder
     from torch._dynamo.variables.misc import LambdaVariable
 
@@ -202,7 +202,8 @@ def intercept_calls(choose: Callable[[Any, Any, Any], Tracer | None]) -> None:
     def trace_or_inline(
         translator: Any, fn: Any, args: Any, kwargs: Any, *more: Any, **named: Any
     ) -> Any:
-        if isinstance(fn, UserFunctionVariable) and (trace := tracer_of(fn.fn, translator)):
+        is_real = isinstance(fn, UserFunctionVariable | UserMethodVariable)
+        if is_real and (trace := tracer_of(fn.fn, translator)):
             result = trace(TracedCall(translator, args, kwargs, can_inline=True))
             if result is not None:
                 return result

@@ -66,7 +66,10 @@ class TraceReads:
         return False
 
     def note_attribute(self, variable: Any, name: str) -> None:
-        if (key := id(vars(variable.unwrap()).get("value"))) in self._exposed:
+        if (key := id(vars(variable.unwrap()).get("value"))) not in self._exposed:
+            return
+        # Dynamo looks at the dict for any attribute, which is no read of the dict as a whole.
+        if name != "__dict__" or {name, "vars"} & {*self._output.current_tx.f_code.co_names}:
             self.attributes.add((key, name))
 
     def _live_variables(self) -> set[int]:

@@ -32,11 +32,14 @@ WeakModules = tuple[weakref.ref[torch.nn.Module], ...]
 
 
 _PASS_WHAT_EXISTS = (
-    "give it only tensors, constants, and objects that the call does not make or change before it, "
-    "and have it return tensors. If it cannot run on fake tensors, give `graphsplit.split_at` a "
-    "`fake` that can. Or name another split point."
+    'in "split_ops", name code that returns only tensors, and takes no object that the model makes '
+    "or changes before it. If it cannot run on fake tensors, give `graphsplit.split_at` a `fake` "
+    "that can. Or leave it out, and graphsplit places the cuts."
 )
-_NAME_THE_READER = "name the code around that read as the split point, or name none."
+_NAME_THE_READER = (
+    'in "split_ops", name a module class or method that holds that read too. Or leave it out, and '
+    "graphsplit places the cuts."
+)
 
 
 @dataclass(frozen=True)

@@ -82,28 +82,23 @@ class LeafInference:
         )
         if _kinds(first) != _kinds(second):
             raise ValueError("the number, rank or dtype of its results changes from call to call")
-        others, symbols = iter(tensors_in(second)), dict[Any, Any]()
-
-        def describe(result: Any) -> Any:
-            if not isinstance(result, Tensor):
-                return result
-            storage, other = _torch.storage_id(result), next(others)
-            is_given = storage in storage_ids(given)
-            is_kept = storage in held or not (is_given or storage in computed)
-            if is_given and storage == _torch.storage_id(other):
+        pairs = zip(tensors_in(first), tensors_in(second), strict=True)
+        arguments, described = storage_ids(given), {}
+        for result, again in {id(pair[0]): pair for pair in pairs}.values():
+            storage = _torch.storage_id(result)
+            is_given = storage in arguments
+            if is_given and storage == _torch.storage_id(again):
                 is_kept = False
-            shape = [*self._dims(result, other, given, is_kept, equated, symbols)]
-            if not (is_kept or is_given != (_torch.storage_id(other) in storage_ids(given))):
-                if str(shape) == str([*result.shape]):
-                    return result
-                is_kept = is_given
-            with _torch.fake_execution(self._mode):
-                fresh = torch.empty(shape, dtype=result.dtype, device=result.device)
-            outputs.kept_results |= storage_ids(fresh) if is_kept or is_given else set()
-            return fresh
-
-        outputs.result = map_leaves(describe, first)
-        outputs.varying = symbols_in([*symbols.values()])
+            else:
+                is_kept = is_given or storage in held or storage not in computed
+                is_kept |= _torch.storage_id(again) in arguments
+            shape = [*self._dims(result, again, given, equated, is_kept=is_kept)]
+            if is_kept or str(shape) != str([*result.shape]):
+                with _torch.fake_execution(self._mode):
+                    described[id(result)] = fresh = result.new_empty(shape)
+                outputs.kept_results |= storage_ids(fresh) if is_kept or is_given else set()
+        outputs.result = map_leaves(lambda leaf: described.get(id(leaf), leaf), first)
+        outputs.varying = symbols_in(outputs.result) & self._examples.keys()
         # A result may have taken a constant from the state in place of such a symbol.
         for size in given[0].shape if given and tensors_in(first) else ():
             if symbols_in(size) & equated - symbols_in(outputs.result) and not outputs.varying:
@@ -122,29 +117,26 @@ class LeafInference:
     def _dims(
         self,
         result: Tensor,
-        other: Tensor,
+        again: Tensor,
         given: list[Tensor],
-        is_kept: bool,
         equated: set[sympy.Symbol],
-        symbols: dict[Any, Any],
+        *,
+        is_kept: bool,
     ) -> Iterator[Any]:
-        """Yield the result's dims. `symbols` lets keys and values share one for their length."""
+        """Yield the dims of a result, which a second run has returned `again`."""
         alike = [tensor for tensor in given if tensor.dim() == result.dim()]
-        for dim, (size, again) in enumerate(zip(result.shape, other.shape, strict=True)):
+        for dim, (size, later) in enumerate(zip(result.shape, again.shape, strict=True)):
             same = [x.shape[dim] for x in alike if hint_of(x.shape[dim]) == hint_of(size)]
             # A window or a buffer that is full at present may be shorter for the next request.
-            varies = str(size) != str(again) or (is_kept and alike and not same)
+            varies = str(size) != str(later) or (is_kept and alike and not same)
             if varies or set(free_unbacked_symbols(size)) - symbols_in(given):
-                if (key := (str(size), dim - result.dim())) not in symbols:
-                    symbols[key] = _torch.new_unbacked_size(self._mode)
-                    self._examples[symbols[key].node.expr] = self._example_of(size)
-                yield symbols[key]
+                symbol = _torch.new_unbacked_size(self._mode)
+                self._examples[symbol.node.expr] = self._example_of(size)
+                yield symbol
+            elif type(size) is int:
+                yield next((x for x in same if symbols_in(x) & equated), size)
             else:
-                yield (
-                    next((x for x in same if symbols_in(x) & equated), size)
-                    if type(size) is int
-                    else size
-                )
+                yield size
 
     def _example_of(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt):

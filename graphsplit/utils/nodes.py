@@ -16,6 +16,8 @@ from graphsplit.utils.nesting import leaves, map_leaves, tensors_in
 from graphsplit.utils.source import source_of_node
 from graphsplit.utils.tensors import SYMBOLIC
 
+SPLIT_AROUND_IT = 'name the module class, method or function around it in the "split_ops" option.'
+
 
 class UnsplittableError(GraphsplitError):
     """The graph holds something that cutting could break, so it must run as it is."""
@@ -115,7 +117,7 @@ def run_on_fakes(
         raise UnsplittableError(
             node,
             f"`{name_of(node)}` could not be examined ({type(error).__name__}: {error}).",
-            "move it into a function marked with `@graphsplit.split_op`.",
+            SPLIT_AROUND_IT,
         ) from error
 
 

@@ -34,6 +34,10 @@ from graphsplit.utils.source import source_of_node
 from graphsplit.utils.targets import is_custom_op
 from graphsplit.utils.tensors import storage_ids
 
+_SPLIT_AROUND_BOTH = (
+    'in "split_ops", name a module class, method or function that holds both this and the write.'
+)
+
 
 class StepBuilder:
     """A builder of a program's steps from a graph whose nodes have their roles."""
@@ -157,7 +161,7 @@ class StepBuilder:
                 raise UnsplittableError(
                     nodes[-1],
                     "its result is a view of another tensor, and one of them is written to.",
-                    "return a new tensor, or take the view outside the function.",
+                    _SPLIT_AROUND_BOTH,
                 )
 
     def _reject_writes_to_kept_memory(self) -> None:
@@ -170,7 +174,7 @@ class StepBuilder:
                     raise UnsplittableError(
                         node,
                         "the split point keeps a tensor that the model then writes to.",
-                        "name the code around that write as the split point.",
+                        _SPLIT_AROUND_BOTH,
                     )
 
     def _new_slot(self, _: Any = None) -> Slot:

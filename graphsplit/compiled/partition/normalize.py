@@ -22,6 +22,7 @@ from graphsplit.analysis.hazards import LEAVES_MODE, REACHES_OUTSIDE
 from graphsplit.utils.global_modes import Modes
 from graphsplit.utils.nesting import leaves, tensors_in
 from graphsplit.utils.nodes import (
+    SPLIT_AROUND_IT,
     UnsplittableError,
     calls,
     input_values,
@@ -87,9 +88,7 @@ def _modes_after(change: str, node: fx.Node, modes: Modes, before: dict[Any, Mod
                 return replace(modes, attention=None)
             return replace(modes, attention=(tuple(names), set_priority))
         case "enter device" if args[0] >= 0 and args[0] != torch.cuda.current_device():
-            raise UnsplittableError(
-                node, "it switches to another device.", "switch devices outside the model."
-            )
+            raise UnsplittableError(node, "it switches to another device.", SPLIT_AROUND_IT)
     return modes
 
 
@@ -127,7 +126,7 @@ def _reject_other_state(node: fx.Node) -> None:
         raise UnsplittableError(
             node,
             f"`{name_of(node)}` involves state that a cut would lose (such as a stream or vmap).",
-            "move the whole block into a function marked with `@graphsplit.split_op`.",
+            SPLIT_AROUND_IT,
         )
 
 
@@ -147,7 +146,7 @@ def _reject_unusual_values(graph: fx.Graph) -> None:
                 where,
                 "it uses an object, or a sparse, nested, quantized, conjugated or "
                 "subclassed tensor.",
-                "use ordinary dense tensors here.",
+                f"use ordinary dense tensors here, or {SPLIT_AROUND_IT}",
             )
         if name_of(node).startswith("as_strided") and storage_ids(input_values(node)) & inputs:
             raise UnsplittableError(node, *REACHES_OUTSIDE)
@@ -228,7 +227,7 @@ def _changes_metadata(node: fx.Node) -> UnsplittableError:
     return UnsplittableError(
         node,
         "a tensor's shape or autograd state is changed in place.",
-        "use the form of the op that returns a new tensor.",
+        f"use the form of the op that returns a new tensor, or {SPLIT_AROUND_IT}",
     )
 
 

@@ -11,10 +11,16 @@ from torch import fx
 from graphsplit import _torch
 from graphsplit.analysis.capturability import Hazard, why_uncapturable
 from graphsplit.analysis.effects import Effects
-from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, MAKE_SPLIT_OP, UPLOAD
+from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, UPLOAD
 from graphsplit.errors import Reason
 from graphsplit.utils.nesting import tensors_in
-from graphsplit.utils.nodes import input_values, symbols_in, unpacked_from, value_of
+from graphsplit.utils.nodes import (
+    SPLIT_AROUND_IT,
+    input_values,
+    symbols_in,
+    unpacked_from,
+    value_of,
+)
 from graphsplit.utils.source import source_of_node
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import storage_ids
@@ -22,11 +28,11 @@ from graphsplit.utils.tensors import storage_ids
 CHANGING_SIZE = "it uses a size or a position that changes from call to call."
 _KEPT = "it uses a tensor that a split point keeps, of which a graph would get a copy."
 
-# Such a node already runs between graphs, so a split op would not help.
+# Such a node already runs between graphs. A split point around it makes one call of many.
 _FIXES = {
-    HOST_SYNC: "keep the value in a tensor.",
-    DATA_DEPENDENT: "keep sizes fixed, as `torch.where` does.",
-    _KEPT: "name the code around it as the split point.",
+    HOST_SYNC: f"keep the value in a tensor, or {SPLIT_AROUND_IT}",
+    DATA_DEPENDENT: f"keep sizes fixed, as `torch.where` does, or {SPLIT_AROUND_IT}",
+    _KEPT: SPLIT_AROUND_IT,
     CHANGING_SIZE: 'use a cache of fixed size, or set the "graphs" option to "none".',
 }
 
@@ -103,7 +109,7 @@ def assign_roles(
         if _is_derived(node, effect) and not is_copied_view(node):
             return NodePlacement(Role.DERIVED)
         if hazard := obstacle(node, effect):
-            fix = _FIXES.get(hazard.cause) or hazard.fix or MAKE_SPLIT_OP
+            fix = _FIXES.get(hazard.cause) or hazard.fix or SPLIT_AROUND_IT
             return NodePlacement(Role.EAGER, reason=Reason(hazard.cause, fix, source_of_node(node)))
         return NodePlacement(Role.KERNEL if effect.launches else Role.SETUP)
 

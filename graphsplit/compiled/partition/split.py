@@ -3,6 +3,7 @@
 Steps keep program order, so in-place writes land as they do in eager mode.
 """
 
+import operator
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,7 @@ from graphsplit.utils.nodes import (
     calls,
     copy_graph,
     input_values,
+    name_of,
     symbols_in,
     value_of,
 )
@@ -256,13 +258,24 @@ def _drop_unused(
         draws_elsewhere = effect.only_draws and all(
             tensor.device != device for tensor in tensors_in(value_of(node))
         )
-        # A call with no result is an assertion.
-        if node.users or not (effect.pure or draws_elsewhere) or value_of(node) is None:
+        is_assertion = value_of(node) is None and not _always_holds(node)
+        if node.users or not (effect.pure or draws_elsewhere) or is_assertion:
             continue
         if "returns_argument" not in node.meta and targets.keys().isdisjoint(effect.keys):
             for argument in node.all_input_nodes:  # The trace may have read its size through this.
                 argument.meta["had_other_users"] = True
             graph.erase_node(node)
+
+
+def _always_holds(assertion: fx.Node) -> bool:
+    """Whether it asserts that a size is not negative, as Dynamo does of each one that varies."""
+    match name_of(assertion), assertion.args:
+        case "_assert_scalar.default", (
+            fx.Node(target=operator.ge, args=(fx.Node() as size, 0)),
+            _,
+        ):
+            return name_of(size) == "sym_size.int"
+    return False
 
 
 def _main_device(graph: fx.Graph) -> torch.device:
