@@ -235,42 +235,45 @@ def sizes_from_data(mode: FakeTensorMode) -> Iterator[None]:
 
 @contextmanager
 def unguarded_sizes(
-    mode: FakeTensorMode, examples: Mapping[Any, Any], equalities: bool | None = None
+    mode: FakeTensorMode, examples: Mapping[Any, Any], *, pins: bool = False, others: bool = False
 ) -> Iterator[set[Any]]:
     """Answer some questions about sizes for this call alone, and add no guard for them.
 
-    Those are the questions about a symbol that has one of the `examples`, and with `equalities`,
-    those that find two sizes equal. With None, they are all. This yields the symbols found equal.
+    Those are the questions about a symbol that has one of the `examples`. With `pins`, they are
+    also those that pin a size to one value, whose symbols this yields. `others` adds all the rest.
     """
-    sizes, equated = mode.shape_env, set[Any]()
+    sizes, pinned = mode.shape_env, set[Any]()
     assert sizes is not None
 
     def answering(method: Callable[..., Any]) -> Callable[..., Any]:
         def answer(question: Any, *args: Any, **kwargs: Any) -> Any:
             concrete = question.xreplace(examples)
-            is_equality = equalities and isinstance(question, sympy.Eq | sympy.Ne)
-            if concrete == question and not is_equality and equalities is not None:
-                return method(question, *args, **kwargs)
             with sizes.suppress_guards():
                 found = method(concrete, *args, **kwargs)
-            if concrete == question and is_equality:
-                if bool(found) != isinstance(question, sympy.Eq):
-                    return method(question, *args, **kwargs)
-                equated.update(question.free_symbols)
-            return found
+            if others or concrete != question:
+                return found
+            if pins and _pins_a_size(question, found):
+                pinned.update(question.free_symbols)
+                return found
+            return method(question, *args, **kwargs)
 
         return answer
 
     names = ("evaluate_expr", "guard_or_defer_runtime_assert")
     methods = {name: getattr(sizes, name) for name in names}
-    vars(sizes).update({name: answering(method) for name, method in methods.items()})
-    # A cached result would let a later op skip the guards that were left out here.
-    was_cached, mode.cache_enabled = (
-        mode.cache_enabled,
-        mode.cache_enabled and equalities is False and not examples,
-    )
+    was_cached = mode.cache_enabled
+    if pins or others or examples:
+        vars(sizes).update({name: answering(method) for name, method in methods.items()})
+        # A cached result would let a later op skip the guards that were left out here.
+        mode.cache_enabled = False
     try:
-        yield equated
+        yield pinned
     finally:
         mode.cache_enabled = was_cached
         vars(sizes).update(methods)
+
+
+def _pins_a_size(question: Any, answer: Any) -> bool:
+    if isinstance(question, sympy.Eq | sympy.Ne):
+        return bool(answer) == isinstance(question, sympy.Eq)
+    return isinstance(question, sympy.Expr)

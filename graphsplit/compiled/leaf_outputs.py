@@ -62,13 +62,13 @@ class LeafInference:
             or call.may_change_state()
         )
         with call.undoing(), _torch.sizes_from_data(self._mode):
-            with _torch.unguarded_sizes(self._mode, self._examples, is_stateful) as equated:
+            with _torch.unguarded_sizes(self._mode, self._examples, pins=is_stateful) as pinned:
                 first, computed = call.run(guesses := Guesses())
             changes, second, held = call.changes(), first, set[int]()
             if changes or guesses.count:
                 with (
                     call.trying_again() as after,
-                    _torch.unguarded_sizes(self._mode, self._examples),
+                    _torch.unguarded_sizes(self._mode, self._examples, others=True),
                 ):
                     held = storage_ids(_fakes(after.guarded_tensors))
                     second = self._run_again(call, first, must_succeed=not changes)
@@ -92,7 +92,7 @@ class LeafInference:
             else:
                 is_kept = is_given or storage in held or storage not in computed
                 is_kept |= _torch.storage_id(again) in arguments
-            shape = [*self._dims(result, again, given, equated, is_kept=is_kept)]
+            shape = [*self._dims(result, again, given, pinned, is_kept=is_kept)]
             if is_kept or str(shape) != str([*result.shape]):
                 with _torch.fake_execution(self._mode):
                     described[id(result)] = fresh = result.new_empty(shape)
@@ -101,7 +101,7 @@ class LeafInference:
         outputs.varying = symbols_in(outputs.result) & self._examples.keys()
         # A result may have taken a constant from the state in place of such a symbol.
         for size in given[0].shape if given and tensors_in(first) else ():
-            if symbols_in(size) & equated - symbols_in(outputs.result) and not outputs.varying:
+            if symbols_in(size) & pinned - symbols_in(outputs.result) and not outputs.varying:
                 int(size)
         return outputs
 
@@ -119,7 +119,7 @@ class LeafInference:
         result: Tensor,
         again: Tensor,
         given: list[Tensor],
-        equated: set[sympy.Symbol],
+        pinned: set[sympy.Symbol],
         *,
         is_kept: bool,
     ) -> Iterator[Any]:
@@ -134,7 +134,7 @@ class LeafInference:
                 self._examples[symbol.node.expr] = self._example_of(size)
                 yield symbol
             elif type(size) is int:
-                yield next((x for x in same if symbols_in(x) & equated), size)
+                yield next((x for x in same if symbols_in(x) & pinned), size)
             else:
                 yield size
 

@@ -46,7 +46,6 @@ class SharedObjects:
         self._named: set[str] = set()
         self._changed: defaultdict[str, set[str | None]] = defaultdict(set)
         """The attributes that a body may change, each with its classes. None stands for any."""
-        self._sets_any = False
 
     def check_stores(self, state: BodyState) -> None:
         """Raise ValueError if a call with this state would miss a store of the trace's."""
@@ -58,7 +57,6 @@ class SharedObjects:
         """Note a call that is now in the graph, and whose fake run made these `changes`."""
         for name, classes in state.reads.used.targets.items():
             self._changed[name] |= classes
-        self._sets_any |= state.reads.is_reflective and "setattr" in state.reads.used.lines
         # A container can be changed under any other name, and in a branch that has not yet run.
         containers = [
             guard
@@ -76,8 +74,7 @@ class SharedObjects:
         stale = (
             f"{type(owner).__name__}.{name}"
             for owner, name in self._late_reads()
-            if self._sets_any
-            or self._changed[name] & {None, *(kind.__name__ for kind in type(owner).__mro__)}
+            if self._changed[name] & {None, *(kind.__name__ for kind in type(owner).__mro__)}
         )
         return min(stale, default=None)
 

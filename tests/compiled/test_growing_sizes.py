@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from graphsplit.compiled.partition.roles import CHANGING_SIZE
-from tests.compiled.support import restarted
+from tests.compiled.support import check_generate, restarted
 from tests.support import counting, line_of, warned, wave
 
 WIDTH, HEADS, CONTEXT = 8, 2, 64
@@ -265,22 +265,6 @@ def test_warning_if_little_is_left_to_capture(machine):
 
 
 def test_default_generate_of_a_llama(machine):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
-    config = transformers.LlamaConfig(
-        **sizes, num_attention_heads=4, num_key_value_heads=2, eos_token_id=None, pad_token_id=0
-    )
-    model = transformers.LlamaForCausalLM(config).to(machine.device).eval()
-    fast = copy.deepcopy(model)
-    fast.compile(backend="graphsplit", options=machine.options)
-    settings = {"max_new_tokens": 30, "output_logits": True, "return_dict_in_generate": True}
-    with counting() as grown:
-        for length in (7, 11):
-            ids = torch.randint(1, 50, (2, length), device=machine.device)
-            ids[0, :3] = 0
-            got, wanted = (
-                x.generate(ids, attention_mask=ids.sign(), **settings) for x in (fast, model)
-            )
-            torch.testing.assert_close(got.logits, wanted.logits)
+    grown = check_generate(machine, 1, [7, 11], 30)
     assert grown.calls == 60
     assert grown.replays >= 54

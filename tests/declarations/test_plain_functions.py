@@ -126,21 +126,24 @@ def test_plain_function_with_a_fake(machine):
     machine.check(lambda x: through_numpy(x + 1) * 2, fullgraph=True)
 
 
-@pytest.mark.parametrize(
-    ("function", "why"),
-    [
-        (lambda x: x[: int(x.argmax()) + 1] * 2, "depends on the values"),
-        (lambda x: x[x > 0], "depends on the values|raised"),
-        (lambda x: x.sum().item(), "type float"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:not capturing")
-def test_plain_function_that_cannot_be_a_step_is_a_graph_break(machine, function, why):
+@pytest.mark.parametrize("function", [lambda x: x[: int(x.argmax()) + 1] * 2, lambda x: x[x > 0]])
+def test_result_whose_shape_depends_on_values_is_used_between_graphs(machine, function):
     def model(x):
-        return (function(x * 2) + x[0]).sum()
+        return function(x * 2).sum() + x[0]
 
-    graphsplit.split_at(function)
-    with warned(why):
+    machine.check(model, lambda: [machine.randn(5)], split_ops=[function], calls=8)
+
+
+@pytest.mark.filterwarnings("ignore:not capturing")
+def test_plain_function_that_cannot_be_a_step_is_a_graph_break(machine):
+    def total(x):
+        return x.sum().item()
+
+    def model(x):
+        return (total(x * 2) + x[0]).sum()
+
+    graphsplit.split_at(total)
+    with warned("type float"):
         machine.check(model, lambda: [machine.randn(5)], replays=False)
 
 
@@ -232,7 +235,7 @@ def test_result_that_is_state_stays_that_state(machine, rows_of):
             return [model(x * step, module) for step in range(5)], module.cache
 
     x = machine.randn(3)
-    with warned("neither computed nor was given"):
+    with warned("keeps a tensor that the model then writes to"):
         got = run(machine.compile(model, split_ops=[rows_of]))
     torch.testing.assert_close(got, run(model))
 

@@ -41,7 +41,8 @@ def find_growth(
         if isinstance(value := value_of(node), torch.SymInt) and value.node.expr.is_Symbol
     }
     leaf_calls = [node.meta["leaf_call"] for node in calls(graph) if "leaf_call" in node.meta]
-    varying = {symbol for call in leaf_calls for symbol in call.varying}
+    stateful = [call for call in leaf_calls if call.changes_state]
+    varying = {symbol for call in stateful for symbol in call.varying}
     if not integers or not kernels:
         return Growth(varying, {})
     given = [*map(value_of, inputs)]
@@ -54,7 +55,7 @@ def find_growth(
     growing = _returned_larger(given, values_in(graph.output_node().args))
     growing |= _positions_in_state(given, kernels.values())
     changing = {x for x, name in minor.values() if x in growing or name in seen_to_grow}
-    if not changing and not any(call.changes_state for call in leaf_calls):
+    if not changing and not stateful:
         return Growth(varying, {index: name for index, (_, name) in minor.items()})
     # What grows with a cache, such as the length of its mask, has no trace of that in the graph.
     for symbol, _ in minor.values():

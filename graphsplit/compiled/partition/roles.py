@@ -102,7 +102,8 @@ def assign_roles(
             return NodePlacement(placements[container].role)
         effect = effects[node]
         if target := next((targets[key] for key in effect.keys if key in targets), None):
-            capturable = not obstacle(node, effect)
+            changes_state = "leaf_call" in node.meta and node.meta["leaf_call"].changes_state
+            capturable = not (changes_state or obstacle(node, effect))
             if not (capturable and effect.launches and target in uncut):
                 return NodePlacement(Role.EAGER, split_at=target, capturable=capturable)
             return NodePlacement(Role.KERNEL, uncut=target)
