@@ -113,6 +113,7 @@ with releases.reporting_missing_names():
         has_forward_hooks,
         hollow_like,
         hook_tables,
+        is_buffer_table,
         is_hook_table,
         is_marked_static,
         is_tensor_mark,

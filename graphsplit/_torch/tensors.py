@@ -117,6 +117,10 @@ def is_hook_table(module: torch.nn.Module, table: Any) -> bool:
     return table is module._forward_hooks or table is module._forward_pre_hooks
 
 
+def is_buffer_table(module: torch.nn.Module, table: Any) -> bool:
+    return table is module._buffers
+
+
 def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_hooks, module._forward_pre_hooks
 

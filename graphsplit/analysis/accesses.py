@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsplit import _torch
+from graphsplit.analysis.capturability import kind_of
 from graphsplit.analysis.intercept import Interceptor
 from graphsplit.guards.flatten import CONSTANTS
 from graphsplit.utils.source import calling_line
@@ -84,14 +85,25 @@ class StorageAccesses:
 
 
 class WriteTracker(Interceptor):
-    """Notes the writes of code that runs between graphs. Use it with `intercept_ops`."""
+    """Notes the writes of code that runs between graphs."""
 
     def __init__(self, accesses: StorageAccesses) -> None:
         self._writes = accesses.writes
+        self.launches = 0
+        self.escaped: set[int] = set()
+        """The storages whose pointer the code has taken. Only `intercept_all` sees that."""
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is Tensor.data_ptr and not isinstance(args[0], torch.nn.Parameter):
+            self.escaped.add(storage_address(args[0]))
+        return function(*args, **kwargs)
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(op, _torch.OpOverload):
-            self._writes += map(storage_address, filter(is_ordinary, written_by(op, args, kwargs)))
+            with _torch.without_function_modes():
+                written = filter(is_ordinary, written_by(op, args, kwargs))
+                self._writes += map(storage_address, written)
+            self.launches += kind_of(op).launches
         return op(*args, **kwargs)
 
 

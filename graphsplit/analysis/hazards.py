@@ -19,18 +19,17 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches
 from graphsplit.errors import CaptureError, GraphsplitError, Reason, summary_of
-from graphsplit.guards.tracer import untraced
+from graphsplit.guards.tracer import CapturedCodeListener, untraced
 from graphsplit.utils.source import calling_line, source_of_stack
 
 MAKE_SPLIT_OP = (
-    "move this code into a function marked with `@graphsplit.split_op`, or name the op that it "
-    'belongs to in the "split_ops" option.'
+    'name the module class, method, function or op around this code in the "split_ops" option.'
 )
 KEEP_OUT_OF_FULL_GRAPHS = (
     "keep this work on the device, or declare the split op with `capturable=False`. Until then, "
     "such calls get piecewise graphs."
 )
-CATCH_IN_SPLIT_OP = "move the whole `try` statement into a split op."
+CATCH_IN_SPLIT_OP = 'name the function that has the `try` statement in the "split_ops" option.'
 _WARM_IT_UP = "have the first call of each shape reach it too, or " + MAKE_SPLIT_OP
 
 HOST_SYNC = "it waits for the device, which a CUDA graph cannot do."
@@ -71,14 +70,17 @@ class CaptureScope:
     token_count: Tensor | None = None
     errors: list[Reason] = field(default_factory=list)
     """The errors that ops have raised. If the call still returns, the model has caught them."""
+    listener: CapturedCodeListener | None = None
 
     @property
     def is_full_graph(self) -> bool:
         return self.metadata is not None
 
-    def note(self, reason: Reason) -> None:
-        """Add a hazard. In a recording, raise it as a `CaptureError` too."""
+    def note(self, reason: Reason, *, is_certain: bool = False) -> None:
+        """Add a hazard, and raise it in a recording. One that `is_certain` comes on every call."""
         self.found.append(reason)
+        if self.listener:
+            self.listener.on_hazard(reason, is_certain=is_certain)
         if self.capturing:
             raise CaptureError(reason)
 
@@ -131,24 +133,29 @@ def inside(
         _region.reset(token)
 
 
-def report(cause: str, fix: str | None = None) -> None:
-    """Report a hazard at the user's current line. A warm-up run keeps only its first."""
-    region = _region.get()
-    if region is None or (region.scope.found and not region.scope.capturing):
+def report(cause: str, fix: str | None = None, *, is_certain: bool = False) -> None:
+    """Report a hazard at the user's line. A warm-up run with no listener keeps only its first."""
+    if (region := _region.get()) is None:
         return
-    stack = traceback.extract_stack()[region.depth :]
+    if region.scope.found and not (region.scope.capturing or region.scope.listener):
+        return
+    frames = traceback.walk_stack(inspect.currentframe())
+    stack = traceback.StackSummary.extract(frames, lookup_lines=False)[::-1][region.depth :]
     if any(folder in frame.filename for frame in stack for folder in _AUTOTUNERS):
         if not region.scope.capturing:
             return  # It waits for the device on a kernel's first call only.
         cause, fix = _AUTOTUNE, _WARM_IT_UP
-    region.scope.note(Reason(cause, fix or region.fix, source_of_stack(stack) or region.source))
+    reason = Reason(cause, fix or region.fix, source_of_stack(stack) or region.source)
+    region.scope.note(reason, is_certain=is_certain)
 
 
 def note_error(error: Exception, scope: CaptureScope | None = None) -> None:
     """Note an op's error. It may depend on a tensor's values, so catching it is a hazard."""
     if (scope := scope or current_scope()) is not None and not isinstance(error, GraphsplitError):
         cause = f"the model catches an error here, which a replay could not: {summary_of(error)}"
-        scope.errors.append(Reason(cause, CATCH_IN_SPLIT_OP, calling_line()))
+        scope.errors.append(reason := Reason(cause, CATCH_IN_SPLIT_OP, calling_line()))
+        if scope.listener:
+            scope.listener.on_hazard(reason)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -118,6 +118,17 @@ def call_patched(key: int, /, *args: Any, **kwargs: Any) -> Any:
         if handler := patches.handlers.get(key):
             proceed = functools.partial(handler, proceed)
     return proceed(*args, **kwargs)
+
+
+def unpatched(function: Any) -> Any:
+    """Return `function`, or while it is patched, a copy that has its own code."""
+    stub = _stubs.get(id(function))
+    return function if stub is None else stub.original
+
+
+def patched_in(frame: FrameType) -> Any:
+    """Return the patched function that the frame is calling, or None for any other frame."""
+    return _functions.get(frame.f_locals["key"]) if frame.f_code is call_patched.__code__ else None
 
 
 @functools.lru_cache(maxsize=1024)

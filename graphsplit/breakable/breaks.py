@@ -1,56 +1,82 @@
-"""Make a split point's call between two graphs, and hand its results on to the second."""
+"""Make a call between two graphs, and hand its results on to the second."""
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from numbers import Number
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import WriteTracker
-from graphsplit.breakable.call_sites import model_frames
+from graphsplit.breakable.call_sites import line_in_model, model_frames
+from graphsplit.breakable.cuts import LearnedCuts
+from graphsplit.breakable.passed_objects import PassedObjects, checking_containers
+from graphsplit.breakable.results import ObservedResult, ResultWatch, SiteFacts
+from graphsplit.breakable.resume import PrefixCheck, journaling
+from graphsplit.breakable.split_points import AutomaticCut, is_python_code, needs_observing
+from graphsplit.breakable.survey import Survey
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.bytecode import catches_at
-from graphsplit.guards.flatten import FlatInputs, items_of
+from graphsplit.guards.flatten import FlatInputs, items_of, objects_in
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.origins import Origin, origin_of
 from graphsplit.guards.rebuild import builder
 from graphsplit.padding.plan import CallPadding, Counts, PaddedDims
 from graphsplit.runtime.eager_call import EagerCall, EagerResult
-from graphsplit.runtime.executor import CheckedRun
-from graphsplit.runtime.output_specs import FIXED_RESULTS, AliasOutput, ObservedOutputs, OutputSpec
-from graphsplit.utils.global_modes import Modes, users_modes
-from graphsplit.utils.nesting import (
-    is_container,
-    map_leaves,
-    outline,
-    tensors_in,
+from graphsplit.runtime.executor import CheckedRun, WarmupRun
+from graphsplit.runtime.output_specs import (
+    AliasOutput,
+    LooseOutput,
+    Mismatch,
+    ObservedOutputs,
+    OutputSpec,
 )
+from graphsplit.utils.global_modes import Modes, users_modes
+from graphsplit.utils.nesting import map_leaves, tensors_in
 from graphsplit.utils.op_bodies import DirectBodies
-from graphsplit.utils.targets import sole_overload
+from graphsplit.utils.targets import Target, sole_overload
 from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
 
 _NOT_DENSE = "{} a sparse, nested, quantized or subclassed tensor"
-_MAKE_DENSE = "use such tensors inside a split op only."
+_MAKE_DENSE = "use such tensors inside a split point only."
+_KEEP_OUTSIDE = "keep such state in an object that the model holds or is given."
 _data_dependent: dict[_torch.OpOverload, bool] = {}
 """Whether each op's fake function gives a size that depends on a tensor's values."""
 
 
+@dataclass
+class _Break:
+    """One call between graphs."""
+
+    target: Target | None
+    """None for a cut that padding needs, which is a plain torch call at the exact size."""
+    facts: SiteFacts
+    outputs: ObservedOutputs
+    given: Sequence[Tensor]
+    padding: CallPadding | None
+
+
 @dataclass(frozen=True)
 class _PlainResult:
-    """What a plain Python function has returned. Unlike an op, it may return existing tensors."""
+    """What a body has returned that, unlike a custom op, may return or keep existing tensors."""
 
+    facts: SiteFacts
     outputs: ObservedOutputs
-    storages: set[int]
-    """The storages of its results, as the model got them."""
+    storages: dict[int, int]
+    """The storage of each result as the model got it, and the result's position."""
     argument_storages: set[int]
     argument_count: int
+    intermediates: set[int]
+    """The storages among the arguments' that captured code has made, if that is known."""
     writes_before: int
     """The number of writes that the run had made when the function returned."""
 
@@ -59,77 +85,83 @@ class Breaks:
     """Makes the `EagerCall` at each break of one run, and checks that a replay could repeat it."""
 
     def __init__(
-        self, executor: CheckedRun, per_call: dict[int, Any], count: Any, bucket: Counts
+        self,
+        executor: CheckedRun,
+        model: Callable[..., Any],
+        learned: LearnedCuts,
+        per_call: dict[int, Any],
+        guarded: Collection[int],
+        count: Any,
+        bucket: Counts,
     ) -> None:
         """`per_call` has, by id, the executor's value for what op bodies get anew on every call.
 
-        In a padded run, `count` is the executor's value for the real token count.
+        `guarded` has the ids of the objects in the model and its arguments. In a padded run,
+        `count` is the executor's value for the real token count.
         """
-        self._executor, self._per_call = executor, per_call
-        self._count, self._bucket = count, bucket
+        self._executor, self._learned, self._per_call = executor, learned, per_call
+        self._guarded, self._count, self._bucket = guarded, count, bucket
         self._callers_modes = Modes.current()
         self._callers_settings = _torch.precision_choices(), users_modes()
         self._plain_results: list[_PlainResult] = []
         self._bodies = DirectBodies()
+        self._learns = not executor.records and not bucket
+        self._journals = learned.hidden is not None
+        self._held: list[torch.UntypedStorage] = []
+        """Storages whose addresses no others may take, so that later writes are told apart."""
+        self.results = ResultWatch(learns=self._learns)
+        self.prefix = PrefixCheck(executor.accesses) if self._journals and self._learns else None
+        self.observed: list[ObservedResult] = []
+        self.ops_in_cuts: Counter[Reason] = Counter()
+        self.ops_in_graphs = 0
+        self.survey = None
+        if isinstance(executor, WarmupRun):
+            self.survey = Survey(executor, model, self.results, learned.watched)
 
     def call(
         self,
         name: str,
         source: str | None,
+        target: Target | None,
         function: Any,
         args: Any,
         kwargs: Any,
         padding: CallPadding | None,
-        *,
-        is_plain: bool,
     ) -> Any:
-        """Make the call, and return its result with the tensors at fixed addresses, and padded.
+        """Make the call, and return its result with the tensors at fixed addresses, and padded."""
+        site, given = (name, line_in_model()), tensors_in((args, kwargs))
+        facts = self._learned.facts_of(site) if target else SiteFacts(name)
+        outputs = self._outputs_for(target, facts, source, given, padding)
+        made = _Break(target, facts, outputs, given, padding)
+        cut = target if isinstance(target, AutomaticCut) else None
+        if self.survey and cut:
+            self.survey.begin_cut(cut, source, facts)
+        if target and self._journals:
+            clones = not (self._executor.records or self._learns)
+            outputs.around = functools.partial(journaling, site, clones=clones)
+        try:
+            self._check_call_site(made)
+            return self._call(made, function, args, kwargs)
+        finally:
+            if self.survey:
+                self.survey.cut_being_made = None
 
-        `is_plain` says that the function is a plain Python function, and not an op.
-        """
-        executor, accesses = self._executor, self._executor.accesses
-        given = tensors_in((args, kwargs))
-        storages = accesses.note_used(given)
-        dims = padding.outputs if padding else None
-        outputs = ObservedOutputs(name, source, storages, dims, self._bucket)
-        self._check_call_site(given, outputs)
-        dense = [*filter(is_dense, given)]
-        snapshots = [(tensor.shape, tensor.stride(), dict(vars(tensor))) for tensor in dense]
-        if is_plain:
-            accesses.escaped |= storages
-            function = self._with_container_check(function, args, kwargs, outputs)
-        elif op := sole_overload(function):
-            accesses.note_op(op, args, kwargs)
-            if op not in _data_dependent:
-                _data_dependent[op] = _torch.fake_has_dynamic_size(op, args, kwargs)
-            if _data_dependent[op]:
-                executor.scope.note(Reason(hazards.DATA_DEPENDENT, FIXED_RESULTS, source))
-
-        values, first = self._run(function, args, kwargs, outputs, padding)
-        assert first is not None
-        if not all(map(_matches_snapshot, dense, snapshots)):
-            fix = "return a new tensor."
-            executor.scope.note(outputs.reason("changes an argument's shape or attributes", fix))
-        elif not all(map(is_dense, first.tensors)):
-            executor.scope.note(outputs.reason(_NOT_DENSE.format("returns"), _MAKE_DENSE))
-        elif any(isinstance(guard.value, Number) for guard in first.guards):
-            executor.scope.note(outputs.reason("returns a number, which a graph would freeze"))
-        elif torch.is_grad_enabled() and any(tensor.grad_fn for tensor in first.tensors):
-            executor.scope.note(hazards.GRADIENTS)
-
-        placed = [*map(self._place, first.tensors, values, outputs.specs, dims or repeat(None))]
-        if is_plain:
-            new = {storage_address(x) for x, y in zip(placed, values, strict=True) if y is not None}
-            result = _PlainResult(outputs, new, storages, len(given), len(accesses.writes))
-            self._plain_results.append(result)
-        return self._with_tensors(first, values, placed, outputs)
+    def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        """Note a call that has launched work in a graph."""
+        self.ops_in_graphs += 1
+        if self.prefix:
+            with _torch.without_function_modes():
+                self.prefix.launched(function, args, kwargs, result)
 
     def finish(self) -> None:
         """Check the results of plain functions against the writes that followed them.
 
-        A replay copies each result. That differs from eager mode once the model writes to the
-        result, or to a tensor that it aliases.
+        A replay copies each result, and each argument that the body keeps. That differs from eager
+        mode once the model writes to the tensor, or to one that it aliases.
         """
+        self.results.finish()
+        if self.survey:
+            self.survey.has_new_facts |= self.results.was_misled
         if not self._plain_results:
             return
         writes = self._executor.accesses.writes
@@ -137,36 +169,141 @@ class Breaks:
         known = FlatInputs((metadata_fields(), self._executor.values([*self._per_call.values()])))
         state = {storage_address(tensor) for tensor in known.tensors if is_ordinary(tensor)}
         for result in self._plain_results:
+            facts, outputs = result.facts, result.outputs
             written = {
                 address
-                for address in result.storages | result.argument_storages
+                for address in result.storages.keys() | result.argument_storages
                 if last_write.get(address, -1) >= result.writes_before
             }
-            if written:
-                result.outputs.forbid_aliases(result.argument_count)
-            if written & result.storages & state:
+            if not written:
+                continue
+            outputs.forbid_aliases(result.argument_count)
+            copied = {x for x, index in result.storages.items() if not facts.is_loose(index)}
+            if written & copied & state:
                 problem = "returns a buffer or other state, which is then written to"
-                self._executor.scope.note(result.outputs.reason(problem, "return a clone."))
+                self._executor.scope.note(outputs.reason(problem, "return a clone."))
+            if self.prefix and self.survey:
+                self.survey.has_new_facts |= not facts.is_written and facts.sometimes_aliases
+                facts.is_written = True
+                if written & (copied | result.intermediates) & self._kept_by_bodies:
+                    problem = "keeps a tensor, which is then written to"
+                    self.survey.has_new_facts |= facts.rejection is None
+                    facts.rejection = outputs.reason(problem, "keep a clone.")
+                    self._executor.scope.found.append(facts.rejection)
+
+    @functools.cached_property
+    def _kept_by_bodies(self) -> set[int]:
+        assert isinstance(self._executor, WarmupRun)
+        kept = FlatInputs(self._executor.tracer.bodies.objects).tensors
+        return {storage_address(tensor) for tensor in kept if is_ordinary(tensor)}
+
+    def _outputs_for(
+        self,
+        target: Target | None,
+        facts: SiteFacts,
+        source: str | None,
+        given: Sequence[Tensor],
+        padding: CallPadding | None,
+    ) -> ObservedOutputs:
+        """Return the output specs of a call, which its first result will fill in."""
+        self._executor.accesses.note_used(given)
+        is_observed = padding and target and needs_observing(target, self._journals)
+        may_copy = facts.sometimes_aliases or facts.why_varying or is_observed
+        device = self._executor.device.device
+        # Only a view of memory that graphs use has one address for good.
+        fixed = (x for x in given if x.device == device and not self.results.is_loose(x))
+        storages = set() if may_copy and not facts.is_written else {*map(storage_address, fixed)}
+        return ObservedOutputs(facts, source, storages, padding, self._bucket)
+
+    def _call(self, made: _Break, function: Any, args: Any, kwargs: Any) -> Any:
+        executor, accesses, outputs = self._executor, self._executor.accesses, made.outputs
+        storages = {*map(storage_address, made.given)} - {0}
+        dense = [*filter(is_dense, made.given)]
+        snapshots = [(tensor.shape, tensor.stride(), dict(vars(tensor))) for tensor in dense]
+        passed, writes_before, objects = None, len(accesses.writes), objects_in((args, kwargs))
+        if made.target and is_python_code(made.target):
+            accesses.escaped |= storages
+            passed, function, args, kwargs = self._pass_objects(made, function, args, kwargs)
+        elif op := sole_overload(function):
+            accesses.note_op(op, args, kwargs)
+            if op not in _data_dependent:
+                _data_dependent[op] = _torch.fake_has_dynamic_size(op, args, kwargs)
+            if _data_dependent[op]:
+                made.facts.why_varying = hazards.DATA_DEPENDENT
+        elif function is F.scaled_dot_product_attention and any(map(self.results.varies, dense)):
+            function = _torch.attention_without_cudnn  # cuDNN plans anew for each length.
+
+        tracker = WriteTracker(accesses)
+        values, first = self._run(made, tracker, function, args, kwargs)
+        assert first is not None
+        if not all(map(_matches_snapshot, dense, snapshots)):
+            fix = "return a new tensor."
+            executor.scope.note(outputs.reason("changes an argument's shape or attributes", fix))
+        elif passed and passed.have_changed():
+            problem = "changes an object that the model has made in this call"
+            executor.scope.note(outputs.reason(problem, _KEEP_OUTSIDE))
+        elif not all(map(is_dense, first.tensors)):
+            executor.scope.note(outputs.reason(_NOT_DENSE.format("returns"), _MAKE_DENSE))
+        elif any(isinstance(guard.value, Number) for guard in first.guards):
+            executor.scope.note(outputs.reason("returns a number, which a graph would freeze"))
+        elif torch.is_grad_enabled() and any(tensor.grad_fn for tensor in first.tensors):
+            executor.scope.note(hazards.GRADIENTS)
+        self._check_layout(made, first)
+        self._check_resumption(made, first, tracker)
+
+        dims = made.padding.outputs if made.padding else [None] * len(values)
+        placed = [*map(self._place, first.tensors, values, outputs.specs, dims)]
+        self._watch(made, placed, values)
+        if isinstance(made.target, AutomaticCut):
+            self.ops_in_cuts[made.target.reason] += tracker.launches
+        if passed or isinstance(made.target, AutomaticCut):
+            self._note_plain_result(made, storages, placed, values)
+        build = self._builder(made, first, values, objects)
+        if build and self._learns and made.target and needs_observing(made.target, self._journals):
+            writes = {*accesses.writes[writes_before:]}
+            self.observed.append(
+                ObservedResult(made.target, first.tensors, build, made.given, writes)
+            )
+        is_same = all(map(operator.is_, placed, first.tensors)) and not executor.records
+        return first.guards[0].value if is_same or build is None else build(placed)
+
+    def _pass_objects(
+        self, made: _Break, function: Any, args: Any, kwargs: Any
+    ) -> tuple[PassedObjects, Any, Any, Any]:
+        """Return the call as it is made, with checks on what captured code has made for it."""
+        scope, records = self._executor.scope, self._executor.records
+        reason = made.outputs.reason("changes a list, dict or object argument", _KEEP_OUTSIDE)
+        note = _raise_capture_error if records else scope.note
+        on_change = functools.partial(note, reason)
+        function = checking_containers(function, args, kwargs, on_change)
+        passed = PassedObjects(args, kwargs, _AnyOf(self._guarded, self._executor.outside_ids))
+        if self.survey and not isinstance(made.target, AutomaticCut):
+            self.survey.note_passed(x for x in objects_in((args, kwargs)) if id(x) in self._guarded)
+        with hazards.inside(scope):  # A tape would hold them for good.
+            self.results.note_reads(passed.tensors)
+        if isinstance(made.target, AutomaticCut):
+            try:
+                rebuilt = passed.rebuilding(function, on_change)
+                function, args, kwargs = rebuilt if records else (function, args, kwargs)
+            except ValueError as error:
+                scope.note(made.outputs.reason(f"is given {error}, which is made in this call"))
+        return passed, function, args, kwargs
 
     def _run(
-        self,
-        function: Any,
-        args: Any,
-        kwargs: Any,
-        outputs: ObservedOutputs,
-        padding: CallPadding | None,
+        self, made: _Break, tracker: WriteTracker, function: Any, args: Any, kwargs: Any
     ) -> EagerResult:
         executor = self._executor
         if executor.records:
             modes = Modes.current().since(self._callers_modes)
-            call = EagerCall(function, outputs, modes, True, padding)
+            call = EagerCall(function, made.outputs, modes, True, made.padding)
             args, kwargs = map_leaves(self._value_of, (args, kwargs))
             return call.run(executor, args, kwargs, self._count)
         # Past the dispatcher, a warm-up run also sees the writes that a body does not declare.
         if not torch.is_grad_enabled():
             function = self._bodies.of(function, args, kwargs)
-        call = EagerCall(function, outputs, Modes(), True, padding)
-        with WriteTracker(executor.accesses).intercept_ops():
+        call = EagerCall(function, made.outputs, Modes(), True, made.padding)
+        is_undeclared = self.prefix and made.target and is_python_code(made.target)
+        with tracker.intercept_all() if is_undeclared else tracker.intercept_ops():
             return call.run(executor, args, kwargs, self._count)
 
     def _value_of(self, leaf: Any) -> Any:
@@ -174,77 +311,124 @@ class Breaks:
         is_input = id(leaf) in self._per_call
         return self._per_call[id(leaf)] if is_input else self._executor.outside(leaf)
 
-    def _check_call_site(self, given: Sequence[Tensor], outputs: ObservedOutputs) -> None:
+    def _check_call_site(self, made: _Break) -> None:
         """Note a hazard if a replay could not make the call as the model makes it here.
 
         A replay calls the body with dense tensors, under its caller's modes and settings, and
         outside any `try` statement of the model's.
         """
         scope, (precisions, modes) = self._executor.scope, self._callers_settings
-        if not all(map(is_dense, given)):
-            scope.note(outputs.reason(_NOT_DENSE.format("is given"), _MAKE_DENSE))
+        if made.facts.rejection:
+            scope.note(made.facts.rejection, is_certain=True)
+        if not all(map(is_dense, made.given)):
+            scope.note(made.outputs.reason(_NOT_DENSE.format("is given"), _MAKE_DENSE))
         if len(current_modes := users_modes()) > len(modes):
-            scope.note(hazards.under_mode(current_modes[-1], outputs.source))
+            scope.note(hazards.under_mode(current_modes[-1], made.outputs.source))
         if _torch.precision_choices() != precisions:
             problem = "runs while the model has changed a global setting, such as TF32"
-            scope.note(outputs.reason(problem, "change it around the call, or inside the op."))
+            fix = "change it around the call, or inside the op."
+            scope.note(made.outputs.reason(problem, fix))
         if not self._executor.records and (line := _line_inside_try()):
             cause = "the model would catch an error of this op, which a replay could not."
             scope.note(Reason(cause, hazards.CATCH_IN_SPLIT_OP, line))
 
-    def _with_container_check(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, outputs: ObservedOutputs
-    ) -> Callable[..., Any]:
-        """Wrap `function` to check that it does not change a list or dict argument.
+    def _check_layout(self, made: _Break, first: GuardSet) -> None:
+        """Raise a mismatch if a recording gets a result unlike any that a warm-up run has had.
 
-        On a replay it gets copies of them, so the change would be lost.
+        Captured code could take a path on it that no run has checked.
         """
-        if not any(map(is_container, (*args, *kwargs.values()))):
-            return function
-        reason = outputs.reason("changes a list or dict argument", "keep such state in metadata.")
-        found = None if self._executor.records else self._executor.scope.found
+        if not self._journals or made.padding or not made.target:
+            return
+        layouts, structure = made.facts.layouts, hash(made.outputs.structure)
+        shapes = {(i, x.shape) for i, x in enumerate(first.tensors) if is_dense(x)}
+        if self._learns:
+            layouts |= {structure, *shapes}
+        elif structure not in layouts:
+            raise made.outputs.mismatch(Mismatch.STRUCTURE)
+        elif any(not made.facts.is_loose(position) for position, _ in shapes - layouts):
+            raise made.outputs.mismatch(Mismatch.SHAPE)
 
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            before = outline((args, kwargs))
-            result = function(*args, **kwargs)
-            if outline((args, kwargs)) != before:
-                if found is None:
-                    raise CaptureError(reason)
-                found.append(reason)
-            return result
-
-        return checked
+    def _check_resumption(self, made: _Break, first: GuardSet, tracker: WriteTracker) -> None:
+        """Note a hazard if an automatic cut's results could vary, and the call not go on."""
+        if self.prefix is None:
+            return
+        self.prefix.called(made.given, first.tensors, tracker.escaped)
+        made.facts.obstacles.add(obstacle := self.prefix.obstacle)
+        if obstacle and isinstance(made.target, AutomaticCut) and not made.target.has_fixed_results:
+            problem = f"may return other shapes on a later call, and {obstacle}"
+            self._executor.scope.note(made.outputs.reason(problem))
 
     def _place(self, tensor: Tensor, value: Any, spec: OutputSpec, dims: PaddedDims | None) -> Any:
         """Return what the model gets for one `tensor` of the result."""
+        executor = self._executor
         if isinstance(spec, AliasOutput):
-            return (
-                tensor.as_strided(spec.view.shape, tensor.stride())
-                if dims and spec.view
-                else tensor
-            )
+            is_padded = dims and spec.view
+            return tensor.as_strided(spec.view.shape, tensor.stride()) if is_padded else tensor  # type: ignore[union-attr]
         if dims is not None:  # The eager call has placed it, to add its padding rows.
             return value
-        if tensor.device != self._executor.device.device:
-            self._executor.accesses.own.add(storage_address(tensor))
-            self._per_call[id(tensor)] = value  # Only op bodies can use it.
-            return tensor
-        return self._executor.place(value)
+        if not isinstance(spec, LooseOutput) and tensor.device == executor.device.device:
+            return executor.place(value)
+        tensor = executor.leave_unplaced(value)
+        if not self._learns:  # Only bodies can use it. Its slot is free once the model drops it.
+            self._per_call[id(tensor := tensor.detach())] = value
+            weakref.finalize(tensor, self._per_call.pop, id(tensor), None).atexit = False
+        return tensor
 
-    def _with_tensors(
-        self, first: GuardSet, values: list[Any], tensors: list[Tensor], outputs: ObservedOutputs
-    ) -> Any:
-        """Return the `first` result, rebuilt around the placed `tensors`."""
-        result = first.guards[0].value
+    def _watch(self, made: _Break, placed: list[Tensor], values: Sequence[Any]) -> None:
+        """Watch for reads of the new results."""
+        results, facts = self.results, made.facts
+        storages = {storage_address(tensor) for tensor in placed if tensor.numel()}
+        for aliased in (x for x in made.given if storage_address(x) in storages):
+            if not results.varies(aliased):
+                results.note_reads(aliased)  # What reads the result reads this too.
+            elif not facts.why_varying and self.survey:
+                facts.note_varying()
+                self.survey.has_new_facts = True
+        for position, spec in enumerate(made.outputs.specs if made.target else ()):
+            if not isinstance(spec, AliasOutput):
+                # Reads are told apart by the tensor object.
+                if results.has(placed[position]) or any(placed[position] is x for x in made.given):
+                    placed[position] = placed[position].detach()
+                is_loose = isinstance(spec, LooseOutput)
+                results.add(placed[position], facts, position, is_loose=is_loose)
+
+    def _note_plain_result(
+        self, made: _Break, storages: set[int], placed: Sequence[Tensor], values: Sequence[Any]
+    ) -> None:
+        new = {storage_address(x): i for i, x in enumerate(placed) if values[i] is not None}
+        intermediates = storages & self.prefix.made if self.prefix else set()
+        count, writes = len(made.given), len(self._executor.accesses.writes)
+        self._plain_results.append(
+            _PlainResult(made.facts, made.outputs, new, storages, count, intermediates, writes)
+        )
+        if self.prefix:
+            self._held += [x.untyped_storage() for x in (*made.given, *placed) if is_dense(x)]
+
+    def _builder(
+        self, made: _Break, first: GuardSet, values: Sequence[Any], objects: Sequence[Any]
+    ) -> Callable[[Sequence[Any]], Any] | None:
+        """Return a function that makes the `first` result again, around other tensors."""
+        positions = {id(tensor): index for index, tensor in enumerate(first.tensors)}
+        new = {id(x) for x, y in zip(first.tensors, values, strict=True) if y is not None}
         try:
-            positions = {id(tensor): index for index, tensor in enumerate(first.tensors)}
-            new = {id(x) for x, y in zip(first.tensors, values, strict=True) if y is not None}
-            build = builder(result, positions, bare=new)
+            return builder(first.guards[0].value, positions, {*map(id, objects)}, new)
         except ValueError as error:
-            self._executor.scope.note(outputs.reason(f"returns {error}"))
-            return result
-        are_same = all(map(operator.is_, tensors, first.tensors))
-        return result if are_same and not self._executor.records else build(tensors)
+            self._executor.scope.note(made.outputs.reason(f"returns {error}"))
+            return None
+
+
+class _AnyOf:
+    """The union of some containers, without a copy of them."""
+
+    def __init__(self, *parts: Container[Any]) -> None:
+        self._parts = parts
+
+    def __contains__(self, item: object) -> bool:
+        return any(item in part for part in self._parts)
+
+
+def _raise_capture_error(reason: Reason) -> None:
+    raise CaptureError(reason)
 
 
 def _matches_snapshot(tensor: Tensor, snapshot: tuple[Any, Any, dict[str, Any]]) -> bool:

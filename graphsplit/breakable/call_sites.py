@@ -15,9 +15,9 @@ def call_model(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
-def model_frames() -> Iterator[FrameType]:
+def model_frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
     """Yield the frames inside the running model, innermost first."""
-    frame = inspect.currentframe()
+    frame = innermost or inspect.currentframe()
     while frame is not None and frame.f_code is not call_model.__code__:
         yield frame
         frame = frame.f_back

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.model import BreakableModel, ModelCall
 from graphsplit.breakable.padding_check import ModelPaddingPlan
 from graphsplit.debug.report import Report, Uncaptured, report_of
@@ -20,18 +21,24 @@ _UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
 
 
 def explain_breakable(
-    model: Callable[..., Any], args: Any, kwargs: Any, options: Options
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    options: Options,
+    learned: LearnedCuts | None = None,
 ) -> Report:
-    """Run the model once, as a warm-up run, and return the report."""
+    """Run the model once, as a warm-up run with the `learned` cuts, and return the report."""
     events: list[Event] = []
-    call = ModelCall(BreakableModel(model, options, EventStream(events.append)), args, kwargs)
+    explained = BreakableModel(model, options, EventStream(events.append), learned)
+    call = ModelCall(explained, args, kwargs)
     if not call.flat.is_ordinary:
         call.run_eagerly()
         return Report([Uncaptured(UNUSUAL_TENSOR.cause, None)], [call.fuser.notes], 0)
     device = graph_device(call.device, call.device.type != "cuda")
-    with WarmupRun(device, call.model.events, claims_capturing=False) as run:
+    with WarmupRun(device, explained.events, call.hidden, claims_capturing=True) as run:
         call.run(run, run.inputs(call.inputs), None)
-    warn_unmatched(options, run.split_points)
+    if not explained.learned.cuts:  # A cut may hold a split point.
+        warn_unmatched(options, run.split_points)
     (steps,) = (event for event in events if isinstance(event, StepsFound))
     plan = _padding_plan(call, run)
     # The fusions of the later, padded calls must hold at every size.
@@ -39,7 +46,9 @@ def explain_breakable(
     near_misses = notes.near_misses + _misses_outside_passes(call, run.accesses.custom_ops)
     notes = replace(notes, near_misses=near_misses)
     cuts = [StepInfo("uncaptured", x.source, reason=x) for x in plan.cuts.values()] if plan else []
-    steps = replace(steps, steps=[*steps.steps, *cuts], notes=notes, obstacles=run.scope.found)
+    steps = replace(
+        steps, steps=[*steps.steps, *cuts], notes=notes, obstacles=[*dict.fromkeys(run.scope.found)]
+    )
     return report_of([steps])
 
 

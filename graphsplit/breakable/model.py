@@ -1,11 +1,11 @@
 """Breakable mode's side of a call: flatten it, find its padding plan, and run the model."""
 
 import inspect
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,10 +14,12 @@ from torch import nn
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.breakable.breaks import Breaks
-from graphsplit.breakable.lazy.region import LazyFuser
+from graphsplit.breakable.cuts import LearnedCuts
+from graphsplit.breakable.lazy.region import FusionSites, LazyFuser, ignore_reads
 from graphsplit.breakable.lazy.traces import TraceTree
 from graphsplit.breakable.outputs import ModelOutputs
 from graphsplit.breakable.padding_check import Isolation, ModelPaddingPlan, PlanCache, check_padding
+from graphsplit.breakable.resume import Journal, Resumption, journal
 from graphsplit.breakable.shortcuts import RunShortcuts
 from graphsplit.breakable.split_points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
@@ -25,8 +27,8 @@ from graphsplit.declarations import registry
 from graphsplit.declarations.context import warm_up_memo
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched
-from graphsplit.errors import CaptureError, Reason
-from graphsplit.events import EventStream
+from graphsplit.errors import CaptureError, Reason, mostly_uncaptured
+from graphsplit.events import EventStream, warn
 from graphsplit.fusion.discovery import selected_passes
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly, state_of
@@ -40,6 +42,7 @@ from graphsplit.runtime.driver import Driver
 from graphsplit.runtime.executor import CheckedRun, WarmupRun
 from graphsplit.runtime.full_graph import UNUSUAL_TENSOR
 from graphsplit.runtime.interrupts import postponing_interrupts, restoring_after_interrupts
+from graphsplit.runtime.output_specs import ResultMismatchError
 from graphsplit.utils.global_modes import settings_key, users_modes
 from graphsplit.utils.nesting import is_container
 from graphsplit.utils.source import calling_line, name_and_line
@@ -61,10 +64,23 @@ class CallTokens(NamedTuple):
     """The call's key without the token count."""
 
 
+class _FunctionState:
+    """What a function names. Tensors in an object, unlike those in a dict, are static inputs."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        vars(self).update(named)
+
+
 class BreakableModel:
     """An uncompiled model, with what its calls have shown so far."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, events: EventStream) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        events: EventStream,
+        learned: LearnedCuts | None = None,
+    ) -> None:
         self.function, self.options, self.events = function, options, events
         self.arguments = TokenArguments(function, options)
         self.traces = TraceTree()
@@ -73,18 +89,39 @@ class BreakableModel:
         """The positions of the inputs that the model writes to, by the structure of a call."""
         self.plans: dict[Hashable, PlanCache] = {}
         """The padding plans, by the key of a call without its token count."""
-        self._module_guards = ModuleGuards()
+        self.learned = learned or LearnedCuts()
+        self.has_warned_of_cuts = False
+        self._module_guards = ModuleGuards(self.learned.hidden)
         self._drivers: dict[torch.device, Driver] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = ModelCall(self, args, kwargs)
-        return call.driver.run(call)[0][0]  # The one result is a list around the model's output.
+        token = None if call.hidden is None else journal.set(deque())
+        try:
+            return call.driver.run(call)[0][0]  # The one result is a list around the output.
+        except ResultMismatchError as error:
+            error.site.note_mismatch(error)
+            self.drop_recordings()
+            if not error.can_resume:
+                raise CaptureError(error.reason) from None
+            entries = journal.get()
+        finally:
+            if token is not None:
+                journal.reset(token)
+        assert entries is not None
+        return call.resume(entries)
+
+    def drop_recordings(self) -> None:
+        """Forget all that was keyed or recorded before the cuts last changed."""
+        self._module_guards = ModuleGuards(self.learned.hidden)
+        for driver in [*self._drivers.values()]:
+            driver.cache.drop()
 
     def flatten(self, args: Any, kwargs: Any) -> FlatInputs:
         """Flatten the arguments of a call, along with the state that the model holds."""
         state: Any = self.function
         if not isinstance(state, nn.Module):
-            state = SimpleNamespace(**state_of(state))  # Tensors in an object are static inputs.
+            state = _FunctionState(state_of(state))
         return FlatInputs((state, args, kwargs), self._module_guards)
 
     def driver_on(self, device: torch.device) -> Driver:
@@ -99,16 +136,22 @@ class BreakableModel:
         """Return the guards of the model's state. A warm-up walks it again only after a change."""
         state, memo = state_of(self.function), warm_up_memo()
         memo = {} if memo is None else memo
-        if self not in memo or not memo[self].still_holds_for(state):
-            memo[self] = GuardSet(state, defers=is_costly)
-        return memo[self]
+        key = self, self.learned.hidden
+        if key not in memo or not memo[key].still_holds_for(state):
+            memo[key] = GuardSet(state, defers=is_costly, hidden=self.learned.hidden)
+        return memo[key]
 
 
 class ModelCall(FlatCall):
     """One call of an uncompiled model. Its inputs are its tensors, weights, and then objects."""
 
+    breaks: Breaks
+    """The breaks of its warm-up run or recording."""
+    _fused_at: FusionSites | None = None
+
     def __init__(self, model: BreakableModel, args: Any, kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
+        self.hidden = model.learned.hidden
         self.flat = flat = model.flatten(args, kwargs)
         self.inputs = [*flat.tensors, *flat.weights, *flat.objects]
         self.device = flat.accelerator or _CPU
@@ -133,7 +176,8 @@ class ModelCall(FlatCall):
     def fuser(self) -> LazyFuser:
         model = self.model
         passes = selected_passes(model.options.passes)
-        return LazyFuser(model.traces, passes, model.options, self.device, model.events)
+        points = SplitPoints(model.options, model.learned.cuts)
+        return LazyFuser(model.traces, passes, points, self.device, model.events)
 
     def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
         if padding is None or self._tokens is None:
@@ -149,6 +193,27 @@ class ModelCall(FlatCall):
     def run_eagerly(self) -> Sequence[Any]:
         run = partial(self.fuser.around(self.model.function), *self.args, **self.kwargs)
         return [[restoring_after_interrupts(run)]]
+
+    def resume(self, entries: Journal) -> Any:
+        """Return the model's output, after a replay or a recording has stopped part-way."""
+        inputs = {storage_address(x) for x in (*self.flat.tensors, *self.flat.weights)}
+        resumption = Resumption(
+            self.fuser.points, entries, inputs, self.model.learned.outside_written
+        )
+        fuser = replace(self.fuser, allowed=self._fused_at)
+        arguments = fuser.around(self.model.function), self.args, self.kwargs
+        return restoring_after_interrupts(resumption.run, *arguments)
+
+    def adapt(self, run: WarmupRun, *, is_last_chance: bool) -> bool:
+        model, learned, survey = self.model, self.model.learned, self.breaks.survey
+        assert survey is not None
+        outside = (run.accesses.outside.get(address) for address in {*run.accesses.writes})
+        learned.outside_written.update(x for ref in outside if ref and (x := ref()) is not None)
+        suspects = learned.suspects
+        if learned.learn(survey, is_last_chance=is_last_chance):
+            model.drop_recordings()
+            return True
+        return is_last_chance and learned.wants_another_run(suspects)
 
     # The methods for padding follow. A plan is made right after a warm-up run at the exact size.
 
@@ -184,6 +249,7 @@ class ModelCall(FlatCall):
         found = None if plans is None else plans.find(counts, bucket)
         if found is None or isinstance(found, Reason):
             return found
+        self._fused_at = found.plan.sites
         return Padding(found.plan, counts, bucket, self.inputs, found.state)
 
     def after_warmup(self, run: WarmupRun, entry: CacheEntry | None) -> Reason | None:
@@ -191,6 +257,8 @@ class ModelCall(FlatCall):
         if not model.has_run:
             model.has_run = True
             warn_unmatched(model.options, run.split_points)
+        if not run.scope.found:
+            self._warn_if_mostly_uncaptured(self.breaks.ops_in_cuts, self.breaks.ops_in_graphs)
         if entry is None:
             return None
         _add_bounded(model.mutated, self._structure, mutated := self.mutated_in(run))
@@ -204,8 +272,17 @@ class ModelCall(FlatCall):
             _add_bounded(model.plans, tokens.key, plans := PlanCache())
         if plans.is_full_for(entry):
             return plans.why_none_holds(entry, tokens.counts)
-        plans.add(self.plan_padding(tokens, run), run, entry)
+        plans.add(plan := self.plan_padding(tokens, run), run, entry)
+        if not plan.refusal:
+            cuts = self.breaks.ops_in_cuts + Counter(plan.cuts.values())
+            self._warn_if_mostly_uncaptured(cuts, self.breaks.ops_in_graphs - len(plan.cuts))
         return None
+
+    def _warn_if_mostly_uncaptured(self, cuts: Counter[Reason], captured: int) -> None:
+        model = self.model
+        if not model.has_warned_of_cuts and (message := mostly_uncaptured(cuts, max(captured, 0))):
+            model.has_warned_of_cuts = True
+            warn(message)
 
     def mutated_in(self, run: WarmupRun) -> list[int]:
         """Return the positions of the tensors that an unpadded warm-up run has written to."""
@@ -225,8 +302,8 @@ class ModelCall(FlatCall):
                 yield Isolation(args, kwargs, states, captured.memos())
 
         padded = [(self.inputs[index], axes) for index, axes in tokens.axes.items()]
-        points = SplitPoints(self.model.options)
-        arguments = self.model.function, isolated, padded, tokens.counts, points, self.fuser
+        known = self.fuser, self.model.learned, self.breaks.observed
+        arguments = self.model.function, isolated, padded, tokens.counts, *known
         with postponing_interrupts():
             return restoring_after_interrupts(check_padding, *arguments)
 
@@ -249,7 +326,10 @@ class ModelCall(FlatCall):
         executor.add_keyed_state(*states, function=function)
 
         count = inputs[-1] if padding else None
-        output = self._run_split(executor, args, kwargs, given, per_call, padding, count)
+        guarded = {object_id for state in states for object_id in state.ids}
+        bucket, learned = padding.bucket if padding else (), self.model.learned
+        self.breaks = Breaks(executor, function, learned, per_call, guarded, count, bucket)
+        output = self._run_split(executor, args, kwargs, given, padding)
         if executor.records:
             for guard in (guard for state in states for guard in changes_in(state)):
                 executor.scope.note(changed(guard.path, None))
@@ -258,7 +338,7 @@ class ModelCall(FlatCall):
                 output,
                 given,
                 inputs,
-                {object_id for state in states for object_id in state.ids},
+                guarded,
                 padding.plan.outputs if padding else None,
                 axes,
                 executor,
@@ -295,12 +375,10 @@ class ModelCall(FlatCall):
         args: Any,
         kwargs: Any,
         given: Sequence[Any],
-        per_call: dict[int, Any],
         padding: Padding | None,
-        count: Any,
     ) -> Any:
         """Run the model's Python under a `Splitter`, and return its output."""
-        options, fuser = self.model.options, self.fuser
+        options, fuser, breaks = self.model.options, self.fuser, self.breaks
         plan = cast(ModelPaddingPlan, padding.plan) if padding else None
         if padding and plan:
             # What was not fused at a symbolic size has not been checked for padding.
@@ -310,16 +388,17 @@ class ModelCall(FlatCall):
         shortcuts = RunShortcuts(kind_of_call, executor, given, padding)
         splitter = Splitter(
             executor,
-            SplitPoints(options),
-            Breaks(executor, per_call, count, padding.bucket if padding else ()),
+            fuser.points,
+            breaks,
             {storage_address(given[index]) for index in self.flat.non_static},
             plan,
             shortcuts.repeats,
-            fuser.stop if shortcuts.may_fast_forward else None,
+            fuser.stop if shortcuts.may_fast_forward and self.hidden is None else None,
         )
         noting_path: AbstractContextManager[Any] = nullcontext()
         if isinstance(executor, WarmupRun) and options.capture_sizes and padding is None:
             noting_path = executor.path.recording(inspect.currentframe())
+        fuser.on_read = breaks.results.note_reads
         try:
             with noting_path:
                 output = splitter.run(fuser.around(self.model.function), args, kwargs)
@@ -327,7 +406,13 @@ class ModelCall(FlatCall):
             if splitter.log and not splitter.log.is_empty:  # A dump shows how far it got.
                 executor.events.emit(splitter.log.steps_found(fuser.notes))
             raise
+        finally:
+            fuser.on_read = ignore_reads
+            if breaks.survey:
+                breaks.survey.stop_listening()
         executor.conclude()
+        if breaks.survey:
+            breaks.survey.finish(self.model.learned.owned)
         shortcuts.finish()
         if splitter.log:
             executor.events.emit(splitter.log.steps_found(fuser.notes))
@@ -342,7 +427,8 @@ class ModelCall(FlatCall):
     def _guard_sets(self, args: Any, kwargs: Any) -> tuple[GuardSet, GuardSet]:
         """Return the guard sets of the model, and of these arguments."""
         model = self.model.guard_set()
-        return model, GuardSet(self.model.arguments.named(args, kwargs), opaque=model.ids)
+        named = self.model.arguments.named(args, kwargs)
+        return model, GuardSet(named, opaque=model.ids, hidden=self.hidden)
 
 
 def _add_bounded(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:

@@ -18,18 +18,31 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis import hazards, patching
 from graphsplit.analysis.call_paths import CallPath
-from graphsplit.analysis.patching import Patches, can_patch
-from graphsplit.breakable.call_sites import TorchCall, TorchCalls, call_model, is_in_compiled_code
+from graphsplit.analysis.patching import Patches
+from graphsplit.breakable.call_sites import (
+    TorchCall,
+    TorchCalls,
+    call_model,
+    is_in_compiled_code,
+    line_in_model,
+)
+from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.fake_ops import CachedFakeOps
 from graphsplit.breakable.lazy.region import FusionSites, LazyFuser
 from graphsplit.breakable.lazy.traces import TraceTree
-from graphsplit.breakable.split_points import SplitPoints
+from graphsplit.breakable.results import ObservedResult, SiteFacts
+from graphsplit.breakable.split_points import (
+    AutomaticCut,
+    SplitPoints,
+    is_python_code,
+    needs_observing,
+)
 from graphsplit.declarations import registry
 from graphsplit.declarations.infer_outputs import infer_outputs
 from graphsplit.errors import Reason, raise_interrupt_behind, summary_of
 from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.guards.bytecode import is_logging_at
-from graphsplit.guards.flatten import items_of
+from graphsplit.guards.flatten import items_of, objects_in
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.mutations import changes_in, split_off_growth
 from graphsplit.guards.origins import Origin, origin_of
@@ -38,6 +51,7 @@ from graphsplit.padding.attention import attention_over_real_keys, axis_of_keys
 from graphsplit.padding.plan import (
     MOVE_TO_SPLIT_OP,
     WRITES_TOKENS,
+    CallPadding,
     Counts,
     PaddedDims,
     PaddingPlan,
@@ -173,19 +187,21 @@ def check_padding(
     isolated: Callable[[Mapping[int, Tensor]], AbstractContextManager[Isolation]],
     token_inputs: Sequence[tuple[Tensor, Mapping[int, int]]],
     counts: Counts,
-    points: SplitPoints,
     fuser: LazyFuser,
+    learned: LearnedCuts,
+    observed: Sequence[ObservedResult],
 ) -> ModelPaddingPlan:
     """Run the model on fake tensors with a symbolic token count, and return its plan.
 
     `token_inputs` has each tensor to pad, with the axis of each dim. `isolated` takes their fake
-    replacements, by id, and undoes the run's changes to Python state.
+    replacements, by id, and undoes the run's changes to Python state. `observed` has the results
+    of the real run that came before, from the bodies that must not run again.
     """
     mode = _torch.symbolic_mode()
     sizes = [_torch.new_size(mode, count) if count > 1 else count for count in counts]
     symbolic = {axis: size for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
     tokens = TokenSymbols({size.node.expr: axis for axis, size in symbolic.items()})
-    analysis = _ModelAnalysis(tokens, mode, points)
+    analysis = _ModelAnalysis(tokens, mode, fuser.points, learned, observed, [*symbolic.values()])
     plan = ModelPaddingPlan(calls=analysis.calls, cuts=analysis.cuts, attention=analysis.attention)
     sharing, fuser = fuser.traces.sharing, replace(fuser, traces=TraceTree(mode))
     fuser.traces.sharing = sharing
@@ -233,22 +249,40 @@ def check_padding(
 
 
 def _padded_dims_in(
-    result: Any, tokens: TokenSymbols, existing: Collection[int]
+    result: Any, tokens: TokenSymbols, existing: Collection[int], loose: Sequence[Tensor] = ()
 ) -> list[PaddedDims | None]:
     """Return the padded dims of each tensor in `result`, without looking into `existing` ids."""
-    found = GuardSet({"result": result}, opaque=existing)
+    found, unpadded = GuardSet({"result": result}, opaque=existing), {*map(id, loose)}
     if any(tokens.are_in(guard.value) for guard in found.guards if not tensors_in(guard.value)):
         raise UnpaddableError("the token count is returned.", "read it from a tensor's shape.")
-    return [*map(tokens.padded_dims, found.tensors)]
+    return [None if id(x) in unpadded else tokens.padded_dims(x) for x in found.tensors]
+
+
+def _writing_copies_back(call: CallPadding) -> CallPadding:
+    """A body gets a copy of rows that have gaps, and a later call of it may write to that."""
+    unpads = {
+        position: replace(x, refills=True) if isinstance(x, PaddedDims) and x.has_gaps else x
+        for position, x in call.unpads.items()
+    }
+    return replace(call, unpads=unpads)
 
 
 class _ModelAnalysis(PaddingAnalysis):
     """Checks the ops of an uncompiled model, and plans its calls between graphs."""
 
     def __init__(
-        self, tokens: TokenSymbols, mode: _torch.FakeTensorMode, points: SplitPoints
+        self,
+        tokens: TokenSymbols,
+        mode: _torch.FakeTensorMode,
+        points: SplitPoints,
+        learned: LearnedCuts,
+        observed: Sequence[ObservedResult],
+        counts: Sequence[torch.SymInt],
     ) -> None:
         super().__init__(tokens)
+        self._learned, self._observed, self._counts = learned, iter(observed), counts
+        self._loose: dict[int, Tensor] = {}
+        """The results that no graph reads, by id. They have no padding rows."""
         self.fake_ops = CachedFakeOps(mode)
         self._mode, self._points = mode, points
         self._in_body = False
@@ -304,7 +338,7 @@ class _ModelAnalysis(PaddingAnalysis):
         return [(guard, self._guard_lines.get(index, line)) for index, (guard, line) in found]
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if target := self._points.called_by(function):
+        if target := self._points.called_by(function) or self._points.cut_at(function):
             return self._on_split_point(target, function, args, kwargs)
         call, guards_before = self._torch_calls.add(function), _torch.guard_count(self._mode)
         axis = axis_of_keys(self.tokens, function, args, kwargs)
@@ -395,14 +429,29 @@ class _ModelAnalysis(PaddingAnalysis):
         try:
             with self.suspended(), hazards.inside(None), self._noting_writes() as written:
                 args, kwargs = map_leaves(self.fake_ops.to_fake, (args, kwargs))
-                if can_patch(target.function):
+                facts = self._learned.facts_of((target.name, line_in_model()))
+                if needs_observing(target, self._learned.hidden is not None):
+                    result = self._as_observed(target, facts, tensors_in((args, kwargs)), written)
+                elif is_python_code(target):
                     result = self._infer_outputs(target, function, args, kwargs)
                 else:
                     result = function(*args, **kwargs)
-                self._note_call(target, args, kwargs, result, written)
+                self._note_call(target, args, kwargs, result, written, facts.is_loose)
         finally:
             self._in_body = False
         return result
+
+    def _as_observed(
+        self, target: Target, facts: SiteFacts, given: Sequence[Tensor], written: set[int]
+    ) -> Any:
+        """Return a result like the real run's, and add what that call wrote to `written`."""
+        if (observed := next(self._observed, None)) is None or observed.target != target:
+            raise UnpaddableError(_DIFFERENT_PATH, source=calling_line())
+        written |= storage_ids([given[index] for index in observed.written])
+        try:
+            return observed.fake(given, self._counts, may_copy=not facts.is_written)
+        except ValueError as error:
+            raise UnpaddableError(f"{error}.", "return a clone.", calling_line()) from None
 
     def _infer_outputs(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -413,17 +462,35 @@ class _ModelAnalysis(PaddingAnalysis):
             raise UnpaddableError(cause, fix, calling_line()) from None
 
     def _note_call(
-        self, target: Target | None, args: Any, kwargs: Any, result: Any, written: set[int]
+        self,
+        target: Target | None,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        written: set[int],
+        is_loose: Callable[[int], bool] = lambda _: False,
     ) -> None:
-        """Plan a call that writes to these storages. An automatic cut has no `target`."""
+        """Plan a call that writes to these storages. A cut for padding has no `target`."""
         if target is not None and target.function is not None:
             self.fake_ops.custom_calls.add(object())  # Its body has not been seen.
         self.update_calls_until_repeats()
         try:
             with self.suspended():
-                arguments = flat_arguments(args, kwargs)
-                written = written | self._returned_arguments(arguments, result)
-                self.plan_call(arguments, written, _padded_dims_in(result, self.tokens, ()), target)
+                given = [None if id(x) in self._loose else x for x in flat_arguments(args, kwargs)]
+                written = written | self._returned_arguments(given, result)
+                objects, in_graphs = {*map(id, objects_in(given))}, storage_ids(given)
+                loose = {
+                    position: tensor
+                    for position, tensor in enumerate(
+                        GuardSet({"": result}, opaque=objects).tensors
+                    )
+                    if is_loose(position) and not storage_ids(tensor) & in_graphs
+                }
+                self._loose |= {id(tensor): tensor for tensor in loose.values()}
+                outputs = _padded_dims_in(result, self.tokens, objects, [*loose.values()])
+                call = self.plan_call(given, written, outputs, target, unplaced={*loose})
+                if isinstance(target, AutomaticCut) and is_python_code(target):
+                    self.calls[-1] = _writing_copies_back(call)
         except UnpaddableError as error:
             self.refuse(error)
 
@@ -447,4 +514,7 @@ class _ModelAnalysis(PaddingAnalysis):
 
     def _holds_tokens(self, value: Any) -> bool:
         """Whether anything inside the object `value` depends on the token count."""
-        return any(self.tokens.are_in(guard.value) for guard in GuardSet({"": value}).guards)
+        return any(
+            self.tokens.are_in(guard.value)
+            for guard in GuardSet({"": value}, hidden=self._learned.hidden).guards
+        )

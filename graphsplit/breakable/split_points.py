@@ -1,27 +1,60 @@
-"""Recognise the calls of split points in code that is really running."""
+"""Recognise the calls of split points and of automatic cuts in code that is really running."""
 
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches, can_patch
+from graphsplit.breakable.call_sites import is_in_compiled_code, line_in_model
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
+from graphsplit.guards.flatten import IdentityKey
 from graphsplit.utils.targets import Target, aten_name, sole_overload
 
 OnCall = Callable[[Target, Callable[..., Any], Any, Any], Any]
 """A handler that takes the split point, the function to call, its args and its kwargs."""
 
 
-class SplitPoints:
-    """The split points that one set of options selects."""
+@dataclass(frozen=True, kw_only=True)
+class AutomaticCut(Target):
+    """A call that runs between graphs because it holds a hazard.
 
-    def __init__(self, options: Options) -> None:
-        self.targets = registry.split_points(options)
+    The cut of a Python function has that `function`, and its key adds the one module whose calls
+    count, if it is a method. The key of any other cut is a torch function and its calling line.
+    """
+
+    reason: Reason = field(compare=False)
+    has_fixed_results: bool = field(compare=False)
+    """Whether the shapes of its arguments decide those of its results."""
+
+
+def is_python_code(target: Target) -> bool:
+    """Whether it is a Python function, which may keep, return or change anything."""
+    return can_patch(target.function)
+
+
+def needs_observing(target: Target, journals: bool) -> bool:
+    """Whether the padding check takes its results from a real call, and not from fake tensors.
+
+    That is a guess, which only a call that `journals` its results can recover from.
+    """
+    if isinstance(target, AutomaticCut):
+        return is_python_code(target) or not target.has_fixed_results
+    return journals and is_python_code(target) and target not in registry.fakes
+
+
+class SplitPoints:
+    """The split points that one set of options selects, and a model's automatic cuts."""
+
+    def __init__(self, options: Options, cuts: Mapping[Hashable, AutomaticCut]) -> None:
+        self.targets, self._cuts = registry.split_points(options), dict(cuts)
         self._aten_ops = {t.name: t for t in self.targets.values() if t.is_aten_op}
         self.has_aten_ops = bool(self._aten_ops)
+        self._cut_calls = {x.key[0] for x in cuts.values() if x.function is None}  # type: ignore[index]
 
     def undetectable_split_point(self) -> Reason | None:
         """Return a hazard if a split point's calls cannot be intercepted.
@@ -39,14 +72,28 @@ class SplitPoints:
         return None
 
     def patch_functions(self, patches: Patches, on_call: OnCall) -> None:
-        """Send the calls of plain Python split points to `on_call`, since no mode sees them."""
+        """Send the calls of Python functions to `on_call`, since no mode sees them."""
 
-        def handle(target: Target, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return on_call(target, proceed, args, kwargs)
+        def handle(function: Any, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+            receiver = type(args[0]) if args else None
+            target = next((x for x in named[function] if x.covers(receiver)), None)
+            target = target or self._cuts.get((function, None))
+            if target is None and args:
+                target = self._cuts.get((function, IdentityKey(args[0])))
+            return on_call(target, proceed, args, kwargs) if target else proceed(*args, **kwargs)
 
+        named: defaultdict[Any, list[Target]] = defaultdict(list)
         for target in self.targets.values():
-            if can_patch(target.function):
-                patches.add(target.function, functools.partial(handle, target))
+            for function in filter(can_patch, target.functions):
+                named[function].append(target)
+        for function in {*named, *(cut.function for cut in self._cuts.values())} - {None}:
+            patches.add(function, functools.partial(handle, function))
+
+    def cut_at(self, function: Any) -> AutomaticCut | None:
+        """Return the automatic cut for the call of a torch function that the model is making."""
+        if function not in self._cut_calls or is_in_compiled_code():
+            return None
+        return self._cuts.get((function, line_in_model()))
 
     def called_by(self, function: Any) -> Target | None:
         """Return the split point for a function or op that a mode has intercepted, if any."""

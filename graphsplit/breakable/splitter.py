@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,12 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import RepeatedCalls
-from graphsplit.analysis.patching import can_patch
 from graphsplit.analysis.tracker import OpTracker
 from graphsplit.breakable.breaks import Breaks
 from graphsplit.breakable.call_sites import TorchCalls, call_model
 from graphsplit.breakable.describe import StepLog, call_name
 from graphsplit.breakable.padding_check import ModelPaddingPlan, copying_views
-from graphsplit.breakable.split_points import SplitPoints
+from graphsplit.breakable.split_points import AutomaticCut, SplitPoints, is_python_code
 from graphsplit.declarations import registry
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.flatten import FlatInputs
@@ -28,7 +27,7 @@ from graphsplit.padding.plan import CallPadding
 from graphsplit.runtime.executor import CheckedRun
 from graphsplit.runtime.full_graph import joins_full_graph
 from graphsplit.utils.global_modes import settings_key
-from graphsplit.utils.nesting import tensors_in
+from graphsplit.utils.nesting import map_distinct_leaves, tensors_in
 from graphsplit.utils.source import calling_line
 from graphsplit.utils.targets import Target, is_random
 from graphsplit.utils.tensors import have_same_bits, is_ordinary, storage_address
@@ -42,8 +41,9 @@ _WRITES_CONSTANT = "a split op writes to a tensor that the model has made on the
 _RETURN_IT = "have the op make that tensor, and return it."
 
 
-def _launched(executor: CheckedRun, log: StepLog | None, *launch: Any) -> None:
+def _launched(executor: CheckedRun, breaks: Breaks, log: StepLog | None, *launch: Any) -> None:
     executor.launched(*launch)
+    breaks.launched(*launch)
     if log:
         log.launched(*launch)
 
@@ -67,7 +67,7 @@ class Splitter(OpTracker):
         earlier calls.
         """
         self.log = StepLog(executor) if executor.events.is_detailed else None
-        launched = functools.partial(_launched, executor, self.log)
+        launched = functools.partial(_launched, executor, breaks, self.log)
         super().__init__(executor.device.device, executor.accesses, launched, repeats)
         self._executor, self._points, self._breaks, self._copied = executor, points, breaks, copied
         self._plan, self._planned = plan, iter(plan.calls) if plan else None
@@ -110,7 +110,8 @@ class Splitter(OpTracker):
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         self._check_host_randomness(args, kwargs)
-        if target := self._points.called_by(function):
+        target = self._points.called_by(function)
+        if target := target or (None if self._depth else self._points.cut_at(function)):
             return self._on_split_point(target, function, args, kwargs)
         if self._fast_forward is not None:
             return self._call_untracked(function, args, kwargs)
@@ -118,19 +119,29 @@ class Splitter(OpTracker):
             call = self._torch_calls.add(function)
             if reason := plan.cuts.get(call):
                 name, planned = call_name(function), self._next_planned(None)
-                function = copying_views(function)
-                return self._break(name, function, args, kwargs, planned, reason=reason)
+                return self._break(
+                    name, None, reason, copying_views(function), args, kwargs, planned
+                )
             if found := plan.attention.get(call):
                 (axis, order), counts = found, self._executor.scope.token_count
                 assert counts is not None
                 return attention_over_real_keys(counts.view(-1)[axis], order, *args, **kwargs)
-        return super().on_function(function, args, kwargs)
+        survey, prefix = self._breaks.survey, self._breaks.prefix
+        start = len(survey.sightings) if survey else 0
+        self._breaks.results.note_reads(args, kwargs)
+        if prefix and function is Tensor.data_ptr:
+            prefix.escaped(args[0])
+        result = super().on_function(function, args, kwargs)
+        if survey and len(survey.sightings) > start and not self._depth:
+            survey.note_torch_call(start, function, args, kwargs, result)
+        return result
 
     def on_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not self._depth and (target := self._points.run_by(op)):
             return self._on_split_point(target, op, args, kwargs)
         if self._fast_forward is not None:
             return op(*args, **kwargs)
+        self._breaks.results.note_reads(args, kwargs)
         if op is _AS_STRIDED and storage_address(args[0]) in self._copied:
             hazards.report(*hazards.REACHES_OUTSIDE)
         if not self._depth and self._host_randomness.is_draw(op, args, kwargs):
@@ -156,6 +167,7 @@ class Splitter(OpTracker):
 
     def on_inductor_code(self, proceed: Any, compiled: Any, inputs: list[Any]) -> Any:
         self._check_host_randomness(inputs)
+        self._breaks.results.note_reads(inputs)
         return super().on_inductor_code(proceed, compiled, inputs)
 
     def as_one_launch(
@@ -169,7 +181,12 @@ class Splitter(OpTracker):
         if self._in_body:
             return function(*args, **kwargs)
         self._check_host_randomness(args, kwargs)
-        executor, is_plain = self._executor, can_patch(target.function)
+        executor, is_plain = self._executor, is_python_code(target)
+        if isinstance(target, AutomaticCut):
+            if self._depth:
+                return function(*args, **kwargs)
+            planned = self._next_planned(target)
+            return self._break(target.name, target, target.reason, function, args, kwargs, planned)
         executor.split_points.add(target)
         is_captured = executor.is_full_graph and registry.is_capturable(target)
         if not self._depth and self._try_fast_forward():
@@ -191,9 +208,15 @@ class Splitter(OpTracker):
         elif joins:
             if self.log:
                 self.log.split_point(target.name, source, is_captured=True)
-            with hazards.inside(self._executor.scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS):
+            return self._capture_split_point(function, args, kwargs)
+        return self._break(target.name, target, None, function, args, kwargs, planned)
+
+    def _capture_split_point(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self._breaks.results.note_reads(args, kwargs)
+        with hazards.inside(self._executor.scope, None, hazards.KEEP_OUT_OF_FULL_GRAPHS):
+            survey = self._breaks.survey
+            with survey.inside_a_split_point() if survey else nullcontext():
                 return self.as_one_launch(function, args, kwargs)
-        return self._break(target.name, function, args, kwargs, planned, is_plain=is_plain)
 
     def _try_fast_forward(self) -> bool:
         """Start to fast-forward if the run may, and return whether it does.
@@ -233,15 +256,17 @@ class Splitter(OpTracker):
     def _break(
         self,
         name: str,
+        target: Target | None,
+        reason: Reason | None,
         function: Any,
         args: Any,
         kwargs: Any,
         planned: CallPadding | None,
-        *,
-        is_plain: bool = False,
-        reason: Reason | None = None,
     ) -> Any:
-        """End the graph, make the call, and begin the next. An automatic cut has a `reason`."""
+        """End the graph, make the call, and begin the next.
+
+        An automatic cut has a `reason`. One that only padding needs has no `target`.
+        """
         with self.suspended():
             self._executor.end()
             self._in_body, source = True, calling_line()
@@ -250,19 +275,30 @@ class Splitter(OpTracker):
             elif self.log:
                 self.log.split_point(name, source, is_captured=False)
             try:
+                if self._executor.records and self._constants.storages:
+                    args, kwargs = map_distinct_leaves(self._as_it_is_now, (args, kwargs))
                 with self._checking_constants(tensors_in((args, kwargs))):
-                    return self._breaks.call(
-                        name, source, function, args, kwargs, planned, is_plain=is_plain
-                    )
+                    return self._breaks.call(name, source, target, function, args, kwargs, planned)
             finally:
                 self._in_body = False
                 self._executor.begin()
 
+    def _is_host_constant(self, value: Any) -> bool:
+        is_on_host = isinstance(value, Tensor) and value.device != self._device
+        return is_on_host and self._constants.holds(value)
+
+    def _as_it_is_now(self, value: Any) -> Any:
+        """Copy a host constant for a tape, since the model may go on to change it."""
+        if not self._is_host_constant(value):
+            return value
+        self._constants.storages.add(address := storage_address(copy := value.clone()))
+        self._accesses.own.add(address)
+        return copy
+
     @contextmanager
     def _checking_constants(self, given: Iterable[Tensor]) -> Iterator[None]:
         """Note a hazard if this block changes a host constant, which a replay does not remake."""
-        on_host = (x for x in given if x.device != self._device)
-        constants = [(x, x.clone()) for x in on_host if self._constants.holds(x)]
+        constants = [(x, x.clone()) for x in given if self._is_host_constant(x)]
         yield
         if not all(have_same_bits(*pair) for pair in constants):
             self._executor.scope.note(Reason(_WRITES_CONSTANT, _RETURN_IT, calling_line()))

@@ -36,7 +36,8 @@ def explain(
         options = compile_options
     parsed = Options.parse(options)
     if wrapped and wrapped.mode == "breakable":
-        return explain_breakable(model, args, kwargs, parsed)
+        learned = wrapped.learned_cuts if parsed == wrapped.options else None
+        return explain_breakable(model, args, kwargs, parsed, learned)
     # Trace as `wrap` does, so that a pattern that holds only at some token counts is not fused.
     is_padded = wrapped and parsed.capture_sizes
     token_dims = TokenArguments(model, parsed).candidates(args, kwargs) if is_padded else []

@@ -14,6 +14,7 @@ from torch import nn
 
 from graphsplit import _torch
 from graphsplit.analysis import hazards
+from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.model import BreakableModel
 from graphsplit.compiled import leaf_calls
 from graphsplit.debug.dump import Dump
@@ -85,9 +86,10 @@ class WrappedModel:
         self.monitor = CallMonitor(self.options)
         arguments = TokenArguments(model, self.options)
         self._run = model
+        self.learned_cuts = LearnedCuts()
         if mode == "breakable":
             dump = Dump(model, mode, self.options) if self.options.dump_dir else None
-            self._run = BreakableModel(model, self.options, EventStream(dump))
+            self._run = BreakableModel(model, self.options, EventStream(dump), self.learned_cuts)
         elif mode == "compiled":
             tokens = arguments if self.options.capture_sizes else None
             self._run = CompiledModel(model, given_options, tokens)

@@ -38,6 +38,10 @@ class CodeNames:
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     """The attribute names, and the string constants, since `getattr` and dicts take those."""
+    of_self: set[str] = field(default_factory=set)
+    """The `attributes` that are taken from `self`."""
+    of_others: set[str] = field(default_factory=set)
+    """The `attributes` that may be taken from anything else, other than to be called."""
     imports: set[str] = field(default_factory=set)
     lines: dict[str, str] = field(default_factory=dict)
     """The first line that has each name."""
@@ -139,9 +143,10 @@ def _read(code: CodeType, names: CodeNames, outer: Sequence[str]) -> None:
         if op == "LOAD_CONST":
             for text in name if type(name) in (tuple, frozenset) else [name]:
                 if type(text) is str and len(text) < 80:
-                    names.attributes.add(text)
+                    found = {text}.union(*(x.split(".") for x in _FIELD.findall(text)))
+                    names.attributes |= found
+                    names.of_others |= found
                     names.lines.setdefault(text, line)
-                    names.attributes.update(*(x.split(".") for x in _FIELD.findall(text)))
         elif op == "MATCH_CLASS":
             names.attributes.add("__match_args__")
         elif op.startswith("LOAD_FAST") and type(name) is str:
@@ -164,6 +169,10 @@ def _read(code: CodeType, names: CodeNames, outer: Sequence[str]) -> None:
         elif op in _NAMED and (op not in _CELLS or name in outer):
             (names.globals if op in _GLOBALS else names.attributes).add(name)
             names.lines.setdefault(name, line)
+            if op in _ATTRIBUTES and _is_self(instructions[index - 1]) and not each.is_jump_target:
+                names.of_self.add(name)
+            elif op not in _GLOBALS and not _loads_a_method(each):
+                names.of_others.add(name)
             if not op.startswith(("STORE", "DELETE")):
                 _read_use(instructions, index, names, line)
             elif code.co_name not in CONSTRUCTORS or op not in _ATTRIBUTES:
@@ -174,6 +183,17 @@ def _read(code: CodeType, names: CodeNames, outer: Sequence[str]) -> None:
                 names.targets.setdefault(name, set()).add(owner if is_method else None)
                 if op == "STORE_ATTR" and not is_own and "FAST" in instructions[index - 1].opname:
                     names.attached.setdefault(name, line)
+
+
+def _is_self(instruction: dis.Instruction) -> bool:
+    is_variable = "FAST" in instruction.opname or instruction.opname == "LOAD_DEREF"
+    return is_variable and instruction.argval == "self"
+
+
+def _loads_a_method(instruction: dis.Instruction) -> bool:
+    """From Python 3.12 on, the lowest bit of a `LOAD_ATTR` says so."""
+    is_marked = sys.version_info >= (3, 12) and instruction.opname == "LOAD_ATTR"
+    return instruction.opname == "LOAD_METHOD" or bool(is_marked and (instruction.arg or 0) & 1)
 
 
 def _aliases_in(instructions: list[dis.Instruction]) -> dict[str, str]:

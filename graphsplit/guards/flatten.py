@@ -11,6 +11,7 @@ import enum
 import functools
 import gc
 import io
+import itertools
 import logging
 import numbers
 import threading
@@ -34,7 +35,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsplit import _torch
-from graphsplit.utils.nesting import is_container
+from graphsplit.utils.nesting import is_container, leaves
 from graphsplit.utils.source import is_user_file
 from graphsplit.utils.tensors import SYMBOLIC, is_ordinary
 
@@ -47,6 +48,9 @@ CONSTANTS = frozenset({types.NoneType, bool, int, str, bytes, range, types.Ellip
 SCALARS = CONSTANTS | {float}
 MISSING: Any = type("Missing", (), {"__slots__": (), "__repr__": lambda _: "<missing>"})()
 """The value of an empty slot, cell or context variable."""
+
+Hidden = frozenset[tuple[type, str]]
+"""Attributes that a walk leaves out, each with the exact class of its owner."""
 
 _LEAVES: Any = (type, types.ModuleType, logging.Handler, threading.Thread, io.IOBase)
 _LEAVES += SYMBOLIC
@@ -157,6 +161,11 @@ def holders_of(value: Any) -> list[Any] | None:
     return _finder(type(value))(value)
 
 
+def objects_in(arguments: Any) -> list[Any]:
+    """Return the arguments that have parts, other than tensors and containers."""
+    return [x for x in leaves(arguments) if not isinstance(x, Tensor) and holders_of(x) is not None]
+
+
 def items_of(owner: Any, holder: Any) -> Iterable[tuple[Any, Any]]:
     """Return the holder's keys and values, without the bookkeeping of torch's own objects."""
     if isinstance(holder, dict):
@@ -260,12 +269,15 @@ def _holders_of_proxy(proxy: Any) -> list[Any] | None:
 class ModuleContents(Protocol):
     is_ordinary: bool
     accelerator: torch.device | None
+    objects: list[Any]
 
     @property
     def interned_key(self) -> Hashable: ...
 
 
 class KnownModules(Protocol):
+    hidden: Hidden | None
+
     def current(self, module: nn.Module) -> tuple[ModuleContents, list[Tensor]]:
         """Return what a walk of the module would find now, and its tensors."""
 
@@ -273,8 +285,13 @@ class KnownModules(Protocol):
 class FlatInputs:
     """A flattened value. Its key holds objects weakly wherever Python allows."""
 
-    def __init__(self, value: Any, modules: KnownModules | None = None) -> None:
-        """Walk `value`. A module in `modules` is not walked again while its guards hold."""
+    def __init__(
+        self, value: Any, modules: KnownModules | None = None, *, known: Sequence[Any] = ()
+    ) -> None:
+        """Walk `value`. A module in `modules` is not walked again while its guards hold.
+
+        Nor is one of the `known` objects, whose position among them is its key.
+        """
         self.tensors: list[Tensor] = []
         self.static: set[int] = set()
         """The positions in `tensors` of static inputs: those inside an object, or so marked."""
@@ -286,7 +303,8 @@ class FlatInputs:
         self.accelerator: torch.device | None = None
         """The device of the first tensor that is not on the CPU."""
         self._modules = modules
-        self._seen: dict[int, int] = {}
+        self._hidden = None if modules is None else modules.hidden
+        self._seen = {id(each): ~index for index, each in enumerate(known)} if known else {}
         self._key: list[Any] = []
         self._visit(value, False, None)
 
@@ -348,6 +366,8 @@ class FlatInputs:
             self.is_ordinary &= contents.is_ordinary
             self.accelerator = self.accelerator or contents.accelerator
             key.append(contents.interned_key)
+            if contents.objects:
+                self._add_objects(contents.objects)
             return
         holders = holders_of(value)
         if holders is None or has_hidden_state(kind):
@@ -356,8 +376,23 @@ class FlatInputs:
         for holder in holders or ():
             self._visit_holder(value, holder, in_object, guard)
 
+    def _add_objects(self, objects: list[Any]) -> None:
+        """Add the objects inside a known module. The key says which of them have come before."""
+        ids, seen = [*map(id, objects)], self._seen
+        if not seen.keys().isdisjoint(ids):
+            self._key += map(seen.get, ids)
+        seen.update(zip(ids, itertools.count(len(seen))))
+        self.objects += objects
+
+    def _without_hidden(
+        self, owner: Any, holder: Any, items: Iterable[tuple[Any, Any]]
+    ) -> Iterable[tuple[Any, Any]]:
+        if not self._hidden or holder is owner:
+            return items
+        return [item for item in items if (type(owner), item[0]) not in self._hidden]
+
     def _visit_holder(self, owner: Any, holder: Any, in_object: bool, guard: Any) -> None:
-        for name, item in items_of(owner, holder):
+        for name, item in self._without_hidden(owner, holder, items_of(owner, holder)):
             self._add_name(name, guard)
             self._visit(item, in_object, guard)
         self._key.append(...)

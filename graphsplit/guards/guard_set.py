@@ -33,6 +33,7 @@ from graphsplit.guards.flatten import (
     MISSING,
     Attributes,
     FlatInputs,
+    Hidden,
     IdentityKey,
     Referent,
     as_key,
@@ -106,6 +107,7 @@ class GuardSet(FlatInputs):
         *,
         opaque: Collection[int] = (),
         defers: Callable[[Any], bool] | None = None,
+        hidden: Hidden | None = None,
     ) -> None:
         """Walk `roots`, but not into the objects whose ids are in `opaque`.
 
@@ -120,6 +122,7 @@ class GuardSet(FlatInputs):
         self._layouts: list[tuple[Guard, Any]] = []
         self._known_columns: tuple[list[Any], ...] = [], [], [], [], []
         super().__init__(None)
+        self._hidden = hidden
         self._visit_holder(None, roots, False, None)
 
     def _visit_attributes(self, tensor: Tensor, guard: Any) -> None:
@@ -152,7 +155,7 @@ class GuardSet(FlatInputs):
     def add_guards(
         self, group: GuardGroup, items: Iterable[tuple[Any, Any]], in_object: bool
     ) -> None:
-        for name, item in [*items]:
+        for name, item in [*self._without_hidden(group.owner, group.holder, items)]:
             self.guards.append(guard := Guard(group, name, item))
             self._add_name(name, guard)
             if id(item) not in self._opaque:
@@ -190,7 +193,9 @@ class GuardSet(FlatInputs):
             if layout != (guard.value.data_ptr(), guard.value.shape):
                 yield guard
         for group in [*compress(self.groups, map(ne, map(len, sized), sizes))]:
-            yield from (Guard(group, key, MISSING) for key in _added(group))
+            added = [(key, MISSING) for key in _added(group)]
+            for item in self._without_hidden(group.owner, group.holder, added):
+                yield Guard(group, *item)
         yield from (guard for guard, key in self.mutable if as_key(guard.value) != key)
 
     def _columns(self) -> tuple[list[Any], ...]:
@@ -203,6 +208,9 @@ class GuardSet(FlatInputs):
             sized.append(group.holder)
             sizes.append(len(group.before))
         return self._known_columns
+
+    def hides_part_of(self, owner: Any, holder: Any) -> bool:
+        return len([*self._without_hidden(owner, holder, holder.items())]) < len(holder)
 
     def first_change(self) -> Guard | None:
         return next(self.changes(), None)
@@ -325,6 +333,8 @@ class GuardChecker:
     def __init__(self, found: GuardSet, root: Any = None) -> None:
         """`root` is not kept alive either, so the caller must check its identity and class."""
         self.is_ordinary, self.accelerator = found.is_ordinary, found.accelerator
+        self.objects: list[Any] = []
+        """The objects that a call takes as inputs, as equal keys do not make them alike."""
         mutable = [(guard.value, key) for guard, key in found.mutable]
         self._arrays = [(value, key) for value, key in mutable if not isinstance(value, set)]
         self._sets = [(value, [*value]) for value, _ in mutable if isinstance(value, set)]
@@ -351,7 +361,7 @@ class GuardChecker:
             if not isinstance(holder, dict | list | deque | types.MappingProxyType):
                 continue
             is_modules = issubclass(type(owner), nn.Module)
-            if is_modules and holder:
+            if is_modules and holder and not found.hides_part_of(owner, holder):
                 # Modules have most of the guards. One version number covers a whole dict.
                 self._versioned.append(holder)
             elif names is None or not all(name in holder for name in names):
@@ -444,15 +454,18 @@ def _can_change_class(value: Any) -> bool:
 class ModuleGuards:
     """A checker for each module that calls are given. It keeps no module alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, hidden: Hidden | None = None) -> None:
+        self.hidden = hidden
         self._checkers = WeakIdKeyDictionary()
 
     def current(self, module: nn.Module) -> tuple[GuardChecker, list[Tensor]]:
         """Return the module's checker and tensors. It is walked again only if a guard fails."""
         checker = self._checkers.get(module)
         if checker is None or (weights := checker.check()) is None:
-            found = GuardSet({"": module}, defers=is_costly)
+            found = GuardSet({"": module}, defers=is_costly, hidden=self.hidden)
             checker = self._checkers[module] = GuardChecker(found, module)
+            if self.hidden is not None:
+                checker.objects = [x for x in found.objects[1:] if not is_container(x)]
             weights = found.guarded_tensors
         return checker, weights
 

@@ -23,16 +23,16 @@ from graphsplit.guards.guard_set import Guard, GuardGroup, GuardSet
 from graphsplit.guards.outside_state import OutsideState, is_code
 from graphsplit.guards.read_set import ReadSet, functions_behind, position_of
 
-_KEEP_IN_TENSORS = (
-    "make that change in a split op, or copy into tensors that are allocated once. (For a KV cache "
-    "of transformers, that is a `StaticCache` after its `early_initialization`.)"
+KEEP_IN_TENSORS = (
+    'name the method or module class that uses this state in the "split_ops" option, or copy into '
+    "tensors that are allocated once."
 )
 _MUTABLE = (list, dict, set, deque, ContextVar)
 PASS_TO_THE_OP = "pass the value to the op as an argument, or return it from the op in a tensor."
 
 
 def changed(path: str, source: str | None) -> Reason:
-    return Reason(f"it changes `{path}`, which a replay would not do.", _KEEP_IN_TENSORS, source)
+    return Reason(f"it changes `{path}`, which a replay would not do.", KEEP_IN_TENSORS, source)
 
 
 def shared_with_a_body(guard: Guard, source: str | None) -> Reason:
@@ -74,6 +74,11 @@ class MutationCheck:
         self._set_by_the_model: list[Any] = []
         """The values that the model had put in context variables, at any split point."""
         self.hazards: list[Reason] = []
+        self.changed: list[tuple[Guard, Reason]] = []
+        """Each guard on state that calls change, or that a body could, with its hazard."""
+        self.trusts_bodies = True
+        """Whether every body is the user's choice. If not, any store that one could make counts."""
+        self.grown: list[Guard] = []
         self.growth: Reason | None = None
         """A reason that is set if the run added to a memo, which a later run may not do."""
         self.has_cached_tensors = False
@@ -90,20 +95,17 @@ class MutationCheck:
     def finish(self) -> OutsideState:
         """Fill in `hazards` and `growth`, and return the outside state to guard."""
         captured, bodies = self._captured, self._bodies
-        guards, added = self._outside_changes(of_tensors=True)
-        for guard in [
-            *(guard for inputs in captured.inputs for guard in changes_in(inputs)),
-            *guards,
-        ][:1]:
-            self.hazards.append(
-                changed(guard.path, captured.line_of(guard) or bodies.line_of(guard))
-            )
-        for guard in added[:1]:
+        guards, self.grown = self._outside_changes(of_tensors=True)
+        for guard in [*(guard for x in captured.inputs for guard in changes_in(x)), *guards]:
+            line = captured.line_of(guard) or bodies.line_of(guard)
+            self.changed.append((guard, changed(guard.path, line)))
+        self.hazards += [reason for _, reason in self.changed[:1]]
+        for guard in self.grown[:1]:
             self.growth = changed(guard.path, captured.line_of(guard))
-            self.has_cached_tensors = holds_tensors(added)
+            self.has_cached_tensors = holds_tensors(self.grown)
         for guard, position in captured.iterators:
             if position_of(guard.value) != position:
-                self.hazards.append(drawn_from(guard, captured.line_of(guard)))
+                self._note_change(guard, drawn_from(guard, captured.line_of(guard)))
         for guard in self._at_split_points.values():
             if not _is_context(guard) or self._reaches_a_body(guard.group.holder.source):
                 self.hazards.append(shared_with_a_body(guard, captured.line_of(guard)))
@@ -111,8 +113,9 @@ class MutationCheck:
         # that captured code has too is likely a branch not taken, so it is left to the check below.
         for guard, line in shared_stores(bodies, captured):
             is_constant = guard.value is not None and type(guard.value) in SCALARS
-            if is_constant and captured.used.stores.get(guard.key) != line:
-                self.hazards.append(shared_with_a_body(guard, line))
+            is_elsewhere = captured.used.stores.get(guard.key) != line
+            if (is_constant and is_elsewhere) or not self.trusts_bodies:
+                self._note_change(guard, shared_with_a_body(guard, line))
         ours = {
             id(group.holder)
             for group in captured.groups
@@ -123,6 +126,10 @@ class MutationCheck:
             return captured.outside_state(guards)
         cause = f"an op body has changed `{shared.path}` or other state that captured code reads."
         return captured.outside_state(guards, Reason(cause, PASS_TO_THE_OP, bodies.line_of(shared)))
+
+    def _note_change(self, guard: Guard, reason: Reason) -> None:
+        self.changed.append((guard, reason))
+        self.hazards.append(reason)
 
     def _reaches_a_body(self, variable: Any) -> bool:
         """Whether an op body may get the model's value, and not only one from elsewhere."""

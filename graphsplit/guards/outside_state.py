@@ -23,6 +23,7 @@ from graphsplit.errors import Reason
 from graphsplit.guards.caches import LruLinks
 from graphsplit.guards.flatten import (
     Attributes,
+    Hidden,
     IdentityKey,
     as_key,
     items_of,
@@ -64,6 +65,7 @@ class NamedGuardSet(GuardSet):
         is_reflective: bool,
         known: Collection[int],
         memos: Mapping[int, Collection[Any]],
+        hidden: Hidden | None,
     ) -> None:
         """Objects whose ids are in `known` are guarded elsewhere, and are not walked.
 
@@ -71,7 +73,7 @@ class NamedGuardSet(GuardSet):
         """
         self.attr_names, self.is_reflective = names, is_reflective
         self._known, self._memos = known, memos
-        super().__init__({})
+        super().__init__({}, hidden=hidden)
 
     def add_root(self, owner: Any, label: str, names: Collection[Any] | None) -> None:
         group = self.new_root(owner, label, names)
@@ -156,6 +158,7 @@ class OutsideState:
     """The caches that the code fills itself, each with its keys after the warm-up run."""
     if_changed: Reason | None = None
     """The reason to give for a change during a replay. It is set if an op body could make one."""
+    hidden: Hidden | None = None
     _parts: dict[bool, _CheckedRoots] = field(default_factory=dict, compare=False, repr=False)
 
     def key(self) -> Hashable:
@@ -200,7 +203,11 @@ class OutsideState:
     def _walk(self, roots: Iterable[GuardRoot], memos: Mapping[int, Collection[Any]]) -> GuardSet:
         known = {id(each.get()) for each in self.known}
         found = NamedGuardSet(
-            self.names, is_reflective=self.is_reflective, known=known, memos=memos
+            self.names,
+            is_reflective=self.is_reflective,
+            known=known,
+            memos=memos,
+            hidden=self.hidden,
         )
         with _torch.without_function_modes():
             for owner, label, names in roots:

@@ -30,6 +30,7 @@ from graphsplit.guards.caches import MemoUses, guarded_parts, memo_uses_in
 from graphsplit.guards.flatten import (
     CONSTANTS,
     MISSING,
+    Hidden,
     IdentityKey,
     holders_of,
     items_of,
@@ -66,7 +67,9 @@ ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
 class ReadSet(NamedGuardSet):
     """A guard set of what some code can read. It grows as more code is added."""
 
-    def __init__(self, has_run: Callable[[types.CodeType], bool] | None = None) -> None:
+    def __init__(
+        self, has_run: Callable[[types.CodeType], bool] | None = None, hidden: Hidden | None = None
+    ) -> None:
         """`has_run` tells whether code ran without a frame, as code that Dynamo traces does."""
         self.attr_names: set[str] = set(_IMPLIED)
         """The attribute names that any of the code uses. Only these are guarded on objects."""
@@ -96,8 +99,14 @@ class ReadSet(NamedGuardSet):
         self._functions: defaultdict[int, list[Any]] = defaultdict(list)
         self._assumed: set[str] = set()
         self._on_assumed: defaultdict[str, list[Any]] = defaultdict(list)
-        super().__init__(self.attr_names, is_reflective=False, known=self._input_modules, memos={})
+        super().__init__(
+            self.attr_names, is_reflective=False, known=self._input_modules, memos={}, hidden=hidden
+        )
         self.discover(Tensor)
+
+    def __contains__(self, object_id: object) -> bool:
+        """Whether the code can reach the object with this id by its names."""
+        return object_id in self._seen or object_id in self._discovered
 
     def add_inputs(self, inputs: GuardSet) -> None:
         """Add state that is guarded already, and follow its classes and deferred references."""
@@ -148,6 +157,11 @@ class ReadSet(NamedGuardSet):
 
     def knows_closure_of(self, code: types.CodeType) -> bool:
         return id(code) in self._functions
+
+    def functions_of(self, code: types.CodeType) -> list[Any]:
+        """Return the known functions that have this code, and not their copies from a patch."""
+        found = self._functions.get(id(code), ())
+        return [*dict.fromkeys(vars(each).get("__copy_of__", each) for each in found)]
 
     def has_code(self, code: types.CodeType) -> bool:
         return id(code) in self._codes
@@ -254,6 +268,7 @@ class ReadSet(NamedGuardSet):
             (*map(IdentityKey, known),),
             (*memos,),
             if_changed,
+            self._hidden,
         )
 
     def functions(self) -> list[tuple[Any, bool]]:

@@ -1,6 +1,7 @@
 """See which Python code runs in a warm-up run, through the interpreter's profiling hook."""
 
 import datetime
+import functools
 import gc
 import io
 import itertools
@@ -12,20 +13,23 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from graphsplit import _torch
 from graphsplit.errors import Reason, summary_of
 from graphsplit.guards.bytecode import is_logging_at
-from graphsplit.guards.flatten import Referent
+from graphsplit.guards.flatten import Hidden, Referent
 from graphsplit.guards.origins import Origin, is_library_name, is_standard, origin_of
 from graphsplit.guards.read_set import ENVIRONMENT, ReadSet, functions_behind
 from graphsplit.utils.nesting import is_container
 from graphsplit.utils.source import line_of_frame
 
-_PASS_IT = "do that outside the model and pass the result as a tensor, or do it in a split op."
+_PASS_IT = (
+    "do that outside the model and pass the result as a tensor, or name the function or module "
+    'class that does it in the "split_ops" option.'
+)
 _CLOCK = "it reads the clock"
 _RANDOM = "it draws from Python's random numbers"
 _SEED = "it sets or reads the seed of a random generator"
@@ -55,12 +59,30 @@ _BUSY = Reason(
 )
 
 
+class CapturedCodeListener(Protocol):
+    """Hears what captured code does, while its frames are still on the stack."""
+
+    def on_hazard(self, reason: Reason, *, is_certain: bool = False) -> None: ...
+
+    def on_native_call(self) -> None:
+        """Code runs that may use tensors without any torch call."""
+
+    def on_compiled_code(self, function: Any) -> None:
+        """A function runs under `torch.compile`, with no frames or torch calls of its own."""
+
+    def on_frame(self, frame: types.FrameType) -> bool:
+        """A frame begins. Return whether to hear of the later frames of its code too."""
+
+
 class StateTracer:
     """Adds code that runs inside a graph to `captured`, and code between graphs to `bodies`."""
 
-    def __init__(self, is_captured: Callable[[], Any]) -> None:
-        self.captured, self.bodies = ReadSet(), ReadSet()
+    def __init__(self, is_captured: Callable[[], Any], hidden: Hidden | None) -> None:
+        self.captured, self.bodies = ReadSet(hidden=hidden), ReadSet()
         self.hazards: list[Reason] = []
+        self.listener: CapturedCodeListener | None = None
+        self._watched: set[int] = set()
+        """The ids of the code objects whose every frame the listener wants."""
         self.runs_compiled_code = self.has_failed = False
         self._is_captured = is_captured
         self._seen: tuple[set[int], set[int]] = set(), set()
@@ -90,24 +112,30 @@ class StateTracer:
                     self._on_impure_call(frame, argument)
                 elif name == "get" and type(argument.__self__) is ContextVar:
                     self._on_lookup(argument.__self__)
+                elif (module := argument.__module__) and self.listener and _is_extension(module):
+                    self.listener.on_native_call() if self._is_captured() else None
 
         return on_event
 
     def _on_call(self, frame: types.FrameType, ignored: set[int]) -> bool:
         """Handle a new frame. Return whether to ignore all that it calls."""
         code, is_captured = frame.f_code, bool(self._is_captured())
-        if id(code) in self._seen[is_captured]:
+        is_new = id(code) not in self._seen[is_captured]
+        if not (is_new or (is_captured and id(code) in self._watched)):
             return False
         if (origin := origin_of(code.co_filename)) is Origin.IGNORED:
             return True
         if code.co_filename == "<string>" and is_library_name(_module_of_generated(frame)):
             origin = Origin.INTERNAL
-        self._alive.append(code)
+        self._alive += [code] * is_new
         try:
             with _torch.without_function_modes():
                 if origin is not Origin.INTERNAL:
-                    self._seen[is_captured].add(id(code))
-                    self._add_frame(frame, self.captured if is_captured else self.bodies)
+                    if is_new:
+                        self._seen[is_captured].add(id(code))
+                        self._add_frame(frame, self.captured if is_captured else self.bodies)
+                    if is_captured and self.listener and self.listener.on_frame(frame):
+                        self._watched.add(id(code))
                 elif not self._on_internal(frame, is_captured=is_captured):
                     ignored.add(id(code))
         except Exception as error:  # If it escaped, it would look like the model's own error.
@@ -145,13 +173,14 @@ class StateTracer:
                     self.captured.add_variable(frame.f_locals["key"])
         elif code is _FINDS_THREAD:
             if is_captured and frame.f_back and _uses_the_result(frame.f_back):
-                self.hazards.append(Reason(_THREAD, _USE_A_LOCAL, line_of_user(frame)))
+                self._note(Reason(_THREAD, _USE_A_LOCAL, line_of_user(frame)))
         elif (op := _torch.custom_op_run_by(frame)) is not None:
             self.captured.add_kernels(op)
         elif (function := _torch.function_compiled_by(frame)) is not None:
             if is_captured:  # Dynamo's own guards do not run on a replay.
                 self.runs_compiled_code = True
                 self.captured.assume_runs(function)
+                self.listener.on_compiled_code(function) if self.listener else None
         else:
             return False
         return True
@@ -168,7 +197,12 @@ class StateTracer:
             return
         if self._is_captured() and _is_for_the_user(frame):
             cause += ", which a replay would not do."
-            self.hazards.append(Reason(cause, _PASS_IT, line_of_user(frame)))
+            self._note(Reason(cause, _PASS_IT, line_of_user(frame)))
+
+    def _note(self, reason: Reason) -> None:
+        self.hazards.append(reason)
+        if self.listener:
+            self.listener.on_hazard(reason)
 
 
 def line_of_user(frame: types.FrameType | None) -> str | None:
@@ -209,6 +243,11 @@ def untraced() -> Iterator[None]:
         yield
     finally:
         sys.setprofile(hook) if is_ours else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_extension(module: str) -> bool:
+    return not is_library_name(module)
 
 
 def _is_impure(owner: Any) -> bool:

@@ -223,7 +223,7 @@ class PaddingAnalysis(Interceptor):
             self._positions[_torch.storage_id(call.result)] = call.result, end
 
     def _indexes_by_position(self, call: SymbolicCall) -> bool:
-        """Whether each index is an `arange` over its dim, or has no padding and neither has that."""
+        """Whether each index is an `arange` over its dim, or else neither has any padding."""
 
         def is_safe(dim: int) -> bool:
             index = call.arguments["indices"][dim]

@@ -54,7 +54,8 @@ class TokenArguments:
         if not self.are_named:
             tensors = tensors_in((args, kwargs))
             return [(t, (0,)) for t in tensors if t.dim() and not _torch.is_marked_static(t)]
-        found, given = [], self.named(args, kwargs)
+        found: list[tuple[Tensor, AxisDims]] = []
+        given = self.named(args, kwargs)
         for name, dims in self._dims.items():
             for tensor in tensors_in(given.get(name)):
                 # The first tensor has the counts. Another may lack one of two axes, as labels do.
@@ -93,7 +94,7 @@ def counts_of(shapes: Sequence[tuple[Sequence[Any], AxisDims]]) -> tuple[Any, ..
 
 
 def padded_axes(shape: Sequence[int], dims: AxisDims, counts: Counts) -> dict[int, int]:
-    """Return the axis of each dim to pad. A size of 1, or other than the count, is left as it is."""
+    """Return the axis of each dim to pad. A size of 1, or other than the count, is not padded."""
     return {
         dim: axis
         for axis, dim in enumerate(dims)

@@ -64,7 +64,7 @@ def attention_over_real_keys(
     result = F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **options
     )
-    return result.permute(order).contiguous().movedim(tuple(range(len(order))), tuple(order))
+    return result.permute(*order).contiguous().movedim(tuple(range(len(order))), tuple(order))
 
 
 def _bias(mask: Tensor | None, is_real: Tensor, query: Tensor) -> Tensor:

@@ -58,6 +58,10 @@ class PaddedInt:
         return all(coefficient > 0 for coefficient, axes in self.terms if axes)
 
     @property
+    def axes(self) -> set[int]:
+        return {axis for _, axes in self.terms for axis in axes}
+
+    @property
     def axis(self) -> int | None:
         """The axis whose count it equals, if there is one."""
         (coefficient, axes), *others = self.terms

@@ -22,7 +22,7 @@ from graphsplit.utils.tensors import clone_strided, may_overlap, storage_address
 # Recording costs many calls, so a new key must show that it recurs before it evicts a tape.
 CALLS_BEFORE_EVICTING = 8
 # One failure may be a one-off, such as a constant that an op uploads on its first call.
-_MAX_FAILURES = 2
+MAX_FAILURES = 2
 _MAX_UNRECORDED = 1024
 _MAX_KEYS = 4096
 _MAX_ENTRIES_FOR_A_KEY = 256
@@ -87,7 +87,7 @@ class CacheEntry:
 
     @property
     def has_given_up(self) -> bool:
-        return self.failures >= _MAX_FAILURES
+        return self.failures >= MAX_FAILURES
 
     def retry_warmup(self) -> bool:
         """Ask for one more warm-up run. Return False if the entry has had that one already."""
@@ -167,7 +167,7 @@ class Recording:
         results = tape.replay(inputs)
         # An op body can reach some state that captured code reads, and may have changed it.
         if (reason := entry.state.if_changed) and entry.state.key() != entry.state_key:
-            entry.failures = _MAX_FAILURES
+            entry.failures = MAX_FAILURES
             raise CaptureError(reason)
         return results
 

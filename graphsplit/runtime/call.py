@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsplit.errors import Reason
+from graphsplit.guards.flatten import Hidden
 from graphsplit.padding.plan import Counts, Padding
 from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.executor import CheckedRun, WarmupRun
@@ -23,6 +24,8 @@ class FlatCall(ABC):
     """Why the call cannot have graphs, where its arguments alone show that."""
     parameters: Sequence[int] = ()
     """The positions of the inputs that tell apart modules which share their compiled code."""
+    hidden: Hidden | None = None
+    """The attributes that only code between graphs uses, and that no guard covers."""
 
     @abstractmethod
     def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
@@ -63,6 +66,13 @@ class FlatCall(ABC):
     @abstractmethod
     def run_eagerly(self) -> Sequence[Any]:
         """Return the same results as `run`, without graphs."""
+
+    def adapt(self, run: WarmupRun, *, is_last_chance: bool) -> bool:
+        """Move the cuts to avoid a warm-up run's hazards. Return whether another run must follow.
+
+        If this `is_last_chance` and the answer is no, such calls will run without graphs.
+        """
+        return False
 
     def after_warmup(self, run: WarmupRun, entry: CacheEntry | None) -> Reason | None:
         """Learn from a warm-up run, and return why later calls will not be padded, if so.

@@ -5,7 +5,8 @@ Both modes make such calls through `EagerCall`, in a plain run, a warm-up run an
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from graphsplit.utils.nesting import ArgumentTemplate, Slot, map_leaves
 from graphsplit.utils.tensors import copy_padded
 
 _CONSTANTS = (int, float, bool, str, type(None), torch.dtype)
-_MAX_COUNTS_KEPT = 8
+_MAX_COUNTS_KEPT = 64
 
 
 class EagerResult(NamedTuple):
@@ -57,7 +58,7 @@ class EagerCall:
             args, kwargs = (counts, *values), {}
 
         def body_around(function: Callable[..., Any]) -> Body:
-            function = self.modes.around(function)
+            function = outputs.around(self.modes.around(function))
             if padding is None:
                 return outputs.checked(function)
             return _unpadding_body(function, template, unpads, outputs, padding.outputs)
@@ -109,11 +110,14 @@ def _unpadding_body(
     The body takes the real token count, and then the value of each slot.
     """
     refilled = [slot for slot, x in unpads.items() if isinstance(x, PaddedDims) and x.refills]
-    bodies: dict[Counts, Body] = {}
+    bodies: dict[Hashable, Body] = {}
+    axes = [*{axis for x in output_dims if x for _, size in x.dims for axis in size.axes}]
+    # Counts that give results of the same shapes share a body.
+    key_of: Any = operator.itemgetter(*axes) if axes else len
 
     def first_body(counts: Counts, /, *args: Any, **kwargs: Any) -> Sequence[Any]:
         # The first result sets the specs, but its token dims must still have the real sizes.
-        outputs.observe(result := function(*args, **kwargs))
+        outputs.observe(result := function(*args, **kwargs), (args, kwargs))
         return outputs.unpadded(output_dims, counts).check(result, (args, kwargs))
 
     def body_for(counts: Counts) -> Body:
@@ -121,14 +125,15 @@ def _unpadding_body(
             return functools.partial(first_body, counts)
         if len(bodies) >= _MAX_COUNTS_KEPT:
             del bodies[next(iter(bodies))]
-        return bodies.setdefault(counts, outputs.unpadded(output_dims, counts).checked(function))
+        checked = outputs.unpadded(output_dims, counts).checked(function)
+        return bodies.setdefault(key_of(counts), checked)
 
     def body(counts: Counts, *padded: Any) -> Sequence[Any]:
         real = list(padded)
         for slot, unpad in unpads.items():
             real[slot] = unpad.real(padded[slot], counts)
         args, kwargs = template.filled(real)
-        results = (bodies.get(counts) or body_for(counts))(*args, **kwargs)
+        results = (bodies.get(key_of(counts)) or body_for(counts))(*args, **kwargs)
         for slot in refilled:
             if real[slot] is not padded[slot]:
                 copy_padded(padded[slot], real[slot].clone())

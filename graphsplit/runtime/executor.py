@@ -6,7 +6,7 @@ kinds: a `WarmupRun` finds the state that the model reads, and a `recorder.Recor
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from graphsplit.analysis.call_paths import CallPath
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import Reason
 from graphsplit.events import EventStream
+from graphsplit.guards.flatten import Hidden
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.mutations import MutationCheck
 from graphsplit.guards.outside_state import OutsideState
@@ -146,6 +147,11 @@ class CheckedRun(Executor, ABC):
     def conclude(self) -> None:
         """Check what the model has done to Python's state. None of its code may run after this."""
 
+    @property
+    @abstractmethod
+    def outside_ids(self) -> Container[int]:
+        """The ids of the objects in the `state`."""
+
     def outside(self, value: Any) -> Any:
         """Return what stands for `value` in an `eager` call, if it is part of the `state`."""
         return value
@@ -194,6 +200,12 @@ class CheckedRun(Executor, ABC):
             self.accesses.own.add(storage_address(value))
         return value
 
+    def leave_unplaced(self, value: Any) -> Tensor:
+        """Return the real tensor for a result that no graph will read."""
+        tensor: Tensor = self.values(value)
+        self.accesses.own.add(storage_address(tensor))
+        return tensor
+
     def _leave_graph(self) -> None:
         if self._open_graph is not None:
             graph, self._open_graph = self._open_graph, None
@@ -203,9 +215,11 @@ class CheckedRun(Executor, ABC):
 class WarmupRun(CheckedRun):
     """The uncaptured run before a recording. It finds the Python state that the model uses."""
 
-    def __init__(self, device: Device, events: EventStream, *, claims_capturing: bool) -> None:
+    def __init__(
+        self, device: Device, events: EventStream, hidden: Hidden | None, *, claims_capturing: bool
+    ) -> None:
         super().__init__(device, events, claims_capturing=claims_capturing)
-        self.tracer = StateTracer(hazards.current_scope)
+        self.tracer = StateTracer(hazards.current_scope, hidden)
         self.stores = MutationCheck(self.tracer.captured, self.tracer.bodies)
         self.path = CallPath()
         """The torch calls of uncompiled code, where a padding plan will be compared with them."""
@@ -223,6 +237,14 @@ class WarmupRun(CheckedRun):
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._tracing.close()
         super().__exit__(kind, error, trace)
+
+    @property
+    def outside_ids(self) -> Container[int]:
+        return self.tracer.captured
+
+    def leave_unplaced(self, value: Any) -> Tensor:
+        self._workspaces.forget(value)
+        return super().leave_unplaced(value)
 
     def add_keyed_state(self, *states: GuardSet, function: Any = None) -> None:
         for state in states:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.errors import CaptureError, Reason
+from graphsplit.guards.flatten import objects_in
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.rebuild import builder
 from graphsplit.utils.nesting import ArgumentTemplate, map_leaves, tensors_in
@@ -119,7 +120,7 @@ class RetentionCheck:
                 storage.copy_(its_copy)
         originals = {id(copies[id(x)]): x for x in tensors_in((args, kwargs)) if id(x) in copies}
         storages = {its_copy.data_ptr(): storage for storage, its_copy in pairs.values()}
-        result = _with_originals(result, originals, storages)
+        result = _with_originals(result, originals, storages, (args, kwargs))
         return result, [weakref.ref(its_copy) for _, its_copy in pairs.values()]
 
     def _move_retained(self) -> None:
@@ -172,11 +173,14 @@ def _move_tensors(copies: Mapping[int, torch.UntypedStorage]) -> None:
             tensor.data = view_of_storage(copies[_torch.storage_id(tensor)], tensor)
 
 
-def _with_originals(result: Any, originals: Mapping[int, Tensor], storages: Any) -> Any:
+def _with_originals(
+    result: Any, originals: Mapping[int, Tensor], storages: Any, arguments: Any
+) -> Any:
     """Replace each copied argument in `result`, and each view of one, by the original."""
     if type(result) is Tensor and storage_address(result) not in storages:
         return result
-    found = GuardSet({"result": result}).tensors
+    objects = {*map(id, objects_in(arguments))}
+    found = GuardSet({"result": result}, opaque=objects).tensors
     aliases = [t for t in found if is_dense(t) and t.numel() and storage_address(t) in storages]
     if not aliases:
         return result
@@ -184,7 +188,7 @@ def _with_originals(result: Any, originals: Mapping[int, Tensor], storages: Any)
         id(t): originals[id(t)] if id(t) in originals else view_of_storage(storages[address], t)
         for t, address in zip(aliases, map(storage_address, aliases), strict=True)
     }
-    build = builder(result, {id(tensor): index for index, tensor in enumerate(found)})
+    build = builder(result, {id(tensor): index for index, tensor in enumerate(found)}, objects)
     return build([replacements.get(id(tensor), tensor) for tensor in found])
 
 
@@ -232,6 +236,12 @@ class WorkspaceCheck:
                 self._kept[address] = source
             self._latest[storage] = source, alias
         return [aliases.get(id(result), result) for result in results]
+
+    def forget(self, result: Tensor) -> None:
+        """Stop following a result that a replay does not copy."""
+        if is_ordinary(result):
+            self._latest.pop(result.untyped_storage(), None)
+            self._kept.pop(storage_address(result), None)
 
     def used(self, tensors: Iterable[Tensor]) -> None:
         """Note a hazard for each of these tensors whose memory a body has since returned again."""

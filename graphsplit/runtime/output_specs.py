@@ -5,19 +5,20 @@ mode from the call's first result. A copy corrects other strides. Any other mism
 """
 
 import copy
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import sympy
 import torch
 from torch import Tensor
 
 from graphsplit.errors import CaptureError, GraphsplitError, Reason, counted
-from graphsplit.guards.flatten import FlatInputs
+from graphsplit.guards.flatten import FlatInputs, objects_in
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.padding.plan import Counts, PaddedDims
+from graphsplit.padding.plan import CallPadding, Counts, PaddedDims
 from graphsplit.runtime.executor import Body
 from graphsplit.utils.nesting import leaves, tensors_in
 from graphsplit.utils.tensors import (
@@ -29,7 +30,8 @@ from graphsplit.utils.tensors import (
 )
 
 FIXED_RESULTS = (
-    "return tensors of fixed size, and move the code that depends on the rest into the split op."
+    "return tensors of fixed size, or split at a function or module class that also holds the "
+    "code which uses them."
 )
 _CORRECT_THE_FAKE = (
     "make its fake function describe what it returns. "
@@ -40,12 +42,42 @@ _CLONE = "return a clone, so that the result is a new tensor on every call."
 SymbolValues = Mapping[sympy.Symbol, sympy.Integer]
 
 
+class Mismatch(enum.Enum):
+    """How a result differs from the recorded one."""
+
+    SHAPE = enum.auto()
+    ALIAS = enum.auto()
+    STRUCTURE = enum.auto()
+
+
+class CallSite(Protocol):
+    """A place in uncompiled code that makes a call between graphs."""
+
+    name: str
+
+    @property
+    def can_resume(self) -> bool: ...
+    def is_loose(self, position: int) -> bool: ...
+    def note_mismatch(self, error: "ResultMismatchError") -> None: ...
+
+
+class ResultMismatchError(CaptureError):
+    """A call in uncompiled code has returned something that the graphs after it cannot take."""
+
+    def __init__(self, reason: Reason, kind: Mismatch, site: CallSite) -> None:
+        super().__init__(reason)
+        self.kind, self.site, self.can_resume = kind, site, site.can_resume
+
+
 class _SpecMismatchError(Exception):
     """A result does not meet its spec. `CallOutputs` turns this into an error for the user."""
 
-    def __init__(self, found: str, wanted: str, fix: str | None = None, why: str = "") -> None:
+    def __init__(
+        self, found: str, wanted: str, kind: Mismatch = Mismatch.STRUCTURE, why: str = ""
+    ) -> None:
         """`why` says why the mismatch matters, where that is not plain."""
-        self.found, self.wanted, self.fix = found, wanted, fix
+        self.found, self.wanted, self.kind = found, wanted, kind
+        self.fix = _CLONE if kind is Mismatch.ALIAS else None
         self.why = why and f", and {why}"
 
 
@@ -119,16 +151,11 @@ class TensorOutput(OutputSpec):
         ):
             has_moved = getattr(result, "device", None) != self.device
             wanted = f"{self.dtype}{[*self.shape]}{f' on {self.device}' * has_moved}"
-            raise _SpecMismatchError(_describe(result, with_device=has_moved), wanted)
+            kind = Mismatch.SHAPE if isinstance(result, Tensor) else Mismatch.STRUCTURE
+            raise _SpecMismatchError(_describe(result, with_device=has_moved), wanted, kind)
         if result.layout is not torch.strided:
             raise _SpecMismatchError("a sparse tensor", "a dense one")
-        if self.must_not_alias and result.numel():
-            tensors = tensors_in(arguments)
-            if any(
-                storage_address(result) == storage_address(tensors[i]) for i in self.must_not_alias
-            ):
-                why = "the model writes to one of the two"
-                raise _SpecMismatchError("its own argument", "a new tensor", _CLONE, why)
+        _check_is_no_alias(result, arguments, self.must_not_alias)
         if not self.strides or result.stride() == self.strides:
             return result
         dims = list(zip(self.shape, result.stride(), self.strides, strict=True))
@@ -137,6 +164,25 @@ class TensorOutput(OutputSpec):
         if any(size > 1 and real and not wanted for size, real, wanted in dims):
             raise _SpecMismatchError("a full tensor", "an expanded one")
         return copy_into(empty_strided_like(result, self.strides), result)
+
+
+@dataclass(frozen=True)
+class LooseOutput(OutputSpec):
+    """A tensor that no graph reads. It goes to later calls as it is, and may have any shape."""
+
+    must_not_alias: tuple[int, ...] = ()
+
+    def check(self, result: Any, arguments: Any) -> Any:
+        _check_is_no_alias(result, arguments, self.must_not_alias)
+        return result
+
+
+def _check_is_no_alias(result: Tensor, arguments: Any, positions: Sequence[int]) -> None:
+    if positions and result.numel():
+        tensors = tensors_in(arguments)
+        if storage_address(result) in [storage_address(tensors[index]) for index in positions]:
+            why = "the model writes to one of the two"
+            raise _SpecMismatchError("its own argument", "a new tensor", Mismatch.ALIAS, why)
 
 
 @dataclass(frozen=True)
@@ -161,7 +207,7 @@ class AliasOutput(OutputSpec):
             addresses = map(storage_address, tensors_in(arguments))
             is_alias = isinstance(result, Tensor) and storage_address(result) in addresses
         if not is_alias:
-            raise _SpecMismatchError("a new tensor", "its own argument", _CLONE)
+            raise _SpecMismatchError("a new tensor", "its own argument", Mismatch.ALIAS)
         return result
 
 
@@ -180,6 +226,8 @@ class CallOutputs(ABC):
 
     def __init__(self, name: str, source: str | None, specs: Sequence[OutputSpec]) -> None:
         self.name, self.source, self.specs = name, source, specs
+        self.around: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+        """Wraps the function whose results these are, inside their check."""
         self._passed_layout: Any = None
         """The layout of the last result, if that was one tensor and its layout alone decides."""
 
@@ -188,7 +236,7 @@ class CallOutputs(ABC):
         """False until `observe` has taken the specs from a result."""
         return True
 
-    def observe(self, result: Any) -> Sequence[Any]:
+    def observe(self, result: Any, arguments: Any) -> Sequence[Any]:
         """Take the specs from a call's first result, and return what `check` would."""
         raise AssertionError("Only specs that are not yet known are observed.")
 
@@ -208,7 +256,7 @@ class CallOutputs(ABC):
                 if layout == self._passed_layout:
                     return (result,)
             if not self.is_known:
-                return self.observe(result)
+                return self.observe(result, (args, kwargs))
             return self.check(result, (args, kwargs), layout)
 
         return body
@@ -217,7 +265,7 @@ class CallOutputs(ABC):
         """Return the flat results that are not aliases, or raise if one is not as its spec says."""
         values = []
         try:
-            results = self._flatten(result)
+            results = self._flatten(result, arguments)
             if len(results) != len(self.specs):
                 raise _SpecMismatchError(
                     counted(len(results), "value"), counted(len(self.specs), "value")
@@ -248,7 +296,7 @@ class CallOutputs(ABC):
         self.specs, self._passed_layout = specs, None
 
     @abstractmethod
-    def _flatten(self, result: Any) -> Sequence[Any]:
+    def _flatten(self, result: Any, arguments: Any) -> Sequence[Any]:
         """Return the values in `result`, one for each spec."""
 
     @abstractmethod
@@ -259,7 +307,7 @@ class CallOutputs(ABC):
 class TracedOutputs(CallOutputs):
     """The outputs of a node or a piece of Dynamo's graph."""
 
-    def _flatten(self, result: Any) -> Sequence[Any]:
+    def _flatten(self, result: Any, arguments: Any) -> Sequence[Any]:
         return [result] if isinstance(result, torch.Size) else leaves(result)
 
     def _error(self, mismatch: _SpecMismatchError) -> GraphsplitError:
@@ -274,27 +322,31 @@ class TracedOutputs(CallOutputs):
 class ObservedOutputs(CallOutputs):
     """The outputs of a call in uncompiled code, as they were when it was recorded.
 
-    The result may be any structure of containers and plain objects. Only its tensors have specs.
+    The result may be any structure of containers and plain objects, and may hold the objects that
+    the call was given. Only the other tensors have specs.
     """
 
     def __init__(
         self,
-        name: str,
+        site: CallSite,
         source: str | None,
         argument_storages: Collection[int],
-        dims: Sequence[PaddedDims | None] | None,
+        padding: CallPadding | None,
         bucket: Counts,
     ) -> None:
-        """`dims` has the padded dims of each tensor in the result, if the call is padded."""
-        super().__init__(name, source, ())
-        self._argument_storages, self._dims, self._bucket = argument_storages, dims, bucket
-        self._structure: Hashable = None
+        """A result in one of the `argument_storages` must be the same view on every call."""
+        super().__init__(site.name, source, ())
+        self._site, self._argument_storages = site, argument_storages
+        self._padding, self._bucket = padding, bucket
+        self.structure: Hashable = None
         self._is_none = False
+        self._item_types: list[type] | None = None
+        """The types in the result, if that is a tuple of bare tensors and Nones."""
         self._first: GuardSet | None = None
 
     @property
     def is_known(self) -> bool:
-        return self._structure is not None
+        return self.structure is not None
 
     def check(self, result: Any, arguments: Any, layout: Any = None) -> Sequence[Any]:
         if result is None and self._is_none:
@@ -305,46 +357,65 @@ class ObservedOutputs(CallOutputs):
         first, self._first = self._first, None  # A tape must not keep it alive.
         return first
 
-    def observe(self, result: Any) -> Sequence[Any]:
-        self._first = GuardSet({"result": result})
-        self._structure, self._is_none = FlatInputs(result).key, result is None
+    def observe(self, result: Any, arguments: Any) -> Sequence[Any]:
+        objects, padding = objects_in(arguments), self._padding
+        self._first = GuardSet({"result": result}, opaque={*map(id, objects)})
+        self.structure, self._is_none = FlatInputs(result, known=objects).key, result is None
         tensors = self._first.tensors
-        if self._dims is not None and len(self._dims) != len(tensors):
-            raise CaptureError(self.reason("returned other results than the padding check saw"))
+        if type(result) is tuple and {*map(type, result)} <= {Tensor, type(None)}:
+            self._item_types = [*map(type, result)] if _bare_tensors(result) else None
+        if padding and len(padding.outputs) != len(tensors):
+            raise self.mismatch(Mismatch.STRUCTURE)
         specs: list[OutputSpec] = []
-        new = []
-        for tensor, dims in zip(tensors, self._dims or [None] * len(tensors), strict=True):
+        for position, tensor in enumerate(tensors):
+            dims = padding.outputs[position] if padding else None
             shape = dims.shape(tensor.shape, self._bucket) if dims else tensor.shape
             spec = TensorOutput(shape, (), tensor.dtype, tensor.device)
             if tensor.numel() and storage_address(tensor) in self._argument_storages:
                 specs.append(AliasOutput(spec, (tensor.data_ptr(), tensor.stride())))
+            elif position in padding.unplaced if padding else self._site.is_loose(position):
+                specs.append(LooseOutput())
             else:
                 specs.append(replace(spec, strides=strides_like(tensor, shape)) if dims else spec)
-                new.append(tensor)
         self.specs = specs
-        return new
+        return [x for x, spec in zip(tensors, specs, strict=True) if type(spec) is not AliasOutput]
 
     def forbid_aliases(self, argument_count: int) -> None:
         """Require that no new tensor shares memory with a tensor argument, on any call."""
-        must_not_alias = tuple(range(argument_count))
+        positions = tuple(range(argument_count))
         specs = [
-            replace(spec, must_not_alias=must_not_alias) if isinstance(spec, TensorOutput) else spec
-            for spec in self.specs
+            replace(x, must_not_alias=positions) if isinstance(x, TensorOutput | LooseOutput) else x
+            for x in self.specs
         ]
         self.set_specs(specs)
 
     def reason(self, problem: str, fix: str = FIXED_RESULTS) -> Reason:
         return Reason(f"{self.name} {problem}.", fix, self.source)
 
-    def _flatten(self, result: Any) -> Sequence[Any]:
-        flat = FlatInputs(result)
-        if flat.key != self._structure:
-            raise CaptureError(self.reason("returned something else than when it was recorded"))
+    def mismatch(self, kind: Mismatch) -> ResultMismatchError:
+        reason = self.reason("returned something else than when it was recorded")
+        return ResultMismatchError(reason, kind, self._site)
+
+    def _flatten(self, result: Any, arguments: Any) -> Sequence[Any]:
+        is_same_tuple = type(result) is tuple and [*map(type, result)] == self._item_types
+        if is_same_tuple and (tensors := _bare_tensors(result)):
+            return tensors
+        flat = FlatInputs(result, known=objects_in(arguments))
+        if flat.key != self.structure:
+            raise self.mismatch(Mismatch.STRUCTURE)
         return flat.tensors
 
     def _error(self, mismatch: _SpecMismatchError) -> GraphsplitError:
         problem = f"returned {mismatch.found} where {mismatch.wanted} was recorded{mismatch.why}"
-        return CaptureError(self.reason(problem, mismatch.fix or FIXED_RESULTS))
+        reason = self.reason(problem, mismatch.fix or FIXED_RESULTS)
+        return ResultMismatchError(reason, mismatch.kind, self._site)
+
+
+def _bare_tensors(items: Sequence[Any]) -> list[Tensor]:
+    """Return the items other than None, if they are distinct and none has attributes."""
+    tensors = [item for item in items if item is not None]
+    are_bare = len({*map(id, tensors)}) == len(tensors) and not any(map(vars, tensors))
+    return tensors if are_bare else []
 
 
 def _expression(size: Any) -> Any:

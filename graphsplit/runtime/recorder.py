@@ -7,7 +7,7 @@ up on every replay. It is copied into the pool only if, and when, a graph reads 
 
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -160,6 +160,10 @@ class Recorder(CheckedRun):
             self.has_stored_tensors = holds_tensors(changes)
         elif any(ref() is None for ref in self.accesses.outside.values()):
             self.scope.note(REPLACED)
+
+    @property
+    def outside_ids(self) -> Container[int]:
+        return self._outside
 
     def outside(self, value: Any) -> Any:
         if (index := self._outside.get(id(value))) is None or (state := self.state) is None:

@@ -18,11 +18,18 @@ from graphsplit.declarations.context import warm_up_memo
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.events import EventStream, Failed, Recorded, Replayed, WarmupStarted
 from graphsplit.guards.guard_set import GuardSet
-from graphsplit.runtime.cache import CacheEntry, EntriesByState, Recording, RecordingCache
+from graphsplit.runtime.cache import (
+    MAX_FAILURES,
+    CacheEntry,
+    EntriesByState,
+    Recording,
+    RecordingCache,
+)
 from graphsplit.runtime.call import CallSpec
 from graphsplit.runtime.devices.interface import Device
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.interrupts import restoring_after_interrupts
+from graphsplit.runtime.output_specs import ResultMismatchError
 from graphsplit.runtime.recorder import Recorder
 from graphsplit.utils.tensors import storage_address
 
@@ -191,6 +198,8 @@ class Runner:
         return restoring_after_interrupts(work, *args, restore_device=self._device.saved_state())
 
     def _note_failure(self, entry: CacheEntry, error: Exception) -> None:
+        if isinstance(error, ResultMismatchError) and error.can_resume:
+            return
         self._events.emit(Failed(error))
         if isinstance(error, CaptureError):  # Eager mode would raise any other error too.
             entry.note_failure(error.reason)
@@ -202,8 +211,8 @@ class Runner:
             # The first run lets a library set itself up. A retry tells it that a capture is under
             # way, so that it can skip its syncs.
             is_retry = entry.is_retry or entry.failures > 0 or self._last_hazard is not None
-            entries = self._cache.entries_for(spec.key)
-            with WarmupRun(self._device, self._events, claims_capturing=is_retry) as run:
+            entries, hidden = self._cache.entries_for(spec.key), spec.call.hidden
+            with WarmupRun(self._device, self._events, hidden, claims_capturing=is_retry) as run:
                 results = spec.run(run, spec.inputs)
         except Exception as error:
             self._note_failure(entry, error)
@@ -215,7 +224,13 @@ class Runner:
         entries.has_grown = growth is not None
         entry = self._entry_after(run, spec, entries, entry)
         last_hazard, self._last_hazard = self._last_hazard, next(iter(found), None)
-        if (hazard := self._last_hazard) is None:
+        hazard = self._last_hazard
+        recurs = bool(hazard and last_hazard) and _place_of(hazard) == _place_of(last_hazard)
+        is_last_chance = recurs or (hazard is not None and entry.failures + 1 >= MAX_FAILURES)
+        if spec.call.adapt(run, is_last_chance=is_last_chance):
+            self._new_entries, self._why_skip_warmups = 0, None
+            return WarmupResult(results, run)
+        if hazard is None:
             # A cached tensor may be a result that a hook collects, which the next run will show.
             if run.stores.has_cached_tensors:
                 return WarmupResult(results, run)
@@ -223,7 +238,7 @@ class Runner:
             return WarmupResult(results, run, entry)
         entry.note_failure(hazard)
         if not entry.has_given_up:
-            if hazard != last_hazard:
+            if not recurs:
                 return WarmupResult(results, run)
             self._why_skip_warmups = hazard  # Two entries have met it, so the others will too.
         return WarmupResult(results, run, hazard=hazard)
@@ -308,6 +323,11 @@ class Runner:
         self._wasted_recordings += recording.is_speculative
         self._events.emit(recorded)
         return outputs
+
+
+def _place_of(hazard: Reason | None) -> Hashable:
+    """Leave out the fix, which a later run may know better."""
+    return hazard and (hazard.cause, hazard.source)
 
 
 def _describe(tensors: Sequence[Tensor]) -> str:

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,7 +29,6 @@ from graphsplit.breakable.lazy.traces import (
 from graphsplit.breakable.split_points import SplitPoints
 from graphsplit.debug.dump import reporting_passes
 from graphsplit.declarations import registry
-from graphsplit.declarations.options import Options
 from graphsplit.errors import GraphsplitError, Reason, summary_of
 from graphsplit.events import EventStream
 from graphsplit.fusion.discovery import Passes, handled_by
@@ -107,6 +105,7 @@ class LazyRegion(Interceptor):
             call = getattr, (*args, name), {}
         op = sole_overload(function)
         if name in _QUERIES and op is None:
+            self._fuser.on_read(args)
             with _torch.without_function_modes():
                 return function(*args, **kwargs)
         if not (op or tensors_in((args, kwargs)) or aten_name(function)):
@@ -161,6 +160,7 @@ class LazyRegion(Interceptor):
             with _torch.without_modes(lambda _: True):
                 for position, lazy in enumerate(lazy_tensors.values()):
                     if position in results:
+                        self._fuser.on_read(results[position])
                         _materialize(lazy, results[position], node)
 
     @contextmanager
@@ -199,7 +199,7 @@ class LazyRegion(Interceptor):
 
     def _defer(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Add a call to the trace, and return its lazy result, or raise CannotDeferError."""
-        if "out" in kwargs or function is Tensor.data_ptr:
+        if "out" in kwargs or function is Tensor.data_ptr or self._fuser.points.cut_at(function):
             raise CannotDeferError
         if (op := sole_overload(function)) and is_custom_op(op) and self._shares_state(op):
             raise CannotDeferError("Python state that the function and the op's body share")
@@ -226,6 +226,7 @@ class LazyRegion(Interceptor):
         new_inputs = [given[number] for number in new.values()]
         for new_input in new_inputs:
             _check_input(new_input, device)
+        self._fuser.on_read(new_inputs)
         key = call_key(function, arguments, new_inputs)
         if key not in node.children:
             self._is_tracing = True
@@ -290,27 +291,29 @@ FusionSites = Mapping[Hashable, Collection[FusionSite]]
 """The sites of each flush, by its function's code and its index among that function's flushes."""
 
 
+def ignore_reads(tensors: Any) -> None:
+    """Stand for `LazyFuser.on_read` outside a warm-up run or a recording."""
+
+
 @dataclass(eq=False)
 class LazyFuser:
     """Runs the passes on the marked functions that one call of an uncompiled model reaches."""
 
     traces: TraceTree
     passes: Passes
-    options: Options
+    points: SplitPoints
     device: torch.device
     events: EventStream
     allowed: FusionSites | None = None
     """The only sites at which to fuse, or None for no limit."""
+    on_read: Callable[[Any], None] = ignore_reads
+    """Gets the tensors that a marked function's Python learns of, with no call that others see."""
     notes: FusionNotes = field(init=False, default_factory=FusionNotes)
     sites: dict[Hashable, Collection[FusionSite]] = field(init=False, default_factory=dict)
     """The sites at which it has fused."""
     ops: dict[str, Reason | None] = field(init=False, default_factory=dict)
     """The ops that marked functions ran, each with what kept the passes from seeing its users."""
     _flush_counts: Counter[Hashable] = field(init=False, default_factory=Counter)
-
-    @cached_property
-    def _points(self) -> SplitPoints:
-        return SplitPoints(self.options)
 
     def around(self, model: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `model` so that the marked functions which it reaches come to this fuser."""
@@ -331,7 +334,7 @@ class LazyFuser:
             return function(*args, **kwargs)
         region = LazyRegion(self, function, args)
         with Patches() as patches, handled_by(region), region.intercepting():
-            self._points.patch_functions(patches, region.on_plain_split_point)
+            self.points.patch_functions(patches, region.on_plain_split_point)
             patches.add(_torch.frame_compiler(), _torch.leave_frame_uncompiled)
             try:
                 return function(*args, **kwargs)
@@ -353,7 +356,7 @@ class LazyFuser:
 
         `flush_reason` is None at the function's end. Otherwise it says why the flush is early.
         """
-        flush, split_points = (code, self._flush_counts[code]), self._points.targets
+        flush, split_points = (code, self._flush_counts[code]), self.points.targets
         self._flush_counts[code] += 1
         allowed = None if self.allowed is None else frozenset(self.allowed.get(flush, ()))
         scope = getattr(code, "co_qualname", "a marked function")

@@ -1,0 +1,102 @@
+"""Name the Python state that a call changes, and find the code that reads it.
+
+State that only bodies touch can be left out of the key, and may then change on every call.
+"""
+
+import types
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from graphsplit import _torch
+from graphsplit.guards.bytecode import CONSTRUCTORS, names_in
+from graphsplit.guards.flatten import Hidden, has_hidden_state, holders_of, items_of
+from graphsplit.guards.guard_set import Guard, is_indirect
+from graphsplit.guards.origins import Origin, origin_of
+
+_COPIES = {"copy", "deepcopy", "replace"}
+_LISTS_BUFFERS = {"buffers", "named_buffers", "state_dict", "get_buffer", "_buffers"}
+
+
+class StateName(NamedTuple):
+    """An attribute of each instance of `owner`. With no owner, a global or a closure's variable."""
+
+    owner: type | None
+    name: str
+
+
+def name_of(guard: Guard) -> StateName | None:
+    """Return the nearest name by which code reaches the guarded value.
+
+    There is none for a list or dict that is itself an argument, for a function, nor for a module's
+    parameters, children and hooks, which code can reach by iterating over them.
+    """
+    for (holder, owner, *_), key, value in [*guard.chain][:-1]:
+        is_table = isinstance(owner, nn.Module) and holder is not vars(owner)
+        if is_table and not _torch.is_buffer_table(owner, holder):
+            return None
+        if holder is not owner and type(key) is str and key and not isinstance(owner, Tensor):
+            if callable(value) or not key.isidentifier():
+                return None
+            is_variable = owner is None or isinstance(owner, type | types.FunctionType)
+            return StateName(None if is_variable else type(owner), key)
+    return None
+
+
+def names_of_attributes(value: Any) -> set[StateName]:
+    """Return the names of a plain object's data."""
+    kind = type(value)
+    if isinstance(value, nn.Module) or is_indirect(value) or has_hidden_state(kind):
+        return set()
+    holders = (holder for holder in holders_of(value) or () if holder is not value)
+    items = (item for holder in holders for item in items_of(value, holder))
+    return {StateName(kind, name) for name, x in items if type(name) is str and not callable(x)}
+
+
+def hidden_attributes(names: Iterable[StateName]) -> Hidden:
+    return frozenset((owner, name) for owner, name in names if owner is not None)
+
+
+def could_read(code: types.CodeType, names: Collection[StateName]) -> bool:
+    """Whether any call of `code` could touch one of the `names`."""
+    if code.co_name in CONSTRUCTORS or origin_of(code.co_filename) is Origin.LIBRARY:
+        return False
+    used = names_in(code)
+    if _is_reflective(code) or _lists_buffers(code):
+        return True
+    return any(x in used.of_self or x in used.of_others or x in used.globals for _, x in names)
+
+
+def read_by(frame: types.FrameType, names: Collection[StateName]) -> list[StateName]:
+    """Return the `names` that the call which `frame` begins could touch."""
+    used, variables = names_in(frame.f_code), frame.f_locals
+    near: list[Any] = []
+    if _is_reflective(frame.f_code):
+        near += variables.values()
+        for value in variables.values():
+            parts = (x for holder in holders_of(value) or () for x in items_of(value, holder))
+            near += [part for key, part in parts if type(key) is str and key in used.attributes]
+
+    def is_read(owner: type | None, name: str) -> bool:
+        if name in used.of_others or name in used.globals:
+            return True
+        if owner and issubclass(owner, nn.Module) and _lists_buffers(frame.f_code):
+            return True
+        if name in used.of_self and (owner is None or type(variables.get("self")) is owner):
+            return True
+        return any(type(x) is owner or (type(x) is str and x == name) for x in near)
+
+    return [each for each in names if is_read(*each)]
+
+
+def _lists_buffers(code: types.CodeType) -> bool:
+    is_users = origin_of(code.co_filename) is Origin.USER
+    return is_users and not _LISTS_BUFFERS.isdisjoint(names_in(code).attributes)
+
+
+def _is_reflective(code: types.CodeType) -> bool:
+    """Whether it is the user's code, and can read an attribute that it does not name."""
+    used = names_in(code)
+    copies = not _COPIES.isdisjoint(used.attributes | used.globals)
+    return origin_of(code.co_filename) is Origin.USER and (used.is_reflective or copies)
