@@ -54,7 +54,9 @@ class CompiledGraph:
     ) -> None:
         self.program, self.borrows_outputs = program, borrower is not None
         self._driver = Driver(options, program.device, events, borrower)
-        self.modules = list({id(m()): m for s in program.eager_steps for m in s.modules}.values())
+        captured = [step for step in program.eager_steps if step.captures_as]
+        self.modules = list({id(m()): m for step in captured for m in step.modules}.values())
+        """The modules whose state a full graph may freeze."""
         self.frozen_integers = [i for i in program.integers if i not in program.changing]
         """The positions of the integer inputs that a full graph freezes."""
         self._merged: dict[bool, tuple[Schedule, list[Reason]]] = {}

@@ -177,7 +177,8 @@ class _TraceLeaves:
         # The next node after the inference must be the call's, which defines its new sizes.
         inputs = {id(each): call.input_for(each) for each in call.objects}
         function = registry.fakes.get(target, target.function)
-        outputs = self._inference.infer(function, *map_leaves(_fake_value, (args, kwargs)), objects)
+        fake_args, fake_kwargs = map_leaves(_fake_value, (args, kwargs))
+        outputs = self._inference.infer(function, fake_args, fake_kwargs, objects)
         self._shared.note_call(state, outputs.changes)
         if objects:
             self._with_objects.setdefault(target, source)

@@ -73,7 +73,7 @@ class FakeCall:
         copies: dict[int, Any],
         objects: Collection[Any],
     ) -> None:
-        """`objects` are the arguments to copy. Calls that share `copies` see each other's changes."""
+        """Copy the arguments in `objects`. Calls that share `copies` see each other's changes."""
         self._mode, self._copies, ids = mode, copies, {*map(id, objects)}
         self._arguments = map_leaves(lambda x: self._copy(x) if id(x) in ids else x, (args, kwargs))
         self._function = _with_copied_state(function, self._copy)
@@ -96,7 +96,7 @@ class FakeCall:
         return result, storage_ids(guesses.computed)
 
     def may_change_state(self) -> bool:
-        """Whether its code has a store to an attribute that it can reach, or changes one's items."""
+        """Whether its code stores to an attribute that it can reach, or changes one's items."""
         names = self.reads.used.stores.keys() | self.reads.used.mutations.keys()
         return any(guard.key in names for guard in self.reads.guards)
 

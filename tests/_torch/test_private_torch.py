@@ -335,12 +335,15 @@ def test_dynamo_would_inline():
 
 
 def test_intercept_calls(monkeypatch):
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
     from torch._dynamo.variables.builder import VariableBuilder
 
     # Undo the test's hook afterwards, whether or not graphsplit's own is in place.
     tables = functools.cache(lambda trace_numpy: dict(original(trace_numpy)))
     original = VariableBuilder._type_dispatch_impl
     monkeypatch.setattr(VariableBuilder, "_type_dispatch_impl", staticmethod(tables))
+    inline = InstructionTranslatorBase.inline_user_function_return
+    monkeypatch.setattr(InstructionTranslatorBase, "inline_user_function_return", inline)
 
     def trace(call: _torch.TracedCall):
         (x,), _ = call.arguments()

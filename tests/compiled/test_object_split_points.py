@@ -1,6 +1,8 @@
 """Module classes and methods as split points, which take objects and change them."""
 
 import copy
+import gc
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -181,7 +183,7 @@ def returns_what_it_read(x, log):
 
 def stores_between(x, log):
     y = log.add(x * 2)
-    log.inner.count = 0
+    log.scale = 3
     return log.add(y)
 
 
@@ -228,6 +230,17 @@ def test_unseen_change_of_a_size_that_was_read_is_an_error(machine, length_of):
 
     with pytest.raises(graphsplit.GraphsplitError, match=r"\[2, 6\] where"):
         check_log(machine, model, Log.grow, average)
+
+
+def test_no_cache_is_kept_alive(machine):
+    model, caches = Decoder().to(machine.device), weakref.WeakSet()
+    fast = machine.compile(model, split_ops=[Attention])
+    for _ in range(3):
+        caches.add(cache := Cache())
+        fast(machine.randn(1, WIDTH), cache)
+    del cache
+    gc.collect()
+    assert not caches
 
 
 def test_calls_go_on_after_one_has_raised(machine):

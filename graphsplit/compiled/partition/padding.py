@@ -109,7 +109,8 @@ def _find_count_dims(
             dims = tuple(dim and dim % value.dim() for dim in token_dims[names[0]])
             named.append(([*token_dims].index(names[0]), index, dims))
         elif index not in static and not origin.startswith("G["):
-            if len(dims := symbolic[:axis_count] if token_dims else [0]) == axis_count:
+            dims = symbolic[:axis_count] if token_dims else [0]
+            if len(dims) == axis_count:
                 guessed.append((dims[0] not in symbolic, index, dims))
     found = sorted(marked or named or guessed)
 
@@ -169,10 +170,11 @@ class _NodeAnalysis(PaddingAnalysis):
         for node in reversed(list(calls(self._graph))):
             if self.placements[node].role is Role.DERIVED and for_caller.issuperset(node.users):
                 for_caller.add(node)
-        for self._node in calls(self._graph):
+        for node in calls(self._graph):
+            self._node = node
             try:
-                if self._node not in for_caller:
-                    self._check_node(self._node)
+                if node not in for_caller:
+                    self._check_node(node)
             except UnpaddableError as error:
                 raise error.at(self.blamed_line()) from None
 
