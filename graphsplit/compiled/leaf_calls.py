@@ -5,6 +5,7 @@ is never changed.
 """
 
 import functools
+import operator
 import re
 import weakref
 from collections.abc import Callable, Iterable
@@ -213,6 +214,12 @@ def _fake_value(argument: Any) -> Any:
     return argument.node.meta["example_value"] if isinstance(argument, fx.Proxy) else argument
 
 
+def _is_mutable(argument: Any) -> bool:
+    if isinstance(argument, tuple):
+        return any(map(_is_mutable, argument))
+    return isinstance(argument, list | dict)
+
+
 def _with_flat_arguments(
     target: Target, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], list[fx.Proxy], WeakModules]:
@@ -229,10 +236,10 @@ def _with_flat_arguments(
         *map_leaves(lambda leaf: slots.get(id(leaf), leaf), (args, kwargs))
     )
     weak_modules = tuple(weakref.ref(module) for module in modules)
-    has_containers = any(isinstance(a, tuple | list | dict) for a in (*args, *kwargs.values()))
+    has_containers = any(map(_is_mutable, (*args, *kwargs.values())))
 
     def plain_function(*values: Any) -> Any:
-        args, kwargs = arguments.filled([*values, *[module() for module in weak_modules]])
+        args, kwargs = arguments.filled([*values, *map(operator.call, weak_modules)])
         before = has_containers and outline((args, kwargs))
         function = target.function  # The tracer finds it here, to guard its defaults.
         result = function(*args, **kwargs)
@@ -240,7 +247,7 @@ def _with_flat_arguments(
             raise GraphsplitError(
                 f"the split point {target.name} changed a list or dict argument, which it did not "
                 "do while it was traced. It gets a copy, so the change is lost. Keep such state "
-                "in `graphsplit.metadata`, or on a module that it takes."
+                "in `graphsplit.metadata`, or on an object that it takes."
             )
         return result
 

@@ -44,3 +44,10 @@ def test_left_padded_attention(gpu, window):
     mask = (places >= 21 - bounds[1][1::2, None, None, None]) & (behind >= 0)
     mask &= behind < (window or 21)
     assert_close(got.transpose(1, 2), *inputs, attn_mask=mask, scale=0.3, enable_gqa=True)
+
+
+def test_attention_bias(device):
+    mask = torch.tensor([[True, False, True]] * 2, device=device)
+    bias = _torch.attention_bias(mask, torch.bfloat16)
+    assert (bias.dtype, bias.stride(0) % 8) == (torch.bfloat16, 0)
+    assert torch.equal(bias.exp().bool(), mask)

@@ -1,5 +1,7 @@
 """The private names behind split points that take objects, and whose results change in size."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,10 +51,11 @@ def test_object_is_an_input_of_the_graph(trace_with):
 
 
 def test_trace_reads(trace_with):
-    box, found = Box(), []
+    box, found, held = Box(), [], set()
 
     def tracer(call):
-        found.append(reads := call.per_trace(lambda x: _torch.TraceReads(x, lambda: None)))
+        reads = call.per_trace(lambda x: _torch.TraceReads(x, lambda: held.update(reads.objects)))
+        found.append(reads)
         assert reads.has_pending_store({id(box)}, {"stored"})
         assert not reads.has_pending_store({id(box)}, {"early"})
         reads.expose({id(box), id(box.items)})
@@ -65,7 +68,7 @@ def test_trace_reads(trace_with):
     trace_with(tracer, model)(torch.ones(()), box)
     (reads,) = found
     assert {name for _, name in reads.attributes} & {"early", "late", "__dict__"} == {"late"}
-    assert id(box.items) in reads.objects
+    assert id(box.items) in held
     assert "late" not in reads.reloaded
 
 
@@ -122,10 +125,12 @@ def test_unguarded_sizes():
     assert _torch.guard_count(mode) == guards + 1
 
 
-def test_sizes_from_data_and_logs(caplog):
+def test_sizes_from_data_and_logs(monkeypatch):
+    logger, records = logging.getLogger("torch._subclasses.fake_tensor"), []
+    monkeypatch.setattr(logger, "callHandlers", records.append)
     mode = _torch.symbolic_mode()
     with _torch.fake_execution(mode), _torch.sizes_from_data(mode), _torch.without_logs():
         assert isinstance(torch.ones(3).nonzero().shape[0], torch.SymInt)
         with pytest.raises(RuntimeError):
             torch.ones(2, 3) @ torch.ones(2, 3)
-    assert not caplog.records
+    assert not records

@@ -34,6 +34,7 @@ from graphsplit._torch.inductor import (
     inductor_writes,
     load_artifact,
 )
+from graphsplit._torch.module_state import following_module_state
 from graphsplit._torch.traces import (
     GuardSpec,
     Trace,
@@ -332,6 +333,28 @@ def test_module_compiled_in_place():
 def test_dynamo_would_inline():
     assert _torch.dynamo_would_inline(body)
     assert not _torch.dynamo_would_inline(torch.nn.functional.softmax)
+
+
+def test_separate_symbols():
+    def symbols(graph):
+        return sum(isinstance(x.meta.get("example_value"), torch.SymInt) for x in graph.graph.nodes)
+
+    with _torch.separate_symbols():
+        assert traced(body, torch.ones(3, 3), look=symbols, dynamic=True) == [2]
+
+
+def test_following_module_state():
+    class Counts(torch.nn.Module):
+        def forward(self, x):
+            self.count += 1
+            return x * self.count
+
+    module, graphs = Counts(), []
+    module.count = 2
+    fast = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
+    with following_module_state(lambda source: module):
+        assert [fast(torch.ones(())).item() for _ in range(5)] == [3, 4, 5, 6, 7]
+    assert len(graphs) <= 3
 
 
 def test_intercept_calls(monkeypatch):

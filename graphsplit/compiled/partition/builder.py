@@ -54,7 +54,16 @@ class StepBuilder:
         self._graph, self._placements, self._effects = graph, placements, effects
         self._written, self._known_symbols, self._needs_grad = written, known_symbols, needs_grad
         self._order = {node: index for index, node in enumerate(graph.nodes)}
-        self._last_write = {s: self._order[n] for n in calls(graph) for s in effects[n].writes}
+        self._writes: defaultdict[int, list[int]] = defaultdict(list)
+        self._last_use: dict[int, int] = {}
+        for node, index in self._order.items():
+            for storage in effects[node].writes if node in effects else ():
+                self._writes[storage].append(index)
+            # A plain function may keep what it is given.
+            end = len(self._order) if "leaf_call" in node.meta else index
+            for storage in storage_ids(input_values(node)):
+                self._last_use[storage] = max(end, self._last_use.get(storage, 0))
+        self._last_write = {storage: writes[-1] for storage, writes in self._writes.items()}
         self._inputs = graph.find_nodes(op="placeholder")
         # A node's slot, or for a tuple of results the same nesting of slots.
         self._slots: dict[fx.Node, Any] = {n: Slot(i) for i, n in enumerate(self._inputs)}
@@ -320,13 +329,16 @@ class StepBuilder:
         if _torch.storage_id(result) in storage_ids(arguments):
             return spec
 
-        def is_written_later(tensor: Tensor) -> bool:
-            return self._last_write.get(_torch.storage_id(tensor), 0) > self._order[node]
-
+        if self._last_write.get(_torch.storage_id(result), 0) > self._order[node]:
+            return replace(spec, must_not_alias=tuple(range(len(arguments))))
+        # The check costs host time, and a write after the result's last use cannot reach it.
+        lifetime = range(
+            self._order[node] + 1, self._last_use.get(_torch.storage_id(result), 0) + 1
+        )
         positions = tuple(
             position
             for position, argument in enumerate(arguments)
-            if is_written_later(result) or is_written_later(argument)
+            if any(index in lifetime for index in self._writes[_torch.storage_id(argument)])
         )
         return replace(spec, must_not_alias=positions)
 
