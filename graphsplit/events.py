@@ -79,6 +79,10 @@ class WarmupStarted(Event):
     """A warm-up run begins."""
 
 
+class CutsMoved(Event):
+    """An uncompiled model has new automatic cuts, and its recordings have been dropped."""
+
+
 @dataclass
 class TapeEntryInfo:
     """The label of one tape entry, for a dump."""

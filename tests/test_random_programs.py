@@ -1,6 +1,7 @@
 """Random programs of views, in-place ops and split ops behave as they do in eager mode.
 
-Square ones try aliasing, in every mode and kind of graph. Those on rows of tokens try padding.
+Square ones try aliasing, in every mode and kind of graph. Those on rows of tokens try padding, and
+automatic cuts.
 Values are small whole numbers, so that results must be exactly equal.
 """
 
@@ -14,7 +15,7 @@ import pytest
 import torch
 from hypothesis import given, note
 from hypothesis import strategies as st
-from torch import Tensor
+from torch import Tensor, nn
 
 import graphsplit
 from tests.support import Machine, contiguous_like_input, counting, no_result, seeded
@@ -152,7 +153,112 @@ MIXING_STATEMENTS = [
     "{c} = {a}.t().reshape(-1, 3)",
     "{c} = {a} + 1 if {a}.shape[0] > 5 else {a} - 1",
     "state.add_({a}.amax(0))",
+    "{c} = {a} + {b}[0]",
+    "{c} = {a}[{b}[:, 0].argsort(stable=True)]",
+    "{c} = {a} + {b}[-1:].neg_() * 0; {d} = {b}.flip(0)",
 ]
+
+# Each of these needs an automatic cut. Their branches depend on the values, so any call may be the
+# first to take one.
+CUT_STATEMENTS = [
+    "{c} = shifted_by_first({a})",
+    "{c} = maybe_negated({a})",
+    "{c} = {a} * 1; maybe_clamp({c})",
+    "{c} = {a} + positives({b}).sum()",
+    "{c} = {a} + {b}[{b} > {k}].sum()",
+    "{c} = {a} + maybe_doubled_row({b}).sum(0)",
+    "{c} = {a} + maybe_pair({b})[-1]",
+    "{c} = {a}.cpu().to({a}.device) + {k}",
+    "{c} = {a} + sign_of({b})",
+    "{c} = self.watched({a})",
+    "{c} = self.edited({a})",
+    "{c} = self.counter({a})",
+    "{c} = {a} + self.history.append({b}).sum(0)",
+    "{c} = {a} + self.history.total()",
+    "{c} = {a} - self.running({b})",
+    "self.trip({a})",
+    "{c} = self.unless_tripped({a})",
+    "state.add_({k} + 1); {c} = {a} + state",
+]
+
+
+def shifted_by_first(x):
+    return x + x[0, 0].item()
+
+
+def maybe_negated(x):
+    return -x if x.sum() > 4 else x
+
+
+def maybe_clamp(x):
+    if x.sum() > 4:
+        x.clamp_(max=1)
+
+
+def positives(x):
+    return x[x > 0]
+
+
+def maybe_doubled_row(x):
+    return x[:2] * 2 if x.sum() > 4 else x[:1] * 2
+
+
+def maybe_pair(x):
+    return (x + 1, x + 2) if x.sum() > 6 else (x + 3,)
+
+
+def sign_of(x):
+    return 1 if x.sum() > 0 else -1
+
+
+class History:
+    def __init__(self, device):
+        self.rows = torch.zeros(1, 3, device=device).double()
+
+    def append(self, x):
+        self.rows = torch.cat([self.rows, x[:1].clamp(-3, 3)])
+        return self.rows
+
+    def total(self):
+        return self.rows.sum(0)
+
+
+class CallCounter(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x + self.calls
+
+
+class Running(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.register_buffer("peak", torch.zeros(3, device=device).double())
+
+    def forward(self, x):
+        self.peak = torch.maximum(self.peak - 1, x.amax(0))
+        return self.peak
+
+
+class Host(nn.Module):
+    """The hooks and the state that statements use. A subclass has a program as its `forward`."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.seen, self.is_tripped = [], False
+        self.history, self.running, self.counter = History(device), Running(device), CallCounter()
+        self.watched, self.edited = nn.ReLU(), nn.ReLU()
+        self.watched.register_forward_hook(lambda _, args, out: self.seen.append(out + 0))
+        self.edited.register_forward_pre_hook(lambda _, args: args[0] - int(args[0].max()))
+
+    def trip(self, x):
+        if x.sum() > 6:
+            self.is_tripped = not self.is_tripped
+
+    def unless_tripped(self, x):
+        return x * 2 if self.is_tripped else x + 1
+
 
 # These read Python state that changes between calls, and the last two store to it.
 PYTHON_STATEMENTS = [
@@ -198,9 +304,9 @@ def set_python_state(namespace, bits, rows):
 
 
 @st.composite
-def programs(draw, statements, names):
+def programs(draw, statements, names, longest=14):
     names, lines = list(names), []
-    for index in range(draw(st.integers(3, 14))):
+    for index in range(draw(st.integers(3, longest))):
         statement = draw(st.sampled_from(statements))
         # Favouring recent values gives long chains of views and writes.
         pick = st.sampled_from(names[::-1] + names[-2:])
@@ -295,6 +401,41 @@ def test_random_programs_with_padding(device, mode, compiler, examples, mixes):
 
     holds()
     assert mixes or sum(map(bool, replays)) > 0.8 * len(replays)
+
+
+@pytest.mark.filterwarnings("ignore:(not capturing|not padding|leaving out of the full graph)")
+@pytest.mark.parametrize(("mode", "examples"), [("compiled", 5), ("breakable", 50)])
+def test_random_programs_with_automatic_cuts(device, mode, examples):
+    replays, machine = [], Machine(device, "eager", mode)
+    statements = CUT_STATEMENTS + ROW_STATEMENTS[:-1] + MIXING_STATEMENTS[:3]
+
+    @seeded(examples, "eager")
+    @given(programs(statements, ["x", "y"], longest=8), kinds_of_graphs, st.booleans())
+    def holds(source, graphs, pads):
+        note(source)
+        torch.compiler.reset()
+        graphsplit.split_at(plain)
+        source = source.replace("program(", "forward(self, ")
+        exec(source, namespace := dict(globals()))
+        kind = type("Model", (Host,), {"forward": namespace["forward"]})
+        sizes = ([4, 5, 3, 6] if pads else [4] * 4) * 4
+
+        def observe(wrap, graphs):
+            host = kind(device)
+            seen = run(wrap(host), device, sizes, lambda size: [(size, 3), (size, 3), (3,)], graphs)
+            state = host.history.rows, host.running.peak, host.counter.calls, host.is_tripped
+            return seen, host.seen, state
+
+        wanted = observe(lambda host: host, ("piecewise",))
+        options = {"capture_sizes": [8] if pads else None}
+        with counting() as grown:
+            got = observe(lambda host: machine.compile(host, **options), graphs)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+        replays.append(grown.replays)
+
+    holds()
+    print(replays)
+    assert sum(map(bool, replays)) > 0.5 * len(replays)
 
 
 @pytest.mark.filterwarnings("ignore:(not capturing|not padding|leaving out of the full graph)")

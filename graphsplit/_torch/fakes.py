@@ -40,8 +40,8 @@ def fake_view(fake: Any, shape: Sequence[Any], strides: Sequence[Any], offset: A
     return FakeTensor(fake.fake_mode, view, fake.fake_device)
 
 
-def fake_has_dynamic_size(op: OpOverload, args: Any, kwargs: Any) -> bool:
-    """Whether the op's fake function says that a result's size depends on data."""
+def fake_has_dynamic_size(op: OpOverload, args: Any, kwargs: Any) -> bool | None:
+    """Whether the op's fake function says that a size depends on data. None if it cannot say."""
     from torch._subclasses.fake_tensor import DynamicOutputShapeException
     from torch.utils._pytree import tree_map_only
 
@@ -51,7 +51,7 @@ def fake_has_dynamic_size(op: OpOverload, args: Any, kwargs: Any) -> bool:
         with mode:
             op(*args, **kwargs)
     except Exception as error:
-        return isinstance(error, DynamicOutputShapeException)
+        return isinstance(error, DynamicOutputShapeException) or None
     return False
 
 

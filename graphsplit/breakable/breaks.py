@@ -49,8 +49,6 @@ from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
 _NOT_DENSE = "{} a sparse, nested, quantized or subclassed tensor"
 _MAKE_DENSE = "use such tensors inside a split point only."
 _KEEP_OUTSIDE = "keep such state in an object that the model holds or is given."
-_data_dependent: dict[_torch.OpOverload, bool] = {}
-"""Whether each op's fake function gives a size that depends on a tensor's values."""
 
 
 @dataclass
@@ -65,7 +63,7 @@ class _Break:
     padding: CallPadding | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _PlainResult:
     """What a body has returned that, unlike a custom op, may return or keep existing tensors."""
 
@@ -79,6 +77,8 @@ class _PlainResult:
     """The storages among the arguments' that captured code has made, if that is known."""
     writes_before: int
     """The number of writes that the run had made when the function returned."""
+    is_automatic: bool
+    is_python_code: bool
 
 
 class Breaks:
@@ -107,6 +107,10 @@ class Breaks:
         self._bodies = DirectBodies()
         self._learns = not executor.records and not bucket
         self._journals = learned.hidden is not None
+        executor.counts_writes = self._journals
+        inputs = tensors_in(executor.values([*per_call.values()])) if self._journals else []
+        self._in_place = {*map(storage_address, inputs)}
+        """The storages of the inputs that the run uses where they are."""
         self._held: list[torch.UntypedStorage] = []
         """Storages whose addresses no others may take, so that later writes are told apart."""
         self.results = ResultWatch(learns=self._learns)
@@ -116,7 +120,7 @@ class Breaks:
         self.ops_in_graphs = 0
         self.survey = None
         if isinstance(executor, WarmupRun):
-            self.survey = Survey(executor, model, self.results, learned.watched)
+            self.survey = Survey(executor, model, self.results, learned.watched, learned.uncut)
 
     def call(
         self,
@@ -135,10 +139,11 @@ class Breaks:
         made = _Break(target, facts, outputs, given, padding)
         cut = target if isinstance(target, AutomaticCut) else None
         if self.survey and cut:
-            self.survey.begin_cut(cut, source, facts)
+            self.survey.begin_cut(cut, site, source, facts)
         if target and self._journals:
             clones = not (self._executor.records or self._learns)
-            outputs.around = functools.partial(journaling, site, clones=clones)
+            at_risk = self._intermediates_in(given) if is_python_code(target) else []
+            outputs.around = functools.partial(journaling, site, len(given), at_risk, clones=clones)
         try:
             self._check_call_site(made)
             return self._call(made, function, args, kwargs)
@@ -153,8 +158,8 @@ class Breaks:
             with _torch.without_function_modes():
                 self.prefix.launched(function, args, kwargs, result)
 
-    def finish(self) -> None:
-        """Check the results of plain functions against the writes that followed them.
+    def finish(self, output: Any, copied: Collection[int]) -> None:
+        """Check the results of plain functions against what followed. `copied` are input storages.
 
         A replay copies each result, and each argument that the body keeps. That differs from eager
         mode once the model writes to the tensor, or to one that it aliases.
@@ -168,6 +173,7 @@ class Breaks:
         last_write = {address: index for index, address in enumerate(writes)}
         known = FlatInputs((metadata_fields(), self._executor.values([*self._per_call.values()])))
         state = {storage_address(tensor) for tensor in known.tensors if is_ordinary(tensor)}
+        exposed = self._exposed_results(output, {*copied, *self._in_place})
         for result in self._plain_results:
             facts, outputs = result.facts, result.outputs
             written = {
@@ -175,21 +181,53 @@ class Breaks:
                 for address in result.storages.keys() | result.argument_storages
                 if last_write.get(address, -1) >= result.writes_before
             }
-            if not written:
+            if not written and result not in exposed:
                 continue
             outputs.forbid_aliases(result.argument_count)
-            copied = {x for x, index in result.storages.items() if not facts.is_loose(index)}
-            if written & copied & state:
+            in_graphs = {x for x, index in result.storages.items() if not facts.is_loose(index)}
+            if written & in_graphs & state:
                 problem = "returns a buffer or other state, which is then written to"
                 self._executor.scope.note(outputs.reason(problem, "return a clone."))
+            was_written, facts.is_written = facts.is_written, True
             if self.prefix and self.survey:
-                self.survey.has_new_facts |= not facts.is_written and facts.sometimes_aliases
-                facts.is_written = True
-                if written & (copied | result.intermediates) & self._kept_by_bodies:
+                self.survey.has_new_facts |= facts.sometimes_aliases and not was_written
+                if written & (in_graphs | result.intermediates) & self._kept_by_bodies:
                     problem = "keeps a tensor, which is then written to"
                     self.survey.has_new_facts |= facts.rejection is None
                     facts.rejection = outputs.reason(problem, "keep a clone.")
                     self._executor.scope.found.append(facts.rejection)
+
+    def _exposed_results(self, output: Any, inputs: set[int]) -> set[_PlainResult]:
+        """Return the results of automatic cuts whose aliasing could show, though nothing wrote.
+
+        A later body may write on another call. And the caller may, if it has both tensors.
+        """
+        if not self._journals:
+            return set()
+        found = GuardSet({"": output}, opaque=self._guarded).tensors
+        returned, exposed = {*map(storage_address, found)} - {0}, set()
+        callers = inputs | returned
+        for result in self._plain_results:
+            if result.argument_storages & callers:
+                callers |= result.storages.keys()
+                exposed |= {result} if returned & result.storages.keys() else set()
+        given_later: set[int] = set()
+        for result in reversed(self._plain_results):
+            if given_later & {*result.storages, *result.argument_storages}:
+                exposed.add(result)
+            given_later |= result.argument_storages if result.is_python_code else set()
+        return {result for result in exposed if result.is_automatic}
+
+    def _intermediates_in(self, given: Sequence[Tensor]) -> list[int]:
+        """Return the positions of the tensors that are in the graphs' own memory."""
+        made = self._executor.accesses.own
+        return [
+            index
+            for index, tensor in enumerate(given)
+            if storage_address(tensor) in made
+            and storage_address(tensor) not in self._in_place
+            and not self.results.is_loose(tensor)
+        ]
 
     @functools.cached_property
     def _kept_by_bodies(self) -> set[int]:
@@ -226,9 +264,8 @@ class Breaks:
             passed, function, args, kwargs = self._pass_objects(made, function, args, kwargs)
         elif op := sole_overload(function):
             accesses.note_op(op, args, kwargs)
-            if op not in _data_dependent:
-                _data_dependent[op] = _torch.fake_has_dynamic_size(op, args, kwargs)
-            if _data_dependent[op]:
+            is_new_site = made.target and self._learns and not made.facts.layouts
+            if is_new_site and _torch.fake_has_dynamic_size(op, args, kwargs):
                 made.facts.why_varying = hazards.DATA_DEPENDENT
         elif function is F.scaled_dot_product_attention and any(map(self.results.varies, dense)):
             function = _torch.attention_without_cudnn  # cuDNN plans anew for each length.
@@ -337,7 +374,7 @@ class Breaks:
 
         Captured code could take a path on it that no run has checked.
         """
-        if not self._journals or made.padding or not made.target:
+        if not (self._journals or self._learns) or made.padding or not made.target:
             return
         layouts, structure = made.facts.layouts, hash(made.outputs.structure)
         shapes = {(i, x.shape) for i, x in enumerate(first.tensors) if is_dense(x)}
@@ -398,8 +435,14 @@ class Breaks:
         new = {storage_address(x): i for i, x in enumerate(placed) if values[i] is not None}
         intermediates = storages & self.prefix.made if self.prefix else set()
         count, writes = len(made.given), len(self._executor.accesses.writes)
+        kind = (
+            isinstance(made.target, AutomaticCut),
+            bool(made.target and is_python_code(made.target)),
+        )
         self._plain_results.append(
-            _PlainResult(made.facts, made.outputs, new, storages, count, intermediates, writes)
+            _PlainResult(
+                made.facts, made.outputs, new, storages, count, intermediates, writes, *kind
+            )
         )
         if self.prefix:
             self._held += [x.untyped_storage() for x in (*made.given, *placed) if is_dense(x)]

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from graphsplit import _torch
 from graphsplit.utils.source import is_user_file
 
+Site = tuple[str, str | None]
+"""The name of what runs between graphs, and the model's line that calls it."""
+
 
 def call_model(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call the model. This frame marks where `model_frames` ends."""
@@ -23,9 +26,9 @@ def model_frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def line_in_model() -> str | None:
+def line_in_model(innermost: FrameType | None = None) -> str | None:
     """Return the user's line inside the model. One made of torch's own modules has none."""
-    frame = next((x for x in model_frames() if is_user_file(x.f_code.co_filename)), None)
+    frame = next((x for x in model_frames(innermost) if is_user_file(x.f_code.co_filename)), None)
     return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

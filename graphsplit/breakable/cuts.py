@@ -9,7 +9,8 @@ from collections.abc import Hashable
 
 import torch
 
-from graphsplit.breakable.results import Site, SiteFacts
+from graphsplit.breakable.call_sites import Site
+from graphsplit.breakable.results import SiteFacts
 from graphsplit.breakable.split_points import AutomaticCut
 from graphsplit.breakable.state_names import StateName, hidden_attributes
 from graphsplit.breakable.survey import Survey
@@ -24,6 +25,8 @@ class LearnedCuts:
 
     def __init__(self) -> None:
         self.cuts: dict[Hashable, AutomaticCut] = {}
+        self.uncut: set[Site] = set()
+        """Where a cut has not been enough. Calls without its hazard do better with no cut there."""
         self.owned: set[StateName] = set()
         """The state that only bodies touch. It is not in the key, and reading it is a hazard."""
         self.hidden: Hidden | None = None
@@ -70,6 +73,9 @@ class LearnedCuts:
         if needed := {name for name in self.owned if survey.is_needed_by_the_model(name)}:
             self.owned -= needed
             self._keyed |= needed
+            return self._note_change()
+        if survey.failed_cuts:
+            self.uncut |= survey.failed_cuts
             return self._note_change()
         if survey.is_stuck or not all(sighting.cuts for sighting in sightings):
             return False

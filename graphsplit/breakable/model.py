@@ -28,7 +28,7 @@ from graphsplit.declarations.context import warm_up_memo
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched
 from graphsplit.errors import CaptureError, Reason, mostly_uncaptured
-from graphsplit.events import EventStream, warn
+from graphsplit.events import CutsMoved, EventStream, warn
 from graphsplit.fusion.discovery import selected_passes
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly, state_of
@@ -101,7 +101,7 @@ class BreakableModel:
             return call.driver.run(call)[0][0]  # The one result is a list around the output.
         except ResultMismatchError as error:
             error.site.note_mismatch(error)
-            self.drop_recordings()
+            self.move_cuts()
             if not error.can_resume:
                 raise CaptureError(error.reason) from None
             entries = journal.get()
@@ -111,11 +111,12 @@ class BreakableModel:
         assert entries is not None
         return call.resume(entries)
 
-    def drop_recordings(self) -> None:
-        """Forget all that was keyed or recorded before the cuts last changed."""
+    def move_cuts(self) -> None:
+        """Put what has been learned into effect: forget all that was keyed or recorded before."""
         self._module_guards = ModuleGuards(self.learned.hidden)
         for driver in [*self._drivers.values()]:
             driver.cache.drop()
+        self.events.emit(CutsMoved())
 
     def flatten(self, args: Any, kwargs: Any) -> FlatInputs:
         """Flatten the arguments of a call, along with the state that the model holds."""
@@ -176,7 +177,7 @@ class ModelCall(FlatCall):
     def fuser(self) -> LazyFuser:
         model = self.model
         passes = selected_passes(model.options.passes)
-        points = SplitPoints(model.options, model.learned.cuts)
+        points = SplitPoints(model.options, model.learned.cuts, model.learned.uncut)
         return LazyFuser(model.traces, passes, points, self.device, model.events)
 
     def key(self, padding: Padding | None, is_full_graph: bool) -> Hashable:
@@ -211,7 +212,7 @@ class ModelCall(FlatCall):
         learned.outside_written.update(x for ref in outside if ref and (x := ref()) is not None)
         suspects = learned.suspects
         if learned.learn(survey, is_last_chance=is_last_chance):
-            model.drop_recordings()
+            model.move_cuts()
             return True
         return is_last_chance and learned.wants_another_run(suspects)
 

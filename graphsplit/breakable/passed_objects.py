@@ -14,7 +14,7 @@ from graphsplit.guards.outside_state import is_code
 from graphsplit.guards.rebuild import builder
 from graphsplit.utils.nesting import is_container, map_leaves, outline
 
-PARTS = "graphsplit_parts"
+_PARTS = "graphsplit_parts"
 """The keyword argument in which a rebuilt call gets the parts of its objects."""
 
 
@@ -51,7 +51,7 @@ class PassedObjects:
         tensor_count = len(self.tensors)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            objects = build(parts := kwargs.pop(PARTS))
+            objects = build(parts := kwargs.pop(_PARTS))
             args, kwargs = map_leaves(
                 lambda x: objects[x.index] if type(x) is _Place else x, (args, kwargs)
             )
@@ -61,7 +61,7 @@ class PassedObjects:
                 on_change()
             return result
 
-        return call, args, kwargs | {PARTS: parts}
+        return call, args, kwargs | {_PARTS: parts}
 
 
 class _Place:

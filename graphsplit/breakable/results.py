@@ -19,9 +19,6 @@ from graphsplit.utils.nesting import tensors_in
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import hint_of, is_dense, memory_order, storage_address
 
-Site = tuple[str, str | None]
-"""The name of what runs between graphs, and the model's line that calls it."""
-
 
 @dataclass(eq=False)
 class SiteFacts:

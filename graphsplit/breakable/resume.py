@@ -8,9 +8,9 @@ warm-up run that this gives what one eager call would.
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,46 +19,75 @@ from graphsplit import _torch
 from graphsplit.analysis.accesses import StorageAccesses
 from graphsplit.analysis.intercept import Interceptor
 from graphsplit.analysis.patching import Patches
-from graphsplit.breakable.call_sites import call_model, line_in_model
-from graphsplit.breakable.passed_objects import PARTS
-from graphsplit.breakable.results import Site
+from graphsplit.breakable.call_sites import Site, call_model, line_in_model
 from graphsplit.breakable.split_points import SplitPoints
 from graphsplit.utils.nesting import Slot, map_leaves, tensors_in
 from graphsplit.utils.targets import Target, is_random, named_arguments, written_by
-from graphsplit.utils.tensors import clone_strided, is_dense, storage_address
+from graphsplit.utils.tensors import clone_strided, copy_into, is_dense, storage_address
 
-Journal = deque[tuple[Site, Any]]
-"""The result of each body of one call, with a `Slot` in place of each of its own arguments."""
+
+class JournalEntry(NamedTuple):
+    """What one body has done in a call."""
+
+    site: Site
+    result: Any
+    """Its result, with a `Slot` in place of each of its own tensor arguments."""
+    overwritten: Mapping[int, Tensor]
+    """The new values of the tensor arguments that it may have written to, by position."""
+
+
+Journal = deque[JournalEntry]
 journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
-def journaling(site: Site, function: Callable[..., Any], *, clones: bool) -> Callable[..., Any]:
-    """Wrap a body so that it adds its result to the journal.
+def journaling(
+    site: Site,
+    count: int,
+    intermediates: Sequence[int],
+    function: Callable[..., Any],
+    *,
+    clones: bool,
+) -> Callable[..., Any]:
+    """Wrap a body so that it adds an entry to the journal.
 
-    It `clones` the result in a run that hands it to the model as it is, which may write to it.
+    The model gives it `count` tensors, of which a resumed call computes the `intermediates` anew.
+    The entry `clones` the result in a run that hands that to the model, which may write to it.
     """
 
     def journaled(*args: Any, **kwargs: Any) -> Any:
-        kept = result = function(*args, **kwargs)
-        if result is not None:
-            storages = [*map(storage_address, given := tensors_in((*args, *kwargs.values())))]
-            if PARTS in kwargs:
-                given = tensors_in((args, kwargs | {PARTS: None}))
-
-            def keep(leaf: Any) -> Any:
-                if not isinstance(leaf, Tensor) or not is_dense(leaf):
-                    return leaf
-                if storage_address(leaf) not in storages:
-                    return clone_strided(leaf) if clones else leaf
-                position = next((i for i, x in enumerate(given) if x is leaf), None)
-                return clone_strided(leaf) if position is None else Slot(position)
-
-            kept = map_leaves(keep, result)
+        given = tensors_in((*args, *kwargs.values()))
+        before = [_write_count(given[index]) for index in intermediates]
+        result = function(*args, **kwargs)
+        overwritten = {
+            index: given[index].clone()
+            for index, count in zip(intermediates, before, strict=True)
+            if count is None or count != _write_count(given[index])
+        }
+        kept = None if result is None else _kept(result, given, count, clones)
         if (entries := journal.get()) is not None:
-            entries.append((site, kept))
+            entries.append(JournalEntry(site, kept, overwritten))
         return result
 
     return journaled
+
+
+def _write_count(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else _torch.write_count(tensor)
+
+
+def _kept(result: Any, given: Sequence[Tensor], count: int, clones: bool) -> Any:
+    """Return the result in memory that no graph reuses. `count` of the `given` may be slots."""
+    storages = [*map(storage_address, given)]
+
+    def keep(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or not is_dense(leaf):
+            return leaf
+        if storage_address(leaf) not in storages:
+            return clone_strided(leaf) if clones else leaf
+        position = next((index for index in range(count) if given[index] is leaf), None)
+        return clone_strided(leaf) if position is None else Slot(position)
+
+    return map_leaves(keep, result)
 
 
 class PrefixCheck:
@@ -170,10 +199,13 @@ class Resumption(Interceptor):
 
     def _is_next(self, target: Target) -> bool:
         """Whether the journal has this call. It lacks those that a full graph has captured."""
-        return bool(self._remaining) and self._remaining[0][0] == (target.name, line_in_model())
+        return bool(self._remaining) and self._remaining[0].site == (target.name, line_in_model())
 
     def _take_result(self, args: Any, kwargs: Any) -> Any:
-        given, kept = tensors_in((args, kwargs)), self._remaining.popleft()[1]
+        given, (_, kept, overwritten) = tensors_in((args, kwargs)), self._remaining.popleft()
+        with self.suspended():
+            for index, value in overwritten.items():
+                copy_into(given[index], value)
         return map_leaves(lambda leaf: given[leaf.index] if type(leaf) is Slot else leaf, kept)
 
     def _call_as_a_whole(self, function: Any, args: Any, kwargs: Any) -> Any:

@@ -2,13 +2,13 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from graphsplit import _torch
 from graphsplit.analysis.patching import Patches, can_patch
-from graphsplit.breakable.call_sites import is_in_compiled_code, line_in_model
+from graphsplit.breakable.call_sites import Site, is_in_compiled_code, line_in_model
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
 from graphsplit.errors import Reason
@@ -50,7 +50,11 @@ def needs_observing(target: Target, journals: bool) -> bool:
 class SplitPoints:
     """The split points that one set of options selects, and a model's automatic cuts."""
 
-    def __init__(self, options: Options, cuts: Mapping[Hashable, AutomaticCut]) -> None:
+    def __init__(
+        self, options: Options, cuts: Mapping[Hashable, AutomaticCut], uncut: Collection[Site]
+    ) -> None:
+        """The `cuts` are not made at the `uncut` sites."""
+        self._uncut = {*uncut}
         self.targets, self._cuts = registry.split_points(options), dict(cuts)
         self._aten_ops = {t.name: t for t in self.targets.values() if t.is_aten_op}
         self.has_aten_ops = bool(self._aten_ops)
@@ -77,9 +81,9 @@ class SplitPoints:
         def handle(function: Any, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
             receiver = type(args[0]) if args else None
             target = next((x for x in named[function] if x.covers(receiver)), None)
-            target = target or self._cuts.get((function, None))
+            target = target or self._cut_for((function, None))
             if target is None and args:
-                target = self._cuts.get((function, IdentityKey(args[0])))
+                target = self._cut_for((function, IdentityKey(args[0])))
             return on_call(target, proceed, args, kwargs) if target else proceed(*args, **kwargs)
 
         named: defaultdict[Any, list[Target]] = defaultdict(list)
@@ -93,7 +97,11 @@ class SplitPoints:
         """Return the automatic cut for the call of a torch function that the model is making."""
         if function not in self._cut_calls or is_in_compiled_code():
             return None
-        return self._cuts.get((function, line_in_model()))
+        return self._cut_for((function, line_in_model()))
+
+    def _cut_for(self, key: Hashable) -> AutomaticCut | None:
+        cut = self._cuts.get(key)
+        return None if cut and self._uncut and (cut.name, line_in_model()) in self._uncut else cut
 
     def called_by(self, function: Any) -> Target | None:
         """Return the split point for a function or op that a mode has intercepted, if any."""

@@ -99,7 +99,7 @@ class Splitter(OpTracker):
                     self._fast_forward.close()
             with self.suspended():
                 self._executor.end()
-        self._breaks.finish()
+        self._breaks.finish(output, self._copied)
         if reason := self._host_randomness.hazard_if_alive():
             self._executor.scope.note(reason)
         if self._planned and next(self._planned, None):

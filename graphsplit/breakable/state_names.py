@@ -11,10 +11,13 @@ from torch import Tensor, nn
 
 from graphsplit import _torch
 from graphsplit.guards.bytecode import CONSTRUCTORS, names_in
-from graphsplit.guards.flatten import Hidden, has_hidden_state, holders_of, items_of
-from graphsplit.guards.guard_set import Guard, is_indirect
-from graphsplit.guards.origins import Origin, origin_of
+from graphsplit.guards.flatten import Hidden, holders_of, items_of, native_base
+from graphsplit.guards.guard_set import Guard
+from graphsplit.guards.origins import Origin, is_library_name, origin_of
+from graphsplit.guards.outside_state import is_code
+from graphsplit.guards.read_set import functions_behind
 
+_PLAIN = (object, types.SimpleNamespace)
 _COPIES = {"copy", "deepcopy", "replace"}
 _LISTS_BUFFERS = {"buffers", "named_buffers", "state_dict", "get_buffer", "_buffers"}
 
@@ -39,19 +42,28 @@ def name_of(guard: Guard) -> StateName | None:
         if holder is not owner and type(key) is str and key and not isinstance(owner, Tensor):
             if callable(value) or not key.isidentifier():
                 return None
-            is_variable = owner is None or isinstance(owner, type | types.FunctionType)
-            return StateName(None if is_variable else type(owner), key)
+            if owner is None or isinstance(owner, type | types.FunctionType):
+                return StateName(None, key)
+            if _is_read_by_name(type(owner), key):
+                return StateName(type(owner), key)
     return None
+
+
+def _is_read_by_name(kind: type, name: str) -> bool:
+    """Whether only code that the tracer follows reads the attribute, and no library's methods."""
+    bases = (base for base in kind.__mro__ if is_library_name(str(base.__module__)))
+    methods = (f for base in bases for x in vars(base).values() for f in functions_behind(x))
+    return native_base(kind) in _PLAIN and not any(name in f.__code__.co_names for f in methods)
 
 
 def names_of_attributes(value: Any) -> set[StateName]:
     """Return the names of a plain object's data."""
-    kind = type(value)
-    if isinstance(value, nn.Module) or is_indirect(value) or has_hidden_state(kind):
+    if isinstance(value, nn.Module) or is_code(value):
         return set()
     holders = (holder for holder in holders_of(value) or () if holder is not value)
     items = (item for holder in holders for item in items_of(value, holder))
-    return {StateName(kind, name) for name, x in items if type(name) is str and not callable(x)}
+    names = (name for name, x in items if type(name) is str and not callable(x))
+    return {StateName(type(value), name) for name in names if _is_read_by_name(type(value), name)}
 
 
 def hidden_attributes(names: Iterable[StateName]) -> Hidden:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.analysis.patching import patched_in, unpatched
-from graphsplit.breakable.call_sites import is_in_compiled_code, line_in_model, model_frames
+from graphsplit.breakable.call_sites import Site, is_in_compiled_code, line_in_model, model_frames
 from graphsplit.breakable.describe import call_name
 from graphsplit.breakable.results import ResultWatch, SiteFacts
 from graphsplit.breakable.split_points import AutomaticCut
@@ -67,6 +67,7 @@ class Survey:
         model: Callable[..., Any],
         results: ResultWatch,
         watched: Collection[StateName],
+        uncut: Collection[Site],
     ) -> None:
         self.sightings: list[Sighting] = []
         self.reads: defaultdict[StateName, list[Sighting]] = defaultdict(list)
@@ -75,11 +76,14 @@ class Survey:
         """The attributes of the objects that the user's split points are given."""
         self.has_new_facts = False
         self._is_in_a_split_point = False
+        self.failed_cuts: set[Site] = set()
+        """The cuts that are not enough, and that no call but the model's is around."""
+        self._site_of_cut: Site = "", None
         self.cut_being_made: AutomaticCut | None = None
         self.cuts_made: list[tuple[str | None, SiteFacts]] = []
         """The calling line of each automatic cut that the run has made."""
         self._run, self._model, self._results = run, model, results
-        self._watched = watched
+        self._watched, self._uncut = watched, uncut
         run.scope.listener = run.tracer.listener = self
 
     @property
@@ -115,8 +119,10 @@ class Survey:
         finally:
             self._is_in_a_split_point = False
 
-    def begin_cut(self, cut: AutomaticCut, source: str | None, facts: SiteFacts) -> None:
-        self.cut_being_made = cut
+    def begin_cut(
+        self, cut: AutomaticCut, site: Site, source: str | None, facts: SiteFacts
+    ) -> None:
+        self.cut_being_made, self._site_of_cut = cut, site
         self.cuts_made.append((source, facts))
         if cut.function is not None:  # It may take other branches on later calls.
             self._run.stores.trusts_bodies = False
@@ -126,13 +132,12 @@ class Survey:
         self.passed.update(*map(names_of_attributes, objects))
 
     def on_hazard(self, reason: Reason, *, is_certain: bool = False) -> None:
-        if cut := self.cut_being_made:  # Blame what made the cut needed.
-            cause = f"{cut.reason.cause} A cut is not enough: {reason.cause}"
-            reason, cause_of_cuts = replace(cut.reason, cause=cause), cut.reason
-        else:
-            cause_of_cuts = reason
-        cuts = self._cuts_around(inspect.currentframe(), cause_of_cuts)
+        cut = None if reason.cause in _NO_CUT_HELPS else self.cut_being_made
+        # A cut that is not enough moves outwards, for the reason that made it needed.
+        cuts = self._cuts_around(inspect.currentframe(), cut.reason if cut else reason)
         self.sightings.append(Sighting(reason, cuts, is_certain or cut is not None))
+        if cut and not cuts:
+            self.failed_cuts.add(self._site_of_cut)
         if reason.cause in _NO_CUT_HELPS:
             self._run.scope.listener = None
 
@@ -150,12 +155,14 @@ class Survey:
         is_attention = function is F.scaled_dot_product_attention and args
         sizing = args[:1] if is_attention else tensors_in((args, kwargs))
         varies = hazards.DATA_DEPENDENT in causes or any(map(self._results.varies, sizing))
-        is_custom = (op := sole_overload(function)) is not None and is_custom_op(op)
-        line = line_in_model()
-        for sighting in sightings:
+        if is_custom := (op := sole_overload(function)) is not None and is_custom_op(op):
+            with _torch.without_modes(lambda _: True):
+                varies |= _torch.fake_has_dynamic_size(op, args, kwargs) is not False
+        name, line = call_name(function), line_in_model()
+        for sighting in sightings if (name, line) not in self._uncut else ():
             if is_custom or not (varies and sighting.cuts):
-                is_fixed = result is None or not (varies or is_custom)
-                name, reason = call_name(function), sighting.reason
+                is_fixed = result is None or not varies
+                reason = sighting.reason
                 cut = AutomaticCut(
                     (function, line), name, reason=reason, has_fixed_results=is_fixed
                 )
@@ -215,12 +222,16 @@ class Survey:
             code, function = each.f_code, patched_in(each)
             if function in _DEVICE_SYNCS and self.cut_being_made is None:
                 name = f"{function.__module__}.synchronize"
-                return [_cut_of(function, None, name, reason, is_fixed=True)]
-            known = self._run.tracer.captured.functions_of(code)
-            if functions := [function for function in known if _runs_in(function, each)]:
-                name, is_fixed = code.co_qualname.rpartition("<locals>.")[2], _returns_none(code)
-                module = _module_of(each)
-                return [_cut_of(x, module, name, reason, is_fixed=is_fixed) for x in functions]
+                cuts = [_cut_of(function, None, name, reason, is_fixed=True)]
+            else:
+                name, module = code.co_qualname.rpartition("<locals>.")[2], _module_of(each)
+                cuts = [
+                    _cut_of(known, module, name, reason, is_fixed=_returns_none(code))
+                    for known in self._run.tracer.captured.functions_of(code)
+                    if _runs_in(known, each)
+                ]
+            if cuts and (name, line_in_model(each.f_back)) not in self._uncut:
+                return cuts
         return []
 
     def _frames_that_could_be_cut(self, frame: FrameType | None) -> Iterator[FrameType]:

@@ -12,12 +12,12 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from graphsplit.declarations.context import warming_up
 from graphsplit.errors import GraphsplitError
-from graphsplit.events import CallStarted, Event, WarmupStarted, call_and_collect
+from graphsplit.events import CallStarted, CutsMoved, Event, WarmupStarted, call_and_collect
 from graphsplit.frontend.wrap import options_of, wrapped_model_of
 from graphsplit.padding.plan import Counts
 
-# A size takes two calls, or a few more if its first one sets something up.
-_MAX_CALLS = 8
+# A size takes two calls, or more if its first one sets something up, or if cuts are placed.
+_MAX_CALLS = 24
 _NO_FULL_COLLECTIONS = 2**30
 
 
@@ -57,11 +57,13 @@ def warm_up(
     )
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with warming_up(), _no_full_collections(), bar, torch.random.fork_rng(devices):
-        for size in bar.track(sizes, description="Recording"):
+        # Dynamo may make a graph symbolic only when it meets the second size.
+        stale = int(mode == "compiled")
+        for index, size in enumerate(bar.track(sizes, description="Recording")):
+            if _record_size(step, size, checks_count=adapter is None):
+                stale = max(stale, index)
+        for size in sizes[:stale]:
             _record_size(step, size, checks_count=adapter is None)
-        # Dynamo may have made a graph symbolic only when it met the second size.
-        if mode == "compiled":
-            _record_size(step, sizes[0], checks_count=adapter is None)
 
 
 @contextmanager
@@ -79,17 +81,19 @@ def _no_full_collections() -> Iterator[None]:
             gc.set_threshold(*thresholds)
 
 
-def _record_size(step: Callable[..., Any], bucket: Counts, *, checks_count: bool) -> None:
-    """Call `step` until it needs no warm-up run.
+def _record_size(step: Callable[..., Any], bucket: Counts, *, checks_count: bool) -> bool:
+    """Call `step` until it needs no warm-up run. Return whether new cuts have dropped other sizes.
 
     A step that generates, or that makes a batch, has calls of other token counts too.
     """
     size, shown = math.prod(bucket), ", ".join(map(str, bucket))
+    have_cuts_moved = False
     for _ in range(_MAX_CALLS):
         events: list[Event] = []
         call_and_collect(events, step, bucket, {})
         counts = [event.token_count for event in events if isinstance(event, CallStarted)]
-        had_warmup_run = any(isinstance(event, WarmupStarted) for event in events)
+        had_warmup_run = any(isinstance(event, WarmupStarted | CutsMoved) for event in events)
+        have_cuts_moved |= any(isinstance(event, CutsMoved) for event in events)
         events.clear()
         if not counts:
             raise GraphsplitError(
@@ -105,3 +109,4 @@ def _record_size(step: Callable[..., Any], bucket: Counts, *, checks_count: bool
             f"warming up, step({shown}) made a call whose token count is {count}. "
             'Have it pass that many tokens, and name their dim in the "token_dims" option.'
         )
+    return have_cuts_moved

@@ -120,6 +120,8 @@ class CheckedRun(Executor, ABC):
         """The split points that uncompiled code has called."""
         self.left_out: list[Reason] = []
         """Why split points that could be captured are not in the full graph."""
+        self.counts_writes = False
+        """Whether the tensors that a tape gives to bodies count writes in inference mode too."""
         self._open_graph: ExitStack | None = None
         self._source: str | None = None
 

@@ -100,6 +100,7 @@ class RetentionCheck:
         """Call the body on copies of its pooled tensors. Also return weak references to those."""
         pairs: dict[int, tuple[Any, Any]] = {}
         copies: dict[int, Tensor] = {}
+        counted: list[tuple[Tensor, Tensor, int]] = []
 
         def copy(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or not is_dense(leaf):
@@ -109,7 +110,10 @@ class RetentionCheck:
             if address not in pairs:
                 pairs[address] = leaf.untyped_storage(), leaf.untyped_storage().clone()
             if id(leaf) not in copies:
-                copies[id(leaf)] = view_of_storage(pairs[address][1], leaf)
+                with torch.inference_mode(leaf.is_inference()):
+                    copies[id(leaf)] = view = view_of_storage(pairs[address][1], leaf)
+                if not leaf.is_inference():
+                    counted.append((leaf, view, _torch.write_count(view)))
             return copies[id(leaf)]
 
         copied_arguments = map_leaves(copy, (args, kwargs))
@@ -118,6 +122,8 @@ class RetentionCheck:
         finally:  # A raw kernel may have written to any of them.
             for storage, its_copy in pairs.values():
                 storage.copy_(its_copy)
+        written = [leaf for leaf, view, count in counted if _torch.write_count(view) != count]
+        torch.autograd.graph.increment_version(written)
         originals = {id(copies[id(x)]): x for x in tensors_in((args, kwargs)) if id(x) in copies}
         storages = {its_copy.data_ptr(): storage for storage, its_copy in pairs.values()}
         result = _with_originals(result, originals, storages, (args, kwargs))

@@ -421,7 +421,8 @@ class Recorder(CheckedRun):
         address = storage_address(static)
         self._static_storages.add(address)
         # Views of an inference tensor are cheaper to take, and op bodies take many.
-        view = unowned_view(static, inference=self._in_inference_mode and static.is_inference())
+        is_inference = self._in_inference_mode and static.is_inference() and not self.counts_writes
+        view = unowned_view(static, inference=is_inference)
         if address not in self._static_input_storages and address not in self.accesses.outside:
             return self._pool.keep(view, static)
         self._owners.setdefault(address, weakref.ref(static.untyped_storage()))

@@ -399,6 +399,7 @@ def test_tables_of_a_module():
     assert [*map(len, tables)] == [2, 0, 1, 0, 1]
     counted = [_torch.is_hook_table(module, table) for table in tables]
     assert counted == [False, False, False, True, True]
+    assert [i for i, table in enumerate(tables) if _torch.is_buffer_table(module, table)] == [1]
     assert vars(module).keys() - _torch.MODULE_BOOKKEEPING == {
         "training",
         "in_features",

@@ -309,7 +309,8 @@ def test_result_that_becomes_its_argument_is_an_error_if_written(breakable):
     with graphsplit.metadata(halve=False):
         with pytest.raises(graphsplit.CaptureError, match="return a clone"):
             fast(breakable.randn(4, 6))
-        breakable.check(model, fast=fast)
+        with warned("return a clone"):
+            breakable.check(model, fast=fast, replays=False)
 
 
 def test_returned_state_that_is_written_to_is_not_copied(breakable):

@@ -35,15 +35,27 @@ each_hazard = pytest.mark.parametrize(("hazard", "cause"), HAZARDS.values(), ids
 
 @each_hazard
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_hazard_on_every_call_runs_uncaptured(breakable, hazard, cause, mode):
+def test_hazard_on_every_call_becomes_a_cut(breakable, hazard, cause, mode):
     def model(x):
-        return wave(hazard(wave(x * 2) + 1)) * 3
+        return wave(hazard(wave(x.sin().cos() * 2) + 1)).sin().cos().tanh() * 3
 
-    with mode(), graphsplit.metadata(scale=2), warned(cause) as caught:
-        grown = breakable.check(model, replays=False, calls=5)
-    assert (len(caught), grown.recordings, grown.fallbacks) == (1, 0, 3)
-    assert line_of(hazard, "lambda") in caught[0]
-    assert "Fix: " in caught[0]
+    fast = breakable.compile(model)
+    with mode(), graphsplit.metadata(scale=2):
+        assert breakable.check(model, fast=fast, calls=6).replays == 2
+        (cut,) = graphsplit.explain(fast, breakable.randn(4, 6)).uncaptured[:1]
+    assert cause in cut.cause
+    assert cut.source == line_of(hazard, "lambda")
+
+
+@pytest.mark.parametrize("name", ["item", "tolist", "branch", "print", "nonzero", "metadata"])
+def test_hazard_that_only_the_whole_model_holds_runs_uncaptured(breakable, name):
+    model, cause = HAZARDS[name]
+    with graphsplit.metadata(scale=2), warned(cause) as caught:
+        grown = breakable.check(model, replays=False, calls=7)
+    assert (len(caught), grown.recordings) == (1, 0)
+    assert grown.fallbacks >= 2
+    assert line_of(model, "lambda") in caught[0]
+    assert 'use `mode="compiled"`' in caught[0]
 
 
 def draw_elsewhere(x):
@@ -253,7 +265,7 @@ positives.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynami
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (lambda x: positives(x * 2).mean(), "depends on the values"),
+        (lambda x: x * len(positives(x * 2)), "depends on the values"),
         (lambda x: x * count_positives(x + 1), "returns a number"),
     ],
 )

@@ -162,13 +162,12 @@ def test_an_op_whose_layers_differ_unseen_is_always_watched(case, habit):
 
 def test_a_hazard_at_one_size_is_still_found_by_its_warmup_run(case):
     hooks.inside = lambda x, weight: len(x) == 4 and x.sum().item()
-    with warned("waits for the device"):
+    with warned("(?s)run between graphs.*waits for the device"):
         case.warm_up()
-        case.check(4)
     with counting() as grown:
-        case.check(4)
-        case.check(8)
-    assert (grown.replays, grown.fallbacks) == (1, 1)
+        for count in SIZES:
+            case.check(count)
+    assert (grown.replays, grown.fallbacks) == (len(SIZES), 0)
 
 
 def test_a_sync_in_an_unwatched_layer_fails_the_capture(case):

@@ -198,10 +198,11 @@ def test_body_gets_each_calls_own_object(breakable):
     fast = breakable.compile(lambda x, cache: plain(x * 2, cache) + 1, split_ops=[plain])
     values = breakable.randn(3)
     with counting() as grown:
-        for _ in range(4):
-            fast(values + 1, cache := Cache(values))
+        for _ in range(5):
+            got = fast(values + 1, cache := Cache(new := breakable.randn(3)))
+            torch.testing.assert_close(got, (values + 1) * 2 + new + 1)
             assert seen.pop() is cache
-    assert grown.replays == 2
+    assert (grown.recordings, grown.replays) == (1, 2)
 
 
 def grows(cache, x):
@@ -252,7 +253,7 @@ def test_warning_gives_the_line_that_changes_an_argument(breakable, update):
     def model(x, cache):
         y = wave(x)
         update(cache, y)
-        return y * cache.decay
+        return y * cache.decay * len(cache.layers)
 
     x = breakable.randn(1, 6)
     fast, cache = breakable.compile(model), Cache(x.clone())

@@ -125,14 +125,16 @@ def test_a_hook_collects_every_calls_activations(breakable, into, sizes):
 
     model[0].register_forward_hook(hook)
     fast = breakable.compile(model, capture_sizes=sizes)
-    inputs = [breakable.randn(4, 6) for _ in range(6)]
-    with warned("it changes") as caught:
+    inputs = [breakable.randn(4, 6) for _ in range(7)]
+    with counting() as grown:
         for x in inputs:
             fast(x)
             log.extend(last.values())
             last.clear() if into == "emptied dict" else None
     torch.testing.assert_close(log, [x.tanh() for x in inputs])
-    assert line_of(hook, "append" if into == "list" else "last[") in caught[0]
+    assert grown.replays > 0
+    (cut,) = graphsplit.explain(fast, x).uncaptured
+    assert cut.source == line_of(hook, "append" if into == "list" else "last[")
 
 
 def test_replays_go_on_once_the_stores_are_switched_off(breakable):

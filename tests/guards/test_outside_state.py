@@ -586,12 +586,12 @@ def test_that_closure_is_not_captured_if_it_cannot_be_found(breakable, monkeypat
 
 def test_a_value_that_stops_the_padding(breakable, monkeypatch):
     def model(x):
-        return x - x.mean(0) if FLAG == 2 else x + 1
+        return x / len(x) if FLAG == 2 else x + 1
 
     fast = breakable.compile(model, capture_sizes=[8])
     breakable.check(model, fast=fast)
     monkeypatch.setitem(globals(), "FLAG", 2)
-    with pytest.warns(graphsplit.GraphsplitWarning, match="mixes the rows"):
+    with pytest.warns(graphsplit.GraphsplitWarning, match="exact token count"):
         breakable.check(model, fast=fast)
 
 

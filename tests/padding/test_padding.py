@@ -394,7 +394,9 @@ def test_ranges_that_take_every_row_are_padded(wrapped):
 
 
 def test_last_row_as_an_output(wrapped):
-    grown = wrapped.check_counts(lambda x: (wave(x) + 1)[-1], [5, 5, 5, 3, 8], capture_sizes=[8])
+    grown = wrapped.check_counts(
+        lambda x: (wave(x * 2) + 1)[-1], [5, 5, 5, 3, 8], capture_sizes=[8]
+    )
     assert grown.recordings == 1
 
 

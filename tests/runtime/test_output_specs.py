@@ -30,12 +30,12 @@ changing.register_fake(like_input)
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_result_that_changes_on_any_call(wrapped, change, sizes):
     def model(x):
-        return changing(x * 3) * 2
+        return changing(x.sin().cos() * 3) * 2
 
     for changes_on in range(4):
         torch.compiler.reset()
         fast, right, before = wrapped.compile(model, **sizes), 0, graphsplit.stats()
-        for call in range(6):
+        for call in range(9):
             x, switch.change = wrapped.randn(5, 6), change if call == changes_on else None
             try:
                 got = fast(x)
@@ -48,7 +48,7 @@ def test_a_result_that_changes_on_any_call(wrapped, change, sizes):
             else:
                 torch.testing.assert_close(got, model(x))
                 right += 1
-        assert right >= 5
+        assert right >= 8
         assert graphsplit.stats().replays > before.replays
 
 
