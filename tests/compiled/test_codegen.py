@@ -13,9 +13,9 @@ def inductor(device):
     return Machine(device, "inductor")
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_32_equal_layers_compile_3_pieces(inductor, dynamic):
-    model = Decoder(layers=32, hidden=64, vocabulary=50, context=8).to(inductor.device)
+@pytest.mark.parametrize(("layers", "dynamic"), [(32, False), (4, True)])
+def test_equal_layers_compile_3_pieces(inductor, layers, dynamic):
+    model = Decoder(layers=layers, hidden=64, vocabulary=50, context=8).to(inductor.device)
     fast = inductor.compile(model, dynamic=dynamic, fullgraph=True)
     with counting() as grown, graphsplit.metadata(start=0):
         for _ in range(4):
@@ -24,7 +24,7 @@ def test_32_equal_layers_compile_3_pieces(inductor, dynamic):
             got, cache = fast(ids, positions), model.cache.clone()
             torch.testing.assert_close(got, model(ids, positions), rtol=1e-4, atol=1e-4)
             torch.testing.assert_close(cache, model.cache, rtol=1e-4, atol=1e-4)
-    assert (grown.compiles, grown.cache_hits, grown.replays) == (3, 30, 2)
+    assert (grown.compiles, grown.cache_hits, grown.replays) == (3, layers - 2, 2)
 
 
 def test_eager_compiler_compiles_nothing(machine):

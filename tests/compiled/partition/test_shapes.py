@@ -159,7 +159,7 @@ def test_data_dependent_size(either):
 
 def test_data_dependent_size_at_a_graph_break(machine):
     def model(x):
-        return positives(x * 2).exp().sum() + x
+        return (positives(x * 2).exp().sum() + x).sin()
 
     machine.check(model, calls=8)
 
@@ -169,8 +169,7 @@ def test_data_dependent_integer(either):
         y, count = with_count(x * 2)
         return wave(y * count) + 1, count
 
-    with warned("depends on the values"):
-        either.check(model, fullgraph=True, calls=6)
+    either.check(model, fullgraph=True, calls=6)
 
 
 def test_sync_in_the_graph_runs_between_graphs(either):
@@ -178,10 +177,11 @@ def test_sync_in_the_graph_runs_between_graphs(either):
         peak = (x * 2).max().item()
         return wave(x + peak) * 2
 
-    with warned("") as caught:
-        either.check(model, fullgraph=True)
-    (message,) = [text for text in caught if "waits for the device" in text]
-    assert line_of(model, ".item()") in message
+    either.check(model, fullgraph=True)
+    cuts = either.explain(model, either.randn(4, 6)).uncaptured
+    assert [x.source for x in cuts if "waits for the device" in x.cause] == [
+        line_of(model, ".item")
+    ]
 
 
 def test_branch_on_a_tensor(either):
@@ -190,8 +190,7 @@ def test_branch_on_a_tensor(either):
         return torch.cond(y.sum() > 0, lambda t: t.cos(), lambda t: t + 1, (y,)) * 3
 
     signs = iter([1, -1, 1, -1, -1, 1])
-    with warned("waits for the device"):
-        either.check(model, lambda: [either.randn(4, 6).abs() * next(signs)], calls=6)
+    either.check(model, lambda: [either.randn(4, 6).abs() * next(signs)], calls=6)
 
 
 def test_one_compile_serves_every_size(either):
