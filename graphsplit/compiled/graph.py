@@ -19,7 +19,7 @@ from graphsplit.analysis.hazards import GRADIENTS
 from graphsplit.compiled.growing_sizes import GrowthWatch
 from graphsplit.compiled.merge import merged_schedule
 from graphsplit.compiled.partition.split import Partition
-from graphsplit.compiled.program import EagerStep, Program, Schedule
+from graphsplit.compiled.program import Program, Schedule
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched, warn_unmatched_later
@@ -33,6 +33,7 @@ from graphsplit.runtime.driver import Driver
 from graphsplit.runtime.executor import CheckedRun, Executor
 from graphsplit.runtime.full_graph import joins_full_graph
 from graphsplit.runtime.interrupts import surviving_interrupts
+from graphsplit.runtime.output_specs import OutputSpec
 from graphsplit.utils.global_modes import users_modes
 from graphsplit.utils.tensors import overlaps_itself
 
@@ -93,17 +94,19 @@ class CompiledGraph:
     def merged(self, *, is_padded: bool) -> tuple[Schedule, list[Reason]]:
         """Return the schedule of a full graph, and why any split points are left out of it."""
         if is_padded not in self._merged:
-            left_out = []
-
-            def is_captured(step: EagerStep) -> bool:
-                if step.captures_as is None:
-                    return False
-                joins = joins_full_graph(step.captures_as, step.source, is_padded=is_padded)
-                if isinstance(joins, Reason):
-                    left_out.append(joins)
-                return joins is True
-
-            self._merged[is_padded] = merged_schedule(self.program, is_captured), left_out
+            left_out, captured, shapeless = [], set(), set[int]()
+            for step in self.program.eager_steps:
+                joins: bool | Reason = False
+                # A graph would read such a result from a buffer of one shape.
+                if step.captures_as is not None and shapeless.isdisjoint(step.inputs):
+                    joins = joins_full_graph(step.captures_as, step.source, is_padded=is_padded)
+                if joins is True:
+                    captured.add(step)
+                    continue
+                left_out += [joins] if isinstance(joins, Reason) else []
+                results = zip(step.outputs, step.specs, strict=True)
+                shapeless.update(slot for slot, spec in results if type(spec) is OutputSpec)
+            self._merged[is_padded] = merged_schedule(self.program, captured.__contains__), left_out
         return self._merged[is_padded]
 
     def integers_at(self, bucket: Counts, inputs: Sequence[Any]) -> dict[int, int] | Reason:

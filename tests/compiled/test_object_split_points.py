@@ -136,7 +136,7 @@ def average(rows):
     return rows.mean(0)
 
 
-def check_log(machine, model, *points):
+def check_log(machine, model, *points, **options):
     """Compare results and state with eager over two requests, and return the counters."""
 
     def run(model):
@@ -146,7 +146,8 @@ def check_log(machine, model, *points):
 
     inputs = [machine.randn(1, WIDTH) for _ in range(5)]
     with counting() as grown:
-        torch.testing.assert_close(run(machine.compile(model, split_ops=points)), run(model))
+        fast = machine.compile(model, split_ops=points, **options)
+        torch.testing.assert_close(run(fast), run(model))
     return grown
 
 
@@ -169,6 +170,13 @@ def stores_afterwards(x, log):
 def test_state_that_is_shared_in_order_replays(machine, model, points):
     grown = check_log(machine, model, *points)
     assert (grown.replays >= 6, grown.fallbacks) == (True, 0)
+
+
+def test_full_graph_leaves_out_the_user_of_a_result_of_any_shape(machine):
+    def model(x, log):
+        return average(log.grow(x * 2)) + 1
+
+    assert check_log(machine, model, Log.grow, average, graphs="full").replays >= 6
 
 
 def holds_a_list(x, log):

@@ -172,16 +172,14 @@ def test_data_dependent_integer(either):
     either.check(model, fullgraph=True, calls=6)
 
 
-def test_sync_in_the_graph_runs_between_graphs(either):
+def test_sync_in_the_graph_runs_between_graphs(either, tmp_path):
     def model(x):
         peak = (x * 2).max().item()
         return wave(x + peak) * 2
 
-    either.check(model, fullgraph=True)
-    cuts = either.explain(model, either.randn(4, 6)).uncaptured
-    assert [x.source for x in cuts if "waits for the device" in x.cause] == [
-        line_of(model, ".item")
-    ]
+    either.check(model, fullgraph=True, dump_dir=tmp_path)
+    lines = [line for path in tmp_path.rglob("*.jsonl") for line in path.read_text().splitlines()]
+    assert any("waits for the device" in x and line_of(model, ".item()") in x for x in lines)
 
 
 def test_branch_on_a_tensor(either):
