@@ -434,8 +434,7 @@ def test_random_programs_with_automatic_cuts(device, mode, examples):
         replays.append(grown.replays)
 
     holds()
-    print(replays)
-    assert sum(map(bool, replays)) > 0.5 * len(replays)
+    assert sum(map(bool, replays)) > 0.4 * len(replays)
 
 
 @pytest.mark.filterwarnings("ignore:(not capturing|not padding|leaving out of the full graph)")

@@ -20,7 +20,7 @@ from graphsplit.breakable.call_sites import line_in_model, model_frames
 from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.passed_objects import PassedObjects, checking_containers
 from graphsplit.breakable.results import ObservedResult, ResultWatch, SiteFacts
-from graphsplit.breakable.resume import PrefixCheck, journaling
+from graphsplit.breakable.resume import JournaledArguments, PrefixCheck, journaling
 from graphsplit.breakable.split_points import AutomaticCut, is_python_code, needs_observing
 from graphsplit.breakable.survey import Survey
 from graphsplit.declarations.context import metadata_fields
@@ -43,8 +43,8 @@ from graphsplit.runtime.output_specs import (
 from graphsplit.utils.global_modes import Modes, users_modes
 from graphsplit.utils.nesting import map_leaves, tensors_in
 from graphsplit.utils.op_bodies import DirectBodies
-from graphsplit.utils.targets import Target, sole_overload
-from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
+from graphsplit.utils.targets import Target, sole_overload, written_by
+from graphsplit.utils.tensors import is_dense, is_ordinary, layout_of, storage_address
 
 _NOT_DENSE = "{} a sparse, nested, quantized or subclassed tensor"
 _MAKE_DENSE = "use such tensors inside a split point only."
@@ -61,6 +61,7 @@ class _Break:
     outputs: ObservedOutputs
     given: Sequence[Tensor]
     padding: CallPadding | None
+    journaled: JournaledArguments | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,8 +143,8 @@ class Breaks:
             self.survey.begin_cut(cut, site, source, facts)
         if target and self._journals:
             clones = not (self._executor.records or self._learns)
-            at_risk = self._intermediates_in(given) if is_python_code(target) else []
-            outputs.around = functools.partial(journaling, site, len(given), at_risk, clones=clones)
+            made.journaled = self._journaled_arguments(target, function, args, kwargs)
+            outputs.around = functools.partial(journaling, site, made.journaled, clones=clones)
         try:
             self._check_call_site(made)
             return self._call(made, function, args, kwargs)
@@ -218,16 +219,22 @@ class Breaks:
             given_later |= result.argument_storages if result.is_python_code else set()
         return {result for result in exposed if result.is_automatic}
 
-    def _intermediates_in(self, given: Sequence[Tensor]) -> list[int]:
-        """Return the positions of the tensors that are in the graphs' own memory."""
-        made = self._executor.accesses.own
-        return [
+    def _journaled_arguments(
+        self, target: Target, function: Any, args: Any, kwargs: Any
+    ) -> JournaledArguments:
+        given, own = tensors_in((args, kwargs)), self._executor.accesses.own
+        made = [
             index
-            for index, tensor in enumerate(given)
-            if storage_address(tensor) in made
-            and storage_address(tensor) not in self._in_place
-            and not self.results.is_loose(tensor)
+            for index, address in enumerate(map(storage_address, given))
+            if address in own and address not in self._in_place
+            if not self.results.is_loose(given[index])
         ]
+        if is_python_code(target):
+            return JournaledArguments(len(given), made, [])
+        declared = (
+            {*map(id, written_by(op, args, kwargs))} if (op := sole_overload(function)) else ()
+        )
+        return JournaledArguments(len(given), [], [i for i in made if id(given[i]) in declared])
 
     @functools.cached_property
     def _kept_by_bodies(self) -> set[int]:
@@ -290,6 +297,8 @@ class Breaks:
 
         dims = made.padding.outputs if made.padding else [None] * len(values)
         placed = [*map(self._place, first.tensors, values, outputs.specs, dims)]
+        if made.padding:  # An argument that is returned must be the model's own object again.
+            placed = [next((x for x in made.given if _is_same_view(x, y)), y) for y in placed]
         self._watch(made, placed, values)
         if isinstance(made.target, AutomaticCut):
             self.ops_in_cuts[made.target.reason] += tracker.launches
@@ -338,10 +347,14 @@ class Breaks:
         # Past the dispatcher, a warm-up run also sees the writes that a body does not declare.
         if not torch.is_grad_enabled():
             function = self._bodies.of(function, args, kwargs)
-        call = EagerCall(function, made.outputs, Modes(), True, made.padding)
         is_undeclared = self.prefix and made.target and is_python_code(made.target)
-        with tracker.intercept_all() if is_undeclared else tracker.intercept_ops():
-            return call.run(executor, args, kwargs, self._count)
+
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            with tracker.intercept_all() if is_undeclared else tracker.intercept_ops():
+                return function(*args, **kwargs)
+
+        call = EagerCall(tracked, made.outputs, Modes(), True, made.padding)
+        return call.run(executor, args, kwargs, self._count)
 
     def _value_of(self, leaf: Any) -> Any:
         """Return the executor's value for one argument of a recorded call."""
@@ -387,9 +400,13 @@ class Breaks:
 
     def _check_resumption(self, made: _Break, first: GuardSet, tracker: WriteTracker) -> None:
         """Note a hazard if an automatic cut's results could vary, and the call not go on."""
-        if self.prefix is None:
+        if self.prefix is None or made.journaled is None:
             return
-        self.prefix.called(made.given, first.tensors, tracker.escaped)
+        watched, written = (
+            {storage_address(made.given[index]) for index in each} for each in made.journaled[1:]
+        )
+        journaled = watched - tracker.escaped | written
+        self.prefix.called(made.given, first.tensors, tracker.escaped, journaled)
         made.facts.obstacles.add(obstacle := self.prefix.obstacle)
         if obstacle and isinstance(made.target, AutomaticCut) and not made.target.has_fixed_results:
             problem = f"may return other shapes on a later call, and {obstacle}"
@@ -472,6 +489,12 @@ class _AnyOf:
 
 def _raise_capture_error(reason: Reason) -> None:
     raise CaptureError(reason)
+
+
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
+    if not (is_ordinary(first) and is_ordinary(second) and first.numel()):
+        return False
+    return first.data_ptr() == second.data_ptr() and layout_of(first) == layout_of(second)
 
 
 def _matches_snapshot(tensor: Tensor, snapshot: tuple[Any, Any, dict[str, Any]]) -> bool:

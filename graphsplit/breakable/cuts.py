@@ -65,8 +65,11 @@ class LearnedCuts:
             self.owned, self._passed = self.owned - read, self._passed - read
             self._read |= read
             return self._note_change()
-        sightings = [*survey.sightings]
-        sightings += [x for name in self.owned | recurring for x in survey.reads.get(name, ())]
+        changing = sorted(self.owned | recurring, key=lambda state: state.name)
+        sightings = [
+            *survey.sightings,
+            *(x for name in changing for x in survey.reads.get(name, ())),
+        ]
         earlier, self._proposed = self._proposed, {x.key for each in sightings for x in each.cuts}
         if self._rounds >= _MAX_ROUNDS:
             return False

@@ -34,6 +34,7 @@ from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly, state_of
 from graphsplit.guards.mutations import changed, changes_in, undoing
 from graphsplit.guards.rebuild import builder
+from graphsplit.guards.tracer import untraced
 from graphsplit.padding.arguments import TokenArguments, counts_of, padded_axes
 from graphsplit.padding.plan import WRITES_TOKENS, Counts, Padding
 from graphsplit.runtime.cache import CacheEntry
@@ -176,7 +177,8 @@ class ModelCall(FlatCall):
     @cached_property
     def fuser(self) -> LazyFuser:
         model = self.model
-        passes = selected_passes(model.options.passes)
+        with untraced():  # Their own code is no part of the model.
+            passes = selected_passes(model.options.passes)
         points = SplitPoints(model.options, model.learned.cuts, model.learned.uncut)
         return LazyFuser(model.traces, passes, points, self.device, model.events)
 
@@ -273,7 +275,7 @@ class ModelCall(FlatCall):
             _add_bounded(model.plans, tokens.key, plans := PlanCache())
         if plans.is_full_for(entry):
             return plans.why_none_holds(entry, tokens.counts)
-        plans.add(plan := self.plan_padding(tokens, run), run, entry)
+        plans.add(plan := self.plan_padding(tokens, run), run, entry, tokens.counts)
         if not plan.refusal:
             cuts = self.breaks.ops_in_cuts + Counter(plan.cuts.values())
             self._warn_if_mostly_uncaptured(cuts, self.breaks.ops_in_graphs - len(plan.cuts))

@@ -83,6 +83,8 @@ class ModelPaddingPlan(PaddingPlan):
     """Where the passes fused. A padded run may fuse nowhere else."""
     traces: TraceTree = field(default_factory=TraceTree)
     path: CallPath = field(default_factory=CallPath)
+    has_guesses: bool = False
+    """Whether the token dims of some results were guessed from a real call."""
     calls_until_repeats: int = 0
     """How many of the `calls` it takes until every custom op's call repeats an earlier one."""
     cuts: Mapping[TorchCall, Reason] = field(default_factory=dict)
@@ -131,6 +133,7 @@ class PlanCache:
 
     def __init__(self) -> None:
         self._plans: list[CachedPlan] = []
+        self._doubted_at: Counts | None = None
 
     def find(self, count: Counts, bucket: Counts) -> CachedPlan | Reason | None:
         """Return the plan for `count`, or why it refuses to pad, or None if there is no plan."""
@@ -151,7 +154,9 @@ class PlanCache:
         """Return the guard that fails at `count` in the oldest plan for the entry's state."""
         return self._for_state_of(entry)[-1].failed_guard(count)
 
-    def add(self, plan: ModelPaddingPlan, run: WarmupRun, entry: CacheEntry) -> None:
+    def add(
+        self, plan: ModelPaddingPlan, run: WarmupRun, entry: CacheEntry, counts: Counts
+    ) -> None:
         """Add `plan`, which says nothing about real calls unless it took the path of `run`.
 
         If the paths differ, ask for one more warm-up run. If they differ again, the plan refuses to
@@ -165,6 +170,9 @@ class PlanCache:
             plan.refusal = Reason(
                 _DIFFERENT_PATH, f"leave that test out, or {MOVE_TO_SPLIT_OP}", source
             )
+        if plan.refusal and plan.has_guesses and self._doubted_at in (None, counts):
+            self._doubted_at = counts  # A size may have equalled the count by chance.
+            return
         plan.path.calls.clear()
         self._plans = [CachedPlan(plan, (entry.state, entry.state_key)), *self._plans][:_MAX_PLANS]
 
@@ -238,6 +246,7 @@ def check_padding(
     guards = analysis.guards()
     plan.refusal = analysis.problem.reason if analysis.problem else None
     plan.trusts_an_op, plan.masks_keys = analysis.trusts_an_op, bool(plan.attention)
+    plan.has_guesses = bool(observed)
     plan.calls_until_repeats = analysis.update_calls_until_repeats()
     plan.notes, plan.sites, plan.traces = fuser.notes, fuser.sites, fuser.traces
     if {size.node.expr for size in symbolic.values()} != tokens.symbols.keys():

@@ -40,29 +40,34 @@ Journal = deque[JournalEntry]
 journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
+class JournaledArguments(NamedTuple):
+    """The tensor arguments of one call, by position."""
+
+    given: int
+    """How many the model gives it."""
+    watched: Sequence[int]
+    """Those that a resumed call computes anew, and that the body could write to."""
+    written: Sequence[int]
+    """Those that a resumed call computes anew, and that the op says it writes to."""
+
+
 def journaling(
-    site: Site,
-    count: int,
-    intermediates: Sequence[int],
-    function: Callable[..., Any],
-    *,
-    clones: bool,
+    site: Site, arguments: JournaledArguments, function: Callable[..., Any], *, clones: bool
 ) -> Callable[..., Any]:
     """Wrap a body so that it adds an entry to the journal.
 
-    The model gives it `count` tensors, of which a resumed call computes the `intermediates` anew.
     The entry `clones` the result in a run that hands that to the model, which may write to it.
     """
+    count, watched, written = arguments
 
     def journaled(*args: Any, **kwargs: Any) -> Any:
         given = tensors_in((*args, *kwargs.values()))
-        before = [_write_count(given[index]) for index in intermediates]
+        before = [_write_count(given[index]) for index in watched]
         result = function(*args, **kwargs)
-        overwritten = {
-            index: given[index].clone()
-            for index, count in zip(intermediates, before, strict=True)
-            if count is None or count != _write_count(given[index])
-        }
+        overwritten = {index: given[index].clone() for index in written}
+        for index, writes in zip(watched, before, strict=True):
+            if writes is None or writes != _write_count(given[index]):
+                overwritten[index] = given[index].clone()
         kept = None if result is None else _kept(result, given, count, clones)
         if (entries := journal.get()) is not None:
             entries.append(JournalEntry(site, kept, overwritten))
@@ -121,11 +126,20 @@ class PrefixCheck:
         if is_lasting and not isinstance(tensor, nn.Parameter):
             self._note("a raw kernel may have overwritten state by then")
 
-    def called(self, given: Sequence[Tensor], results: Sequence[Tensor], escaped: set[int]) -> None:
-        """Note a call between graphs. Its body has given raw kernels the `escaped` storages."""
+    def called(
+        self,
+        given: Sequence[Tensor],
+        results: Sequence[Tensor],
+        escaped: set[int],
+        journaled: set[int],
+    ) -> None:
+        """Note a call between graphs. Its body has given raw kernels the `escaped` storages.
+
+        The journal has its writes to the `journaled` ones.
+        """
         storages, ids = _storages(given), {*map(id, given)}
         writes = self._new_writes() | escaped
-        if writes & self._read.keys() or writes & storages.keys() & self.made:
+        if writes & self._read.keys() or (writes - journaled) & storages.keys() & self.made:
             self._note("a tensor that captured code uses has been overwritten by then")
         if any(id(x) not in ids and storage_address(x) in self.made & {*storages} for x in results):
             self._note("a view of an argument has been returned by then")

@@ -78,6 +78,7 @@ class Survey:
         self._is_in_a_split_point = False
         self.failed_cuts: set[Site] = set()
         """The cuts that are not enough, and that no call but the model's is around."""
+        self._functions_cut: set[Any] = set()
         self._site_of_cut: Site = "", None
         self.cut_being_made: AutomaticCut | None = None
         self.cuts_made: list[tuple[str | None, SiteFacts]] = []
@@ -124,9 +125,8 @@ class Survey:
     ) -> None:
         self.cut_being_made, self._site_of_cut = cut, site
         self.cuts_made.append((source, facts))
-        if cut.function is not None:  # It may take other branches on later calls.
-            self._run.stores.trusts_bodies = False
-            self._run.tracer.bodies.assume_runs(unpatched(cut.function))
+        if cut.function is not None:
+            self._functions_cut.add(cut.function)
 
     def note_passed(self, objects: Iterable[Any]) -> None:
         self.passed.update(*map(names_of_attributes, objects))
@@ -179,11 +179,22 @@ class Survey:
             if name is None or not all(x.cuts for x in self.reads.get(name, ())):
                 stuck.insert(0, reason)
                 break
-        if stuck and not run.is_full_graph and stuck[0].cause not in _NO_CUT_HELPS:
-            others = [reason for reason in found if reason != stuck[0]]
-            found[:] = [replace(stuck[0], fix=stuck[0].fix + _WHOLE_MODEL), *others]
+        if stuck:
+            first, others = stuck[0], [reason for reason in found if reason != stuck[0]]
+            if not run.is_full_graph and first.cause not in _NO_CUT_HELPS:
+                first = replace(first, fix=first.fix + _WHOLE_MODEL)
+            found[:] = [first, *others]
 
     def stop_listening(self) -> None:
+        """Call this once the model has returned, and before the run concludes."""
+        captured, bodies = self._run.tracer.captured, self._run.tracer.bodies
+        if self._functions_cut:  # Later calls may take other branches of them.
+            self._run.stores.trusts_bodies = False
+            # A method of a module is not taken to call the `forward` that calls it.
+            bodies.never_run |= {id(x) for x, _ in captured.functions() if x.__name__ == "forward"}
+            bodies.never_run -= {*map(id, self._functions_cut)}
+            for function in self._functions_cut:
+                bodies.assume_runs(function)
         self._run.scope.listener = self._run.tracer.listener = None
 
     def on_native_call(self) -> None:

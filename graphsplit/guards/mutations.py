@@ -111,7 +111,7 @@ class MutationCheck:
                 self.hazards.append(shared_with_a_body(guard, captured.line_of(guard)))
         # A body may store the value that is there already, and another on a later call. A line
         # that captured code has too is likely a branch not taken, so it is left to the check below.
-        for guard, line in shared_stores(bodies, captured):
+        for guard, line in shared_stores(bodies, captured, whole_inputs=not self.trusts_bodies):
             is_constant = guard.value is not None and type(guard.value) in SCALARS
             is_elsewhere = captured.used.stores.get(guard.key) != line
             if (is_constant and is_elsewhere) or not self.trusts_bodies:
@@ -164,11 +164,16 @@ def split_off_growth(
 
 
 def shared_stores(
-    writer: ReadSet, reader: ReadSet, names: Collection[str] | None = None
+    writer: ReadSet,
+    reader: ReadSet,
+    names: Collection[str] | None = None,
+    *,
+    whole_inputs: bool = False,
 ) -> Iterator[tuple[Guard, str]]:
     """Yield each guard that the writer's code could store to and the reader's could read.
 
     Each comes with the line of the store. With `names`, only the stores to those names count.
+    With `whole_inputs`, all of the reader's inputs count as read, as they are all in its key.
     """
     stores, mutations = (
         {name: line for name, line in table.items() if names is None or name in names}
@@ -185,7 +190,12 @@ def shared_stores(
 
     read = [
         *reader.guards,
-        *(guard for x in reader.inputs for guard in x.guards if guard.key in reader.attr_names),
+        *(
+            guard
+            for x in reader.inputs
+            for guard in x.guards
+            if whole_inputs or guard.key in reader.attr_names
+        ),
     ]
     sites = {_site(guard.group, guard.key) for guard in read}
     objects = {id(guard.value) for guard in read} - {id(memo) for memo in reader.memos()}
@@ -196,10 +206,11 @@ def shared_stores(
             yield from [(guard, mutations[guard.key])] if guard.key in mutations else ()
     # A store may also create an attribute that has no guard yet.
     present = {guard.key for state in (writer, *writer.inputs) for guard in state.guards}
+    on_self = {name for name in stores if whole_inputs and None not in writer.used.targets[name]}
     holders = {id(group.holder): group for x in (reader, *reader.inputs) for group in x.groups}
     for group in (group for state in (writer, *writer.inputs) for group in state.groups):
         if (theirs := holders.get(id(group.holder))) and _is_mutable(group):
-            for name in stores.keys() & {*(theirs.names or reader.attr_names)} - present:
+            for name in stores.keys() & {*(theirs.names or reader.attr_names | on_self)} - present:
                 if (group.names is None or name in group.names) and can_store(group, name):
                     yield Guard(group, name, MISSING), stores[name]
 

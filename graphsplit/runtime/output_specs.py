@@ -372,6 +372,8 @@ class ObservedOutputs(CallOutputs):
             shape = dims.shape(tensor.shape, self._bucket) if dims else tensor.shape
             spec = TensorOutput(shape, (), tensor.dtype, tensor.device)
             if tensor.numel() and storage_address(tensor) in self._argument_storages:
+                if padding and position in padding.unplaced:
+                    raise self.mismatch(Mismatch.ALIAS)
                 specs.append(AliasOutput(spec, (tensor.data_ptr(), tensor.stride())))
             elif position in padding.unplaced if padding else self._site.is_loose(position):
                 specs.append(LooseOutput())

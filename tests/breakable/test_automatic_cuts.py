@@ -1,0 +1,289 @@
+"""What a graph cannot hold becomes a cut, and the rest replays with eager's results."""
+
+import collections
+import copy
+import queue
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import graphsplit
+from examples.growing_cache import Attention, Cache, Decoder
+from tests.support import counting, line_of, warned
+
+
+def busy(x):
+    """Enough ops that a cut beside them is the smaller part."""
+    return x.sin().cos().tanh().exp().neg().sigmoid() + x
+
+
+class Around(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return busy(self.inner(busy(x)))
+
+
+def check_twins(machine, model, *, calls=8, between=lambda model, call: None, **options):
+    """Compare with a copy of the model that runs eagerly. Return the wrapper and the copy."""
+    twin, fast = copy.deepcopy(model), machine.compile(model, **options)
+    with counting() as grown:
+        for call in range(calls):
+            between(model, call), between(twin, call)
+            x = machine.randn(4 + call % 3 * ("capture_sizes" in options), 6)
+            torch.testing.assert_close(fast(x.clone()), twin(x.clone()))
+    assert grown.replays > 0
+    assert grown.fallbacks == 0
+    return fast, twin
+
+
+def cuts_of(machine, fast):
+    return [(cut.source, cut.cause) for cut in explained(machine, fast).uncaptured]
+
+
+def explained(machine, fast):
+    return graphsplit.explain(fast, machine.randn(4, 6))
+
+
+def peak_of(x):
+    return x.max().item()
+
+
+def normalized(x):
+    return x / peak_of(x)
+
+
+def test_cut_moves_outwards_until_a_graph_can_follow(breakable):
+    fast, _ = check_twins(breakable, Around(normalized))
+    ((source, cause),) = cuts_of(breakable, fast)
+    assert source == line_of(peak_of, "item()")
+    assert "waits for the device" in cause
+    assert [piece.op_count for piece in explained(breakable, fast).pieces] == [7, 7]
+
+
+def test_op_is_cut_alone_if_its_shape_is_fixed(breakable):
+    def inner(x):
+        return busy(x) + torch.tensor([[1.0] * 6] * 4, device=x.device)
+
+    fast, _ = check_twins(breakable, Around(inner))
+    assert [piece.op_count for piece in explained(breakable, fast).pieces] == [14, 8]
+
+
+class Gate(nn.Module):
+    def __init__(self, checks):
+        super().__init__()
+        self.checks = checks
+
+    def forward(self, x):
+        if self.checks and x.isnan().any():
+            raise ValueError("NaN")
+        return x * 2
+
+
+def test_only_the_module_with_the_hazard_is_cut(breakable):
+    fast, _ = check_twins(breakable, Around(nn.Sequential(Gate(False), Gate(True), Gate(False))))
+    assert [piece.op_count for piece in explained(breakable, fast).pieces] == [8, 8]
+    with pytest.raises(ValueError, match="NaN"):
+        fast(breakable.randn(4, 6) * torch.nan)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"capture_sizes": [8]}], ids=["exact", "padded"])
+def test_hook_that_reads_values_and_edits_the_result(breakable, sizes):
+    model = Around(nn.Linear(6, 6)).to(breakable.device)
+    model.inner.means = []
+
+    def hook(layer, args, out):
+        layer.means.append(out.mean().item())
+        return out - layer.means[0]
+
+    model.inner.register_forward_hook(hook)
+    _, twin = check_twins(breakable, model, calls=10, **sizes)
+    assert model.inner.means == pytest.approx(twin.inner.means, abs=1e-5)
+
+
+class Surprising(nn.Module):
+    """On its sixth call only, it writes to one tensor, and then gives another a new shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("total", torch.zeros(4, 6))
+
+    def count(self, x):
+        self.calls += 1
+        if self.calls == 6:
+            x.neg_()
+
+    def rows(self, x):
+        return x[: 1 + (self.calls == 6)] * 2
+
+    def forward(self, x):
+        self.total += x
+        self.count(y := busy(x))
+        return busy(y + self.rows(y).sum(0)) + self.total
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("sizes", [{}, {"capture_sizes": [4]}], ids=["exact", "padded"])
+@pytest.mark.filterwarnings("ignore:not padding")
+def test_call_goes_on_when_a_cut_returns_a_new_shape(breakable, mode, sizes):
+    with mode():
+        model = Surprising().to(breakable.device)
+        twin, fast, replays = copy.deepcopy(model), breakable.compile(model, **sizes), []
+        for _ in range(12):
+            x = breakable.randn(4, 6)
+            with counting() as grown:
+                torch.testing.assert_close(fast(x), twin(x))
+            replays.append(grown.replays)
+    assert model.calls == twin.calls
+    assert replays[4:6] == [1, 0]
+    assert replays[-1] == 1
+
+
+def test_random_numbers_before_a_cut_that_could_vary_are_eagers(breakable):
+    def model(x):
+        return busy(normalized(x + torch.rand_like(x)))
+
+    def run(function):
+        torch.manual_seed(0)
+        return [function(breakable.randn(4, 6)) for _ in range(9)]
+
+    with warned("waits for the device"):
+        torch.testing.assert_close(run(breakable.compile(model)), run(model))
+
+
+class Steps:
+    def __init__(self, start=0):
+        self.count = start
+
+    def scaled(self, x):
+        self.count += 1
+        return x * self.count
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = Steps()
+
+    def forward(self, x):
+        return self.steps.scaled(x)
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda model: setattr(model.inner.steps, "count", 100),
+        lambda model: setattr(model.inner, "steps", Steps(50)),
+        lambda model: setattr(model, "inner", Stepping()),
+    ],
+    ids=["attribute", "object", "module"],
+)
+def test_cut_gets_the_state_that_the_caller_has_put_in(breakable, replace):
+    def between(model, call):
+        replace(model) if call == 6 else None
+
+    check_twins(breakable, Around(Stepping()), calls=9, between=between)
+
+
+class Windowed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recent, self.sent = collections.deque(maxlen=3), queue.Queue()
+
+    def forward(self, x):
+        self.recent.append(x)
+        self.sent.put(len(self.recent))
+        return sum(self.recent)
+
+
+def test_state_inside_a_librarys_objects(breakable):
+    model, twin = Around(Windowed()), Around(Windowed())
+    assert breakable.check(twin, fast=breakable.compile(model), calls=8).replays > 2
+    assert model.inner.sent.queue == twin.inner.sent.queue
+
+
+def test_state_that_the_model_itself_changes_is_not_captured(breakable):
+    class Model(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return busy(x) * self.calls
+
+    with warned("it changes `self.calls`") as caught:
+        grown = breakable.check(Model(), fast=breakable.compile(Model()), replays=False, calls=6)
+    assert grown.recordings == 0
+    assert line_of(Model.forward, "+= 1") in caught[0]
+
+
+def test_cut_that_holds_most_of_the_work_is_warned_of_once(breakable):
+    def inner(x):
+        return busy(x) / peak_of(x)
+
+    with warned("not capturing 10 of 11 ops") as caught:
+        breakable.check(lambda x: inner(x) + 1, calls=8)
+    assert len(caught) == 1
+    assert line_of(peak_of, "item()") in caught[0]
+
+
+def test_cut_inside_a_fusible_function(breakable):
+    @graphsplit.fusible
+    def block(x):
+        positive = (y := busy(x))[y > 0]
+        return busy(y + positive.sum()) * len(positive)
+
+    check_twins(breakable, Around(lambda x: busy(busy(busy(block(x))))), calls=12)
+
+
+def test_warm_up_records_every_size_of_a_model_with_cuts(breakable):
+    model = Around(normalized)
+    fast = breakable.compile(model, capture_sizes=[4, 8])
+    graphsplit.warm_up(fast, lambda count: fast(breakable.randn(count, 6)), progress_bar=False)
+    assert breakable.check_counts(model, [1, 3, 5, 8], fast=fast).replays == 4
+
+
+def test_dump_lists_the_cut(breakable, tmp_path):
+    check_twins(breakable, Around(normalized), dump_dir=tmp_path)
+    text = "".join(path.read_text() for path in tmp_path.rglob("*.jsonl"))
+    assert "normalized" in text
+    assert line_of(peak_of, "item()") in text
+    assert "waits for the device" in text
+
+
+def decode(model, device, prompts, steps):
+    logits = []
+    for length in prompts:
+        cache, ids = Cache(), torch.arange(length + steps, device=device)[None]
+        for start, end in zip([0, *range(length, length + steps)], range(length, 99), strict=False):
+            logits.append(model(ids[:, start:end], ids[0, start:end], cache))
+        logits.append(cache.keys + cache.values)
+    return logits
+
+
+@pytest.mark.parametrize("split_ops", [[], [Cache.update], [Attention]], ids=str)
+@pytest.mark.parametrize("sizes", [None, [8]], ids=["exact", "padded"])
+@pytest.mark.filterwarnings("ignore:not padding")
+def test_growing_cache_over_several_requests(breakable, split_ops, sizes):
+    model, device = Decoder().to(breakable.device), breakable.device
+    fast = breakable.compile(model, split_ops=split_ops, capture_sizes=sizes)
+    for prompts in [5, 1], [6, 1, 6, 3]:
+        with counting() as grown:
+            got = decode(fast, device, prompts, 12)
+        torch.testing.assert_close(got, decode(model, device, prompts, 12), atol=1e-4, rtol=1e-4)
+    assert grown.replays >= 4 * 12
+
+
+def test_attention_over_a_growing_cache_is_a_cut_of_its_own(breakable):
+    model = Decoder().to(breakable.device)
+    decode(fast := breakable.compile(model), breakable.device, [5], 10)
+    ids = torch.zeros(1, 1, dtype=torch.long, device=breakable.device)
+    cuts = graphsplit.explain(fast, ids, ids[0], Cache()).uncaptured
+    assert {cut.source for cut in cuts} == {
+        line_of(Cache.update, "self.keys.append"),
+        line_of(Attention.forward, F.scaled_dot_product_attention.__name__),
+    }
