@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import queue
 
 import pytest
@@ -258,9 +259,10 @@ def test_dump_lists_the_cut(breakable, tmp_path):
 def decode(model, device, prompts, steps):
     logits = []
     for length in prompts:
-        cache, ids = Cache(), torch.arange(length + steps, device=device)[None]
-        for start, end in zip([0, *range(length, length + steps)], range(length, 99), strict=False):
-            logits.append(model(ids[:, start:end], ids[0, start:end], cache))
+        cache, ends = Cache(), range(length, length + steps + 1)
+        for start, end in itertools.pairwise([0, *ends]):
+            positions = torch.arange(start, end, device=device)
+            logits.append(model(positions[None], positions, cache))
         logits.append(cache.keys + cache.values)
     return logits
 
