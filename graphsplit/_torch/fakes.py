@@ -1,20 +1,28 @@
 """Make fake tensors and symbolic sizes, run code on them, and read the guards that this adds."""
 
+import copy
+import dataclasses
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
 
+import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import (
+    FakeCopyMode,
+    FakeTensor,
+    FakeTensorMode,
+    in_kernel_invocation_manager,
+)
 
 
 def is_plain_fake(value: Any) -> bool:
@@ -75,10 +83,11 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
 
 
-def copy_with_fake_tensors(value: Any, mode: FakeTensorMode) -> Any:
-    from torch._dynamo.utils import deepcopy_to_fake_tensor
-
-    return deepcopy_to_fake_tensor(value, mode)
+def copy_with_fake_tensors(
+    value: Any, mode: FakeTensorMode, memo: dict[int, Any] | None = None
+) -> Any:
+    with FakeCopyMode(mode):
+        return copy.deepcopy(value, memo)
 
 
 def symbolic_mode() -> FakeTensorMode:
@@ -148,6 +157,20 @@ def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
     def refuse(expression: Any, _: Any) -> NoReturn:
         raise RuntimeError(f"it depends on whether {expression}, which can vary with the sizes")
 
+    assert mode.shape_env is not None
+    _ = mode.shape_env._check_frozen  # If torch drops it, nothing would call the replacement.
+    vars(mode.shape_env)["_check_frozen"] = refuse
+    try:
+        with without_logs():
+            yield
+    finally:
+        vars(mode.shape_env).pop("_check_frozen", None)
+
+
+@contextmanager
+def without_logs() -> Iterator[None]:
+    """Keep torch from logging the failures of ops on fake tensors."""
+
     def drop(record: logging.LogRecord) -> bool:
         return False
 
@@ -157,14 +180,100 @@ def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
         "fx.experimental.recording",
     )
     loggers = [logging.getLogger(f"torch.{name}") for name in names]
-    assert mode.shape_env is not None
-    _ = mode.shape_env._check_frozen  # If torch drops it, nothing would call the replacement.
-    vars(mode.shape_env)["_check_frozen"] = refuse
     for logger in loggers:
         logger.addFilter(drop)
     try:
         yield
     finally:
-        vars(mode.shape_env).pop("_check_frozen", None)
         for logger in loggers:
             logger.removeFilter(drop)
+
+
+def new_unbacked_size(mode: FakeTensorMode) -> torch.SymInt:
+    """Return a size of which nothing is known. The next node that Dynamo adds must return it."""
+    assert mode.shape_env is not None
+    size = mode.shape_env.create_unbacked_symint()
+    torch._check(size >= 0)
+    return size
+
+
+def match_masks_to_keys(mode: FakeTensorMode, examples: Mapping[Any, Any]) -> None:
+    """Let traced attention take an unbacked size for its mask's, if their `examples` are equal.
+
+    The op fails if they differ. Its fake function asks, where others only assert.
+    """
+    from torch._dynamo.utils import get_current_node
+
+    sizes = mode.shape_env
+    assert sizes is not None
+    evaluate = sizes.evaluate_expr
+
+    def answer(question: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = isinstance(question, sympy.Ne) and question.free_symbols & examples.keys()
+        op = getattr(get_current_node(), "target", None)
+        if is_ours and op is torch.nn.functional.scaled_dot_product_attention:
+            with sizes.suppress_guards():
+                differ = evaluate(question.xreplace(examples))
+            if not differ and 1 not in question.args:
+                sizes.guard_or_defer_runtime_assert(~question, "the mask does not fit the keys")
+        return evaluate(question, *args, **kwargs)
+
+    vars(sizes)["evaluate_expr"] = answer
+
+
+@contextmanager
+def sizes_from_data(mode: FakeTensorMode) -> Iterator[None]:
+    """Let ops such as `nonzero` run on fake tensors, as they do under `fullgraph`."""
+    assert mode.shape_env is not None
+    settings = mode.shape_env.settings
+    mode.shape_env.settings = dataclasses.replace(settings, allow_dynamic_output_shape_ops=True)
+    try:
+        yield
+    finally:
+        mode.shape_env.settings = settings
+
+
+@contextmanager
+def unguarded_sizes(
+    mode: FakeTensorMode, examples: Mapping[Any, Any], *, pins: bool = False, others: bool = False
+) -> Iterator[set[Any]]:
+    """Answer some questions about sizes for this call alone, and add no guard for them.
+
+    Those are the questions about a symbol that has one of the `examples`. With `pins`, they are
+    also those that pin a size to one value, whose symbols this yields. `others` adds all the rest.
+    """
+    sizes, pinned = mode.shape_env, set[Any]()
+    assert sizes is not None
+
+    def answering(method: Callable[..., Any]) -> Callable[..., Any]:
+        def answer(question: Any, *args: Any, **kwargs: Any) -> Any:
+            concrete = question.xreplace(examples)
+            with sizes.suppress_guards():
+                found = method(concrete, *args, **kwargs)
+            if others or concrete != question:
+                return found
+            if pins and _pins_a_size(question, found):
+                pinned.update(question.free_symbols)
+                return found
+            return method(question, *args, **kwargs)
+
+        return answer
+
+    names = ("evaluate_expr", "guard_or_defer_runtime_assert")
+    methods = {name: getattr(sizes, name) for name in names}
+    was_cached = mode.cache_enabled
+    if pins or others or examples:
+        vars(sizes).update({name: answering(method) for name, method in methods.items()})
+        # A cached result would let a later op skip the guards that were left out here.
+        mode.cache_enabled = False
+    try:
+        yield pinned
+    finally:
+        mode.cache_enabled = was_cached
+        vars(sizes).update(methods)
+
+
+def _pins_a_size(question: Any, answer: Any) -> bool:
+    if isinstance(question, sympy.Eq | sympy.Ne):
+        return bool(answer) == isinstance(question, sympy.Eq)
+    return isinstance(question, sympy.Expr)

@@ -24,6 +24,7 @@ from graphsplit.utils.nodes import (
     argument_values,
     calls,
     function_of,
+    input_values,
     name_of,
     symbols_in,
     unpacked_from,
@@ -32,6 +33,10 @@ from graphsplit.utils.nodes import (
 from graphsplit.utils.source import source_of_node
 from graphsplit.utils.targets import is_custom_op
 from graphsplit.utils.tensors import storage_ids
+
+_SPLIT_AROUND_BOTH = (
+    'in "split_ops", name a module class, method or function that holds both this and the write.'
+)
 
 
 class StepBuilder:
@@ -49,7 +54,16 @@ class StepBuilder:
         self._graph, self._placements, self._effects = graph, placements, effects
         self._written, self._known_symbols, self._needs_grad = written, known_symbols, needs_grad
         self._order = {node: index for index, node in enumerate(graph.nodes)}
-        self._last_write = {s: self._order[n] for n in calls(graph) for s in effects[n].writes}
+        self._writes: defaultdict[int, list[int]] = defaultdict(list)
+        self._last_use: dict[int, int] = {}
+        for node, index in self._order.items():
+            for storage in effects[node].writes if node in effects else ():
+                self._writes[storage].append(index)
+            # A plain function may keep what it is given.
+            end = len(self._order) if "leaf_call" in node.meta else index
+            for storage in storage_ids(input_values(node)):
+                self._last_use[storage] = max(end, self._last_use.get(storage, 0))
+        self._last_write = {storage: writes[-1] for storage, writes in self._writes.items()}
         self._inputs = graph.find_nodes(op="placeholder")
         # A node's slot, or for a tuple of results the same nesting of slots.
         self._slots: dict[fx.Node, Any] = {n: Slot(i) for i, n in enumerate(self._inputs)}
@@ -71,6 +85,7 @@ class StepBuilder:
         output_views, output_bases = self._dependencies([output])
         crossing = {*output_bases, *(node for _, bases in dependencies for node in bases)}
         self._reject_shared_memory(crossing)
+        self._reject_writes_to_kept_memory()
 
         steps: list[Piece | NodeStep] = []
         for group, (derived, _) in zip(groups, dependencies, strict=True):
@@ -155,8 +170,21 @@ class StepBuilder:
                 raise UnsplittableError(
                     nodes[-1],
                     "its result is a view of another tensor, and one of them is written to.",
-                    "return a new tensor, or take the view outside the function.",
+                    _SPLIT_AROUND_BOTH,
                 )
+
+    def _reject_writes_to_kept_memory(self) -> None:
+        """Raise if a tensor is written to once a split point keeps it, since it may keep a copy."""
+        inputs = storage_ids([*map(value_of, self._inputs)])
+        for node in calls(self._graph):
+            if call := node.meta.get("leaf_call"):
+                kept = call.kept_results | (call.kept_arguments - inputs)
+                if any(self._last_write.get(storage, 0) > self._order[node] for storage in kept):
+                    raise UnsplittableError(
+                        node,
+                        "the split point keeps a tensor that the model then writes to.",
+                        _SPLIT_AROUND_BOTH,
+                    )
 
     def _new_slot(self, _: Any = None) -> Slot:
         self.slot_count += 1
@@ -292,6 +320,8 @@ class StepBuilder:
         spec = self._spec_of(result)
         if id(result) in _returned_arguments(node):
             return AliasOutput()
+        if self._may_have_any_shape(node, result):
+            return OutputSpec()
         # An op never returns its argument, but a plain function may do so on some calls only.
         if "leaf_call" not in node.meta or not isinstance(spec, TensorOutput):
             return spec
@@ -299,15 +329,33 @@ class StepBuilder:
         if _torch.storage_id(result) in storage_ids(arguments):
             return spec
 
-        def is_written_later(tensor: Tensor) -> bool:
-            return self._last_write.get(_torch.storage_id(tensor), 0) > self._order[node]
-
+        if self._last_write.get(_torch.storage_id(result), 0) > self._order[node]:
+            return replace(spec, must_not_alias=tuple(range(len(arguments))))
+        # The check costs host time, and a write after the result's last use cannot reach it.
+        lifetime = range(
+            self._order[node] + 1, self._last_use.get(_torch.storage_id(result), 0) + 1
+        )
         positions = tuple(
             position
             for position, argument in enumerate(arguments)
-            if is_written_later(result) or is_written_later(argument)
+            if any(index in lifetime for index in self._writes[_torch.storage_id(argument)])
         )
         return replace(spec, must_not_alias=positions)
+
+    def _may_have_any_shape(self, node: fx.Node, result: Any) -> bool:
+        """Whether only split points use this result of one, and the trace has not read its size."""
+        point = self._placements[node].split_at
+        if point is None or not isinstance(result, Tensor) or any(node.meta.get("padded_dims", ())):
+            return False
+        if _torch.was_size_read(result) or self._last_write.keys() & storage_ids(
+            [result, input_values(node)]
+        ):
+            return False
+        holders = [x for x in (node, *filter(unpacked_from, node.users)) if value_of(x) is result]
+        users = [self._placements.get(user) for holder in holders for user in holder.users]
+        if not users or any("had_other_users" in holder.meta for holder in holders):
+            return False
+        return all(user and user.split_at for user in users)
 
 
 def _subgraph(

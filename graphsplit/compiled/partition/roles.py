@@ -8,22 +8,31 @@ import sympy
 import torch
 from torch import fx
 
+from graphsplit import _torch
 from graphsplit.analysis.capturability import Hazard, why_uncapturable
 from graphsplit.analysis.effects import Effects
-from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, MAKE_SPLIT_OP, UPLOAD
+from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, UPLOAD
 from graphsplit.errors import Reason
 from graphsplit.utils.nesting import tensors_in
-from graphsplit.utils.nodes import input_values, symbols_in, unpacked_from, value_of
+from graphsplit.utils.nodes import (
+    SPLIT_AROUND_IT,
+    input_values,
+    symbols_in,
+    unpacked_from,
+    value_of,
+)
 from graphsplit.utils.source import source_of_node
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import storage_ids
 
 CHANGING_SIZE = "it uses a size or a position that changes from call to call."
+_KEPT = "it uses a tensor that a split point keeps, of which a graph would get a copy."
 
-# Such a node already runs between graphs, so a split op would not help.
+# Such a node already runs between graphs. A split point around it makes one call of many.
 _FIXES = {
-    HOST_SYNC: "keep the value in a tensor.",
-    DATA_DEPENDENT: "keep sizes fixed, as `torch.where` does.",
+    HOST_SYNC: f"keep the value in a tensor, or {SPLIT_AROUND_IT}",
+    DATA_DEPENDENT: f"keep sizes fixed, as `torch.where` does, or {SPLIT_AROUND_IT}",
+    _KEPT: SPLIT_AROUND_IT,
     CHANGING_SIZE: 'use a cache of fixed size, or set the "graphs" option to "none".',
 }
 
@@ -79,7 +88,10 @@ def assign_roles(
     """
     placements: dict[fx.Node, NodePlacement] = {}
     loose: dict[fx.Node, str] = {}  # Each node whose value no piece may use, with the cause.
-    shared = _shared_storages(graph, effects)
+    kept = {
+        x for node in effects if (call := node.meta.get("leaf_call")) for x in call.kept_results
+    }
+    shared = kept | _shared_storages(graph, effects)
 
     def place(node: fx.Node) -> NodePlacement:
         if node.op == "placeholder":
@@ -90,14 +102,15 @@ def assign_roles(
             return NodePlacement(placements[container].role)
         effect = effects[node]
         if target := next((targets[key] for key in effect.keys if key in targets), None):
-            capturable = not obstacle(node, effect)
+            changes_state = "leaf_call" in node.meta and node.meta["leaf_call"].changes_state
+            capturable = not (changes_state or obstacle(node, effect))
             if not (capturable and effect.launches and target in uncut):
                 return NodePlacement(Role.EAGER, split_at=target, capturable=capturable)
             return NodePlacement(Role.KERNEL, uncut=target)
         if _is_derived(node, effect) and not is_copied_view(node):
             return NodePlacement(Role.DERIVED)
         if hazard := obstacle(node, effect):
-            fix = _FIXES.get(hazard.cause) or hazard.fix or MAKE_SPLIT_OP
+            fix = _FIXES.get(hazard.cause) or hazard.fix or SPLIT_AROUND_IT
             return NodePlacement(Role.EAGER, reason=Reason(hazard.cause, fix, source_of_node(node)))
         return NodePlacement(Role.KERNEL if effect.launches else Role.SETUP)
 
@@ -124,6 +137,8 @@ def assign_roles(
             continue
         if unknown := symbols_in(value_of(node)) - known_symbols:
             loose[node] = CHANGING_SIZE if unknown <= changing else DATA_DEPENDENT
+        elif isinstance(value_of(node), _torch.ObjectInput) or storage_ids(value_of(node)) & kept:
+            loose[node] = _KEPT
         placements[node] = place(node)
         if placements[node].role is Role.DERIVED and (cause := why_loose(node)):
             loose[node] = cause
