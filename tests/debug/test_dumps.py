@@ -16,6 +16,7 @@ from graphsplit.debug import timing
 from graphsplit.debug.dump import _write_last_counts
 from graphsplit.errors import log_once
 from graphsplit.fusion import discovery
+from graphsplit.utils.nodes import SPLIT_AROUND_IT
 from graphsplit.viewer import cli, schema
 from graphsplit.viewer.reader import read_run
 from graphsplit.viewer.summary import notices
@@ -243,7 +244,7 @@ def test_uncaptured_code(machine, tmp_path):
     step = next(s for s in Dump(tmp_path).one("steps")["steps"] if s["kind"] == "uncaptured")
     assert (step["source"], step["fix"]) == (
         line_of(syncing, "x > 0"),
-        "keep sizes fixed, as `torch.where` does.",
+        f"keep sizes fixed, as `torch.where` does, or {SPLIT_AROUND_IT}",
     )
 
 
