@@ -4,6 +4,7 @@ Dynamo reads state before its graph runs and stores to it afterwards. That is ri
 comes before the first call that can change the state, and for a store that comes after the last.
 """
 
+import inspect
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 from torch import nn
 
 from graphsplit import _torch
+from graphsplit.guards.bytecode import names_in
 from graphsplit.guards.flatten import CONSTANTS
 from graphsplit.guards.guard_set import Guard
 from graphsplit.guards.mutations import reachable_from
+from graphsplit.guards.origins import Origin, origin_of
 from graphsplit.guards.read_set import ReadSet
 
 CONTAINERS = (list, dict, set, deque)
@@ -34,6 +37,19 @@ class BodyState:
         modules = [value for value in values if issubclass(type(value), nn.Module)]
         values += [table for module in modules for table in _torch.module_tables(module)]
         self.objects = {id(value): value for value in values if type(value) not in CONSTANTS}
+        self.set_by_name = {id(x) for x in objects if self._sets_by_name(function, type(x))}
+        """The ids of the arguments whose attributes it may set under names that it computes."""
+
+    def _sets_by_name(self, function: Callable[..., Any], kind: type) -> bool:
+        methods = (member for base in kind.__mro__ for member in vars(base).values())
+        codes = (x.__code__ for x in (function, *methods) if inspect.isfunction(x))
+        return any(
+            "setattr" in code.co_names
+            and origin_of(code.co_filename) is Origin.USER
+            and self.reads.has_code(code)
+            and names_in(code).is_reflective
+            for code in codes
+        )
 
 
 class SharedObjects:
@@ -46,6 +62,7 @@ class SharedObjects:
         self._named: set[str] = set()
         self._changed: defaultdict[str, set[str | None]] = defaultdict(set)
         """The attributes that a body may change, each with its classes. None stands for any."""
+        self._set_by_name: set[int] = set()
 
     def check_stores(self, state: BodyState) -> None:
         """Raise ValueError if a call with this state would miss a store of the trace's."""
@@ -65,6 +82,7 @@ class SharedObjects:
         ]
         for owner, name in map(_attribute_of, (*changes, *containers)):
             self._changed[name].add(type(owner).__name__)
+        self._set_by_name |= state.set_by_name
         self._objects |= state.objects
         self._guards += state.guards
         self._reads.expose({*state.objects, *(id(guard.value) for guard in state.reads.guards)})
@@ -74,7 +92,8 @@ class SharedObjects:
         stale = (
             f"{type(owner).__name__}.{name}"
             for owner, name in self._late_reads()
-            if self._changed[name] & {None, *(kind.__name__ for kind in type(owner).__mro__)}
+            if id(owner) in self._set_by_name
+            or self._changed[name] & {None, *(kind.__name__ for kind in type(owner).__mro__)}
         )
         return min(stale, default=None)
 

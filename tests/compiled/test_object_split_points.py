@@ -121,6 +121,12 @@ class Log:
         self.last = torch.cat([self.last] + [x] * (self.count == 3))
         return self.last * 2
 
+    def assign(self, x, name):
+        if self.count == 3:
+            setattr(self, name, 5)
+        self.count += 1
+        return x * 2
+
     def fail(self, x):
         self.count += 1
         if self.count == 4:
@@ -210,6 +216,11 @@ def test_state_that_is_shared_out_of_order_has_the_split_point_traced(machine, m
     with warned(cause) as caught:
         check_log(machine, model, Log.add)
     assert '"split_ops"' in caught[0]
+
+
+def test_attribute_that_is_set_under_a_computed_name(machine):
+    with warned("`Log.scale` is changed"):
+        check_log(machine, lambda x, log: log.assign(x + 1, "scale") * log.scale, Log.assign)
 
 
 def test_size_that_python_branches_on_has_the_split_point_traced(machine):
