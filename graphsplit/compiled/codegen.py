@@ -85,6 +85,9 @@ def _copy_for_inductor(piece: Piece) -> fx.GraphModule:
 
 def _example_input(traced: Any) -> Any:
     """Return the traced layout in new memory, so that no offset or alias is compiled in."""
+    if isinstance(traced, torch.SymInt):
+        # Inductor names a size by its first symbol, and strides by one that has replaced it since.
+        return traced + 0
     if not isinstance(traced, Tensor):
         return traced
     return torch.empty_strided(

@@ -267,7 +267,9 @@ def decode(model, device, prompts, steps):
     return logits
 
 
-@pytest.mark.parametrize("split_ops", [[], [Cache.update], [Attention]], ids=str)
+@pytest.mark.parametrize(
+    "split_ops", [[], [Cache.update], [Attention]], ids=["none", "method", "class"]
+)
 @pytest.mark.parametrize("sizes", [None, [8]], ids=["exact", "padded"])
 @pytest.mark.filterwarnings("ignore:not padding")
 def test_growing_cache_over_several_requests(breakable, split_ops, sizes):
