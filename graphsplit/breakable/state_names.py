@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from graphsplit import _torch
 from graphsplit.guards.bytecode import CONSTRUCTORS, names_in
 from graphsplit.guards.flatten import Hidden, holders_of, items_of, native_base
-from graphsplit.guards.guard_set import Guard
+from graphsplit.guards.guard_set import Guard, GuardSet, is_costly
 from graphsplit.guards.origins import Origin, is_library_name, origin_of
 from graphsplit.guards.outside_state import is_code
 from graphsplit.guards.read_set import functions_behind
 
 _PLAIN = (object, types.SimpleNamespace)
+# Nearly all code takes these from tensors, so the name alone says little.
+_OF_TENSORS = {"dtype", "device", "shape"}
 _COPIES = {"copy", "deepcopy", "replace"}
 _LISTS_BUFFERS = {"buffers", "named_buffers", "state_dict", "get_buffer", "_buffers"}
 
@@ -92,7 +94,7 @@ def read_by(frame: types.FrameType, names: Collection[StateName]) -> list[StateN
 
     def is_read(owner: type | None, name: str) -> bool:
         if name in used.of_others or name in used.globals:
-            return True
+            return name not in _OF_TENSORS or owner is None or _could_reach(frame, owner)
         if owner and issubclass(owner, nn.Module) and _lists_buffers(frame.f_code):
             return True
         if name in used.of_self and (owner is None or type(variables.get("self")) is owner):
@@ -100,6 +102,13 @@ def read_by(frame: types.FrameType, names: Collection[StateName]) -> list[StateN
         return any(type(x) is owner or (type(x) is str and x == name) for x in near)
 
     return [each for each in names if is_read(*each)]
+
+
+def _could_reach(frame: types.FrameType, kind: type) -> bool:
+    """Whether the frame's variables lead to an instance of `kind`, other than through functions."""
+    named = {name: frame.f_globals.get(name) for name in names_in(frame.f_code).globals}
+    found = GuardSet(named | dict(frame.f_locals), defers=is_costly)
+    return any(type(each) is kind for each in found.objects)
 
 
 def _lists_buffers(code: types.CodeType) -> bool:

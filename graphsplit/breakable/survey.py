@@ -187,14 +187,8 @@ class Survey:
 
     def stop_listening(self) -> None:
         """Call this once the model has returned, and before the run concludes."""
-        captured, bodies = self._run.tracer.captured, self._run.tracer.bodies
-        if self._functions_cut:  # Later calls may take other branches of them.
-            self._run.stores.trusts_bodies = False
-            # A method of a module is not taken to call the `forward` that calls it.
-            bodies.never_run |= {id(x) for x, _ in captured.functions() if x.__name__ == "forward"}
-            bodies.never_run -= {*map(id, self._functions_cut)}
-            for function in self._functions_cut:
-                bodies.assume_runs(function)
+        if self._functions_cut:
+            self._run.stores.distrust(self._functions_cut)
         self._run.scope.listener = self._run.tracer.listener = None
 
     def on_native_call(self) -> None:

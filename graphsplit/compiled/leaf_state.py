@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from graphsplit import _torch
-from graphsplit.guards.bytecode import names_in
+from graphsplit.guards.bytecode import ITEM, names_in
 from graphsplit.guards.flatten import CONSTANTS
 from graphsplit.guards.guard_set import Guard
 from graphsplit.guards.mutations import reachable_from
@@ -73,7 +73,7 @@ class SharedObjects:
     def note_call(self, state: BodyState, changes: Collection[Guard]) -> None:
         """Note a call that is now in the graph, and whose fake run made these `changes`."""
         for name, classes in state.reads.used.targets.items():
-            self._changed[name] |= classes
+            self._changed[name] |= {None if kind == ITEM else kind for kind in classes}
         # A container can be changed under any other name, and in a branch that has not yet run.
         containers = [
             guard

@@ -22,6 +22,7 @@ _REFLECTION = {"vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astu
 _REFLECTION |= {"__getattribute__", "globals", "eval"}
 _EXCEPT_CLAUSE_OPS = _NAMED | {"BUILD_TUPLE", "LOAD_FAST"}
 _PROGRAMMING_ERRORS = {"TypeError", "AttributeError", "ImportError", "KeyError", "StopIteration"}
+ITEM = "[]"
 CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 _MESSAGES = {"print", "debug", "info", "warn", "warning", "warning_once", "error"}
 _LOGGING = _MESSAGES | {"log", "write", "record_function", "range_push"}
@@ -48,7 +49,10 @@ class CodeNames:
     stores: dict[str, str] = field(default_factory=dict)
     """The names and constant keys that are assigned to."""
     targets: dict[str, set[str | None]] = field(default_factory=dict)
-    """The classes that set each name of `stores` on `self`. None stands for any other store."""
+    """The classes that set each name of `stores` on `self`.
+
+    `ITEM` stands for a store to a dict's constant key, and None for any other store.
+    """
     attached: dict[str, str] = field(default_factory=dict)
     """The attributes that are set on a local variable other than `self`, which may be a tensor."""
     mutations: dict[str, str] = field(default_factory=dict)
@@ -263,7 +267,10 @@ def _read_item_store(
     key = inside[inside.index(container) + 1 :] if container else inside
     if len(key) == 1 and key[0].opname == "LOAD_CONST" and type(key[0].argval) is str:
         names.stores.setdefault(key[0].argval, line)
-        names.targets.setdefault(key[0].argval, set()).add(None)
+        is_attribute = any(
+            each.argval in ("vars", "__dict__") for each in earlier if is_named_load(each)
+        )
+        names.targets.setdefault(key[0].argval, set()).add(None if is_attribute else ITEM)
     elif container and container.opname in _NAMED:
         names.mutations.setdefault(container.argval, line)
     elif container and type(container.argval) is str:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.errors import Reason
+from graphsplit.guards.bytecode import ITEM
 from graphsplit.guards.caches import entries_of
 from graphsplit.guards.flatten import MISSING, SCALARS, Attributes, FlatInputs, Referent
 from graphsplit.guards.guard_set import Guard, GuardGroup, GuardSet
@@ -76,12 +77,26 @@ class MutationCheck:
         self.hazards: list[Reason] = []
         self.changed: list[tuple[Guard, Reason]] = []
         """Each guard on state that calls change, or that a body could, with its hazard."""
-        self.trusts_bodies = True
-        """Whether every body is the user's choice. If not, any store that one could make counts."""
+        self._trusts_bodies = True
         self.grown: list[Guard] = []
         self.growth: Reason | None = None
         """A reason that is set if the run added to a memo, which a later run may not do."""
         self.has_cached_tensors = False
+
+    def distrust(self, functions: Collection[Any]) -> None:
+        """Count the stores that these bodies could make on a later call, in branches not taken."""
+        bodies, self._trusts_bodies = self._bodies, False
+        # A module's method is not taken to call the `forward` that calls it.
+        callers = (
+            x for x, _ in self._captured.functions() if x.__name__ in ("forward", "__call__")
+        )
+        bodies.never_run |= {*map(id, callers)} - {*map(id, functions)}
+        seen = dict(bodies.used.targets)
+        for function in functions:
+            bodies.assume_runs(function)
+        # Code that is found by its name alone may be any, so only its stores to `self` count.
+        for name, targets in bodies.used.targets.items():
+            bodies.used.targets[name] = seen.get(name, set()) | targets - {None, ITEM}
 
     def at_split_point(self) -> None:
         if not self._at_split_points or all(map(_is_context, self._at_split_points.values())):
@@ -111,10 +126,10 @@ class MutationCheck:
                 self.hazards.append(shared_with_a_body(guard, captured.line_of(guard)))
         # A body may store the value that is there already, and another on a later call. A line
         # that captured code has too is likely a branch not taken, so it is left to the check below.
-        for guard, line in shared_stores(bodies, captured, whole_inputs=not self.trusts_bodies):
+        for guard, line in shared_stores(bodies, captured, whole_inputs=not self._trusts_bodies):
             is_constant = guard.value is not None and type(guard.value) in SCALARS
             is_elsewhere = captured.used.stores.get(guard.key) != line
-            if (is_constant and is_elsewhere) or not self.trusts_bodies:
+            if (is_constant and is_elsewhere) or not self._trusts_bodies:
                 self._note_change(guard, shared_with_a_body(guard, line))
         ours = {
             id(group.holder)
@@ -184,6 +199,8 @@ def shared_stores(
 
     def can_store(group: GuardGroup, name: str) -> bool:
         targets = writer.used.targets[name]
+        if ITEM in targets and (group.owner is None or group.holder is group.owner):
+            return True
         is_property = isinstance(group.owner, type) and is_code(group.holder.get(name))
         kinds = (group.owner if is_property else type(group.owner)).__mro__
         return None in targets or any(kind.__name__ in targets for kind in kinds)
@@ -206,7 +223,9 @@ def shared_stores(
             yield from [(guard, mutations[guard.key])] if guard.key in mutations else ()
     # A store may also create an attribute that has no guard yet.
     present = {guard.key for state in (writer, *writer.inputs) for guard in state.guards}
-    on_self = {name for name in stores if whole_inputs and None not in writer.used.targets[name]}
+    on_self = {
+        name for name in stores if whole_inputs and not {None, ITEM} & writer.used.targets[name]
+    }
     holders = {id(group.holder): group for x in (reader, *reader.inputs) for group in x.groups}
     for group in (group for state in (writer, *writer.inputs) for group in state.groups):
         if (theirs := holders.get(id(group.holder))) and _is_mutable(group):

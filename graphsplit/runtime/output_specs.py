@@ -35,7 +35,8 @@ FIXED_RESULTS = (
 )
 _CORRECT_THE_FAKE = (
     "make its fake function describe what it returns. "
-    "A size that varies from call to call must follow from the arguments' sizes."
+    "A size that varies from call to call must follow from the arguments' sizes, unless the code "
+    'that uses the result is named in "split_ops" too.'
 )
 _CLONE = "return a clone, so that the result is a new tensor on every call."
 

@@ -221,7 +221,7 @@ def test_graph_breaks_and_recompiles(machine, tmp_path):
 
 def test_fallbacks_are_counted(wrapped, tmp_path):
     def mixing(x):
-        return wave(x.cumsum(0))
+        return wave(x * len(x))
 
     fast = wrapped.compile(mixing, capture_sizes=[4], dump_dir=tmp_path)
     with warned("not padding"):
@@ -230,7 +230,7 @@ def test_fallbacks_are_counted(wrapped, tmp_path):
     assert len(Dump(tmp_path).all("fallback")) < 21
     _write_last_counts()
     last = {line["headline"]: line for line in Dump(tmp_path).all("fallback")}
-    assert last["not padding"]["source"] == line_of(mixing, "cumsum")
+    assert last["not padding"]["source"] == line_of(mixing, "len(x)")
     assert "largest capture size" in last["not capturing"]["cause"]
     assert last["not capturing"]["calls"] == 21
 

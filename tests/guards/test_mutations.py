@@ -426,7 +426,7 @@ def test_a_factorization_that_is_retried(breakable):
 
     fast, eye = breakable.compile(model), torch.eye(2, device=breakable.device)
     with warned("waits for the device"):
-        for scale in (4, 4, 4, 0):
+        for scale in (4, 4, 4, 4, 4, 4, 0):
             torch.testing.assert_close(fast(eye * scale), model(eye * scale))
 
 
