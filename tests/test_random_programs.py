@@ -382,7 +382,7 @@ def test_random_programs(device, mode, compiler, examples):
     assert sum(map(bool, replays)) > 0.8 * len(replays)
 
 
-@pytest.mark.filterwarnings("ignore:(not padding|leaving out of the full graph)")
+@pytest.mark.filterwarnings("ignore:(not padding|leaving out of the full|.* run between graphs)")
 @pytest.mark.parametrize(
     ("mode", "compiler", "examples"),
     [("compiled", "eager", 30), ("compiled", "inductor", 6), ("breakable", "eager", 80)],

@@ -197,10 +197,11 @@ def new_unbacked_size(mode: FakeTensorMode) -> torch.SymInt:
     return size
 
 
-def match_masks_to_keys(mode: FakeTensorMode, examples: Mapping[Any, Any]) -> None:
-    """Let traced attention take an unbacked size for its mask's, if their `examples` are equal.
+def let_attention_ask(mode: FakeTensorMode, examples: Mapping[Any, Any]) -> None:
+    """Answer what traced attention asks of an unbacked size, from that size's `examples`.
 
-    The op fails if they differ. Its fake function asks, where others only assert.
+    It asks whether the size is its mask's, where other ops only assert. On a GPU it also asks in
+    order to choose a kernel, which the real call does again.
     """
     from torch._dynamo.utils import get_current_node
 
@@ -209,16 +210,27 @@ def match_masks_to_keys(mode: FakeTensorMode, examples: Mapping[Any, Any]) -> No
     evaluate = sizes.evaluate_expr
 
     def answer(question: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = isinstance(question, sympy.Ne) and question.free_symbols & examples.keys()
         op = getattr(get_current_node(), "target", None)
-        if is_ours and op is torch.nn.functional.scaled_dot_product_attention:
-            with sizes.suppress_guards():
-                differ = evaluate(question.xreplace(examples))
-            if not differ and 1 not in question.args:
-                sizes.guard_or_defer_runtime_assert(~question, "the mask does not fit the keys")
-        return evaluate(question, *args, **kwargs)
+        is_ours = getattr(question, "free_symbols", set()) & examples.keys()
+        if not is_ours or op is not torch.nn.functional.scaled_dot_product_attention:
+            return evaluate(question, *args, **kwargs)
+        with sizes.suppress_guards():
+            found = evaluate(question.xreplace(examples))
+        is_of_mask = isinstance(question, sympy.Ne) and not found and 1 not in question.args
+        if is_of_mask and all(side.is_Atom or side.is_Add for side in question.args):
+            sizes.guard_or_defer_runtime_assert(~question, "the mask does not fit the keys")
+        return found
 
     vars(sizes)["evaluate_expr"] = answer
+
+
+@contextmanager
+def running_node(node: torch.fx.Node) -> Iterator[None]:
+    """Say which node runs on fake tensors in this block, as Dynamo does."""
+    from torch._dynamo.utils import set_current_node
+
+    with set_current_node(node):
+        yield
 
 
 @contextmanager

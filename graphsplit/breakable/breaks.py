@@ -188,15 +188,22 @@ class Breaks:
             in_graphs = {x for x, index in result.storages.items() if not facts.is_loose(index)}
             if written & in_graphs & state:
                 problem = "returns a buffer or other state, which is then written to"
-                self._executor.scope.note(outputs.reason(problem, "return a clone."))
+                self._reject(result, outputs.reason(problem, "return a clone."))
             was_written, facts.is_written = facts.is_written, True
             if self.prefix and self.survey:
                 self.survey.has_new_facts |= facts.sometimes_aliases and not was_written
                 if written & (in_graphs | result.intermediates) & self._kept_by_bodies:
                     problem = "keeps a tensor, which is then written to"
-                    self.survey.has_new_facts |= facts.rejection is None
-                    facts.rejection = outputs.reason(problem, "keep a clone.")
-                    self._executor.scope.found.append(facts.rejection)
+                    self._reject(result, outputs.reason(problem, "keep a clone."))
+
+    def _reject(self, result: _PlainResult, reason: Reason) -> None:
+        """Note a hazard of a call that has ended. With a journal, its next run moves the cut."""
+        if self.prefix and self.survey:
+            self.survey.has_new_facts |= result.facts.rejection is None
+            result.facts.rejection = reason
+            self._executor.scope.found.append(reason)
+        else:
+            self._executor.scope.note(reason)
 
     def _exposed_results(self, output: Any, inputs: set[int]) -> set[_PlainResult]:
         """Return the results of automatic cuts whose aliasing could show, though nothing wrote.

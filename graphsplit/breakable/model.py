@@ -260,7 +260,7 @@ class ModelCall(FlatCall):
         if not model.has_run:
             model.has_run = True
             warn_unmatched(model.options, run.split_points)
-        if not run.scope.found:
+        if self.breaks.survey and not self.breaks.survey.sightings:  # No cut is about to move.
             self._warn_if_mostly_uncaptured(self.breaks.ops_in_cuts, self.breaks.ops_in_graphs)
         if entry is None:
             return None

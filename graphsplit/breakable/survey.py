@@ -73,7 +73,7 @@ class Survey:
         self.reads: defaultdict[StateName, list[Sighting]] = defaultdict(list)
         """The captured calls that touch each of the `watched` names."""
         self.passed: set[StateName] = set()
-        """The attributes of the objects that the user's split points are given."""
+        """The attributes that bodies are given or may store to, which the key may not need."""
         self.has_new_facts = False
         self._is_in_a_split_point = False
         self.failed_cuts: set[Site] = set()
@@ -171,6 +171,7 @@ class Survey:
     def finish(self, owned: Collection[StateName]) -> None:
         """Put first among the run's hazards one that no cut would remove, if there is one."""
         run = self._run
+        self.passed |= {x for x in map(name_of, run.stores.unread) if x and x.owner}
         found = run.scope.found
         found += [x.reason for name in owned for x in self.reads.get(name, ())[:1]]
         stuck = [sighting.reason for sighting in self.sightings if not sighting.cuts]
@@ -211,7 +212,7 @@ class Survey:
     def _note_read(self, state: StateName, used: CodeNames, frame: FrameType | None) -> None:
         name = state.name
         path = f"{state.owner.__name__}.{name}" if state.owner else name
-        cause = f"it uses `{path}`, which changes from call to call."
+        cause = f"it uses `{path}`, which can change from call to call."
         if store := used.stores.get(name) or used.mutations.get(name):
             cause = f"it changes `{path}`, which a replay would not do."
         reason = Reason(

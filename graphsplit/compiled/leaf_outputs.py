@@ -46,7 +46,7 @@ class LeafInference:
         self._copies: dict[int, Any] = {}
         self._examples: dict[sympy.Symbol, Any] = {}
         """The size that each of the unbacked symbols stands for in this call."""
-        _torch.match_masks_to_keys(mode, self._examples)
+        _torch.let_attention_ask(mode, self._examples)
 
     def infer(
         self, function: Callable[..., Any], args: Any, kwargs: Any, objects: list[Any]

@@ -77,6 +77,8 @@ class MutationCheck:
         self.hazards: list[Reason] = []
         self.changed: list[tuple[Guard, Reason]] = []
         """Each guard on state that calls change, or that a body could, with its hazard."""
+        self.unread: list[Guard] = []
+        """The guards on keyed state that a body could change, and that no captured code names."""
         self._trusts_bodies = True
         self.grown: list[Guard] = []
         self.growth: Reason | None = None
@@ -124,12 +126,15 @@ class MutationCheck:
         for guard in self._at_split_points.values():
             if not _is_context(guard) or self._reaches_a_body(guard.group.holder.source):
                 self.hazards.append(shared_with_a_body(guard, captured.line_of(guard)))
+        named = captured.attr_names | captured.used.lines.keys()
         # A body may store the value that is there already, and another on a later call. A line
         # that captured code has too is likely a branch not taken, so it is left to the check below.
         for guard, line in shared_stores(bodies, captured, whole_inputs=not self._trusts_bodies):
             is_constant = guard.value is not None and type(guard.value) in SCALARS
             is_elsewhere = captured.used.stores.get(guard.key) != line
-            if (is_constant and is_elsewhere) or not self._trusts_bodies:
+            if not self._trusts_bodies and guard.key not in named:
+                self.unread.append(guard)
+            elif (is_constant and is_elsewhere) or not self._trusts_bodies:
                 self._note_change(guard, shared_with_a_body(guard, line))
         ours = {
             id(group.holder)

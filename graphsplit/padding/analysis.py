@@ -141,16 +141,24 @@ class PaddingAnalysis(Interceptor):
         *,
         loose: Collection[int] = (),
         unplaced: Collection[int] = (),
+        keeps_nothing: bool = False,
     ) -> CallPadding:
         """Add a call that runs between graphs. It writes to or returns the `written` storages.
 
-        `loose` has the ids of the tensors that are in no graph.
+        `loose` has the ids of the tensors that are in no graph. If the call `keeps_nothing`, nor
+        returns an argument that is used later, then it can write to a copy of one.
         """
         self._positions = {key: x for key, x in self._positions.items() if key not in written}
         unpads = {}
         for position, value in enumerate(flat_arguments):
             is_written = bool(storage_ids(value) & written)
-            unpad = self.tokens.unpad(value, written=is_written, is_loose=id(value) in loose)
+            is_alone = sum(bool(storage_ids(x) & storage_ids(value)) for x in flat_arguments) == 1
+            unpad = self.tokens.unpad(
+                value,
+                written=is_written,
+                is_loose=id(value) in loose,
+                may_copy=keeps_nothing and is_alone,
+            )
             if unpad is None:
                 continue
             unpads[position] = unpad

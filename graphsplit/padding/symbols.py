@@ -91,8 +91,13 @@ class TokenSymbols:
         )
         return PaddedDims(tuple(dims), has_gaps)
 
-    def unpad(self, value: Any, *, written: bool = False, is_loose: bool = False) -> Unpad | None:
-        """Return how to give an op body `value` without its padding."""
+    def unpad(
+        self, value: Any, *, written: bool = False, is_loose: bool = False, may_copy: bool = False
+    ) -> Unpad | None:
+        """Return how to give an op body `value` without its padding.
+
+        If it `may_copy`, the body can write to a copy of rows that have gaps, which is copied back.
+        """
         if isinstance(value, torch.Size) and self.are_in(value):
             return PaddedSize(tuple(map(self.unpad, value)))
         if isinstance(value, SYMBOLIC) and self.are_in(value):
@@ -104,11 +109,11 @@ class TokenSymbols:
         dims = self.padded_dims(value, is_loose=is_loose)
         if dims is None or not written:
             return dims
-        if dims.has_gaps:
+        if dims.has_gaps and not may_copy:
             raise UnpaddableError(
                 "the op writes to a tensor whose real rows are not one block of memory."
             )
-        return replace(dims, refills=not value.is_floating_point())
+        return replace(dims, refills=dims.has_gaps or not value.is_floating_point())
 
     def guards(self, mode: _torch.FakeTensorMode) -> list[SizeGuard]:
         """Return the guards of the trace that involve the token count."""

@@ -34,7 +34,7 @@ from graphsplit.runtime.recorder import Recorder
 from graphsplit.utils.tensors import storage_address
 
 _MAX_WASTED_RECORDINGS = 3
-_MAX_NEW_ENTRIES_IN_A_ROW = 32
+_MAX_FIRST_CALLS_IN_A_ROW, _MAX_NEW_ENTRIES_IN_A_ROW = 8, 32
 # Copying a tensor of this size in and out would cost more than a graph saves.
 _LARGE_BYTES = 2**26
 
@@ -111,6 +111,8 @@ class Runner:
             self._note_new_entry(entry)
             if self._why_skip_warmups is not None and warm_up_memo() is None:
                 return self._why_skip_warmups
+            if self._new_entries > _MAX_FIRST_CALLS_IN_A_ROW and warm_up_memo() is None:
+                return None  # A warm-up run is slow, so it waits until this key comes again.
         recording = self._cache.find(entry, spec.inputs)
         if recording is None:
             return self._miss(spec, entry)

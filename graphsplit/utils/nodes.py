@@ -111,7 +111,12 @@ def run_on_fakes(
         return value_of(node)
     modes = replace(node.meta["modes"], grad=False, inference=composites)
     try:
-        with modes.entered(), _torch.fake_execution(mode), tracker or nullcontext():
+        with (
+            modes.entered(),
+            _torch.fake_execution(mode),
+            _torch.running_node(node),
+            tracker or nullcontext(),
+        ):
             return function_of(node)(*args, **kwargs)
     except Exception as error:
         raise UnsplittableError(

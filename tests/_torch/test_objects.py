@@ -96,11 +96,11 @@ def test_restart_trace(trace_with):
     assert len(calls) == 2
 
 
-def test_match_masks_to_keys(trace_with):
+def test_let_attention_ask(trace_with):
     def tracer(call):
         (box, x), _ = call.arguments()
         given, size = call.input_for(box), _torch.new_unbacked_size(call.fake_mode)
-        _torch.match_masks_to_keys(call.fake_mode, {size.node.expr: 3})
+        _torch.let_attention_ask(call.fake_mode, {size.node.expr: 3})
         return call.emit(
             Box.scale, [given, x], x.node.meta["example_value"].new_empty(1, 1, size, 4)
         )
@@ -111,6 +111,18 @@ def test_match_masks_to_keys(trace_with):
 
     arguments = torch.randn(1, 1, 3, 4), Box(), torch.randn(3, 3)
     torch.testing.assert_close(trace_with(tracer, model)(*arguments), model(*arguments))
+
+
+def test_attention_may_ask_anything_of_an_unbacked_size():
+    mode = _torch.symbolic_mode()
+    size, unknown = _torch.new_size(mode, 5), _torch.new_unbacked_size(mode)
+    _torch.let_attention_ask(mode, {unknown.node.expr: size.node.expr})
+    guards = _torch.guard_count(mode)
+    with _torch.running_node(torch.fx.Graph().call_function(F.scaled_dot_product_attention)):
+        assert (bool(unknown % 8 == 0), bool(unknown > 4), int(unknown)) == (False, True, 5)
+    assert _torch.guard_count(mode) == guards
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        bool(unknown > 6)
 
 
 def test_unguarded_sizes():

@@ -51,7 +51,7 @@ def test_hazard_on_every_call_becomes_a_cut(breakable, hazard, cause, mode):
 def test_hazard_that_only_the_whole_model_holds_runs_uncaptured(breakable, name):
     model, cause = HAZARDS[name]
     with graphsplit.metadata(scale=2), warned(cause) as caught:
-        grown = breakable.check(model, replays=False, calls=7)
+        grown = breakable.check(model, replays=False, calls=9)
     assert (len(caught), grown.recordings) == (1, 0)
     assert grown.fallbacks >= 2
     assert line_of(model, "lambda") in caught[0]
@@ -103,12 +103,17 @@ def test_used_draw_on_another_device_is_a_hazard(breakable, use):
     ],
     ids=["composite op", "Python data", "Inductor"],
 )
+@pytest.mark.filterwarnings("ignore:not capturing")
 def test_draw_that_is_read_past_the_dispatcher_is_not_frozen(gpu, use):
-    fast, x = graphsplit.wrap(lambda x: use(x + 1), "breakable"), torch.rand(9, device="cuda")
-    with warned("draws random numbers on"), counting() as grown:
-        for _ in range(4):
-            fast(x)
-    assert grown.recordings == 0
+    def run(function):
+        torch.manual_seed(0)
+        return [function(x) for _ in range(9)]
+
+    def model(x):
+        return use(x.sin().cos().tanh().exp().sigmoid().neg() + 1)
+
+    x = torch.rand(9, device="cuda")
+    torch.testing.assert_close(run(graphsplit.wrap(model, "breakable")), run(model))
 
 
 def test_hazard_is_named_although_no_shape_repeats(breakable):

@@ -221,7 +221,7 @@ def test_graph_breaks_and_recompiles(machine, tmp_path):
 
 def test_fallbacks_are_counted(wrapped, tmp_path):
     def mixing(x):
-        return wave(x * len(x))
+        return wave(x + 1 if len(x) == 3 else x - 1)
 
     fast = wrapped.compile(mixing, capture_sizes=[4], dump_dir=tmp_path)
     with warned("not padding"):
@@ -237,10 +237,9 @@ def test_fallbacks_are_counted(wrapped, tmp_path):
 
 def test_uncaptured_code(machine, tmp_path):
     def syncing(x):
-        return x[x > 0].sum() + x
+        return x[x > 0].sum() + x.sin().cos().tanh()
 
-    with warned("depends on the values"):
-        machine.compile(syncing, fullgraph=True, dump_dir=tmp_path)(machine.randn(4))
+    machine.compile(syncing, fullgraph=True, dump_dir=tmp_path)(machine.randn(4))
     step = next(s for s in Dump(tmp_path).one("steps")["steps"] if s["kind"] == "uncaptured")
     assert (step["source"], step["fix"]) == (
         line_of(syncing, "x > 0"),

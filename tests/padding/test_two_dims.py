@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import graphsplit
 from graphsplit.declarations.options import Options
-from tests.support import counting, line_of
+from tests.support import Machine, counting, line_of
 
 PAIRS = {"capture_sizes": [8], "token_dims": {"x": (0, 1), "keep": (0, 1)}}
 SHAPES = [(3, 5), (4, 4), (8, 2), (2, 8), (8, 8), (5, 7)]
@@ -42,7 +42,9 @@ ATTENTION = {
     "window": lambda x, keep: attend(x, distances(x) < 2),
     "bias": lambda x, keep: attend(x, distances(x) * -0.5),
     # A row whose keys all have the lowest score is their mean, which padding keys must not join.
-    "lowest": lambda x, keep: attend(x, lowest_where(~keep[:, None, :, None])),
+    "lowest": lambda x, keep: attend(
+        x, lowest_where(~keep[:, None, :, None] & (distances(x) >= 0))
+    ),
 }
 
 
@@ -136,3 +138,29 @@ def test_default_sizes():
 def test_bad_pairs(wrapped, dims):
     with pytest.raises(graphsplit.GraphsplitError, match="token_dims"):
         wrapped.compile(lambda x, keep: x + 1, token_dims=dims)(*arguments(wrapped)((3, 5)))
+
+
+def test_cut_that_writes_to_rows_with_gaps(device):
+    def model(x):
+        pairs = distances(x) + x.sin().cos()[..., :1]
+        pairs.cumsum_(1)
+        return (pairs * 2).tanh()
+
+    machine = Machine(device, "eager", "compiled")
+    make, dims = lambda shape: [machine.randn(*shape, 8)], {"token_dims": {"x": (0, 1)}}
+    assert machine.check_counts(model, SHAPES, make_args=make, **PAIRS | dims).recordings == 1
+
+
+def test_piece_that_has_a_size_only_in_its_strides(device):
+    """The first input's symbol for the length is replaced by the second's."""
+
+    def model(x, y):
+        positions = torch.arange(x.shape[1], device=device)[:, None]
+        return (y + (x + positions).sin())[:, 0].tanh(), (x * y).cos()
+
+    def swapped(y, x):
+        return model(x, y)
+
+    machine, dims = Machine(device, "inductor", "compiled"), {"x": (0, 1), "y": (0, 1)}
+    for each in model, swapped:
+        machine.check(each, lambda: [machine.randn(3, 5, 6) for _ in "xy"], token_dims=dims)

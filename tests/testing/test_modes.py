@@ -285,7 +285,7 @@ def test_a_full_graph_that_falls_back_to_pieces_fails(device):
 
 
 def test_warnings_of_a_model_that_passes_reach_the_caller(device):
-    with warned("not padding"):
+    with warned("run between graphs"):
         options = {"capture_sizes": [4]}
         assert_modes_agree(lambda x: x.cumsum(0), rows(device), options=options, **BREAKABLE)
 

@@ -202,8 +202,10 @@ class _NodeAnalysis(PaddingAnalysis):
             returned = storage_ids(value) if placement.split_at else set()
             loose = {id(value_of(x)) for x in node.all_input_nodes if self.placements[x].is_loose}
             arguments = flat_arguments(*argument_values(node))
+            # The graph has replaced the result of an in-place op by its argument.
+            keeps_nothing = placement.split_at is None and not node.users
             node.meta["padding"] = self.plan_call(
-                arguments, effect.writes | returned, dims, loose=loose
+                arguments, effect.writes | returned, dims, loose=loose, keeps_nothing=keeps_nothing
             )
 
     def _why_cut(self, node: fx.Node) -> Reason | None:

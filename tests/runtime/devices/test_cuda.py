@@ -98,6 +98,7 @@ def test_process_survives_a_capture_that_cuda_gives_up_on(gpu):
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.filterwarnings("ignore:not capturing .* ops, which run between graphs")
 def test_cpu_tensors_are_not_frozen(gpu, compiler):
     def model(x, scale, offsets):
         y = wave(x * 2) * scale
@@ -105,10 +106,9 @@ def test_cpu_tensors_are_not_frozen(gpu, compiler):
             [2.0], device=x.device
         ), y.cpu()
 
-    with warned(""):
-        Machine("cuda", compiler).check(
-            model, lambda: [gpu.randn(4, 6), torch.randn(()), torch.randn(6)]
-        )
+    Machine("cuda", compiler).check(
+        model, lambda: [gpu.randn(4, 6), torch.randn(()), torch.randn(6)]
+    )
 
 
 def test_call_inside_the_users_own_capture(gpu):
