@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import graphsplit
 
 VOCABULARY, WIDTH, HEADS, CONTEXT, LAYERS = 256, 64, 4, 128, 2
-PROMPT, NEW_TOKENS = b"No marks", 64
+PROMPT, NEW_TOKENS = b"No marks", 100
 
 
 class Cache:

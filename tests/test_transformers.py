@@ -109,7 +109,7 @@ def test_generate_replays_over_a_static_cache(wrapped, graphs, target):
 def test_generate_over_a_dynamic_cache_is_right_and_says_why_it_is_slow(breakable):
     model, prompt = tiny_llama(breakable), ids(breakable, 5)
     fast, wanted = breakable.compile(model, split_ops=ATTENTION), model.generate(prompt, **GREEDY)
-    with warned("(?s)which run between graphs.*DynamicLayer.keys") as caught:
+    with warned("(?s)which run between graphs.*`DynamicLayer\\.") as caught:
         got = [fast.generate(prompt, **GREEDY).logits for _ in range(6)]
     torch.testing.assert_close(got, [wanted.logits] * 6)
     assert len(caught) == 1

@@ -211,7 +211,7 @@ def let_attention_ask(mode: FakeTensorMode, examples: Mapping[Any, Any]) -> None
 
     def answer(question: Any, *args: Any, **kwargs: Any) -> Any:
         op = getattr(get_current_node(), "target", None)
-        is_ours = getattr(question, "free_symbols", set()) & examples.keys()
+        is_ours = not examples.keys().isdisjoint(getattr(question, "free_symbols", ()))
         if not is_ours or op is not torch.nn.functional.scaled_dot_product_attention:
             return evaluate(question, *args, **kwargs)
         with sizes.suppress_guards():

@@ -2,8 +2,11 @@
 
 import collections
 import copy
+import functools
 import itertools
 import queue
+import re
+import sys
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import graphsplit
+from examples import growing_cache
 from examples.growing_cache import Attention, Cache, Decoder
 from tests.support import counting, line_of, warned
 
@@ -291,3 +295,12 @@ def test_attention_over_a_growing_cache_is_a_cut_of_its_own(breakable):
         line_of(Cache.update, "self.keys.append"),
         line_of(Attention.forward, F.scaled_dot_product_attention.__name__),
     }
+
+
+def test_example(device, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["growing_cache.py", "--device", device])
+    monkeypatch.setattr(graphsplit, "wrap", functools.partial(graphsplit.wrap, compiler="eager"))
+    growing_cache.main()
+    shares = [*map(int, re.findall(r"same tokens as eager, (\d+)%", capsys.readouterr().out))]
+    assert len(shares) == 2
+    assert min(shares) >= 90

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import graphsplit
+from graphsplit.events import WarmupStarted, listening
 from graphsplit.runtime.cache import CALLS_BEFORE_EVICTING
 from graphsplit.runtime.devices import graph_device, interface
 from graphsplit.runtime.devices.simulated import SimulatedDevice
@@ -455,3 +456,11 @@ def test_input_that_every_piece_reads_is_copied_once(machine):
         fast(x, shared)
     copies = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
     assert copies.count([3]) == 1
+
+
+def test_warm_up_run_waits_for_a_second_call_once_many_shapes_are_new(breakable):
+    fast, events = breakable.compile(torch.sin), []
+    with listening(events.append):
+        grown = breakable.check_counts(torch.sin, range(2, 14), fast=fast, replays=False)
+    assert (sum(isinstance(x, WarmupStarted) for x in events), grown.fallbacks) == (8, 0)
+    assert breakable.check_counts(torch.sin, [13, 13, 13], fast=fast).replays == 1
