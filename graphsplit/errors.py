@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 NOT_CAPTURING = "not capturing"
+SPLIT_AROUND_IT = 'name the module class, method or function around it in the "split_ops" option.'
 
 
 class GraphsplitError(Exception):
@@ -66,6 +67,11 @@ def mostly_uncaptured(cuts: Counter[Reason], captured: int) -> str | None:
     reason = max(cuts, key=lambda reason: by_cause[reason.cause])
     share = f"{cuts.total()} of {counted(cuts.total() + captured, 'op')}"
     return reason.message(f"{NOT_CAPTURING} {share}, which run between graphs because of")
+
+
+def or_split_around_it(fix: str) -> str:
+    """Add to `fix` the remedy that needs no edit, since the code may be another package's."""
+    return fix if '"split_ops"' in fix else f"{fix.removesuffix('.')}, or {SPLIT_AROUND_IT}"
 
 
 def summary_of(error: BaseException) -> str:

@@ -4,6 +4,9 @@
 Python runs under the `splitter`, which ends a graph at each of the `split_points`. `breaks` makes
 the calls between graphs, and `outputs` rebuilds the model's output on each replay.
 
-`padding_check` finds out on fake tensors whether the model can be padded, and `lazy` runs the
-passes on functions that are marked as fusible.
+A `survey` of each warm-up run shows where automatic `cuts` are needed. If one later returns
+something new, the call can `resume` without graphs.
+
+`padding_check` makes the padding `plans` on fake tensors, and `lazy` runs the passes on functions
+that are marked as fusible.
 """

@@ -16,6 +16,7 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import WriteTracker
+from graphsplit.breakable.aliases import AliasCheck, storages_in
 from graphsplit.breakable.call_sites import line_in_model, model_frames
 from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.passed_objects import PassedObjects, checking_containers
@@ -26,7 +27,7 @@ from graphsplit.breakable.survey import Survey
 from graphsplit.declarations.context import metadata_fields
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.bytecode import catches_at
-from graphsplit.guards.flatten import FlatInputs, items_of, objects_in
+from graphsplit.guards.flatten import items_of, objects_in
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.origins import Origin, origin_of
 from graphsplit.guards.rebuild import builder
@@ -64,24 +65,6 @@ class _Break:
     journaled: JournaledArguments | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class _PlainResult:
-    """What a body has returned that, unlike a custom op, may return or keep existing tensors."""
-
-    facts: SiteFacts
-    outputs: ObservedOutputs
-    storages: dict[int, int]
-    """The storage of each result as the model got it, and the result's position."""
-    argument_storages: set[int]
-    argument_count: int
-    intermediates: set[int]
-    """The storages among the arguments' that captured code has made, if that is known."""
-    writes_before: int
-    """The number of writes that the run had made when the function returned."""
-    is_automatic: bool
-    is_python_code: bool
-
-
 class Breaks:
     """Makes the `EagerCall` at each break of one run, and checks that a replay could repeat it."""
 
@@ -104,7 +87,7 @@ class Breaks:
         self._guarded, self._count, self._bucket = guarded, count, bucket
         self._callers_modes = Modes.current()
         self._callers_settings = _torch.precision_choices(), users_modes()
-        self._plain_results: list[_PlainResult] = []
+        self._aliases = AliasCheck(executor.accesses)
         self._bodies = DirectBodies()
         self._learns = not executor.records and not bucket
         self._journals = learned.hidden is not None
@@ -112,8 +95,6 @@ class Breaks:
         inputs = tensors_in(executor.values([*per_call.values()])) if self._journals else []
         self._in_place = {*map(storage_address, inputs)}
         """The storages of the inputs that the run uses where they are."""
-        self._held: list[torch.UntypedStorage] = []
-        """Storages whose addresses no others may take, so that later writes are told apart."""
         self.results = ResultWatch(learns=self._learns)
         self.prefix = PrefixCheck(executor.accesses) if self._journals and self._learns else None
         self.observed: list[ObservedResult] = []
@@ -160,71 +141,25 @@ class Breaks:
                 self.prefix.launched(function, args, kwargs, result)
 
     def finish(self, output: Any, copied: Collection[int]) -> None:
-        """Check the results of plain functions against what followed. `copied` are input storages.
-
-        A replay copies each result, and each argument that the body keeps. That differs from eager
-        mode once the model writes to the tensor, or to one that it aliases.
-        """
+        """Check the results of the calls against what followed. `copied` are inputs' storages."""
+        executor, survey = self._executor, self.survey
         self.results.finish()
-        if self.survey:
-            self.survey.has_new_facts |= self.results.was_misled
-        if not self._plain_results:
-            return
-        writes = self._executor.accesses.writes
-        last_write = {address: index for index, address in enumerate(writes)}
-        known = FlatInputs((metadata_fields(), self._executor.values([*self._per_call.values()])))
-        state = {storage_address(tensor) for tensor in known.tensors if is_ordinary(tensor)}
-        exposed = self._exposed_results(output, {*copied, *self._in_place})
-        for result in self._plain_results:
-            facts, outputs = result.facts, result.outputs
-            written = {
-                address
-                for address in result.storages.keys() | result.argument_storages
-                if last_write.get(address, -1) >= result.writes_before
-            }
-            if not written and result not in exposed:
-                continue
-            outputs.forbid_aliases(result.argument_count)
-            in_graphs = {x for x, index in result.storages.items() if not facts.is_loose(index)}
-            if written & in_graphs & state:
-                problem = "returns a buffer or other state, which is then written to"
-                self._reject(result, outputs.reason(problem, "return a clone."))
-            was_written, facts.is_written = facts.is_written, True
-            if self.prefix and self.survey:
-                self.survey.has_new_facts |= facts.sometimes_aliases and not was_written
-                if written & (in_graphs | result.intermediates) & self._kept_by_bodies:
-                    problem = "keeps a tensor, which is then written to"
-                    self._reject(result, outputs.reason(problem, "keep a clone."))
-
-    def _reject(self, result: _PlainResult, reason: Reason) -> None:
-        """Note a hazard of a call that has ended. With a journal, its next run moves the cut."""
-        if self.prefix and self.survey:
-            self.survey.has_new_facts |= result.facts.rejection is None
-            result.facts.rejection = reason
-            self._executor.scope.found.append(reason)
-        else:
-            self._executor.scope.note(reason)
-
-    def _exposed_results(self, output: Any, inputs: set[int]) -> set[_PlainResult]:
-        """Return the results of automatic cuts whose aliasing could show, though nothing wrote.
-
-        A later body may write on another call. And the caller may, if it has both tensors.
-        """
-        if not self._journals:
-            return set()
-        found = GuardSet({"": output}, opaque=self._guarded).tensors
-        returned, exposed = {*map(storage_address, found)} - {0}, set()
-        callers = inputs | returned
-        for result in self._plain_results:
-            if result.argument_storages & callers:
-                callers |= result.storages.keys()
-                exposed |= {result} if returned & result.storages.keys() else set()
-        given_later: set[int] = set()
-        for result in reversed(self._plain_results):
-            if given_later & {*result.storages, *result.argument_storages}:
-                exposed.add(result)
-            given_later |= result.argument_storages if result.is_python_code else set()
-        return {result for result in exposed if result.is_automatic}
+        if self._aliases:
+            state = storages_in((metadata_fields(), executor.values([*self._per_call.values()])))
+            returned = storages_in(output, self._guarded) if self._journals else set()
+            kept: set[int] = set()
+            if self.prefix and isinstance(executor, WarmupRun):
+                kept = storages_in(executor.tracer.bodies.objects)
+            inputs = {*copied, *self._in_place}
+            for facts, reason in self._aliases.hazards(state, inputs, returned, kept):
+                if self.prefix and survey:  # The next run meets it at the call, and cuts around it.
+                    survey.has_new_facts |= facts.rejection is None
+                    facts.rejection = reason
+                    executor.scope.found.append(reason)
+                else:
+                    executor.scope.note(reason)
+        if survey:
+            survey.has_new_facts |= self.results.was_misled or self._aliases.has_new_facts
 
     def _journaled_arguments(
         self, target: Target, function: Any, args: Any, kwargs: Any
@@ -242,12 +177,6 @@ class Breaks:
             {*map(id, written_by(op, args, kwargs))} if (op := sole_overload(function)) else ()
         )
         return JournaledArguments(len(given), [], [i for i in made if id(given[i]) in declared])
-
-    @functools.cached_property
-    def _kept_by_bodies(self) -> set[int]:
-        assert isinstance(self._executor, WarmupRun)
-        kept = FlatInputs(self._executor.tracer.bodies.objects).tensors
-        return {storage_address(tensor) for tensor in kept if is_ordinary(tensor)}
 
     def _outputs_for(
         self,
@@ -309,8 +238,10 @@ class Breaks:
         self._watch(made, placed, values)
         if isinstance(made.target, AutomaticCut):
             self.ops_in_cuts[made.target.reason] += tracker.launches
-        if passed or isinstance(made.target, AutomaticCut):
-            self._note_plain_result(made, storages, placed, values)
+        if made.target and (passed or isinstance(made.target, AutomaticCut)):
+            new = {index: x for index, x in enumerate(placed) if values[index] is not None}
+            allocated = self.prefix.made if self.prefix else None
+            self._aliases.add(made.target, made.facts, outputs, made.given, new, allocated)
         build = self._builder(made, first, values, objects)
         if build and self._learns and made.target and needs_observing(made.target, self._journals):
             writes = {*accesses.writes[writes_before:]}
@@ -452,24 +383,6 @@ class Breaks:
                     placed[position] = placed[position].detach()
                 is_loose = isinstance(spec, LooseOutput)
                 results.add(placed[position], facts, position, is_loose=is_loose)
-
-    def _note_plain_result(
-        self, made: _Break, storages: set[int], placed: Sequence[Tensor], values: Sequence[Any]
-    ) -> None:
-        new = {storage_address(x): i for i, x in enumerate(placed) if values[i] is not None}
-        intermediates = storages & self.prefix.made if self.prefix else set()
-        count, writes = len(made.given), len(self._executor.accesses.writes)
-        kind = (
-            isinstance(made.target, AutomaticCut),
-            bool(made.target and is_python_code(made.target)),
-        )
-        self._plain_results.append(
-            _PlainResult(
-                made.facts, made.outputs, new, storages, count, intermediates, writes, *kind
-            )
-        )
-        if self.prefix:
-            self._held += [x.untyped_storage() for x in (*made.given, *placed) if is_dense(x)]
 
     def _builder(
         self, made: _Break, first: GuardSet, values: Sequence[Any], objects: Sequence[Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.model import BreakableModel, ModelCall
-from graphsplit.breakable.padding_check import ModelPaddingPlan
+from graphsplit.breakable.plans import ModelPaddingPlan
 from graphsplit.debug.report import Report, Uncaptured, report_of
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options

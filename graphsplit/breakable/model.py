@@ -18,7 +18,8 @@ from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.lazy.region import FusionSites, LazyFuser, ignore_reads
 from graphsplit.breakable.lazy.traces import TraceTree
 from graphsplit.breakable.outputs import ModelOutputs
-from graphsplit.breakable.padding_check import Isolation, ModelPaddingPlan, PlanCache, check_padding
+from graphsplit.breakable.padding_check import Isolation, check_padding
+from graphsplit.breakable.plans import ModelPaddingPlan, PlanCache
 from graphsplit.breakable.resume import Journal, Resumption, journal
 from graphsplit.breakable.shortcuts import RunShortcuts
 from graphsplit.breakable.split_points import SplitPoints

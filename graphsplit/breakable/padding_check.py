@@ -1,15 +1,10 @@
-"""Make the padding plans of an uncompiled model, and keep them.
-
-The padding check runs the model once on fake tensors with a symbolic token count. Its plan holds
-for the counts that meet its guards, and for one value of the state outside the model.
-"""
+"""Make the padding plan of an uncompiled model, by running it once on fake tensors."""
 
 import inspect
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +12,6 @@ from torch import Tensor
 
 from graphsplit import _torch
 from graphsplit.analysis import hazards, patching
-from graphsplit.analysis.call_paths import CallPath
 from graphsplit.analysis.patching import Patches
 from graphsplit.breakable.call_sites import (
     TorchCall,
@@ -28,8 +22,9 @@ from graphsplit.breakable.call_sites import (
 )
 from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.fake_ops import CachedFakeOps
-from graphsplit.breakable.lazy.region import FusionSites, LazyFuser
+from graphsplit.breakable.lazy.region import LazyFuser
 from graphsplit.breakable.lazy.traces import TraceTree
+from graphsplit.breakable.plans import DIFFERENT_PATH, ModelPaddingPlan
 from graphsplit.breakable.results import ObservedResult, SiteFacts
 from graphsplit.breakable.split_points import (
     AutomaticCut,
@@ -40,7 +35,6 @@ from graphsplit.breakable.split_points import (
 from graphsplit.declarations import registry
 from graphsplit.declarations.infer_outputs import infer_outputs
 from graphsplit.errors import Reason, raise_interrupt_behind, summary_of
-from graphsplit.fusion.rewrite import FusionNotes
 from graphsplit.guards.bytecode import is_logging_at
 from graphsplit.guards.flatten import items_of, objects_in
 from graphsplit.guards.guard_set import GuardSet
@@ -54,47 +48,13 @@ from graphsplit.padding.plan import (
     CallPadding,
     Counts,
     PaddedDims,
-    PaddingPlan,
     depends_on_count,
 )
 from graphsplit.padding.symbols import TokenSymbols, UnpaddableError
-from graphsplit.runtime.cache import CacheEntry, CheckedState
-from graphsplit.runtime.executor import WarmupRun
 from graphsplit.utils.nesting import flat_arguments, map_leaves, tensors_in
 from graphsplit.utils.source import calling_line, source_of_stack
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import SYMBOLIC, memory_order, padded_layout, storage_ids
-
-# A branch on the token count needs a plan for each of its sides.
-_MAX_PLANS_FOR_A_STATE = 4
-_MAX_PLANS = 64
-_DIFFERENT_PATH = (
-    "it takes another path on fake tensors, as code does that tests the type of a size or of a "
-    "tensor."
-)
-
-
-@dataclass(eq=False)
-class ModelPaddingPlan(PaddingPlan):
-    """A plan, with what else the run on fake tensors has shown."""
-
-    notes: FusionNotes = field(default_factory=FusionNotes)
-    sites: FusionSites = field(default_factory=dict)
-    """Where the passes fused. A padded run may fuse nowhere else."""
-    traces: TraceTree = field(default_factory=TraceTree)
-    path: CallPath = field(default_factory=CallPath)
-    has_guesses: bool = False
-    """Whether the token dims of some results were guessed from a real call."""
-    calls_until_repeats: int = 0
-    """How many of the `calls` it takes until every custom op's call repeats an earlier one."""
-    cuts: Mapping[TorchCall, Reason] = field(default_factory=dict)
-    """The torch calls that mix rows, and so run between graphs."""
-    attention: Mapping[TorchCall, tuple[int, Sequence[int]]] = field(default_factory=dict)
-    """The calls that mask their padding keys, each with its keys' axis and its result's order."""
-
-    @cached_property
-    def changed_functions(self) -> set[Any]:
-        return {call.function for call in (*self.cuts, *self.attention)}
 
 
 def copying_views(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -111,73 +71,6 @@ def copying_views(function: Callable[..., Any]) -> Callable[..., Any]:
         return map_leaves(copy, function(*args, **kwargs))
 
     return copying
-
-
-@dataclass
-class CachedPlan:
-    """A plan, with the outside state that it holds for."""
-
-    plan: ModelPaddingPlan
-    state: CheckedState
-    _failed_guards: dict[Counts, Reason | None] = field(default_factory=dict)
-
-    def failed_guard(self, count: Counts) -> Reason | None:
-        """Return why the plan does not hold at `count`, or None. The answer is cached."""
-        if count not in self._failed_guards:
-            self._failed_guards[count] = self.plan.failed_guard(count)
-        return self._failed_guards[count]
-
-
-class PlanCache:
-    """The plans of the calls that differ only in their token count, newest first."""
-
-    def __init__(self) -> None:
-        self._plans: list[CachedPlan] = []
-        self._doubted_at: Counts | None = None
-
-    def find(self, count: Counts, bucket: Counts) -> CachedPlan | Reason | None:
-        """Return the plan for `count`, or why it refuses to pad, or None if there is no plan."""
-        state = key = None
-        for cached in self._plans:
-            if cached.failed_guard(count) is None:
-                if cached.state[0] is not state:
-                    state, key = cached.state[0], cached.state[0].key()
-                if cached.state[1] == key:
-                    return cached.plan.refusal or cached.failed_guard(bucket) or cached
-        return None
-
-    def is_full_for(self, entry: CacheEntry) -> bool:
-        """Whether the entry's outside state has as many plans as it may have."""
-        return len(self._for_state_of(entry)) >= _MAX_PLANS_FOR_A_STATE
-
-    def why_none_holds(self, entry: CacheEntry, count: Counts) -> Reason | None:
-        """Return the guard that fails at `count` in the oldest plan for the entry's state."""
-        return self._for_state_of(entry)[-1].failed_guard(count)
-
-    def add(
-        self, plan: ModelPaddingPlan, run: WarmupRun, entry: CacheEntry, counts: Counts
-    ) -> None:
-        """Add `plan`, which says nothing about real calls unless it took the path of `run`.
-
-        If the paths differ, ask for one more warm-up run. If they differ again, the plan refuses to
-        pad.
-        """
-        if not plan.refusal and (difference := run.path.first_difference(plan.path)):
-            # A first call may set something up, and a library may act otherwise in a capture.
-            if entry.retry_warmup():
-                return
-            source = difference.code and f"{difference.code.co_filename}:{difference.line}"
-            plan.refusal = Reason(
-                _DIFFERENT_PATH, f"leave that test out, or {MOVE_TO_SPLIT_OP}", source
-            )
-        if plan.refusal and plan.has_guesses and self._doubted_at in (None, counts):
-            self._doubted_at = counts  # A size may have equalled the count by chance.
-            return
-        plan.path.calls.clear()
-        self._plans = [CachedPlan(plan, (entry.state, entry.state_key)), *self._plans][:_MAX_PLANS]
-
-    def _for_state_of(self, entry: CacheEntry) -> list[CachedPlan]:
-        return [cached for cached in self._plans if cached.state == (entry.state, entry.state_key)]
 
 
 class Isolation(NamedTuple):
@@ -455,7 +348,7 @@ class _ModelAnalysis(PaddingAnalysis):
     ) -> Any:
         """Return a result like the real run's, and add what that call wrote to `written`."""
         if (observed := next(self._observed, None)) is None or observed.target != target:
-            raise UnpaddableError(_DIFFERENT_PATH, source=calling_line())
+            raise UnpaddableError(DIFFERENT_PATH, source=calling_line())
         written |= storage_ids([given[index] for index in observed.written])
         try:
             return observed.fake(given, self._counts, may_copy=not facts.is_written)

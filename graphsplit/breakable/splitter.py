@@ -17,7 +17,8 @@ from graphsplit.analysis.tracker import OpTracker
 from graphsplit.breakable.breaks import Breaks
 from graphsplit.breakable.call_sites import TorchCalls, call_model
 from graphsplit.breakable.describe import StepLog, call_name
-from graphsplit.breakable.padding_check import ModelPaddingPlan, copying_views
+from graphsplit.breakable.padding_check import copying_views
+from graphsplit.breakable.plans import ModelPaddingPlan
 from graphsplit.breakable.split_points import AutomaticCut, SplitPoints, is_python_code
 from graphsplit.declarations import registry
 from graphsplit.errors import CaptureError, Reason

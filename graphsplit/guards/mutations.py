@@ -29,7 +29,10 @@ KEEP_IN_TENSORS = (
     "tensors that are allocated once."
 )
 _MUTABLE = (list, dict, set, deque, ContextVar)
-PASS_TO_THE_OP = "pass the value to the op as an argument, or return it from the op in a tensor."
+PASS_TO_THE_OP = (
+    'pass the value to the op as an argument, return it in a tensor, or name in "split_ops" a '
+    "module class or method that holds both sides."
+)
 
 
 def changed(path: str, source: str | None) -> Reason:

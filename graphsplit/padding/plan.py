@@ -21,7 +21,7 @@ MOVE_TO_SPLIT_OP = (
 )
 WRITES_TOKENS = (
     "a tensor with a row for each token is written to or static, so it cannot be padded.",
-    "write to a clone of it.",
+    'write to a clone of it, or leave out "capture_sizes".',
 )
 SizeGuard = tuple[Any, str | None]
 """A condition on sizes, and the line that it comes from."""

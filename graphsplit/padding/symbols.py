@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from graphsplit import _torch
-from graphsplit.errors import GraphsplitError, Reason
+from graphsplit.errors import GraphsplitError, Reason, or_split_around_it
 from graphsplit.padding.plan import (
     MOVE_TO_SPLIT_OP,
     PaddedDims,
@@ -32,7 +32,9 @@ class UnpaddableError(GraphsplitError):
 
     def __init__(self, cause: str, fix: str = MOVE_TO_SPLIT_OP, source: str | None = None) -> None:
         super().__init__(cause)
-        self.reason = Reason(cause, fix, source)
+        self.reason = Reason(
+            cause, fix if "capture_sizes" in fix else or_split_around_it(fix), source
+        )
 
     def at(self, source: str | None) -> "UnpaddableError":
         """Blame the line `source`, unless one is blamed already, and return this error."""

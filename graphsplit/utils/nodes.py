@@ -11,12 +11,10 @@ import sympy
 from torch import Tensor, fx
 
 from graphsplit import _torch
-from graphsplit.errors import GraphsplitError, Reason
+from graphsplit.errors import SPLIT_AROUND_IT, GraphsplitError, Reason
 from graphsplit.utils.nesting import leaves, map_leaves, tensors_in
 from graphsplit.utils.source import source_of_node
 from graphsplit.utils.tensors import SYMBOLIC
-
-SPLIT_AROUND_IT = 'name the module class, method or function around it in the "split_ops" option.'
 
 
 class UnsplittableError(GraphsplitError):

@@ -14,9 +14,8 @@ from torch import Tensor
 import graphsplit
 from graphsplit.debug import timing
 from graphsplit.debug.dump import _write_last_counts
-from graphsplit.errors import log_once
+from graphsplit.errors import SPLIT_AROUND_IT, log_once
 from graphsplit.fusion import discovery
-from graphsplit.utils.nodes import SPLIT_AROUND_IT
 from graphsplit.viewer import cli, schema
 from graphsplit.viewer.reader import read_run
 from graphsplit.viewer.summary import notices

@@ -19,10 +19,10 @@ from torch import Tensor, fx
 
 from graphsplit import _torch
 from graphsplit.analysis.hazards import LEAVES_MODE, REACHES_OUTSIDE
+from graphsplit.errors import SPLIT_AROUND_IT
 from graphsplit.utils.global_modes import Modes
 from graphsplit.utils.nesting import leaves, tensors_in
 from graphsplit.utils.nodes import (
-    SPLIT_AROUND_IT,
     UnsplittableError,
     calls,
     input_values,

@@ -12,10 +12,9 @@ from graphsplit import _torch
 from graphsplit.analysis.capturability import Hazard, why_uncapturable
 from graphsplit.analysis.effects import Effects
 from graphsplit.analysis.hazards import DATA_DEPENDENT, HOST_SYNC, UPLOAD
-from graphsplit.errors import Reason
+from graphsplit.errors import SPLIT_AROUND_IT, Reason, or_split_around_it
 from graphsplit.utils.nesting import tensors_in
 from graphsplit.utils.nodes import (
-    SPLIT_AROUND_IT,
     input_values,
     symbols_in,
     unpacked_from,
@@ -110,7 +109,7 @@ def assign_roles(
         if _is_derived(node, effect) and not is_copied_view(node):
             return NodePlacement(Role.DERIVED)
         if hazard := obstacle(node, effect):
-            fix = _FIXES.get(hazard.cause) or hazard.fix or SPLIT_AROUND_IT
+            fix = _FIXES.get(hazard.cause) or or_split_around_it(hazard.fix or SPLIT_AROUND_IT)
             return NodePlacement(Role.EAGER, reason=Reason(hazard.cause, fix, source_of_node(node)))
         return NodePlacement(Role.KERNEL if effect.launches else Role.SETUP)
 
