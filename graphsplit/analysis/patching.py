@@ -96,7 +96,7 @@ class _Stub:
         if isinstance(function, functools.partial):
             function.__setstate__((call_patched, (id(function),), {}, vars(function)))  # type: ignore[attr-defined]
         else:
-            function.__code__ = _stub_code(id(function), len(function.__code__.co_freevars))
+            function.__code__ = _stub_code(id(function), function.__code__.co_freevars)
 
     def restore(self) -> None:
         original = self.original
@@ -132,10 +132,10 @@ def patched_in(frame: FrameType) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _stub_code(key: int, free_variables: int) -> CodeType:
+def _stub_code(key: int, free_variables: tuple[str, ...]) -> CodeType:
     """Return a stub's code. Dynamo may trace it, so it is cached and has only plain constants."""
     # Code can only be swapped for code with as many free variables.
-    names = ", ".join(f"v{index}" for index in range(free_variables))
+    names = ", ".join(f"v{index}" for index in range(len(free_variables)))
     source = (
         f"def outer({names}):\n"
         "    def patched(*args, **kwargs):\n"
@@ -146,7 +146,7 @@ def _stub_code(key: int, free_variables: int) -> CodeType:
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, __file__, "exec"), namespace)
-    code = namespace["outer"](*[None] * free_variables).__code__
+    code = namespace["outer"](*free_variables).__code__.replace(co_freevars=free_variables)
     for entry in (code, call_patched.__code__):
         _torch.never_compile(entry)
     return code

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from graphsplit.analysis.accesses import StorageAccesses
+from graphsplit.breakable.branches import UnseenBranches
 from graphsplit.breakable.results import SiteFacts
 from graphsplit.breakable.split_points import AutomaticCut, is_python_code
 from graphsplit.errors import Reason
@@ -69,7 +70,12 @@ class AliasCheck:
             self._held += [x.untyped_storage() for x in (*given, *new.values()) if is_dense(x)]
 
     def hazards(
-        self, state: set[int], inputs: set[int], returned: set[int], kept: set[int]
+        self,
+        state: set[int],
+        inputs: set[int],
+        returned: set[int],
+        kept: set[int],
+        unseen: UnseenBranches | None,
     ) -> Iterator[tuple[SiteFacts, Reason]]:
         """Forbid aliases on later calls where they would matter, and yield what matters already.
 
@@ -94,6 +100,11 @@ class AliasCheck:
             elif written & (copied | call.intermediates) & kept:
                 problem = "keeps a tensor, which is then written to"
                 yield facts, outputs.reason(problem, "keep a clone.")
+            elif unseen and isinstance(call.target, AutomaticCut) and is_python_code(call.target):
+                at_risk = copied if unseen.exist else set()
+                if written & (at_risk | call.intermediates if unseen.may_keep else at_risk):
+                    problem = "could keep a tensor on another call, which is then written to"
+                    yield facts, outputs.reason(problem, "pass it a clone.")
 
     def _exposed(self, inputs: set[int], returned: set[int]) -> set[_PlainCall]:
         """Return the automatic cuts whose aliasing could show, though nothing has written.

@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -21,7 +21,7 @@ from graphsplit.breakable.call_sites import line_in_model, model_frames
 from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.passed_objects import PassedObjects, checking_containers
 from graphsplit.breakable.results import ObservedResult, ResultWatch, SiteFacts
-from graphsplit.breakable.resume import JournaledArguments, PrefixCheck, journaling
+from graphsplit.breakable.resume import MAY_OVERWRITE, JournaledArguments, PrefixCheck, journaling
 from graphsplit.breakable.split_points import AutomaticCut, is_python_code, needs_observing
 from graphsplit.breakable.survey import Survey
 from graphsplit.declarations.context import metadata_fields
@@ -144,22 +144,31 @@ class Breaks:
         """Check the results of the calls against what followed. `copied` are inputs' storages."""
         executor, survey = self._executor, self.survey
         self.results.finish()
+        unseen = survey.unseen_branches() if survey and self._journals else None
         if self._aliases:
             state = storages_in((metadata_fields(), executor.values([*self._per_call.values()])))
             returned = storages_in(output, self._guarded) if self._journals else set()
             kept: set[int] = set()
             if self.prefix and isinstance(executor, WarmupRun):
                 kept = storages_in(executor.tracer.bodies.objects)
-            inputs = {*copied, *self._in_place}
-            for facts, reason in self._aliases.hazards(state, inputs, returned, kept):
-                if self.prefix and survey:  # The next run meets it at the call, and cuts around it.
-                    survey.has_new_facts |= facts.rejection is None
-                    facts.rejection = reason
-                    executor.scope.found.append(reason)
-                else:
-                    executor.scope.note(reason)
+            inputs, branches = {*copied, *self._in_place}, unseen if self.prefix else None
+            for facts, reason in self._aliases.hazards(state, inputs, returned, kept, branches):
+                self._reject(facts, reason)
+        if self.prefix and unseen:
+            for made in self.prefix.endangered_by(unseen):
+                if hazard := self._note_obstacle(made, MAY_OVERWRITE):
+                    self._reject(made.facts, hazard)
         if survey:
             survey.has_new_facts |= self.results.was_misled or self._aliases.has_new_facts
+
+    def _reject(self, facts: SiteFacts, reason: Reason) -> None:
+        """Note a hazard of a call that has ended. The next run meets it there, and cuts wider."""
+        if self.prefix and self.survey:
+            self.survey.has_new_facts |= facts.rejection is None
+            facts.rejection = reason
+            self._executor.scope.found.append(reason)
+        else:
+            self._executor.scope.note(reason)
 
     def _journaled_arguments(
         self, target: Target, function: Any, args: Any, kwargs: Any
@@ -235,7 +244,7 @@ class Breaks:
         placed = [*map(self._place, first.tensors, values, outputs.specs, dims)]
         if made.padding:  # An argument that is returned must be the model's own object again.
             placed = [next((x for x in made.given if _is_same_view(x, y)), y) for y in placed]
-        self._watch(made, placed, values)
+        self._watch(made, placed)
         if isinstance(made.target, AutomaticCut):
             self.ops_in_cuts[made.target.reason] += tracker.launches
         if made.target and (passed or isinstance(made.target, AutomaticCut)):
@@ -345,10 +354,19 @@ class Breaks:
         )
         journaled = watched - tracker.escaped | written
         self.prefix.called(made.given, first.tensors, tracker.escaped, journaled)
-        made.facts.obstacles.add(obstacle := self.prefix.obstacle)
+        self.prefix.mark(
+            replace(made, given=()),
+            made.given if made.target and is_python_code(made.target) else (),
+        )
+        if reason := self._note_obstacle(made, self.prefix.obstacle):
+            self._executor.scope.note(reason)
+
+    def _note_obstacle(self, made: _Break, obstacle: str | None) -> Reason | None:
+        """Note why a call could not resume here. Return a hazard if it may have to."""
+        made.facts.obstacles.add(obstacle)
         if obstacle and isinstance(made.target, AutomaticCut) and not made.target.has_fixed_results:
-            problem = f"may return other shapes on a later call, and {obstacle}"
-            self._executor.scope.note(made.outputs.reason(problem))
+            return made.outputs.reason(f"may return other shapes on a later call, and {obstacle}")
+        return None
 
     def _place(self, tensor: Tensor, value: Any, spec: OutputSpec, dims: PaddedDims | None) -> Any:
         """Return what the model gets for one `tensor` of the result."""
@@ -366,7 +384,7 @@ class Breaks:
             weakref.finalize(tensor, self._per_call.pop, id(tensor), None).atexit = False
         return tensor
 
-    def _watch(self, made: _Break, placed: list[Tensor], values: Sequence[Any]) -> None:
+    def _watch(self, made: _Break, placed: list[Tensor]) -> None:
         """Watch for reads of the new results."""
         results, facts = self.results, made.facts
         storages = {storage_address(tensor) for tensor in placed if tensor.numel()}

@@ -92,6 +92,7 @@ class BreakableModel:
         self.plans: dict[Hashable, PlanCache] = {}
         """The padding plans, by the key of a call without its token count."""
         self.learned = learned or LearnedCuts()
+        self.cuts_moved = 0
         self.has_warned_of_cuts = False
         self._module_guards = ModuleGuards(self.learned.hidden)
         self._drivers: dict[torch.device, Driver] = {}
@@ -102,8 +103,6 @@ class BreakableModel:
         try:
             return call.driver.run(call)[0][0]  # The one result is a list around the output.
         except ResultMismatchError as error:
-            error.site.note_mismatch(error)
-            self.move_cuts()
             if not error.can_resume:
                 raise CaptureError(error.reason) from None
             entries = journal.get()
@@ -118,6 +117,7 @@ class BreakableModel:
         self._module_guards = ModuleGuards(self.learned.hidden)
         for driver in [*self._drivers.values()]:
             driver.cache.drop()
+        self.cuts_moved += 1
         self.events.emit(CutsMoved())
 
     def flatten(self, args: Any, kwargs: Any) -> FlatInputs:
@@ -154,6 +154,7 @@ class ModelCall(FlatCall):
 
     def __init__(self, model: BreakableModel, args: Any, kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
+        self._cuts_moved = model.cuts_moved
         self.hidden = model.learned.hidden
         self.flat = flat = model.flatten(args, kwargs)
         self.inputs = [*flat.tensors, *flat.weights, *flat.objects]
@@ -168,7 +169,7 @@ class ModelCall(FlatCall):
         elif torch.is_grad_enabled() and any(self.inputs[i].requires_grad for i in flat.non_static):
             self.obstacle = hazards.GRADIENTS
         settings = settings_key(), default_devices, registry.version, self.driver.cache.drops
-        self._structure = flat.key, settings
+        self._structure = flat.key, settings, self._cuts_moved
         """The call's key without the layouts of its tensors."""
         # Until a real call has shown what the model writes to, nothing is padded.
         has_buckets = model.options.capture_sizes and self.obstacle is None
@@ -207,6 +208,14 @@ class ModelCall(FlatCall):
         fuser = replace(self.fuser, allowed=self._fused_at)
         arguments = fuser.around(self.model.function), self.args, self.kwargs
         return restoring_after_interrupts(resumption.run, *arguments)
+
+    def note_mismatch(self, error: ResultMismatchError) -> None:
+        error.site.note_mismatch(error)
+        self.model.move_cuts()
+
+    @property
+    def is_stale(self) -> bool:
+        return self._cuts_moved != self.model.cuts_moved
 
     def adapt(self, run: WarmupRun, *, is_last_chance: bool) -> bool:
         model, learned, survey = self.model, self.model.learned, self.breaks.survey
@@ -404,7 +413,7 @@ class ModelCall(FlatCall):
             noting_path = executor.path.recording(inspect.currentframe())
         fuser.on_read = breaks.results.note_reads
         try:
-            with noting_path:
+            with noting_path, breaks.survey.listening() if breaks.survey else nullcontext():
                 output = splitter.run(fuser.around(self.model.function), args, kwargs)
         except Exception:
             if splitter.log and not splitter.log.is_empty:  # A dump shows how far it got.
@@ -412,8 +421,6 @@ class ModelCall(FlatCall):
             raise
         finally:
             fuser.on_read = ignore_reads
-            if breaks.survey:
-                breaks.survey.stop_listening()
         executor.conclude()
         if breaks.survey:
             breaks.survey.finish(self.model.learned.owned)

@@ -2,10 +2,12 @@
 
 Nobody has promised that an automatic cut returns the same shapes on every call. So a `Journal`
 keeps the bodies' results, and the model's Python runs again from its start: bodies that have run
-give their kept results, and writes that have been made are skipped. `PrefixCheck` shows in a
-warm-up run that this gives what one eager call would.
+give their kept results, and writes that have been made are skipped. `PrefixCheck` looks in a
+warm-up run for what could not be repeated in that way, and in the bodies' code for what they could
+do in other branches.
 """
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,11 +21,14 @@ from graphsplit import _torch
 from graphsplit.analysis.accesses import StorageAccesses
 from graphsplit.analysis.intercept import Interceptor
 from graphsplit.analysis.patching import Patches
+from graphsplit.breakable.branches import UnseenBranches
 from graphsplit.breakable.call_sites import Site, call_model, line_in_model
 from graphsplit.breakable.split_points import SplitPoints
 from graphsplit.utils.nesting import Slot, map_leaves, tensors_in
 from graphsplit.utils.targets import Target, is_random, named_arguments, written_by
 from graphsplit.utils.tensors import clone_strided, copy_into, is_dense, storage_address
+
+MAY_OVERWRITE = "a body could overwrite a tensor that captured code has read by then"
 
 
 class JournalEntry(NamedTuple):
@@ -106,6 +111,9 @@ class PrefixCheck:
         # These two hold their storages, so that no other takes their addresses.
         self._read: dict[int, Any] = {}
         self._results: dict[int, Any] = {}
+        self._marks: list[tuple[Any, int]] = []
+        """Each call between graphs, and how many storages had been read before it."""
+        self._given_to_code: set[int] = set()
 
     def launched(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         given, results = _storages((args, kwargs)), _storages(result)
@@ -146,6 +154,17 @@ class PrefixCheck:
         new = {key: x for key, x in _storages(results).items() if key not in storages}
         self._results |= new
         self.made -= new.keys()
+
+    def mark(self, call: Any, given_to_code: Sequence[Tensor]) -> None:
+        """Note where in the run `call` is made, and the tensors that it gives to Python code."""
+        self._marks.append((call, len(self._read)))
+        self._given_to_code |= _storages(given_to_code).keys()
+
+    def endangered_by(self, unseen: UnseenBranches) -> list[Any]:
+        """Return the marked calls before which captured code reads what a body could overwrite."""
+        written = unseen.written(self._given_to_code)
+        first = next((i for i, address in enumerate(self._read) if address in written), math.inf)
+        return [call for call, count in self._marks if count > first]
 
     def _new_writes(self) -> set[int]:
         start, self._writes_seen = self._writes_seen, len(self._accesses.writes)

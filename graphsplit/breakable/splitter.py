@@ -180,6 +180,7 @@ class Splitter(OpTracker):
 
     def _on_split_point(self, target: Target, function: Any, args: Any, kwargs: Any) -> Any:
         if self._in_body:
+            self._executor.split_points.add(target)
             return function(*args, **kwargs)
         self._check_host_randomness(args, kwargs)
         executor, is_plain = self._executor, is_python_code(target)

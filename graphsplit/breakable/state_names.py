@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from graphsplit import _torch
+from graphsplit.analysis.attribute_traps import can_trap
 from graphsplit.guards.bytecode import CONSTRUCTORS, names_in
 from graphsplit.guards.flatten import Hidden, holders_of, items_of, native_base
-from graphsplit.guards.guard_set import Guard, GuardSet, is_costly
+from graphsplit.guards.guard_set import Guard
 from graphsplit.guards.origins import Origin, is_library_name, origin_of
 from graphsplit.guards.outside_state import is_code
-from graphsplit.guards.read_set import functions_behind
+from graphsplit.guards.read_set import functions_behind, names_held_by
 
 _PLAIN = (object, types.SimpleNamespace)
-# Nearly all code takes these from tensors, so the name alone says little.
-_OF_TENSORS = {"dtype", "device", "shape"}
 _COPIES = {"copy", "deepcopy", "replace"}
 _LISTS_BUFFERS = {"buffers", "named_buffers", "state_dict", "get_buffer", "_buffers"}
 
@@ -73,42 +72,44 @@ def hidden_attributes(names: Iterable[StateName]) -> Hidden:
 
 
 def could_read(code: types.CodeType, names: Collection[StateName]) -> bool:
-    """Whether any call of `code` could touch one of the `names`."""
-    if code.co_name in CONSTRUCTORS or origin_of(code.co_filename) is Origin.LIBRARY:
+    """Whether a call of `code` could touch one of the `names` in a way that no trap sees."""
+    if origin_of(code.co_filename) is Origin.LIBRARY:
         return False
     used = names_in(code)
-    if _is_reflective(code) or _lists_buffers(code):
+    if _is_reflective(code) or _lists_buffers(code) or not all(map(is_trapped, names)):
         return True
-    return any(x in used.of_self or x in used.of_others or x in used.globals for _, x in names)
+    return any(name in used.stores for _, name in names)
+
+
+def is_trapped(state: StateName) -> bool:
+    return state.owner is not None and can_trap(state.owner)
 
 
 def read_by(frame: types.FrameType, names: Collection[StateName]) -> list[StateName]:
-    """Return the `names` that the call which `frame` begins could touch."""
-    used, variables = names_in(frame.f_code), frame.f_locals
-    near: list[Any] = []
-    if _is_reflective(frame.f_code):
+    """Return the `names` that the call which `frame` begins could touch in such a way."""
+    code, variables = frame.f_code, frame.f_locals
+    used, near = names_in(code), list[Any]()
+    if _is_reflective(code):
         near += variables.values()
         for value in variables.values():
             parts = (x for holder in holders_of(value) or () for x in items_of(value, holder))
             near += [part for key, part in parts if type(key) is str and key in used.attributes]
+    getters = (*variables.values(), *map(frame.f_globals.get, used.globals))
+    named = used.of_others.union(used.globals, *map(names_held_by, getters))
 
-    def is_read(owner: type | None, name: str) -> bool:
-        if name in used.of_others or name in used.globals:
-            return name not in _OF_TENSORS or owner is None or _could_reach(frame, owner)
-        if owner and issubclass(owner, nn.Module) and _lists_buffers(frame.f_code):
-            return True
-        if name in used.of_self and (owner is None or type(variables.get("self")) is owner):
+    def is_read(state: StateName) -> bool:
+        owner, name = state
+        if not is_trapped(state):
+            is_set_up = code.co_name in CONSTRUCTORS and name not in named
+            if name in named or (name in used.of_self and not is_set_up):
+                return True
+        elif name in used.stores and type(variables.get("self")) is owner:
+            return True  # A module keeps its buffers where no trap sees a store.
+        elif owner and issubclass(owner, nn.Module) and _lists_buffers(code):
             return True
         return any(type(x) is owner or (type(x) is str and x == name) for x in near)
 
-    return [each for each in names if is_read(*each)]
-
-
-def _could_reach(frame: types.FrameType, kind: type) -> bool:
-    """Whether the frame's variables lead to an instance of `kind`, other than through functions."""
-    named = {name: frame.f_globals.get(name) for name in names_in(frame.f_code).globals}
-    found = GuardSet(named | dict(frame.f_locals), defers=is_costly)
-    return any(type(each) is kind for each in found.objects)
+    return [*filter(is_read, names)]
 
 
 def _lists_buffers(code: types.CodeType) -> bool:

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from graphsplit import _torch
 from graphsplit.analysis import hazards
+from graphsplit.analysis.attribute_traps import trapping
 from graphsplit.analysis.patching import patched_in, unpatched
+from graphsplit.breakable.branches import UnseenBranches
 from graphsplit.breakable.call_sites import Site, is_in_compiled_code, line_in_model, model_frames
 from graphsplit.breakable.describe import call_name
 from graphsplit.breakable.results import ResultWatch, SiteFacts
@@ -23,6 +25,7 @@ from graphsplit.breakable.split_points import AutomaticCut
 from graphsplit.breakable.state_names import (
     StateName,
     could_read,
+    is_trapped,
     name_of,
     names_of_attributes,
     read_by,
@@ -32,7 +35,7 @@ from graphsplit.guards.bytecode import CONSTRUCTORS, CodeNames, instructions_of,
 from graphsplit.guards.flatten import MISSING, IdentityKey, parts_of_function
 from graphsplit.guards.mutations import KEEP_IN_TENSORS
 from graphsplit.guards.origins import Origin, origin_of
-from graphsplit.guards.tracer import line_of_user
+from graphsplit.guards.tracer import line_of_user, untraced
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.utils.nesting import leaves, tensors_in
 from graphsplit.utils.source import OUR_FOLDER
@@ -85,7 +88,6 @@ class Survey:
         """The calling line of each automatic cut that the run has made."""
         self._run, self._model, self._results = run, model, results
         self._watched, self._uncut = watched, uncut
-        run.scope.listener = run.tracer.listener = self
 
     @property
     def is_stuck(self) -> bool:
@@ -186,11 +188,31 @@ class Survey:
                 first = replace(first, fix=first.fix + _WHOLE_MODEL)
             found[:] = [first, *others]
 
-    def stop_listening(self) -> None:
-        """Call this once the model has returned, and before the run concludes."""
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Listen to the model, which runs in this block."""
+        run = self._run
+        trapped = [(x.owner, x.name) for x in self._watched if x.owner and is_trapped(x)]
+        run.scope.listener = run.tracer.listener = self
+        try:
+            with trapping(trapped, self._on_attribute):
+                yield
+        finally:
+            run.scope.listener = run.tracer.listener = None
+
+    def unseen_branches(self) -> UnseenBranches:
+        """Return what bodies could do on later calls. Call this once the model has returned."""
         if self._functions_cut:
             self._run.stores.distrust(self._functions_cut)
-        self._run.scope.listener = self._run.tracer.listener = None
+        return UnseenBranches(self._run.tracer.bodies)
+
+    def _on_attribute(self, kind: type, name: str, frame: FrameType | None) -> None:
+        if frame is None or hazards.current_scope() is not self._run.scope:
+            return
+        path = frame.f_code.co_filename
+        if origin_of(path) is not Origin.IGNORED and not path.startswith(OUR_FOLDER):
+            with untraced(), _torch.without_function_modes():
+                self._note_read(StateName(kind, name), names_in(frame.f_code), frame)
 
     def on_native_call(self) -> None:
         self._results.note_unseen_reads()
@@ -289,8 +311,9 @@ def _is_one_call(frame: FrameType) -> bool:
 
 def _module_of(frame: FrameType) -> nn.Module | None:
     """Return the module whose method is running in the frame."""
-    is_method = frame.f_code.co_varnames[:1] == ("self",)
-    receiver = frame.f_locals.get("self") if is_method else None
+    code = frame.f_code
+    first = code.co_varnames[0] if code.co_argcount else ""
+    receiver = frame.f_locals.get(first) if first == "self" or code.co_name == "forward" else None
     return receiver if isinstance(receiver, nn.Module) else None
 
 

@@ -303,7 +303,9 @@ def _pending_warnings(partition: Partition, options: Options) -> list[Callable[[
         return [functools.partial(warn, obstacle.message(_NOT_SPLITTING))]
     if obstacle or options.graphs == "none" or not has_graphs(program.device, options.simulate):
         return []
-    causes = [reason for step in program.eager_steps for _, reason in step.cuts]
+    cuts = (cut for step in program.eager_steps for cut in step.cuts)
+    # Size queries and assertions launch nothing, so a piece does not count them either.
+    causes = [reason for name, reason in cuts if not name.startswith(("sym_", "_assert"))]
     captured = sum(piece.op_count for piece in program.pieces)
     message = mostly_uncaptured(Counter(causes), captured)
     return [functools.partial(warn, message)] if message else []

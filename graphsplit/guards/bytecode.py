@@ -15,8 +15,8 @@ _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DEL
 _ATTRIBUTES |= {"IMPORT_FROM"}
 _CELLS = {"LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF"}
 _NAMED = _GLOBALS | _ATTRIBUTES | _CELLS
-_MUTATORS = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop"}
-_MUTATORS |= {"popitem", "popleft", "remove", "reverse", "set", "setdefault", "sort", "update"}
+MUTATORS = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop"}
+MUTATORS |= {"popitem", "popleft", "remove", "reverse", "set", "setdefault", "sort", "update"}
 _LOOKUPS = {"getattr", "hasattr", "setattr", "delattr"}
 _REFLECTION = {"vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"}
 _REFLECTION |= {"__getattribute__", "globals", "eval"}
@@ -155,7 +155,7 @@ def _read(code: CodeType, names: CodeNames, outer: Sequence[str]) -> None:
             names.attributes.add("__match_args__")
         elif op.startswith("LOAD_FAST") and type(name) is str:
             is_mutated = any(
-                x.argval in _MUTATORS
+                x.argval in MUTATORS
                 for x in instructions[index + 1 :][:1]
                 if x.opname in _ATTRIBUTES
             )
@@ -237,7 +237,7 @@ def _read_use(instructions: list[dis.Instruction], index: int, names: CodeNames,
             names.targets.setdefault(key, set()).add(None)
     if any(each.opname == "COMPARE_OP" for each in instructions[index + 1 : index + 3]):
         names.compared.add(name)
-    if name in _MUTATORS and instructions[index].opname in _ATTRIBUTES and before.opname in _NAMED:
+    if name in MUTATORS and instructions[index].opname in _ATTRIBUTES and before.opname in _NAMED:
         names.mutations.setdefault(before.argval, line)
 
 

@@ -72,6 +72,10 @@ _NATIVE_MODULES = ("torch._C", "pybind11")
 _HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
+class Transparent(property):
+    """A descriptor that graphsplit puts on a class for a while. It changes no result."""
+
+
 def per_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
     """Memoize a function of a class, without keeping the class alive."""
     known: dict[int, _T] = {}

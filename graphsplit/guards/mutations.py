@@ -19,7 +19,14 @@ from graphsplit import _torch
 from graphsplit.errors import Reason
 from graphsplit.guards.bytecode import ITEM
 from graphsplit.guards.caches import entries_of
-from graphsplit.guards.flatten import MISSING, SCALARS, Attributes, FlatInputs, Referent
+from graphsplit.guards.flatten import (
+    MISSING,
+    SCALARS,
+    Attributes,
+    FlatInputs,
+    Referent,
+    Transparent,
+)
 from graphsplit.guards.guard_set import Guard, GuardGroup, GuardSet
 from graphsplit.guards.outside_state import OutsideState, is_code
 from graphsplit.guards.read_set import ReadSet, functions_behind, position_of
@@ -55,6 +62,7 @@ def changes_in(state: GuardSet, *, of_tensors: bool = True) -> list[Guard]:
         guard
         for guard in state.changes(of_tensors=of_tensors)
         if guard.key != "__code__"
+        and not any(isinstance(x, Transparent) for x in (guard.value, _on_class(guard)))
         and not isinstance(guard.group.owner, functools.partial)
         and not isinstance(guard.value is MISSING and _current_value(guard), types.ModuleType)
     ]
@@ -284,6 +292,10 @@ def kernels_of(op: Any) -> list[Any]:
 def _current_value(guard: Guard) -> Any:
     holder = guard.group.holder
     return holder.get(guard.key) if hasattr(holder, "get") else None
+
+
+def _on_class(guard: Guard) -> Any:
+    return _current_value(guard) if isinstance(guard.group.owner, type) else None
 
 
 def _is_mutable(group: GuardGroup) -> bool:

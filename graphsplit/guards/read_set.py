@@ -163,6 +163,9 @@ class ReadSet(NamedGuardSet):
         found = self._functions.get(id(code), ())
         return [*dict.fromkeys(vars(each).get("__copy_of__", each) for each in found)]
 
+    def users_code(self) -> list[types.CodeType]:
+        return [code for code in self._codes.values() if origin_of(code.co_filename) is Origin.USER]
+
     def has_code(self, code: types.CodeType) -> bool:
         return id(code) in self._codes
 
@@ -406,7 +409,7 @@ class ReadSet(NamedGuardSet):
             self._on_run[id(code)].append(action)
 
     def _visit(self, value: Any, in_object: bool, guard: Any) -> None:
-        self.add_names(_names_held_by(value, guard) if guard else ())
+        self.add_names(names_held_by(value, guard) if guard else ())
         super()._visit(value, in_object, guard)
 
     def _visit_object(self, value: Any, in_object: bool, guard: Any) -> None:
@@ -485,11 +488,11 @@ def position_of(iterator: Any) -> Any:
     return None
 
 
-def _names_held_by(value: Any, guard: Guard) -> list[str]:
+def names_held_by(value: Any, guard: Guard | None = None) -> list[str]:
     """Return the names of the attributes that native code reads on behalf of the value."""
     if type(value) is operator.attrgetter or type(value) is operator.methodcaller:
         return re.findall(r"\w+", repr(value))
-    return [*value] if guard.key == "__match_args__" and type(value) is tuple else []
+    return [*value] if guard and guard.key == "__match_args__" and type(value) is tuple else []
 
 
 @per_class

@@ -112,8 +112,8 @@ class StateTracer:
                     self._on_impure_call(frame, argument)
                 elif name == "get" and type(argument.__self__) is ContextVar:
                     self._on_lookup(argument.__self__)
-                elif (module := argument.__module__) and self.listener and _is_extension(module):
-                    self.listener.on_native_call() if self._is_captured() else None
+                elif self.listener and _is_extension(argument.__module__) and self._is_captured():
+                    self.listener.on_native_call()
 
         return on_event
 
@@ -127,7 +127,8 @@ class StateTracer:
             return True
         if code.co_filename == "<string>" and is_library_name(_module_of_generated(frame)):
             origin = Origin.INTERNAL
-        self._alive += [code] * is_new
+        if is_new:
+            self._alive.append(code)
         try:
             with _torch.without_function_modes():
                 if origin is not Origin.INTERNAL:
@@ -180,7 +181,8 @@ class StateTracer:
             if is_captured:  # Dynamo's own guards do not run on a replay.
                 self.runs_compiled_code = True
                 self.captured.assume_runs(function)
-                self.listener.on_compiled_code(function) if self.listener else None
+                if self.listener:
+                    self.listener.on_compiled_code(function)
         else:
             return False
         return True
@@ -246,8 +248,8 @@ def untraced() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_extension(module: str) -> bool:
-    return not is_library_name(module)
+def _is_extension(module: str | None) -> bool:
+    return module is not None and not is_library_name(module)
 
 
 def _is_impure(owner: Any) -> bool:

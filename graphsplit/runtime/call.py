@@ -14,6 +14,7 @@ from graphsplit.padding.plan import Counts, Padding
 from graphsplit.runtime.cache import CacheEntry
 from graphsplit.runtime.executor import CheckedRun, WarmupRun
 from graphsplit.runtime.full_graph import MetadataInputs
+from graphsplit.runtime.output_specs import ResultMismatchError
 
 
 class FlatCall(ABC):
@@ -66,6 +67,15 @@ class FlatCall(ABC):
     @abstractmethod
     def run_eagerly(self) -> Sequence[Any]:
         """Return the same results as `run`, without graphs."""
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether another thread has moved the cuts since this call was flattened."""
+        return False
+
+    def note_mismatch(self, error: ResultMismatchError) -> None:
+        """Learn from a result that was not as recorded, while the device is still locked."""
+        return
 
     def adapt(self, run: WarmupRun, *, is_last_chance: bool) -> bool:
         """Move the cuts to avoid a warm-up run's hazards. Return whether another run must follow.

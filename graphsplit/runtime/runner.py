@@ -133,7 +133,7 @@ class Runner:
         was_recorded = recording.tape is not None
         try:
             if was_recorded:
-                outcome = device.with_device_lock(recording.replay, inputs)
+                outcome = device.with_device_lock(_noting_mismatch, spec, recording.replay, inputs)
             else:
                 outcome = device.with_device_lock(
                     self._interruptible, self._record, spec, recording
@@ -195,9 +195,10 @@ class Runner:
         self._last_missed_key, self._last_missed_parameters = key, parameters
         return parameters != last_parameters and self._cache.has_seen(last_key)
 
-    def _interruptible(self, work: Callable[..., Any], *args: Any) -> Any:
+    def _interruptible(self, work: Callable[..., Any], spec: CallSpec, *args: Any) -> Any:
         """Run `work`, and after Ctrl-C restore the process-wide state that it has changed."""
-        return restoring_after_interrupts(work, *args, restore_device=self._device.saved_state())
+        arguments, restore = (spec, work, spec, *args), self._device.saved_state()
+        return restoring_after_interrupts(_noting_mismatch, *arguments, restore_device=restore)
 
     def _note_failure(self, entry: CacheEntry, error: Exception) -> None:
         if isinstance(error, ResultMismatchError) and error.can_resume:
@@ -283,6 +284,8 @@ class Runner:
         if recording.tape is not None:  # Another thread recorded it while this one waited.
             self._events.emit(_REPLAYED)
             return recording.replay(spec.inputs)
+        if spec.call.is_stale:
+            return [*spec.call.run_eagerly()]
         entry, inputs, borrows = recording.entry, spec.inputs, self._borrower is not None
         # Two instances of a class share their compiled code, but must not share outputs.
         pool = self._device.pool((self._borrower, spec.parameter_addresses()) if borrows else None)
@@ -325,6 +328,14 @@ class Runner:
         self._wasted_recordings += recording.is_speculative
         self._events.emit(recorded)
         return outputs
+
+
+def _noting_mismatch(spec: CallSpec, work: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return work(*args)
+    except ResultMismatchError as error:
+        spec.call.note_mismatch(error)
+        raise
 
 
 def _place_of(hazard: Reason | None) -> Hashable:

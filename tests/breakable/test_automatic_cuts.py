@@ -4,9 +4,11 @@ import collections
 import copy
 import functools
 import itertools
+import operator
 import queue
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -193,6 +195,100 @@ def test_cut_gets_the_state_that_the_caller_has_put_in(breakable, replace):
         replace(model) if call == 6 else None
 
     check_twins(breakable, Around(Stepping()), calls=9, between=between)
+
+
+class Copied:
+    def __init__(self, steps):
+        self.count = steps.count
+
+
+def matched(steps):
+    match steps:
+        case Steps(count=count):
+            return count
+
+
+COUNT_OF = operator.attrgetter("count")
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda steps: Copied(steps).count,
+        lambda steps: COUNT_OF(steps),
+        lambda steps: next(map(COUNT_OF, [steps])),
+        lambda steps: int("{0.count}".format(steps)),  # noqa: UP030, UP032
+        lambda steps: vars(steps)["count"],
+        matched,
+    ],
+    ids=["constructor", "attrgetter", "map", "format", "vars", "match"],
+)
+@pytest.mark.filterwarnings("ignore::graphsplit.GraphsplitWarning")
+def test_state_that_is_read_without_its_name_is_never_stale(breakable, read):
+    def model_of(steps):
+        return lambda x: busy(steps.scaled(busy(x))) + read(steps)
+
+    attributes, fast = {*vars(Steps)}, breakable.compile(model_of(Steps()))
+    breakable.check(model_of(Steps()), fast=fast, replays=False, calls=12)
+    assert {*vars(Steps)} == attributes
+
+
+@pytest.mark.filterwarnings("ignore::graphsplit.GraphsplitWarning")
+def test_hook_that_begins_to_keep_a_tensor_which_is_then_written_to(breakable):
+    def hook(layer, args, out):
+        layer.calls += 1
+        if layer.calls % 9 == 0:
+            layer.kept.append(out)
+
+    model = Around(nn.Sequential(nn.Linear(6, 6), nn.ReLU(inplace=True))).to(breakable.device)
+    model.inner[0].calls, model.inner[0].kept = 0, []
+    model.inner[0].register_forward_hook(hook)
+    twin = copy.deepcopy(model)
+    assert breakable.check(twin, fast=breakable.compile(model), replays=False, calls=20).replays
+    assert len(twin.inner[0].kept) == 2
+    torch.testing.assert_close(model.inner[0].kept, twin.inner[0].kept)
+
+
+class Rescaling(nn.Module):
+    """On its ninth call only, it writes to a buffer that has been read, and returns a new shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("scale", torch.ones(6))
+
+    def rows(self, x):
+        self.calls += 1
+        if self.calls == 9:
+            self.scale.mul_(2)
+        return x[: 1 + (self.calls == 9)] * 2
+
+    def forward(self, x):
+        y = x * self.scale
+        return y + self.rows(y).sum(0)
+
+
+def test_rare_write_before_a_new_shape_is_seen_only_by_later_code(breakable):
+    check_twins(breakable, Around(Rescaling()).to(breakable.device), calls=14)
+
+
+def test_threads_go_on_while_one_of_them_moves_the_cuts(breakable):
+    def rows(x):
+        return x[: 1 + int(x[0, 0] > 50)] * 2
+
+    def model(x):
+        return busy(busy(x) + rows(x).sum(0))
+
+    def run(x):
+        with torch.no_grad():
+            return fast(x)
+
+    fast, inputs = breakable.compile(model), [breakable.randn(4, 6) for _ in range(120)]
+    for x in inputs[40::3]:
+        x[0, 0] = 60
+    with ThreadPoolExecutor(4) as pool, counting() as grown:
+        torch.testing.assert_close([*pool.map(run, inputs)], [*map(model, inputs)])
+    assert grown.replays > 60
 
 
 class Windowed(nn.Module):

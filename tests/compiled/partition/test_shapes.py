@@ -148,12 +148,12 @@ def test_integers_that_only_ops_read_need_no_new_recording(either):
 def test_data_dependent_size(either):
     def model(x):
         kept = positives(x * 2)
-        return wave(kept.exp().sum() + x) * 2, kept[:1] + 1, kept
+        return wave(kept.exp().sin().sum() + x) * 2, kept[:1] + 1, kept
 
-    with warned("depends on the values") as caught:
+    with warned("not capturing 4 of 7 ops") as caught:
         grown = either.check(model, fullgraph=True, calls=6)
     assert len(caught) == 1
-    assert line_of(model, "kept = ") in caught[0]
+    assert line_of(model, "kept.exp()") in caught[0]
     assert grown.replays == 4
 
 
