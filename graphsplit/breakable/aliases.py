@@ -18,6 +18,7 @@ from graphsplit.breakable.results import SiteFacts
 from graphsplit.breakable.split_points import AutomaticCut, is_python_code
 from graphsplit.errors import Reason
 from graphsplit.guards.guard_set import GuardSet
+from graphsplit.guards.outside_state import is_code
 from graphsplit.runtime.output_specs import ObservedOutputs
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
@@ -124,7 +125,15 @@ class AliasCheck:
         return {call for call in exposed if isinstance(call.target, AutomaticCut)}
 
 
+def storages_kept_by(bodies: GuardSet) -> set[int]:
+    """Return the storages in the bodies' state. The closures that they use are guarded in it."""
+    return _storages_of(GuardSet({"": bodies.current_values()}, defers=is_code).tensors)
+
+
 def storages_in(value: Any, opaque: Collection[int] = ()) -> set[int]:
     """Return the storages of the tensors that `value` holds, but not inside the `opaque` ids."""
-    tensors = GuardSet({"": value}, opaque=opaque).tensors
+    return _storages_of(GuardSet({"": value}, opaque=opaque).tensors)
+
+
+def _storages_of(tensors: Sequence[Tensor]) -> set[int]:
     return {storage_address(tensor) for tensor in tensors if is_ordinary(tensor)} - {0}

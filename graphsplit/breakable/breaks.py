@@ -16,7 +16,7 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.analysis import hazards
 from graphsplit.analysis.accesses import WriteTracker
-from graphsplit.breakable.aliases import AliasCheck, storages_in
+from graphsplit.breakable.aliases import AliasCheck, storages_in, storages_kept_by
 from graphsplit.breakable.call_sites import line_in_model, model_frames
 from graphsplit.breakable.cuts import LearnedCuts
 from graphsplit.breakable.passed_objects import PassedObjects, checking_containers
@@ -150,7 +150,7 @@ class Breaks:
             returned = storages_in(output, self._guarded) if self._journals else set()
             kept: set[int] = set()
             if self.prefix and isinstance(executor, WarmupRun):
-                kept = storages_in(executor.tracer.bodies.objects)
+                kept = storages_kept_by(executor.tracer.bodies)
             inputs, branches = {*copied, *self._in_place}, unseen if self.prefix else None
             for facts, reason in self._aliases.hazards(state, inputs, returned, kept, branches):
                 self._reject(facts, reason)

@@ -172,6 +172,10 @@ class GuardSet(FlatInputs):
         """The value of each guard that is on a tensor."""
         return [guard.value for guard in self.guards if issubclass(type(guard.value), Tensor)]
 
+    def current_values(self) -> list[Any]:
+        """Return what is now in the place of each guarded value."""
+        return [_item(guard.group.holder, guard.key) for guard in self.guards]
+
     def still_holds_for(self, roots: Mapping[str, Any]) -> bool:
         """Whether a walk of `roots` would give the same guards."""
         ours = self._roots
