@@ -106,7 +106,7 @@ class Survey:
 
     def reject_blamed_cuts(self) -> bool:
         """Give up each cut at whose line a hazard was found after the run. Return whether any."""
-        blamed = {reason.source: reason for reason in self._run.scope.found}
+        blamed = self._run.stores.shared_at | {x.source: x for x in self._run.scope.found}
         rejected = [(x, blamed[line]) for line, x in self.cuts_made if line in blamed]
         rejected = [(facts, reason) for facts, reason in rejected if not facts.rejection]
         for facts, reason in rejected:

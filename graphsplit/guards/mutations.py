@@ -83,9 +83,13 @@ class MutationCheck:
     def __init__(self, captured: ReadSet, bodies: ReadSet) -> None:
         self._captured, self._bodies = captured, bodies
         self._at_split_points: dict[str, Guard] = {}
+        self._changed_at: list[tuple[str, str | None]] = []
+        """The path of each of those guards, with the line of a split point that it failed at."""
         self._set_by_the_model: list[Any] = []
         """The values that the model had put in context variables, at any split point."""
         self.hazards: list[Reason] = []
+        self.shared_at: dict[str | None, Reason] = {}
+        """The hazard of each line that calls a split point while the model has changed state."""
         self.changed: list[tuple[Guard, Reason]] = []
         """Each guard on state that calls change, or that a body could, with its hazard."""
         self.unread: list[Guard] = []
@@ -111,13 +115,14 @@ class MutationCheck:
         for name, targets in bodies.used.targets.items():
             bodies.used.targets[name] = seen.get(name, set()) | targets - {None, ITEM}
 
-    def at_split_point(self) -> None:
+    def at_split_point(self, source: str | None) -> None:
         if not self._at_split_points or all(map(_is_context, self._at_split_points.values())):
             guards = self._outside_changes(of_tensors=False)[0]
             guards += [
                 guard for x in self._captured.inputs for guard in changes_in(x, of_tensors=False)
             ]
             self._at_split_points |= {guard.path: guard for guard in guards}
+            self._changed_at += [(guard.path, source) for guard in guards]
             self._set_by_the_model += map(_current_value, filter(_is_context, guards))
 
     def finish(self) -> OutsideState:
@@ -134,9 +139,10 @@ class MutationCheck:
         for guard, position in captured.iterators:
             if position_of(guard.value) != position:
                 self._note_change(guard, drawn_from(guard, captured.line_of(guard)))
-        for guard in self._at_split_points.values():
+        for path, guard in self._at_split_points.items():
             if not _is_context(guard) or self._reaches_a_body(guard.group.holder.source):
-                self.hazards.append(shared_with_a_body(guard, captured.line_of(guard)))
+                self.hazards.append(reason := shared_with_a_body(guard, captured.line_of(guard)))
+                self.shared_at |= {line: reason for each, line in self._changed_at if each == path}
         named = captured.attr_names | captured.used.lines.keys()
         # A body may store the value that is there already, and another on a later call. A line
         # that captured code has too is likely a branch not taken, so it is left to the check below.

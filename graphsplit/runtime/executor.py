@@ -281,7 +281,7 @@ class WarmupRun(CheckedRun):
         kwargs: Any,
         source: str | None,
     ) -> Sequence[Any]:
-        self.stores.at_split_point()
+        self.stores.at_split_point(source)
         results = self.eager(body_around(function), args, kwargs)
         reachable = {*map(storage_address, self.tracer.bodies.tensors)}
         return self._workspaces.returned(results, (args, kwargs), source, reachable)

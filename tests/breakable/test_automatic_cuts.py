@@ -1,6 +1,7 @@
 """What a graph cannot hold becomes a cut, and the rest replays with eager's results."""
 
 import collections
+import contextvars
 import copy
 import functools
 import itertools
@@ -69,6 +70,25 @@ def test_cut_moves_outwards_until_a_graph_can_follow(breakable):
     ((source, cause),) = cuts_of(breakable, fast)
     assert source == line_of(peak_of, "item()")
     assert "waits for the device" in cause
+    assert [piece.op_count for piece in explained(breakable, fast).pieces] == [7, 7]
+
+
+GAIN = contextvars.ContextVar("gain", default=1)
+
+
+def with_gain(x):
+    return x * GAIN.get() / peak_of(x)
+
+
+def with_triple_gain(x):
+    token = GAIN.set(3)
+    x = with_gain(x)
+    GAIN.reset(token)
+    return x
+
+
+def test_cut_moves_outwards_past_the_state_that_is_set_for_it(breakable):
+    fast, _ = check_twins(breakable, Around(with_triple_gain), calls=12)
     assert [piece.op_count for piece in explained(breakable, fast).pieces] == [7, 7]
 
 
