@@ -16,7 +16,10 @@ function show(changes) {
     tabList(),
     element("div.panel", { role: "tabpanel", "aria-labelledby": `tab-${state.tab}` }, TABS[state.tab]()),
   );
-  main.querySelector('.graphs [aria-pressed="true"]').scrollIntoView({ block: "nearest" });
+  // In some versions of Chromium, `scrollIntoView` would make the first Tab skip the search box.
+  const graphs = main.querySelector(".graphs");
+  const chosen = graphs.querySelector('[aria-pressed="true"]');
+  graphs.scrollTop = chosen.getBoundingClientRect().bottom - graphs.getBoundingClientRect().bottom;
   if (focused) (document.getElementById(focused.id) ?? document.getElementById(`tab-${state.tab}`)).focus();
 }
 
