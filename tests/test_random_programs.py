@@ -474,3 +474,10 @@ def test_random_programs_with_python_state(device, mode, examples):
     finally:
         os.environ.pop("RANDOM_PROGRAM", None)
     assert sum(map(bool, replays)) > 0.9 * len(replays)
+
+
+@pytest.mark.filterwarnings("ignore:leaving out of the full")
+def test_full_graph_after_a_result_went_from_body_to_body(wrapped):
+    source = "def program(x, y, state):\n    return total(one(y), state) - y,\n"
+    calls = [9, 5, 10, 7, 6, 8, 4, 7], lambda size: [(size, 3), (size, 3), (3,)]
+    assert check(source, wrapped, calls, ("piecewise", "full"), capture_sizes=[10]) >= 2

@@ -92,6 +92,10 @@ class ResultWatch:
     def is_loose(self, value: Any) -> bool:
         return bool((found := self._find(value)) and found.is_loose)
 
+    def is_out_of_reach(self, value: Any) -> bool:
+        """Whether `value` is a loose result that no graph can come to read."""
+        return self.varies(value) if self._learns else self.is_loose(value)
+
     def has(self, value: Any) -> bool:
         return self._find(value) is not None
 
