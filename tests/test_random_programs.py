@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given, note
+from hypothesis import example, given, note
 from hypothesis import strategies as st
 from torch import Tensor, nn
 
@@ -155,7 +155,7 @@ MIXING_STATEMENTS = [
     "state.add_({a}.amax(0))",
     "{c} = {a} + {b}[0]",
     "{c} = {a}[{b}[:, 0].argsort(stable=True)]",
-    "{c} = {a} + {b}[-1:].neg_() * 0; {d} = {b}.flip(0)",
+    "{c} = {a} + {b}[-1:, :1].neg_() * 0; {d} = {b}.flip(0)",
 ]
 
 # Each of these needs an automatic cut. Their branches depend on the values, so any call may be the
@@ -179,6 +179,17 @@ CUT_STATEMENTS = [
     "self.trip({a})",
     "{c} = self.unless_tripped({a})",
     "state.add_({k} + 1); {c} = {a} + state",
+]
+RETURNS_ITS_INPUT = ["shifted_by_first(y)", "c = maybe_negated(y)", "return maybe_negated(c),"]
+WRITES_BEFORE_CUTS = [
+    "c0 = total(y, state)",
+    "c1 = shifted_by_first(c0)",
+    "c2 = c1 + y[y > 1].sum()",
+    "c3 = shifted_by_first(c2)",
+    "c4 = shifted_by_first(c3)",
+    "c5 = shifted_by_first(c0)",
+    "c6 = shifted_by_first(c5)",
+    "return c6,",
 ]
 
 
@@ -314,7 +325,10 @@ def programs(draw, statements, names, longest=14):
         lines.append(statement.format(a=draw(pick), b=draw(pick), k=draw(st.integers(0, 1)), **new))
         names += new.values()
     outputs = draw(st.lists(st.sampled_from(names[::-1]), min_size=1, max_size=3))
-    body = [*lines, f"return {', '.join(outputs)},"]
+    return program_of([*lines, f"return {', '.join(outputs)},"])
+
+
+def program_of(body):
     return "def program(x, y, state):\n" + "".join(f"    {line}\n" for line in body)
 
 
@@ -392,6 +406,9 @@ def test_random_programs_with_padding(device, mode, compiler, examples, mixes):
     replays = []
 
     @seeded(examples // (1 + mixes), compiler)
+    # A piecewise call shows that no graph reads a result, and then a full graph holds one side.
+    @example(program_of(["return total(one(y), state) - y,"]), ("piecewise", "full"))
+    @example(program_of(["return one(total(y, state)),"]), ("piecewise", "full"))
     @given(programs(ROW_STATEMENTS + MIXING_STATEMENTS * mixes, ["x", "y"]), kinds_of_graphs)
     def holds(source, graphs):
         # No count comes twice, so only a padded recording can replay.
@@ -410,6 +427,10 @@ def test_random_programs_with_automatic_cuts(device, mode, examples):
     statements = CUT_STATEMENTS + ROW_STATEMENTS[:-1] + MIXING_STATEMENTS[:3]
 
     @seeded(examples, "eager")
+    # It returns its input on some calls, and the first of those that is padded is the recording.
+    @example(program_of(RETURNS_ITS_INPUT), ("piecewise",), True)
+    # Only in a full graph is the write before the cuts one that a call could not resume after.
+    @example(program_of(WRITES_BEFORE_CUTS), ("piecewise", "full"), True)
     @given(programs(statements, ["x", "y"], longest=8), kinds_of_graphs, st.booleans())
     def holds(source, graphs, pads):
         note(source)
@@ -474,10 +495,3 @@ def test_random_programs_with_python_state(device, mode, examples):
     finally:
         os.environ.pop("RANDOM_PROGRAM", None)
     assert sum(map(bool, replays)) > 0.9 * len(replays)
-
-
-@pytest.mark.filterwarnings("ignore:leaving out of the full")
-def test_full_graph_after_a_result_went_from_body_to_body(wrapped):
-    source = "def program(x, y, state):\n    return total(one(y), state) - y,\n"
-    calls = [9, 5, 10, 7, 6, 8, 4, 7], lambda size: [(size, 3), (size, 3), (3,)]
-    assert check(source, wrapped, calls, ("piecewise", "full"), capture_sizes=[10]) >= 2

@@ -19,7 +19,7 @@ from graphsplit.breakable.split_points import AutomaticCut, is_python_code
 from graphsplit.errors import Reason
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.guards.outside_state import is_code
-from graphsplit.runtime.output_specs import ObservedOutputs
+from graphsplit.runtime.output_specs import AliasOutput, ObservedOutputs
 from graphsplit.utils.targets import Target
 from graphsplit.utils.tensors import is_dense, is_ordinary, storage_address
 
@@ -33,6 +33,8 @@ class _PlainCall:
     outputs: ObservedOutputs
     results: dict[int, int]
     """Each new result as the model got it, and the result's position."""
+    all_results: set[int]
+    """Those, and the arguments that it has returned."""
     arguments: set[int]
     argument_count: int
     intermediates: set[int]
@@ -59,14 +61,16 @@ class AliasCheck:
         facts: SiteFacts,
         outputs: ObservedOutputs,
         given: Sequence[Tensor],
-        new: dict[int, Tensor],
+        placed: Sequence[Tensor],
         made: set[int] | None,
     ) -> None:
-        """Note a call with these `new` results, by position. Captured code has `made` storages."""
+        """Note a call and its results as they are `placed`. Captured code has `made` storages."""
+        new = {i: x for i, x in enumerate(placed) if type(outputs.specs[i]) is not AliasOutput}
         arguments = {*map(storage_address, given)} - {0}
         results = {storage_address(tensor): position for position, tensor in new.items()}
-        where = results, arguments, len(given), arguments & (made or set()), len(self._writes)
-        self._calls.append(_PlainCall(target, facts, outputs, *where))
+        all_results = {*map(storage_address, placed)}
+        where = arguments, len(given), arguments & (made or set()), len(self._writes)
+        self._calls.append(_PlainCall(target, facts, outputs, results, all_results, *where))
         if made is not None:  # No others may take their addresses, or writes could be mistaken.
             self._held += [x.untyped_storage() for x in (*given, *new.values()) if is_dense(x)]
 
@@ -116,7 +120,7 @@ class AliasCheck:
         for call in self._calls:
             if call.arguments & callers:
                 callers |= call.results.keys()
-                exposed |= {call} if returned & call.results.keys() else set()
+                exposed |= {call} if returned & call.all_results else set()
         given_later: set[int] = set()
         for call in reversed(self._calls):
             if given_later & {*call.results, *call.arguments}:

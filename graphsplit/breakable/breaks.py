@@ -25,6 +25,7 @@ from graphsplit.breakable.resume import MAY_OVERWRITE, JournaledArguments, Prefi
 from graphsplit.breakable.split_points import AutomaticCut, is_python_code, needs_observing
 from graphsplit.breakable.survey import Survey
 from graphsplit.declarations.context import metadata_fields
+from graphsplit.declarations.registry import is_padding_safe
 from graphsplit.errors import CaptureError, Reason
 from graphsplit.guards.bytecode import catches_at
 from graphsplit.guards.flatten import items_of, objects_in
@@ -248,9 +249,8 @@ class Breaks:
         if isinstance(made.target, AutomaticCut):
             self.ops_in_cuts[made.target.reason] += tracker.launches
         if made.target and (passed or isinstance(made.target, AutomaticCut)):
-            new = {index: x for index, x in enumerate(placed) if values[index] is not None}
             allocated = self.prefix.made if self.prefix else None
-            self._aliases.add(made.target, made.facts, outputs, made.given, new, allocated)
+            self._aliases.add(made.target, made.facts, outputs, made.given, placed, allocated)
         build = self._builder(made, first, values, objects)
         if build and self._learns and made.target and needs_observing(made.target, self._journals):
             writes = {*accesses.writes[writes_before:]}
@@ -401,6 +401,9 @@ class Breaks:
                     placed[position] = placed[position].detach()
                 is_loose = isinstance(spec, LooseOutput)
                 results.add(placed[position], facts, position, is_loose=is_loose)
+        # A full graph may hold this split point, and its results then have padding rows.
+        if made.target and is_padding_safe(made.target) and not facts.why_varying:
+            results.note_reads(placed)
 
     def _builder(
         self, made: _Break, first: GuardSet, values: Sequence[Any], objects: Sequence[Any]

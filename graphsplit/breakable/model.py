@@ -25,7 +25,7 @@ from graphsplit.breakable.shortcuts import RunShortcuts
 from graphsplit.breakable.split_points import SplitPoints
 from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.declarations import registry
-from graphsplit.declarations.context import warm_up_memo
+from graphsplit.declarations.context import graphs_for_call, warm_up_memo
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched
 from graphsplit.errors import CaptureError, Reason, mostly_uncaptured
@@ -169,7 +169,10 @@ class ModelCall(FlatCall):
         elif torch.is_grad_enabled() and any(self.inputs[i].requires_grad for i in flat.non_static):
             self.obstacle = hazards.GRADIENTS
         settings = settings_key(), default_devices, registry.version, self.driver.cache.drops
-        self._structure = flat.key, settings, self._cuts_moved
+        # Whether a call can resume after a cut depends on what its graphs hold, and only an
+        # unpadded run learns that. So each kind of graph then needs a padding plan of its own.
+        kind_of_graphs = self.hidden is not None and graphs_for_call(model.options)
+        self._structure = flat.key, settings, self._cuts_moved, kind_of_graphs
         """The call's key without the layouts of its tensors."""
         # Until a real call has shown what the model writes to, nothing is padded.
         has_buckets = model.options.capture_sizes and self.obstacle is None

@@ -206,7 +206,8 @@ class Splitter(OpTracker):
         is_padded, source = planned is not None, calling_line()
         if is_captured:  # A loose result has no buffer, and no padding rows.
             given = tensors_in((args, kwargs))
-            is_captured = not any(map(self._breaks.results.is_out_of_reach, given))
+            takes_one = any(map(self._breaks.results.is_out_of_reach, given))
+            is_captured = not takes_one and not (planned and planned.unplaced)
         joins = is_captured and joins_full_graph(target, source, is_padded=is_padded)
         if isinstance(joins, Reason):
             executor.left_out.append(joins)
