@@ -116,7 +116,7 @@ def seeded(examples, compiler):
         derandomize=True,
         database=None,
         deadline=None,
-        phases=[Phase.generate] if compiler == "inductor" else [Phase.generate, Phase.shrink],
+        phases=[Phase.explicit, Phase.generate] + [Phase.shrink] * (compiler != "inductor"),
         suppress_health_check=list(HealthCheck),
     )
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import example, given, note
+from hypothesis import assume, example, given, note
 from hypothesis import strategies as st
 from torch import Tensor, nn
 
@@ -448,6 +448,8 @@ def test_random_programs_with_automatic_cuts(device, mode, examples):
             return seen, host.seen, state
 
         wanted = observe(lambda host: host, ("piecewise",))
+        # Later calls overwrite the inputs, and a returned view of a padded one is a copy.
+        assume(not pads or all(x._base is None for outputs, _ in wanted[0][0] for x in outputs))
         options = {"capture_sizes": [8] if pads else None}
         with counting() as grown:
             got = observe(lambda host: machine.compile(host, **options), graphs)
