@@ -213,8 +213,9 @@ class ModelCall(FlatCall):
         return restoring_after_interrupts(resumption.run, *arguments)
 
     def note_mismatch(self, error: ResultMismatchError) -> None:
-        error.site.note_mismatch(error)
-        self.model.move_cuts()
+        if not self.is_stale:  # Or another thread has met it first, and it would count twice.
+            error.site.note_mismatch(error)
+            self.model.move_cuts()
 
     @property
     def is_stale(self) -> bool:

@@ -207,8 +207,10 @@ class Runner:
         if isinstance(error, CaptureError):  # Eager mode would raise any other error too.
             entry.note_failure(error.reason)
 
-    def _warm_up(self, spec: CallSpec, entry: CacheEntry) -> WarmupResult:
+    def _warm_up(self, spec: CallSpec, entry: CacheEntry) -> WarmupResult | list[Any]:
         """Make a warm-up run, and mark the entry as ready to record if the run finds no hazard."""
+        if spec.call.is_stale:
+            return [*spec.call.run_eagerly()]
         try:
             self._events.emit(WarmupStarted())
             # The first run lets a library set itself up. A retry tells it that a capture is under

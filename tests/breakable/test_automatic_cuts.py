@@ -9,6 +9,7 @@ import operator
 import queue
 import re
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -294,7 +295,9 @@ def test_rare_write_before_a_new_shape_is_seen_only_by_later_code(breakable):
 
 def test_threads_go_on_while_one_of_them_moves_the_cuts(breakable):
     def rows(x):
-        return x[: 1 + int(x[0, 0] > 50)] * 2
+        if is_long := bool(x[0, 0] > 50):
+            time.sleep(0.02)  # The other threads then wait to replay the same tape.
+        return x[: 1 + is_long] * 2
 
     def model(x):
         return busy(busy(x) + rows(x).sum(0))
@@ -304,7 +307,7 @@ def test_threads_go_on_while_one_of_them_moves_the_cuts(breakable):
             return fast(x)
 
     fast, inputs = breakable.compile(model), [breakable.randn(4, 6) for _ in range(120)]
-    for x in inputs[40::3]:
+    for x in inputs[40:48] + inputs[48::3]:
         x[0, 0] = 60
     with ThreadPoolExecutor(4) as pool, counting() as grown:
         torch.testing.assert_close([*pool.map(run, inputs)], [*map(model, inputs)])
