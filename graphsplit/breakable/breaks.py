@@ -145,13 +145,13 @@ class Breaks:
         """Check the results of the calls against what followed. `copied` are inputs' storages."""
         executor, survey = self._executor, self.survey
         self.results.finish()
+        kept: set[int] = set()
+        if self._aliases and self.prefix and isinstance(executor, WarmupRun):
+            kept = storages_kept_by(executor.tracer.bodies)  # Before code that has not run joins.
         unseen = survey.unseen_branches() if survey and self._journals else None
         if self._aliases:
             state = storages_in((metadata_fields(), executor.values([*self._per_call.values()])))
             returned = storages_in(output, self._guarded) if self._journals else set()
-            kept: set[int] = set()
-            if self.prefix and isinstance(executor, WarmupRun):
-                kept = storages_kept_by(executor.tracer.bodies)
             inputs, branches = {*copied, *self._in_place}, unseen if self.prefix else None
             for facts, reason in self._aliases.hazards(state, inputs, returned, kept, branches):
                 self._reject(facts, reason)

@@ -81,7 +81,7 @@ class Survey:
         self._is_in_a_split_point = False
         self.failed_cuts: set[Site] = set()
         """The cuts that are not enough, and that no call but the model's is around."""
-        self._functions_cut: set[Any] = set()
+        self._python_cuts: list[tuple[AutomaticCut, SiteFacts]] = []
         self._site_of_cut: Site = "", None
         self.cut_being_made: AutomaticCut | None = None
         self.cuts_made: list[tuple[str | None, SiteFacts]] = []
@@ -128,7 +128,7 @@ class Survey:
         self.cut_being_made, self._site_of_cut = cut, site
         self.cuts_made.append((source, facts))
         if cut.function is not None:
-            self._functions_cut.add(cut.function)
+            self._python_cuts.append((cut, facts))
 
     def note_passed(self, objects: Iterable[Any]) -> None:
         self.passed.update(*map(names_of_attributes, objects))
@@ -202,8 +202,14 @@ class Survey:
 
     def unseen_branches(self) -> UnseenBranches:
         """Return what bodies could do on later calls. Call this once the model has returned."""
-        if self._functions_cut:
-            self._run.stores.distrust(self._functions_cut)
+        try:
+            if self._python_cuts:
+                self._run.stores.distrust({cut.function for cut, _ in self._python_cuts})
+        except Exception:  # What cannot be examined cannot be a cut. The model is not at fault.
+            for cut, facts in self._python_cuts:
+                self.has_new_facts |= facts.rejection is None
+                facts.rejection = cut.reason
+                self._run.scope.found.append(cut.reason)
         return UnseenBranches(self._run.tracer.bodies)
 
     def _on_attribute(self, kind: type, name: str, frame: FrameType | None) -> None:

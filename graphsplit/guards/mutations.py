@@ -109,11 +109,13 @@ class MutationCheck:
         )
         bodies.never_run |= {*map(id, callers)} - {*map(id, functions)}
         seen = dict(bodies.used.targets)
-        for function in functions:
-            bodies.assume_runs(function)
-        # Code that is found by its name alone may be any, so only its stores to `self` count.
-        for name, targets in bodies.used.targets.items():
-            bodies.used.targets[name] = seen.get(name, set()) | targets - {None, ITEM}
+        try:
+            for function in functions:
+                bodies.assume_runs(function)
+        finally:
+            # Code that is found by its name alone may be any, so only its stores to `self` count.
+            for name, targets in bodies.used.targets.items():
+                bodies.used.targets[name] = seen.get(name, set()) | targets - {None, ITEM}
 
     def at_split_point(self, source: str | None) -> None:
         if not self._at_split_points or all(map(_is_context, self._at_split_points.values())):

@@ -98,6 +98,7 @@ class ReadSet(NamedGuardSet):
         self._codes: dict[int, types.CodeType] = {}
         self._functions: defaultdict[int, list[Any]] = defaultdict(list)
         self._assumed: set[str] = set()
+        self._to_assume: list[Any] = []
         self._on_assumed: defaultdict[str, list[Any]] = defaultdict(list)
         super().__init__(
             self.attr_names, is_reflective=False, known=self._input_modules, memos={}, hidden=hidden
@@ -192,6 +193,16 @@ class ReadSet(NamedGuardSet):
 
     def assume_runs(self, function: Any) -> None:
         """Add a function that will not be seen to run, and all that it may call by name."""
+        # The outermost call works through them, as a chain of calls may be deeper than the stack.
+        self._to_assume.append(function)
+        if len(self._to_assume) == 1:
+            try:
+                for each in self._to_assume:
+                    self._assume(each)
+            finally:
+                self._to_assume.clear()
+
+    def _assume(self, function: Any) -> None:
         if type(function) is not types.FunctionType:
             self.add_value(function)
         self.add_names(_RUN_UNNAMED)

@@ -293,6 +293,23 @@ def test_rare_write_before_a_new_shape_is_seen_only_by_later_code(breakable):
     check_twins(breakable, Around(Rescaling()).to(breakable.device), calls=14)
 
 
+def test_unseen_branch_that_leads_through_a_long_chain_of_calls(breakable):
+    chain = "".join(f"def step{n}(x):\n    return step{n + 1}(x)\n" for n in range(1000))
+    source = f"{chain}def cut(x):\n    return step0(x) if x.sum() > 1e9 else x * 2\n"
+    exec(source, namespace := {})
+    check_twins(breakable, Around(namespace["cut"]))
+
+
+def test_unseen_branch_that_cannot_be_examined_is_not_captured(breakable):
+    nested = functools.reduce(lambda inner, _: [inner], range(5000), [])
+    source = "def rare(x):\n    return x * len(nested)\n"
+    source += "def cut(x):\n    return rare(x) if x.sum() > 1e9 else x * 2\n"
+    exec(source, namespace := {"nested": nested})
+    with warned("waits for the device"):
+        grown = breakable.check(Around(namespace["cut"]), replays=False, calls=10)
+    assert grown.replays == 0
+
+
 def test_threads_go_on_while_one_of_them_moves_the_cuts(breakable):
     def rows(x):
         if is_long := bool(x[0, 0] > 50):
