@@ -30,7 +30,7 @@ class MemoUses(NamedTuple):
     others: set[str]
 
 
-@functools.lru_cache(maxsize=2**15)  # A large cut may name much of transformers.
+@functools.lru_cache(maxsize=4096)
 def memo_uses_in(code: CodeType) -> MemoUses:
     """Classify each name. A lookup that can miss must then insert, or later entries matter."""
     uses = MemoUses(set(), set())

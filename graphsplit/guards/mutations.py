@@ -35,6 +35,8 @@ KEEP_IN_TENSORS = (
     'name the method or module class that uses this state in the "split_ops" option, or copy into '
     "tensors that are allocated once."
 )
+# Followed without end, names lead from a large module to all the code in the process.
+_MAX_UNSEEN_FUNCTIONS = 500
 _MUTABLE = (list, dict, set, deque, ContextVar)
 PASS_TO_THE_OP = (
     'pass the value to the op as an argument, return it in a tensor, or name in "split_ops" a '
@@ -109,13 +111,15 @@ class MutationCheck:
         )
         bodies.never_run |= {*map(id, callers)} - {*map(id, functions)}
         seen = dict(bodies.used.targets)
+        changes = bodies.used.stores, bodies.used.mutations
         try:
-            for function in functions:
-                bodies.assume_runs(function)
-        finally:
-            # Code that is found by its name alone may be any, so only its stores to `self` count.
-            for name, targets in bodies.used.targets.items():
-                bodies.used.targets[name] = seen.get(name, set()) | targets - {None, ITEM}
+            bodies.assume_runs(*functions, limit=_MAX_UNSEEN_FUNCTIONS)
+        except Exception:  # The caller gives up these cuts, so half a search must blame nothing.
+            (bodies.used.stores, bodies.used.mutations), bodies.used.targets = changes, seen
+            raise
+        # Code that is found by its name alone may be any, so only its stores to `self` count.
+        for name, targets in bodies.used.targets.items():
+            bodies.used.targets[name] = seen.get(name, set()) | targets - {None, ITEM}
 
     def at_split_point(self, source: str | None) -> None:
         if not self._at_split_points or all(map(_is_context, self._at_split_points.values())):

@@ -191,13 +191,17 @@ class ReadSet(NamedGuardSet):
         for table in _torch.kernel_tables(op):
             self._root(table, "its kernels", None)
 
-    def assume_runs(self, function: Any) -> None:
-        """Add a function that will not be seen to run, and all that it may call by name."""
+    def assume_runs(self, *functions: Any, limit: int | None = None) -> None:
+        """Add functions that will not be seen to run, and all that they may call by name.
+
+        With a `limit`, only that many of the functions that they call are added, nearest first.
+        """
         # The outermost call works through them, as a chain of calls may be deeper than the stack.
-        self._to_assume.append(function)
-        if len(self._to_assume) == 1:
+        is_outermost = not self._to_assume
+        self._to_assume += functions
+        if is_outermost:
             try:
-                for each in self._to_assume:
+                for each in itertools.islice(self._to_assume, limit and len(functions) + limit):
                     self._assume(each)
             finally:
                 self._to_assume.clear()
