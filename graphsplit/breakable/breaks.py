@@ -163,11 +163,9 @@ class Breaks:
             survey.has_new_facts |= self.results.was_misled or self._aliases.has_new_facts
 
     def _reject(self, facts: SiteFacts, reason: Reason) -> None:
-        """Note a hazard of a call that has ended. The next run meets it there, and cuts wider."""
+        """Note a hazard of a call that has ended. Only a run that learns can move the cut."""
         if self.prefix and self.survey:
-            self.survey.has_new_facts |= facts.rejection is None
-            facts.rejection = reason
-            self._executor.scope.found.append(reason)
+            self.survey.reject(facts, reason)
         else:
             self._executor.scope.note(reason)
 

@@ -9,18 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from graphsplit.analysis.call_paths import CallPath
-from graphsplit.breakable.call_sites import (
-    TorchCall,
-)
+from graphsplit.breakable.call_sites import TorchCall
 from graphsplit.breakable.lazy.region import FusionSites
 from graphsplit.breakable.lazy.traces import TraceTree
 from graphsplit.errors import Reason
 from graphsplit.fusion.rewrite import FusionNotes
-from graphsplit.padding.plan import (
-    MOVE_TO_SPLIT_OP,
-    Counts,
-    PaddingPlan,
-)
+from graphsplit.padding.plan import MOVE_TO_SPLIT_OP, Counts, PaddingPlan
 from graphsplit.runtime.cache import CacheEntry, CheckedState
 from graphsplit.runtime.executor import WarmupRun
 

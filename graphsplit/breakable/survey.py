@@ -104,6 +104,12 @@ class Survey:
         """Whether code that can be no cut reads this state. A full graph holds any code."""
         return not self._run.is_full_graph and not all(x.cuts for x in self.reads.get(name, ()))
 
+    def reject(self, facts: SiteFacts, reason: Reason) -> None:
+        """Note a hazard of a call that has ended. The next run meets it there, and cuts wider."""
+        self.has_new_facts |= facts.rejection is None
+        facts.rejection = reason
+        self._run.scope.found.append(reason)
+
     def reject_blamed_cuts(self) -> bool:
         """Give up each cut at whose line a hazard was found after the run. Return whether any."""
         blamed = self._run.stores.shared_at | {x.source: x for x in self._run.scope.found}
@@ -207,9 +213,7 @@ class Survey:
                 self._run.stores.distrust({cut.function for cut, _ in self._python_cuts})
         except Exception:  # What cannot be examined cannot be a cut. The model is not at fault.
             for cut, facts in self._python_cuts:
-                self.has_new_facts |= facts.rejection is None
-                facts.rejection = cut.reason
-                self._run.scope.found.append(cut.reason)
+                self.reject(facts, cut.reason)
         return UnseenBranches(self._run.tracer.bodies)
 
     def _on_attribute(self, kind: type, name: str, frame: FrameType | None) -> None:
