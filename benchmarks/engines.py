@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from graphsplit_passes.kernels.tiles import padded
 from qwen4exp.bench import steps
 from qwen4exp.checkpoint import weights
 from qwen4exp.config import parse_config
 from qwen4exp.engine.core import EngineCore
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.ops.tiles import padded
 from qwen4exp.settings import Settings
 
 MODES = ("breakable", "compiled")

@@ -36,7 +36,27 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072}
         | {"num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128},
     ),
+    "Gemma3 1B": (
+        "Gemma3TextConfig",
+        {"vocab_size": 262144, "hidden_size": 1152, "intermediate_size": 6912}
+        | {"num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1}
+        | {"head_dim": 256, "sliding_window": 512},
+    ),
+    "GPT-2": ("GPT2Config", {}),
+    "Llama 3.1 8B": (
+        "LlamaConfig",
+        {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+        | {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8},
+    ),
+    # These are the sizes of Qwen3-30B-A3B, with 8 of its 48 layers.
+    "Qwen3-MoE": (
+        "Qwen3MoeConfig",
+        {"vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768}
+        | {"num_hidden_layers": 8, "num_attention_heads": 32, "num_key_value_heads": 4}
+        | {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    ),
 }
+IN_EVERY_MODE = ("Llama 3.2 1B", "Qwen3 0.6B")
 MODES = ("compiled", "breakable")
 CONTENDERS = ("eager", "stock", *MODES, "bare")
 BATCHES, NEW_TOKENS = (1, 8), 65
@@ -57,10 +77,16 @@ def _random_model(config_class: str, settings: dict[str, Any], dry_run: bool) ->
     config = getattr(transformers, config_class)(**settings, eos_token_id=None, pad_token_id=0)
     with torch.device("cpu" if dry_run else "cuda"):
         dtype = torch.float32 if dry_run else torch.bfloat16
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    if hasattr(config, "num_experts"):
+        # With the default of 0.02, the layers drown the embeddings, and rounding flips choices of
+        # experts until Qwen3-Next is 0.45 off its own float32 result. At 1 it is 0.02 off, and a
+        # wrong layer 0.1.
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=1)
+    return model
 
 
-def _prompt(model: Any, batch: int, length: int) -> dict[str, Tensor]:
+def prompt_for(model: Any, batch: int, length: int) -> dict[str, Tensor]:
     """The rows of a batch have from half of `length` to all of it, and are padded on the left."""
     lengths = length - torch.arange(batch) * length // (2 * batch)
     mask = (torch.arange(length, 0, -1) <= lengths[:, None]).long()
@@ -68,25 +94,31 @@ def _prompt(model: Any, batch: int, length: int) -> dict[str, Tensor]:
     return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
 
 
-def _milliseconds(generate: Callable[..., Any], prompt: dict[str, Tensor], tokens: int) -> float:
+def request_ms(generate: Callable[..., Any], prompt: dict[str, Tensor], tokens: int) -> float:
     return 1000 * cases.seconds(lambda: generate(**prompt, max_new_tokens=tokens))
 
 
-def _error(model: Any, generate: Callable[..., Any], prompt: dict[str, Tensor]) -> float:
-    """Of each step's logits, against one eager pass over the tokens that were generated."""
-    got = generate(**prompt, max_new_tokens=8, output_logits=True, return_dict_in_generate=True)
-    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 7), value=1)
+def logits_of(
+    generate: Callable[..., Any], prompt: dict[str, Tensor], tokens: int
+) -> tuple[Tensor, Callable[[Any], Tensor]]:
+    """Return each step's logits, and a function that gets them from one eager pass of a model."""
+    whole = {"output_logits": True, "return_dict_in_generate": True}
+    got = generate(**prompt, max_new_tokens=tokens, **whole)
+    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, tokens - 1), value=1)
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 8}
-    wanted = model.forward(got.sequences[:, :-1], **given).logits  # Eager after `compile` too.
-    return cases.relative_error(torch.stack(got.logits, 1), wanted)
+    given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": tokens}
+    # `forward` is eager after `compile` too.
+    return torch.stack(
+        got.logits, 1
+    ), lambda model: model.forward(got.sequences[:, :-1], **given).logits
 
 
-def measure(alone: Alone, name: str, contender: str, dry_run: bool = False) -> dict[str, Any]:
+def contender_for(name: str, contender: str, dry_run: bool) -> tuple[Any, Callable[..., Any]]:
+    """Return the model and the contender's `generate`. This changes the process's settings."""
     config_class, settings = MODELS[name]
-    model = _random_model(config_class, settings | _DRY if dry_run else settings, dry_run)
+    small = {"n_embd": 24, "n_layer": 1} if name == "GPT-2" else _DRY
+    model = _random_model(config_class, settings | small if dry_run else settings, dry_run)
     generate = model.generate
-    os.environ.pop("TORCHINDUCTOR_COMPILE_THREADS", None)  # It compiles alone.
     if contender in ("eager", "stock"):
         torch.backends.cuda.enable_cudnn_sdp(False)
     elif contender in MODES:
@@ -96,10 +128,16 @@ def measure(alone: Alone, name: str, contender: str, dry_run: bool = False) -> d
 
         config.coordinate_descent_tuning = True
         generate = functools.partial(generate, cache_implementation="static")
+    return model, generate
+
+
+def measure(alone: Alone, name: str, contender: str, dry_run: bool = False) -> dict[str, Any]:
+    os.environ.pop("TORCHINDUCTOR_COMPILE_THREADS", None)  # It compiles alone.
+    model, generate = contender_for(name, contender, dry_run)
     tokens = 12 if dry_run else NEW_TOKENS
     with alone():
         # What any first call of a process pays, such as loading cuBLAS, is nobody's warm-up.
-        model.generate(**_prompt(model, 1, 9), max_new_tokens=2)
+        model.generate(**prompt_for(model, 1, 9), max_new_tokens=2)
         if contender == "bare":
             model.compile(backend="graphsplit", options=trials.DRY_OPTIONS if dry_run else None)
         batches = BATCHES[:1] if contender == "bare" else BATCHES
@@ -116,7 +154,7 @@ def _requests(
     model: Any, generate: Callable[..., Any], batch: int, tokens: int, contender: str
 ) -> dict[str, float]:
     def times(lengths: Sequence[int], longer: int, tokens: int) -> list[float]:
-        return [_milliseconds(generate, _prompt(model, batch, n + longer), tokens) for n in lengths]
+        return [request_ms(generate, prompt_for(model, batch, n + longer), tokens) for n in lengths]
 
     row = {"warm-up s": sum(times(FIRST_PROMPTS, 0, tokens)) / 1000}
     trials.show_progress(title := f"{contender}, batch {batch}", row)
@@ -140,7 +178,8 @@ def _requests(
     passes = [times(short, longer, 1) for longer in range(3, 8)]
     firsts = [*map(statistics.median, zip(*passes, strict=True))]
     row["first token ms"], row["longest first token ms"] = statistics.mean(firsts), firsts[-1]
-    row["error"] = _error(model, generate, _prompt(model, batch, 250))
+    got, eager_pass = logits_of(generate, prompt_for(model, batch, 250), 8)
+    row["error"] = cases.relative_error(got, eager_pass(model))
     if not row["error"] < cases.MAX_RELATIVE_ERROR:
         raise RuntimeError(f"{contender} differs from eager: {row}")
     return row
@@ -190,9 +229,6 @@ def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
         import fla  # noqa: F401
     settings = _DRY_HYBRID if dry_run else {"num_hidden_layers": HYBRID_LAYERS}
     model = _random_model("Qwen3NextConfig", settings, dry_run)
-    # With the default of 0.02, the layers drown the embeddings and amplify each other's rounding,
-    # until eager is 0.45 off its own float32 result. At 1 it is 0.02 off, and a wrong layer 0.1.
-    torch.nn.init.normal_(model.get_input_embeddings().weight, std=1)
     fast = {mode: graphsplit.wrap(model, mode, simulate=dry_run) for mode in MODES}
     contenders = {"eager": model} | fast
     lengths = {n: n // 64 if dry_run else n for n in HYBRID_SPEEDUPS}
@@ -200,7 +236,7 @@ def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
     rows = {}
     for length, tokens in reversed(lengths.items()):
         # Several prompts, since one token's error jumps where its choice of experts flips.
-        prompts = [_prompt(model, 1, tokens) for _ in range(3 if dry_run else 12)]
+        prompts = [prompt_for(model, 1, tokens) for _ in range(3 if dry_run else 12)]
         wanted, *got = (
             torch.cat([each.generate(**prompt, **settings).logits[0] for prompt in prompts])
             for each in contenders.values()
@@ -209,9 +245,9 @@ def measure_hybrid(alone: Alone, dry_run: bool = False) -> dict[str, Any]:
         rows[str(length)] = {"error": errors.max().item()}
     with alone():
         for length, tokens in lengths.items():
-            prompt = _prompt(model, 1, tokens)
+            prompt = prompt_for(model, 1, tokens)
             rounds = [
-                [_milliseconds(each.generate, prompt, 1) for each in contenders.values()]
+                [request_ms(each.generate, prompt, 1) for each in contenders.values()]
                 for _ in range(1 if dry_run else 15)
             ]
             for name, times in zip(contenders, zip(*rounds, strict=True), strict=True):

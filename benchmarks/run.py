@@ -142,7 +142,7 @@ def main() -> None:
     setup = f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}"
     if arguments.dry_run:
         setup = f"A dry run, whose times mean nothing: {setup}"
-    if results.keys() & {"llama", "generate", "encoder", "hybrid", "architectures"}:
+    if results.keys() & {"llama", "decode", "generate", "encoder", "hybrid", "architectures"}:
         setup += f", transformers {version('transformers')}"
     if arguments.json:
         arguments.json.write_text(json.dumps({"setup": setup, **results}, indent=2))

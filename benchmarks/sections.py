@@ -11,6 +11,7 @@ from benchmarks import (
     ablation,
     architectures,
     cases,
+    decode,
     drafts,
     encoder,
     fp8,
@@ -204,10 +205,22 @@ SECTIONS = {
         _figures("traffic"),
     ),
     "llama": Section({"Llama 1B, tokens=1": (cases.llama_steps,)}, _step_tables),
+    "decode": Section(
+        {
+            f"{name}, {contender}": (decode.measure, name, contender)
+            for name in decode.BOUNDS
+            for contender in decode.CONTENDERS
+        },
+        decode.tables,
+        decode.targets,
+        has_dry_run=True,
+        has_separate_jobs=True,
+        result_of_failure=generation.failed,
+    ),
     "generate": Section(
         {
             f"{name}, {contender}": (generation.measure, name, contender)
-            for name in generation.MODELS
+            for name in generation.IN_EVERY_MODE
             for contender in generation.CONTENDERS
         },
         generation.tables,

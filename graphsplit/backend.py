@@ -7,6 +7,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from torch import fx
@@ -25,7 +26,7 @@ from graphsplit.compiled.piece_cache import PieceCache, store_for
 from graphsplit.compiled.program import Program
 from graphsplit.compiled.trace_cache.frames import BackendResult, TraceCache
 from graphsplit.compiled.trace_cache.portable_guards import custom_op_calls
-from graphsplit.debug.dump import Dump, reporting_passes
+from graphsplit.debug.dump import Dump
 from graphsplit.debug.dump_file import never_raising
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
@@ -69,7 +70,9 @@ class _Compilation:
     def __init__(self, frame: Frame | None, subject: Any, options: Options) -> None:
         self.frame = frame
         self.dump = Dump(subject, "compiled", options) if options.dump_dir else None
-        self.events = EventStream(self.dump)
+        self.short_dump = self.dump and Dump(subject, "compiled", options, ", short steps")
+        self.events, self.short_events = EventStream(self.dump), EventStream(self.short_dump)
+        """The program for short steps is a graph of its own in a dump."""
         self.result: BackendResult | str = "Dynamo made no graph of it"
         """What the trace cache can store, or why there is nothing."""
         self.cache: TraceCache | str = "the cache is off"
@@ -115,27 +118,26 @@ def compile_graph(
         events.emit(Traced(graph.graph))
         compilation.bodies = bodies_in(graph.graph)
         passes = selected_passes(parsed.passes)
-        partition = partition_graph(graph, parsed, reporting_passes(passes, None, events))
+        partition = partition_graph(graph, parsed, passes, events, compilation.short_events)
     except GraphsplitError as error:
         if compilation is not None:
             compilation.events.emit(Failed(error))
         # Raised from here, Dynamo would wrap it in an error of its own, or suppress it.
         return functools.partial(_raise, str(error))
-    if (
-        events.is_detailed
-        and partition.program
-        and (found := never_raising(steps_found)(partition))
-    ):
-        events.emit(found)
+    streams = events, compilation.short_events
+    variants = partition.program.variants if partition.program and events.is_detailed else []
+    for program, stream in zip(variants, streams, strict=False):
+        if found := never_raising(steps_found)(replace(partition, program=program)):
+            stream.emit(found)
     compilation.use(partition.program, parsed)
-    compilation.result = _generate_code(graph, partition.program, parsed, passes, events)
+    compilation.result = _generate_code(graph, partition.program, parsed, passes, streams)
     is_whole_frame = not _torch.ends_in_graph_break(graph)
     return function_for_dynamo(
         partition,
         graph.forward,
         parsed,
         code,
-        events,
+        *streams,
         is_whole_frame=is_whole_frame,
         watch=compilation.watch,
     )
@@ -146,25 +148,29 @@ def _generate_code(
     program: Program | None,
     options: Options,
     passes: Passes,
-    events: EventStream,
+    streams: Sequence[EventStream],
 ) -> BackendResult | str:
     """Compile and seal the program. Return what the trace cache can store, or why nothing."""
     if program is None or program.graph is None:
         return "its graph cannot be split"
-    codes: dict[int, CompiledPiece] = {}
-    if options.compiler == "inductor":
-        codes = compile_pieces(program, PieceCache(options, passes), events)
-    rewritten = program.graph
-    program.seal()
-    reasons = [code.not_stored for code in codes.values() if code.not_stored]
+    cache, variants = PieceCache(options, passes), program.variants
+    codes: list[dict[int, CompiledPiece]] = [
+        compile_pieces(variant, cache, events) if options.compiler == "inductor" else {}
+        for variant, events in zip(variants, streams, strict=False)
+    ]
+    rewritten = [variant.graph for variant in variants if variant.graph]
+    for variant in variants:
+        variant.seal()
+    reasons = [code.not_stored for each in codes for code in each.values() if code.not_stored]
     if program.needs_grad or reasons:
         return reasons[0] if reasons else "it needs gradients"
     try:
-        uses = custom_op_calls(copy_graph(graph), rewritten)
+        uses = custom_op_calls(copy_graph(graph), *rewritten)
     except NotStorableError as error:
         return str(error)
-    artifacts = {number: code.artifact for number, code in codes.items()}
-    return BackendResult(program, graph if program.notes.disjoint_inputs else None, artifacts, uses)
+    artifacts = [{number: code.artifact for number, code in each.items()} for each in codes]
+    may_run_unsplit = any(variant.notes.disjoint_inputs for variant in variants)
+    return BackendResult(program, graph if may_run_unsplit else None, artifacts, uses)
 
 
 def _compile_frame(frame: Frame) -> Any:
@@ -233,15 +239,17 @@ def _load_or_compile(
     if store := store_for(options):
         passes = selected_passes(options.passes)
         compilation.cache = _result_or_reason(TraceCache, frame, store, options, passes)
-    cache, dump, events = compilation.cache, compilation.dump, compilation.events
+    cache, events = compilation.cache, compilation.events
+    dumps = [dump for dump in (compilation.dump, compilation.short_dump) if dump]
     if isinstance(cache, TraceCache) and frame.can_adopt and (found := cache.load()):
         stored, trace, guards, compilation.assumptions = found
         registry.note_compiled(frame.code)
         compilation.bodies = OpBodies(bodies_of(call.op for call in stored.custom_op_calls))
         compilation.use(program := stored.program, options)
-        events.emit(PiecesReused(sum(piece.compiled is not None for piece in program.pieces)))
-        if dump is not None:
-            dump.restore(stored.dump_lines or [])
+        pieces = [piece for variant in program.variants for piece in variant.pieces]
+        events.emit(PiecesReused(sum(piece.compiled is not None for piece in pieces)))
+        for dump, lines in zip(dumps, stored.dump_lines or [], strict=False):
+            dump.restore(lines)
         partition, unsplit = (
             partition_of(program, options),
             stored.unsplit and stored.unsplit.forward,
@@ -252,6 +260,7 @@ def _load_or_compile(
             options,
             frame.code,
             events,
+            compilation.short_events,
             is_whole_frame=True,
             watch=compilation.watch,
         )
@@ -266,7 +275,7 @@ def _load_or_compile(
         compilation.assumptions = Assumptions(frame)
     if isinstance(cache, str) or isinstance(compilation.result, str):
         return result, False, cache if isinstance(cache, str) else str(compilation.result)
-    compilation.result.dump_lines = dump.lines_to_store if dump else None
+    compilation.result.dump_lines = [dump.lines_to_store or [] for dump in dumps] or None
     compilation.result.aliases = compilation.assumptions.aliases if compilation.assumptions else []
     return result, False, _result_or_reason(cache.save, compilation.result)
 

@@ -42,8 +42,17 @@ class CallSkipped(Event):
     """A wrapper's call has ended without reaching such code, because Dynamo skipped the model."""
 
 
+@dataclass(slots=True)
 class Replayed(Event):
     """A call has replayed a tape."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    again: Callable[[Sequence[Any]], Any]
+    """Replays it on inputs that differ only in the tensors that it copies. It checks no guard.
+
+    Unless it returns a list of outputs, nothing has run.
+    """
 
 
 @dataclass

@@ -15,8 +15,8 @@ from graphsplit.errors import suggest
 from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
 from qwen4exp.model.state import StateLayout
+from qwen4exp.ops.bodies import why_no_kernels
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.kernel import why_no_kernels
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 INDEXER_DTYPES = {"bf16": None, "fp8": FP8}

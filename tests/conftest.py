@@ -19,6 +19,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# It declares a split op, which must be among the marks that each test starts with.
+import graphsplit_passes  # noqa: F401
+
 # These tests are what makes a release a tested one, so they run the trace cache on a newer one too.
 if releases.is_newer_than_tested():
     releases.TESTED_RELEASES.append(torch.__version__)
@@ -86,6 +89,14 @@ def _isolated(monkeypatch, tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
+def like(request, device):
+    """An empty tensor of each dtype, on each device where Triton's kernels run."""
+    if device == "cpu" and (torch.cuda.is_available() or request.param is torch.bfloat16):
+        pytest.skip("needs the interpreter, which gets bfloat16 wrong")
+    return torch.empty(0, dtype=request.param, device=device)
 
 
 @pytest.fixture

@@ -61,7 +61,9 @@ class Effects:
 class EffectTracker(Interceptor):
     """Adds up the effects of the ops that run under its `intercept_ops`."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: set[int] | None = None) -> None:
+        """Given the storages of the `inputs`, a write to any other storage is pure."""
+        self._inputs = inputs
         self.ops: list[_torch.OpOverload] = []
         self.effects = Effects()
 
@@ -89,7 +91,7 @@ class EffectTracker(Interceptor):
             or name.startswith(("lift_fresh", "_assert_async"))
             or not (only_views or name in _ALLOCATIONS)
         )
-        if writes or is_custom_op(op):
+        if (writes if self._inputs is None else writes & self._inputs) or is_custom_op(op):
             effects.pure = effects.only_draws = False
         elif effects.pure and is_random(op):
             effects.pure, effects.only_draws = False, True
@@ -118,7 +120,7 @@ def _effects_of(node: fx.Node, composites: bool) -> Effects:
         op = sole_overload(node.target)
         custom = op is not None and is_custom_op(op)
         return Effects([*keys_of(node, [])], launches=custom, pure=not custom)
-    tracker, outermost = EffectTracker(), EffectTracker()
+    tracker, outermost = EffectTracker(storage_ids(input_values(node))), EffectTracker()
     run_on_fakes(node, tracker.intercept_ops())
     if composites:
         run_on_fakes(node, outermost.intercept_ops(), composites=True)

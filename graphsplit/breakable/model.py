@@ -30,7 +30,7 @@ from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched
 from graphsplit.errors import CaptureError, Reason, mostly_uncaptured
 from graphsplit.events import CutsMoved, EventStream, warn
-from graphsplit.fusion.discovery import selected_passes
+from graphsplit.fusion.discovery import passes_on, selected_passes
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.guards.guard_set import GuardSet, ModuleGuards, is_costly, state_of
 from graphsplit.guards.mutations import changed, changes_in, undoing
@@ -183,7 +183,7 @@ class ModelCall(FlatCall):
     def fuser(self) -> LazyFuser:
         model = self.model
         with untraced():  # Their own code is no part of the model.
-            passes = selected_passes(model.options.passes)
+            passes = passes_on(None, selected_passes(model.options.passes))
         points = SplitPoints(model.options, model.learned.cuts, model.learned.uncut)
         return LazyFuser(model.traces, passes, points, self.device, model.events)
 

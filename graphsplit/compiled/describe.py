@@ -3,7 +3,7 @@
 import types
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from graphsplit.compiled import leaf_calls
 from graphsplit.compiled.partition.growth import may_grow
 from graphsplit.compiled.partition.split import Partition, partition_graph
 from graphsplit.compiled.program import EagerStep, Piece
+from graphsplit.compiled.short_steps import short_step_test
 from graphsplit.compiled.token_marks import symbolic
 from graphsplit.debug.render import graph_text
 from graphsplit.debug.report import Report, Uncaptured, report_of
@@ -123,8 +124,11 @@ def _backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: object = None
 ) -> Callable[..., Any]:
     parsed = Options.parse(options)
-    partition = partition_graph(graph, parsed, selected_passes(parsed.passes))
-    code, found = _torch.code_being_compiled(), steps_found(partition)
+    passes, unheard = selected_passes(parsed.passes), EventStream()
+    partition = partition_graph(graph, parsed, passes, unheard, unheard)
+    code, short = _torch.code_being_compiled(), partition.program and partition.program.short
+    is_short = short_step_test(short, parsed) if short else lambda inputs: False
+    found = [steps_found(partition), steps_found(replace(partition, program=short))]
     if not _torch.compiled_version_count(code):
         _explanation.get().first_compiled.append(code)
     is_whole_call = _torch.enclosing_call()[1] and not _torch.ends_in_graph_break(graph)
@@ -140,7 +144,7 @@ def _backend(
         if needs_another_trace and not explanation.partitions:
             raise _RetraceError
         explanation.partitions.append(partition)
-        explanation.events.emit(found)
+        explanation.events.emit(found[is_short(inputs)])
         return graph(*inputs)
 
     return run

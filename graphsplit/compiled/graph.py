@@ -20,6 +20,7 @@ from graphsplit.compiled.growing_sizes import GrowthWatch
 from graphsplit.compiled.merge import merged_schedule
 from graphsplit.compiled.partition.split import Partition
 from graphsplit.compiled.program import Program, Schedule
+from graphsplit.compiled.short_steps import short_step_test
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.declarations.registry import warn_unmatched, warn_unmatched_later
@@ -163,10 +164,7 @@ class ProgramCall(FlatCall):
         return [module() for module in self._graph.modules]
 
     def token_counts(self) -> Counts | None:
-        if (tokens := self._program.tokens) is None:
-            return None
-        inputs = self.inputs
-        return tuple([inputs[x[0][0]].size(x[0][1]) if x else 1 for x in tokens.count_dims])
+        return self._program.token_counts(self.inputs)
 
     def pad(self, counts: Counts, bucket: Counts) -> Padding | Reason | None:
         tokens, inputs = self._program.tokens, list(self.inputs)
@@ -227,6 +225,7 @@ def function_for_dynamo(
     options: Options,
     code: CodeType,
     events: EventStream,
+    short_events: EventStream,
     *,
     is_whole_frame: bool,
     watch: GrowthWatch | None,
@@ -257,10 +256,13 @@ def function_for_dynamo(
             warn_unmatched_later(options, program.matched, call)
         # One graph of several may run again, or feed the next, before the caller's call ends.
         borrower = id(code) if options.borrow_outputs and is_whole_call else None
-        function = CompiledGraph(program, options, borrower, events).run
-        if program.notes.disjoint_inputs:
-            unfused = functools.partial(unsplit, INPUTS_OVERLAP, NOT_CAPTURING)
-            function = _with_overlap_check(program, function, unfused)
+        unfused = functools.partial(unsplit, INPUTS_OVERLAP, NOT_CAPTURING)
+        function = _with_overlap_check(CompiledGraph(program, options, borrower, events), unfused)
+        if (short := program.short) is not None:
+            graph = CompiledGraph(short, options, borrower, short_events)
+            functions = function, _with_overlap_check(graph, unfused)
+            is_short = short_step_test(short, options)
+            function = lambda *inputs: functions[is_short(inputs)](*inputs)  # noqa: E731
 
     def called_by_dynamo(*inputs: Any) -> Any:
         while pending_warnings:
@@ -280,10 +282,11 @@ def _is_traced(mode: Any) -> bool:
     return isinstance(mode, TorchFunctionMode) and _torch.default_device_of(mode) is None
 
 
-def _with_overlap_check(
-    program: Program, compiled: Callable[..., Any], unsplit: Callable[..., Any]
-) -> Callable[..., Any]:
+def _with_overlap_check(graph: CompiledGraph, unsplit: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function that falls back to `unsplit` if inputs overlap, which fusions forbid."""
+    program, compiled = graph.program, graph.run
+    if not program.notes.disjoint_inputs:
+        return compiled
     warn_once = functools.cache(lambda: warn(INPUTS_OVERLAP.message(NOT_CAPTURING)))
 
     def checked(*inputs: Any) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from graphsplit import _torch
 from graphsplit.errors import Reason
 from graphsplit.fusion.rewrite import FusionNotes
-from graphsplit.padding.plan import CallPadding, PaddingPlan
+from graphsplit.padding.plan import CallPadding, Counts, PaddingPlan
 from graphsplit.padding.symbols import TokenSymbols
 from graphsplit.runtime.eager_call import EagerCall
 from graphsplit.runtime.executor import Executor
@@ -245,6 +245,8 @@ class Program:
     notes: FusionNotes
     graph: fx.Graph | None
     """The graph that the steps were cut from, until `seal`."""
+    short: "Program | None" = None
+    """The program for steps of a few tokens, if the passes have made one."""
 
     def __post_init__(self) -> None:
         self._schedule = Schedule(self.steps, self.results)
@@ -266,6 +268,11 @@ class Program:
         if (tokens := self.tokens) and tokens.plan and tokens.mode:
             tokens.plan.guards = TokenSymbols(tokens.plan.symbols).guards(tokens.mode)
             tokens.mode = None
+
+    @property
+    def variants(self) -> list["Program"]:
+        """The program itself, and then its program for short steps, if it has one."""
+        return [self, self.short] if self.short else [self]
 
     @property
     def code_numbers(self) -> dict[Hashable, int]:
@@ -304,6 +311,11 @@ class Program:
             args, kwargs = step.arguments.filled(slots)
             _store(slots, step.outputs, step.call(*args, **kwargs))
         return tuple(self._output_template.filled(slots)[0])
+
+    def token_counts(self, inputs: Sequence[Any]) -> Counts | None:
+        if (tokens := self.tokens) is None:
+            return None
+        return tuple([inputs[x[0][0]].size(x[0][1]) if x else 1 for x in tokens.count_dims])
 
     def symbol_values(self, sizes: Iterable[int]) -> SymbolValues:
         """Map each symbol of `self.sizes` to its value in one call."""

@@ -47,8 +47,9 @@ class Dump:
     for each sequence of ops that it runs.
     """
 
-    def __init__(self, subject: Any, mode: str, options: Options) -> None:
-        self._new_section = functools.partial(_Section, subject, mode, options)
+    def __init__(self, subject: Any, mode: str, options: Options, suffix: str = "") -> None:
+        """The graphs are named after `subject`, and then `suffix`."""
+        self._new_section = functools.partial(_Section, subject, mode, options, suffix)
         self._options = options
         self._sections: dict[Hashable, _Section] = {}
         self._latest = self._new_section()
@@ -151,9 +152,10 @@ def _step_fields(step: StepInfo) -> dict[str, Any]:
 class _Section:
     """The lines of one graph. The graph appears in the dump once it has a line."""
 
-    def __init__(self, subject: Any, mode: str, options: Options) -> None:
+    def __init__(self, subject: Any, mode: str, options: Options, suffix: str) -> None:
         self._options, self._mode = options, mode
-        self._name, self._source = name_and_line(subject)
+        name, self._source = name_and_line(subject)
+        self._name = name + suffix
         self._file: DumpFile | None = None
         self._id = 0
         self.preface: dict[str, Any] | None = None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from graphsplit.errors import GraphsplitError, suggest
-from graphsplit.fusion.discovery import check_names
+from graphsplit.fusion.discovery import check_names, selected_passes
 from graphsplit.utils.targets import Target, resolve
 
 GRAPHS = ("piecewise", "full", "none")
@@ -43,7 +43,7 @@ class Options:
     token_dims: tuple[tuple[str | int, AxisDims], ...] = ()
     simulate: bool = False
     passes: tuple[str, ...] | None = None
-    """The names of the passes to run, or None for all that are installed."""
+    """The names of the passes to run or to leave out, or None for all that are installed."""
     borrow_outputs: bool = False
     max_recordings: int = 64
     dump_dir: str | None = None
@@ -57,6 +57,8 @@ class Options:
         if not isinstance(given, Mapping | None):
             raise GraphsplitError(f"options must be a dict, not {type(given).__name__}.")
         given = dict(given or {})
+        # A package of passes declares ops as it loads, which would outdate a call under way.
+        selected_passes(None)
         unset = {
             name: _from_environment(name)
             for name in _ENVIRONMENT_VARIABLES

@@ -24,17 +24,41 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def selected_passes(names: Collection[str] | None) -> Passes:
-    """Return the passes with these names, or all of them if `names` is None."""
+    """Return the passes with these names, but for those that are named after a minus sign.
+
+    If `names` is None, or has only names to leave out, it starts from all of them.
+    """
     if names is not None and not names:
         return {}
+    given = {*(names or ())}
+    takes_all = all(name.startswith("-") for name in given)
     offered = {name: run for offer in _offers() for name, run in offer().items()}
-    return {name: run for name, run in offered.items() if names is None or name in names}
+    return {
+        name: run
+        for name, run in offered.items()
+        if (takes_all or name in given) and f"-{name}" not in given
+    }
+
+
+def passes_on(device: torch.device | None, passes: Passes, named: Collection[str] = ()) -> Passes:
+    """Leave out the passes whose kernels do not run on `device`, by their attribute `runs_on`.
+
+    Such a pass is for graphs that Inductor compiles and a GPU captures. For other graphs, `device`
+    is None. A pass that is `named` runs on those too.
+    """
+
+    def suits(name: str, run: Any) -> bool:
+        if not hasattr(run, "runs_on"):
+            return True
+        return name in named if device is None else run.runs_on(device)
+
+    return {name: run for name, run in passes.items() if suits(name, run)}
 
 
 def check_names(names: Collection[str]) -> None:
     """Raise an error if any of the names is not that of a pass."""
-    for name in sorted(set(names) - selected_passes(names).keys()):
-        known = list(selected_passes(None))
+    known = list(selected_passes(None))
+    for name in sorted({name.removeprefix("-") for name in names} - {*known}):
         raise GraphsplitError(
             f"no pass is named {name!r}.{suggest(name, known)} An epilogue's pass has the name of "
             f"its fused op, once it is declared. The passes are: {', '.join(known) or 'none'}."

@@ -4,12 +4,15 @@ A pass sees the graph as a `Rewriting`. Its fusions and near misses are collecte
 for `explain` and for dumps.
 """
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+import sympy
+from torch import Tensor, fx, nn
 
 from graphsplit import _torch
 from graphsplit.analysis.effects import Effects
@@ -77,6 +80,13 @@ class NearMiss:
     """The line that prevents the fusion."""
 
 
+class SizeBound(NamedTuple):
+    """An upper bound on a symbolic size."""
+
+    size: sympy.Expr
+    limit: int
+
+
 @dataclass
 class FusionNotes:
     """What the passes did to one graph, what they nearly did, and what they relied on."""
@@ -90,6 +100,10 @@ class FusionNotes:
 
     A read of the first was moved past a write to the second.
     """
+    bound: SizeBound | None = None
+    """What the passes were told of the calls that this copy of the graph is for."""
+    wanted_bounds: Counter[SizeBound] = field(default_factory=Counter)
+    """How often they asked about each other bound."""
 
     def unfused(self) -> "FusionNotes":
         """Return the notes for a call that runs unfused because its inputs overlap."""
@@ -154,7 +168,9 @@ class Rewriting:
         effects_of: Callable[[fx.Node], Effects],
         split_points: Collection[Hashable],
         allowed: Collection[FusionSite] | None,
+        bound: SizeBound | None,
     ) -> None:
+        self._bound, self._wanted_bounds = bound, Counter[SizeBound]()
         self.graph, self._effects_of, self._split_points = graph, effects_of, split_points
         self._inputs = [value_of(node) for node in graph.find_nodes(op="placeholder")]
         self._pass_name, self._allowed = "", allowed
@@ -168,14 +184,11 @@ class Rewriting:
         return values_in(argument)
 
     def calls_of(self, op: Any) -> list[fx.Node]:
-        """Return the nodes that call this overload, however it is spelled, and may be fused."""
+        """Return the nodes that call this overload, or one of this name, and may be fused."""
         # Compare names: torch makes new objects for an op once an older definition is freed.
         overloads = {node: sole_overload(node.target) for node in calls(self.graph)}
-        found = [
-            node
-            for node, overload in overloads.items()
-            if overload and overload.name() == op.name()
-        ]
+        name = op if isinstance(op, str) else op.name()
+        found = [node for node, each in overloads.items() if each and each.name() == name]
         return [x for x in found if self._allowed is None or self._site(x) in self._allowed]
 
     def is_split_point(self, node: fx.Node) -> bool:
@@ -190,6 +203,31 @@ class Rewriting:
             return False
         effects = self._effects_of(node)
         return effects.pure and not effects.syncs and not self.is_split_point(node)
+
+    def is_weight(self, node: fx.Node) -> bool:
+        """Whether the node is a parameter, or a view of one, that the graph never writes to."""
+        value = value_of(node)
+        return isinstance(value, Tensor) and bool(storage_ids(value) & self._weights)
+
+    @functools.cached_property
+    def _weights(self) -> set[int]:
+        parameters = storage_ids([x for x in self._inputs if isinstance(x, nn.Parameter)])
+        users = (node for node in calls(self.graph) if storage_ids(input_values(node)) & parameters)
+        return parameters.difference(*(self._effects_of(node).writes for node in users))
+
+    def at_most(self, size: Any, limit: int) -> bool:
+        """Whether `size` is at most `limit` in the calls that this graph is meant for.
+
+        For a symbolic size the answer is no. The passes then run again, on a copy of the graph for
+        such calls, where it is yes. It adds no guard, so a rewrite must be right at every size.
+        """
+        size = size if isinstance(size, int) else size.node.expr
+        if isinstance(size, int) or size.is_number:
+            return int(size) <= limit
+        if self._bound is not None and size == self._bound.size:
+            return self._bound.limit <= limit
+        self._wanted_bounds[SizeBound(size, limit)] += 1
+        return False
 
     def shares_memory(self, first: fx.Node, second: fx.Node) -> bool:
         return bool(storage_ids(value_of(first)) & storage_ids(value_of(second)))
@@ -295,7 +333,8 @@ class _PassRunner(Rewriting):
                     'out with the "passes" option.'
                 ) from error
         misses = [miss for each in self._misses.values() for miss in each]
-        return FusionNotes([*self._fusions.values()], misses, set(self._fusions), self._disjoint)
+        fusions, bounds = [*self._fusions.values()], (self._bound, self._wanted_bounds)
+        return FusionNotes(fusions, misses, set(self._fusions), self._disjoint, *bounds)
 
     def _follow_writes(self) -> None:
         """Make later nodes use an in-place call's node, in place of the node that it wrote to.
@@ -319,10 +358,11 @@ def run_passes(
     effects_of: Callable[[fx.Node], Effects],
     split_points: Collection[Hashable],
     allowed: Collection[FusionSite] | None = None,
+    bound: SizeBound | None = None,
 ) -> FusionNotes:
     """Rewrite `graph` in place. If `allowed` is given, fuse only at those sites."""
     return (
-        _PassRunner(graph, effects_of, split_points, allowed).run(passes)
+        _PassRunner(graph, effects_of, split_points, allowed, bound).run(passes)
         if passes
         else FusionNotes()
     )

@@ -251,6 +251,9 @@ class RecordingCache:
             self._unrecorded.popitem(last=False)
         return recording
 
+    def holds(self, recording: Recording) -> bool:
+        return self._recorded.get(recording.key) is recording
+
     def has_seen(self, key: Hashable) -> bool:
         return key in self._unrecorded or key in self._recorded
 

@@ -3,6 +3,7 @@
 The first call with a key is a warm-up run, the second is recorded, and the rest are replayed.
 """
 
+import functools
 import math
 import threading
 import time
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from graphsplit.analysis.accesses import StorageAccesses
 from graphsplit.declarations.context import warm_up_memo
 from graphsplit.errors import CaptureError, Reason
-from graphsplit.events import EventStream, Failed, Recorded, Replayed, WarmupStarted
+from graphsplit.events import CallStarted, EventStream, Failed, Recorded, Replayed, WarmupStarted
 from graphsplit.guards.guard_set import GuardSet
 from graphsplit.runtime.cache import (
     MAX_FAILURES,
@@ -62,7 +63,6 @@ _NO_REPEATS = Reason(
     'pass a value that changes as a tensor, and set "capture_sizes" for sizes that do.',
 )
 _PASS_AS_A_TENSOR = "pass it to the model as a tensor, or update one tensor in place."
-_REPLAYED = Replayed()
 
 
 @dataclass
@@ -153,8 +153,20 @@ class Runner:
         if was_recorded:
             self._wasted_recordings -= recording.is_speculative
             recording.is_speculative = False
-            self._events.emit(_REPLAYED)
+            self._note_replay(spec, recording, outcome)
         return outcome
+
+    def _note_replay(self, spec: CallSpec, recording: Recording, outputs: list[Any]) -> list[Any]:
+        again = functools.partial(self._replay_again, spec, recording)
+        self._events.emit(Replayed(spec.inputs, outputs, again))
+        return outputs
+
+    def _replay_again(self, spec: CallSpec, recording: Recording, inputs: Sequence[Any]) -> Outcome:
+        if not self._cache.holds(recording):  # It was dropped, or one of its tensors was freed.
+            return None
+        self._events.emit(CallStarted(self._cache))
+        spec.inputs = inputs
+        return self._use_graphs(spec, recording)
 
     def _miss(self, spec: CallSpec, entry: CacheEntry) -> Outcome:
         """Handle a call that has no tape for the addresses of its static inputs."""
@@ -284,8 +296,7 @@ class Runner:
     def _record(self, spec: CallSpec, recording: Recording) -> list[Any] | Reason:
         """Record the call's tape and cache it. Return the call's results, or why it cannot run."""
         if recording.tape is not None:  # Another thread recorded it while this one waited.
-            self._events.emit(_REPLAYED)
-            return recording.replay(spec.inputs)
+            return self._note_replay(spec, recording, recording.replay(spec.inputs))
         if spec.call.is_stale:
             return [*spec.call.run_eagerly()]
         entry, inputs, borrows = recording.entry, spec.inputs, self._borrower is not None

@@ -12,19 +12,25 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from graphsplit.adapters import AdapterHost, Reason, Report, Uncaptured
+from graphsplit.adapters import AdapterHost, Reason, Report, Uncaptured, call_to_repeat
 from graphsplit.transformers import kernels, ops
 from graphsplit.transformers.calls import TOKEN_DIMS, DecoderCall, DecoderCallParser
 from graphsplit.transformers.errors import ExplainedError, UnsupportedError
 from graphsplit.transformers.patched_decoder import PatchedDecoder
 from graphsplit.transformers.probe import SMALLEST_PROBE, ProbeResult, probe
+from graphsplit.transformers.sequence import (
+    BoundStep,
+    NotAheadError,
+    StepSequence,
+    current_sequence,
+)
 from graphsplit.transformers.sites import AttentionSite, DeltaRuleSite, MixerSite, RotarySite
 from graphsplit.transformers.static_buffers import StaticBuffers, binding_for, is_binding_caches
 from graphsplit.transformers.steps import PiecewiseStep
 
 # Small counts are bound by launches, so their padding is free. From 512 on it is at most a quarter.
 CAPTURE_SIZES = (
-    *(8, 64, 128, 256, 384, 512),
+    *(8, 16, 64, 128, 256, 384, 512),
     *(power * quarters // 4 for power in (512, 1024, 2048, 4096) for quarters in (5, 6, 7, 8)),
 )
 _OPS = {
@@ -80,16 +86,19 @@ class DecoderDispatcher:
         return self._host.count(self._run, args, kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        call = None
+        call, sequence = None, current_sequence.get()
         try:
             call = self._parser.parse(args, kwargs)
             with step_lock:
+                if sequence and (output := self._repeated(call, sequence)) is not None:
+                    return output
                 self._failed_signature = call.signature
                 patched = self._probes.patched()
                 probed = self._probes.result_for(patched, call)
                 self._failed_signature = None
-                return self._output(call, probed, self._step(call, patched, probed))
+                return self._output(call, probed, self._step(call, patched, probed, sequence))
         except UnsupportedError as error:
+            _end_run_of_steps(sequence)
             if (found := reports.get()) is not None:
                 found.append(Report([Uncaptured(error.reason.cause, None)], [], 0))
             # Once the model itself has been reported as unsupported, its arguments need no warning.
@@ -103,7 +112,29 @@ class DecoderDispatcher:
         output = probed.output_class(last_hidden_state=hidden_states, **cache)
         return output if call.return_dict else output.to_tuple()
 
-    def _step(self, call: DecoderCall, patched: PatchedDecoder, probed: ProbeResult) -> Tensor:
+    def _repeated(self, call: DecoderCall, sequence: StepSequence) -> Any:
+        """Repeat the sequence's last replay, and return its output, or None if it cannot serve."""
+        last = sequence.last
+        if not (last and last.repeater and last.key == (self, call.signature)):
+            return None
+        binding = binding_for(call, last.probed.sites, self._idle)
+        if binding is not last.binding or binding.decode is not last.decode:
+            return None
+        with graphsplit.metadata(graphsplit_step=last.decode):
+            hidden_states = last.repeater(last.probed.flat_arguments(call))
+        if hidden_states is None:
+            return None
+        if not sequence.is_ahead:
+            binding.advance()
+        return self._output(call, last.probed, hidden_states)
+
+    def _step(
+        self,
+        call: DecoderCall,
+        patched: PatchedDecoder,
+        probed: ProbeResult,
+        sequence: StepSequence | None,
+    ) -> Tensor:
         is_first = patched is not self._patched
         if is_first:
             self._patched, self._fast, self._idle = patched, self._wrap(patched, probed), []
@@ -116,6 +147,10 @@ class DecoderDispatcher:
             and not torch.is_autocast_enabled(call.device.type)  # Keys and queries may then differ.
         )
         binding = binding_for(call, probed.sites, self._idle) if may_bind else None
+        # A layer of the user's may do things that a dropped or an unguarded step would show.
+        if not binding or patched.guard.has_users_code:
+            _end_run_of_steps(sequence)
+            sequence = None
         if binding:
             step: Any = binding.decode
         else:
@@ -136,8 +171,15 @@ class DecoderDispatcher:
             if found is not None:
                 found.append(graphsplit.explain(self._fast, **given))
                 raise ExplainedError
-            hidden_states = self._fast(**given)
-        if binding:
+            if sequence and sequence.is_sealed and self._host.mode == "compiled":
+                hidden_states, repeater = call_to_repeat(self._fast, given)
+            else:
+                hidden_states, repeater = self._fast(**given), None
+        if binding and sequence:
+            positions = getattr(self._decoder.config, "max_position_embeddings", None)
+            key = self, call.signature
+            sequence.last = BoundStep(key, probed, binding, step, positions, repeater)
+        if binding and not (sequence and sequence.is_ahead):
             binding.advance()
         return hidden_states
 
@@ -151,6 +193,14 @@ class DecoderDispatcher:
             "token_dims": TOKEN_DIMS | {"slots": 1, "real_tokens": 1},
         }
         return graphsplit.wrap(patched.flat, self._host.mode, **options)
+
+
+def _end_run_of_steps(sequence: StepSequence | None) -> None:
+    """Note that this step can be neither repeated nor dropped. Refuse it if it runs ahead."""
+    if sequence is not None:
+        sequence.last = None
+        if sequence.is_ahead:
+            raise NotAheadError from None
 
 
 @contextmanager

@@ -59,6 +59,26 @@ def normalise(experts: Any, results: Tensor, choices: Tensor) -> Tensor:
     return results
 
 
+def prefill(model: Any, ids: Tensor, settings: Any, model_kwargs: dict[str, Any]) -> Any:
+    return model._prefill(ids, settings, model_kwargs)
+
+
+def kwargs_after(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `generate` with the masks and positions of one more token."""
+    is_seq2seq = model.config.is_encoder_decoder
+    return model._update_model_kwargs_for_generation(
+        outputs, model_kwargs, is_encoder_decoder=is_seq2seq
+    )
+
+
+def pad_token_of(settings: Any) -> Tensor:
+    return settings._pad_token_tensor
+
+
+def is_users_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
 from graphsplit.transformers import kernels
+from graphsplit.transformers.kernels.references import AttentionPrologue
+from graphsplit.transformers.steps import as_batch, as_flat
 
 CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")
 """What a gated delta net calls without a cache, in newer and in older releases."""
@@ -27,29 +28,28 @@ def _step() -> Any:
     return graphsplit.current_metadata().graphsplit_step
 
 
-def _batched(step: Any, flat: Tensor) -> Tensor:
-    """Reshape flat tokens to [batch, length], without the padding rows of a full graph."""
-    count = step.batch * step.length
-    real = flat if len(flat) == count else flat[:count]
-    return real.view(step.batch, step.length, *flat.shape[1:])
-
-
-def _flat(batched: Tensor, like: Tensor) -> Tensor:
-    flat = batched.flatten(0, 1).to(like.dtype).contiguous()
-    padding = len(like) - len(flat)
-    return F.pad(flat, [0, 0] * (flat.dim() - 1) + [0, padding]) if padding else flat
-
-
 @graphsplit.allow_padding
 @graphsplit.split_op("graphsplit::attention")
 def attention(
     query: Tensor, key: Tensor | None, value: Tensor | None, sinks: Tensor | None, site: int
 ) -> Tensor:
     """Write the KV cache and attend, on [tokens, heads, width]. Cross-attention adds no key."""
+    return attend(query, key, value, sinks, site)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    sinks: Tensor | None,
+    site: int,
+    prologue: AttentionPrologue | None = None,
+) -> Tensor:
+    """The body of `attention`, and of the op that a pass puts in its place."""
     if (step := _step()) is None:
         return _attention_like(query, key, value).zero_()
-    new = None if key is None or value is None else (_batched(step, key), _batched(step, value))
-    return _flat(step.attend(site, _batched(step, query), new, sinks), query)
+    new = None if key is None or value is None else (key, value)
+    return step.attend(site, query, new, sinks, prologue)
 
 
 @graphsplit.allow_padding
@@ -59,7 +59,7 @@ def causal_conv1d(
 ) -> Tensor:
     if (step := _step()) is None:
         return _like(x).zero_()
-    return _flat(_convolve(step, site, _batched(step, x), weight, bias, activation), x)
+    return as_flat(_convolve(step, site, as_batch(step, x), weight, bias, activation), x)
 
 
 @graphsplit.allow_padding
@@ -69,8 +69,8 @@ def gated_delta_rule(
 ) -> Tensor:
     if (step := _step()) is None:
         return _like(value).zero_()
-    batched = [_batched(step, tensor) for tensor in (query, key, value, g, beta)]
-    return _flat(_apply_delta_rule(step, site, batched, l2norm), value)
+    batched = [as_batch(step, tensor) for tensor in (query, key, value, g, beta)]
+    return as_flat(_apply_delta_rule(step, site, batched, l2norm), value)
 
 
 @graphsplit.allow_padding
@@ -78,7 +78,7 @@ def gated_delta_rule(
 def mixer(hidden_states: Tensor, site: int) -> Tensor:
     if (step := _step()) is None:
         return _like(hidden_states).zero_()
-    return _flat(_mix(step, site, _batched(step, hidden_states)), hidden_states)
+    return as_flat(_mix(step, site, as_batch(step, hidden_states)), hidden_states)
 
 
 @graphsplit.split_op("graphsplit::rotary", capturable=False)

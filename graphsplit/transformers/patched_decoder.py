@@ -232,6 +232,24 @@ class DecoderGuard:
                 )
 
 
+def has_users_code_around(model: Any) -> bool:
+    """Whether a decode step of `model`, a proxy, may run code of the user's outside the decoder."""
+    modules = [model]
+    for module in modules:
+        below = getattr(module, "graphsplit_below", {})
+        if isinstance(below, dict):  # Otherwise it is the decoder, which has a guard of its own.
+            modules += [
+                x for x in (internals.children_of(module) | below).values() if x is not None
+            ]
+    tables = (x for module in modules for x in module_tables(module) if is_hook_table(module, x))
+    prepares = str(getattr(model.prepare_inputs_for_generation, "__module__", ""))
+    return (
+        any(map(_has_users_hook, tables))
+        or any(_is_users(x) or _is_patched(type(x)) or "forward" in vars(x) for x in modules)
+        or prepares.partition(".")[0] not in _KNOWN_PACKAGES
+    )
+
+
 def _is_users(module: nn.Module) -> bool:
     return type(module).__module__.partition(".")[0] not in _KNOWN_PACKAGES
 

@@ -16,15 +16,12 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
-from graphsplit.transformers import internals
-from graphsplit.transformers.calls import CACHE_NAMES
+from graphsplit.transformers import internals, token_loop
 from graphsplit.transformers.dispatch import step_lock
 from graphsplit.transformers.static_buffers import binding_caches
 
 Path = tuple[str, ...]
 """The names that lead from a module to one inside it."""
-
-_SEEN_BY_THE_USER = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
 def proxy_of(module: Any, forwards: Mapping[Path, Callable[..., Any]]) -> Any:
@@ -61,8 +58,6 @@ def _proxy_class(original: Any, children: tuple[str, ...]) -> type:
         members[table] = property(lambda self: vars(self)[table] | self.graphsplit_below)
     if not issubclass(original, GenerationMixin):
         return type(original)(original.__name__, (original,), members)
-    # Otherwise `generate` would put a compilation of its own around the call.
-    members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__
     return type(original)(original.__name__, (original, ProxyGenerationMixin), members)
 
 
@@ -70,8 +65,6 @@ def _proxy_class(original: Any, children: tuple[str, ...]) -> type:
 class _GenerateState:
     """The state of one call of `generate`."""
 
-    is_user_visible: bool
-    """Whether the user's code runs on each step, or the cache is the user's."""
     draws_last: bool = False
     """Whether each step ends with its processors, a random draw, then its stopping criteria."""
     holds_lock: bool = False
@@ -110,9 +103,7 @@ class ProxyGenerationMixin(GenerationMixin):  # type: ignore[misc]
 
     @functools.wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        given = (kwargs.get(name) for name in (*_SEEN_BY_THE_USER, *CACHE_NAMES))
-        state = _GenerateState(is_user_visible=len(args) > 2 or any(x is not None for x in given))
-        token = _state.set(state)
+        token = _state.set(state := _GenerateState())
         try:
             with binding_caches():
                 return super().generate(*args, **kwargs)
@@ -132,18 +123,23 @@ class ProxyGenerationMixin(GenerationMixin):  # type: ignore[misc]
         return super()._prepare_cache_for_generation(settings, model_kwargs, mode, *args, **kwargs)
 
     def _valid_auto_compile_criteria(self, model_kwargs: Any, settings: Any) -> bool:
-        """Whether newer releases may launch a step before they know if the last one was final.
+        """Otherwise `generate` would put a compilation of its own around the call."""
+        return False
 
-        That hides the host's time. A surplus step is undone, but its random draw and its calls of
-        the user's code would show.
-        """
-        state, is_observable = (
-            _state.get(None),
-            settings.do_sample or settings.return_dict_in_generate,
-        )
-        return not (
-            state is None or state.is_user_visible or is_observable or settings.disable_compile
-        )
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        given = input_ids, logits_processor, stopping_criteria, generation_config
+        if synced_gpus or not token_loop.suits(generation_config, model_kwargs):
+            return super()._sample(*given, synced_gpus, streamer, **model_kwargs)
+        return token_loop.generate_tokens(self, *given, streamer, model_kwargs)
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         processors = super()._get_logits_processor(*args, **kwargs)

@@ -253,6 +253,22 @@ class CacheBinding:
         assert self._layout is not None
         return self._layout.decode
 
+    @property
+    def length(self) -> int:
+        return self._past
+
+    @property
+    def has_room(self) -> bool:
+        return self._past < self._capacity
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        return self._layout is not None and bool(self._layout.recurrent)
+
+    def holds_the_cache(self) -> bool:
+        """Whether each of the cache's tensors is still the view that it was given."""
+        return all(owner[key] is view for owner, key, view in self._views)
+
     def _alias(self, buffer: Tensor) -> Tensor:
         """Return the same memory under a new storage object, which dies with its last view."""
         if (alias := self._aliases.get(id(buffer))) is None:
@@ -262,11 +278,7 @@ class CacheBinding:
 
     def prepare(self, call: DecoderCall, sites: Mapping[int, Site]) -> bool:
         """Bring the buffers up to date with the cache and the masks. Return False if that fails."""
-        is_current = (
-            sites is self._sites
-            and self._past < self._capacity
-            and all(owner[key] is view for owner, key, view in self._views)
-        )
+        is_current = sites is self._sites and self.has_room and self.holds_the_cache()
         if not is_current and not _can_bind(call, sites):
             return False
         past = self._past if is_current else _length_of(call.cache, sites)

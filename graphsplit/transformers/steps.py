@@ -15,11 +15,25 @@ from transformers import DynamicCache, masking_utils
 from graphsplit.adapters import attention_without_cudnn, left_padded_attention
 from graphsplit.transformers import internals, kernels
 from graphsplit.transformers.calls import DecoderCall, cache_name_of
-from graphsplit.transformers.kernels.references import KVSpan
+from graphsplit.transformers.kernels.references import AttentionPrologue, KVSpan
 from graphsplit.transformers.sites import BIDIRECTIONAL, SLIDING, AttentionSite, MixerSite, Site
 
 # The kernel follows `scaling` and `softcap`, and takes the window from the kind of mask.
 KNOWN_CONSTANTS = {"scaling", "softcap", "sliding_window", "dropout", "is_causal", "use_cache"}
+
+
+def as_batch(step: Any, flat: Tensor) -> Tensor:
+    """Reshape flat tokens to [batch, length], without the padding rows of a full graph."""
+    count = step.batch * step.length
+    real = flat if len(flat) == count else flat[:count]
+    return real.view(step.batch, step.length, *flat.shape[1:])
+
+
+def as_flat(batched: Tensor, like: Tensor) -> Tensor:
+    """Undo `as_batch`, for a result with the rows and the dtype of `like`."""
+    flat = batched.flatten(0, 1).to(like.dtype).contiguous()
+    padding = len(like) - len(flat)
+    return F.pad(flat, [0, 0] * (flat.dim() - 1) + [0, padding]) if padding else flat
 
 
 class _WithoutCudnn(TorchFunctionMode):
@@ -128,10 +142,21 @@ class PiecewiseStep:
         return positions[0] if positions is not None and positions.dim() == 3 else positions
 
     def attend(
-        self, number: int, query: Tensor, new: tuple[Tensor, Tensor] | None, sinks: Tensor | None
+        self,
+        number: int,
+        query: Tensor,
+        new: tuple[Tensor, Tensor] | None,
+        sinks: Tensor | None,
+        prologue: AttentionPrologue | None,
     ) -> Tensor:
-        """Write the KV cache and attend. Tensors are [batch, length, heads, width]."""
-        site: Any = self.sites[number]
+        """Write the KV cache and attend. Tensors are [tokens, heads, width]."""
+        if prologue is not None:
+            query, key = prologue(query, None if new is None else new[0])
+            new = new and (key, new[1])
+        new = new and (as_batch(self, new[0]), as_batch(self, new[1]))
+        return as_flat(self._attend(self.sites[number], as_batch(self, query), new, sinks), query)
+
+    def _attend(self, site: Any, query: Tensor, new: Any, sinks: Tensor | None) -> Tensor:
         keys, values = self._keys_and_values(site, new)
         if self._bounds and new:
             settings = kernel_settings(site, query.shape[-1])
@@ -219,18 +244,21 @@ class FullGraphStep(nn.Module):
         self.batch, self.sites, self.own_cache = batch, sites, own_cache
 
     def attend(
-        self, number: int, query: Tensor, new: tuple[Tensor, Tensor] | None, sinks: Tensor | None
+        self,
+        number: int,
+        query: Tensor,
+        new: tuple[Tensor, Tensor] | None,
+        sinks: Tensor | None,
+        prologue: AttentionPrologue | None,
     ) -> Tensor:
-        """Write the KV cache and attend. Tensors are [batch, 1, heads, width]."""
+        """Write the KV cache and attend. Tensors are [rows, heads, width], with padding rows."""
         site = self.sites[number]
         if site.computes_bias is not None:
             bias = site.computes_bias.compute_bias(
                 1, site.keys.shape[2], device=query.device, past_seen_tokens=site.span.position
             )
             site.bias.copy_(bias[0, :, 0])
-        new = (new[0][:, 0], new[1][:, 0]) if new and site.updates else None
         kernel = kernels.for_device("decode_attention", query.device)
         stored = site.keys, site.values, site.span
-        return kernel(query[:, 0], new, *stored, sinks=sinks, bias=site.bias, **site.settings)[
-            :, None
-        ]
+        extras = {"sinks": sinks, "bias": site.bias, "prologue": prologue}
+        return kernel(query, new if site.updates else None, *stored, **extras, **site.settings)

@@ -22,15 +22,17 @@ _LIBRARIES = (
     os.path.join(os.path.dirname(contextlib.__file__), "warnings.py"),
     "<eval_with_key>",
 )
-# Triton's own code, and Inductor's generated code.
-_GENERATED = re.compile(r"[/\\]triton[/\\](runtime|testing|backends)|[/\\]c[a-z2-7]{51}\.py$")
+# Our passes, Triton's own code, and Inductor's generated code.
+_OTHER_LIBRARIES = re.compile(
+    r"[/\\](graphsplit_passes[/\\]|triton[/\\](runtime|testing|backends)|c[a-z2-7]{51}\.py$)"
+)
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
 @functools.lru_cache(maxsize=1024)
 def is_user_file(path: str) -> bool:
     """Whether the file is not graphsplit's, torch's or Triton's, nor generated code."""
-    return not path.startswith(_LIBRARIES) and not _GENERATED.search(path)
+    return not path.startswith(_LIBRARIES) and not _OTHER_LIBRARIES.search(path)
 
 
 def _innermost_user_line(frames: Iterable[tuple[str, object]]) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphsplit_passes.kernels.launch import triton
 from qwen4exp.bench import expert_load, peer, steps
 from qwen4exp.bench.timers import arithmetic_rate, bandwidth
 from qwen4exp.checkpoint import weights
@@ -14,7 +15,6 @@ from qwen4exp.config import parse_config
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import PRESETS
-from qwen4exp.ops.kernel import triton
 from qwen4exp.settings import Settings
 
 MODES = ("eager", "breakable", "compiled")

@@ -12,7 +12,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from qwen4exp.ops.kernel import HAS_TRITON, triton
+from graphsplit_passes.kernels.launch import HAS_TRITON, triton
 
 IDLE, CUBLAS = "(idle)", "cuBLAS"
 _MATRIX_SIZES = {"cuda": 8192, "cpu": 256}

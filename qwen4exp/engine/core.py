@@ -17,8 +17,8 @@ from qwen4exp.engine.sampling import PromptLogprobs, StepOutput
 from qwen4exp.engine.scheduler import Chunk, Scheduler
 from qwen4exp.engine.warmup import warm_up
 from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.ops.bodies import use_kernels
 from qwen4exp.ops.decode_state import DecodeState
-from qwen4exp.ops.kernel import use_kernels
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 

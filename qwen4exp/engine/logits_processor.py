@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphsplit_passes.kernels.launch import ceil_div
 from qwen4exp.engine.inputs import ModelInputs
 from qwen4exp.engine.requests import EngineRequest
 from qwen4exp.engine.scheduler import Chunk
@@ -15,7 +16,6 @@ from qwen4exp.engine.transfers import Download, integers, upload
 from qwen4exp.model.state import StatePool
 from qwen4exp.ops.batch import SCRATCH
 from qwen4exp.ops.decode_state import DecodeState
-from qwen4exp.ops.kernel import ceil_div
 from qwen4exp.ops.logits import IN_PROMPT, IS_STOP, MASK_BITS, count_tokens, process_logits
 from qwen4exp.parallel.ranks import Ranks
 

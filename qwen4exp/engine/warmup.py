@@ -5,13 +5,13 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
+from graphsplit_passes.kernels.launch import IS_INTERPRETED
 from qwen4exp.engine.model_runner import ModelRunner
 from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.ops.attention import SWEPT_TOKENS
 from qwen4exp.ops.batch import SCRATCH, Batch
-from qwen4exp.ops.kernel import IS_INTERPRETED
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 

@@ -9,10 +9,19 @@ mask out what each row has not selected.
 import torch
 from torch import Tensor
 
+from graphsplit_passes.kernels.gemm import dot
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import (
+    as_mask,
+    at,
+    cast_like,
+    pdl_wait,
+    read,
+    read_float,
+    span,
+    write,
+)
 from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
-from qwen4exp.ops.gemm import dot
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
-from qwen4exp.ops.tiles import as_mask, at, cast_like, pdl_wait, read, read_float, span, write
 
 _GATHER_DECODES = Tiles(cols=32, warps=4, stages=3)
 _GATHER_PREFILLS = Tiles(cols=16, warps=1, stages=2)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.kernel import TensorBundle, ceil_div, device_function, tl
-from qwen4exp.ops.tiles import at, read
+from graphsplit_passes.kernels.launch import TensorBundle, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import at, read
 
 SCRATCH = 0
 """The slot, and the page, that no request owns. Writes that must have no effect go there."""

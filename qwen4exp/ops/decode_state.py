@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from graphsplit_passes.kernels.launch import Kernel, Tiles, tl
+from graphsplit_passes.kernels.tiles import at, pdl_wait, read, span, write
 from qwen4exp.ops.batch import Batch, slot_and_index
-from qwen4exp.ops.kernel import Kernel, Tiles, reference_or_triton, tl
-from qwen4exp.ops.tiles import at, pdl_wait, read, span, write
+from qwen4exp.ops.bodies import reference_or_triton
 
 _TILES = Tiles(warps=1)
 

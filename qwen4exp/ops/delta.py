@@ -7,10 +7,10 @@ chunks at once. The second scans each request's chunks in order, with the state 
 import torch
 from torch import Tensor
 
+from graphsplit_passes.kernels.gemm import dot
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
-from qwen4exp.ops.gemm import dot
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
-from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 CHUNK = 64
 _TILES = Tiles(CHUNK, 64, warps=4, stages=2)

@@ -5,19 +5,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.memory import slices
-from qwen4exp.ops.fp8 import BLOCK, dequantized
-from qwen4exp.ops.gemm import accumulate, dot, reduce_acc, zero_acc
-from qwen4exp.ops.kernel import (
-    Kernel,
-    Tiles,
-    ceil_div,
-    device_function,
-    reference_or_triton,
-    tiles_for,
-    tl,
+from graphsplit_passes.kernels.gemm import accumulate, dot, reduce_acc, zero_acc
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tiles_for, tl
+from graphsplit_passes.kernels.tiles import (
+    at,
+    cast_like,
+    in_bounds,
+    pdl_wait,
+    read,
+    silu,
+    span,
+    write,
 )
-from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, silu, span, write
+from qwen4exp.memory import slices
+from qwen4exp.ops.bodies import reference_or_triton
+from qwen4exp.ops.fp8 import BLOCK, dequantized
 
 # The keys are the most tokens. The down projection uses the `rows` of the gate and up projection.
 _GATE_UP = {

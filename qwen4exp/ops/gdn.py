@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 from qwen4exp.ops.batch import (
     Batch,
     current_batch,
@@ -21,6 +23,7 @@ from qwen4exp.ops.batch import (
     prefill_start,
     slot_and_index,
 )
+from qwen4exp.ops.bodies import reference_or_triton
 from qwen4exp.ops.delta import (
     CHUNK,
     apply_update,
@@ -29,7 +32,6 @@ from qwen4exp.ops.delta import (
     delta_step,
     log_decay_and_beta,
 )
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, reference_or_triton, tl
 from qwen4exp.ops.norm import rms
 from qwen4exp.ops.ring_buffer import (
     causal_conv,
@@ -38,7 +40,6 @@ from qwen4exp.ops.ring_buffer import (
     ring_store_jobs,
     ring_store_last_rows,
 )
-from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 _STEP = Tiles(warps=4)
 _CONV = Tiles(16, warps=2)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.gemm import (
+from graphsplit_passes.kernels.gemm import (
     accumulate,
     k_offsets,
     materialize,
@@ -22,17 +22,8 @@ from qwen4exp.ops.gemm import (
     weight_tile,
     zero_acc,
 )
-from qwen4exp.ops.kernel import (
-    Kernel,
-    Tiles,
-    ceil_div,
-    device_function,
-    reference_or_triton,
-    tiles_for,
-    tl,
-)
-from qwen4exp.ops.norm import norm
-from qwen4exp.ops.tiles import (
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tiles_for, tl
+from graphsplit_passes.kernels.tiles import (
     at,
     cast_like,
     fused_multiply_add,
@@ -45,6 +36,8 @@ from qwen4exp.ops.tiles import (
     span,
     write,
 )
+from qwen4exp.ops.bodies import reference_or_triton
+from qwen4exp.ops.norm import norm
 
 # The keys are the most tokens.
 _DOWN = {

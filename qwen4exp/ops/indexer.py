@@ -10,12 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.memory import slices
-from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
-from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.gemm import dot
-from qwen4exp.ops.kernel import (
+from graphsplit_passes.kernels.gemm import dot
+from graphsplit_passes.kernels.launch import (
     Kernel,
     Tiles,
     ceil_div,
@@ -24,7 +20,11 @@ from qwen4exp.ops.kernel import (
     tiles_for,
     tl,
 )
-from qwen4exp.ops.tiles import at, cast_like, padded, pdl_wait, read, span, write
+from graphsplit_passes.kernels.tiles import at, cast_like, padded, pdl_wait, read, span, write
+from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.memory import slices
+from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
+from qwen4exp.ops.fp8 import FP8
 
 # These were tuned for each dtype. Only the first differed, and its keys are bytes per element.
 _SCORE_DECODES = {1: Tiles(cols=256, warps=4, stages=5), torch.inf: Tiles(cols=128, stages=5)}

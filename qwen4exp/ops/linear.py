@@ -5,18 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.gemm import (
-    accumulate,
-    k_offsets,
-    prefetch_tiles,
-    preload_tiles,
-    reduce_acc,
-    weight_tile,
-    zero_acc,
-)
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, reference_or_triton, tiles_for, tl
-from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, write
+from graphsplit_passes.decode.projection import project_triton
+from graphsplit_passes.kernels.launch import Tiles, tiles_for
+from qwen4exp.ops.bodies import reference_or_triton
 
+# These were timed between this model's other kernels.
 # The keys are the most tokens, and then the most elements of the weight.
 _TILES = {
     1: {
@@ -39,63 +32,13 @@ def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, weight)
 
 
-@Kernel
-def _linear(
-    x: tl.tuple,
-    weight: tl.tuple,
-    out: tl.tuple,
-    tokens: tl.int32,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    UNROLL: tl.constexpr,
-    SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
-    PREFETCHES: tl.constexpr,
-) -> None:
-    """Multiply a few tokens by a weight: a GEMV for one, and a skinny GEMM for up to 16.
-
-    Each program streams the weights of `COLS` outputs, and under PDL loads or prefetches the first
-    of them early. With `SPLITS`, its warps share the reduction: see sliced-K in NVIDIA's CUTLASS
-    guide, "Efficient GEMM in CUDA".
-    """
-    rows, cols = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLS + tl.arange(0, COLS)
-    is_row, is_col = rows < tokens, in_bounds(cols, OUTPUTS, COLS)
-    prefetch_tiles(
-        weight, tl.program_id(0) * COLS, 0, OUTPUTS, min(PREFETCHES * DEPTH, INPUTS), COLS
-    )
-    early = preload_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, SPLITS, EARLY)
-    pdl_wait()
-    acc = zero_acc(ROWS, COLS, DEPTH, SPLITS)
-    firsts: tl.tuple = ()
-    for step in tl.static_range(len(early)):
-        inner = step * DEPTH + k_offsets(DEPTH, SPLITS)
-        firsts += (read(at(x, rows, inner), is_row & in_bounds(inner, INPUTS, DEPTH)),)
-    for step in tl.static_range(len(early)):
-        acc = accumulate(acc, firsts[step], early[step])
-    for start in tl.range(len(early) * DEPTH, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
-        inner = start + k_offsets(DEPTH, SPLITS)
-        weights = weight_tile(weight, cols, is_col, 0, inner, INPUTS, DEPTH)
-        inputs = read(at(x, rows, inner), is_row & in_bounds(inner, INPUTS, DEPTH))
-        acc = accumulate(acc, inputs, weights)
-    write(
-        at(out, rows, cols[None, :]),
-        cast_like(reduce_acc(acc, ROWS), out),
-        is_row & is_col[None, :],
-    )
-
-
 def linear_triton(x: Tensor, weight: Tensor) -> Tensor:
     tokens, (outputs, inputs) = x.shape[0], weight.shape
     table = next((table for most, table in _TILES.items() if tokens <= most), None)
     if table is None:
         return linear_reference(x, weight)
-    out, tiles = x.new_empty(tokens, outputs), tiles_for(table, outputs * inputs, x)
-    grid = (ceil_div(outputs, tiles.cols),)
-    _linear.launch(grid, tiles, x, weight, out, tokens, OUTPUTS=outputs, INPUTS=inputs)
-    return out
+    tiles = tiles_for(table, outputs * inputs, x)
+    return project_triton(x, [weight], [], [("product", 0)], tiles=tiles)[0]
 
 
 project = reference_or_triton(linear_reference, linear_triton)

@@ -8,9 +8,10 @@ not, nothing is taken from that row, so drafts change no result.
 import torch
 from torch import Tensor
 
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, tl
+from graphsplit_passes.kernels.tiles import at, pdl_wait, read, write
 from qwen4exp.memory import slices
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, reference_or_triton, tl
-from qwen4exp.ops.tiles import at, pdl_wait, read, write
+from qwen4exp.ops.bodies import reference_or_triton
 
 IN_PROMPT, IS_STOP, ONCE = 1, 2, 4
 """An entry of `counts` sums the two flags, and `ONCE` for each time the token was generated."""

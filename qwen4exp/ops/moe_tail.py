@@ -12,9 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.experts import add_expert_products, experts, experts_reference, experts_triton
-from qwen4exp.ops.fp8 import BLOCK
-from qwen4exp.ops.gemm import (
+from graphsplit_passes.kernels.gemm import (
     accumulate,
     k_offsets,
     materialize,
@@ -23,17 +21,20 @@ from qwen4exp.ops.gemm import (
     reduce_acc,
     zero_acc,
 )
-from qwen4exp.ops.kernel import (
-    Kernel,
-    Tiles,
-    ceil_div,
-    device_function,
-    reference_or_triton,
-    tiles_for,
-    tl,
-    with_epilogue,
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tiles_for, tl
+from graphsplit_passes.kernels.tiles import (
+    at,
+    cast_like,
+    in_bounds,
+    pdl_wait,
+    read,
+    read_float,
+    silu,
+    write,
 )
-from qwen4exp.ops.tiles import at, cast_like, in_bounds, pdl_wait, read, read_float, silu, write
+from qwen4exp.ops.bodies import reference_or_triton, with_epilogue
+from qwen4exp.ops.experts import add_expert_products, experts, experts_reference, experts_triton
+from qwen4exp.ops.fp8 import BLOCK
 
 # The keys are the most tokens.
 _TILES = {

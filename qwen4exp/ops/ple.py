@@ -10,17 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 from qwen4exp.ops.batch import current_batch, prefill_start
+from qwen4exp.ops.bodies import reference_or_triton, with_epilogue
 from qwen4exp.ops.collectives import padded_all_reduce, sharded_embedding
-from qwen4exp.ops.kernel import (
-    Kernel,
-    Tiles,
-    ceil_div,
-    device_function,
-    reference_or_triton,
-    tl,
-    with_epilogue,
-)
 from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.norm import norm
 from qwen4exp.ops.ring_buffer import (
@@ -31,7 +25,6 @@ from qwen4exp.ops.ring_buffer import (
     ring_store_prefills,
     ring_window,
 )
-from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 _GATHER = Tiles()
 _GATE = Tiles(warps=8)

@@ -9,8 +9,8 @@ import graphsplit
 from qwen4exp.memory import slices
 from qwen4exp.ops.attention import attend_reference, attend_triton, is_dense
 from qwen4exp.ops.batch import current_batch
+from qwen4exp.ops.bodies import reference_or_triton, with_epilogue
 from qwen4exp.ops.indexer import row_groups, select_reference, select_triton
-from qwen4exp.ops.kernel import reference_or_triton, with_epilogue
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton
 
 

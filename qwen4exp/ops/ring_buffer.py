@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_spread, silu, write
 from qwen4exp.ops.batch import SCRATCH, Batch, prefill_start, slot_and_index
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
-from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_spread, silu, write
 
 _TILES = Tiles()
 _JOB_COLS = tl.constexpr(1024)

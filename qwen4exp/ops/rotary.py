@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 from qwen4exp.ops.batch import SCRATCH, Batch, prefill_start, slot_and_index
 from qwen4exp.ops.fp8 import cast
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, tl
 from qwen4exp.ops.norm import norm
 from qwen4exp.ops.ring_buffer import load_lagged, ring_store, ring_store_prefills, ring_window
-from qwen4exp.ops.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 
 _TILES = Tiles(rows=8, warps=8)
 

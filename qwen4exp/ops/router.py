@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import graphsplit
-from qwen4exp.ops.kernel import Kernel, Tiles, reference_or_triton, tl
-from qwen4exp.ops.tiles import (
+from graphsplit_passes.kernels.launch import Kernel, Tiles, tl
+from graphsplit_passes.kernels.tiles import (
     LOWEST_KEY,
     at,
     cast_like,
@@ -16,6 +16,7 @@ from qwen4exp.ops.tiles import (
     to_sort_key,
     write,
 )
+from qwen4exp.ops.bodies import reference_or_triton
 
 _TILES = Tiles(warps=1)
 

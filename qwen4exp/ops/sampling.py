@@ -10,9 +10,8 @@ A second takes the likeliest tokens one by one, each from the block that is then
 import torch
 from torch import Tensor
 
-from qwen4exp.memory import slices
-from qwen4exp.ops.kernel import Kernel, Tiles, ceil_div, device_function, reference_or_triton, tl
-from qwen4exp.ops.tiles import (
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.tiles import (
     LOWEST_KEY,
     at,
     from_sort_key,
@@ -22,6 +21,8 @@ from qwen4exp.ops.tiles import (
     to_sort_key,
     write,
 )
+from qwen4exp.memory import slices
+from qwen4exp.ops.bodies import reference_or_triton
 
 _BLOCKS = Tiles(4, 512)
 _DRAW = Tiles(cols=512, depth=64, warps=1)

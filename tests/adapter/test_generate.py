@@ -185,7 +185,7 @@ def test_a_loop_of_the_users_own(wrapped, name, kind):
 def test_plain_calls(wrapped):
     model = make("Qwen3", wrapped.device)
     fast = wrapped.compile(model)
-    for number, lengths in enumerate([(9, 5), (12,), (6, 6, 3), (10, 7), (20,)]):
+    for number, lengths in enumerate([(9, 5), (17,), (6, 6, 3), (10, 7), (20,)]):
         inputs = prompts(model, *lengths)
         inputs |= {"labels": inputs["input_ids"], "use_cache": bool(number % 2)}
         with counting() as grown:
@@ -201,7 +201,7 @@ def test_other_heads(wrapped, name):
     model = getattr(transformers, name)(make("Llama", "cpu").config).to(wrapped.device).eval()
     fast = wrapped.compile(model)
     with counting() as grown:
-        for length in range(5, 10):
+        for length in range(9, 14):
             inputs = prompts(model, length, 4)
             assert_close(fast(**inputs)[0], model(**inputs)[0])
     assert grown.replays == 3

@@ -16,13 +16,6 @@ from graphsplit.transformers.kernels.expert_linear import expert_linear
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
-@pytest.fixture(params=TOLERANCES, ids=str)
-def like(request, device):
-    if device == "cpu" and (torch.cuda.is_available() or request.param is torch.bfloat16):
-        pytest.skip("needs the interpreter, which gets bfloat16 wrong")
-    return torch.empty(0, dtype=request.param, device=device)
-
-
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
 def on_gpu(request, gpu):
     return torch.empty(0, dtype=request.param, device=gpu.device)

@@ -180,7 +180,7 @@ def test_the_passes_import_no_model_and_only_public_names():
         for alias in node.names
     }
     ours = {name for name in imported if name.partition(".")[0] in ("graphsplit", "qwen4exp")}
-    assert ours == {"graphsplit.passes"}
+    assert ours == {"graphsplit", "graphsplit.passes"}
     assert not any("._" in name for name in imported)
 
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import graphsplit
 import qwen4exp
+from graphsplit_passes.kernels.launch import IS_INTERPRETED
 from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops.fp8 import FP8
-from qwen4exp.ops.kernel import IS_INTERPRETED
 from qwen4exp.tokenizer import ByteTokenizer
 from tests.support import Unguarded
 

@@ -3,6 +3,7 @@
 Steps keep program order, so in-place writes land as they do in eager mode.
 """
 
+import functools
 import operator
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -30,11 +31,14 @@ from graphsplit.compiled.partition.normalize import (
 from graphsplit.compiled.partition.padding import plan_padding
 from graphsplit.compiled.partition.roles import NodePlacement, Role, assign_roles
 from graphsplit.compiled.program import Program
+from graphsplit.compiled.short_steps import bound_for_short_steps, is_worth_having
+from graphsplit.debug.dump import reporting_passes
 from graphsplit.declarations import registry
 from graphsplit.declarations.options import AxisDims, Options
 from graphsplit.errors import Reason
-from graphsplit.fusion.discovery import Passes
-from graphsplit.fusion.rewrite import run_passes
+from graphsplit.events import EventStream
+from graphsplit.fusion.discovery import Passes, passes_on
+from graphsplit.fusion.rewrite import SizeBound, run_passes
 from graphsplit.runtime.devices import has_graphs
 from graphsplit.utils.nesting import tensors_in
 from graphsplit.utils.nodes import (
@@ -46,7 +50,7 @@ from graphsplit.utils.nodes import (
     symbols_in,
     value_of,
 )
-from graphsplit.utils.targets import Target
+from graphsplit.utils.targets import Target, sole_overload
 from graphsplit.utils.tensors import storage_ids
 
 
@@ -60,20 +64,37 @@ class Partition:
     """Why none of the graph is captured."""
 
 
-def partition_graph(graph: fx.GraphModule, options: Options, passes: Passes) -> Partition:
-    """Split the graph as `options` ask. If it cannot be split, the partition says why."""
+def partition_graph(
+    graph: fx.GraphModule,
+    options: Options,
+    passes: Passes,
+    events: EventStream,
+    short_events: EventStream,
+) -> Partition:
+    """Split the graph as `options` ask. If it cannot be split, the partition says why.
+
+    The streams are told what the passes do to the program, and to its copy for short steps.
+    """
     registry.note_compiled(code := _torch.code_being_compiled())
     points = registry.split_points(options)
+    device = _main_device(graph.graph)
+    is_captured = options.graphs != "none" and has_graphs(device, False)
+    target = device if is_captured and options.compiler == "inductor" else None
+    passes = passes_on(target, passes, options.passes or ())
+    split = functools.partial(
+        split_graph,
+        graph,
+        points,
+        folds_constants=options.compiler == "inductor",
+        token_dims=options.argument_token_dims if options.capture_sizes else None,
+        uncut=[point for point in points.values() if _is_compiled_through(point, options)],
+        growing=seen_to_grow(code),
+    )
     try:
-        program = split_graph(
-            graph,
-            points,
-            passes=passes,
-            folds_constants=options.compiler == "inductor",
-            token_dims=options.argument_token_dims if options.capture_sizes else None,
-            uncut=[point for point in points.values() if _is_compiled_through(point, options)],
-            growing=seen_to_grow(code),
-        )
+        program = split(passes=reporting_passes(passes, None, events))
+        if bound := bound_for_short_steps(program, options):
+            short = split(passes=reporting_passes(passes, None, short_events), bound=bound)
+            program.short = short if is_worth_having(short, program) else None
     except UnsplittableError as error:
         return Partition(None, error.reason)
     return partition_of(program, options)
@@ -108,12 +129,13 @@ def split_graph(
     token_dims: Mapping[str | int, AxisDims] | None = None,
     uncut: Collection[Target] = (),
     growing: Collection[str] = (),
+    bound: SizeBound | None = None,
 ) -> Program:
     """Cut a copy of the graph at `targets`. Raise UnsplittableError if it must run as it is.
 
     With `token_dims`, even empty ones, the program also says whether and how it can be padded.
     The `uncut` targets stay inside their pieces, wherever a graph can hold them. `growing` names
-    the sizes that earlier calls have shown to keep changing.
+    the sizes that earlier calls have shown to keep changing. The passes may assume `bound`.
     """
     graph = copy_graph(module)
     constants = _lift_tensor_attributes(graph)
@@ -125,7 +147,9 @@ def split_graph(
     unpack_sizes(graph)
     unpack_results(graph)
     effects_of = cached_effects(targets.values())
-    notes = run_passes(passes or {}, graph, effects_of, targets)
+    # A pass may put an op of its own in the place of a split op.
+    op_effects = [effects_of(node) for node in calls(graph) if sole_overload(node.target)]
+    notes = run_passes(passes or {}, graph, effects_of, targets, bound=bound)
     effects = {node: effects_of(node) for node in calls(graph)}
     written = set().union(*(effect.writes for effect in effects.values()))
     use_returned_arguments(graph, written)
@@ -202,7 +226,10 @@ def split_graph(
         needs_grad=needs_grad,
         grad_at_exit=grad_at_exit,
         matched=frozenset(
-            targets[key] for effect in effects.values() for key in effect.keys if key in targets
+            targets[key]
+            for effect in (*op_effects, *effects.values())
+            for key in effect.keys
+            if key in targets
         ),
         integers={index: size.node.expr for index, size in sizes.items()},
         changing=frozenset(sizes.keys() & loose),

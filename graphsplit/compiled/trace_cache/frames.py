@@ -47,11 +47,11 @@ class BackendResult:
     program: Program
     unsplit: fx.GraphModule | None
     """Dynamo's graph, if some calls may have to run it in place of the program."""
-    artifacts: dict[int, Artifact]
-    """Inductor's artifacts, by the number of a piece's code."""
+    artifacts: list[dict[int, Artifact]]
+    """For each of the program's variants, Inductor's artifacts by the number of a piece's code."""
     custom_op_calls: list[CustomOpCall]
-    dump_lines: list[dict[str, Any]] | None = None
-    """The frame's lines in a dump, or None if it was compiled without one."""
+    dump_lines: list[list[dict[str, Any]]] | None = None
+    """Each variant's lines in a dump, or None if it was compiled without one."""
     aliases: list[tuple[str, str]] = field(default_factory=list)
     """The `Assumptions.aliases` at the time of the trace."""
 
@@ -133,9 +133,10 @@ class TraceCache:
         self._frame.assume_traced(entry.trace)
         if (assumptions := Assumptions(self._frame)).aliases != built.aliases:
             raise _CacheMissError("a global names another of the model's modules")
-        code = {n: load_artifact(each) for n, each in built.artifacts.items()}
-        for piece in built.program.pieces:
-            piece.compiled = code.get(piece.fingerprint)  # type: ignore[call-overload]
+        for program, artifacts in zip(built.program.variants, built.artifacts, strict=True):
+            code = {number: load_artifact(each) for number, each in artifacts.items()}
+            for piece in program.pieces:
+                piece.compiled = code.get(piece.fingerprint)  # type: ignore[call-overload]
         return built, entry.trace, guards, assumptions
 
     def save(self, built: BackendResult) -> None:

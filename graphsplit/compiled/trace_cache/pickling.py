@@ -49,7 +49,9 @@ def without_code(program: Program) -> Program:
         )
         for piece in program.pieces
     }
-    return dataclasses.replace(program, steps=[stripped.get(s, s) for s in program.steps])  # type: ignore[arg-type]
+    steps: Any = [stripped.get(step, step) for step in program.steps]  # type: ignore[arg-type]
+    short = program.short and without_code(program.short)
+    return dataclasses.replace(program, steps=steps, short=short)
 
 
 class _Pickler(pickle.Pickler):

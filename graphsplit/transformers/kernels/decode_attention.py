@@ -3,6 +3,9 @@
 The length is read on the device, so one CUDA graph serves every length. A program serves all the
 query heads of a KV head, so each key is read once. The last program of a head to finish merges the
 splits (Flash-Decoding: Dao, Haziza, Massa and Sizov, 2023).
+
+From Hopper on it starts while the kernel before it runs (programmatic dependent launch), and
+meanwhile loads its first keys and values, which earlier steps have written.
 """
 
 import torch
@@ -10,11 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphsplit.transformers.kernels.references import KVSpan
+from graphsplit.transformers.kernels.references import AttentionPrologue, KVSpan
 
 # This is about two programs for each SM of an H100.
 _PROGRAMS = 256
 _MAX_SPLITS = 32
+_WARPS = 4
 _TILE_BYTES = 32 * 1024
 _LOWEST = tl.constexpr(-1e30)
 
@@ -24,7 +28,53 @@ def _at(base: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor) -> 
     return base + row.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
 
 
-@triton.jit(do_not_specialize=["window"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
+def _load_heads(
+    heads: tl.tensor,
+    step: tl.tensor,
+    dims: tl.tensor,
+    mask: tl.tensor,
+    row: tl.tensor,
+    extras: tl.tuple,
+) -> tl.tensor:
+    """Load the `dims` of one row's `heads`, which are [heads, 1] addresses."""
+    return tl.load(heads + dims * step, mask, 0.0)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _wait_for_last_kernel(PDL: tl.constexpr) -> None:
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _attend_to_tile(
+    state: tl.tuple,
+    queries: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    is_visible: tl.tensor,
+    biases: tl.tensor,
+    is_biased: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+) -> tl.tuple:
+    """Take one step of the online softmax, whose `state` is the row max, row sum and result."""
+    row_max, row_sum, acc = state
+    scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+    if SOFTCAP is not None:
+        scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # That is tanh.
+    if biases is not None:
+        scores += tl.load(biases, is_biased, 0.0).to(tl.float32)
+    scores = tl.where(is_visible[None, :], scores, -float("inf"))
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights, decay = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+    return new_max, row_sum * decay + tl.sum(weights, 1), acc
+
+
+@triton.jit(do_not_specialize=["batch", "window"])  # type: ignore[untyped-decorator]
 def _decode_attention(
     query: tl.tensor,
     query_strides: tl.tuple,
@@ -47,8 +97,13 @@ def _decode_attention(
     counters: tl.tensor,
     partials: tl.tensor,
     result: tl.tensor,
+    query_extras: tl.tuple,
+    key_extras: tl.tuple,
     scale: tl.tensor,
+    batch: tl.tensor,
     window: tl.tensor,
+    LOAD_HEADS: tl.constexpr,
+    PDL: tl.constexpr,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -61,6 +116,21 @@ def _decode_attention(
 ) -> None:
     pair, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row, kv_head = pair // KV_HEADS, pair % KV_HEADS
+    members, key_dims, value_dims = (
+        tl.arange(0, TILE_GROUP),
+        tl.arange(0, TILE_KEY),
+        tl.arange(0, TILE_VALUE),
+    )
+    is_member = members < GROUP
+    in_key, in_value = key_dims < KEY_WIDTH, value_dims < VALUE_WIDTH
+    result += (pair.to(tl.int64) * GROUP + members)[:, None] * VALUE_WIDTH + value_dims
+    if row >= batch:
+        if split == 0:
+            _wait_for_last_kernel(PDL)
+            tl.store(result, 0.0, is_member[:, None] & in_value)
+        return
+    if new_key is None:  # The kernel before may be the one that stores this step's key.
+        _wait_for_last_kernel(PDL)
     first = tl.load(first_at)
     end = tl.load(position_at) - first + 1
     start = tl.maximum(end - window, 0)
@@ -69,57 +139,61 @@ def _decode_attention(
     if split >= active_splits:
         return
 
-    members, key_dims, value_dims = (
-        tl.arange(0, TILE_GROUP),
-        tl.arange(0, TILE_KEY),
-        tl.arange(0, TILE_VALUE),
-    )
-    is_member = members < GROUP
-    in_key, in_value = key_dims < KEY_WIDTH, value_dims < VALUE_WIDTH
+    # Splits and tiles count back from the end, so the new token is in the first tile of the first.
+    own_end = end - split * split_length
+    own_start = tl.maximum(own_end - split_length, start)
+    slots = (own_end - TILE_SLOTS + tl.arange(0, TILE_SLOTS)).to(tl.int64)
+    is_held = slots >= own_start
+    is_stored = is_held if new_key is None else is_held & (slots < end - 1)
     heads = kv_head * GROUP + members
-    keys = _at(keys, key_strides, row, kv_head) + key_dims * key_strides[3]
-    values = _at(values, value_strides, row, kv_head) + value_dims * value_strides[3]
-    query = _at(query, query_strides, row, heads)[:, None] + key_dims * query_strides[2]
-    queries = tl.load(query, is_member[:, None] & in_key, 0.0)
-    if new_key is not None:  # noqa: SIM102, since only this branch is taken at compile time.
-        if split == active_splits - 1:
-            newest = (end - 1).to(tl.int64)
-            key = _at(new_key, new_key_strides, row, kv_head) + key_dims * new_key_strides[2]
-            tl.store(keys + newest * key_strides[2], tl.load(key, in_key), in_key)
-            value = _at(new_value, new_value_strides, row, kv_head)
-            value += value_dims * new_value_strides[2]
-            tl.store(values + newest * value_strides[2], tl.load(value, in_value), in_value)
-            tl.debug_barrier()
+    keys = _at(keys, key_strides, row, kv_head) + key_dims[None, :] * key_strides[3]
+    values = _at(values, value_strides, row, kv_head) + value_dims[None, :] * value_strides[3]
+    k = tl.load(keys + slots[:, None] * key_strides[2], is_stored[:, None] & in_key, 0.0)
+    v = tl.load(values + slots[:, None] * value_strides[2], is_stored[:, None] & in_value, 0.0)
+    is_real += row.to(tl.int64) * real_strides[0] + first * real_strides[1]
+    is_visible = tl.load(is_real + slots * real_strides[1], is_held, 0) != 0
+    if new_key is not None:
+        _wait_for_last_kernel(PDL)
 
-    # Online softmax over this split.
-    row_max = tl.full([TILE_GROUP], _LOWEST, tl.float32)
-    row_sum = tl.zeros([TILE_GROUP], tl.float32)
-    acc = tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32)
-    own_start = start + split * split_length
-    for offset in range(own_start, tl.minimum(own_start + split_length, end), TILE_SLOTS):
-        slots = offset + tl.arange(0, TILE_SLOTS).to(tl.int64)
-        is_held = slots < end
-        flags = is_real + row.to(tl.int64) * real_strides[0] + (first + slots) * real_strides[1]
-        is_visible = tl.load(flags, is_held, 0) != 0
-        k = tl.load(keys + slots[:, None] * key_strides[2], is_held[:, None] & in_key, 0.0)
-        v = tl.load(values + slots[:, None] * value_strides[2], is_held[:, None] & in_value, 0.0)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
-        if SOFTCAP is not None:
-            scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # That is tanh.
-        if bias is not None:
-            biases = bias + heads[:, None] * bias_strides[0] + slots * bias_strides[1]
-            scores += tl.load(biases, is_member[:, None] & is_held, 0.0).to(tl.float32)
-        scores = tl.where(is_visible[None, :], scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
-        row_sum = row_sum * decay + tl.sum(weights, 1)
-        acc = tl.dot(
-            weights.to(v.dtype),
-            v,
-            acc * decay[:, None],
-            input_precision="ieee",
-        )
-        row_max = new_max
+    query = _at(query, query_strides, row, heads)[:, None]
+    is_query = is_member[:, None] & in_key
+    queries = LOAD_HEADS(query, query_strides[2], key_dims[None, :], is_query, row, query_extras)
+    if new_key is not None:
+        own_head = kv_head + tl.zeros([1, 1], tl.int32)
+        is_key, is_value = in_key[None, :], in_value[None, :]
+        new_key = _at(new_key, new_key_strides, row, own_head)
+        key = LOAD_HEADS(new_key, new_key_strides[2], key_dims[None, :], is_key, row, key_extras)
+        new_value = _at(new_value, new_value_strides, row, own_head)
+        value = tl.load(new_value + value_dims[None, :] * new_value_strides[2], is_value, 0.0)
+        if split == 0:
+            newest = (end - 1).to(tl.int64)
+            tl.store(keys + newest * key_strides[2], key, is_key)
+            tl.store(values + newest * value_strides[2], value, is_value)
+        is_new = (slots == end - 1)[:, None]
+        k, v = tl.where(is_new, key, k), tl.where(is_new, value, v)
+
+    state = (
+        tl.full([TILE_GROUP], _LOWEST, tl.float32),
+        tl.zeros([TILE_GROUP], tl.float32),
+        tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32),
+    )
+    if bias is not None:
+        bias += heads[:, None] * bias_strides[0]
+    row_max, row_sum, acc = _attend_to_tile(
+        state, queries, k, v, is_visible, None if bias is None else bias + slots * bias_strides[1],
+        is_member[:, None] & is_held, scale, SOFTCAP,
+    )  # fmt: skip
+    for done in range(TILE_SLOTS, own_end - own_start, TILE_SLOTS):
+        earlier = slots - done
+        is_held = earlier >= own_start
+        is_visible = tl.load(is_real + earlier * real_strides[1], is_held, 0) != 0
+        k = tl.load(keys + earlier[:, None] * key_strides[2], is_held[:, None] & in_key, 0.0)
+        v = tl.load(values + earlier[:, None] * value_strides[2], is_held[:, None] & in_value, 0.0)
+        row_max, row_sum, acc = _attend_to_tile(
+            (row_max, row_sum, acc), queries, k, v, is_visible,
+            None if bias is None else bias + earlier * bias_strides[1],
+            is_member[:, None] & is_held, scale, SOFTCAP,
+        )  # fmt: skip
 
     # A split's partial result is its weighted sum of values, then its row max and row sum.
     WIDTH: tl.constexpr = TILE_VALUE + 4
@@ -154,13 +228,20 @@ def _decode_attention(
         acc = acc * decay[:, None] + split_acc * weight[:, None]
         row_max = new_max
     acc /= tl.where(row_sum == 0, 1, row_sum)[:, None]
-    result += (pair.to(tl.int64) * GROUP + members)[:, None] * VALUE_WIDTH + value_dims
     tl.store(result, acc.to(result.dtype.element_ty), is_member[:, None] & in_value)
 
 
 def _tile(size: int) -> int:
     """Round a size up to a tile: a power of two, and at least 16 for a matrix product."""
     return max(16, triton.next_power_of_2(size))
+
+
+def _has_pdl() -> bool:
+    """Whether the current device has programmatic dependent launch."""
+    if triton.knobs.runtime.interpret:
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and target.arch >= 90
 
 
 def decode_attention(
@@ -174,23 +255,30 @@ def decode_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
+    prologue: AttentionPrologue | None = None,
 ) -> Tensor:
-    (batch, heads, key_width), (_, kv_heads, _, value_width) = query.shape, values.shape
+    (rows, heads, key_width), (batch, kv_heads, _, value_width) = query.shape, values.shape
     group, key_tile, value_tile = heads // kv_heads, _tile(key_width), _tile(value_width)
     splits = max(1, min(_MAX_SPLITS, _PROGRAMS // (batch * kv_heads)))
     slots = _TILE_BYTES // (2 * max(key_tile, value_tile) * keys.itemsize)
     partials = query.new_empty(batch * heads * splits, value_tile + 4, dtype=torch.float32)
-    result = query.new_empty(batch, heads, value_width)
+    result = query.new_empty(rows, heads, value_width)
+    load_heads, *extras = (_load_heads, None, None) if prologue is None else prologue.for_kernel()
+    has_pdl = _has_pdl()
     strided = query, *(new or (None, None)), keys, values, span.is_real, bias, sinks
-    _decode_attention[batch * kv_heads, splits](
+    _decode_attention[rows * kv_heads, splits](
         *(part for x in strided for part in (x, None if x is None else x.stride())),
         span.position,
         span.first,
         span.counters,
         partials,
         result,
+        *extras,
         scale,
+        batch,
         window or 2**30,
+        LOAD_HEADS=load_heads,
+        PDL=has_pdl,
         SOFTCAP=softcap,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -200,6 +288,8 @@ def decode_attention(
         TILE_KEY=key_tile,
         TILE_VALUE=value_tile,
         TILE_SLOTS=max(16, min(128, slots)),
+        num_warps=_WARPS,
         num_stages=2,
+        **({"launch_pdl": True} if has_pdl else {}),
     )
     return result

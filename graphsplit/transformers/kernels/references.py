@@ -1,6 +1,7 @@
 """The kernels' references, in plain torch. None of them synchronizes with the device."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,19 @@ class KVSpan:
     """At least batch * KV heads int32 zeros, which the kernel uses and leaves as zeros."""
 
 
+class AttentionPrologue(Protocol):
+    """What a pass has moved into attention from before it: work on each query and key head."""
+
+    def __call__(self, query: Tensor, key: Tensor | None) -> tuple[Tensor, Any]:
+        """Do that work apart from attention, on [tokens, heads, width]."""
+
+    def for_kernel(self) -> tuple[Any, Any, Any]:
+        """Return a device function like the kernel's `_load_heads`, and its `extras`.
+
+        The extras are those for the queries, and then those for the keys.
+        """
+
+
 def decode_attention(
     query: Tensor,
     new: tuple[Tensor, Tensor] | None,
@@ -32,25 +46,29 @@ def decode_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
+    prologue: AttentionPrologue | None = None,
 ) -> Tensor:
     """Store each row's `new` key and value, and attend to the last `window` tokens.
 
-    query: [batch, heads, key width]; new: [batch, KV heads, width] twice;
+    query: [rows, heads, key width]; new: [rows, KV heads, width] twice;
     keys, values: [batch, KV heads, slots, width]; sinks: [heads]; bias: [heads, slots].
-    The result is [batch, heads, value width].
+    The result is [rows, heads, value width]. Rows past the batch are padding, and get zeros.
     """
-    batch, kv_heads, slots, _ = keys.shape
+    rows, (batch, kv_heads, slots, _) = len(query), keys.shape
+    if prologue is not None:
+        query, key = prologue(query, None if new is None else new[0])
+        new = new and (key, new[1])
     if new is not None:
         slot = (span.position - span.first).view(1).long()
-        keys.index_copy_(2, slot, new[0].unsqueeze(2))
-        values.index_copy_(2, slot, new[1].unsqueeze(2))
+        keys.index_copy_(2, slot, new[0][:batch, :, None])
+        values.index_copy_(2, slot, new[1][:batch, :, None])
     positions = span.first + torch.arange(slots, device=keys.device)
     is_visible = positions <= span.position
     if window is not None:
         is_visible &= positions > span.position - window
     is_visible = is_visible & span.is_real.index_select(1, positions.minimum(span.position))
 
-    grouped = query.unflatten(1, (kv_heads, -1)).float()
+    grouped = query[:batch].unflatten(1, (kv_heads, -1)).float()
     scores = (grouped @ keys.float().mT).flatten(1, 2) * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
@@ -62,7 +80,8 @@ def decode_attention(
     # The other slots may hold NaN, and a row of padding alone has NaN for weights.
     weights = scores.softmax(-1)[..., :slots].where(is_visible[:, None], 0)
     visible_values = values.float().where(is_visible[:, None, :, None], 0)
-    return (weights.unflatten(1, (kv_heads, -1)) @ visible_values).flatten(1, 2).to(query.dtype)
+    result = (weights.unflatten(1, (kv_heads, -1)) @ visible_values).flatten(1, 2)
+    return F.pad(result.to(query.dtype), (0, 0, 0, 0, 0, rows - batch))
 
 
 def causal_conv1d(

@@ -4,8 +4,8 @@ import numpy
 import pytest
 import torch
 
+from graphsplit_passes.kernels.launch import IS_INTERPRETED
 from qwen4exp.ops.fp8 import FP8, cast
-from qwen4exp.ops.kernel import IS_INTERPRETED
 from tests.qwen4exp.kernels.support import Case
 from tests.qwen4exp.support import runs_kernels
 

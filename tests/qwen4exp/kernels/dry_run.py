@@ -15,6 +15,7 @@ import triton
 from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
+from graphsplit_passes.kernels.launch import Kernel
 from qwen4exp import Prompt
 from qwen4exp.config import parse_config
 from qwen4exp.engine import sampling
@@ -25,12 +26,12 @@ from qwen4exp.engine.warmup import warm_up
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.model.state import StatePool
+from qwen4exp.ops.bodies import use_kernels
 from qwen4exp.ops.decode_state import DecodeState
 from qwen4exp.ops.experts import experts_triton
 from qwen4exp.ops.fp8 import FP8
 from qwen4exp.ops.gdn import gdn_triton
 from qwen4exp.ops.hyper import hyper_triton
-from qwen4exp.ops.kernel import Kernel, use_kernels
 from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.moe_tail import moe_tail_triton
 from qwen4exp.ops.ple import ple_triton
@@ -41,6 +42,7 @@ from qwen4exp.settings import Settings
 from tests.qwen4exp.support import FP8_CONFIG
 
 LONGEST, STEP_TOKENS, SLOTS = 140_000, 3000, 40
+KERNEL_PACKAGES = "qwen4exp.ops.", "graphsplit_passes."
 ENGINES = [
     ({}, {"mode": "breakable"}),
     ({}, {"mode": "eager"}),
@@ -101,7 +103,7 @@ def compile_only(on_compiled):
         return kernel
 
     triton.JITFunction.run = compiled
-    for module in [m for name, m in sys.modules.items() if name.startswith("qwen4exp.ops.")]:
+    for module in [m for name, m in sys.modules.items() if name.startswith(KERNEL_PACKAGES)]:
         for value in vars(module).values():
             if isinstance(value, Kernel):
                 value._launchers = AlwaysAsks()

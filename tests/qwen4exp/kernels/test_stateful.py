@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from graphsplit_passes.kernels.launch import Tiles
 from qwen4exp import memory
 from qwen4exp.model import ngrams
 from qwen4exp.ops import attention, indexer
@@ -13,7 +14,6 @@ from qwen4exp.ops.attention import attend_reference, attend_triton
 from qwen4exp.ops.fp8 import FP8, cast
 from qwen4exp.ops.gdn import gdn_reference, gdn_triton
 from qwen4exp.ops.indexer import select_reference, select_triton
-from qwen4exp.ops.kernel import Tiles
 from qwen4exp.ops.ple import ple_added_reference, ple_reference, ple_triton
 from qwen4exp.ops.qsa import output_gate, qsa_gated_reference, qsa_reference, qsa_triton
 from qwen4exp.ops.rotary import prepare_reference, prepare_triton

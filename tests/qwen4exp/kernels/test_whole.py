@@ -16,11 +16,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from graphsplit_passes.decode import projection
+from graphsplit_passes.kernels import launch as kernel
 from qwen4exp import Prompt, Qwen4ExpError, ops
 from qwen4exp.config import parse_config
 from qwen4exp.engine import warmup
 from qwen4exp.engine.requests import SamplingParams
-from qwen4exp.ops import kernel, linear
+from qwen4exp.ops import bodies
 from qwen4exp.settings import Settings
 from tests.qwen4exp.scripted import generated, run, scripted
 from tests.qwen4exp.support import (
@@ -89,7 +91,7 @@ def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
         import_module(f"{ops.__name__}.{m.name}") for m in pkgutil.iter_modules(ops.__path__)
     ]
     defined = {v.name for m in modules for v in vars(m).values() if isinstance(v, kernel.Kernel)}
-    assert {kernel["name"] for kernel in compiled} == defined
+    assert {kernel["name"] for kernel in compiled} == defined | {"_linear"}
     assert [kernel for kernel in compiled if kernel["phase"] != "warm-up"] == []
     assert all(k["cubin"] and k["waits"] and k["shared"] <= HOPPER_SHARED_BYTES for k in compiled)
 
@@ -97,14 +99,14 @@ def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
 @pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
 def test_constants_out_of_order_are_refused():
     x = torch.ones(1, 8)
-    with pytest.raises(TypeError, match=r"_linear takes \['OUTPUTS', 'INPUTS'\]"):
-        linear._linear.launch((1,), kernel.Tiles(), x, x, x, 1, INPUTS=8, OUTPUTS=1)
+    with pytest.raises(TypeError, match=r"_linear takes \['INPUTS', 'TOP_K'\]"):
+        projection._linear.launch((1,), kernel.Tiles(), x, x, x, x, 1, TOP_K=1, INPUTS=8)
 
 
 def test_every_masked_access_goes_through_as_mask():
     """Any other would fail in the interpreter, but only on the paths where its mask is a scalar."""
     mask_positions, found = {"tl.load": 1, "tl.store": 2, "tl.atomic": 2}, {}
-    for path in Path(ops.__file__).parent.glob("*.py"):
+    for path in [*(ROOT / "qwen4exp/ops").glob("*.py"), *(ROOT / "passes").rglob("*.py")]:
         for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
             if position := mask_positions.get(ast.unparse(call.func).partition("_")[0]):
                 named = [keyword.value for keyword in call.keywords if keyword.arg == "mask"]
@@ -136,7 +138,7 @@ except qwen4exp.Qwen4ExpError as error:
 
 @pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
 def test_kernels_on_a_cpu_need_the_interpreter(monkeypatch):
-    monkeypatch.setattr(kernel, "IS_INTERPRETED", False)
+    monkeypatch.setattr(bodies, "IS_INTERPRETED", False)
     with pytest.raises(Qwen4ExpError, match="need a GPU, or TRITON_INTERPRET=1"):
         tiny(kernels=True)
 
@@ -165,7 +167,7 @@ def test_what_the_interpreter_gets_wrong_is_refused(options, cause):
 def test_an_interpreter_that_fails_on_its_numpy_is_refused(monkeypatch, triton, numpy, is_refused):
     monkeypatch.setattr("triton.__version__", triton)
     monkeypatch.setattr("numpy.__version__", numpy)
-    obstacle = kernel.why_no_kernels(torch.device("cpu"), [torch.float32], uses_graphs=False)
+    obstacle = bodies.why_no_kernels(torch.device("cpu"), [torch.float32], uses_graphs=False)
     assert "install 'numpy<2.4'" in obstacle if is_refused else obstacle is None
 
 
@@ -184,8 +186,9 @@ def test_a_gpu_that_gets_no_kernels_is_told_why(
     monkeypatch, capability, options, quantization, runs, needed
 ):
     logged = []
-    monkeypatch.setattr(kernel, "HAS_TRITON", True)
-    monkeypatch.setattr(kernel, "IS_INTERPRETED", False)
+    for module in (bodies, kernel):
+        monkeypatch.setattr(module, "HAS_TRITON", True)
+        monkeypatch.setattr(module, "IS_INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(logging.getLogger("qwen4exp"), "handle", logged.append)

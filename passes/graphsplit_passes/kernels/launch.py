@@ -1,28 +1,25 @@
-"""Define Triton kernels and launch them, or run their references in their place."""
+"""Define Triton kernels, and launch them with little host time."""
 
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from qwen4exp.errors import Qwen4ExpError
-from qwen4exp.ops.fp8 import FP8
+from graphsplit import GraphsplitError
 
 
-def _version(package: str) -> tuple[int, ...]:
+def version_of(package: str) -> tuple[int, ...]:
     """Return a package's major and minor version, or () if it is not installed."""
     if importlib.util.find_spec(package) is None:
         return ()
     return tuple(map(int, importlib.import_module(package).__version__.split(".")[:2]))
 
 
-HAS_TRITON = _version("triton") >= (3, 6)
+HAS_TRITON = version_of("triton") >= (3, 6)
 
 
 class _MissingTriton:
@@ -36,77 +33,25 @@ triton: Any = importlib.import_module("triton") if HAS_TRITON else _MissingTrito
 tl: Any = importlib.import_module("triton.language") if HAS_TRITON else _MissingTriton()
 IS_INTERPRETED = HAS_TRITON and bool(triton.knobs.runtime.interpret)
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+ABSENT = (0,)
+"""What stands for a missing tensor inside a tuple, where Triton 3.6 takes no None.
+
+A kernel tells it from a tensor by its length.
+"""
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_uses_kernels: ContextVar[bool] = ContextVar("uses_kernels", default=False)
 _HOPPER_SHARED_BYTES = 227 * 1024
 
 
-@contextmanager
-def use_kernels(enabled: bool) -> Iterator[None]:
-    token = _uses_kernels.set(enabled)
-    try:
-        yield
-    finally:
-        _uses_kernels.reset(token)
+class KernelTooLargeError(GraphsplitError):
+    """A kernel needs more registers or shared memory than the GPU has."""
 
 
-def reference_or_triton(
-    reference: Callable[_P, _R], launcher: Callable[_P, _R]
-) -> Callable[_P, _R]:
-    """Return an op's body, which runs the launcher under `use_kernels`, or else the reference."""
-
-    @functools.wraps(reference)
-    def body(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (launcher if _uses_kernels.get() else reference)(*args, **kwargs)
-
-    return body
-
-
-def with_epilogue(
-    reference: Callable[..., Tensor], epilogue: Callable[..., Tensor]
-) -> Callable[..., Tensor]:
-    """Return a fused op's reference, which takes the op's arguments and then the epilogue's."""
-    own, (_, *others) = (
-        inspect.signature(reference),
-        inspect.signature(epilogue).parameters.values(),
-    )
-    count = len(own.parameters)
-
-    def both(*args: Any) -> Tensor:
-        return epilogue(reference(*args[:count]), *args[count:]).contiguous()
-
-    vars(both)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *others])
-    return both
-
-
-def why_no_kernels(
-    device: torch.device, dtypes: Collection[torch.dtype | None], uses_graphs: bool
-) -> str | None:
-    """Return why the kernels cannot run and how to fix that, or None if they can."""
-    if not HAS_TRITON:
-        return "Triton 3.6 or later is not installed. Install it, or pass kernels=False"
-    if IS_INTERPRETED:
-        fault = "with TRITON_INTERPRET set, {}. Unset it, or {}".format
-        if _version("triton") < (3, 7) and _version("numpy") >= (2, 4):
-            return fault("Triton 3.6 fails on this numpy", "install 'numpy<2.4'")
-        if torch.bfloat16 in dtypes:
-            return fault("bfloat16 comes out wrong", "use float32")
-        if FP8 in dtypes:
-            return fault("FP8 comes out wrong", "pass kernels=False")
-        if uses_graphs:
-            return fault("they run on the host, which no graph can record", "pass mode='eager'")
-        return None
-    if device.type == "cpu":
-        return "they need a GPU, or TRITON_INTERPRET=1 and float32. Otherwise leave kernels unset"
-    minor, where = (9, " for FP8") if FP8 in dtypes else (0, "")
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, minor):
-        return (
-            f"they need an NVIDIA GPU of compute capability 8.{minor} or later{where}. "
-            "Pass kernels=False"
-        )
-    return None
+def has_kernels(device: torch.device, capability: tuple[int, int] = (8, 0)) -> bool:
+    """Whether compiled kernels run on this device. Triton's products need capability 8.0."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    can_compile = HAS_TRITON and not IS_INTERPRETED
+    return is_nvidia and can_compile and torch.cuda.get_device_capability(device) >= capability
 
 
 class Tiles(NamedTuple):
@@ -164,24 +109,33 @@ def _specialization_and_values(args: Iterable[Any]) -> tuple[list[Any], list[Any
         if type(arg) is TensorBundle:
             specialization.append(arg.specialization)
             values.append(arg.values)
-        elif arg is None:
-            specialization.append(None)
-            values.append(None)
-        else:
+        elif isinstance(arg, Tensor):
             address, strides = arg.data_ptr(), arg.stride()
             specialization += arg.dtype, not address % 16, strides
             values.append((address, *strides))
+        elif type(arg) is tuple:
+            nested = _specialization_and_values(arg)
+            specialization.append(tuple(nested[0]))
+            values.append(tuple(nested[1]))
+        else:
+            specialization.append(arg)
+            values.append(arg)
     return specialization, values
 
 
-def _as_triton_argument(arg: Any) -> Any:
+def as_triton_argument(arg: Any) -> Any:
     """Convert a tensor to the tuple that kernels take: its address, then its strides.
 
     All strides but the first are compile-time constants, which saves registers. So they must not
-    vary with the batch.
+    vary with the batch. A tuple may hold tensors, tuples and constants, and is never empty.
     """
     if isinstance(arg, TensorBundle):
-        return arg.tensors._make(map(_as_triton_argument, arg.tensors))
+        return arg.tensors._make(map(as_triton_argument, arg.tensors))
+    if type(arg) is tuple:
+        kinds = Tensor | tuple
+        return tuple(
+            as_triton_argument(x) if isinstance(x, kinds) else tl.constexpr(x) for x in arg
+        )
     if not isinstance(arg, Tensor):
         return arg
     strides = arg.stride()
@@ -220,7 +174,7 @@ class Kernel:
 
     The function's parameters come in this order:
 
-    1. tensors, annotated `tl.tuple`
+    1. tensors, or tuples of tensors and constants, annotated `tl.tuple`
     2. counts, annotated `tl.int32`, whose values never make Triton recompile
     3. constants, annotated `tl.constexpr`
     4. constants that are named after a field of `Tiles`, which `launch` fills in
@@ -247,7 +201,8 @@ class Kernel:
         """
         if 0 in grid:
             return
-        device, tensor_count = args[0].get_device(), self._tensor_count
+        first, tensor_count = args[0][0] if type(args[0]) is tuple else args[0], self._tensor_count
+        device = first.get_device()
         specialization, values = _specialization_and_values(args[:tensor_count])
         key = device, tiles, *specialization, *constants.values()
         if launcher := self._launchers.get(key):
@@ -256,23 +211,24 @@ class Kernel:
         if [*constants] != self._constant_names:
             raise TypeError(f"{self.name} takes {self._constant_names}, not {[*constants]}.")
         fixed = *constants.values(), *(getattr(tiles, name) for name in self._tile_fields)
-        compiled = self._launch_through_triton(grid, tiles, *args, *fixed)
+        compiled = self._launch_through_triton(grid, tiles, first.device, *args, *fixed)
         self._launchers[key] = compiled and _DirectLauncher(compiled, device, fixed)
 
-    def _launch_through_triton(self, grid: tuple[int, ...], tiles: Tiles, *args: Any) -> Any:
+    def _launch_through_triton(
+        self, grid: tuple[int, ...], tiles: Tiles, device: torch.device, *args: Any
+    ) -> Any:
         """Launch, and return the compiled kernel. The interpreter returns None."""
         try:
             return self.jitted[grid](
-                *map(_as_triton_argument, args),
+                *map(as_triton_argument, args),
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
-                launch_pdl=_uses_pdl(args[0].device),
+                launch_pdl=_uses_pdl(device),
             )
         except triton.OutOfResources as error:
-            raise Qwen4ExpError(
-                f"at this config's sizes, the kernel {self.name} needs more {error.name} than the "
-                f"GPU has ({error.required:,}, of {error.limit:,}). "
-                "Pass kernels=False (--no-kernels)."
+            raise KernelTooLargeError(
+                f"the kernel {self.name} needs more {error.name} than the GPU has "
+                f"({error.required:,}, of {error.limit:,})."
             ) from None
 
 

@@ -1,7 +1,7 @@
 """Device functions for GEMMs with few rows, and for loading their weights early under PDL."""
 
-from qwen4exp.ops.kernel import device_function, is_compiled, supports_pdl, tl
-from qwen4exp.ops.tiles import at, in_bounds, read
+from graphsplit_passes.kernels.launch import device_function, is_compiled, supports_pdl, tl
+from graphsplit_passes.kernels.tiles import at, in_bounds, read
 
 
 @device_function

@@ -4,7 +4,13 @@ A tensor parameter is a tuple of an address and strides, from which `at` compute
 bits.
 """
 
-from qwen4exp.ops.kernel import constexpr_function, device_function, is_compiled, supports_pdl, tl
+from graphsplit_passes.kernels.launch import (
+    constexpr_function,
+    device_function,
+    is_compiled,
+    supports_pdl,
+    tl,
+)
 
 LOWEST_KEY = tl.constexpr(-(2**31) + 1)
 """A key below every result of `to_sort_key`."""

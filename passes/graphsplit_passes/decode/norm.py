@@ -1,0 +1,227 @@
+"""The pass that makes an RMSNorm or a LayerNorm the prologue of the projection after it.
+
+Every program normalizes the few rows for itself, which costs less than a launch of its own.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor, fx
+
+from graphsplit.passes import Rewriting, usual_name
+from graphsplit_passes.decode.launches import (
+    Launch,
+    Norm,
+    check_reads,
+    project_op,
+    reshaped,
+    results_of,
+    substitute,
+)
+from graphsplit_passes.decode.samples import (
+    CASTS,
+    REDUCTIONS,
+    Region,
+    agree,
+    has_any,
+    possible_epsilons,
+)
+from graphsplit_passes.edit import NearMissError
+from graphsplit_passes.kernels.gemm import k_offsets, prefetch
+from graphsplit_passes.kernels.launch import device_function, tl
+from graphsplit_passes.kernels.tiles import at, in_bounds, read, read_float
+from graphsplit_passes.shapes import numel_of, shape_of, tensors_in
+
+_OTHER_NORM = "it is no RMSNorm or LayerNorm over the last dim, with weights that are parameters."
+
+
+def fuse_norms(rewriting: Rewriting) -> None:
+    for call in rewriting.calls_of(project_op()):
+        launch = Launch.of(call)
+        try:
+            if found := _norm_before(rewriting, launch.x):
+                source, norm, calls = found
+                _check_users(rewriting, calls)
+                check_reads(rewriting, calls, call)
+                x = reshaped(rewriting, source, shape_of(rewriting.value(launch.x)), call)
+                rewriting.note_fusion(call)
+                new = replace(launch, x=x, norm=norm).insert(rewriting, call)
+                substitute(rewriting, results_of(call), new)
+        except NearMissError as miss:
+            rewriting.note_near_miss(call, miss.reason, miss.blocker)
+
+
+def _norm_before(rewriting: Rewriting, x: fx.Node) -> tuple[fx.Node, Norm, list[fx.Node]] | None:
+    """Return the input of the norm whose result is `x`, that norm, and its calls."""
+    region, width, reduction = Region(rewriting, x), shape_of(rewriting.value(x))[-1], None
+    for source in region.sources():
+        calls, weights = region.since(source)
+        if not has_any(calls, REDUCTIONS):
+            continue
+        reduction = next(node for node in reversed(calls) if usual_name(node) in REDUCTIONS)
+        if len(weights) > 2 or not all(is_vector(rewriting, each, width) for each in weights):
+            continue
+        for eps in possible_epsilons(calls):
+            # At the first scale `eps` matters as much as the variance.
+            samples = [
+                {source: region.sample(source, scale)} | {w: region.sample(w) for w in weights}
+                for scale in (eps**0.5, 1.0)
+            ]
+            results = [region.run(calls, given) for given in samples]
+            for norm in possible_norms(weights, eps):
+                if all(
+                    agree(normalized(given[source].view(-1, width), on(given, norm)), result)
+                    for given, result in zip(samples, results, strict=True)
+                ):
+                    return source, norm, calls
+    if reduction is not None:
+        raise NearMissError(_OTHER_NORM, reduction)
+    return None
+
+
+def is_vector(rewriting: Rewriting, node: fx.Node, width: int) -> bool:
+    return rewriting.is_weight(node) and numel_of(rewriting.value(node)) == width
+
+
+def possible_norms(weights: Sequence[fx.Node], eps: float) -> Iterator[Norm]:
+    for order in itertools.permutations(weights):
+        gain, shift = (*order, None, None)[:2]
+        for centers, offset in itertools.product((False, True), (0.0, 1.0) if order else (0.0,)):
+            yield Norm(gain, shift, offset, eps, centers)
+
+
+def on(samples: dict[fx.Node, Tensor], norm: Norm) -> Norm:
+    """Return the norm with samples in place of its nodes."""
+    return norm._replace(gain=samples.get(norm.gain), shift=samples.get(norm.shift))
+
+
+def _check_users(rewriting: Rewriting, calls: Collection[fx.Node]) -> None:
+    """Raise NearMissError if Inductor would have to compute the norm anyway."""
+    first = min(node for node in calls if usual_name(node) in REDUCTIONS)
+    followers = [first]
+    for node in followers:
+        for user in node.users:
+            is_view = rewriting.shares_memory(user, node) or usual_name(user) in CASTS
+            if user in calls or (is_view and rewriting.is_pure(user)):
+                followers += [user] * (user not in followers)
+            elif user.target is not project_op() and not _reads_a_size(rewriting, user):
+                by = "is returned" if user.op == "output" else f"goes to `{usual_name(user)}`"
+                raise NearMissError(f"the norm's result has a second user: it also {by}.", user)
+
+
+def _reads_a_size(rewriting: Rewriting, node: fx.Node) -> bool:
+    return node.op != "output" and not tensors_in(rewriting.value(node))
+
+
+def normalized(x: Tensor, norm: Norm) -> Tensor:
+    """Return the norm of each row, in float32."""
+    x = x.float()
+    if norm.centers:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+    if norm.gain is not None:
+        x = x * (norm.offset + norm.gain.float().flatten())
+    return x if norm.shift is None else x + norm.shift.float().flatten()
+
+
+# In a kernel, `norm` is a tuple of the fields of `Norm`, and then whether its scale is deferred.
+# Its weights are [1, inputs].
+# `x` is a tuple of each row's address, as [rows, 1], and the stride along the row.
+
+
+@device_function
+def prefetch_norm(norm: tl.tuple, INPUTS: tl.constexpr) -> None:
+    """Bring the norm's weights into L2, or the first use would wait for device memory."""
+    for index in tl.static_range(2):
+        if len(norm[index]) > 1:
+            prefetch(norm[index][0], 0, tl.program_id(0) == 0, INPUTS, norm[index][2])
+
+
+@device_function
+def row_means(tile: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    """Reduce partial sums, which have the shape of a tile of `x`, to [rows, 1] means."""
+    if len(tile.shape) == 3:
+        return tl.sum(tl.sum(tile, 2), 0)[:, None] / INPUTS
+    else:
+        return tl.sum(tile, 1)[:, None] / INPUTS
+
+
+@device_function
+def _mean_of_powers(
+    x: tl.tuple,
+    is_row: tl.tensor,
+    center: tl.tensor,
+    POWER: tl.constexpr,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    sums = tl.zeros((is_row + k_offsets(DEPTH, SPLITS)).shape, tl.float32)
+    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=4, num_stages=1):
+        inner = start + k_offsets(DEPTH, SPLITS)
+        is_input = in_bounds(inner, INPUTS, DEPTH)
+        terms = tl.where(is_input, read_float(at(x, inner), is_row & is_input) - center, 0.0)
+        sums += terms * terms if POWER == 2 else terms
+    return row_means(sums, INPUTS)
+
+
+@device_function
+def row_statistics(
+    x: tl.tuple,
+    is_row: tl.tensor,
+    norm: tl.tuple,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tuple:
+    """Return what to subtract from each row, and what to multiply it by, before the product."""
+    center, scale = tl.zeros(is_row.shape, tl.float32), tl.full(is_row.shape, 1.0, tl.float32)
+    if norm is not None:  # noqa: SIM102, since Triton would evaluate both conditions.
+        if not norm[5]:
+            if norm[4]:
+                center = _mean_of_powers(x, is_row, center, 1, INPUTS, DEPTH, SPLITS)
+            scale = tl.rsqrt(_mean_of_powers(x, is_row, center, 2, INPUTS, DEPTH, SPLITS) + norm[3])
+    return center, scale
+
+
+@device_function
+def input_tile(
+    x: tl.tuple,
+    is_row: tl.tensor,
+    inner: tl.tensor,
+    norm: tl.tuple,
+    statistics: tl.tuple,
+    squares: tl.tensor,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tuple:
+    """Return a tile of the normalized rows, and the sums of squares so far.
+
+    An RMSNorm's scale is one number for a row, so it can be deferred until after the product. That
+    saves a pass over the row before the first weight is used.
+    """
+    is_input = in_bounds(inner, INPUTS, DEPTH)
+    tile = read(at(x, inner), is_row & is_input)
+    if norm is not None:
+        tile = tile.to(tl.float32)
+        if norm[5]:
+            squares += tile * tile
+        else:
+            tile = (tile - statistics[0]) * statistics[1]
+        if len(norm[0]) > 1:
+            tile *= read_float(at(norm[0], 0, inner), is_input) + norm[2]
+        if len(norm[1]) > 1:
+            tile += read_float(at(norm[1], 0, inner), is_input)
+    return tile, squares
+
+
+@device_function
+def deferred_scale(squares: tl.tensor, norm: tl.tuple, INPUTS: tl.constexpr) -> tl.tensor:
+    """Return what each row's products must still be multiplied by."""
+    if norm is None:
+        return 1.0
+    elif norm[5]:
+        return tl.rsqrt(row_means(squares, INPUTS) + norm[3])
+    else:
+        return 1.0

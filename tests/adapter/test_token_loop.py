@@ -1,0 +1,137 @@
+"""`generate` launches each step before it has the last token, and nobody can tell."""
+
+import pytest
+import torch
+from transformers import DynamicCache, StoppingCriteria, TextIteratorStreamer
+
+import graphsplit
+from graphsplit.transformers.patched_decoder import DecoderGuard
+from qwen4exp.bench.peer import cache_keyword
+from tests.adapter.models import assert_close, check_generate, make, prompts, tensors_in
+from tests.support import counting
+
+
+class Witness(StoppingCriteria):
+    """A streamer, a stopping criterion and a logits processor that notes all that it sees."""
+
+    def __init__(self, cache=None):
+        self.seen, self._cache = [], cache
+
+    def _note(self, what, *values):
+        self.seen.append((what, *values, self._cache and self._cache.get_seq_length()))
+
+    def put(self, tokens):
+        self._note("put", tokens.tolist(), tokens.device, tokens.is_pinned())
+
+    def end(self):
+        self._note("end")
+
+    def __call__(self, ids, scores):
+        self._note("stop?", ids.tolist(), scores and len(scores))
+        return ids[:, -1] < 0
+
+    def process(self, ids, scores):
+        self._note("process", ids.tolist(), scores.argmax(-1).tolist())
+        return scores
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("name", ["Gemma3", "Qwen3.5"])
+def test_callbacks_the_cache_and_the_generator_see_no_surplus_step(breakable, name, do_sample):
+    model = make(name, breakable.device)
+    inputs = prompts(model, 7, 3) | {"do_sample": do_sample}
+    inputs |= {"eos_token_id": [*range(90)], "min_new_tokens": 4, "max_new_tokens": 40}
+    results, fast = [], breakable.compile(model)
+    for each in (model, fast, fast):
+        torch.manual_seed(1)
+        witness = Witness(cache := DynamicCache(config=model.config))
+        callbacks = {"stopping_criteria": [witness], "logits_processor": [witness.process]}
+        with counting() as grown:
+            ids = each.generate(
+                **inputs, **callbacks, **{cache_keyword(model): cache}, streamer=witness
+            )
+        draw = torch.rand(1, device=model.device).item()
+        results.append(((ids.tolist(), witness.seen, draw), tensors_in(cache)))
+    assert results[0][0] == results[1][0] == results[2][0]
+    assert_close(results[2][1], results[0][1])
+    # A recurrent state that the user holds cannot be put back, so that model never runs ahead.
+    assert grown.calls == ids.shape[1] - 7 + (name == "Gemma3")
+
+
+def test_no_step_is_launched_past_the_length_or_the_positions(breakable):
+    model = make("GPT-2", breakable.device, max_position_embeddings=12)
+    fast, inputs = breakable.compile(model), prompts(model, 7)
+    assert check_generate(model, fast, inputs, tokens=6).calls == 6
+    at_13 = lambda ids, scores: ids.new_full((1,), ids.shape[1]) == 13  # noqa: E731
+    assert check_generate(model, fast, inputs, tokens=30, stopping_criteria=[at_13]).calls == 6
+
+
+def test_a_hook_on_the_head_sees_each_step_once(breakable):
+    model, calls = make("Llama", breakable.device), []
+    fast, inputs = breakable.compile(model), prompts(model, 7)
+    ends = {"eos_token_id": [*range(90)], "min_new_tokens": 5}
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    ids = fast.generate(**inputs, **ends, max_new_tokens=20)
+    assert len(calls) == ids.shape[1] - 7
+
+
+@pytest.fixture
+def guard_checks(monkeypatch):
+    checks, check = [], DecoderGuard.refuse_hooks
+    monkeypatch.setattr(DecoderGuard, "refuse_hooks", lambda self: checks.append(1) or check(self))
+    return checks
+
+
+@pytest.mark.parametrize("lengths", [(7,), (7, 3)])
+def test_guards_are_skipped_only_while_no_code_of_the_users_runs(machine, guard_checks, lengths):
+    model = make("Llama", machine.device)
+    fast, inputs = graphsplit.wrap(model, **machine.options), prompts(model, *lengths)
+    check_generate(model, fast, inputs)
+    for settings, wanted in [({}, 2), ({"stopping_criteria": [Witness()]}, 8)]:
+        guard_checks.clear()
+        assert check_generate(model, fast, inputs, **settings).calls == 8
+        assert len(guard_checks) == wanted
+
+
+def test_a_change_that_a_callback_makes_holds_from_the_next_step(wrapped):
+    model = make("Llama", wrapped.device)
+    fast, attention = wrapped.compile(model), model.model.layers[0].self_attn
+    weights = attention.o_proj.weight, torch.nn.Parameter(attention.o_proj.weight * -1)
+
+    def swap(ids, scores):
+        attention.o_proj.weight = weights[12 <= ids.shape[1] < 19]
+        return ids[:, -1] < 0
+
+    check_generate(model, fast, prompts(model, 7), tokens=12, stopping_criteria=[swap])
+
+
+def test_a_streamer_that_changes_the_cache(breakable):
+    model = make("Llama", breakable.device)
+    inputs, texts = prompts(model, 7), []
+    for each in (model, breakable.compile(model)):
+        cache = DynamicCache(config=model.config)
+
+        class Forgetting(Witness):
+            def put(self, tokens, cache=cache):
+                if cache.get_seq_length() == 11:
+                    cache.layers[0].values = -cache.layers[0].values
+
+        given = {cache_keyword(model): cache, "streamer": Forgetting(), "max_new_tokens": 12}
+        texts.append(each.generate(**inputs, **given).tolist())
+    assert texts[0] == texts[1] != model.generate(**inputs, max_new_tokens=12).tolist()
+
+
+def test_recordings_that_are_dropped_meanwhile_are_not_replayed(wrapped):
+    model = make("Llama", wrapped.device)
+    fast, inputs = wrapped.compile(model), prompts(model, 7)
+    for _ in range(2):
+        check_generate(model, fast, inputs)
+
+    class Tokenizer:
+        def decode(self, ids):
+            if len(ids) == 12:
+                graphsplit.drop_recordings()
+            return ""
+
+    streamer = TextIteratorStreamer(Tokenizer())
+    assert check_generate(model, fast, inputs, tokens=12, streamer=streamer).recordings
