@@ -98,9 +98,21 @@ class EffectTracker(Interceptor):
 
 
 def cached_effects(split_points: Iterable[Target]) -> Callable[[fx.Node], Effects]:
-    """Return a function that gives the effects of a node, and caches them. Use it for one graph."""
+    """Return a function that gives the effects of a node, and caches them.
+
+    Use it for one trace. The copies of its graph share their fake values, and so their effects.
+    """
     composites = any(target.is_aten_op for target in split_points)
-    return functools.cache(functools.partial(_effects_of, composites=composites))
+    known: dict[Any, tuple[Effects, Any]] = {}
+
+    @functools.cache
+    def effects_of(node: fx.Node) -> Effects:
+        values = value_of(node), *input_values(node)
+        if (key := (node.name, node.target, *map(id, values))) not in known:
+            known[key] = _effects_of(node, composites), values  # Their ids must not be reused.
+        return known[key][0]
+
+    return effects_of
 
 
 def _effects_of(node: fx.Node, composites: bool) -> Effects:

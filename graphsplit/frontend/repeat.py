@@ -20,7 +20,9 @@ class Repeater:
     def __init__(self, replayed: Replayed, arguments: Mapping[str, Any], result: Any) -> None:
         """Raise ValueError unless the replay was given these very tensors, and gave this result."""
         self._again, self._inputs = replayed.again, [*replayed.inputs]
-        self._result = [*map(id, replayed.outputs)].index(id(result))
+        # The model may end with a reshape, which is taken after the replay.
+        self._result = [*map(_memory_of, replayed.outputs)].index(_memory_of(result))
+        self._shape = result.shape
         given = [*map(id, self._inputs)]
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
         self._places = {name: given.index(id(tensor)) for name, tensor in tensors.items()}
@@ -35,7 +37,12 @@ class Repeater:
         for name, place in self._places.items():
             self._inputs[place] = arguments[name]
         outputs = surviving_interrupts(self._again, self._inputs)
-        return outputs[self._result] if isinstance(outputs, list) else None
+        return outputs[self._result].view(self._shape) if isinstance(outputs, list) else None
+
+
+def _memory_of(value: Any) -> Any:
+    is_dense = isinstance(value, Tensor) and value.is_contiguous()
+    return (value.data_ptr(), value.numel(), value.dtype) if is_dense else object()
 
 
 def _key_of(arguments: Mapping[str, Any]) -> Any:

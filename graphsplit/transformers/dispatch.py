@@ -198,6 +198,8 @@ class DecoderDispatcher:
 def _end_run_of_steps(sequence: StepSequence | None) -> None:
     """Note that this step can be neither repeated nor dropped. Refuse it if it runs ahead."""
     if sequence is not None:
+        if sequence.last is not None:
+            sequence.last.binding.catch_up()
         sequence.last = None
         if sequence.is_ahead:
             raise NotAheadError from None

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import GenerationMixin
 
 CHILDREN = "_modules"
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
@@ -68,6 +69,15 @@ def kwargs_after(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict
     is_seq2seq = model.config.is_encoder_decoder
     return model._update_model_kwargs_for_generation(
         outputs, model_kwargs, is_encoder_decoder=is_seq2seq
+    )
+
+
+def prepares_steps_as_usual(model: Any) -> bool:
+    """Whether the model leaves the arguments of its decode steps to transformers' own methods."""
+    names = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+    return all(
+        getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
+        for name in names
     )
 
 

@@ -58,7 +58,7 @@ class StepSequence:
         """Add the step that ran ahead to the cache, unless a streamer has changed that since."""
         assert self.last is not None
         if is_kept := self.is_sealed or self.last.binding.holds_the_cache():
-            self.last.binding.advance()
+            self.last.binding.advance(lengths_only=self.is_sealed)
         return is_kept
 
 

@@ -239,6 +239,9 @@ class CacheBinding:
         self._sites: Mapping[int, Site] = {}
         self._views: list[tuple[dict[Any, Any], Any, Tensor]] = []
         """Each dict and key of the cache that holds a view of a buffer, and that view."""
+        self._growing: list[tuple[LayerGroup, list[tuple[int, Tensor]]]] = []
+        """For each group that grows, the indices of its views, and their whole buffers."""
+        self._is_behind = False
         self._past = self._capacity = 0
         self._firsts: dict[int | None, int] = {}
         self._aliases: dict[int, Tensor] = {}
@@ -279,8 +282,10 @@ class CacheBinding:
     def prepare(self, call: DecoderCall, sites: Mapping[int, Site]) -> bool:
         """Bring the buffers up to date with the cache and the masks. Return False if that fails."""
         is_current = sites is self._sites and self.has_room and self.holds_the_cache()
-        if not is_current and not _can_bind(call, sites):
-            return False
+        if not is_current:
+            self.catch_up()
+            if not _can_bind(call, sites):
+                return False
         past = self._past if is_current else _length_of(call.cache, sites)
         masks = [(False, call.mask, past + 1)]
         if call.encoder_states is not None:
@@ -302,7 +307,7 @@ class CacheBinding:
         static, cache = self._static, call.cache
         # The old layout is held weakly, so that outgrown buffers can be freed.
         before = None if self._layout is None else weakref.ref(self._layout)
-        self._layout, self._views, self._sites = None, [], {}
+        self._layout, self._views, self._growing, self._sites = None, [], [], {}
         self._layout = layout = static.layout(sites, cache, call.batch, past)
         if before is None or before() is not layout:
             self._aliases.clear()
@@ -313,53 +318,63 @@ class CacheBinding:
             owner[key] = view.copy_(source.clone() if static.holds(source) else source)
             self._views.append((owner, key, view))
 
-        # The views that grow come last, since each step replaces them.
         for index, copied in layout.recurrent.items():
             places = [*state_in(layers_of(cache, is_cross=False)[index])]
             for (owner, key), (ours, _) in zip(places, state_in(copied), strict=True):
                 move(owner, key, self._alias(ours[key]))
-        for group in sorted(layout.groups, key=lambda group: not group.is_cross):
+        for group in layout.groups:
+            whole = []
             for index, buffers in group.buffers.items():
                 layer = layers_of(cache, is_cross=group.is_cross)[index]
                 held = layer.keys.shape[2]
                 for name, buffer in zip(("keys", "values"), buffers, strict=True):
                     move(vars(layer), name, self._alias(buffer)[:, :, :held])
+                    whole.append((len(self._views) - 1, self._alias(buffer)))
             if not group.is_cross:
+                self._growing.append((group, whole))
                 self._firsts[group.window] = first = past - held
                 group.span.first.fill_(first)
                 capacity = min(first + group.slots, group.span.is_real.shape[1])
                 self._capacity = min(self._capacity, capacity)
         self._sites = sites
 
-    def advance(self) -> None:
-        """Extend the cache's views by the token just stored. The device is busy meanwhile."""
-        assert self._layout is not None
-        self._past += 1
-        groups = [group for group in self._layout.groups if not group.is_cross]
-        grown = [place for group in groups for place in self._grow(group)]
-        self._views[len(self._views) - len(grown) :] = grown
+    def advance(self, *, lengths_only: bool = False) -> None:
+        """Extend the cache's views by the token just stored. The device is busy meanwhile.
 
-    def _grow(self, group: LayerGroup) -> Iterator[tuple[dict[Any, Any], Any, Tensor]]:
-        layers = layers_of(self._cache(), is_cross=False)
-        end = self._past - self._firsts[group.window]
-        held = min(end, group.window - 1) if group.window else end
-        for index, buffers in group.buffers.items():
-            owner = vars(layers[index])
-            if group.window:
-                owner["cumulative_length"] = self._past
-            for name, buffer in zip(("keys", "values"), buffers, strict=True):
-                owner[name] = self._alias(buffer).narrow(2, end - held, held)
-                yield owner, name, owner[name]
+        With `lengths_only`, it extends only the layers that the cache reads its length from, which
+        saves the host two views for each other layer. `catch_up` extends those.
+        """
+        self._past += 1
+        self._is_behind = lengths_only
+        self._extend(2 if lengths_only else None)
+
+    def catch_up(self) -> None:
+        if self._is_behind:
+            self._is_behind = False
+            self._extend(None)
+
+    def _extend(self, count: int | None) -> None:
+        """Extend the first `count` views of each group."""
+        for group, places in self._growing:
+            end = self._past - self._firsts[group.window]
+            held = min(end, group.window - 1) if group.window else end
+            for index, alias in places[:count]:
+                owner, name, _ = self._views[index]
+                owner[name] = view = alias.narrow(2, end - held, held)
+                self._views[index] = owner, name, view
+                if group.window:
+                    owner["cumulative_length"] = self._past
 
     def end(self) -> None:
         """Give the cache its own copies, and return the buffers for reuse."""
         if (cache := self._cache()) is not None:
+            self.catch_up()
             for layer in {*layers_of(cache, is_cross=False), *layers_of(cache, is_cross=True)}:
                 places = [(vars(layer), "keys"), (vars(layer), "values"), *state_in(layer)]
                 for owner, key in places:
                     if owner.get(key) is not None and self._static.holds(owner[key]):
                         owner[key] = owner[key].clone(memory_format=torch.contiguous_format)
-        self._layout, self._views = None, []
+        self._layout, self._views, self._growing = None, [], []
         self._aliases.clear()
         # A callback may have kept a tensor of the cache, which the next request must not overwrite.
         if not self._live_aliases:

@@ -19,6 +19,7 @@ from graphsplit.transformers import internals
 from graphsplit.transformers.calls import CACHE_NAMES
 from graphsplit.transformers.patched_decoder import has_users_code_around
 from graphsplit.transformers.sequence import NotAheadError, StepSequence
+from graphsplit.transformers.step_inputs import StepInputs
 
 
 def suits(settings: Any, model_kwargs: Any) -> bool:
@@ -108,7 +109,7 @@ class _Steps:
     def __init__(
         self, model: Any, model_kwargs: dict[str, Any], callbacks: list[Any], returns_cache: bool
     ) -> None:
-        self._model, self._kwargs = model, model_kwargs
+        self._model, self._inputs = model, StepInputs(model, model_kwargs)
         # Such code would see a step that was launched for nothing.
         self._may_run_ahead = not has_users_code_around(model)
         self._is_cache_seen = returns_cache or internals.is_users_cache(self.cache)
@@ -116,11 +117,11 @@ class _Steps:
 
     @property
     def cache(self) -> Any:
-        return next((self._kwargs[name] for name in CACHE_NAMES if name in self._kwargs), None)
+        return self._inputs.cache
 
     def logits_of(self, outputs: Any) -> Tensor:
         """Take in a step's outputs, and return the logits of its last token."""
-        self._kwargs = internals.kwargs_after(self._model, outputs, self._kwargs)
+        self._inputs.advance(outputs, is_bound=self._may_run_ahead and bool(self._sequence.last))
         return outputs.logits[:, -1]
 
     def ahead(self, ids: Tensor) -> Any:
@@ -138,7 +139,6 @@ class _Steps:
         return self.logits_of(ahead if is_done else self._run(ids, is_ahead=False))
 
     def _run(self, ids: Tensor, *, is_ahead: bool) -> Any:
-        model = self._model
-        inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **self._kwargs)
+        inputs = self._inputs.after(ids)
         with self._sequence.step(is_ahead=is_ahead):
-            return model(**inputs, return_dict=True)
+            return self._model(**inputs, return_dict=True)

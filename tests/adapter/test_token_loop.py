@@ -18,7 +18,7 @@ class Witness(StoppingCriteria):
         self.seen, self._cache = [], cache
 
     def _note(self, what, *values):
-        self.seen.append((what, *values, self._cache and self._cache.get_seq_length()))
+        self.seen.append((what, *values, self._cache and int(self._cache.get_seq_length())))
 
     def put(self, tokens):
         self._note("put", tokens.tolist(), tokens.device, tokens.is_pinned())
@@ -82,9 +82,11 @@ def guard_checks(monkeypatch):
     return checks
 
 
-@pytest.mark.parametrize("lengths", [(7,), (7, 3)])
-def test_guards_are_skipped_only_while_no_code_of_the_users_runs(machine, guard_checks, lengths):
-    model = make("Llama", machine.device)
+@pytest.mark.parametrize(("name", "lengths"), [("GPT-2", (7,)), ("Gemma3", (7, 3))])
+def test_guards_are_skipped_only_while_no_code_of_the_users_runs(
+    machine, guard_checks, name, lengths
+):
+    model = make(name, machine.device)
     fast, inputs = graphsplit.wrap(model, **machine.options), prompts(model, *lengths)
     check_generate(model, fast, inputs)
     for settings, wanted in [({}, 2), ({"stopping_criteria": [Witness()]}, 8)]:

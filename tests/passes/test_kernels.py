@@ -25,7 +25,7 @@ TILES = {
     "a row": Tiles(1, 16, 32),
     "a row, loaded early": Tiles(1, 16, 32, early=2),
     "rows": Tiles(16, 16, 32, stages=2, prefetches=1),
-    "rows, sliced": Tiles(16, 16, 64, stages=2, splits=2),
+    "rows, sliced": Tiles(8, 16, 64, stages=2, splits=2),
 }
 
 
@@ -181,6 +181,6 @@ def test_they_compile_for_sm_90_and_fit_smaller_gpus():
     command = [sys.executable, "-m", "tests.passes.compile_kernels"]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     names, shared_bytes, waits = zip(*map(str.split, lines), strict=True)
-    assert set(names) == {"_linear", "_norm_and_rope", "_decode_attention"}
+    assert set(names) == {"_linear", "_normalize", "_norm_and_rope", "_decode_attention"}
     assert set(waits) == {"True"}
     assert max(map(int, shared_bytes)) <= 99 * 1024  # What compute capability 8.6 and 8.9 allow.

@@ -5,7 +5,7 @@ Steps keep program order, so in-place writes land as they do in eager mode.
 
 import functools
 import operator
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +89,7 @@ def partition_graph(
         token_dims=options.argument_token_dims if options.capture_sizes else None,
         uncut=[point for point in points.values() if _is_compiled_through(point, options)],
         growing=seen_to_grow(code),
+        effects_of=cached_effects(points.values()),
     )
     try:
         program = split(passes=reporting_passes(passes, None, events))
@@ -130,6 +131,7 @@ def split_graph(
     uncut: Collection[Target] = (),
     growing: Collection[str] = (),
     bound: SizeBound | None = None,
+    effects_of: Callable[[fx.Node], Effects] | None = None,
 ) -> Program:
     """Cut a copy of the graph at `targets`. Raise UnsplittableError if it must run as it is.
 
@@ -146,7 +148,7 @@ def split_graph(
     reshape_out_of_place(graph)
     unpack_sizes(graph)
     unpack_results(graph)
-    effects_of = cached_effects(targets.values())
+    effects_of = effects_of or cached_effects(targets.values())
     # A pass may put an op of its own in the place of a split op.
     op_effects = [effects_of(node) for node in calls(graph) if sole_overload(node.target)]
     notes = run_passes(passes or {}, graph, effects_of, targets, bound=bound)

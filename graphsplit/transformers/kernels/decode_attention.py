@@ -19,6 +19,8 @@ from graphsplit.transformers.kernels.references import AttentionPrologue, KVSpan
 _PROGRAMS = 256
 _MAX_SPLITS = 32
 _WARPS = 4
+_MAX_SLOTS = 128
+_MERGED_SPLITS = 8
 _TILE_BYTES = 32 * 1024
 _LOWEST = tl.constexpr(-1e30)
 
@@ -74,6 +76,51 @@ def _attend_to_tile(
     return new_max, row_sum * decay + tl.sum(weights, 1), acc
 
 
+@triton.jit  # type: ignore[untyped-decorator]
+def _merge_splits(
+    partials: tl.tensor,
+    count: tl.tensor,
+    sinks: tl.tensor,
+    sink_strides: tl.tuple,
+    result: tl.tensor,
+    GROUP: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    TILE_GROUP: tl.constexpr,
+    TILE_VALUE: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
+) -> None:
+    """Merge the partial results of one KV head, with the loads of `TILE_SPLITS` in flight."""
+    dims = tl.arange(0, TILE_VALUE)[None, :]
+    members = tl.arange(0, TILE_GROUP)[:, None]
+    is_inside = (members < GROUP) & (dims < VALUE_WIDTH)
+    row_max = tl.full([TILE_GROUP, 1], _LOWEST, tl.float32)
+    row_sum = tl.zeros([TILE_GROUP, 1], tl.float32)
+    if sinks is not None:
+        row_max = tl.load(sinks + members * sink_strides[0], members < GROUP, 0.0).to(tl.float32)
+        row_max = tl.maximum(row_max, _LOWEST)
+        row_sum += 1
+    acc = tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32)
+    for done in range(0, count, TILE_SPLITS):
+        loaded: tl.tuple = ()
+        for step in tl.static_range(TILE_SPLITS):
+            partial = partials + ((done + step) * GROUP + members) * (TILE_VALUE + 4)
+            is_split = (members < GROUP) & (done + step + 0 * members < count)
+            # Other SMs wrote these, so they must not come from this one's L1 cache.
+            loaded += (
+                tl.load(partial + dims, is_split & is_inside, 0.0, cache_modifier=".cg"),
+                tl.load(partial + TILE_VALUE, is_split, _LOWEST, cache_modifier=".cg"),
+                tl.load(partial + TILE_VALUE + 1, is_split, 0.0, cache_modifier=".cg"),
+            )
+        for step in tl.static_range(TILE_SPLITS):
+            new_max = tl.maximum(row_max, loaded[3 * step + 1])
+            decay, weight = tl.exp(row_max - new_max), tl.exp(loaded[3 * step + 1] - new_max)
+            row_sum = row_sum * decay + loaded[3 * step + 2] * weight
+            acc = acc * decay + loaded[3 * step] * weight
+            row_max = new_max
+    acc /= tl.where(row_sum == 0, 1, row_sum)
+    tl.store(result + members * VALUE_WIDTH + dims, acc.to(result.dtype.element_ty), is_inside)
+
+
 @triton.jit(do_not_specialize=["batch", "window"])  # type: ignore[untyped-decorator]
 def _decode_attention(
     query: tl.tensor,
@@ -113,6 +160,8 @@ def _decode_attention(
     TILE_KEY: tl.constexpr,
     TILE_VALUE: tl.constexpr,
     TILE_SLOTS: tl.constexpr,
+    MERGED_GROUP: tl.constexpr,
+    MERGED_SPLITS: tl.constexpr,
 ) -> None:
     pair, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row, kv_head = pair // KV_HEADS, pair % KV_HEADS
@@ -123,11 +172,15 @@ def _decode_attention(
     )
     is_member = members < GROUP
     in_key, in_value = key_dims < KEY_WIDTH, value_dims < VALUE_WIDTH
-    result += (pair.to(tl.int64) * GROUP + members)[:, None] * VALUE_WIDTH + value_dims
+    result += pair.to(tl.int64) * GROUP * VALUE_WIDTH
     if row >= batch:
         if split == 0:
             _wait_for_last_kernel(PDL)
-            tl.store(result, 0.0, is_member[:, None] & in_value)
+            tl.store(
+                result + members[:, None] * VALUE_WIDTH + value_dims,
+                0.0,
+                is_member[:, None] & in_value,
+            )
         return
     if new_key is None:  # The kernel before may be the one that stores this step's key.
         _wait_for_last_kernel(PDL)
@@ -197,8 +250,8 @@ def _decode_attention(
 
     # A split's partial result is its weighted sum of values, then its row max and row sum.
     WIDTH: tl.constexpr = TILE_VALUE + 4
-    partials += (pair.to(tl.int64) * splits * GROUP + members) * WIDTH
-    own = partials + split * GROUP * WIDTH
+    partials += pair.to(tl.int64) * splits * GROUP * WIDTH
+    own = partials + (split * GROUP + members) * WIDTH
     tl.store(own[:, None] + value_dims, acc, is_member[:, None] & in_value)
     tl.store(own + TILE_VALUE, row_max, is_member)
     tl.store(own + TILE_VALUE + 1, row_sum, is_member)
@@ -206,29 +259,12 @@ def _decode_attention(
     if tl.atomic_add(counters + pair, 1, sem="acq_rel") != active_splits - 1:
         return
     tl.store(counters + pair, 0)
-
-    row_max = tl.full([TILE_GROUP], _LOWEST, tl.float32)
-    row_sum = tl.zeros([TILE_GROUP], tl.float32)
     if sinks is not None:
-        row_max = tl.load(sinks + heads * sink_strides[0], is_member, 0.0).to(tl.float32)
-        row_max = tl.maximum(row_max, _LOWEST)
-        row_sum += 1
-    acc = tl.zeros([TILE_GROUP, TILE_VALUE], tl.float32)
-    for other in tl.range(active_splits, loop_unroll_factor=4):
-        partial = partials + other * GROUP * WIDTH
-        # Other SMs wrote these, so they must not come from this one's L1 cache.
-        split_acc = tl.load(
-            partial[:, None] + value_dims, is_member[:, None] & in_value, 0.0, cache_modifier=".cg"
-        )
-        split_max = tl.load(partial + TILE_VALUE, is_member, 0.0, cache_modifier=".cg")
-        split_sum = tl.load(partial + TILE_VALUE + 1, is_member, 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(row_max, split_max)
-        decay, weight = tl.exp(row_max - new_max), tl.exp(split_max - new_max)
-        row_sum = row_sum * decay + split_sum * weight
-        acc = acc * decay[:, None] + split_acc * weight[:, None]
-        row_max = new_max
-    acc /= tl.where(row_sum == 0, 1, row_sum)[:, None]
-    tl.store(result, acc.to(result.dtype.element_ty), is_member[:, None] & in_value)
+        sinks += kv_head * GROUP * sink_strides[0]
+    _merge_splits(
+        partials, active_splits, sinks, sink_strides, result,
+        GROUP, VALUE_WIDTH, MERGED_GROUP, TILE_VALUE, MERGED_SPLITS,
+    )  # fmt: skip
 
 
 def _tile(size: int) -> int:
@@ -287,7 +323,9 @@ def decode_attention(
         TILE_GROUP=_tile(group),
         TILE_KEY=key_tile,
         TILE_VALUE=value_tile,
-        TILE_SLOTS=max(16, min(128, slots)),
+        TILE_SLOTS=max(16, min(_MAX_SLOTS, slots)),
+        MERGED_GROUP=triton.next_power_of_2(group),
+        MERGED_SPLITS=_MERGED_SPLITS,
         num_warps=_WARPS,
         num_stages=2,
         **({"launch_pdl": True} if has_pdl else {}),

@@ -1,16 +1,20 @@
 """The pass that makes an RMSNorm or a LayerNorm the prologue of the projection after it.
 
-Every program normalizes the few rows for itself, which costs less than a launch of its own.
+For one token, every program normalizes the row for itself, which costs less than a launch. For
+more, it would keep the tensor cores waiting, so the op launches a small kernel first.
 """
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from graphsplit.passes import Rewriting, usual_name
 from graphsplit_passes.decode.launches import (
+    DTYPES,
     Launch,
     Norm,
     check_reads,
@@ -29,8 +33,17 @@ from graphsplit_passes.decode.samples import (
 )
 from graphsplit_passes.edit import NearMissError
 from graphsplit_passes.kernels.gemm import k_offsets, prefetch
-from graphsplit_passes.kernels.launch import device_function, tl
-from graphsplit_passes.kernels.tiles import at, in_bounds, read, read_float
+from graphsplit_passes.kernels.launch import ABSENT, Kernel, Tiles, device_function, tl
+from graphsplit_passes.kernels.tiles import (
+    at,
+    cast_like,
+    in_bounds,
+    padded,
+    pdl_wait,
+    read,
+    read_float,
+    write,
+)
 from graphsplit_passes.shapes import numel_of, shape_of, tensors_in
 
 _OTHER_NORM = "it is no RMSNorm or LayerNorm over the last dim, with weights that are parameters."
@@ -81,7 +94,8 @@ def _norm_before(rewriting: Rewriting, x: fx.Node) -> tuple[fx.Node, Norm, list[
 
 
 def is_vector(rewriting: Rewriting, node: fx.Node, width: int) -> bool:
-    return rewriting.is_weight(node) and numel_of(rewriting.value(node)) == width
+    value = rewriting.value(node)
+    return rewriting.is_weight(node) and value.dtype in DTYPES and numel_of(value) == width
 
 
 def possible_norms(weights: Sequence[fx.Node], eps: float) -> Iterator[Norm]:
@@ -125,9 +139,17 @@ def normalized(x: Tensor, norm: Norm) -> Tensor:
     return x if norm.shift is None else x + norm.shift.float().flatten()
 
 
-# In a kernel, `norm` is a tuple of the fields of `Norm`, and then whether its scale is deferred.
-# Its weights are [1, inputs].
-# `x` is a tuple of each row's address, as [rows, 1], and the stride along the row.
+def for_kernel(norm: Norm, *, may_defer: bool) -> tuple[Any, ...]:
+    """Return the norm as a kernel takes it: its fields, and then whether its scale is deferred.
+
+    An RMSNorm's scale is one number for a row, so it can wait until after the product. That saves a
+    pass over the row before the first weight is used.
+    """
+    vectors = (ABSENT if each is None else each.reshape(1, -1) for each in norm[:2])
+    return *vectors, *norm[2:], may_defer and not norm.centers and norm.shift is None
+
+
+# In the device functions, `x` is the address of a row, and the stride along it.
 
 
 @device_function
@@ -139,49 +161,29 @@ def prefetch_norm(norm: tl.tuple, INPUTS: tl.constexpr) -> None:
 
 
 @device_function
-def row_means(tile: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
-    """Reduce partial sums, which have the shape of a tile of `x`, to [rows, 1] means."""
-    if len(tile.shape) == 3:
-        return tl.sum(tl.sum(tile, 2), 0)[:, None] / INPUTS
-    else:
-        return tl.sum(tile, 1)[:, None] / INPUTS
-
-
-@device_function
 def _mean_of_powers(
-    x: tl.tuple,
-    is_row: tl.tensor,
-    center: tl.tensor,
-    POWER: tl.constexpr,
-    INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    x: tl.tuple, center: tl.tensor, POWER: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    sums = tl.zeros((is_row + k_offsets(DEPTH, SPLITS)).shape, tl.float32)
-    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=4, num_stages=1):
-        inner = start + k_offsets(DEPTH, SPLITS)
+    sums = tl.zeros((1, DEPTH), tl.float32)
+    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=4):
+        inner = start + k_offsets(DEPTH)
         is_input = in_bounds(inner, INPUTS, DEPTH)
-        terms = tl.where(is_input, read_float(at(x, inner), is_row & is_input) - center, 0.0)
+        terms = tl.where(is_input, read_float(at(x, inner), is_input) - center, 0.0)
         sums += terms * terms if POWER == 2 else terms
-    return row_means(sums, INPUTS)
+    return tl.sum(sums) / INPUTS
 
 
 @device_function
 def row_statistics(
-    x: tl.tuple,
-    is_row: tl.tensor,
-    norm: tl.tuple,
-    INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    x: tl.tuple, norm: tl.tuple, INPUTS: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tuple:
-    """Return what to subtract from each row, and what to multiply it by, before the product."""
-    center, scale = tl.zeros(is_row.shape, tl.float32), tl.full(is_row.shape, 1.0, tl.float32)
+    """Return what to subtract from the row, and what to multiply it by, before the product."""
+    center, scale = 0.0, 1.0
     if norm is not None:  # noqa: SIM102, since Triton would evaluate both conditions.
         if not norm[5]:
             if norm[4]:
-                center = _mean_of_powers(x, is_row, center, 1, INPUTS, DEPTH, SPLITS)
-            scale = tl.rsqrt(_mean_of_powers(x, is_row, center, 2, INPUTS, DEPTH, SPLITS) + norm[3])
+                center = _mean_of_powers(x, center, 1, INPUTS, DEPTH)
+            scale = tl.rsqrt(_mean_of_powers(x, center, 2, INPUTS, DEPTH) + norm[3])
     return center, scale
 
 
@@ -196,11 +198,7 @@ def input_tile(
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tuple:
-    """Return a tile of the normalized rows, and the sums of squares so far.
-
-    An RMSNorm's scale is one number for a row, so it can be deferred until after the product. That
-    saves a pass over the row before the first weight is used.
-    """
+    """Return a tile of the input after any norm, and the sums of its squares so far."""
     is_input = in_bounds(inner, INPUTS, DEPTH)
     tile = read(at(x, inner), is_row & is_input)
     if norm is not None:
@@ -218,10 +216,35 @@ def input_tile(
 
 @device_function
 def deferred_scale(squares: tl.tensor, norm: tl.tuple, INPUTS: tl.constexpr) -> tl.tensor:
-    """Return what each row's products must still be multiplied by."""
+    """Return what the row's products must still be multiplied by."""
     if norm is None:
         return 1.0
     elif norm[5]:
-        return tl.rsqrt(row_means(squares, INPUTS) + norm[3])
+        return tl.rsqrt(tl.sum(squares) / INPUTS + norm[3])
     else:
         return 1.0
+
+
+@Kernel
+def _normalize(
+    x: tl.tuple, norm: tl.tuple, out: tl.tuple, INPUTS: tl.constexpr, DEPTH: tl.constexpr
+) -> None:
+    prefetch_norm(norm, INPUTS)
+    pdl_wait()
+    row = tl.program_id(0)
+    statistics = row_statistics((at(x, row), x[2]), norm, INPUTS, DEPTH)
+    for start in range(0, INPUTS, DEPTH):
+        inner = start + k_offsets(DEPTH)
+        is_input = in_bounds(inner, INPUTS, DEPTH)
+        tile, _ = input_tile(
+            (at(x, row), x[2]), is_input, inner, norm, statistics, 0.0, INPUTS, DEPTH
+        )
+        write(at(out, row, inner), cast_like(tile, out), is_input)
+
+
+def normalized_triton(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Return the norm of each row of x, [rows, inputs], by a launch of its own."""
+    out, inputs = x.new_empty(x.shape, dtype=dtype), x.shape[1]
+    tiles = Tiles(depth=min(padded(inputs), 8192), warps=8 if inputs > 2048 else 4)
+    _normalize.launch(x.shape[:1], tiles, x, for_kernel(norm, may_defer=False), out, INPUTS=inputs)
+    return out

@@ -88,7 +88,9 @@ class _Followers:
             pending.remove(node := min(pending))
             try:
                 self._formulas[node] = self._formula_of(node)
-                pending.update(node.users)
+                # What a launch reads must be stored, so the residual stream is not followed on.
+                if not any(user.target is project_op() for user in node.users):
+                    pending.update(node.users)
             except NearMissError as miss:
                 self._miss = self._miss or (miss if miss.reason else None)
 

@@ -29,8 +29,10 @@ from graphsplit_passes.decode.launches import (
 )
 from graphsplit_passes.decode.norm import (
     deferred_scale,
+    for_kernel,
     input_tile,
     normalized,
+    normalized_triton,
     prefetch_norm,
     row_statistics,
 )
@@ -52,7 +54,6 @@ from graphsplit_passes.kernels.gemm import (
     zero_acc,
 )
 from graphsplit_passes.kernels.launch import (
-    ABSENT,
     Kernel,
     Tiles,
     ceil_div,
@@ -170,6 +171,10 @@ def _rows_of(x: Tensor, choices: Tensor | None = None) -> Tensor:
     return x if x.dim() == 3 else x[:, None].expand(*choices.shape, -1)
 
 
+def _tokens_in(x: Tensor, choices: Tensor | None) -> int:
+    return math.prod(x.shape[:-1]) if choices is None else choices.shape[0]
+
+
 def _empty_results(
     x: Tensor, weights: Sequence[Tensor], formulas: Sequence[Formula], choices: Tensor | None
 ) -> list[Tensor]:
@@ -242,8 +247,8 @@ def _result_tile(
 
     is_inside = is_row & is_col[None, :]
     operands = load_operands(steps, rows, cols[None, :], is_inside)
-    statistics = row_statistics(x, is_row, norm, INPUTS, DEPTH, SPLITS)
-    squares = tl.zeros((rows + k_offsets(DEPTH, SPLITS)).shape, tl.float32)
+    statistics = row_statistics(x, norm, INPUTS, DEPTH)
+    squares = tl.zeros((1, DEPTH), tl.float32)
     firsts: tl.tuple = ()
     for step in tl.static_range(LOADED):
         inner = step * DEPTH + k_offsets(DEPTH, SPLITS)
@@ -330,8 +335,8 @@ def project_triton(
     tiles: Tiles | None = None,
 ) -> list[Tensor]:
     """Launch for at most `MAX_TOKENS` tokens. `tiles` replace those that follow from the shape."""
-    rows, outs = _rows_of(x, choices), _empty_results(x, weights, formulas, choices)
-    tokens, pairs = rows.shape[0], 1 if choices is None else choices.numel()
+    outs = _empty_results(x, weights, formulas, choices)
+    tokens, pairs = _tokens_in(x, choices), 1 if choices is None else choices.numel()
     layouts, widths = [*map(_layout_of, formulas)], [out.shape[-1] for out in outs]
     if tiles is None:
         products = max(len(own) for own, _ in layouts)
@@ -346,13 +351,9 @@ def project_triton(
         ]
         results.append((out, tuple(weights[i] for i in own), tuple(given), out.shape[1], programs))
         programs += ceil_div(out.shape[1], tiles.cols)
-    prologue = None
-    if norm is not None:
-        # Before its scale, a row may not fit the float16 that the tensor cores are given.
-        overflows = tiles.rows > 1 and weights[0].dtype == torch.float16
-        defers = not (norm.centers or norm.shift is not None or overflows)
-        vectors = (ABSENT if each is None else each.reshape(1, -1) for each in norm[:2])
-        prologue = *vectors, *norm[2:], defers
+    if norm is not None and tiles.rows > 1:
+        x, norm = normalized_triton(_rows_of(x), norm, weights[0].dtype).view(x.shape), None
+    rows, prologue = _rows_of(x, choices), norm and for_kernel(norm, may_defer=True)
     _linear.launch(
         (programs if tokens else 0, pairs),
         tiles,
@@ -380,8 +381,7 @@ def project(
     """See `project_reference`. `formulas` is JSON, and there is a norm if there is an `eps`."""
     norm = None if eps is None else Norm(gain, shift, offset, eps, centers)
     arguments = x, weights, operands, parse(formulas), choices, norm
-    tokens = math.prod(x.shape[:-1]) if choices is None else choices.shape[0]
-    if tokens > MAX_TOKENS or not has_kernels(x.device):
+    if _tokens_in(x, choices) > MAX_TOKENS or not has_kernels(x.device):
         return project_reference(*arguments)
     with torch.cuda.device(x.device):
         return project_triton(*arguments)

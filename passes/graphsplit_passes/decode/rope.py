@@ -133,7 +133,7 @@ def _work_before(
 
 def _columns_of(table: Any, tokens: Any) -> int | None:
     """Return the width of a tensor that has one row for each token, or else None."""
-    if not isinstance(table, Tensor) or not table.is_floating_point():
+    if not isinstance(table, Tensor) or table.dtype not in DTYPES:
         return None
     columns = sympy.sympify(numel_of(table)) / tokens
     return int(columns) if columns.is_Integer else None

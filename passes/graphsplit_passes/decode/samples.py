@@ -23,6 +23,7 @@ _ANALYTIC |= {"reciprocal", "rsqrt", "sqrt", "square", "chunk", "clone", "contig
 _ANALYTIC |= {"expand_as", "flatten", "flip", "getitem", "narrow", "permute", "reshape", "roll"}
 _ANALYTIC |= {"reshape_as", "select", "split", "squeeze", "transpose", "unbind", "unflatten"}
 _ANALYTIC |= {"unsqueeze", "view", "view_as"}
+_TAKE_SIZES = {"expand", "reshape", "unflatten", "view"}
 _MAX_NODES = 64
 _TOLERANCE = 1e-5
 
@@ -55,19 +56,28 @@ class Region:
                 self._inputs[node] = tensor_inputs(rewriting, node)
                 self.nodes += [x for x in self._inputs[node] if x not in self.nodes]
         self.nodes.sort()
+        self._inputs = dict(sorted(self._inputs.items()))
+        self._constants = {*filter(rewriting.is_weight, self.nodes)}
+        """The weights, and what is computed from them alone."""
+        for node, inputs in self._inputs.items():
+            if self._constants.issuperset(inputs):
+                self._constants.add(node)
 
     def _can_run(self, node: fx.Node) -> bool:
-        rewriting, dtypes = self._rewriting, (self._like.dtype, torch.float32)
-        return (
-            usual_name(node) in _ANALYTIC
-            and is_torchs(node)
-            and rewriting.is_pure(node)
-            and not rewriting.is_weight(node)
-            and all(
-                x.dtype in dtypes and x.device == self._like.device and self._has_whole_rows(x)
-                for x in tensors_in(rewriting.value([node, *tensor_inputs(rewriting, node)]))
-                if not isinstance(x, torch.nn.Parameter) or not x.is_floating_point()
-            )
+        rewriting, name = self._rewriting, usual_name(node)
+        if name not in _ANALYTIC or not is_torchs(node) or rewriting.is_weight(node):
+            return False
+        # Samples have one value of a symbolic number, so it may only say what shape a result has.
+        given = rewriting.value(node.all_input_nodes)
+        if name not in _TAKE_SIZES and not all(map(tensors_in, given)):
+            return False
+        # A weight may have any precision, since the kernels read it as float32.
+        inputs = [x for x in tensor_inputs(rewriting, node) if not rewriting.is_weight(x)]
+        return rewriting.is_pure(node) and all(
+            x.dtype in (self._like.dtype, torch.float32)
+            and x.device == self._like.device
+            and self._has_whole_rows(x)
+            for x in tensors_in(rewriting.value([node, *inputs]))
         )
 
     def _has_whole_rows(self, tensor: Tensor) -> bool:
@@ -79,25 +89,19 @@ class Region:
         """Return the earlier tensors that are as large as `end`, the earliest first."""
         count, value = numel_of(self._like), self._rewriting.value
         tensors = [x for x in self.nodes[:-1] if isinstance(value(x), Tensor)]
-        return [
-            x for x in tensors if numel_of(value(x)) == count and not self._rewriting.is_weight(x)
-        ]
+        return [x for x in tensors if numel_of(value(x)) == count and x not in self._constants]
 
     def since(self, source: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
         """Return the calls that make `end` from `source` and weights, and their other inputs."""
-        known = {*filter(self._rewriting.is_weight, self.nodes)}
-        for node, inputs in sorted(self._inputs.items()):
-            if known.issuperset(inputs):
-                known.add(node)
         follows = {source}
-        for node, inputs in sorted(self._inputs.items()):
+        for node, inputs in self._inputs.items():
             if not follows.isdisjoint(inputs):
                 follows.add(node)
         calls, others, pending = set(), set(), [self._end]
         while pending:
             if (node := pending.pop()) is source or node in calls:
                 continue
-            if node in self._inputs and (node in follows or node in known):
+            if node in self._inputs and (node in follows or node in self._constants):
                 calls.add(node)
                 pending += self._inputs[node]
             else:
