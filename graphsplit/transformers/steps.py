@@ -161,7 +161,7 @@ class PiecewiseStep:
         if self._bounds and new:
             settings = kernel_settings(site, query.shape[-1])
             return left_padded_attention(
-                query, *new, self._bounds, settings["scale"], settings["window"]
+                query, new[0], new[1], self._bounds, settings["scale"], settings["window"]
             )
         return self.call_attention(site, query.transpose(1, 2), keys, values, sinks)
 

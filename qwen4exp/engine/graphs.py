@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import graphsplit
+from graphsplit_passes import DECODE_PASSES
 from qwen4exp.ops.batch import PER_TOKEN, Batch
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
@@ -27,6 +28,8 @@ class GraphedModule:
         self._uncompiled = graphsplit.wrap(module, uncompiled_mode, graphs="none", passes=passes)
         names = first, "positions", "embeddings", *(f"metadata.{name}" for name in PER_TOKEN)
         options = settings.wrap_options | {"token_dims": dict.fromkeys(names, 0)}
+        if passes is None:  # The model has kernels of its own, and only those are warmed up.
+            options["passes"] = [f"-{name}" for name in DECODE_PASSES]
         self._module = graphsplit.wrap(module, settings.mode, **options)
         self._decode_graphs = settings.wrap_options["graphs"] if settings.uses_graphs else "none"
         self._prefill_graphs = "none" if self._decode_graphs == "none" else "piecewise"

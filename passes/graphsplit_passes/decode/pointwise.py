@@ -108,8 +108,8 @@ class _Followers:
             raise NearMissError("", node)
         ops: list[OpCall] = []
         try:
-            arguments = rewriting.value((node.args, node.kwargs))
-            result = rewriting.rerun(node, *arguments, lambda _, more: ops.extend(more))
+            args, kwargs = rewriting.value((node.args, node.kwargs))
+            result = rewriting.rerun(node, args, kwargs, lambda _, more: ops.extend(more))
         except ValueError:
             raise NearMissError("", node) from None
         if not all(_name_of(op) in _TRANSLATED for op in ops):

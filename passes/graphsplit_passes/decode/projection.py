@@ -118,8 +118,9 @@ def _as_linear(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None, bool] |
         is_plain = len(matrix) == 2 and inner == rows[-1:] and len({*letters}) == len(letters)
         if not is_plain or result != rows[:-1] + outer:
             return None
-    are_nodes = isinstance(x, fx.Node) and isinstance(weight, fx.Node)
-    return (x, weight, bias, is_transposed) if are_nodes else None
+    if not (isinstance(x, fx.Node) and isinstance(weight, fx.Node)):
+        return None
+    return x, weight, bias, is_transposed
 
 
 def _why_not(

@@ -16,7 +16,14 @@ from torch import Tensor, fx
 
 import graphsplit
 from graphsplit.passes import Rewriting, usual_name
-from graphsplit_passes.decode.launches import MAX_TOKENS, Norm, check_reads, reshaped, substitute
+from graphsplit_passes.decode.launches import (
+    DTYPES,
+    MAX_TOKENS,
+    Norm,
+    check_reads,
+    reshaped,
+    substitute,
+)
 from graphsplit_passes.decode.norm import is_vector, normalized
 from graphsplit_passes.decode.samples import (
     JOINS,
@@ -74,7 +81,7 @@ def fuse_rope(rewriting: Rewriting) -> None:
         if all(work == HeadWork() for *_, work in found):
             continue
         rewriting.note_fusion(call)
-        sources, tensors = [], []
+        sources, tensors = [], list[Any]()
         for heads, (source, is_head_major, work) in zip((query, key), found, strict=True):
             if is_head_major:
                 source = rewriting.insert("transpose", (source, -3, -2), {}, call)
@@ -144,7 +151,10 @@ def _possible_work(
 ) -> Iterator[HeadWork]:
     counts = [count for count in {columns, 2 * columns} if count <= width and count % 2 == 0]
     for (cos, sin), rotated, is_interleaved, offset in itertools.product(
-        itertools.permutations(tables or [None, None]), counts, (False, True), (0.0, 1.0)
+        [*itertools.permutations(tables)] if tables else [(None, None)],
+        counts,
+        (False, True),
+        (0.0, 1.0),
     ):
         yield HeadWork(next(iter(gains), None), cos, sin, offset, eps, rotated, is_interleaved)
 

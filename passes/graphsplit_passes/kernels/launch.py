@@ -132,7 +132,7 @@ def as_triton_argument(arg: Any) -> Any:
     if isinstance(arg, TensorBundle):
         return arg.tensors._make(map(as_triton_argument, arg.tensors))
     if type(arg) is tuple:
-        kinds = Tensor | tuple
+        kinds = Tensor, tuple
         return tuple(
             as_triton_argument(x) if isinstance(x, kinds) else tl.constexpr(x) for x in arg
         )
