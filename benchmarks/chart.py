@@ -1,19 +1,15 @@
 """Draw the README's chart from the figures of a run."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from qwen4exp.bench.report import floor_ms
+from benchmarks.decode import comparisons
 
-_OTHERS, _OURS, _FLOOR, _TEXT, _FAINT_TEXT = "#8c959f", "#0969da", "#d0d7de", "#1f2328", "#59636e"
+_TEXT, _FAINT_TEXT = "#1f2328", "#59636e"
 _BARS = {
-    "eager": ("eager", _OTHERS),
-    "stock": ("torch.compile, reduce-overhead", _OTHERS),
-    "breakable": ("graphsplit, breakable", _OURS),
-    "compiled": ("graphsplit, compiled", _OURS),
-    "compiled, full": ("graphsplit, compiled, full graph", _OURS),
-    "floor": ("memory floor", _FLOOR),
+    "stock torch.compile": "#8c959f",
+    "graphsplit.wrap(model)": "#0969da",
+    "memory floor": "#d0d7de",
 }
 _STYLE: dict[Any, Any] = {
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
@@ -25,57 +21,43 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "graphsplit",  # Ids would otherwise be random.
 }
-_WIDTH_INCHES, _ROW_INCHES = 7.5, 0.26
+_WIDTH_INCHES, _GROUP_INCHES, _BAR_SHARE = 7.5, 0.6, 0.27
 
 
-class _Panel(NamedTuple):
-    title: str
-    ms: dict[str, float]
-
-
-def draw(results: dict[str, dict[str, Any]], setup: str, path: Path) -> None:
-    """`results` are those of `run.measure`. The suffix of `path` gives the format."""
+def draw(results: dict[str, Any], setup: str, path: Path) -> None:
+    """`results` are those of the section `decode`. The suffix of `path` gives the format."""
     # The benchmarks themselves run without it.
     from matplotlib import style
     from matplotlib.figure import Figure
     from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-    if not (panels := [*_panels(results)]):
-        raise ValueError("there is nothing to chart. Measure `modes` or `qwen4exp`.")
-    rows = [len(panel.ms) for panel in panels]
-    height = _ROW_INCHES * (sum(rows) + 2 * len(panels) + 1.5)
-    with style.context(["default", _STYLE]):
-        figure = Figure(
-            (_WIDTH_INCHES, height), layout=ConstrainedLayoutEngine(w_pad=0.2, h_pad=0.1)
+    groups = {
+        name if batch == 1 else f"{name}, batch {batch}": (
+            stock["ms"],
+            ours["ms"],
+            ours["floor ms"],
         )
-        grid = figure.add_gridspec(len(panels), height_ratios=rows)
-        for index, panel in enumerate(panels):
-            _draw_panel(figure.add_subplot(grid[index]), panel)
+        for name, batch, ours, stock in comparisons(results)
+    }
+    if not groups:
+        raise ValueError("there is nothing to chart. Measure both contenders of a model.")
+    with style.context(["default", _STYLE]):
+        size = _WIDTH_INCHES, _GROUP_INCHES * (len(groups) + 1.5)
+        figure = Figure(size, layout=ConstrainedLayoutEngine(w_pad=0.2, h_pad=0.1))
+        axes = figure.add_subplot()
+        for index, (label, colour) in enumerate(_BARS.items()):
+            places = [group + (index - 1) * _BAR_SHARE for group in range(len(groups))]
+            times = [each[index] for each in groups.values()]
+            bars = axes.barh(places, times, height=_BAR_SHARE, color=colour, label=label)
+            axes.bar_label(bars, fmt="{:.2f} ms", padding=4, size=8)
+        axes.set_title(
+            "A token of generate, with its share of the prompt", loc="left", weight="bold"
+        )
+        axes.set_yticks(range(len(groups)), [*groups])
+        longest = max(map(max, groups.values()))
+        axes.set(xlim=(0, 1.14 * longest), ylim=(len(groups) - 0.5, -0.5), xticks=[])
+        axes.tick_params(length=0, pad=6)
+        axes.spines[:].set_visible(False)
+        axes.legend(loc="upper right", frameon=False)
         figure.supxlabel(f"Lower is better. {setup}", size=8, color=_FAINT_TEXT, wrap=True)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
-def _panels(results: dict[str, dict[str, Any]]) -> Iterator[_Panel]:
-    if "modes" in results:
-        (paths,) = results["modes"].values()
-        yield _Panel("One token through a 32-layer decoder", _charted(paths))
-    if "qwen4exp" in results:
-        (figures,) = results["qwen4exp"].values()
-        batch, context = figures["workloads"]["decodes"][0]
-        steps = {mode: each["decodes"][0] for mode, each in figures["modes"].items()}
-        title = f"A Qwen4Exp decode step: batch {batch}, context {context:,}"
-        yield _Panel(title, _charted(steps) | {"floor": floor_ms(figures, 0)})
-
-
-def _charted(rows: dict[str, Any]) -> dict[str, float]:
-    return {name: rows[name]["ms"] for name in _BARS if name in rows}
-
-
-def _draw_panel(axes: Any, panel: _Panel) -> None:
-    labels, colours = zip(*(_BARS[name] for name in panel.ms), strict=True)
-    bars = axes.barh(labels, [*panel.ms.values()], height=0.7, color=colours)
-    axes.bar_label(bars, fmt="{:.1f} ms", padding=4)
-    axes.set_title(panel.title, loc="left", size=10, weight="bold")
-    axes.set(xlim=(0, 1.16 * max(panel.ms.values())), ylim=(len(labels) - 0.5, -0.5), xticks=[])
-    axes.tick_params(length=0, pad=6)
-    axes.spines[:].set_visible(False)

@@ -69,6 +69,10 @@ HYBRID_LAYERS = 12
 # What SGLang reports for its piecewise graphs, by the length of the prompt.
 HYBRID_SPEEDUPS = {1024: 1.46, 2048: 1.48, 4096: 1.21}
 _DRY = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+_DRY_EXTRAS = {
+    "GPT-2": {"num_attention_heads": 2},
+    "Qwen3-MoE": {"num_experts": 8, "moe_intermediate_size": 8},
+}
 _DRY_HYBRID = _DRY | {"num_hidden_layers": 4, "num_experts": 16, "linear_num_value_heads": 16}
 
 
@@ -78,6 +82,8 @@ def _random_model(config_class: str, settings: dict[str, Any], dry_run: bool) ->
     with torch.device("cpu" if dry_run else "cuda"):
         dtype = torch.float32 if dry_run else torch.bfloat16
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    # Each token is checked for the end of the text, as with a trained model, but none is.
+    model.generation_config.eos_token_id = config.vocab_size
     if hasattr(config, "num_experts"):
         # With the default of 0.02, the layers drown the embeddings, and rounding flips choices of
         # experts until Qwen3-Next is 0.45 off its own float32 result. At 1 it is 0.02 off, and a
@@ -116,7 +122,7 @@ def logits_of(
 def contender_for(name: str, contender: str, dry_run: bool) -> tuple[Any, Callable[..., Any]]:
     """Return the model and the contender's `generate`. This changes the process's settings."""
     config_class, settings = MODELS[name]
-    small = {"n_embd": 24, "n_layer": 1} if name == "GPT-2" else _DRY
+    small = _DRY | _DRY_EXTRAS.get(name, {})
     model = _random_model(config_class, settings | small if dry_run else settings, dry_run)
     generate = model.generate
     if contender in ("eager", "stock"):

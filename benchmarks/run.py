@@ -132,10 +132,10 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", metavar="NAME", help="only these contenders of a job")
     parser.add_argument("--dry-run", action="store_true", help="on the CPU; times mean nothing")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    parser.add_argument("--chart", type=Path, help="draw `modes` and `qwen4exp` in this file")
+    parser.add_argument("--chart", type=Path, help="draw `decode` in this file")
     arguments = parser.parse_args()
-    if arguments.chart and not {"modes", "qwen4exp"} & {*arguments.only}:
-        parser.error("--chart draws `modes` and `qwen4exp`. Add one of them to --only.")
+    if arguments.chart and "decode" not in arguments.only:
+        parser.error("--chart draws `decode`. Add it to --only.")
 
     results = measure(_chosen_jobs(parser, arguments))
     on_gpu = torch.cuda.is_available() and not arguments.dry_run
@@ -157,7 +157,7 @@ def main() -> None:
             all_met &= met
     Console(width=120).print(Group(setup, *tables, verdicts))
     if arguments.chart:
-        chart.draw(results, setup, arguments.chart)
+        chart.draw(results["decode"], setup, arguments.chart)
     sys.exit(0 if all_met else 1)
 
 

@@ -1,8 +1,9 @@
 """Parse a call of a decoder, and flatten its tokens into one sequence."""
 
+import copy
 import inspect
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,6 +39,24 @@ class DecoderCall:
     encoder_mask: Tensor | None = None
     return_dict: bool = True
     makes_cache: bool = False
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments as they were given, by name."""
+
+    def followed_by(self, kwargs: Mapping[str, Any]) -> "DecoderCall | None":
+        """Parse a call that differs from this one only in its tokens' values and its mask.
+
+        Return None for any other. That is several times as fast as the parser.
+        """
+        if kwargs.keys() != self.keywords.keys():
+            return None
+        tokens = {name: kwargs[name] for name in self.tokens}
+        for name, before in self.keywords.items():
+            is_alike = name in tokens and getattr(kwargs[name], "shape", None) == before.shape
+            if not (is_alike or kwargs[name] is before or name == "attention_mask"):
+                return None
+        call = copy.copy(self)
+        call.tokens, call.mask = tokens, kwargs.get("attention_mask")
+        return call
 
     @property
     def device(self) -> torch.device:
@@ -93,8 +112,8 @@ class DecoderCallParser:
         if torch.is_grad_enabled():
             fix = "call the model under `torch.no_grad()`."
             raise UnsupportedError("gradients are enabled, and graphs are for inference.", fix)
-        given = dict(zip(self.names, args, strict=False)) | kwargs
-        given = {name: value for name, value in given.items() if value is not None}
+        keywords = self.keywords_of(args, kwargs)
+        given = {name: value for name, value in keywords.items() if value is not None}
         for flag in _OUTPUT_FLAGS:
             if given.pop(flag, False) or getattr(self._config, flag, False):
                 cause = f"`{flag}` collects results in Python, which a replay does not run."
@@ -112,6 +131,7 @@ class DecoderCallParser:
             encoder_states=given.pop("encoder_hidden_states", None),
             encoder_mask=given.pop("encoder_attention_mask", None),
             return_dict=given.pop("return_dict", self._config.return_dict),
+            keywords=keywords,
         )
         if given:
             raise UnsupportedError(
@@ -129,6 +149,9 @@ class DecoderCallParser:
         if call.cache is not None:
             _check_cache(call.own_cache)
         return call
+
+    def keywords_of(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        return dict(zip(self.names, args, strict=False)) | kwargs
 
     def new_cache(self) -> Any:
         try:

@@ -88,10 +88,10 @@ class DecoderDispatcher:
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         call, sequence = None, current_sequence.get()
         try:
+            if sequence and (output := self._repeated(args, kwargs, sequence)) is not None:
+                return output
             call = self._parser.parse(args, kwargs)
             with step_lock:
-                if sequence and (output := self._repeated(call, sequence)) is not None:
-                    return output
                 self._failed_signature = call.signature
                 patched = self._probes.patched()
                 probed = self._probes.result_for(patched, call)
@@ -112,16 +112,19 @@ class DecoderDispatcher:
         output = probed.output_class(last_hidden_state=hidden_states, **cache)
         return output if call.return_dict else output.to_tuple()
 
-    def _repeated(self, call: DecoderCall, sequence: StepSequence) -> Any:
+    def _repeated(self, args: Any, kwargs: Any, sequence: StepSequence) -> Any:
         """Repeat the sequence's last replay, and return its output, or None if it cannot serve."""
         last = sequence.last
-        if not (last and last.repeater and last.key == (self, call.signature)):
+        if not (last and last.repeater and last.dispatcher is self):
             return None
-        binding = binding_for(call, last.probed.sites, self._idle)
-        if binding is not last.binding or binding.decode is not last.decode:
+        if (call := last.call.followed_by(self._parser.keywords_of(args, kwargs))) is None:
             return None
-        with graphsplit.metadata(graphsplit_step=last.decode):
-            hidden_states = last.repeater(last.probed.flat_arguments(call))
+        with step_lock:
+            binding = binding_for(call, last.probed.sites, self._idle)
+            if binding is not last.binding or binding.decode is not last.decode:
+                return None
+            with graphsplit.metadata(graphsplit_step=last.decode):
+                hidden_states = last.repeater(last.probed.flat_arguments(call))
         if hidden_states is None:
             return None
         if not sequence.is_ahead:
@@ -177,8 +180,7 @@ class DecoderDispatcher:
                 hidden_states, repeater = self._fast(**given), None
         if binding and sequence:
             positions = getattr(self._decoder.config, "max_position_embeddings", None)
-            key = self, call.signature
-            sequence.last = BoundStep(key, probed, binding, step, positions, repeater)
+            sequence.last = BoundStep(self, call, probed, binding, step, positions, repeater)
         if binding and not (sequence and sequence.is_ahead):
             binding.advance()
         return hidden_states

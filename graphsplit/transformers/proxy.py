@@ -139,7 +139,8 @@ class ProxyGenerationMixin(GenerationMixin):  # type: ignore[misc]
         given = input_ids, logits_processor, stopping_criteria, generation_config
         if synced_gpus or not token_loop.suits(generation_config, model_kwargs):
             return super()._sample(*given, synced_gpus, streamer, **model_kwargs)
-        return token_loop.generate_tokens(self, *given, streamer, model_kwargs)
+        unlock = _state.get(_GenerateState()).release_lock
+        return token_loop.generate_tokens(self, *given, streamer, model_kwargs, unlock)
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
         processors = super()._get_logits_processor(*args, **kwargs)

@@ -1,11 +1,12 @@
 """What the token loop tells the dispatcher about its decode steps, and learns from it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from graphsplit.adapters import Repeater
+from graphsplit.transformers.calls import DecoderCall
 from graphsplit.transformers.probe import ProbeResult
 from graphsplit.transformers.static_buffers import CacheBinding
 from graphsplit.transformers.steps import FullGraphStep
@@ -19,8 +20,8 @@ class NotAheadError(Exception):
 class BoundStep:
     """A decode step that ran as one graph, on the static buffers of `binding`."""
 
-    key: Hashable
-    """The dispatcher, and the signature of the call."""
+    dispatcher: object
+    call: DecoderCall
     probed: ProbeResult
     binding: CacheBinding
     decode: FullGraphStep

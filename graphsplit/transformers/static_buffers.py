@@ -27,6 +27,10 @@ _LEAST_TOKENS = 1024
 _MAX_LAYOUTS = 64
 _MAX_KV_HEADS = 1024
 
+GROWS_FROM = "graphsplit_grows_from"
+"""An attribute of the masks that are one earlier mask and then ones. It is that earlier mask."""
+_NO_MASK = object()
+
 _bindings: ContextVar["list[CacheBinding] | None"] = ContextVar("bindings", default=None)
 
 
@@ -242,6 +246,8 @@ class CacheBinding:
         self._growing: list[tuple[LayerGroup, list[tuple[int, Tensor]]]] = []
         """For each group that grows, the indices of its views, and their whole buffers."""
         self._is_behind = False
+        self._mask_origins: dict[bool, object] = {}
+        """What the masks in the buffers have grown from, under True for the encoder's."""
         self._past = self._capacity = 0
         self._firsts: dict[int | None, int] = {}
         self._aliases: dict[int, Tensor] = {}
@@ -299,9 +305,19 @@ class CacheBinding:
         spans = {group.is_cross: group.span for group in self._layout.groups}
         for is_cross, mask, length in masks if spans else ():
             spans[is_cross].position.fill_(length - 1)
-            flags = spans[is_cross].is_real[:, :length]
-            flags.copy_(mask) if isinstance(mask, Tensor) else flags.fill_(True)
+            self._copy_mask(spans[is_cross].is_real, mask, length, is_cross)
         return True
+
+    def _copy_mask(self, flags: Tensor, mask: Any, length: int, is_cross: bool) -> None:
+        """Bring `flags` up to date. A mask that only grows by real tokens is copied once."""
+        origin = getattr(mask, GROWS_FROM, None) if isinstance(mask, Tensor) else _NO_MASK
+        if origin is not None and self._mask_origins.get(is_cross) is origin:
+            return
+        self._mask_origins[is_cross] = origin
+        if origin is not None:
+            flags.fill_(True)
+        if isinstance(mask, Tensor):
+            flags[:, :length].copy_(mask)
 
     def _load(self, call: DecoderCall, sites: Mapping[int, Site], past: int) -> None:
         static, cache = self._static, call.cache
@@ -311,7 +327,7 @@ class CacheBinding:
         self._layout = layout = static.layout(sites, cache, call.batch, past)
         if before is None or before() is not layout:
             self._aliases.clear()
-        self._past, self._capacity = past, 2**31
+        self._past, self._capacity, self._mask_origins = past, 2**31, {}
 
         def move(owner: dict[Any, Any], key: Any, view: Tensor) -> None:
             source = owner[key]

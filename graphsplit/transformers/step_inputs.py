@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graphsplit.transformers import internals
 from graphsplit.transformers.calls import CACHE_NAMES
+from graphsplit.transformers.static_buffers import GROWS_FROM
 
 _PLAIN = {
     "input_ids",
@@ -41,7 +42,9 @@ class StepInputs:
     def after(self, ids: Tensor) -> dict[str, Any]:
         """Return the arguments of the step that takes the last of `ids`."""
         if self._is_plain:
-            return self._last | {"input_ids": ids[:, -1:].to(self._last["input_ids"].device)}
+            return self._last | {
+                "input_ids": ids.narrow(1, -1, 1).to(self._last["input_ids"].device)
+            }
         prepare = self._model.prepare_inputs_for_generation
         self._last = prepare(ids, next_sequence_length=1, **self._kwargs)
         return self._last
@@ -57,4 +60,5 @@ class StepInputs:
         if isinstance(mask := self._last.get("attention_mask"), Tensor):
             if self._wide_mask is None or self._wide_mask.shape == mask.shape:
                 self._wide_mask = F.pad(mask, (0, _SPARE_COLUMNS), value=1)
-            self._last["attention_mask"] = self._wide_mask[:, : mask.shape[1] + 1]
+            self._last["attention_mask"] = longer = self._wide_mask.narrow(1, 0, mask.shape[1] + 1)
+            setattr(longer, GROWS_FROM, self._wide_mask)

@@ -20,6 +20,7 @@ from graphsplit.transformers.calls import CACHE_NAMES
 from graphsplit.transformers.patched_decoder import has_users_code_around
 from graphsplit.transformers.sequence import NotAheadError, StepSequence
 from graphsplit.transformers.step_inputs import StepInputs
+from graphsplit.transformers.stopping import StopTracker
 
 
 def suits(settings: Any, model_kwargs: Any) -> bool:
@@ -36,6 +37,7 @@ def generate_tokens(
     settings: Any,
     streamer: Any,
     model_kwargs: dict[str, Any],
+    after_draw: Callable[[], None],
 ) -> Any:
     """Extend `ids` until every row has stopped, and return what `generate` does."""
     is_whole = settings.return_dict_in_generate
@@ -44,7 +46,7 @@ def generate_tokens(
     all_logits: Any = () if is_whole and settings.output_logits else None
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     pad_token = internals.pad_token_of(settings).to(ids.device) if pads else None
-    longest, has_stopped = criteria.max_length, None
+    stops = StopTracker(criteria)
 
     logits = steps.logits_of(internals.prefill(model, ids, settings, model_kwargs))
     while True:
@@ -57,21 +59,20 @@ def generate_tokens(
         tokens = (
             scores.softmax(-1).multinomial(1)[:, 0] if settings.do_sample else scores.argmax(-1)
         )
-        if pad_token is not None and has_stopped is not None:
-            tokens = torch.where(has_stopped, pad_token, tokens)
-        ids = torch.cat([ids, tokens[:, None]], -1)
-        stops = criteria(ids, all_scores).bool()
-        has_stopped = stops if has_stopped is None else has_stopped | stops
-
-        on_host = _download(has_stopped, *([] if streamer is None else [tokens]))
-        ahead = steps.ahead(ids) if longest is None or ids.shape[1] < longest else None
-        stopped_rows, *streamed = on_host()
+        after_draw()
+        if pad_token is not None and stops.has_stopped is not None:
+            tokens = torch.where(stops.has_stopped, pad_token, tokens)
+        ids = torch.cat([ids, tokens.unsqueeze(1)], -1)
+        finish = stops.check(ids, tokens, all_scores)
+        ahead = None if stops.is_full(ids) else steps.ahead(ids)
+        on_host, is_last = finish()
         if streamer is not None:
-            streamer.put(*streamed)
-        if all(stopped_rows.tolist()):
+            streamer.put(torch.empty_like(on_host).copy_(on_host))  # It is in pinned memory.
+        if is_last:
             break
         logits = steps.next(ids, ahead)
 
+    steps.end()
     if streamer is not None:
         streamer.end()
     if not is_whole:
@@ -80,20 +81,6 @@ def generate_tokens(
     kind = GenerateEncoderDecoderOutput if is_seq2seq else GenerateDecoderOnlyOutput
     (cache_field,) = {field.name for field in dataclasses.fields(kind)} & {*CACHE_NAMES}
     return kind(sequences=ids, scores=all_scores, logits=all_logits, **{cache_field: steps.cache})
-
-
-def _download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
-    """Start copying tensors to the host. The result waits for those, and not for later work."""
-    if not tensors[0].is_cuda:
-        return lambda: [tensor.cpu() for tensor in tensors]
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    event = torch.cuda.current_stream(tensors[0].device).record_event()
-
-    def wait() -> list[Tensor]:
-        event.synchronize()
-        return [torch.empty_like(copy).copy_(copy) for copy in copies]  # A streamer may keep many.
-
-    return wait
 
 
 def _is_users(callback: Any) -> bool:
@@ -137,6 +124,10 @@ class _Steps:
         """Return the logits after `ids`, from the step that was launched `ahead`, if any."""
         is_done = ahead is not None and self._sequence.keep_step()
         return self.logits_of(ahead if is_done else self._run(ids, is_ahead=False))
+
+    def end(self) -> None:
+        """Let go of the cache and the weights. A simulated graph keeps the sequence alive."""
+        self._sequence.last = None
 
     def _run(self, ids: Tensor, *, is_ahead: bool) -> Any:
         inputs = self._inputs.after(ids)

@@ -5,6 +5,7 @@ import torch
 from transformers import DynamicCache, StoppingCriteria, TextIteratorStreamer
 
 import graphsplit
+from graphsplit.transformers import static_buffers, step_inputs
 from graphsplit.transformers.patched_decoder import DecoderGuard
 from qwen4exp.bench.peer import cache_keyword
 from tests.adapter.models import assert_close, check_generate, make, prompts, tensors_in
@@ -137,3 +138,22 @@ def test_recordings_that_are_dropped_meanwhile_are_not_replayed(wrapped):
 
     streamer = TextIteratorStreamer(Tokenizer())
     assert check_generate(model, fast, inputs, tokens=12, streamer=streamer).recordings
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_rows_that_end_at_different_times_are_padded(wrapped, do_sample):
+    """With no criterion of the user's, the ends are found on the host."""
+    model = make("Mistral", wrapped.device)
+    fast, inputs = wrapped.compile(model), prompts(model, 7, 3, 5, 6) | {"do_sample": do_sample}
+    for ends in ([*range(80, 97)], [*range(3, 30)], 96):
+        check_generate(model, fast, inputs, tokens=14, eos_token_id=ends, pad_token_id=2)
+
+
+def test_a_text_that_outgrows_its_buffers_and_its_mask(machine, monkeypatch):
+    monkeypatch.setattr(step_inputs, "_SPARE_COLUMNS", 5)
+    for name in ("SLOT_MULTIPLE", "_LEAST_TOKENS"):
+        monkeypatch.setattr(static_buffers, name, 8)
+    model = make("Gemma3", machine.device)
+    fast = graphsplit.wrap(model, **machine.options)
+    for lengths in [(7, 2), (3, 6)]:
+        check_generate(model, fast, prompts(model, *lengths), tokens=40)

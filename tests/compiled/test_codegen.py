@@ -16,7 +16,7 @@ def inductor(device):
 @pytest.mark.parametrize(("layers", "dynamic"), [(32, False), (4, True)])
 def test_equal_layers_compile_3_pieces(inductor, layers, dynamic):
     model = Decoder(layers=layers, hidden=64, vocabulary=50, context=8).to(inductor.device)
-    fast = inductor.compile(model, dynamic=dynamic, fullgraph=True)
+    fast = inductor.compile(model, dynamic=dynamic, fullgraph=True, passes=[])
     with counting() as grown, graphsplit.metadata(start=0):
         for _ in range(4):
             ids = torch.randint(50, (5,), device=inductor.device)

@@ -180,7 +180,6 @@ def test_they_compile_for_sm_90_and_fit_smaller_gpus():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.passes.compile_kernels"]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
-    names, shared_bytes, waits = zip(*map(str.split, lines), strict=True)
+    names, fits, waits = zip(*map(str.split, lines), strict=True)
     assert set(names) == {"_linear", "_normalize", "_norm_and_rope", "_decode_attention"}
-    assert set(waits) == {"True"}
-    assert max(map(int, shared_bytes)) <= 99 * 1024  # What compute capability 8.6 and 8.9 allow.
+    assert {*fits, *waits} == {"True"}

@@ -62,7 +62,8 @@ def test_each_kernel_has_its_own_floor():
     assert prefill["_expert_products"] == (2 * 48 * 64 * expert, 2 * 4096 * 48 * 10 * expert)
     assert prefill["cuBLAS"].bytes - prefill_work(engine, 128)["cuBLAS"].bytes == 2 * up
 
-    ops = [module for name, module in sys.modules.items() if name.startswith("qwen4exp.ops.")]
+    packages = "qwen4exp.ops.", "graphsplit_passes."
+    ops = [module for name, module in sys.modules.items() if name.startswith(packages)]
     assert {*decode, *prefill} - {name for module in ops for name in vars(module)} == {"cuBLAS"}
 
 

@@ -18,8 +18,7 @@ from graphsplit.transformers.kernels.references import AttentionPrologue, KVSpan
 # This is about two programs for each SM of an H100.
 _PROGRAMS = 256
 _MAX_SPLITS = 32
-_WARPS = 4
-_MAX_SLOTS = 128
+_MAX_SLOTS = 64
 _MERGED_SPLITS = 8
 _TILE_BYTES = 32 * 1024
 _LOWEST = tl.constexpr(-1e30)
@@ -326,7 +325,8 @@ def decode_attention(
         TILE_SLOTS=max(16, min(_MAX_SLOTS, slots)),
         MERGED_GROUP=triton.next_power_of_2(group),
         MERGED_SPLITS=_MERGED_SPLITS,
-        num_warps=_WARPS,
+        # One row has few programs, whose latency is all that counts.
+        num_warps=8 if batch == 1 and key_tile > 64 else 4,
         num_stages=2,
         **({"launch_pdl": True} if has_pdl else {}),
     )

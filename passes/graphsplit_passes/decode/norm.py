@@ -26,7 +26,7 @@ from graphsplit_passes.decode.launches import (
 from graphsplit_passes.decode.samples import (
     CASTS,
     REDUCTIONS,
-    Region,
+    Upstream,
     agree,
     has_any,
     possible_epsilons,
@@ -67,7 +67,7 @@ def fuse_norms(rewriting: Rewriting) -> None:
 
 def _norm_before(rewriting: Rewriting, x: fx.Node) -> tuple[fx.Node, Norm, list[fx.Node]] | None:
     """Return the input of the norm whose result is `x`, that norm, and its calls."""
-    region, width, reduction = Region(rewriting, x), shape_of(rewriting.value(x))[-1], None
+    region, width, reduction = Upstream(rewriting, x), shape_of(rewriting.value(x))[-1], None
     for source in region.sources():
         calls, weights = region.since(source)
         if not has_any(calls, REDUCTIONS):

@@ -28,7 +28,7 @@ from graphsplit_passes.decode.norm import is_vector, normalized
 from graphsplit_passes.decode.samples import (
     JOINS,
     REDUCTIONS,
-    Region,
+    Upstream,
     agree,
     has_any,
     possible_epsilons,
@@ -100,7 +100,7 @@ def _work_before(
 
     In between is whether that tensor has its heads before its tokens.
     """
-    region, suspect = Region(rewriting, heads), None
+    region, suspect = Upstream(rewriting, heads), None
     tokens, count, width = shape_of(like := rewriting.value(heads))
     for source in region.sources():
         calls, others = region.since(source)

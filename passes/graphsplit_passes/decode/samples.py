@@ -41,7 +41,7 @@ def tensor_inputs(rewriting: Rewriting, node: fx.Node) -> list[fx.Node]:
     return found[:1] if name in CASTS or name.endswith("_as") else found
 
 
-class Region:
+class Upstream:
     """The analytic calls that lead to `end`, which compute in its dtype or in float32."""
 
     def __init__(self, rewriting: Rewriting, end: fx.Node) -> None:
