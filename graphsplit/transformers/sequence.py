@@ -55,12 +55,10 @@ class StepSequence:
         has_position = last.positions is None or last.binding.length < last.positions
         return has_position and not (is_cache_seen and last.binding.has_recurrent_state)
 
-    def keep_step(self) -> bool:
-        """Add the step that ran ahead to the cache, unless a streamer has changed that since."""
+    def keep_step(self) -> None:
+        """Add the step that ran ahead to the cache."""
         assert self.last is not None
-        if is_kept := self.is_sealed or self.last.binding.holds_the_cache():
-            self.last.binding.advance(lengths_only=self.is_sealed)
-        return is_kept
+        self.last.binding.advance(lengths_only=self.is_sealed)
 
 
 current_sequence: ContextVar[StepSequence | None] = ContextVar("sequence", default=None)

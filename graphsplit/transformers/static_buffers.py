@@ -274,7 +274,7 @@ class CacheBinding:
     def has_recurrent_state(self) -> bool:
         return self._layout is not None and bool(self._layout.recurrent)
 
-    def holds_the_cache(self) -> bool:
+    def _holds_the_cache(self) -> bool:
         """Whether each of the cache's tensors is still the view that it was given."""
         return all(owner[key] is view for owner, key, view in self._views)
 
@@ -287,7 +287,7 @@ class CacheBinding:
 
     def prepare(self, call: DecoderCall, sites: Mapping[int, Site]) -> bool:
         """Bring the buffers up to date with the cache and the masks. Return False if that fails."""
-        is_current = sites is self._sites and self.has_room and self.holds_the_cache()
+        is_current = sites is self._sites and self.has_room and self._holds_the_cache()
         if not is_current:
             self.catch_up()
             if not _can_bind(call, sites):

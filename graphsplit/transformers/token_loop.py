@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import PrefixConstrainedLogitsProcessor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
@@ -41,7 +42,7 @@ def generate_tokens(
 ) -> Any:
     """Extend `ids` until every row has stopped, and return what `generate` does."""
     is_whole = settings.return_dict_in_generate
-    steps = _Steps(model, model_kwargs, [*processors, *criteria, streamer], is_whole)
+    steps = _Steps(model, model_kwargs, [*processors, *criteria], streamer, is_whole)
     all_scores: Any = () if is_whole and settings.output_scores else None
     all_logits: Any = () if is_whole and settings.output_logits else None
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
@@ -94,13 +95,23 @@ class _Steps:
     """The model's decode steps in one call of `generate`."""
 
     def __init__(
-        self, model: Any, model_kwargs: dict[str, Any], callbacks: list[Any], returns_cache: bool
+        self,
+        model: Any,
+        model_kwargs: dict[str, Any],
+        callbacks: list[Any],
+        streamer: Any,
+        returns_cache: bool,
     ) -> None:
         self._model, self._inputs = model, StepInputs(model, model_kwargs)
-        # Such code would see a step that was launched for nothing.
-        self._may_run_ahead = not has_users_code_around(model)
-        self._is_cache_seen = returns_cache or internals.is_users_cache(self.cache)
-        self._sequence = StepSequence(self._may_run_ahead and not any(map(_is_users, callbacks)))
+        self._hooks_made, self._has_users_code = (
+            RemovableHandle.next_id,
+            has_users_code_around(model),
+        )
+        is_users_cache = internals.is_users_cache(self.cache)
+        self._is_cache_seen = returns_cache or is_users_cache
+        self._streamer_has_cache = is_users_cache and _is_users(streamer)
+        has_users_code = self._has_users_code or any(map(_is_users, [*callbacks, streamer]))
+        self._sequence = StepSequence(is_sealed=not has_users_code)
 
     @property
     def cache(self) -> Any:
@@ -108,12 +119,20 @@ class _Steps:
 
     def logits_of(self, outputs: Any) -> Tensor:
         """Take in a step's outputs, and return the logits of its last token."""
-        self._inputs.advance(outputs, is_bound=self._may_run_ahead and bool(self._sequence.last))
+        self._inputs.advance(
+            outputs, is_bound=not self._has_users_code and bool(self._sequence.last)
+        )
         return outputs.logits[:, -1]
 
     def ahead(self, ids: Tensor) -> Any:
         """Launch the step for the last of `ids`, if it can still be dropped. Return its outputs."""
-        if not (self._may_run_ahead and self._sequence.can_run_ahead(self._is_cache_seen)):
+        if self._hooks_made != RemovableHandle.next_id:
+            self._hooks_made = RemovableHandle.next_id
+            self._has_users_code = has_users_code_around(self._model)
+        # The one would see a surplus step, and the other could change what the step reads.
+        if self._has_users_code or self._streamer_has_cache:
+            return None
+        if not self._sequence.can_run_ahead(self._is_cache_seen):
             return None
         try:
             return self._run(ids, is_ahead=True)
@@ -122,8 +141,10 @@ class _Steps:
 
     def next(self, ids: Tensor, ahead: Any) -> Tensor:
         """Return the logits after `ids`, from the step that was launched `ahead`, if any."""
-        is_done = ahead is not None and self._sequence.keep_step()
-        return self.logits_of(ahead if is_done else self._run(ids, is_ahead=False))
+        if ahead is None:
+            return self.logits_of(self._run(ids, is_ahead=False))
+        self._sequence.keep_step()
+        return self.logits_of(ahead)
 
     def end(self) -> None:
         """Let go of the cache and the weights. A simulated graph keeps the sequence alive."""

@@ -24,6 +24,11 @@ class NearMissError(Exception):
         self.reason, self.blocker = reason, blocker
 
 
+def second_user(what: str, user: fx.Node) -> NearMissError:
+    by = "is returned or kept" if user.op == "output" else f"goes to `{usual_name(user)}`"
+    return NearMissError(f"{what} has a second user: it also {by}.", user)
+
+
 @dataclass(frozen=True)
 class EpilogueMatch:
     """The model's nodes that compute exactly what an epilogue does."""
@@ -113,12 +118,7 @@ def _nodes_to_erase(rewriting: Rewriting, match: EpilogueMatch) -> list[fx.Node]
             if user not in followers:
                 if user not in match.nodes and not _is_dead(rewriting, user, match.nodes):
                     what = "the op's result" if node is match.call else f"`{usual_name(node)}`"
-                    by = (
-                        "is returned or kept"
-                        if user.op == "output"
-                        else f"goes to `{usual_name(user)}`"
-                    )
-                    raise NearMissError(f"{what} has a second user: it also {by}.", user)
+                    raise second_user(what, user)
                 followers.append(user)
     for node in sorted(match.nodes, reverse=True):
         if all(user in erased or _is_dead(rewriting, user, erased) for user in node.users):

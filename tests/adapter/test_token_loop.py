@@ -36,27 +36,33 @@ class Witness(StoppingCriteria):
         return scores
 
 
-@pytest.mark.parametrize("do_sample", [False, True])
-@pytest.mark.parametrize("name", ["Gemma3", "Qwen3.5"])
-def test_callbacks_the_cache_and_the_generator_see_no_surplus_step(breakable, name, do_sample):
+@pytest.mark.parametrize(
+    ("name", "streams", "passes_cache", "do_sample", "surplus"),
+    [
+        ("Gemma3", True, False, True, 1),
+        ("Gemma3", False, True, False, 1),
+        ("Gemma3", True, True, False, 0),  # The streamer could change the cache.
+        ("Qwen3.5", True, False, False, 1),
+        ("Qwen3.5", False, True, True, 0),  # The user's recurrent state could not be put back.
+    ],
+)
+def test_nothing_sees_a_surplus_step(breakable, name, streams, passes_cache, do_sample, surplus):
     model = make(name, breakable.device)
     inputs = prompts(model, 7, 3) | {"do_sample": do_sample}
     inputs |= {"eos_token_id": [*range(90)], "min_new_tokens": 4, "max_new_tokens": 40}
     results, fast = [], breakable.compile(model)
     for each in (model, fast, fast):
         torch.manual_seed(1)
-        witness = Witness(cache := DynamicCache(config=model.config))
-        callbacks = {"stopping_criteria": [witness], "logits_processor": [witness.process]}
+        witness = Witness(cache := DynamicCache(config=model.config) if passes_cache else None)
+        given = {"stopping_criteria": [witness], "logits_processor": [witness.process]}
+        given |= {cache_keyword(model): cache, "streamer": witness if streams else None}
         with counting() as grown:
-            ids = each.generate(
-                **inputs, **callbacks, **{cache_keyword(model): cache}, streamer=witness
-            )
+            ids = each.generate(**inputs, **given)
         draw = torch.rand(1, device=model.device).item()
-        results.append(((ids.tolist(), witness.seen, draw), tensors_in(cache)))
+        results.append(((ids.tolist(), witness.seen, draw), cache and tensors_in(cache)))
     assert results[0][0] == results[1][0] == results[2][0]
     assert_close(results[2][1], results[0][1])
-    # A recurrent state that the user holds cannot be put back, so that model never runs ahead.
-    assert grown.calls == ids.shape[1] - 7 + (name == "Gemma3")
+    assert grown.calls == ids.shape[1] - 7 + surplus
 
 
 def test_no_step_is_launched_past_the_length_or_the_positions(breakable):
@@ -67,13 +73,19 @@ def test_no_step_is_launched_past_the_length_or_the_positions(breakable):
     assert check_generate(model, fast, inputs, tokens=30, stopping_criteria=[at_13]).calls == 6
 
 
-def test_a_hook_on_the_head_sees_each_step_once(breakable):
+@pytest.mark.parametrize("length", [7, 10])
+def test_a_hook_on_the_head_sees_each_step_once(breakable, length):
     model, calls = make("Llama", breakable.device), []
     fast, inputs = breakable.compile(model), prompts(model, 7)
     ends = {"eos_token_id": [*range(90)], "min_new_tokens": 5}
-    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
-    ids = fast.generate(**inputs, **ends, max_new_tokens=20)
-    assert len(calls) == ids.shape[1] - 7
+
+    def add_hook(ids, scores):
+        if ids.shape[1] == length:
+            model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+        return scores
+
+    ids = fast.generate(**inputs, **ends, max_new_tokens=20, logits_processor=[add_hook])
+    assert len(calls) == ids.shape[1] - length - 1
 
 
 @pytest.fixture
@@ -117,7 +129,7 @@ def test_a_streamer_that_changes_the_cache(breakable):
         class Forgetting(Witness):
             def put(self, tokens, cache=cache):
                 if cache.get_seq_length() == 11:
-                    cache.layers[0].values = -cache.layers[0].values
+                    cache.layers[0].values.neg_()
 
         given = {cache_keyword(model): cache, "streamer": Forgetting(), "max_new_tokens": 12}
         texts.append(each.generate(**inputs, **given).tolist())

@@ -139,13 +139,14 @@ def test_epilogues_leave_only_launches(machine, code):
         ("L(x / (x.square().mean(-1, True).sqrt() + 1e-6), a)", "norm", "no RMSNorm"),
         ("L(x * (x.square().mean(0, True) + 1e-6).rsqrt(), a)", "norm", "no RMSNorm"),
         ("L(F.rms_norm(x, (W,), g + 2, 1e-6), a)", "norm", "no RMSNorm"),
-        ("L(F.rms_norm(x, (W,), None, 1e-6) * y, a)", "norm", "no RMSNorm"),
         ("L(x / (x.var(-1, keepdim=True) + 1e-5).sqrt(), a)", "norm", "no RMSNorm"),
         ("n = F.rms_norm(x, (W,), g, 1e-6); L(n, a) + n", "norm", "second user"),
         ("n = F.rms_norm(x, (W,), g, 1e-6); x.mul_(g); L(n, a)", "norm", "writes to an input"),
         ("t = L(x, a); t, F.silu(t)", "pointwise", "second user"),
         ("L(x, a).half().float() + y", "pointwise", "gives torch.float16"),
-        ("y += L(x, a); y", "pointwise", "in place"),
+        ("y += L(x, a); y", "pointwise", "in place on an operand"),
+        ("t = L(x, a); u = y * 2; u[..., 0] = 1; t + u", "pointwise", "writes to an input"),
+        ("t = L(x, a); v = y[...]; y.mul_(2); t + v", "pointwise", "writes to an input"),
         ("t = L(x, a); u = t.view(-1, W); t.relu_(); u", "pointwise", "in place"),
         ("L(x, a) + y[:, :1]", "pointwise", "broadcasts"),
         ("L(x, a) ** 5", "pointwise", "arguments"),
@@ -162,17 +163,23 @@ def test_near_misses(machine, code, name, reason):
     "code",
     [
         "L(F.rms_norm(x, (W,), g, 1e-6).clamp(-50, 50), a)",  # It would agree on any sample.
+        "L(F.rms_norm(x, (W,), g, 1e-6).roll(3, 1), a)",  # It would agree at three tokens.
+        "L(F.rms_norm(x, (W,), None, 1e-6) * y, a)",
         "L(F.rms_norm(x, (W,), g, 1e-6).half().float(), a)",
         "L(F.dropout(F.rms_norm(x, (W,), g, 1e-6), 1e-9), a)",
     ],
 )
 def test_a_norm_with_more_after_it_is_left(machine, code):
-    assert fusions_in(check(machine, code, [(2, 3)])) == {"projection": 1}
+    assert fusions_in(check(machine, code, [(1, 4), (1, 5)])) == {"projection": 1}
 
 
-def test_an_operand_is_read_as_it_was(machine):
-    report = check(machine, "t = L(x, a); y.mul_(2); u = t + y; y.add_(1); u * y")
-    assert not fusions_in(report)["pointwise"] or report.pieces[0].op_count > 2
+def test_a_cast_to_the_dtype_of_a_norm_is_no_second_user(machine):
+    code = "n = F.rms_norm(x, (W,), g, 1e-6); L(n, a).softmax(-1).type_as(n)"
+    assert fusions_in(check(machine, code))["norm"] == 1
+
+
+def test_a_part_of_a_result_keeps_the_rest_of_its_memory(machine):
+    check(machine, "(L(x, a) + 1)[..., 6:].as_strided((6,), (1,), 0)", [(1, 1)])
 
 
 STEPS = [
@@ -188,6 +195,8 @@ STEPS = [
     "x += 1",
     "y.mul_(0.5)",
     "x = x - g",
+    "y = y * 2; y[..., :5] = 1",
+    "x = x * y[...]",
     "x, y = y, x",
     "y = x.view(x.shape)",
     "x = x.flip(-1)",
@@ -290,6 +299,15 @@ def test_weights_are_read_where_they_lie(either):
             weight.mul_(-1.1)
             torch.testing.assert_close(fast(*given), model(*given), rtol=1e-4, atol=1e-4)
     assert grown.replays == 6
+
+
+@pytest.mark.filterwarnings("ignore::graphsplit.GraphsplitWarning")
+def test_a_frozen_weight_beside_one_that_is_trained(machine):
+    model, given = Program("L(x, a) * g").to(machine.device), inputs(machine, 1, 2)
+    model.a.requires_grad_(False)
+    with torch.enable_grad():
+        results = wrap(machine, model, passes=PASSES)(*given), model(*given)
+        torch.testing.assert_close(*(torch.autograd.grad(x.sum(), model.g) for x in results))
 
 
 @pytest.mark.filterwarnings("ignore::graphsplit.GraphsplitWarning")

@@ -77,10 +77,6 @@ def partition_graph(
     """
     registry.note_compiled(code := _torch.code_being_compiled())
     points = registry.split_points(options)
-    device = _main_device(graph.graph)
-    is_captured = options.graphs != "none" and has_graphs(device, False)
-    target = device if is_captured and options.compiler == "inductor" else None
-    passes = passes_on(target, passes, options.passes or ())
     split = functools.partial(
         split_graph,
         graph,
@@ -92,6 +88,7 @@ def partition_graph(
         effects_of=cached_effects(points.values()),
     )
     try:
+        passes = _passes_for(graph, options, passes)
         program = split(passes=reporting_passes(passes, None, events))
         if bound := bound_for_short_steps(program, options):
             short = split(passes=reporting_passes(passes, None, short_events), bound=bound)
@@ -99,6 +96,16 @@ def partition_graph(
     except UnsplittableError as error:
         return Partition(None, error.reason)
     return partition_of(program, options)
+
+
+def _passes_for(graph: fx.GraphModule, options: Options, passes: Passes) -> Passes:
+    """Leave out the passes that are only for what Inductor compiles and a GPU captures."""
+    if annotate_modes(copy_graph(graph))[0]:  # It needs gradients.
+        return passes_on(None, passes)
+    device = _main_device(graph.graph)
+    is_captured = options.graphs != "none" and has_graphs(device, False)
+    target = device if is_captured and options.compiler == "inductor" else None
+    return passes_on(target, passes, options.passes or ())
 
 
 def _is_compiled_through(point: Target, options: Options) -> bool:

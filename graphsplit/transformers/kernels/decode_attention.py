@@ -189,7 +189,7 @@ def _decode_attention(
     split_length = tl.cdiv(tl.cdiv(end - start, splits), TILE_SLOTS) * TILE_SLOTS
     active_splits = tl.cdiv(end - start, split_length)
     if split >= active_splits:
-        return
+        return  # Split 0 always waits, so the next kernel still comes after the last one.
 
     # Splits and tiles count back from the end, so the new token is in the first tile of the first.
     own_end = end - split * split_length

@@ -119,8 +119,10 @@ def substitute(rewriting: Rewriting, old: Sequence[fx.Node], new: Sequence[fx.No
 
 
 def nodes_between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
-    while first is not last and (first := first.next) is not last:
+    """Yield `first` and the nodes after it, up to but not including `last`."""
+    while first is not last:
         yield first
+        first = first.next
 
 
 def check_movable(rewriting: Rewriting, call: fx.Node, place: fx.Node) -> None:
@@ -133,7 +135,7 @@ def check_movable(rewriting: Rewriting, call: fx.Node, place: fx.Node) -> None:
 
 
 def check_unchanged(rewriting: Rewriting, read: fx.Node, first: fx.Node, last: fx.Node) -> None:
-    """Raise NearMissError unless `read` is the same at these two nodes, whichever comes first."""
+    """Raise NearMissError unless `read` is the same just before each of these two nodes."""
     if rewriting.is_weight(read):
         return
     for node in nodes_between(*sorted([first, last])):
@@ -146,7 +148,7 @@ def check_reads(rewriting: Rewriting, calls: Sequence[fx.Node], place: fx.Node) 
     for node in nodes_between(calls[0], place):
         if node not in calls and not rewriting.is_pure(node):
             for read in {x for call in calls for x in (call, *call.all_input_nodes) if x < node}:
-                check_unchanged(rewriting, read, node.prev, node.next)
+                check_unchanged(rewriting, read, node, node.next)
 
 
 def reshaped(rewriting: Rewriting, node: fx.Node, shape: Sequence[Any], before: fx.Node) -> fx.Node:

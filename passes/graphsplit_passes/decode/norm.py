@@ -30,8 +30,9 @@ from graphsplit_passes.decode.samples import (
     agree,
     has_any,
     possible_epsilons,
+    tensor_inputs,
 )
-from graphsplit_passes.edit import NearMissError
+from graphsplit_passes.edit import NearMissError, second_user
 from graphsplit_passes.kernels.gemm import k_offsets, prefetch
 from graphsplit_passes.kernels.launch import ABSENT, Kernel, Tiles, device_function, tl
 from graphsplit_passes.kernels.tiles import (
@@ -70,7 +71,7 @@ def _norm_before(rewriting: Rewriting, x: fx.Node) -> tuple[fx.Node, Norm, list[
     region, width, reduction = Upstream(rewriting, x), shape_of(rewriting.value(x))[-1], None
     for source in region.sources():
         calls, weights = region.since(source)
-        if not has_any(calls, REDUCTIONS):
+        if not (has_any(calls, REDUCTIONS) and all(map(rewriting.is_weight, weights))):
             continue
         reduction = next(node for node in reversed(calls) if usual_name(node) in REDUCTIONS)
         if len(weights) > 2 or not all(is_vector(rewriting, each, width) for each in weights):
@@ -115,17 +116,18 @@ def _check_users(rewriting: Rewriting, calls: Collection[fx.Node]) -> None:
     first = min(node for node in calls if usual_name(node) in REDUCTIONS)
     followers = [first]
     for node in followers:
-        for user in node.users:
+        for user in [user for user in node.users if _reads(rewriting, user, node)]:
             is_view = rewriting.shares_memory(user, node) or usual_name(user) in CASTS
             if user in calls or (is_view and rewriting.is_pure(user)):
                 followers += [user] * (user not in followers)
-            elif user.target is not project_op() and not _reads_a_size(rewriting, user):
-                by = "is returned" if user.op == "output" else f"goes to `{usual_name(user)}`"
-                raise NearMissError(f"the norm's result has a second user: it also {by}.", user)
+            elif user.target is not project_op():
+                raise second_user("the norm's result", user)
 
 
-def _reads_a_size(rewriting: Rewriting, node: fx.Node) -> bool:
-    return node.op != "output" and not tensors_in(rewriting.value(node))
+def _reads(rewriting: Rewriting, user: fx.Node, node: fx.Node) -> bool:
+    """Whether `user` reads the elements of `node`, and not just its sizes or its dtype."""
+    is_query = rewriting.is_pure(user) and not tensors_in(rewriting.value(user))
+    return not is_query and node in tensor_inputs(rewriting, user)
 
 
 def normalized(x: Tensor, norm: Norm) -> Tensor:

@@ -28,7 +28,7 @@ from graphsplit_passes.decode.launches import (
     tensors_of,
 )
 from graphsplit_passes.decode.samples import tensor_inputs
-from graphsplit_passes.edit import NearMissError
+from graphsplit_passes.edit import NearMissError, second_user
 from graphsplit_passes.kernels.launch import constexpr_function, device_function, tl
 from graphsplit_passes.kernels.tiles import at, read_float
 from graphsplit_passes.shapes import is_dense, numel_of, shape_of, size_of, strides_of, tensors_in
@@ -192,7 +192,12 @@ class _Followers:
         """Raise NearMissError unless nothing else sees the tensor that the call writes to."""
         rewriting = self._rewriting
         aliases = [x for x in self._formulas if rewriting.shares_memory(x, node)]
-        if not aliases or any(len(self._users(alias)) > 1 for alias in aliases):
+        if not aliases:
+            reason = (
+                f"`{usual_name(node)}` works in place on an operand. Assign its result instead."
+            )
+            raise NearMissError(reason, node)
+        if any(len(self._users(alias)) > 1 for alias in aliases):
             reason = f"`{usual_name(node)}` works in place on a tensor that has other users."
             raise NearMissError(reason, node)
 
@@ -211,17 +216,15 @@ class _Followers:
             value = self._rewriting.value(end)
             if formula is None or formula[0] == "product" or value.dtype != self._like.dtype:
                 continue
+            # A user of a part of a tensor could reach the rest, as `as_strided` does.
+            if size_of(value.untyped_storage().nbytes()) != numel_of(value) * value.itemsize:
+                continue
             nodes = self._ancestors(end)
             others = [user for node in nodes[1:] for user in self._users(node) if user not in nodes]
             columns = [(x.node, c) for x in tensors_of([formula], "product") for c in x.columns]
             is_once = len(columns) == len({*columns})
             if others:
-                by = (
-                    "is returned"
-                    if others[0].op == "output"
-                    else f"goes to `{usual_name(others[0])}`"
-                )
-                self._miss = NearMissError(f"a step has a second user: it also {by}.", others[0])
+                self._miss = second_user("a value on the way", others[0])
             elif (
                 is_dense(value)
                 and is_once

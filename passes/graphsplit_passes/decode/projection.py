@@ -82,7 +82,7 @@ def stream_projections(rewriting: Rewriting) -> None:
         x, weight, bias, is_transposed = found
         shape, result = shape_of(rewriting.value(weight)), rewriting.value(node)
         is_matrix = len(shape) == 2 and all(isinstance(size, int) and size for size in shape)
-        if not is_matrix or result.requires_grad or not rewriting.is_pure(node):
+        if not is_matrix or not rewriting.is_pure(node):
             continue
         tokens = math.prod(result.shape[:-1])
         if reason := _why_not(rewriting, node, x, weight, bias):

@@ -2,7 +2,7 @@
 
 Only calls that are analytic functions of their tensors are run. Two such computations that agree
 on random samples agree everywhere, however they are spelled. A `clamp` or a `where` could agree on
-the samples alone, so it ends the search.
+the samples alone, and a `roll` on their one token count, so those end the search.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ REDUCTIONS = {"layer_norm", "mean", "rms_norm", "sum", "var", "var_mean"}
 JOINS = {"cat", "concat", "concatenate", "stack"}
 _ANALYTIC = CASTS | REDUCTIONS | JOINS | {"add", "addcmul", "div", "mul", "neg", "pow", "sub"}
 _ANALYTIC |= {"reciprocal", "rsqrt", "sqrt", "square", "chunk", "clone", "contiguous", "expand"}
-_ANALYTIC |= {"expand_as", "flatten", "flip", "getitem", "narrow", "permute", "reshape", "roll"}
+_ANALYTIC |= {"expand_as", "flatten", "flip", "getitem", "narrow", "permute", "reshape"}
 _ANALYTIC |= {"reshape_as", "select", "split", "squeeze", "transpose", "unbind", "unflatten"}
 _ANALYTIC |= {"unsqueeze", "view", "view_as"}
 _TAKE_SIZES = {"expand", "reshape", "unflatten", "view"}
