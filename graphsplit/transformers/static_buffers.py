@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 from transformers import Cache, DynamicCache
 
 from graphsplit.transformers.calls import DecoderCall
@@ -281,7 +282,7 @@ class CacheBinding:
     def _alias(self, buffer: Tensor) -> Tensor:
         """Return the same memory under a new storage object, which dies with its last view."""
         if (alias := self._aliases.get(id(buffer))) is None:
-            alias = self._aliases[id(buffer)] = torch.from_dlpack(buffer)
+            alias = self._aliases[id(buffer)] = torch.from_dlpack(to_dlpack(buffer))
             self._live_aliases.add(alias.untyped_storage())
         return alias
 
@@ -344,7 +345,7 @@ class CacheBinding:
                 layer = layers_of(cache, is_cross=group.is_cross)[index]
                 held = layer.keys.shape[2]
                 for name, buffer in zip(("keys", "values"), buffers, strict=True):
-                    move(vars(layer), name, self._alias(buffer)[:, :, :held])
+                    move(vars(layer), name, self._alias(buffer).narrow(2, 0, held))
                     whole.append((len(self._views) - 1, self._alias(buffer)))
             if not group.is_cross:
                 self._growing.append((group, whole))

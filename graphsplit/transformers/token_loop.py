@@ -23,6 +23,9 @@ from graphsplit.transformers.sequence import NotAheadError, StepSequence
 from graphsplit.transformers.step_inputs import StepInputs
 from graphsplit.transformers.stopping import StopTracker
 
+# torch gives a narrower row to one SM, whose `argmax` of Llama 3's logits takes 3x as long.
+_WIDE_COLUMNS, _MOST_WIDE_ROWS = 2**17, 16
+
 
 def suits(settings: Any, model_kwargs: Any) -> bool:
     """Whether the loop does all that these settings ask for. An assistant's steps get undone."""
@@ -50,9 +53,15 @@ def generate_tokens(
     stops = StopTracker(criteria)
 
     logits = steps.logits_of(internals.prefill(model, ids, settings, model_kwargs))
+    needs_scores = settings.do_sample or processors or is_whole
+    wide = None if needs_scores else _wide_scores(logits, ids.device)
     while True:
-        logits = logits.to(ids.device, torch.float32, copy=True)
-        scores = processors(ids, logits)
+        if wide is None:
+            logits = logits.to(ids.device, torch.float32, copy=True)
+            scores = processors(ids, logits)
+        else:
+            wide.narrow(1, 0, logits.shape[1]).copy_(logits)
+            scores = wide
         if all_scores is not None:
             all_scores += (scores,)
         if all_logits is not None:
@@ -82,6 +91,14 @@ def generate_tokens(
     kind = GenerateEncoderDecoderOutput if is_seq2seq else GenerateDecoderOnlyOutput
     (cache_field,) = {field.name for field in dataclasses.fields(kind)} & {*CACHE_NAMES}
     return kind(sequences=ids, scores=all_scores, logits=all_logits, **{cache_field: steps.cache})
+
+
+def _wide_scores(logits: Tensor, device: torch.device) -> Tensor | None:
+    """Return a buffer with spare columns of -inf, in which `argmax` is faster, if there is one."""
+    rows, columns = logits.shape
+    if rows > _MOST_WIDE_ROWS or not _WIDE_COLUMNS // 4 < columns < _WIDE_COLUMNS:
+        return None
+    return torch.full((rows, _WIDE_COLUMNS), -torch.inf, dtype=torch.float32, device=device)
 
 
 def _is_users(callback: Any) -> bool:

@@ -169,3 +169,10 @@ def test_a_text_that_outgrows_its_buffers_and_its_mask(machine, monkeypatch):
     fast = graphsplit.wrap(model, **machine.options)
     for lengths in [(7, 2), (3, 6)]:
         check_generate(model, fast, prompts(model, *lengths), tokens=40)
+
+
+def test_greedy_search_in_a_large_vocabulary_whose_logits_are_all_negative(breakable):
+    model = make("Llama", breakable.device, vocab_size=40_001)
+    model.lm_head.bias = torch.nn.Parameter(torch.full((40_001,), -99.0, device=model.device))
+    inputs = prompts(model, 7, 3) | {"max_new_tokens": 6}
+    assert breakable.compile(model).generate(**inputs).equal(model.generate(**inputs))

@@ -45,9 +45,9 @@ def test_a_padded_decoder(inductor):
             for args in map(arguments, counts):
                 torch.testing.assert_close(fast(*args), decoder(*args), rtol=1e-4, atol=1e-4)
         found.append((grown.traces, grown.compiles, grown.cache_hits, grown.replays))
-    # On a GPU, the symbolic trace also has a program for short steps.
-    programs = 3 if inductor.device == "cuda" else 2
-    assert found == [(2, 3 * programs, programs, 2), (0, 0, 4 * programs, 2)]
+    # On a GPU there is also a program for short steps, and last pieces that need no compiler.
+    compiles, hits = (7, 3) if inductor.device == "cuda" else (6, 2)
+    assert found == [(2, compiles, hits, 2), (0, 0, compiles + hits, 2)]
 
 
 def test_each_part_of_the_key(inductor, monkeypatch):

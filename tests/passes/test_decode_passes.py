@@ -231,7 +231,7 @@ def test_one_trace_serves_short_steps_and_long_ones(either, tmp_path):
                 given = inputs(either, 1, tokens)
                 torch.testing.assert_close(fast(*given), model(*given), rtol=1e-4, atol=1e-4)
         assert grown.compiles == (
-            2 if either.options["compiler"] == "inductor" and not is_warm else 0
+            1 if either.options["compiler"] == "inductor" and not is_warm else 0
         )
         general, short = read_run(*(tmp_path / str(is_warm)).glob("run-*")).graphs
         assert short.name == f"{general.name}, short steps"

@@ -31,7 +31,7 @@ from graphsplit.utils.nodes import (
     value_of,
 )
 from graphsplit.utils.source import source_of_node
-from graphsplit.utils.targets import is_custom_op
+from graphsplit.utils.targets import is_custom_op, sole_overload
 from graphsplit.utils.tensors import storage_ids
 
 _SPLIT_AROUND_BOTH = (
@@ -212,6 +212,9 @@ class StepBuilder:
         writes = set().union(*(self._effects[n].writes for n in nodes if n in self._effects))
         touched = storage_ids([value_of(node) for node in (*inputs, *outputs)])
         kernels = [node for node in nodes if self._role(node) is Role.KERNEL]
+        # Inductor would take its time, and then call the same ops.
+        ops = [sole_overload(node.target) for node in kernels if not unpacked_from(node)]
+        is_opaque = all(op is not None and is_custom_op(op) for op in ops)
         self._slots.update({node: self._new_slot() for node in outputs})
         return Piece(
             position=next(self._positions),
@@ -222,7 +225,7 @@ class StepBuilder:
             specs=tuple(self._spec_of(value_of(node)) for node in outputs),
             writes=tuple(i for i, n in enumerate(inputs) if storage_ids(value_of(n)) & writes),
             # A compiled backward may save a tensor that eager would not, and then find it changed.
-            compilable=not (self._needs_grad and touched & self._written),
+            compilable=not (is_opaque or (self._needs_grad and touched & self._written)),
             source=source_of_node(kernels[0]),
             op_count=sum(not unpacked_from(node) for node in kernels),
             uncut=tuple(

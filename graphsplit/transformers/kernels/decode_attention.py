@@ -326,7 +326,7 @@ def decode_attention(
         MERGED_GROUP=triton.next_power_of_2(group),
         MERGED_SPLITS=_MERGED_SPLITS,
         # One row has few programs, whose latency is all that counts.
-        num_warps=8 if batch == 1 and key_tile > 64 else 4,
+        num_warps=8 if batch == 1 else 4,
         num_stages=2,
         **({"launch_pdl": True} if has_pdl else {}),
     )
