@@ -178,6 +178,13 @@ def test_a_cast_to_the_dtype_of_a_norm_is_no_second_user(machine):
     assert fusions_in(check(machine, code))["norm"] == 1
 
 
+def test_inputs_that_share_memory_in_the_first_call_only(machine):
+    model, (x, y) = Program("L(x, a), L(y, b)").to(machine.device), inputs(machine, 1, 2)
+    fast = wrap(machine, model, passes=PASSES)
+    for other in (x.view(x.shape), y):
+        torch.testing.assert_close(fast(x, other), model(x, other), rtol=1e-4, atol=1e-4)
+
+
 def test_a_part_of_a_result_keeps_the_rest_of_its_memory(machine):
     check(machine, "(L(x, a) + 1)[..., 6:].as_strided((6,), (1,), 0)", [(1, 1)])
 

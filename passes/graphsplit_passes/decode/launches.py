@@ -136,8 +136,6 @@ def check_movable(rewriting: Rewriting, call: fx.Node, place: fx.Node) -> None:
 
 def check_unchanged(rewriting: Rewriting, read: fx.Node, first: fx.Node, last: fx.Node) -> None:
     """Raise NearMissError unless `read` is the same just before each of these two nodes."""
-    if rewriting.is_weight(read):
-        return
     for node in nodes_between(*sorted([first, last])):
         if rewriting.writes_to(node, read):
             raise NearMissError(f"`{usual_name(node)}` writes to an input in between.", node)

@@ -17,6 +17,7 @@ from graphsplit_passes.decode.launches import (
     substitute,
     tensors_of,
 )
+from graphsplit_passes.decode.samples import tensor_inputs
 from graphsplit_passes.edit import NearMissError
 from graphsplit_passes.shapes import shape_of, size_of, strides_of
 
@@ -40,7 +41,18 @@ def _key_of(rewriting: Rewriting, launch: Launch) -> Hashable:
     """Return a key that is equal for launches that read the same rows, and want the same tiles."""
     x, weight = rewriting.value([launch.x, tensors_of(launch.formulas, "product")[0]])
     layout = shape_of(x), tuple(strides_of(x)), size_of(x.storage_offset()), x.dtype
-    return x.untyped_storage(), layout, launch.choices, weight.dtype, weight.stride(-1) == 1
+    base = _base_of(rewriting, launch.x)
+    return base, layout, launch.choices, weight.dtype, weight.stride(-1) == 1
+
+
+def _base_of(rewriting: Rewriting, node: fx.Node) -> fx.Node:
+    """Return the node that `node` is a view of.
+
+    Its memory would not do: two inputs that share theirs in the trace may be apart in later calls.
+    """
+    earlier = tensor_inputs(rewriting, node)[:1]
+    is_view = earlier and rewriting.shares_memory(node, earlier[0])
+    return _base_of(rewriting, earlier[0]) if is_view else node
 
 
 def _merged(rewriting: Rewriting, first: fx.Node, second: fx.Node) -> fx.Node:
