@@ -73,9 +73,10 @@ class Installation:
         output = self.run(sys.executable, "-c", PROGRAM, *arguments)
         assert "tokens/s" in output
         tokens = int(re.search(r"Same (\d+) tokens as eager", output)[1])
+        steps = tokens + ("<|im_end|>" in output)  # One was launched before the end was known.
         # Prefill and decode each spend one call warming up and one recording.
-        calls = 2 * tokens + 1  # The program's own call counts too.
-        assert f"{2 * tokens - 4} of {calls} steps replayed" in output
+        calls = 2 * steps + 1  # The program's own call counts too.
+        assert f"{2 * steps - 4} of {calls} steps replayed" in output
         return output
 
 
