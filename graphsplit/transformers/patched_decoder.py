@@ -183,10 +183,7 @@ class DecoderGuard:
             [*(vars(x) for x in copied), *map(internals.children_of, self._modules)]
         )
         self._users = _DictGuard(vars(module) for module in self._modules if _is_users(module))
-        self.has_users_code = any(map(_is_users, self._modules)) or any(
-            "forward" in attributes or _is_patched(type(module))
-            for module, attributes in zip(self._modules, self._attributes, strict=True)
-        )
+        self.has_users_code = any(map(_runs_users_code, self._modules))
         self._code = self._current_code()
         self._is_outdated = False
         self._hooks_made = -1
@@ -242,20 +239,27 @@ def has_users_code_around(model: Any) -> bool:
                 x for x in (internals.children_of(module) | below).values() if x is not None
             ]
     tables = (x for module in modules for x in module_tables(module) if is_hook_table(module, x))
-    prepares = str(getattr(model.prepare_inputs_for_generation, "__module__", ""))
     return (
         any(map(_has_users_hook, tables))
-        or any(_is_users(x) or _is_patched(type(x)) or "forward" in vars(x) for x in modules)
-        or prepares.partition(".")[0] not in _KNOWN_PACKAGES
+        or any(map(_runs_users_code, modules))
+        or _is_defined_by_user(model.prepare_inputs_for_generation)
     )
 
 
+def _is_defined_by_user(class_or_function: Any) -> bool:
+    package = str(getattr(class_or_function, "__module__", "")).partition(".")[0]
+    return package not in _KNOWN_PACKAGES
+
+
 def _is_users(module: nn.Module) -> bool:
-    return type(module).__module__.partition(".")[0] not in _KNOWN_PACKAGES
+    return _is_defined_by_user(type(module))
 
 
-def _is_patched(kind: Any) -> bool:
-    return str(getattr(kind.forward, "__module__", "")).partition(".")[0] not in _KNOWN_PACKAGES
+def _runs_users_code(module: nn.Module) -> bool:
+    """Whether the module's class is the user's, or its `forward` has been replaced."""
+    return (
+        _is_users(module) or "forward" in vars(module) or _is_defined_by_user(type(module).forward)
+    )
 
 
 def _has_users_hook(table: dict[int, Any]) -> bool:

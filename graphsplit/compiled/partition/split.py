@@ -100,12 +100,14 @@ def partition_graph(
 
 def _passes_for(graph: fx.GraphModule, options: Options, passes: Passes) -> Passes:
     """Leave out the passes that are only for what Inductor compiles and a GPU captures."""
-    if annotate_modes(copy_graph(graph))[0]:  # It needs gradients.
-        return passes_on(None, passes)
     device = _main_device(graph.graph)
     is_captured = options.graphs != "none" and has_graphs(device, False)
     target = device if is_captured and options.compiler == "inductor" else None
-    return passes_on(target, passes, options.passes or ())
+    chosen, anywhere = passes_on(target, passes, options.passes or ()), passes_on(None, passes)
+    if chosen == anywhere:
+        return chosen
+    needs_grad, _ = annotate_modes(copy_graph(graph))
+    return anywhere if needs_grad else chosen
 
 
 def _is_compiled_through(point: Target, options: Options) -> bool:

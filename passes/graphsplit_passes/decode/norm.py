@@ -4,6 +4,7 @@ For one token, every program normalizes the row for itself, which costs less tha
 more, it would keep the tensor cores waiting, so the op launches a small kernel first.
 """
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -26,8 +27,8 @@ from graphsplit_passes.decode.launches import (
 from graphsplit_passes.decode.samples import (
     CASTS,
     REDUCTIONS,
+    Samples,
     Upstream,
-    agree,
     has_any,
     possible_epsilons,
     tensor_inputs,
@@ -77,17 +78,9 @@ def _norm_before(rewriting: Rewriting, x: fx.Node) -> tuple[fx.Node, Norm, list[
         if len(weights) > 2 or not all(is_vector(rewriting, each, width) for each in weights):
             continue
         for eps in possible_epsilons(calls):
-            # At the first scale `eps` matters as much as the variance.
-            samples = [
-                {source: region.sample(source, scale)} | {w: region.sample(w) for w in weights}
-                for scale in (eps**0.5, 1.0)
-            ]
-            results = [region.run(calls, given) for given in samples]
-            for norm in possible_norms(weights, eps):
-                if all(
-                    agree(normalized(given[source].view(-1, width), on(given, norm)), result)
-                    for given, result in zip(samples, results, strict=True)
-                ):
+            agrees = region.comparison(source, eps)
+            for norm in _possible_norms(weights, eps):
+                if agrees(functools.partial(_on_samples, norm, source, width)):
                     return source, norm, calls
     if reduction is not None:
         raise NearMissError(_OTHER_NORM, reduction)
@@ -99,16 +92,16 @@ def is_vector(rewriting: Rewriting, node: fx.Node, width: int) -> bool:
     return rewriting.is_weight(node) and value.dtype in DTYPES and numel_of(value) == width
 
 
-def possible_norms(weights: Sequence[fx.Node], eps: float) -> Iterator[Norm]:
+def _possible_norms(weights: Sequence[fx.Node], eps: float) -> Iterator[Norm]:
     for order in itertools.permutations(weights):
         gain, shift = (*order, None, None)[:2]
         for centers, offset in itertools.product((False, True), (0.0, 1.0) if order else (0.0,)):
             yield Norm(gain, shift, offset, eps, centers)
 
 
-def on(samples: dict[fx.Node, Tensor], norm: Norm) -> Norm:
-    """Return the norm with samples in place of its nodes."""
-    return norm._replace(gain=samples.get(norm.gain), shift=samples.get(norm.shift))
+def _on_samples(norm: Norm, source: fx.Node, width: int, given: Samples) -> Tensor:
+    norm = norm._replace(gain=given.get(norm.gain), shift=given.get(norm.shift))
+    return normalized(given[source].view(-1, width), norm)
 
 
 def _check_users(rewriting: Rewriting, calls: Collection[fx.Node]) -> None:

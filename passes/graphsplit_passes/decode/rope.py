@@ -4,6 +4,7 @@ In a decode step, that launch also writes the cache. Where attention is not that
 short prompt, one launch before it does the norm and RoPE of both the queries and the keys.
 """
 
+import functools
 import importlib
 import itertools
 import json
@@ -28,8 +29,8 @@ from graphsplit_passes.decode.norm import is_vector, normalized
 from graphsplit_passes.decode.samples import (
     JOINS,
     REDUCTIONS,
+    Samples,
     Upstream,
-    agree,
     has_any,
     possible_epsilons,
 )
@@ -120,17 +121,10 @@ def _work_before(
             continue
         orders = {False, shape_of(rewriting.value(source))[-3:] == (count, tokens, width)}
         for eps in possible_epsilons(calls) if has_norm else [None]:
-            samples = [
-                {source: region.sample(source, scale)} | {x: region.sample(x) for x in others}
-                for scale in ((eps or 1.0) ** 0.5, 1.0)
-            ]
-            results = [region.run(calls, given) for given in samples]
+            agrees = region.comparison(source, eps)
             works = _possible_work(gains, tables, eps, next(iter(columns), 0) or 0, width)
             for work, is_head_major in itertools.product(works, orders):
-                if all(
-                    agree(_on_samples(work, given, given[source], is_head_major, like), result)
-                    for given, result in zip(samples, results, strict=True)
-                ):
+                if agrees(functools.partial(_on_samples, work, source, is_head_major, like)):
                     check_reads(rewriting, calls, call)
                     return source, is_head_major, work
     if suspect is not None:
@@ -160,9 +154,9 @@ def _possible_work(
 
 
 def _on_samples(
-    work: HeadWork, given: dict[fx.Node, Tensor], x: Tensor, is_head_major: bool, like: Tensor
+    work: HeadWork, source: fx.Node, is_head_major: bool, like: Tensor, given: Samples
 ) -> Tensor:
-    gain, cos, sin = map(given.get, work[:3])
+    x, (gain, cos, sin) = given[source], map(given.get, work[:3])
     heads = (x.transpose(-3, -2) if is_head_major else x).reshape(-1, *shape_of(like)[1:])
     return heads_reference(heads, work._replace(gain=gain, cos=cos, sin=sin))
 

@@ -5,7 +5,7 @@ on random samples agree everywhere, however they are spelled. A `clamp` or a `wh
 the samples alone, and a `roll` on their one token count, so those end the search.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import sympy
@@ -26,6 +26,8 @@ _ANALYTIC |= {"unsqueeze", "view", "view_as"}
 _TAKE_SIZES = {"expand", "reshape", "unflatten", "view"}
 _MAX_NODES = 64
 _TOLERANCE = 1e-5
+
+Samples = Mapping[fx.Node, Tensor]
 
 
 def is_torchs(node: fx.Node) -> bool:
@@ -108,7 +110,20 @@ class Upstream:
                 others.add(node)
         return sorted(calls), sorted(others)
 
-    def sample(self, node: fx.Node, scale: float = 1.0) -> Tensor:
+    def comparison(
+        self, source: fx.Node, eps: float | None
+    ) -> Callable[[Callable[[Samples], Tensor]], bool]:
+        """Return a test of whether a reference makes `end` from `source` as the graph does."""
+        calls, others = self.since(source)
+        # At the first scale `eps` matters as much as the variance.
+        samples = [
+            {source: self._sample(source, scale)} | {node: self._sample(node) for node in others}
+            for scale in ((eps or 1.0) ** 0.5, 1.0)
+        ]
+        runs = [(given, self._run(calls, given)) for given in samples]
+        return lambda reference: all(_agree(reference(given), result) for given, result in runs)
+
+    def _sample(self, node: fx.Node, scale: float = 1.0) -> Tensor:
         """Return random values for a node. Their mean is not zero, so that centering shows."""
         shape = [*map(self._sample_size, shape_of(self._rewriting.value(node)))]
         noise = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
@@ -122,7 +137,7 @@ class Upstream:
             self._symbols.setdefault(symbol, 3 + 2 * len(self._symbols))
         return int(size.subs(self._symbols))
 
-    def run(self, calls: Collection[fx.Node], given: Mapping[fx.Node, Tensor]) -> Tensor | None:
+    def _run(self, calls: Collection[fx.Node], given: Samples) -> Tensor | None:
         """Return the value of `end` in float32, or None if the calls fail on these samples."""
         values: dict[fx.Node, Any] = dict(given)
 
@@ -131,7 +146,7 @@ class Upstream:
                 return values[node]
             traced = self._rewriting.value(node)
             if isinstance(traced, Tensor):  # Only its shape is read.
-                return self.sample(node)
+                return self._sample(node)
             return fx.node.map_aggregate(traced, self._sample_size)
 
         try:
@@ -149,7 +164,7 @@ class Upstream:
         return values[self._end]
 
 
-def agree(ours: Tensor, theirs: Tensor | None) -> bool:
+def _agree(ours: Tensor, theirs: Tensor | None) -> bool:
     """Whether a reference gives the graph's result, element by element in row-major order."""
     if theirs is None:
         return False
