@@ -20,6 +20,7 @@ from benchmarks import (
     guards,
     indexer,
     modes,
+    prefixes,
     qwen,
     sampling,
     serving,
@@ -287,6 +288,7 @@ SECTIONS = {
     "sampling": _on_bench_preset(sampling.measure, _rows("sampling"), sampling.targets),
     "serving": _on_bench_preset(serving.measure, _rows("serving"), serving.targets),
     "serving-idle": _on_bench_preset(serving.idle, _rows("serving-idle"), serving.idle_targets),
+    "prefixes": _on_bench_preset(prefixes.measure, _rows("prefixes"), prefixes.targets),
     "gdn": Section(
         {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
         _figures("gdn"),

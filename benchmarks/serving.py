@@ -156,10 +156,11 @@ class _Server:
         self._finish(future)
 
     def _start(self, load: Load) -> Future[list[Times]]:
+        prompts = (steps.prompt_of(self._engine, load.inputs, n) for n in range(load.requests))
         calls = [
-            {"prompt": steps.prompt_of(self._engine, load.inputs, seed).token_ids, "seed": seed}
+            {"prompt": prompt.token_ids, "cache_salt": prompt.cache_salt, "seed": seed}
             | {"max_tokens": load.outputs, "stream": True}
-            for seed in range(load.requests)
+            for seed, prompt in enumerate(prompts)
         ]
         port = int(self._http.url.rpartition(":")[2])
         return self._outside.submit(clients.run, port, calls, load.concurrency)

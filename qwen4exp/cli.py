@@ -217,6 +217,11 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--max-num-batched-tokens", type=int, metavar="N", help="in one step; default: 2048"),
         add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of each GPU, in all"),
         add("--pool-bytes", type=int, metavar="N", help="for state; default: from free memory"),
+        add(
+            "--enable-prefix-caching",
+            action=argparse.BooleanOptionalAction,
+            help="reuse the state of earlier prompts and replies; default: on",
+        ),
         add("--ple-on-host", action="store_true", help="keep the n-gram table in pinned memory"),
         _add_kernels_flag(add),
         add("--graphs", choices=["full", "piecewise", "none"], help="default: full"),

@@ -3,14 +3,14 @@
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qwen4exp.checkpoint.sources import Checkpoint, ModelSource, RandomWeights
-from qwen4exp.engine.prompts import Prompt, plain
+from qwen4exp.engine.prompts import Prompt, checked_salt, plain
 from qwen4exp.engine.requests import EngineRequest, SamplingParams, checked_biases
 from qwen4exp.engine.startup import TokenizerInfo, start
 from qwen4exp.errors import Qwen4ExpError, integer
@@ -32,15 +32,17 @@ class Completion:
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     """The `logprobs` likeliest ids at each new token, best first."""
+    cached_tokens: int = field(default=0, compare=False)
+    """How many of the prompt's tokens came from the prefix cache, and so were not computed."""
 
 
 class LLM:
     """Qwen4Exp from a checkpoint's folder or hub name, in a mode of `graphsplit.wrap`.
 
     The options are `device`, `tensor_parallel_size`, `enable_expert_parallel`, `draft_tokens`,
-    `indexer_dtype`, `hf_overrides`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`,
-    `gpu_memory_utilization`, `pool_bytes`, `recurrent_dtype`, `ple_on_host`, `kernels` and
-    `progress_bar`, and those of graphsplit.
+    `enable_prefix_caching`, `indexer_dtype`, `hf_overrides`, `max_model_len`, `max_num_seqs`,
+    `max_num_batched_tokens`, `gpu_memory_utilization`, `pool_bytes`, `recurrent_dtype`,
+    `ple_on_host`, `kernels` and `progress_bar`, and those of graphsplit.
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class LLM:
         stop_token_ids: Collection[int] | None = None,
         ignore_eos: bool = False,
         logprobs: int = 0,
+        cache_salt: str | None = None,
     ) -> list[Completion]:
         """Return a completion for each prompt, in order. A bad prompt raises before any is run."""
         if stop_token_ids is None or isinstance(stop_token_ids, Set):
@@ -122,7 +125,7 @@ class LLM:
             stop_ids=self._tokenizer_info.stop_ids(stop_token_ids, ignore_eos, config),
             logprobs=logprobs,
         )
-        requests = self._run(_listed(prompts), sampling)
+        requests = self._run(_listed(prompts), sampling, checked_salt(cache_salt))
         return [self._completion(index, request) for index, request in enumerate(requests)]
 
     def logits(self, prompt: PromptLike) -> Tensor:
@@ -131,15 +134,19 @@ class LLM:
         return torch.cat(request.logits or []).float()
 
     def _run(
-        self, prompts: Sequence[Any], sampling: SamplingParams, keeps_logits: bool = False
+        self,
+        prompts: Sequence[Any],
+        sampling: SamplingParams,
+        cache_salt: str | None = None,
+        keeps_logits: bool = False,
     ) -> Sequence[EngineRequest]:
         requests: list[EngineRequest] = []
         with self._lock:
-            for index, prompt in enumerate(prompts):
+            for index, given in enumerate(prompts):
                 try:
-                    requests.append(
-                        self._engine.request(self._prompt(prompt), sampling, keeps_logits)
-                    )
+                    if (prompt := self._prompt(given)).cache_salt is None:
+                        prompt = replace(prompt, cache_salt=cache_salt)
+                    requests.append(self._engine.request(prompt, sampling, keeps_logits))
                 except Qwen4ExpError as error:
                     raise Qwen4ExpError(f"prompt {index}: {error}") from None
             return self._engine.complete(requests)
@@ -156,7 +163,8 @@ class LLM:
         if request.fault:
             raise Qwen4ExpError(f"prompt {index}: {request.fault}")
         text = self._tokenizer_info.tokenizer.decode(ids[:-1] if reason == "stop" else ids)
-        return Completion(ids, text, reason, request.logprobs, request.top_logprobs)
+        cached = request.cached_tokens or 0
+        return Completion(ids, text, reason, request.logprobs, request.top_logprobs, cached)
 
 
 def _listed(prompts: Any) -> list[Any]:

@@ -35,6 +35,7 @@ class Settings:
     )
     tensor_parallel_size: int | None = None
     enable_expert_parallel: bool = False
+    enable_prefix_caching: bool = True
     draft_tokens: int = 0
     indexer_dtype: str = "bf16"
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -76,6 +77,7 @@ class Settings:
         if (share := self.gpu_memory_utilization) is not None:
             self.gpu_memory_utilization = number("gpu_memory_utilization", share, 0.01, 1)
         one_of("ple_on_host", self.ple_on_host, (True, False))
+        one_of("enable_prefix_caching", self.enable_prefix_caching, (True, False))
         self._given_kernels = self.kernels
         sizes = _capture_sizes(self.max_num_batched_tokens)
         self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
@@ -127,7 +129,7 @@ class Settings:
 
     def layout(self, config: Config) -> StateLayout:
         dtypes = self.dtype, self.recurrent_dtype, INDEXER_DTYPES[self.indexer_dtype]
-        return StateLayout(config, *dtypes, self.draft_tokens)
+        return StateLayout(config, *dtypes, self.draft_tokens, self.enable_prefix_caching)
 
     @property
     def width(self) -> int:

@@ -3,9 +3,10 @@
 import functools
 import gc
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -148,13 +149,17 @@ def decoding(
 
 
 def first_token(engine: EngineCore, prompt: Prompt) -> None:
-    request = engine.add(prompt, SamplingParams(max_tokens=1, seed=0, **SAMPLED))
+    request = engine.add(unshared(prompt), SamplingParams(max_tokens=1, seed=0, **SAMPLED))
     while request.finish_reason is None:
         engine.step()
 
 
 def prompt_of(engine: EngineCore, length: int, seed: int) -> Prompt:
     generator = torch.Generator().manual_seed(seed)
-    return Prompt(
-        torch.randint(engine.model.config.vocab_size, (length,), generator=generator).tolist()
-    )
+    ids = torch.randint(engine.model.config.vocab_size, (length,), generator=generator)
+    return unshared(Prompt(ids.tolist()))
+
+
+def unshared(prompt: Prompt) -> Prompt:
+    """Give a prompt a salt of its own, so that the prefix cache does its work and saves none."""
+    return replace(prompt, cache_salt=uuid.uuid4().hex)

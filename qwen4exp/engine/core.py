@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qwen4exp.engine.interrupts import uninterrupted
 from qwen4exp.engine.model_runner import ForwardOutput, ModelRunner
 from qwen4exp.engine.pool_size import make_pool
+from qwen4exp.engine.prefix_keys import PrefixKeys
 from qwen4exp.engine.prompts import Prompt, checked_prompt
 from qwen4exp.engine.requests import EngineRequest, SamplingParams, TokenLogprob
 from qwen4exp.engine.sampling import PromptLogprobs, StepOutput
@@ -58,10 +60,16 @@ class EngineCore:
         """
         prompt = checked_prompt(prompt, self.model.config, self.max_len - bool(sampling.max_tokens))
         limit = min(len(prompt.token_ids) + sampling.max_tokens, self.max_len)
-        return EngineRequest(prompt, sampling, limit, [] if keeps_logits else None)
+        request = EngineRequest(prompt, sampling, limit, [] if keeps_logits else None)
+        if self.settings.enable_prefix_caching:
+            request.prefix_keys = PrefixKeys(
+                prompt, request.tokens, request.given_positions, self.pool.layout.page_tokens
+            )
+        return request
 
+    @uninterrupted()
     def submit(self, request: EngineRequest) -> None:
-        self.scheduler.waiting.append(request)
+        self.scheduler.submit(request)
 
     def add(
         self, prompt: Prompt, sampling: SamplingParams, keeps_logits: bool = False
@@ -78,14 +86,17 @@ class EngineCore:
                 while request.finish_reason is None:
                     self.step()
         finally:
-            for request in requests:
-                self.cancel(request)
+            with uninterrupted():
+                for request in requests:
+                    self.cancel(request)
             self.drain()
         return requests
 
+    @uninterrupted()
     def cancel(self, request: EngineRequest) -> None:
         self._finish(request, request.finish_reason or "cancelled")
 
+    @uninterrupted()
     def step(self) -> list[EngineRequest]:
         """Queue a call of the model, then take the tokens of the call before it.
 
@@ -96,10 +107,12 @@ class EngineCore:
         Return the requests that were given tokens, or that have ended without any. If this raises,
         the running requests' state is lost: cancel them.
         """
-        chunks = self.scheduler.next_batch()
+        chunks, copies = self.scheduler.schedule()
         last, self._queued, extended = self._queued, _QueuedStep(), []
         if chunks:
             with self._step_context():
+                for copy in copies:
+                    self.pool.copy(*copy)
                 forward = self._runner.forward(chunks)
                 if forward.has_grammars:
                     extended, last = self._read(last), _QueuedStep()
@@ -107,7 +120,7 @@ class EngineCore:
         extended += self._read(last)
         for chunk in chunks:
             if chunk.request.is_fully_scheduled:
-                self.scheduler.remove(chunk.request)
+                self.scheduler.release(chunk.request)
         return extended
 
     def drain(self) -> None:
@@ -148,26 +161,31 @@ class EngineCore:
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[PromptLogprobs]:
         """Yield a chunk's prompt log-probabilities in parts: a row's logits take a megabyte."""
-        following = chunk.request.prompt.token_ids[chunk.start + 1 : chunk.end + 1]
-        for start in range(0, len(following), _LOGIT_ROWS_AT_ONCE):
-            tokens = [*following[start : start + _LOGIT_ROWS_AT_ONCE]]
-            logits = self.model.logits(hidden[start : start + len(tokens)])
-            yield PromptLogprobs(chunk.request, tokens, logits)
+        request = chunk.request
+        end = min(chunk.end, len(request.prompt.token_ids) - 1)
+        for start in range(max(chunk.start, len(request.scored)), end, _LOGIT_ROWS_AT_ONCE):
+            rows = hidden[start - chunk.start : min(start + _LOGIT_ROWS_AT_ONCE, end) - chunk.start]
+            yield PromptLogprobs(request, start, self.model.logits(rows))
 
     def _read(self, step: _QueuedStep) -> list[EngineRequest]:
         extended = []
+        for chunk in step.chunks:
+            if not chunk.is_decode:
+                self.scheduler.cache.confirm(chunk.request, chunk.end)
         for part in step.scored:
             if (request := part.request).finish_reason is None:
-                request.scored += (entries := part.wait())
+                entries = part.wait()
                 if any(math.isnan(entry.logprob) for entry in entries):
                     self._finish(request, "failed")
                     extended.append(request)
+                else:  # A sibling, or this request before a preemption, may have scored some.
+                    request.scored += entries[len(request.scored) - part.start :]
         for request, entries in (step.output.wait() if step.output else {}).items():
             request.steps_in_flight -= 1
             if request.finish_reason is None:
                 self._extend(request, entries)
                 extended.append(request)
-        for request, _, end, is_decode in step.chunks:
+        for request, _, end, is_decode, _ in step.chunks:
             if not is_decode and end == request.limit and request.finish_reason is None:
                 self._finish(request, "length")
                 extended.append(request)
@@ -181,7 +199,7 @@ class EngineCore:
     def _extend(self, request: EngineRequest, entries: Sequence[TokenLogprob]) -> None:
         before = len(request.tokens)
         self._append(request, entries)
-        if before > len(request.prompt.token_ids):  # The prompt's own step has no drafts.
+        if before > request.prefill_end:  # A prefill has no drafts.
             room = (len(request.tokens) if request.finish_reason else request.limit) - before
             self.drafted += min(self.settings.draft_tokens, room)
             self.accepted += min(len(entries) - 1, room)
@@ -190,11 +208,7 @@ class EngineCore:
         for entry in entries:
             if not math.isfinite(entry.logprob):
                 return self._finish(request, "failed")
-            request.tokens.append(entry.token)
-            request.logprobs.append(entry.logprob)
-            request.top_logprobs.append(entry.top_logprobs)
-            if request.matcher is not None:
-                request.matcher.consume_token(entry.token)
+            request.append(entry)
             if entry.token in request.sampling.stop_ids:
                 return self._finish(request, "stop")
             if len(request.tokens) == request.limit:

@@ -1,6 +1,5 @@
 """Turn scheduled chunks into the model's input tensors."""
 
-import itertools
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,17 +29,13 @@ class InputBuilder:
         self._pages_for, self._width = pool.layout.pages_for, pool.layout.width
         # A request can pass its limit by the drafts of the step that the host has not read, by
         # those of the next step, and by the drafting after that. Such rows go to the scratch page.
-        self._overrun = 3 * pool.layout.drafts
-        shape = pool.slots + 1, self._pages_for(max_len + self._overrun)
+        self._overrun = [SCRATCH] * self._pages_for(3 * pool.layout.drafts)
+        shape = pool.slots + 1, self._pages_for(max_len) + len(self._overrun)
         self.page_table = torch.full(shape, SCRATCH, dtype=torch.int32, device=self._device)
 
     def for_step(self, chunks: Sequence[Chunk]) -> ModelInputs:
         """Build a step's inputs. Decodes must come first."""
-        for request, start, _, is_decode in chunks:
-            if start == 0 and not is_decode:
-                spare = self._pages_for(request.limit + self._overrun) - len(request.pages)
-                pages = request.pages + [SCRATCH] * spare
-                self.page_table[request.slot, : len(pages)] = upload(integers(pages), self._device)
+        self._map_new_pages(chunks)
         return self._rows(chunks, self._width, lead=0)
 
     def for_draft(self, requests: Sequence[EngineRequest], draft: int) -> ModelInputs:
@@ -53,12 +48,25 @@ class InputBuilder:
     def dummy(self, tokens: int, width: int | None) -> ModelInputs:
         """Build inputs on the scratch slot: decodes of `width` rows, or a prefill if it is None."""
         starts = [tokens - tokens % width] if width else [0, tokens]
-        lists = [[SCRATCH] * tokens, [0] * tokens, starts, []]
+        lists = [[SCRATCH] * tokens, [0] * tokens, starts, [0] * (len(starts) - 1), []]
         *metadata, logits_indices = upload_together([*map(integers, lists)], self._device)
         sizes = (0, 0, width) if width else (tokens, 1, self._width)
         ids, positions = (logits_indices.new_zeros(shape) for shape in (tokens, (tokens, 3)))
         batch = self._batch(metadata, self.page_table, *sizes)
         return ModelInputs(ids, positions, batch, logits_indices)
+
+    def _map_new_pages(self, chunks: Sequence[Chunk]) -> None:
+        places, pages = integers(), integers()
+        for request, *_ in chunks:
+            if request.mapped_pages < len(request.pages):
+                new = request.pages[request.mapped_pages :] + self._overrun
+                first = request.slot * self.page_table.shape[1] + request.mapped_pages
+                places.extend(range(first, first + len(new)))
+                pages.fromlist(new)
+                request.mapped_pages = len(request.pages)
+        if pages:
+            device_places, device_pages = upload_together([places, pages], self._device)
+            self.page_table.view(-1).index_put_((device_places,), device_pages)
 
     def _rows(self, chunks: Sequence[Chunk], width: int, lead: int) -> ModelInputs:
         tokens, slots, indices, positions, logits_indices = (integers() for _ in range(5))
@@ -76,9 +84,9 @@ class InputBuilder:
             indices.extend(own)
         prefills = [chunk for chunk in chunks if not chunk.is_decode]
         decode_rows = width * (len(chunks) - len(prefills))
-        starts = integers(itertools.accumulate((c.length for c in prefills), initial=decode_rows))
         *metadata, device_logits_indices = upload_together(
-            [slots, indices, starts, logits_indices], self._device
+            [slots, indices, *_cut_at_snapshots(prefills, decode_rows), logits_indices],
+            self._device,
         )
         context = max((chunk.end for chunk in prefills), default=0)
         # A decode's metadata must keep its shape. Other batches drop the unused pages.
@@ -95,13 +103,27 @@ class InputBuilder:
     def _batch(
         self, metadata: Sequence[Tensor], table: Tensor, prefill_rows: int, context: int, width: int
     ) -> Batch:
-        slots, indices, starts = metadata
+        slots, indices, starts, snapshot_slots = metadata
         accepted = self._decode_state.accepted if width > 1 else None
-        return Batch(slots, indices, table, starts, prefill_rows, context, width, accepted)
+        snapshots = snapshot_slots if prefill_rows else None
+        return Batch(
+            slots, indices, table, starts, prefill_rows, context, width, accepted, snapshots
+        )
+
+
+def _cut_at_snapshots(prefills: Sequence[Chunk], row: int) -> tuple["array[int]", "array[int]"]:
+    """Return `Batch.prefill_starts` and `Batch.snapshot_slots`, for prefills from `row` on."""
+    starts, slots = integers([row]), integers()
+    for chunk in prefills:
+        for position, slot in (*chunk.snapshots, (chunk.end, 0)):
+            starts.append(row + position - chunk.start)
+            slots.append(slot)
+        row += chunk.length
+    return starts, slots
 
 
 def _positions(request: EngineRequest, indices: range) -> "array[int]":
-    """Return the three MRoPE positions of each of these prompt tokens."""
+    """Return the three MRoPE positions of each of these tokens."""
     if request.given_positions:
         return integers(request.given_positions[3 * indices.start : 3 * indices.stop])
     own = integers(indices)

@@ -8,15 +8,13 @@ has the same running requests as rank 0.
 import collections
 import copy
 import dataclasses
-import signal
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from types import FrameType
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from qwen4exp.engine.core import EngineCore
+from qwen4exp.engine.interrupts import uninterrupted
 from qwen4exp.engine.requests import EngineRequest
 from qwen4exp.errors import Qwen4ExpError, RankError
 from qwen4exp.model.model import Qwen4Exp
@@ -48,32 +46,32 @@ class _RankEngine(EngineCore):
 
 class Leader(_RankEngine):
     def submit(self, request: EngineRequest) -> None:
-        with _uninterrupted():
+        with uninterrupted():
             super().submit(request)
             self._changes.append(_portable(request))
 
     def cancel(self, request: EngineRequest) -> None:
-        with _uninterrupted():
+        with uninterrupted():
             if request.finish_reason is None:
                 self._changes.append(request.number)
             super().cancel(request)
 
     def step(self) -> list[EngineRequest]:
-        with _uninterrupted(), self.ranks.fail_together():
+        with uninterrupted(), self.ranks.fail_together():
             self._broadcast(takes_a_step=True)
             extended = super().step()
             self.ranks.check()
         return extended
 
     def drain(self) -> None:
-        with _uninterrupted(), self.ranks.fail_together():
+        with uninterrupted(), self.ranks.fail_together():
             super().drain()
 
     def complete(self, requests: Sequence[EngineRequest]) -> Sequence[EngineRequest]:
         try:
             return super().complete(requests)
         finally:
-            with _uninterrupted():
+            with uninterrupted():
                 self._broadcast(takes_a_step=False)
 
     def _broadcast(self, takes_a_step: bool) -> None:
@@ -129,7 +127,7 @@ class Follower(_RankEngine):
 def _inputs_of(request: EngineRequest) -> tuple[Any, ...]:
     tensors = request.prompt.embeddings, request.prompt.positions
     values = [None if tensor is None else tensor.tolist() for tensor in tensors]
-    return request.prompt.token_ids, values, request.sampling
+    return request.prompt.token_ids, values, request.prompt.cache_salt, request.sampling
 
 
 def _portable(request: EngineRequest) -> EngineRequest:
@@ -140,27 +138,3 @@ def _portable(request: EngineRequest) -> EngineRequest:
             tensors[name] = tensor.detach().to("cpu", copy=True)
     sent.prompt, sent.matcher = dataclasses.replace(request.prompt, **tensors), None
     return sent
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Defer Ctrl-C to the end of the block, to keep the ranks in step. A second one raises."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    is_pending = False
-
-    def defer(number: int, frame: FrameType | None) -> None:
-        nonlocal is_pending
-        if is_pending:
-            raise KeyboardInterrupt
-        is_pending = True
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if is_pending:
-        raise KeyboardInterrupt

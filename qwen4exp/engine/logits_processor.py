@@ -16,7 +16,7 @@ from qwen4exp.engine.transfers import Download, integers, upload
 from qwen4exp.model.state import StatePool
 from qwen4exp.ops.batch import SCRATCH
 from qwen4exp.ops.decode_state import DecodeState
-from qwen4exp.ops.logits import IN_PROMPT, IS_STOP, MASK_BITS, count_tokens, process_logits
+from qwen4exp.ops.logits import IN_PROMPT, IS_STOP, MASK_BITS, ONCE, count_tokens, process_logits
 from qwen4exp.parallel.ranks import Ranks
 
 
@@ -67,12 +67,14 @@ class LogitsProcessor:
         count_tokens(self._counts, settings, sampled, self._decode_state.accepted)
 
     def _reset(self, request: EngineRequest) -> None:
-        """Clear a new request's counts and biases, which still hold an earlier request's."""
+        """Set the counts and biases of a new or resumed request, whose slot holds another's."""
         s, counts = request.sampling, self._counts[request.slot].zero_()
         if s.repetition_penalty != 1:
             counts.index_fill_(0, self._ids(request.prompt.token_ids), IN_PROMPT)
         if s.min_tokens and (stops := [token for token in s.stop_ids if token < len(counts)]):
             counts.index_add_(0, self._ids(stops), counts.new_full((len(stops),), IS_STOP))
+        if generated := request.generated:
+            counts.index_add_(0, self._ids(generated), counts.new_full((len(generated),), ONCE))
         if s.logit_bias:
             biases = upload(array("d", s.logit_bias.values()), self._device).to(torch.float32)
             self._biases[request.slot].zero_().index_copy_(0, self._ids([*s.logit_bias]), biases)

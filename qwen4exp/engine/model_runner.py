@@ -80,7 +80,7 @@ class ModelRunner:
         ids, _, batch, logits_indices = inputs
         sampled_chunks = [chunk for chunk in chunks if chunk.is_sampled]
         if not sampled_chunks:
-            if self.drafter and any(chunk.request.sampling.max_tokens for chunk in chunks):
+            if self.drafter:
                 self._extend_drafter(self.drafter, chunks, inputs, streams, sampled=ids[:0])
             return None
         # A token is sampled after every row, and a draft is accepted if it equals that token. So
@@ -155,7 +155,7 @@ def _next_ids(chunks: Sequence[Chunk], inputs: ModelInputs, sampled: Tensor) -> 
     if inputs.batch.is_decode:
         return sampled
     ids: list[int] = []
-    for request, start, end, is_decode in chunks:
+    for request, start, end, is_decode, _ in chunks:
         known = [] if is_decode else request.tokens[start + 1 : end + 1]
         ids += known + [0] * (end - start - len(known))
     return upload(integers(ids), sampled.device).index_put_((inputs.logits_indices,), sampled)

@@ -13,6 +13,8 @@ _SHARE_OF_FREE_MEMORY = 0.9
 _WORKSPACE_COPIES = 48
 # What the ops gather takes as much room in a small step as in a large one.
 _WORKSPACE_MIN_TOKENS = 1024
+# A branch, the end of the prompt, and the two that follow a reply in turns.
+_SNAPSHOTS_PER_REQUEST = 4
 
 
 def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePool, int]:
@@ -21,7 +23,8 @@ def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePo
     wanted = settings.max_model_len or config.max_position_embeddings
     workspace = workspace_bytes(config, settings)
     free = ranks.free_bytes(settings.device)
-    size = settings.pool_bytes or ranks.all_min(_allowance(settings, free)) - workspace
+    allowed = ranks.all_min(_allowance(settings, free)) - workspace
+    size = settings.pool_bytes or allowed
     if size < (least := layout.bytes_for(1, 1)):
         room = (
             "Raise gpu_memory_utilization"
@@ -38,6 +41,11 @@ def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePo
             f"the state pool has {max(size, 0):,} bytes, but one request needs {least:,}. {fix}"
         )
     slots, pages = layout.divide(size, settings.max_num_seqs, wanted, settings.max_model_len or 1)
+    if settings.enable_prefix_caching:
+        size = min(size, allowed)
+        if not _is_size_chosen(settings):
+            size = min(size, layout.bytes_for((1 + _SNAPSHOTS_PER_REQUEST) * slots, 2 * pages))
+        pages = max(pages, layout.pages_beside(slots, size))
     if (needed := layout.bytes_for(slots, pages)) > free:
         raise Qwen4ExpError(
             f"the state pool would take {needed:,} bytes, but {free:,} are free. Lower pool_bytes."
@@ -54,6 +62,11 @@ def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePo
 def workspace_bytes(config: Config, settings: Settings) -> int:
     tokens = max(settings.max_num_batched_tokens, _WORKSPACE_MIN_TOKENS)
     return _WORKSPACE_COPIES * tokens * config.hc_count * config.hidden_size * 4
+
+
+def _is_size_chosen(settings: Settings) -> bool:
+    has_share = settings.gpu_memory_utilization and settings.device.type == "cuda"
+    return bool(settings.pool_bytes or has_share)
 
 
 def _allowance(settings: Settings, free: int) -> int:

@@ -12,13 +12,15 @@ from qwen4exp.errors import Qwen4ExpError, is_integer
 
 @dataclass(frozen=True)
 class Prompt:
-    """Token ids with their own embeddings or positions, such as a vision encoder gives."""
+    """Token ids with a salt, or their own embeddings or positions, as a vision encoder gives."""
 
     token_ids: Sequence[int]
     embeddings: Tensor | None = None
     """[tokens, hidden]: these replace the ids' embeddings. PLE still hashes the ids."""
     positions: Tensor | None = None
     """[3, tokens]: time, height and width. New tokens follow the largest, on all three axes."""
+    cache_salt: str | None = None
+    """Only requests with the same salt, or with none, share what the prefix cache holds."""
 
 
 def plain(given: Any) -> Any:
@@ -62,7 +64,15 @@ def checked_prompt(prompt: Prompt, config: Config, longest: int) -> Prompt:
         if int(positions.min()) < 0 or int(positions.max()) >= config.max_position_embeddings:
             last = config.max_position_embeddings - 1
             raise Qwen4ExpError(f"positions must be from 0 to {last:,}.")
-    return Prompt(ids, embeddings, positions)
+    return Prompt(ids, embeddings, positions, checked_salt(prompt.cache_salt))
+
+
+def checked_salt(given: Any) -> str | None:
+    # An empty salt is most often a variable that was not set, and would keep nobody apart.
+    if given is None or (isinstance(given, str) and given):
+        return given
+    kind = "empty" if isinstance(given, str) else f"of type {type(given).__name__}"
+    raise Qwen4ExpError(f"cache_salt is {kind}. Give a text, or leave it out.")
 
 
 def _check_tensor(name: str, given: Any, shape: list[int], is_float: bool) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qwen4exp.config import Config
+from qwen4exp.engine.prefix_keys import PrefixKeys
 from qwen4exp.engine.prompts import Prompt, checked_ids
 from qwen4exp.errors import Qwen4ExpError, integer, number
 from qwen4exp.ops.sampling import SEED_BITS
@@ -103,34 +104,71 @@ class EngineRequest:
 
     number: int = field(default_factory=_numbers.__next__)
     """The id by which other ranks know the request."""
+    prefix_keys: PrefixKeys | None = None
+    """The keys of its prefixes. Without them, the request neither reads nor fills the cache."""
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens came from the prefix cache, once the request has started."""
+    arrival: int = 0
+    """Its place in the order of arrival, which is also its priority."""
     computed: int = 0
-    """How many of the prompt's tokens the device has been given."""
+    """How many of its first `prefill_end` tokens are cached or have been given to the device."""
     steps_in_flight: int = 0
     """How many steps the host has yet to read. Each adds at least one token."""
     slot: int = 0
+    """Its state slot, or 0 unless it is running."""
     pages: list[int] = field(default_factory=list)
+    mapped_pages: int = 0
+    """How many of those the device's page table has."""
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     scored: list[TokenLogprob] = field(default_factory=list)
-    """With `prompt_logprobs`, this holds the prompt's tokens after the first."""
+    """With `prompt_logprobs`, this holds the prompt's tokens after the first.
+
+    The completions of one prompt share the list, so only the first must compute those tokens.
+    """
     finish_reason: str | None = None
     """It is "stop", "length", "cancelled", or "failed" with a `fault`."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
+        self.prefill_end = len(self.tokens)
+        """The prompt's length, or after a preemption, that of all tokens up to it."""
         seed = self.sampling.seed
         if seed is None and self.sampling.temperature:
             seed = int(torch.randint(2**62, ()))
         self.seed = random.Random(int(seed or 0)).getrandbits(SEED_BITS)
         positions = self.prompt.positions
         self.given_positions = [] if positions is None else positions.T.flatten().tolist()
+        """If the prompt has its own positions, this has the three of each of `tokens`."""
         self.shift = 0 if positions is None else int(positions.max()) + 1 - len(self.tokens)
         """A new token's position, minus its index."""
 
+    def append(self, entry: TokenLogprob) -> None:
+        if self.given_positions:
+            self.given_positions += [len(self.tokens) + self.shift] * 3
+        self.tokens.append(entry.token)
+        self.logprobs.append(entry.logprob)
+        self.top_logprobs.append(entry.top_logprobs)
+        if self.matcher is not None:
+            self.matcher.consume_token(entry.token)
+
+    @property
+    def is_prefilled(self) -> bool:
+        return self.computed == self.prefill_end
+
     @property
     def is_fully_scheduled(self) -> bool:
-        has_prompt = self.computed == len(self.prompt.token_ids)
-        return has_prompt and len(self.tokens) + self.steps_in_flight >= self.limit
+        return self.is_prefilled and len(self.tokens) + self.steps_in_flight >= self.limit
+
+    @property
+    def skippable_tokens(self) -> int:
+        """How many tokens may come from the cache: those before the first that needs logits."""
+        if self.logits is not None:
+            return 0
+        is_scored = len(self.scored) == len(self.prompt.token_ids) - 1
+        if self.sampling.prompt_logprobs is None or is_scored:
+            return len(self.tokens) - 1
+        return len(self.scored)
 
     @property
     def fault(self) -> str | None:

@@ -61,8 +61,10 @@ class StepOutput:
 class PromptLogprobs:
     """The log-probabilities of some prompt tokens, each under the logits of the row before it."""
 
-    def __init__(self, request: EngineRequest, tokens: list[int], logits: Tensor) -> None:
-        self.request, self._tokens = request, tokens
+    def __init__(self, request: EngineRequest, start: int, logits: Tensor) -> None:
+        """`start` is the index of the token of the logits' first row."""
+        tokens = request.tokens[start + 1 : start + 1 + len(logits)]
+        self.request, self.start, self._tokens = request, start, tokens
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         own = logprobs.gather(1, upload(integers(tokens), logits.device).long()[:, None])
         tops = logprobs.topk(min(request.sampling.prompt_logprobs or 0, logits.shape[1]))

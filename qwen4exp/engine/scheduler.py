@@ -1,14 +1,28 @@
 """Decide which tokens each step computes. This module handles no tensors.
 
-A request is admitted with all the pages that it may come to need. So a running request never waits
-for memory, and none is evicted: its recurrent state could only be rebuilt from the first token.
+A request starts with the pages for its prompt, and takes more as it grows. When none are left, and
+the prefix cache has given up all of its own, the newest request is *preempted*: it loses its state,
+and waits to compute its tokens again.
+
+A request may pass an older one that does not fit. It cannot starve that one, which takes the pages
+of newer requests as soon as those would be enough.
 """
 
-from collections import deque
+import bisect
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
+from qwen4exp.engine.allocator import Allocator
+from qwen4exp.engine.prefix_cache import PrefixCache, Snapshot
 from qwen4exp.engine.requests import EngineRequest
-from qwen4exp.model.state import StatePool
+from qwen4exp.model.state import Copy, StatePool
+
+_CANDIDATES = 256
+"""How many waiting requests a step looks at, which bounds its time on the host."""
+_arrival = operator.attrgetter("arrival")
 
 
 class Chunk(NamedTuple):
@@ -21,6 +35,8 @@ class Chunk(NamedTuple):
     start: int
     end: int
     is_decode: bool = False
+    snapshots: tuple[tuple[int, int], ...] = ()
+    """The position and the slot of each snapshot that is taken inside it, in order."""
 
     @property
     def length(self) -> int:
@@ -29,8 +45,7 @@ class Chunk(NamedTuple):
     @property
     def is_sampled(self) -> bool:
         """Whether new tokens are sampled after this chunk."""
-        prompt = len(self.request.prompt.token_ids)
-        return self.is_decode or self.end == prompt < self.request.limit
+        return self.is_decode or self.end == self.request.prefill_end < self.request.limit
 
     @property
     def sampled_rows(self) -> int:
@@ -38,47 +53,185 @@ class Chunk(NamedTuple):
         return self.length if self.is_decode else 1
 
 
+class Schedule(NamedTuple):
+    chunks: list[Chunk]
+    """The decodes, and then the prefills."""
+    copies: list[Copy]
+    """These come before the step, and in order: a later one may overwrite an earlier's source."""
+
+
 class Scheduler:
     def __init__(self, pool: StatePool, step_tokens: int) -> None:
-        self._pages_for, self._step_tokens = pool.layout.pages_for, step_tokens
-        self._width = pool.layout.width
-        # These are stacks, because on a CPU, memory that is never used is never committed.
+        self._layout, self._pages, self._step_tokens = pool.layout, pool.pages, step_tokens
+        self.allocator = Allocator(pool)
+        self.cache = PrefixCache(self.allocator, pool.layout)
+        # This is a stack, because on a CPU, memory that is never used is never committed.
         self.free_slots = list(range(pool.slots, 0, -1))
-        self.free_pages = list(range(pool.pages, 0, -1))
-        self.waiting: deque[EngineRequest] = deque()
+        self.held_pages = Counter[int]()
+        """How many running requests hold each page. All other pages are free, or can be freed."""
+        # Both of these are in the order of arrival.
+        self.waiting: list[EngineRequest] = []
         self.running: list[EngineRequest] = []
+        self.preemptions = 0
+        self._arrivals = itertools.count()
+        self._chunks: dict[EngineRequest, Chunk] = {}
+        self._copies: list[Copy] = []
 
-    def next_batch(self) -> list[Chunk]:
-        """Schedule first come, first served, so all decodes precede the one unfinished prefill."""
-        chunks: list[Chunk] = []
-        room = self._step_tokens
-        while room and (len(chunks) < len(self.running) or self._admit()):
-            request = self.running[len(chunks)]
-            if left := len(request.prompt.token_ids) - request.computed:
-                chunks.append(Chunk(request, request.computed, request.computed + min(left, room)))
-            elif self._width <= room:
-                chunks.append(Chunk(request, 0, self._width, is_decode=True))
-            else:
-                break
-            room -= chunks[-1].length
-        return chunks
+    def submit(self, request: EngineRequest) -> None:
+        request.arrival = next(self._arrivals)
+        self.waiting.append(request)
+        self.cache.add(request)
+
+    def schedule(self) -> Schedule:
+        self._schedule_prefills(self._schedule_decodes())
+        # Snapshots get their memory last, so that no page of this step can take it away again.
+        chunks = [*map(self._with_snapshots, self._chunks.values())]
+        copies, self._chunks, self._copies = self._copies, {}, []
+        return Schedule(chunks, copies)
+
+    def release(self, request: EngineRequest) -> None:
+        """Free a request's slot and pages, if it is running."""
+        if not request.slot:
+            return
+        self.running.remove(request)
+        self.free_slots.append(request.slot)
+        self.allocator.release("page", request.pages)
+        for page in request.pages:
+            if holders := self.held_pages.pop(page) - 1:
+                self.held_pages[page] = holders
+        request.slot, request.pages, request.mapped_pages = 0, [], 0
 
     def remove(self, request: EngineRequest) -> None:
-        if request in self.running:
-            self.running.remove(request)
-            self.free_slots.append(request.slot)
-            self.free_pages += reversed(request.pages)
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        """Forget a request that has its `finish_reason`."""
+        self.cache.remove(request)
+        self.release(request)
+        self._leave_queue(request)
 
-    def _admit(self) -> bool:
-        if not self.waiting or not self.free_slots:
+    def _schedule_decodes(self) -> int:
+        """Return how many tokens of the step are left."""
+        room, width = self._step_tokens, self._layout.width
+        for request in [*self.running]:
+            if request.is_prefilled and width <= room and self._grow(request):
+                self._chunks[request] = Chunk(request, 0, width, is_decode=True)
+                room -= width
+        return room
+
+    def _schedule_prefills(self, room: int) -> None:
+        """Go by arrival, but leave half of a long prefill's room to those that end within it."""
+        candidates = [request for request in self.running if not request.is_prefilled]
+        candidates += self.waiting[:_CANDIDATES] if self.free_slots else []
+        long, is_first_in_line = None, True
+        for request in sorted(candidates, key=_arrival):
+            if not room:
+                break
+            if request.slot:
+                if long and request.prefill_end - request.computed > room:
+                    continue
+            else:
+                # One that was just preempted has a token on its way, which it must resume after.
+                if not self.free_slots or request.steps_in_flight:
+                    continue
+                hit = self.cache.lookup(request)
+                left = len(request.tokens) - (hit.position if hit else 0)
+                if (hit and hit.maker) or (long and left > room):
+                    continue
+                if not self._make_room(request, hit, may_preempt=is_first_in_line):
+                    is_first_in_line = False
+                    continue
+                self._start(request, hit)
+            if (length := request.prefill_end - request.computed) > room:
+                long, length = request, room - room // 2
+            self._chunks[request] = Chunk(request, request.computed, request.computed + length)
+            room -= length
+        if long:
+            self._chunks[long] = self._chunks[long]._replace(end=self._chunks[long].end + room)
+
+    def _with_snapshots(self, chunk: Chunk) -> Chunk:
+        request, inside = chunk.request, []
+        if chunk.is_decode:
+            if snapshot := self.cache.take_in_reply(request):
+                self._copies.append(Copy("slot", request.slot, snapshot.slot))
+            return chunk
+        for snapshot in self.cache.take_in_prompt(request, chunk.start, chunk.end):
+            if snapshot.position == chunk.start:
+                self._copies.append(Copy("slot", request.slot, snapshot.slot))
+            else:
+                inside.append((snapshot.position, snapshot.slot))
+        return chunk._replace(snapshots=tuple(inside))
+
+    def _pages_needed(self, request: EngineRequest) -> int:
+        """Count the pages that its next step may write to, if all drafts are accepted."""
+        layout = self._layout
+        reach = len(request.tokens) + request.steps_in_flight * layout.width + 2 * layout.drafts
+        return layout.pages_for(min(reach, request.limit))
+
+    def _grow(self, request: EngineRequest) -> bool:
+        """Give a request the pages that it needs. Return whether it is still running."""
+        while request.slot and len(request.pages) < self._pages_needed(request):
+            if page := self.cache.take("page"):
+                request.pages.append(page)
+                self.held_pages[page] = 1
+            else:
+                self._preempt_newest()
+        return bool(request.slot)
+
+    def _make_room(self, request: EngineRequest, hit: Snapshot | None, may_preempt: bool) -> bool:
+        """Return whether a waiting request fits, once it has preempted newer ones if it must."""
+        shared, older = (
+            self._whole_pages(hit),
+            bisect.bisect(self.running, request.arrival, key=_arrival),
+        )
+        needed = self._pages_needed(request)
+        if request.cached_tokens is not None:  # Or it would soon be preempted again.
+            needed += older
+
+        def shortfall(held: Collection[int]) -> int:
+            # Who holds one of a snapshot's pages also holds those before it.
+            are_held = bisect.bisect(shared, False, key=lambda page: page not in held)
+            return len(held) + needed - are_held - self._pages
+
+        if (missing := shortfall(self.held_pages)) <= 0:
+            return True
+        if not may_preempt or missing > sum(len(each.pages) for each in self.running[older:]):
             return False
-        pages = self._pages_for(self.waiting[0].limit)
-        if pages > len(self.free_pages):
+        if shortfall({page for each in self.running[:older] for page in each.pages}) > 0:
             return False
-        request = self.waiting.popleft()
-        request.slot = self.free_slots.pop()
-        request.pages = [self.free_pages.pop() for _ in range(pages)]
-        self.running.append(request)
+        while shortfall(self.held_pages) > 0:
+            self._preempt_newest()
         return True
+
+    def _start(self, request: EngineRequest, hit: Snapshot | None) -> None:
+        self._leave_queue(request)
+        bisect.insort(self.running, request, key=_arrival)
+        request.slot, request.pages = self.free_slots.pop(), self._whole_pages(hit)
+        request.computed, request.prefill_end = hit.position if hit else 0, len(request.tokens)
+        self.allocator.share(request.pages)
+        self.held_pages.update(request.pages)
+        self.cache.start(request, hit)
+        shared, partial = len(request.pages), []
+        if hit:
+            self._copies.append(Copy("slot", hit.slot, request.slot))
+            partial = hit.pages[shared:]
+        # This may evict the hit, whose memory stays as it is until the copies have been made.
+        self._grow(request)
+        self._copies += [Copy("page", page, request.pages[shared]) for page in partial]
+
+    def _whole_pages(self, hit: Snapshot | None) -> list[int]:
+        """Return the pages that a request shares with its hit. A partial one must be copied."""
+        return hit.pages[: hit.position // self._layout.page_tokens] if hit else []
+
+    def _preempt_newest(self) -> None:
+        request = self.running[-1]
+        self._chunks.pop(request, None)
+        self.cache.drop_pending(request)
+        self.release(request)
+        request.computed = 0
+        if request.logits:
+            request.logits.clear()
+        bisect.insort(self.waiting, request, key=_arrival)
+        self.preemptions += 1
+
+    def _leave_queue(self, request: EngineRequest) -> None:
+        place = bisect.bisect_left(self.waiting, request.arrival, key=_arrival)
+        if self.waiting[place : place + 1] == [request]:
+            del self.waiting[place]

@@ -1,5 +1,7 @@
 """Batch metadata: which request each row of a flat token batch belongs to."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from operator import attrgetter
@@ -52,6 +54,12 @@ class Batch:
     """The rows of a decode: its newest token, and then drafts, which may be rejected."""
     accepted: Tensor | None = None
     """[slots]: with drafts, how many of them each slot's last step accepted."""
+    snapshot_slots: Tensor | None = None
+    """[prefills]: the slot that gets a snapshot of the state after each prefill, or else 0.
+
+    A request's rows are cut into several prefills where it leaves snapshots. So the next prefill
+    continues one that has such a slot, and only the last stores to the request's own.
+    """
 
     @cached_property
     def prefills(self) -> int:
@@ -74,9 +82,18 @@ class Batch:
     def as_metadata(self) -> dict[str, Any]:
         return dict(zip(_FIELDS, _fields_of(self), strict=True))
 
-    def prefill_bounds(self) -> list[int]:
-        """Return `prefill_starts` on the host. A decode batch is captured, so it does not sync."""
-        return [len(self.slots)] if self.is_decode else self.prefill_starts.tolist()
+    def prefills_on_host(self) -> Iterator[tuple[int, range, int]]:
+        """Yield each prefill's request's first row, its own rows, and its snapshot's slot.
+
+        A decode batch is captured, so it does not sync.
+        """
+        if self.is_decode:
+            return
+        bounds, slots = self.prefill_starts.tolist(), self.snapshot_slots
+        snapshots, first = [0] * self.prefills if slots is None else slots.tolist(), bounds[0]
+        for (start, end), snapshot in zip(itertools.pairwise(bounds), snapshots, strict=True):
+            yield first, range(start, end), snapshot
+            first = first if snapshot else end
 
     def without_padding(self) -> "Batch":
         """Turn padding rows into first tokens of the scratch slot, which touch no live state."""
@@ -121,6 +138,29 @@ def prefill_start(batch: tl.tuple, prefill: tl.tensor) -> tl.tensor:
     The decodes end where the first prefill starts, and the real rows where one past the last would.
     """
     return tl.load(at(batch.prefill_starts, prefill))
+
+
+@device_function
+def final_slot(snapshot_slots: tl.tuple, prefill: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """Return the slot that gets the state after a prefill: a snapshot's, or the request's `own`."""
+    if snapshot_slots is not None:
+        snapshot = tl.load(at(snapshot_slots, prefill))
+        own = tl.where(snapshot > 0, snapshot, own)
+    return own
+
+
+@device_function
+def request_end(snapshot_slots: tl.tuple, prefill: tl.tensor) -> tl.tensor:
+    """Return the end of the prefills of the request that starts with this one.
+
+    If this one continues another, the range is empty. So one program takes a request's in order.
+    """
+    end = prefill + 1
+    if snapshot_slots is not None:
+        while tl.load(at(snapshot_slots, end - 1)) > 0:
+            end += 1
+        end = tl.where(read(at(snapshot_slots, prefill - 1), prefill > 0, 0) > 0, prefill, end)
+    return end
 
 
 @device_function

@@ -10,7 +10,14 @@ from torch import Tensor
 from graphsplit_passes.kernels.gemm import dot
 from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
 from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_float, span, write
-from qwen4exp.ops.batch import Batch, prefill_start, slot_and_index, work_item
+from qwen4exp.ops.batch import (
+    Batch,
+    final_slot,
+    prefill_start,
+    request_end,
+    slot_and_index,
+    work_item,
+)
 
 CHUNK = 64
 _TILES = Tiles(CHUNK, 64, warps=4, stages=2)
@@ -170,6 +177,7 @@ def _delta_scan(
     recurrent: tl.tuple,
     out: tl.tuple,
     batch: tl.tuple,
+    snapshot_slots: tl.tuple,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -178,7 +186,7 @@ def _delta_scan(
     COLS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Scan a prefill's chunks in order, with the state in registers: the recurrence of the WY form.
+    """Scan a request's chunks in order, with the state in registers: the recurrence of the WY form.
 
     Every tile is transposed, so that each product feeds the next one from registers. See Yang et
     al., "Parallelizing Linear Transformers with the Delta Rule over Sequence Length" (2024,
@@ -190,32 +198,38 @@ def _delta_scan(
     values = tl.program_id(0) * COLS + tl.arange(0, COLS)[:, None]
     steps, dims = tl.arange(0, ROWS), span(KEY_DIM, 16)[None, :]
     is_value, is_dim = values < VALUE_DIM, dims < KEY_DIM
-    start, end = prefill_start(batch, prefill), prefill_start(batch, prefill + 1)
-    slot, index = slot_and_index(batch, start)
-    state = read_float(at(recurrent, slot, head, dims, values), is_value & is_dim & (index > 0))
-    for first in tl.range(start, end, ROWS, num_stages=STAGES):
-        rows = first + steps
-        is_row = rows < end
-        keys = read(at(k, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
-        queries = read(at(q, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
-        attention = read(at(matrices, rows[:, None], head, 0, steps[None, :]), is_row[:, None])
-        solve = read(at(matrices, rows[:, None], head, 1, steps[None, :]), is_row[:, None])
-        solve_low = read(at(matrices, rows[:, None], head, 2, steps[None, :]), is_row[:, None])
-        targets = read(at(v, rows[None, :], head, values), is_row[None, :] & is_value)
-        decay_sum = read(at(decay_sums, rows, head), is_row)
-        last = tl.load(at(decay_sums, tl.minimum(first + ROWS, end) - 1, head))
+    slot, index = slot_and_index(batch, prefill_start(batch, prefill))
+    stop, is_state = request_end(snapshot_slots, prefill), is_value & is_dim
+    has_state = (index > 0) & (stop > prefill)
+    state = read_float(at(recurrent, slot, head, dims, values), is_state & has_state)
+    for each in range(prefill, stop):
+        start, end = prefill_start(batch, each), prefill_start(batch, each + 1)
+        for first in tl.range(start, end, ROWS, num_stages=STAGES):
+            rows = first + steps
+            is_row = rows < end
+            keys = read(at(k, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
+            queries = read(at(q, rows[:, None], head // GROUP, dims), is_row[:, None] & is_dim)
+            attention = read(at(matrices, rows[:, None], head, 0, steps[None, :]), is_row[:, None])
+            solve = read(at(matrices, rows[:, None], head, 1, steps[None, :]), is_row[:, None])
+            solve_low = read(at(matrices, rows[:, None], head, 2, steps[None, :]), is_row[:, None])
+            targets = read(at(v, rows[None, :], head, values), is_row[None, :] & is_value)
+            decay_sum = read(at(decay_sums, rows, head), is_row)
+            last = tl.load(at(decay_sums, tl.minimum(first + ROWS, end) - 1, head))
 
-        before, decay = cast_like(state, k), tl.exp(decay_sum)[None, :]
-        errors = cast_like(targets - decay * dot(before, tl.trans(keys)), k)
-        corrections = dot(errors, tl.trans(solve), dot(errors, tl.trans(solve_low)))
-        decayed = corrections * tl.exp(last - decay_sum)[None, :]
-        state = dot(cast_like(decayed, k), keys, state * tl.exp(last))
-        result = decay * dot(before, tl.trans(queries))
-        result = dot(cast_like(corrections, k), tl.trans(attention), result)
-        write(
-            at(out, rows[None, :], head, values), cast_like(result, out), is_row[None, :] & is_value
-        )
-    write(at(recurrent, slot, head, dims, values), cast_like(state, recurrent), is_value & is_dim)
+            before, decay = cast_like(state, k), tl.exp(decay_sum)[None, :]
+            errors = cast_like(targets - decay * dot(before, tl.trans(keys)), k)
+            corrections = dot(errors, tl.trans(solve), dot(errors, tl.trans(solve_low)))
+            decayed = corrections * tl.exp(last - decay_sum)[None, :]
+            state = dot(cast_like(decayed, k), keys, state * tl.exp(last))
+            result = decay * dot(before, tl.trans(queries))
+            result = dot(cast_like(corrections, k), tl.trans(attention), result)
+            write(
+                at(out, rows[None, :], head, values),
+                cast_like(result, out),
+                is_row[None, :] & is_value,
+            )
+        place = at(recurrent, final_slot(snapshot_slots, each, slot), head, dims, values)
+        write(place, cast_like(state, recurrent), is_state)
 
 
 def delta_prefills(
@@ -242,6 +256,6 @@ def delta_prefills(
     )  # fmt: skip
     _delta_scan.launch(
         (ceil_div(value_dim, tiles.cols), heads, prefills), tiles,
-        qkv, decay_sums, matrices, recurrent, out, views,
+        qkv, decay_sums, matrices, recurrent, out, views, batch.snapshot_slots,
         HEADS=heads, GROUP=group, KEY_DIM=key_dim, VALUE_DIM=value_dim,
     )  # fmt: skip

@@ -7,8 +7,6 @@ update beside the state, which is far smaller than a copy. The next call first a
 of the accepted drafts.
 """
 
-import itertools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -97,13 +95,14 @@ def _initial_states(recurrent: Tensor, batch: Batch, rows: slice) -> Tensor:
 
 def _prefill_rows(inputs: _DeltaInputs, recurrent: Tensor, y: Tensor, batch: Batch) -> None:
     """Run the chunkwise delta rule over each prefill, and fill its rows of `y`."""
-    for start, end in itertools.pairwise(batch.prefill_bounds()):
-        first_row = slice(start, start + 1)
-        state = _initial_states(recurrent, batch, first_row)[0]
-        for first in range(start, end, CHUNK):
-            rows = slice(first, min(first + CHUNK, end))
+    for first, prefill, snapshot in batch.prefills_on_host():
+        first_row = slice(first, first + 1)
+        if prefill.start == first:
+            state = _initial_states(recurrent, batch, first_row)[0]
+        for start in prefill[::CHUNK]:
+            rows = slice(start, min(start + CHUNK, prefill.stop))
             y[rows], state = delta_chunk(state, *(x[rows] for x in inputs))
-        recurrent[batch.slots[first_row]] = state.to(recurrent.dtype)
+        recurrent[snapshot or batch.slots[first_row]] = state.to(recurrent.dtype)
 
 
 def _decode_rows(
@@ -320,6 +319,7 @@ def _gdn_finish(
     qkv: tl.tuple,
     ring: tl.tuple,
     batch: tl.tuple,
+    snapshot_slots: tl.tuple,
     prefills: tl.int32,
     decode_rows: tl.int32,
     tokens: tl.int32,
@@ -337,7 +337,9 @@ def _gdn_finish(
     Normalization" (2019, arXiv:1910.07467).
     """
     pdl_wait()
-    ring_store_last_rows(qkv, ring, batch, prefills, tl.program_id(0), WIDTH, LENGTH)
+    ring_store_last_rows(
+        qkv, ring, batch, snapshot_slots, prefills, tl.program_id(0), WIDTH, LENGTH
+    )
     pairs = decode_rows * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, heads, dims = pairs // HEADS, pairs % HEADS, span(DIM)[None, :]
     place, mask = at(x, rows, heads, dims), (rows < tokens) & (dims < DIM)
@@ -393,7 +395,8 @@ def gdn_triton(
     norms = ceil_div(batch.prefill_rows * heads, _FINISH.rows)
     _gdn_finish.launch(
         (max(norms, ring_store_jobs(conv_ring, batch)),), _FINISH,
-        out, z, norm_weight, qkv, conv_ring, views, batch.prefills, decode_rows, tokens,
+        out, z, norm_weight, qkv, conv_ring, views, batch.snapshot_slots, batch.prefills,
+        decode_rows, tokens,
         LENGTH=length, WIDTH=width, HEADS=heads, DIM=value_dim, SIGMOID=is_sigmoid, EPS=eps,
     )  # fmt: skip
 

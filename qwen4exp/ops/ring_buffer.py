@@ -15,7 +15,14 @@ from torch import Tensor
 
 from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
 from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_spread, silu, write
-from qwen4exp.ops.batch import SCRATCH, Batch, prefill_start, slot_and_index
+from qwen4exp.ops.batch import (
+    SCRATCH,
+    Batch,
+    final_slot,
+    prefill_start,
+    request_end,
+    slot_and_index,
+)
 
 _TILES = Tiles()
 _JOB_COLS = tl.constexpr(1024)
@@ -39,6 +46,12 @@ def ring_window(
     window = x[nearest].where(
         is_in_batch[..., None], ring[slots[:, None], earlier_indices % length]
     )
+
+    for first, prefill, snapshot in batch.prefills_on_host():
+        if snapshot:
+            last_rows = slice(max(first, prefill.stop - length), prefill.stop)
+            ring[snapshot] = ring[slots[first]]
+            ring[snapshot, indices[last_rows] % length] = x[last_rows]
 
     later_rows = rows + length
     is_overwritten = (later_rows < len(x)) & (slots[later_rows.clamp(max=len(x) - 1)] == slots)
@@ -131,18 +144,30 @@ def ring_store_last_rows(
     x: tl.tuple,
     ring: tl.tuple,
     batch: tl.tuple,
+    snapshot_slots: tl.tuple,
     prefills: tl.tensor,
     job: tl.tensor,
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> None:
-    """Do one of the `ring_store_jobs`. They must run after every kernel that reads the ring."""
+    """Do one of the `ring_store_jobs`. They must run after every kernel that reads the ring.
+
+    A job fills one place of a request's ring, and first that of its snapshots, which may need the
+    row that was there before.
+    """
     BLOCKS: tl.constexpr = (WIDTH + _JOB_COLS - 1) // _JOB_COLS
     prefill, cols = job // (BLOCKS * LENGTH), job % BLOCKS * _JOB_COLS + tl.arange(0, _JOB_COLS)
+    place, is_col = job // BLOCKS % LENGTH, cols < WIDTH
     if prefill < prefills:
-        row = prefill_start(batch, prefill + 1) - 1 - job // BLOCKS % LENGTH
-        if row >= prefill_start(batch, prefill):
-            ring_store(x, ring, batch, row, cols, cols < WIDTH, LENGTH)
+        first = prefill_start(batch, prefill)
+        slot, index = slot_and_index(batch, first)
+        values = read(at(ring, slot, place, cols), is_col)
+        for each in range(prefill, request_end(snapshot_slots, prefill)):
+            last = prefill_start(batch, each + 1) - 1
+            row = last - (index + last - first + LENGTH - place) % LENGTH
+            newer = cast_like(read(at(x, row, cols), is_col & (row >= first)), ring)
+            values = tl.where(row >= first, newer, values)
+            write(at(ring, final_slot(snapshot_slots, each, slot), place, cols), values, is_col)
 
 
 def ring_store_jobs(ring: Tensor, batch: Batch) -> int:
@@ -157,6 +182,7 @@ def _ring_store_prefills(
     y: tl.tuple,
     y_ring: tl.tuple,
     batch: tl.tuple,
+    snapshot_slots: tl.tuple,
     prefills: tl.int32,
     X_LENGTH: tl.constexpr,
     X_WIDTH: tl.constexpr,
@@ -165,8 +191,9 @@ def _ring_store_prefills(
 ) -> None:
     """Copy each prefill's last rows into two ring buffers. This is a plain copy."""
     pdl_wait()
-    ring_store_last_rows(x, x_ring, batch, prefills, tl.program_id(0), X_WIDTH, X_LENGTH)
-    ring_store_last_rows(y, y_ring, batch, prefills, tl.program_id(0), Y_WIDTH, Y_LENGTH)
+    job = tl.program_id(0)
+    ring_store_last_rows(x, x_ring, batch, snapshot_slots, prefills, job, X_WIDTH, X_LENGTH)
+    ring_store_last_rows(y, y_ring, batch, snapshot_slots, prefills, job, Y_WIDTH, Y_LENGTH)
 
 
 def ring_store_prefills(x: Tensor, x_ring: Tensor, y: Tensor, y_ring: Tensor, batch: Batch) -> None:
@@ -174,6 +201,6 @@ def ring_store_prefills(x: Tensor, x_ring: Tensor, y: Tensor, y_ring: Tensor, ba
     grid = (max(ring_store_jobs(x_ring, batch), ring_store_jobs(y_ring, batch)),)
     (_, x_length, x_width), (_, y_length, y_width) = x_ring.shape, y_ring.shape
     _ring_store_prefills.launch(
-        grid, _TILES, x, x_ring, y, y_ring, batch.views, batch.prefills,
+        grid, _TILES, x, x_ring, y, y_ring, batch.views, batch.snapshot_slots, batch.prefills,
         X_LENGTH=x_length, X_WIDTH=x_width, Y_LENGTH=y_length, Y_WIDTH=y_width,
     )  # fmt: skip

@@ -9,13 +9,11 @@ from typing import Any
 
 from graphsplit.errors import suggest
 from qwen4exp.config import token_ids
-from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.requests import RANGES
 from qwen4exp.errors import Qwen4ExpError, integer, number
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default."""
-_LEAST_CHAT_TOKENS = 1024
 
 _count = functools.partial(integer, least=0)
 _SAMPLING: dict[str, Callable[[str, Any], Any]] = {
@@ -102,22 +100,12 @@ class Defaults:
     def capped(self, asked: int) -> int:
         return min(asked, self.ceiling or asked)
 
-    def max_tokens(self, prompt: int, is_chat: bool, engine: EngineCore) -> int:
+    def max_tokens(self, prompt: int, is_chat: bool, max_len: int) -> int:
         if "max_new_tokens" in self.limits:
             return self.limits["max_new_tokens"]
         if "max_length" in self.limits:
             return max(1, self.limits["max_length"] - prompt)
-        return chat_tokens(engine) if is_chat else _COMPLETION_TOKENS
+        return max_len if is_chat else _COMPLETION_TOKENS
 
     def min_tokens(self, prompt: int) -> int:
         return self.limits.get("min_new_tokens", max(0, self.limits.get("min_length", 0) - prompt))
-
-
-def chat_tokens(engine: EngineCore) -> int:
-    """Return a chat's default `max_tokens`: its share of the pool.
-
-    A request holds the pages for all those tokens from its start.
-    """
-    pool = engine.pool
-    share = pool.pages // pool.slots * pool.layout.page_tokens
-    return min(engine.max_len, max(share, _LEAST_CHAT_TOKENS))

@@ -19,6 +19,7 @@ from qwen4exp.engine.requests import (
     RANGES,
     EngineRequest,
     SamplingParams,
+    TokenLogprob,
     checked_biases,
 )
 from qwen4exp.engine.startup import TokenizerInfo
@@ -84,11 +85,13 @@ class InputProcessor:
                 stop_ids=sampling.stop_ids,
                 min_tokens=sampling.min_tokens,
             )
-            echo = self._echo(body, prompt, ids)
+            echo, scored = self._echo(body, prompt, ids), list[TokenLogprob]()
+            salted = Prompt(ids, cache_salt=body.cache_salt)
             for copy in range(body.n):
                 seed = None if body.seed is None else (body.seed + copy) % 2**64
                 with as_bad_request(param, which):
-                    request = self._engine.request(Prompt(ids), replace(sampling, seed=seed))
+                    request = self._engine.request(salted, replace(sampling, seed=seed))
+                request.scored = scored
                 jobs.append(CompletionJob(request, own, echo, constraint))
         return jobs
 
@@ -156,7 +159,7 @@ class InputProcessor:
     ) -> SamplingParams:
         defaults = self._defaults
         if (most := body.token_limit) is None:
-            most = defaults.max_tokens(prompt, isinstance(body, ChatBody), self._engine)
+            most = defaults.max_tokens(prompt, isinstance(body, ChatBody), self._engine.max_len)
         if (least := body.min_tokens) is None:
             least = min(defaults.min_tokens(prompt), most)
         return SamplingParams(

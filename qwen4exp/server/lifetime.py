@@ -142,7 +142,7 @@ def serve(
     atexit.register(gc.unfreeze)
     signals = StopSignals(http.stop_accepting, 2 * _GRACE_SECONDS)
     api.open(service := EngineService(engine, http.loop), input_processor)
-    reply = min(defaults.max_tokens(0, True, engine), engine.max_len)
+    reply = min(defaults.max_tokens(0, True, engine.max_len), engine.max_len)
     print(
         f"Ready on {http.url}: {engine.pool.slots:,} requests at once, of up to "
         f"{engine.max_len:,} tokens. By default, a reply has up to {reply:,}.",

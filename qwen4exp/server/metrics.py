@@ -36,15 +36,27 @@ class Metrics:
         """Yield the metrics that are read from the running engine."""
         if (engine := self._engine()) is None:
             return
-        pool, scheduler = engine.pool, engine.scheduler
+        pool, scheduler, cache = engine.pool, engine.scheduler, engine.scheduler.cache
         for name, meaning, value in (
             ("num_requests_running", "Requests with state.", len(scheduler.running)),
             ("num_requests_waiting", "Requests that wait for state.", len(scheduler.waiting)),
             ("pool_slots", "The most requests that can run.", pool.slots),
             ("pool_slots_used", "Slots that are taken.", pool.slots - len(scheduler.free_slots)),
             ("pool_pages", "Pages of keys and values.", pool.pages),
-            ("pool_pages_used", "Pages that are taken.", pool.pages - len(scheduler.free_pages)),
+            ("pool_pages_used", "Pages that running requests hold.", len(scheduler.held_pages)),
+            (
+                "pool_pages_free",
+                "Pages that not even the cache holds.",
+                scheduler.allocator.free_pages,
+            ),
+            ("prefix_cache_snapshots", "Snapshots in the pool.", cache.snapshots),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
-        yield CounterMetricFamily(f"{_PREFIX}draft_tokens", "Drafts verified.", engine.drafted)
-        yield CounterMetricFamily(f"{_PREFIX}accepted_tokens", "Drafts accepted.", engine.accepted)
+        for name, meaning, value in (
+            ("draft_tokens", "Drafts verified.", engine.drafted),
+            ("accepted_tokens", "Drafts accepted.", engine.accepted),
+            ("prefix_cache_queries", "Prompt tokens looked up.", cache.queried_tokens),
+            ("prefix_cache_hits", "Prompt tokens found.", cache.hit_tokens),
+            ("num_preemptions", "Times that a request gave up its state.", scheduler.preemptions),
+        ):
+            yield CounterMetricFamily(_PREFIX + name, meaning, value)

@@ -99,10 +99,17 @@ class OutputProcessor:
             metrics.completions.labels(ending).inc(len(unfinished))
 
     def usage(self) -> dict[str, Any]:
-        prompt = sum(len(job.request.prompt.token_ids) for job in self.jobs[:: self.body.n])
+        firsts = [job.request for job in self.jobs[:: self.body.n]]  # A prompt counts once.
+        prompt = sum(len(request.prompt.token_ids) for request in firsts)
+        cached = sum(request.cached_tokens or 0 for request in firsts)
         replies = [each.reply for each in self._completions]
         new = sum(reply.tokens for reply in replies)
-        usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
         if not self.jobs[0].reply_options.starts_in_thought:
             return usage
         thought = sum(reply.thought_tokens for reply in replies)

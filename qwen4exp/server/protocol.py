@@ -148,6 +148,7 @@ class GenerationRequest(RequestBody):
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     prompt_logprobs: _Listed | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False

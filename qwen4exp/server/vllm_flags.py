@@ -148,7 +148,7 @@ _TABLE: dict[str, _Flag] = {
     },
     # These ask for what is always so.
     "--enable-auto-tool-choice --language-model-only --enable-chunked-prefill --async-scheduling "
-    "--no-enable-prefix-caching --no-enable-expert-parallel --no-enforce-eager "
+    "--enable-prompt-tokens-details --no-enable-expert-parallel --no-enforce-eager "
     "--no-trust-remote-code --disable-log-requests --no-enable-log-requests --disable-log-stats "
     "--disable-uvicorn-access-log": _Flag("nothing", _NOTHING),
     "--reasoning-parser": _Flag("value", _only("qwen3 deepseek_r1", "use qwen3, or leave it out")),
@@ -159,9 +159,10 @@ _TABLE: dict[str, _Flag] = {
     "--trust-remote-code": _Flag(
         "nothing", _noted("ignored, since a checkpoint's code never runs")
     ),
-    "--enable-prefix-caching --no-enable-chunked-prefill --no-async-scheduling --enable-eplb "
-    "--enable-log-requests --enable-prompt-tokens-details --enable-sleep-mode": _Flag(
-        "nothing", _LACKING
+    "--no-enable-chunked-prefill --no-async-scheduling --enable-eplb --enable-log-requests "
+    "--no-enable-prompt-tokens-details --enable-sleep-mode": _Flag("nothing", _LACKING),
+    "--prefix-caching-hash-algo": _Flag(
+        "value", _by_value({"sha256": _NOTHING}, _noted("ignored, since keys are always SHA-256"))
     ),
     "--block-size --swap-space --cpu-offload-gb --mamba-cache-mode --max-cudagraph-capture-size "
     "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb "

@@ -27,8 +27,7 @@ class Script:
     def supply(self):
         """After a step: replace the drafts that it makes, without waiting for the device."""
         request, decode_state = self._request, self._engine.decode_state
-        is_past_the_prompt = request.computed == len(request.prompt.token_ids)
-        if is_past_the_prompt and request in self._engine.scheduler.running:
+        if request.is_prefilled and request.slot:
             places = decode_state.indices[request.slot] + self._offsets
             decode_state.tokens[request.slot, 1:] = self.drafts[places]
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,15 +14,18 @@ from safetensors.torch import load_file, save_file
 import graphsplit
 import qwen4exp
 from graphsplit_passes.kernels.launch import IS_INTERPRETED
+from qwen4exp.config import parse_config
 from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops.fp8 import FP8
+from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import ByteTokenizer
 from tests.support import Unguarded
 
 # The config.json that the Qwen team publishes with Qwen3.8-Flash-Next, unchanged.
 OFFICIAL_CONFIG = Path(__file__).with_name("official_config.json")
 TINY = PRESETS["tiny"]
+TWO_LAYERS = TINY | {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
 EOS = TINY["eos_token_id"]
 INDEX = "model.safetensors.index.json"
 FP8_CONFIG = {
@@ -145,6 +149,16 @@ def tiny(device="cpu", config="tiny", **options):
     return poisoned(qwen4exp.LLM.random(config, **small(device, **options)))
 
 
+def with_pages(pages, device="cpu", config=TWO_LAYERS, **options):
+    """Its pool has just so many pages. Slots may take half of a pool, so ask for few."""
+    options = small(device, max_model_len=None, max_num_seqs=4) | options
+    layout = Settings.parse(**options).layout(parse_config(config))
+    size = layout.bytes_for(options["max_num_seqs"], pages)
+    llm = tiny(config=config, pool_bytes=size, **options)
+    assert (llm._engine.pool.slots, llm._engine.pool.pages) == (options["max_num_seqs"], pages)
+    return llm
+
+
 def ids_of(length, seed=0):
     """With EOS alone, twice in a row, and one token apart, where the length allows."""
     ids = torch.randint(2, 256, (length,), generator=torch.Generator().manual_seed(seed + length))
@@ -181,6 +195,18 @@ def decoded(llm, prompt, steps):
     return request.tokens[:-1], torch.cat(request.logits).float()
 
 
+def finish(llm, *requests):
+    while not all(request.finish_reason for request in requests):
+        llm._engine.step()
+
+
+def assert_same_reply(got, wanted):
+    """Log-probabilities show a fault in the state long before tokens do. `got` may be cut short."""
+    count = len(got.generated) if got.finish_reason == "cancelled" else None
+    assert got.generated == wanted.generated[:count]
+    torch.testing.assert_close(got.logprobs, wanted.logprobs[:count], rtol=0, atol=1e-4)
+
+
 def assert_rows_close(got, wanted, bound=1e-4):
     """By the relative error of the worst row. NaN fails."""
     assert got.shape == wanted.shape
@@ -198,12 +224,36 @@ def assert_within_one_code(got, wanted):
 
 
 def is_idle(llm):
-    pool, scheduler = llm._engine.pool, llm._engine.scheduler
-    return (
-        sorted(scheduler.free_slots) == list(range(1, pool.slots + 1))
-        and sorted(scheduler.free_pages) == list(range(1, pool.pages + 1))
-        and not (scheduler.waiting or scheduler.running)
-    )
+    scheduler = llm._engine.scheduler
+    if scheduler.waiting or scheduler.running or scheduler.cache._trails:
+        return False
+    assert_accounted_for(llm._engine)
+    return True
+
+
+def assert_accounted_for(engine):
+    """Every slot and page is free or has a holder, and no two that are held share a byte."""
+    pool, scheduler = engine.pool, engine.scheduler
+    running, snapshots = scheduler.running, scheduler.cache._by_last_use
+    own_slots = [request.slot for request in running]
+    assert sorted(own_slots + scheduler.free_slots) == [*range(1, pool.slots + 1)]
+    assert dict(scheduler.held_pages) == Counter(page for each in running for page in each.pages)
+
+    holders = Counter(page for each in (*running, *snapshots) for page in each.pages)
+    assert all(scheduler.allocator._users["page"][page] == count for page, count in holders.items())
+    slots = [pool.bytes_of("slot", each.slot) for each in snapshots]
+    pages = [pool.bytes_of("page", page) for page in (0, *holders)]
+    spans = sorted((each.start, each.stop) for each in slots + pages)
+    spans = [(0, pool.starts["page"]), *spans, (len(pool.memory), None)]
+    assert all(before[1] <= after[0] for before, after in itertools.pairwise(spans))
+
+    size, first = pool.layout.page_bytes, pool.starts["page"]
+    under_slots = {
+        (byte - first) // size
+        for each in slots
+        for byte in (*range(each.start, each.stop, size), each.stop - 1)
+    }
+    assert scheduler.allocator.free_pages == pool.pages - len(holders) - len(under_slots)
 
 
 def given_counts(monkeypatch):

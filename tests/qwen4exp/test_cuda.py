@@ -89,10 +89,14 @@ def test_table_in_host_memory_takes_no_device_memory():
 def test_pages_past_32_bit_offsets():
     llm = tiny("cuda", dtype="bfloat16", max_model_len=4096, max_num_seqs=2500)
     assert llm._engine.pool.layers[3]["kv_cache"][-1].storage_offset() > 2**31
-    llm._engine.scheduler.free_pages.reverse()
-    llm._engine.scheduler.free_slots.reverse()
-    wanted = tiny("cuda", dtype="bfloat16").logits(ids_of(200))
-    assert_rows_close(llm.logits(ids_of(200)), wanted)
+    scheduler, small = llm._engine.scheduler, tiny("cuda", dtype="bfloat16")
+    for _ in range(llm._engine.pool.pages - 100):
+        scheduler.allocator.take("page")
+    scheduler.free_slots.reverse()
+    assert_rows_close(llm.logits(ids_of(200)), small.logits(ids_of(200)))
+    (hit,), (wanted,) = (each.generate([ids_of(200)], 4) for each in (llm, small))
+    assert hit.token_ids == wanted.token_ids
+    assert hit.cached_tokens
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled", "breakable"])
@@ -127,6 +131,7 @@ def test_nothing_compiles_over_mixed_traffic(mode, drafts, is_fp8):
             engine.step()
     engine.step()
     assert {request.finish_reason for request in requests} == {"length"}
+    assert engine.scheduler.cache.hit_tokens
     assert (compiled, grown.compiles, grown.recordings, grown.fallbacks) == ([], 0, 0, 0)
 
 
@@ -149,7 +154,7 @@ def test_no_step_waits_for_the_device(mode, drafts):
 
     def results(llm):
         held = held_to(llm, "start: /[a-f]{9}/", prompts, prompt_logprobs=1, **asked)
-        return tokens(llm, prompts, **asked), tokens(llm, prompts, **asked, **penalties), held
+        return tokens(llm, prompts, 60, **asked), tokens(llm, prompts, **asked, **penalties), held
 
     torch.cuda.set_sync_debug_mode("error")
     try:

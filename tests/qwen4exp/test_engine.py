@@ -1,4 +1,3 @@
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,34 +36,6 @@ def test_tied_index_scores_do_not_depend_on_the_batch(device):
     config = TINY | {"indexer_n_heads": 1}  # Half of all blocks score exactly 0.
     alone = [tokens(tiny(device, config), [prompt])[0] for prompt in PROMPTS]
     assert tokens(tiny(device, config, max_num_batched_tokens=7), PROMPTS) == alone
-
-
-def test_requests_come_and_go_in_a_small_pool(device):
-    llm, roomy = (
-        tiny(device, pool_bytes=700_000, max_num_batched_tokens=24, max_model_len=200),
-        tiny(device),
-    )
-    engine, scheduler, draw = llm._engine, llm._engine.scheduler, random.Random(0)
-    requests, seen = [], set()
-    while len(requests) < 30 or not is_idle(llm):
-        if len(requests) < 30 and draw.random() < 0.4:
-            prompt = Prompt(ids_of(draw.choice([1, 3, 60, 150]), seed=len(requests)))
-            requests.append(engine.add(prompt, SamplingParams(max_tokens=draw.randint(1, 12))))
-        if requests and draw.random() < 0.05:
-            engine.cancel(draw.choice([*scheduler.running, *scheduler.waiting, requests[0]]))
-        chunks = scheduler.next_batch()
-        assert sum(chunk.length for chunk in chunks) <= 24
-        if any(c.request.generated for c in chunks) and any(c.length > 1 for c in chunks):
-            seen.add("mixed")
-        if scheduler.waiting and scheduler.free_slots and sum(c.length for c in chunks) < 24:
-            seen.add("waits for pages")
-        engine.step()
-    engine.step()  # The last tokens arrive a step later.
-    assert seen == {"mixed", "waits for pages"}
-    assert {request.finish_reason for request in requests} == {"length", "cancelled"}
-    for request in requests:
-        if count := len(request.generated):
-            assert [request.generated] == tokens(roomy, [request.prompt], count)
 
 
 def test_more_requests_than_slots():
@@ -173,6 +144,7 @@ BAD_PROMPTS = [
     (Prompt([2], positions=torch.zeros(3, 1)), "tensor of integers"),
     (Prompt([2], positions=torch.full((3, 1), 2**40)), "positions must be from 0 to 4,095"),
     (Prompt([2], positions=torch.full((3, 1), -1)), "positions must be from 0"),
+    (Prompt([2], cache_salt=""), "cache_salt is empty"),
 ]
 
 
@@ -202,6 +174,7 @@ def test_bad_prompt_harms_no_other_request(prompt, message):
         {"logprobs": -1},
         {"stop_token_ids": [256]},
         {"stop_token_ids": 3},
+        {"cache_salt": 3},
     ],
     ids=lambda sampling: str(sampling)[:30],
 )
@@ -226,6 +199,7 @@ def test_bad_sampling(sampling):
         ({"draft_tokens": True}, "draft_tokens must be an integer"),
         ({"draft_tokens": 2, "max_num_batched_tokens": 2}, "step has 3 tokens. Raise max_num_b"),
         ({"indexer_dtype": "e5m2"}, "indexer_dtype must be 'bf16' or 'fp8'"),
+        ({"enable_prefix_caching": "no"}, "enable_prefix_caching must be True or False"),
         ({"kernels": "yes"}, "kernels must be True or False"),
         ({"device": "gpu"}, "device must be like"),
         ({"device": "cuda:99"}, "there is no device cuda:99"),

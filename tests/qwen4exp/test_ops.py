@@ -73,12 +73,13 @@ def test_no_live_place_is_written_twice_in_one_go(monkeypatch):
 
     def watched(tensor, index, value):
         if isinstance(index, tuple) and tensor.untyped_storage().data_ptr() == pool:
-            places.append(torch.stack(index, 1)[index[0] != SCRATCH])
+            each = torch.broadcast_tensors(*map(torch.as_tensor, index))
+            places.append(torch.stack(each, 1)[each[0] != SCRATCH])
         store(tensor, index, value)
 
     monkeypatch.setattr(torch.Tensor, "__setitem__", watched)
     llm.logits(ids_of(70))
-    assert len(places) == 3 + 2 + 3, "GDN's rings, PLE's, and QSA's caches and ring"
+    assert len(places) == 2 * (3 + 2 + 1) + 2, "all rings, also in a snapshot, and QSA's caches"
     assert all(len(each.unique(dim=0)) == len(each) for each in places)
 
 
@@ -181,7 +182,7 @@ def test_padding_rows_of_nan_change_no_live_byte(device):
     """Here the padding rows claim to be tokens of requests in the batch, and of one outside it."""
 
     def step(slots, indices, real):
-        llm = tiny(device)
+        llm = tiny(device, enable_prefix_caching=False)  # So that no view runs over another.
         llm.generate([ids_of(70), ids_of(71), ids_of(72)], max_tokens=2, ignore_eos=True)
         engine = llm._engine
         slots, indices = torch.tensor([slots, indices], dtype=torch.int32, device=device)

@@ -66,13 +66,24 @@ def test_short_memory_is_shared_unless_a_length_was_asked_for():
     assert tiny(max_model_len=longer, **options).max_model_len == longer
 
 
+def test_the_cache_fills_a_size_that_was_given_and_shortens_no_request():
+    sizes = {"max_model_len": 64, "max_num_seqs": 1, "pool_bytes": 3_000_000}
+    plain, caching = (tiny(enable_prefix_caching=x, **sizes)._engine.pool for x in (False, True))
+    assert plain.pages == 1
+    assert 3_000_000 - caching.layout.page_bytes < len(caching.memory) <= 3_000_000
+    sizes["max_model_len"] = None
+    assert tiny(**sizes).max_model_len == tiny(enable_prefix_caching=False, **sizes).max_model_len
+
+
 def test_sized_from_free_memory(monkeypatch):
     def size(free):
         monkeypatch.setattr(ranks, "free_bytes", lambda device: free)
         return len(tiny(max_model_len=None)._engine.pool.memory)
 
     assert 0 < size(60_000_000) < size(80_000_000) < 80_000_000
-    assert size(10**10) == size(10**11), "it takes no more than its requests can use"
+    assert size(10**10) == size(10**11), (
+        "it takes no more than its requests and their cache can use"
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,3 +105,5 @@ def test_one_kind_of_layer(kind):
     config = TINY | {"layer_types": [kind] * 4}
     whole, chunked = (tiny(config=config, max_num_batched_tokens=n) for n in (256, 5))
     assert_rows_close(chunked.logits(ids_of(80)), whole.logits(ids_of(80)))
+    (hit,) = chunked.generate([ids_of(80)], 1)
+    assert (hit.cached_tokens, hit.token_ids) == (48, [whole.logits(ids_of(80))[-1].argmax()])

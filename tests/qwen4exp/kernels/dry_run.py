@@ -125,7 +125,9 @@ def mixed_chunks(draw, width):
             slot=slot,
             pages=[1],
         )
-        yield Chunk(request, start, start + length) if length else Chunk(request, 0, width, True)
+        snapshots = ((start + 1, SLOTS),) * draw.randint(0, length > 1)
+        prefill = Chunk(request, start, start + length, snapshots=snapshots)
+        yield prefill if length else Chunk(request, 0, width, True)
 
 
 def main():

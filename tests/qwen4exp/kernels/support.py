@@ -126,16 +126,22 @@ class Case:
             errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
             assert errors.max() <= BOUNDS[self.dtype], f"row {errors.argmax()}: {errors.max()}"
 
-    def traffic(self, requests, layer, padding=0, width=1, indexer_dtype=None):
+    def traffic(self, requests, layer, padding=0, width=1, indexer_dtype=None, cuts=None):
         """A batch of (tokens before, rows), and a layer's state, which is NaN where it is not live.
 
         The first requests, as far as they have `width` rows, are decodes. Padding rows claim to be
-        a live request's, or far out of range.
+        a live request's, or far out of range. `cuts` maps a prefill's number to the rows before
+        each of its snapshots.
         """
         recurrent = self.dtype if self.layout == "far" else torch.float32
         layout = StateLayout(self.config, self.dtype, recurrent, indexer_dtype, width - 1)
         needs = [layout.pages_for(before + rows) for before, rows in requests]
-        pool = StatePool(layout, len(requests) + 1, sum(needs) + 1, torch.device(self.device))
+        pool = StatePool(
+            layout,
+            len(requests) + 1 + sum(map(len, (cuts or {}).values())),
+            sum(needs) + 1,
+            torch.device(self.device),
+        )
         pool.memory.fill_(0xFF)
         state, free = pool.layers[layer], iter(torch.randperm(pool.pages) + 1)
         table = torch.zeros(pool.slots + 1, max(needs) + 1, dtype=torch.int32)
@@ -157,6 +163,12 @@ class Case:
         prefills = [*itertools.dropwhile(lambda request: request[1] == width, requests)]
         lengths = [rows for _, rows in prefills]
         starts = [*itertools.accumulate(lengths, initial=len(slots) - sum(lengths))]
+        spare, snapshots = iter(owned[len(requests) :]), None
+        if cuts:
+            inner = [starts[prefill] + rows for prefill, each in cuts.items() for rows in each]
+            starts = sorted(starts + inner)
+            snapshots = [next(spare) if end in inner else 0 for end in starts[1:]]
+            snapshots = torch.tensor(snapshots, dtype=torch.int32, device=self.device)
         slots += [(owned[0], 10**8)[row % 2] for row in range(padding)]
         indices += [(requests[0][0], -(10**8))[row % 2] for row in range(padding)]
         tensors = [
@@ -168,5 +180,5 @@ class Case:
         for slot, count in enumerate(accepted.tolist() if "updates" in state else ()):
             state["updates"][slot] *= 0.1
             state["updates"][slot, count:] = torch.nan
-        drafts = (width, accepted.to(self.device)) if width > 1 else ()
-        return Batch(*(x.to(self.device) for x in tensors), sum(lengths), context, *drafts), state
+        rest = sum(lengths), context, width, accepted.to(self.device) if width > 1 else None
+        return Batch(*(x.to(self.device) for x in tensors), *rest, snapshots), state

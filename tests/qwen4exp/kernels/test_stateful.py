@@ -36,6 +36,8 @@ def traffic(case, kind, layer, long=11, **options):
     )
     requests = [(before, width) for before in contexts[is_mixed:]] + prefills * is_mixed
     padding = 0 if is_mixed else width + 1
+    if kind == "mixed":  # Snapshots nearer to the start, and to each other, than a ring is long.
+        options["cuts"] = {0: [1], 1: [1, 3, prefills[1][1] - 2]}
     batch, state = case.traffic(requests, layer, padding, width, **options)
     return batch, state, slice(sum(rows for _, rows in requests))
 

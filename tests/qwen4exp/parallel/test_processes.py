@@ -82,6 +82,21 @@ def test_same_tokens(mode, ranks, by_experts, drafts):
     assert [worker.poll() for worker in workers.values()] == [0] * (ranks - 1)
 
 
+def test_hits_and_preemptions_are_the_same_on_all_ranks():
+    options = {"config": CONFIG, "draft_tokens": 1, **ENGINE, "max_num_batched_tokens": 64}
+    one = tiny(enable_prefix_caching=False, **options)
+    several = tiny(tensor_parallel_size=2, pool_bytes=600_000, max_model_len=None, **options)
+    system = (PROMPTS[1] * 3)[:130]
+    prompts = [system + each for each in PROMPTS]
+    for _ in range(2):
+        got = several.generate(prompts, 70, ignore_eos=True, **SAMPLED)
+        assert [each.token_ids for each in got] == tokens(one, prompts, 70, **SAMPLED)
+        prompts = [prompts[-1] + got[-1].token_ids + [3]]
+    assert got[0].cached_tokens > len(system + PROMPTS[-1]), "the first reply was cached"
+    assert several._engine.scheduler.preemptions
+    assert is_idle(several)
+
+
 def test_an_fp8_checkpoint_against_transformers(tmp_path):
     oracle = make_oracle(**SIZES, tie_word_embeddings=True)
     oracle.save_pretrained(tmp_path)

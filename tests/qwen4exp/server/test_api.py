@@ -39,6 +39,7 @@ def test_completions(server, llm, prompt):
     ]
     given, new = sum(len(llm.logits(each)) for each in prompts), 16 * len(prompts)
     usage = {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
+    usage["prompt_tokens_details"] = {"cached_tokens": 0}
     assert (got.object, got.usage.to_dict()) == ("text_completion", usage)
 
 

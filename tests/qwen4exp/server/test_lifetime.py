@@ -17,7 +17,7 @@ import torch
 from qwen4exp import Qwen4ExpError, cli
 from qwen4exp.engine.startup import TokenizerInfo
 from qwen4exp.server.app import Api, ServerOptions
-from qwen4exp.server.defaults import Defaults, chat_tokens
+from qwen4exp.server.defaults import Defaults
 from qwen4exp.server.errors import ApiError
 from qwen4exp.server.input_processor import InputProcessor
 from qwen4exp.server.protocol import CompletionRequest, parse
@@ -133,18 +133,11 @@ def test_health_tells_of_a_stuck_step():
         asyncio.run(api._health())
 
 
-def test_chats_with_no_max_tokens_share_the_pool():
-    sizes = {"max_model_len": 4096, "max_num_seqs": 4}
-    roomy = tiny(**sizes)._engine
-    tight = tiny(pool_bytes=roomy.pool.layout.bytes_for(4, 128), **sizes)._engine
-    assert (chat_tokens(roomy), chat_tokens(tight)) == (4096, 2048)
-
-
 def test_a_generation_config_gives_defaults():
-    engine, config = tiny()._engine, {"do_sample": False, "min_p": 0.1, "repetition_penalty": 1.1}
+    config = {"do_sample": False, "min_p": 0.1, "repetition_penalty": 1.1}
     defaults = Defaults.of(config | {"num_beams": 1, "max_length": 50, "min_length": 9}, {}, {})
     assert defaults.sampling == {"temperature": 0, "min_p": 0.1, "repetition_penalty": 1.1}
-    assert (defaults.max_tokens(7, True, engine), defaults.min_tokens(7)) == (43, 2)
+    assert (defaults.max_tokens(7, True, 512), defaults.min_tokens(7)) == (43, 2)
     assert (
         Defaults.of(config | {"temperature": 3}, {"do_sample": True}, {}).sampling["temperature"]
         == 3

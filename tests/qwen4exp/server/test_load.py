@@ -5,11 +5,25 @@ import random
 from contextlib import suppress
 
 import openai
+import pytest
 
-from tests.qwen4exp.server.support import eventually
+from tests.qwen4exp.server.support import eventually, serving
 
 REQUESTS, CLIENTS, LONGEST_REPLY = 1000, 64, 10
 TEXTS = ["the", "猫 sat on the mat", "naïve 🐈 " * 9, "日本語, café and the cat " * 6, "a", "too ."]
+SYSTEM = "the naïve cat sat on 日本語 . 🐈 too ? " * 7
+TEXTS += [SYSTEM + text for text in TEXTS[:3]]
+SLOTS, PAGES = 16, 20
+
+
+@pytest.fixture
+def server(checkpoint, llm, tmp_path):
+    """Its pool has too few pages for its slots."""
+    size = llm._engine.pool.layout.bytes_for(SLOTS, PAGES)
+    flags = "--pool-bytes", size, "--max-num-seqs", SLOTS, "--max-num-batched-tokens", 128
+    with serving(tmp_path / "log", checkpoint, *flags, "--device", "cpu") as server:
+        yield server
+        assert "Traceback" not in server.log
 
 
 def test_every_answer_is_right_and_the_pool_ends_empty(server, llm):
@@ -23,7 +37,7 @@ def test_every_answer_is_right_and_the_pool_ends_empty(server, llm):
         which, how, count = (draw.randrange(n) for n in (2 * len(TEXTS), 5, LONGEST_REPLY))
         leaves, stream, text = number % 10 == 0, draw.random() < 0.5, TEXTS[which % len(TEXTS)]
         asked = {"model": "tiny", "stream": stream, **samplings[how]}
-        asked["max_tokens"] = 3000 if leaves else count + 1
+        asked["max_tokens"] = 1000 if leaves else count + 1
         asked["extra_body"] = {"return_token_ids": True, "ignore_eos": leaves}
         if is_chat := which >= len(TEXTS):
             messages = [{"role": "user", "content": text}]
@@ -66,3 +80,5 @@ def test_every_answer_is_right_and_the_pool_ends_empty(server, llm):
     assert len(answered) == grown["e2e_request_latency_seconds_count"] == 900
     # One may leave before its request has reached the engine.
     assert 0 < grown["completions_total cancelled"] <= 100
+    assert grown["prefix_cache_hits_total"] > 0
+    assert grown["num_preemptions_total"] > 0

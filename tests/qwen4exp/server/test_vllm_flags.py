@@ -39,7 +39,7 @@ COMMANDS = [
         "--no-enable-flashinfer-autotune --tool-call-parser qwen3_xml --hf-overrides "
         """'{"text_config": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}}'""",
         {"max_num_seqs": 256, "hf_overrides": YARN},
-        ["--moe-backend", "--enable-prefix-caching", "--no-enable-flashinfer-autotune"],
+        ["--moe-backend", "--no-enable-flashinfer-autotune"],
     ),
     ("-tp 2 --dtype auto", {"tensor_parallel_size": 2, "dtype": torch.bfloat16}, []),
     ("--dtype half --enforce-eager", {"dtype": torch.float16, "mode": "eager"}, []),

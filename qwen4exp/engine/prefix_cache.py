@@ -1,0 +1,254 @@
+"""The prefix cache: snapshots from which a request can start in place of its first token.
+
+Pages alone give no hit, since a recurrent state cannot be made from them. So an entry is a snapshot
+of a slot, with a share in all the pages before it. A request leaves snapshots where others are
+likely to resume:
+
+- where its prompt parts from another that is cached, running or waiting
+- just before the end of its prompt, since a chat template may render that end otherwise next time
+- just before the end of its reply. That end is not known in time, so this snapshot moves along
+
+This module handles no tensors. The device takes a snapshot in a step that is yet to be queued, so
+it is *pending* until the host has read that step.
+"""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from qwen4exp.engine.allocator import Allocator
+from qwen4exp.engine.prefix_keys import PrefixKeys
+from qwen4exp.engine.requests import EngineRequest
+from qwen4exp.model.state import Block, StateLayout
+
+# All of these count tokens.
+_PROMPT_MARGIN = 32
+"""How far a snapshot lies before the end of a prompt."""
+_LEAST_GAIN = 32
+"""How much a snapshot in a prompt must save, to be worth its memory."""
+_REPLY_MARGIN = 8
+"""How far a reply must pass a snapshot, before that replaces the one before."""
+_REPLY_INTERVAL = 48
+
+
+@dataclass(eq=False)
+class Snapshot:
+    position: int
+    """How many tokens its state has taken in."""
+    maker: EngineRequest | None
+    """The request that takes it, for as long as it is pending."""
+    slot: int = 0
+    pages: list[int] = field(default_factory=list)
+    key: bytes = b""
+    page_keys: list[bytes] = field(default_factory=list)
+    """The keys of its whole pages. They are there for as long as it can be looked up."""
+
+
+@dataclass
+class _Trail:
+    """The snapshots of an unfinished request. Any of them may have been evicted."""
+
+    keys: PrefixKeys
+    in_prompt: list[Snapshot] = field(default_factory=list)
+    in_reply: Snapshot | None = None
+    next_in_reply: Snapshot | None = None
+    newest: int = 0
+    """The position of the last one that it has found, planned or taken."""
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return filter(None, [*self.in_prompt, self.in_reply, self.next_in_reply])
+
+
+class PrefixCache:
+    def __init__(self, allocator: Allocator, layout: StateLayout) -> None:
+        self._allocator, self._layout = allocator, layout
+        # A row of the draft layer holds the token after its own, so that is part of the key.
+        self._lookahead = int(layout.drafts > 0)
+        self._trails: dict[EngineRequest, _Trail] = {}
+        self._by_last_page: dict[bytes, dict[bytes, Snapshot]] = {}
+        self._page_users = Counter[bytes]()
+        """For a page's key, how many snapshots and unfinished prompts have that page."""
+        self._by_last_use: dict[Snapshot, None] = {}
+        """The snapshots that have memory. The least recently used is first."""
+        self.queried_tokens = self.hit_tokens = 0
+
+    @property
+    def snapshots(self) -> int:
+        return len(self._by_last_use)
+
+    def add(self, request: EngineRequest) -> None:
+        if keys := request.prefix_keys:
+            self._trails[request] = _Trail(keys)
+            self._page_users.update(keys.of_pages(len(request.prompt.token_ids)))
+
+    def remove(self, request: EngineRequest) -> None:
+        if (trail := self._trails.get(request)) is None:
+            return
+        if request.finish_reason == "failed":  # Its state may hold NaN.
+            for snapshot in trail:
+                self._discard(snapshot)
+        else:
+            self._replace_in_reply(request, trail)
+            self.drop_pending(request)
+            self._touch_all(trail)
+        self._forget(trail.keys.of_pages(len(request.prompt.token_ids)))
+        del self._trails[request]
+
+    def lookup(self, request: EngineRequest) -> Snapshot | None:
+        """Return the furthest snapshot that it can start from. A pending one is worth the wait."""
+        if (trail := self._trails.get(request)) is None:
+            return None
+        page_keys = trail.keys.of_pages(len(request.tokens))
+        known = bisect.bisect(page_keys, False, key=lambda key: key not in self._page_users)
+        for page_key in reversed(page_keys[:known]):
+            found = [
+                snapshot
+                for snapshot in self._by_last_page.get(page_key, {}).values()
+                if _may_start_at(request, snapshot)
+                and trail.keys.of(snapshot.position + self._lookahead) == snapshot.key
+            ]
+            if found:
+                return max(found, key=lambda snapshot: snapshot.position)
+        return None
+
+    def start(self, request: EngineRequest, hit: Snapshot | None) -> None:
+        """Count a request that starts or resumes, and plan the snapshots of its prompt."""
+        start, length = hit.position if hit else 0, len(request.prompt.token_ids)
+        is_new = request.cached_tokens is None
+        if is_new:
+            request.cached_tokens = start
+        if (trail := self._trails.get(request)) is None:
+            return
+        self.queried_tokens += is_new * length
+        self.hit_tokens += is_new * start
+        if hit:
+            self._touch(hit)
+        trail.newest, end = start, length - _PROMPT_MARGIN
+        for position in [*self._branches(trail.keys.of_pages(length), start, end), end]:
+            if position >= start + _LEAST_GAIN:
+                trail.newest = position
+                if self._enter(snapshot := Snapshot(position, request), trail.keys):
+                    trail.in_prompt.append(snapshot)
+
+    def take_in_prompt(self, request: EngineRequest, start: int, end: int) -> Iterator[Snapshot]:
+        """Give memory to the planned snapshots from `start` up to `end`, and yield them."""
+        for snapshot in self._pending_in_prompt(request):
+            if start <= snapshot.position < end and self._allocate(snapshot, request):
+                yield snapshot
+
+    def confirm(self, request: EngineRequest, end: int) -> None:
+        """Open a prompt's snapshots before `end` to others, once their step has not raised."""
+        for snapshot in self._pending_in_prompt(request):
+            if snapshot.slot and snapshot.position < end:
+                snapshot.maker = None
+
+    def take_in_reply(self, request: EngineRequest) -> Snapshot | None:
+        """Return a snapshot to take before a request's next decode, if one is due."""
+        if (trail := self._trails.get(request)) is None:
+            return None
+        self._replace_in_reply(request, trail)
+        # The step in flight stores the state after the newest token that the host knows. What its
+        # drafts add is kept apart until the next decode, so a snapshot does not depend on them.
+        position = len(request.tokens)
+        is_due = trail.newest + _REPLY_INTERVAL <= position <= request.limit - _REPLY_MARGIN
+        if not is_due or request.steps_in_flight != 1:
+            return None
+        self._touch_all(trail)
+        trail.newest, snapshot = position, Snapshot(position, request)
+        trail.next_in_reply = snapshot if self._allocate(snapshot, request) else None
+        return trail.next_in_reply
+
+    def drop_pending(self, request: EngineRequest) -> None:
+        for snapshot in self._trails.get(request, ()):
+            if snapshot.maker:
+                self._discard(snapshot)
+
+    def take(self, block: Block) -> int | None:
+        """Take a block of the pool, for which the least recently used snapshots give way."""
+        while (number := self._allocator.take(block)) is None:
+            # A pending one may be written in this very step, so its slot must not serve another.
+            movable = (each for each in self._by_last_use if block == "page" or not each.maker)
+            if (oldest := next(movable, None)) is None:
+                return None
+            self._discard(oldest)
+        return number
+
+    def _branches(self, page_keys: list[bytes], start: int, end: int) -> Iterator[int]:
+        """Yield the positions between `start` and `end` where another user of the pages leaves."""
+        page_tokens, first = self._layout.page_tokens, start // self._layout.page_tokens + 1
+        users = [*map(self._page_users.__getitem__, page_keys[first:]), 1]
+        for page, (before, after) in enumerate(itertools.pairwise(users), first):
+            if before > after and (position := page * page_tokens - self._lookahead) < end:
+                yield position
+
+    def _pending_in_prompt(self, request: EngineRequest) -> list[Snapshot]:
+        trail = self._trails.get(request)
+        return [snapshot for snapshot in trail.in_prompt if snapshot.maker] if trail else []
+
+    def _replace_in_reply(self, request: EngineRequest, trail: _Trail) -> None:
+        snapshot = trail.next_in_reply
+        if snapshot is None or len(request.tokens) < snapshot.position + _REPLY_MARGIN:
+            return
+        if snapshot.slot and self._enter(snapshot, trail.keys):
+            if trail.in_reply:
+                self._discard(trail.in_reply)
+            trail.in_reply, snapshot.maker = snapshot, None
+        else:
+            self._discard(snapshot)
+        trail.next_in_reply = None
+
+    def _enter(self, snapshot: Snapshot, keys: PrefixKeys) -> bool:
+        """Let a snapshot be looked up. Return whether it is the first with its key."""
+        length = snapshot.position + self._lookahead
+        key, page_keys = keys.of(length), keys.of_pages(length)
+        first = self._by_last_page.setdefault(page_keys[-1], {}).setdefault(key, snapshot)
+        if first is not snapshot:
+            self._touch(first)
+            return False
+        snapshot.key, snapshot.page_keys = key, page_keys
+        self._page_users.update(page_keys)
+        return True
+
+    def _allocate(self, snapshot: Snapshot, request: EngineRequest) -> bool:
+        if (slot := self.take("slot")) is None:
+            self._discard(snapshot)
+            return False
+        snapshot.slot = slot
+        snapshot.pages = request.pages[: self._layout.pages_for(snapshot.position)]
+        self._allocator.share(snapshot.pages)
+        self._by_last_use[snapshot] = None
+        return True
+
+    def _discard(self, snapshot: Snapshot) -> None:
+        if snapshot.slot:
+            del self._by_last_use[snapshot]
+            self._allocator.release("slot", [snapshot.slot])
+            self._allocator.release("page", snapshot.pages)
+        if page_keys := snapshot.page_keys:
+            del (neighbours := self._by_last_page[page_keys[-1]])[snapshot.key]
+            if not neighbours:
+                del self._by_last_page[page_keys[-1]]
+            self._forget(page_keys)
+        snapshot.maker, snapshot.slot, snapshot.pages, snapshot.page_keys = None, 0, [], []
+
+    def _forget(self, page_keys: list[bytes]) -> None:
+        for key in page_keys:
+            if users := self._page_users.pop(key) - 1:
+                self._page_users[key] = users
+
+    def _touch(self, snapshot: Snapshot) -> None:
+        if snapshot.slot:
+            self._by_last_use[snapshot] = self._by_last_use.pop(snapshot)
+
+    def _touch_all(self, trail: _Trail) -> None:
+        """Keep a request's snapshots while it runs: the next turn needs them once it has ended."""
+        for snapshot in trail:
+            self._touch(snapshot)
+
+
+def _may_start_at(request: EngineRequest, snapshot: Snapshot) -> bool:
+    # A sibling will have scored the prompt up to its snapshot.
+    is_siblings = snapshot.maker is not None and snapshot.maker.scored is request.scored
+    return is_siblings or snapshot.position <= request.skippable_tokens
