@@ -23,14 +23,10 @@ from qwen4exp.engine.prefix_keys import PrefixKeys
 from qwen4exp.engine.requests import EngineRequest
 from qwen4exp.model.state import Block, StateLayout
 
-# All of these count tokens.
-_PROMPT_MARGIN = 32
-"""How far a snapshot lies before the end of a prompt."""
-_LEAST_GAIN = 32
-"""How much a snapshot in a prompt must save, to be worth its memory."""
+_SPACING = 32
+"""The fewest tokens that a snapshot must save. So many also follow the last one of a prompt."""
 _REPLY_MARGIN = 8
-"""How far a reply must pass a snapshot, before that replaces the one before."""
-_REPLY_INTERVAL = 48
+"""How many tokens a reply must go past a snapshot, before that replaces the one before."""
 
 
 @dataclass(eq=False)
@@ -101,11 +97,16 @@ class PrefixCache:
         if (trail := self._trails.get(request)) is None:
             return None
         page_keys = trail.keys.of_pages(len(request.tokens))
-        known = bisect.bisect(page_keys, False, key=lambda key: key not in self._page_users)
-        for page_key in reversed(page_keys[:known]):
+        in_prompt = len(request.prompt.token_ids) // self._layout.page_tokens
+
+        def is_its_alone(page: int) -> bool:
+            return self._page_users[page_keys[page]] <= (page <= in_prompt)
+
+        shared = bisect.bisect(range(len(page_keys)), False, key=is_its_alone)
+        for page_key in filter(self._by_last_page.__contains__, reversed(page_keys[:shared])):
             found = [
                 snapshot
-                for snapshot in self._by_last_page.get(page_key, {}).values()
+                for snapshot in self._by_last_page[page_key].values()
                 if _may_start_at(request, snapshot)
                 and trail.keys.of(snapshot.position + self._lookahead) == snapshot.key
             ]
@@ -116,8 +117,7 @@ class PrefixCache:
     def start(self, request: EngineRequest, hit: Snapshot | None) -> None:
         """Count a request that starts or resumes, and plan the snapshots of its prompt."""
         start, length = hit.position if hit else 0, len(request.prompt.token_ids)
-        is_new = request.cached_tokens is None
-        if is_new:
+        if is_new := not request.has_started:
             request.cached_tokens = start
         if (trail := self._trails.get(request)) is None:
             return
@@ -125,9 +125,9 @@ class PrefixCache:
         self.hit_tokens += is_new * start
         if hit:
             self._touch(hit)
-        trail.newest, end = start, length - _PROMPT_MARGIN
+        trail.newest, end = start, length - _SPACING
         for position in [*self._branches(trail.keys.of_pages(length), start, end), end]:
-            if position >= start + _LEAST_GAIN:
+            if position >= start + _SPACING:
                 trail.newest = position
                 if self._enter(snapshot := Snapshot(position, request), trail.keys):
                     trail.in_prompt.append(snapshot)
@@ -152,7 +152,7 @@ class PrefixCache:
         # The step in flight stores the state after the newest token that the host knows. What its
         # drafts add is kept apart until the next decode, so a snapshot does not depend on them.
         position = len(request.tokens)
-        is_due = trail.newest + _REPLY_INTERVAL <= position <= request.limit - _REPLY_MARGIN
+        is_due = trail.newest + _SPACING <= position <= request.limit - _REPLY_MARGIN
         if not is_due or request.steps_in_flight != 1:
             return None
         self._touch_all(trail)

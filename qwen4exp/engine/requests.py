@@ -153,6 +153,11 @@ class EngineRequest:
             self.matcher.consume_token(entry.token)
 
     @property
+    def has_started(self) -> bool:
+        """Whether it has ever run. If it is waiting, it was preempted."""
+        return self.cached_tokens is not None
+
+    @property
     def is_prefilled(self) -> bool:
         return self.computed == self.prefill_end
 

@@ -74,6 +74,8 @@ class Scheduler:
         self.running: list[EngineRequest] = []
         self.preemptions = 0
         self._arrivals = itertools.count()
+        self._too_large: set[EngineRequest] = set()
+        """Waiting requests that did not fit, and so cannot until another starts or stops."""
         self._chunks: dict[EngineRequest, Chunk] = {}
         self._copies: list[Copy] = []
 
@@ -93,6 +95,7 @@ class Scheduler:
         """Free a request's slot and pages, if it is running."""
         if not request.slot:
             return
+        self._too_large.clear()
         self.running.remove(request)
         self.free_slots.append(request.slot)
         self.allocator.release("page", request.pages)
@@ -120,7 +123,7 @@ class Scheduler:
         """Go by arrival, but leave half of a long prefill's room to those that end within it."""
         candidates = [request for request in self.running if not request.is_prefilled]
         candidates += self.waiting[:_CANDIDATES] if self.free_slots else []
-        long, is_first_in_line = None, True
+        long = None
         for request in sorted(candidates, key=_arrival):
             if not room:
                 break
@@ -129,14 +132,14 @@ class Scheduler:
                     continue
             else:
                 # One that was just preempted has a token on its way, which it must resume after.
-                if not self.free_slots or request.steps_in_flight:
+                if not self.free_slots or request.steps_in_flight or request in self._too_large:
                     continue
                 hit = self.cache.lookup(request)
                 left = len(request.tokens) - (hit.position if hit else 0)
                 if (hit and hit.maker) or (long and left > room):
                     continue
-                if not self._make_room(request, hit, may_preempt=is_first_in_line):
-                    is_first_in_line = False
+                if not self._make_room(request, hit):
+                    self._too_large.add(request)
                     continue
                 self._start(request, hit)
             if (length := request.prefill_end - request.computed) > room:
@@ -175,14 +178,14 @@ class Scheduler:
                 self._preempt_newest()
         return bool(request.slot)
 
-    def _make_room(self, request: EngineRequest, hit: Snapshot | None, may_preempt: bool) -> bool:
+    def _make_room(self, request: EngineRequest, hit: Snapshot | None) -> bool:
         """Return whether a waiting request fits, once it has preempted newer ones if it must."""
         shared, older = (
             self._whole_pages(hit),
             bisect.bisect(self.running, request.arrival, key=_arrival),
         )
         needed = self._pages_needed(request)
-        if request.cached_tokens is not None:  # Or it would soon be preempted again.
+        if request.has_started:  # Without a spare page for each, it would soon be preempted again.
             needed += older
 
         def shortfall(held: Collection[int]) -> int:
@@ -192,7 +195,7 @@ class Scheduler:
 
         if (missing := shortfall(self.held_pages)) <= 0:
             return True
-        if not may_preempt or missing > sum(len(each.pages) for each in self.running[older:]):
+        if missing > sum(len(each.pages) for each in self.running[older:]):
             return False
         if shortfall({page for each in self.running[:older] for page in each.pages}) > 0:
             return False
@@ -235,3 +238,4 @@ class Scheduler:
         place = bisect.bisect_left(self.waiting, request.arrival, key=_arrival)
         if self.waiting[place : place + 1] == [request]:
             del self.waiting[place]
+            self._too_large.clear()

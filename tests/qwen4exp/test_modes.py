@@ -58,8 +58,9 @@ def test_graphs_option(saved, wrapped, monkeypatch, graphs, bodies_per_decode, r
 
 
 def test_padding_touches_no_other_request(saved, wrapped):
-    options = wrapped.options | SIZES | {"mode": wrapped.mode, "capture_sizes": [8, 48]}
-    llm, plain = load(saved, wrapped.device, **options), load(saved, wrapped.device, **SIZES)
+    sizes = SIZES | {"enable_prefix_caching": False}  # So that no view runs over the scratch page.
+    options = wrapped.options | sizes | {"mode": wrapped.mode, "capture_sizes": [8, 48]}
+    llm, plain = load(saved, wrapped.device, **options), load(saved, wrapped.device, **sizes)
     for each in (llm, plain):
         tokens(each, PROMPTS[:6])  # Leaves live-looking state in every slot.
         tokens(each, PROMPTS[2:5])

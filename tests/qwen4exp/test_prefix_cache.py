@@ -62,7 +62,7 @@ def converse(llms, **sampling):
     for turn in range(3):
         got, wanted = (reply(llm, history, 30, **sampling) for llm in llms)
         assert_same_reply(got, wanted)
-        assert got.cached_tokens > len(history) - 20 - 64 if turn else got.cached_tokens == 0
+        assert got.cached_tokens > len(history) - 20 - 40 if turn else got.cached_tokens == 0
         history = got.tokens + ids_of(20, seed=turn)
 
 
@@ -96,14 +96,14 @@ def test_a_snapshot_costs_no_step(monkeypatch):
     assert lengths == [150, 32]
 
 
-@pytest.mark.parametrize("length", [20, 72, 73, 120])
+@pytest.mark.parametrize("length", [7, 8, 39, 40, 120])
 def test_a_reply_that_comes_back_changed(length):
     """Without its last tokens, as when it is trimmed; or rendered anew from the prompt's end."""
     llms = pair()
     first = reply(llms[0], PROMPT, length)
-    assert cached(llms, first.tokens[:-8] + [9] * 30) > len(first.tokens) - 64
+    assert cached(llms, first.tokens[:-8] + [9] * 30) > len(first.tokens) - 40
     assert cached(llms, PROMPT[:-20] + [9] * 60) == 118
-    assert cached(llms, first.tokens) > len(first.tokens) - 64
+    assert cached(llms, first.tokens) > len(first.tokens) - 40
 
 
 @pytest.mark.parametrize("drafts", [1, 4])
@@ -122,7 +122,7 @@ def test_the_state_after_accepted_drafts(device, drafts):
     llms, prompt = pair(device, draft_tokens=drafts), ids_of(70)
     for salt, lengths in enumerate([[drafts], [0, drafts], [1, drafts], [drafts, drafts - 1]]):
         own = [salt + 2, *prompt[1:]]
-        (truth,) = tokens(llms[1], [own], 40)
+        (truth,) = tokens(llms[1], [own], 50)
         run(llms[0], scripted(llms[0], [own], [truth], lengths))
         (got, *state), (wanted, *right) = (after_the_prefill(x, own + truth) for x in llms)
         assert got.cached_tokens > len(own)
@@ -220,7 +220,7 @@ def test_a_reply_is_cached_under_its_own_positions():
     first = reply(llms[0], Prompt(PROMPT, positions=positions), 40)
     after = torch.arange(40).expand(3, -1) + positions.max() + 1
     same, other = (Prompt(first.tokens, None, torch.cat([positions, after + n], 1)) for n in (0, 1))
-    assert (cached(llms, same), cached(llms, other)) == (166, 118)
+    assert (cached(llms, same), cached(llms, other)) == (182, 118)
 
 
 def test_a_failed_request_leaves_nothing():

@@ -57,7 +57,7 @@ def next_request(draw, earlier):
         ids = earlier[-1].prompt.token_ids
     settings = {"temperature": 1.5, "seed": draw.randrange(3)}
     settings |= draw.choice([{}, {}, PENALTIES, {"prompt_logprobs": 1}])
-    asked = SamplingParams(max_tokens=draw.choice([0, 1, 2, 9, 30, 70]), **settings)
+    asked = SamplingParams(max_tokens=draw.choice([0, 1, 2, 9, 30, 70, 70]), **settings)
     return Prompt(ids[:300], cache_salt=draw.choice([None] * 7 + ["other"])), asked
 
 
@@ -66,7 +66,7 @@ def test_random_traffic_on_a_small_pool(device, seed):
     # With so few ids, many drafts are right. At odd sizes, a snapshot covers several pages.
     config = TWO_LAYERS | {"vocab_size": 8} | [{}, ODD_SIZES | {"head_dim": 64}][seed // 2 % 2]
     options = {"draft_tokens": [0, 2, 4, 0][seed % 4], "max_num_batched_tokens": 40 + seed % 4 * 30}
-    llm, draw = with_pages(11, device, config, **options), random.Random(seed)
+    llm, draw = with_pages(8, device, config, **options), random.Random(seed)
     engine, scheduler, requests = llm._engine, llm._engine.scheduler, []
     schedule, lengths = scheduler.schedule, []
 
@@ -89,7 +89,7 @@ def test_random_traffic_on_a_small_pool(device, seed):
     assert scheduler.cache.hit_tokens
     assert_as_alone(requests, tiny(device, config, enable_prefix_caching=False))
     taken = {*iter(lambda: scheduler.cache.take("page"), None)}
-    assert taken == {*range(1, 12)}
+    assert taken == {*range(1, 9)}
     assert not scheduler.cache._page_users
     assert not scheduler.cache._by_last_page
 

@@ -144,7 +144,7 @@ def test_a_generation_config_gives_defaults():
     )
     overrides = {"temperature": 2, "num_beams": None, "max_new_tokens": 20, "eos_token_id": 7}
     defaults = Defaults.of(config | {"num_beams": 4}, overrides, {})
-    preparer = InputProcessor(engine, TokenizerInfo(ByteTokenizer(), frozenset()), defaults)
+    preparer = InputProcessor(tiny()._engine, TokenizerInfo(ByteTokenizer(), frozenset()), defaults)
     asked = [{}, {"max_tokens": 9}, {"max_tokens": 10**6, "min_tokens": 99}]
     jobs = [preparer.jobs(parse({"prompt": "a", **each}, CompletionRequest))[0] for each in asked]
     assert [job.request.sampling.max_tokens for job in jobs] == [20, 9, 20]
