@@ -15,7 +15,7 @@ it is *pending* until the host has read that step.
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from qwen4exp.engine.allocator import Allocator
@@ -26,20 +26,30 @@ from qwen4exp.model.state import Block, StateLayout
 _SPACING = 32
 """The fewest tokens that a snapshot must save. So many also follow the last one of a prompt."""
 _REPLY_MARGIN = 8
-"""How many tokens a reply must go past a snapshot, before that replaces the one before."""
+"""How many tokens a reply must go past a snapshot, before that replaces the one before.
+
+It is more than a step can add, so by then the host has read the step that took the snapshot.
+"""
 
 
 @dataclass(eq=False)
 class Snapshot:
+    """It can be looked up while it has `page_keys`, and has memory while it has a `slot`.
+
+    One in a prompt gets its keys first, so that others can wait for it. One in a reply gets its
+    memory first, since its tokens may not be known yet. A discarded one has neither.
+    """
+
     position: int
     """How many tokens its state has taken in."""
-    maker: EngineRequest | None
-    """The request that takes it, for as long as it is pending."""
+    is_pending: bool = True
     slot: int = 0
     pages: list[int] = field(default_factory=list)
     key: bytes = b""
     page_keys: list[bytes] = field(default_factory=list)
-    """The keys of its whole pages. They are there for as long as it can be looked up."""
+    """The keys of its whole pages."""
+    keepers: int = 0
+    """How many requests rely on it, as that of their prompt or the newest of their reply."""
 
 
 @dataclass
@@ -54,7 +64,8 @@ class _Trail:
     """The position of the last one that it has found, planned or taken."""
 
     def __iter__(self) -> Iterator[Snapshot]:
-        return filter(None, [*self.in_prompt, self.in_reply, self.next_in_reply])
+        """Yield them in the order in which they should give way."""
+        return filter(None, [self.next_in_reply, self.in_reply, *self.in_prompt])
 
 
 class PrefixCache:
@@ -68,6 +79,8 @@ class PrefixCache:
         """For a page's key, how many snapshots and unfinished prompts have that page."""
         self._by_last_use: dict[Snapshot, None] = {}
         """The snapshots that have memory. The least recently used is first."""
+        self._scorers: dict[int, EngineRequest] = {}
+        """By the `id` of a prompt's `scored` list, the one of its completions that fills it."""
         self.queried_tokens = self.hit_tokens = 0
 
     @property
@@ -87,32 +100,38 @@ class PrefixCache:
                 self._discard(snapshot)
         else:
             self._replace_in_reply(request, trail)
-            self.drop_pending(request)
             self._touch_all(trail)
+        self.stop(request)
         self._forget(trail.keys.of_pages(len(request.prompt.token_ids)))
         del self._trails[request]
 
     def lookup(self, request: EngineRequest) -> Snapshot | None:
-        """Return the furthest snapshot that it can start from. A pending one is worth the wait."""
+        """Return the furthest snapshot that it can start from, which may be pending."""
         if (trail := self._trails.get(request)) is None:
             return None
         page_keys = trail.keys.of_pages(len(request.tokens))
-        in_prompt = len(request.prompt.token_ids) // self._layout.page_tokens
+        prompt_pages = len(request.prompt.token_ids) // self._layout.page_tokens
 
-        def is_its_alone(page: int) -> bool:
-            return self._page_users[page_keys[page]] <= (page <= in_prompt)
+        def is_unshared(page: int) -> bool:
+            own_uses = 1 if page <= prompt_pages else 0
+            return self._page_users[page_keys[page]] == own_uses
 
-        shared = bisect.bisect(range(len(page_keys)), False, key=is_its_alone)
+        shared = bisect.bisect(range(len(page_keys)), False, key=is_unshared)
         for page_key in filter(self._by_last_page.__contains__, reversed(page_keys[:shared])):
             found = [
                 snapshot
                 for snapshot in self._by_last_page[page_key].values()
-                if _may_start_at(request, snapshot)
+                if snapshot.position <= request.skippable_tokens
                 and trail.keys.of(snapshot.position + self._lookahead) == snapshot.key
             ]
             if found:
                 return max(found, key=lambda snapshot: snapshot.position)
         return None
+
+    def must_wait(self, request: EngineRequest, hit: Snapshot | None) -> bool:
+        """Whether another request is computing what this one would compute too."""
+        is_being_scored = request.lacks_scores and id(request.scored) in self._scorers
+        return is_being_scored or bool(hit and hit.is_pending)
 
     def start(self, request: EngineRequest, hit: Snapshot | None) -> None:
         """Count a request that starts or resumes, and plan the snapshots of its prompt."""
@@ -125,24 +144,25 @@ class PrefixCache:
         self.hit_tokens += is_new * start
         if hit:
             self._touch(hit)
+        if request.lacks_scores:
+            self._scorers[id(request.scored)] = request
         trail.newest, end = start, length - _SPACING
         for position in [*self._branches(trail.keys.of_pages(length), start, end), end]:
-            if position >= start + _SPACING:
+            if position >= trail.newest + _SPACING:
                 trail.newest = position
-                if self._enter(snapshot := Snapshot(position, request), trail.keys):
+                if self._enter(snapshot := Snapshot(position), trail.keys) is snapshot:
                     trail.in_prompt.append(snapshot)
 
-    def take_in_prompt(self, request: EngineRequest, start: int, end: int) -> Iterator[Snapshot]:
-        """Give memory to the planned snapshots from `start` up to `end`, and yield them."""
-        for snapshot in self._pending_in_prompt(request):
-            if start <= snapshot.position < end and self._allocate(snapshot, request):
-                yield snapshot
+    def take_in_prompt(self, request: EngineRequest, start: int, end: int) -> list[Snapshot]:
+        """Return the snapshots to take from `start` up to `end`: those planned that find memory."""
+        due = [each for each in self._pending_in_prompt(request) if start <= each.position < end]
+        return [snapshot for snapshot in due if self._give_memory(snapshot, request)]
 
     def confirm(self, request: EngineRequest, end: int) -> None:
         """Open a prompt's snapshots before `end` to others, once their step has not raised."""
         for snapshot in self._pending_in_prompt(request):
             if snapshot.slot and snapshot.position < end:
-                snapshot.maker = None
+                snapshot.is_pending = False
 
     def take_in_reply(self, request: EngineRequest) -> Snapshot | None:
         """Return a snapshot to take before a request's next decode, if one is due."""
@@ -155,21 +175,30 @@ class PrefixCache:
         is_due = trail.newest + _SPACING <= position <= request.limit - _REPLY_MARGIN
         if not is_due or request.steps_in_flight != 1:
             return None
+        trail.newest, snapshot = position, Snapshot(position)
+        trail.next_in_reply = (
+            snapshot if self._give_memory(snapshot, request, trail.in_prompt) else None
+        )
         self._touch_all(trail)
-        trail.newest, snapshot = position, Snapshot(position, request)
-        trail.next_in_reply = snapshot if self._allocate(snapshot, request) else None
         return trail.next_in_reply
 
-    def drop_pending(self, request: EngineRequest) -> None:
+    def stop(self, request: EngineRequest) -> None:
+        """Let nobody wait any longer for a request that has ended or was preempted."""
+        if self._scorers.get(id(request.scored)) is request:
+            del self._scorers[id(request.scored)]
         for snapshot in self._trails.get(request, ()):
-            if snapshot.maker:
+            if snapshot.is_pending:
                 self._discard(snapshot)
 
-    def take(self, block: Block) -> int | None:
+    def allocate(self, block: Block, spared: Container[Snapshot] = ()) -> int | None:
         """Take a block of the pool, for which the least recently used snapshots give way."""
         while (number := self._allocator.take(block)) is None:
             # A pending one may be written in this very step, so its slot must not serve another.
-            movable = (each for each in self._by_last_use if block == "page" or not each.maker)
+            movable = (
+                each
+                for each in self._by_last_use
+                if block == "page" or not (each.is_pending or each in spared)
+            )
             if (oldest := next(movable, None)) is None:
                 return None
             self._discard(oldest)
@@ -185,34 +214,42 @@ class PrefixCache:
 
     def _pending_in_prompt(self, request: EngineRequest) -> list[Snapshot]:
         trail = self._trails.get(request)
-        return [snapshot for snapshot in trail.in_prompt if snapshot.maker] if trail else []
+        return [snapshot for snapshot in trail.in_prompt if snapshot.is_pending] if trail else []
 
     def _replace_in_reply(self, request: EngineRequest, trail: _Trail) -> None:
         snapshot = trail.next_in_reply
         if snapshot is None or len(request.tokens) < snapshot.position + _REPLY_MARGIN:
             return
-        if snapshot.slot and self._enter(snapshot, trail.keys):
-            if trail.in_reply:
-                self._discard(trail.in_reply)
-            trail.in_reply, snapshot.maker = snapshot, None
-        else:
-            self._discard(snapshot)
         trail.next_in_reply = None
+        if not snapshot.slot:
+            return
+        snapshot.is_pending = False
+        if (kept := self._enter(snapshot, trail.keys)) is not snapshot:
+            self._discard(snapshot)
+        if not kept.is_pending:  # Or else it is another request's to confirm or to discard.
+            before, trail.in_reply = trail.in_reply, kept
+            if before:
+                before.keepers -= 1
+                if not before.keepers:
+                    self._discard(before)
+        self._touch_all(trail)
 
-    def _enter(self, snapshot: Snapshot, keys: PrefixKeys) -> bool:
-        """Let a snapshot be looked up. Return whether it is the first with its key."""
+    def _enter(self, snapshot: Snapshot, keys: PrefixKeys) -> Snapshot:
+        """Let a snapshot be looked up, unless one with its key can be. Return the one that is."""
         length = snapshot.position + self._lookahead
         key, page_keys = keys.of(length), keys.of_pages(length)
-        first = self._by_last_page.setdefault(page_keys[-1], {}).setdefault(key, snapshot)
-        if first is not snapshot:
-            self._touch(first)
-            return False
-        snapshot.key, snapshot.page_keys = key, page_keys
-        self._page_users.update(page_keys)
-        return True
+        kept = self._by_last_page.setdefault(page_keys[-1], {}).setdefault(key, snapshot)
+        if kept is snapshot:
+            snapshot.key, snapshot.page_keys = key, page_keys
+            self._page_users.update(page_keys)
+        kept.keepers += 1
+        self._touch(kept)
+        return kept
 
-    def _allocate(self, snapshot: Snapshot, request: EngineRequest) -> bool:
-        if (slot := self.take("slot")) is None:
+    def _give_memory(
+        self, snapshot: Snapshot, request: EngineRequest, spared: Container[Snapshot] = ()
+    ) -> bool:
+        if (slot := self.allocate("slot", spared)) is None:
             self._discard(snapshot)
             return False
         snapshot.slot = slot
@@ -231,7 +268,7 @@ class PrefixCache:
             if not neighbours:
                 del self._by_last_page[page_keys[-1]]
             self._forget(page_keys)
-        snapshot.maker, snapshot.slot, snapshot.pages, snapshot.page_keys = None, 0, [], []
+        snapshot.is_pending, snapshot.slot, snapshot.pages, snapshot.page_keys = False, 0, [], []
 
     def _forget(self, page_keys: list[bytes]) -> None:
         for key in page_keys:
@@ -246,9 +283,3 @@ class PrefixCache:
         """Keep a request's snapshots while it runs: the next turn needs them once it has ended."""
         for snapshot in trail:
             self._touch(snapshot)
-
-
-def _may_start_at(request: EngineRequest, snapshot: Snapshot) -> bool:
-    # A sibling will have scored the prompt up to its snapshot.
-    is_siblings = snapshot.maker is not None and snapshot.maker.scored is request.scored
-    return is_siblings or snapshot.position <= request.skippable_tokens

@@ -166,14 +166,16 @@ class EngineRequest:
         return self.is_prefilled and len(self.tokens) + self.steps_in_flight >= self.limit
 
     @property
+    def lacks_scores(self) -> bool:
+        is_asked = self.sampling.prompt_logprobs is not None
+        return is_asked and len(self.scored) < len(self.prompt.token_ids) - 1
+
+    @property
     def skippable_tokens(self) -> int:
         """How many tokens may come from the cache: those before the first that needs logits."""
         if self.logits is not None:
             return 0
-        is_scored = len(self.scored) == len(self.prompt.token_ids) - 1
-        if self.sampling.prompt_logprobs is None or is_scored:
-            return len(self.tokens) - 1
-        return len(self.scored)
+        return len(self.scored) if self.lacks_scores else len(self.tokens) - 1
 
     @property
     def fault(self) -> str | None:

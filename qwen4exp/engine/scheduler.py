@@ -22,6 +22,8 @@ from qwen4exp.model.state import Copy, StatePool
 
 _CANDIDATES = 256
 """How many waiting requests a step looks at, which bounds its time on the host."""
+_SHORTER = 4
+"""A prompt that needs several steps may pass one that has so many times more tokens left."""
 _arrival = operator.attrgetter("arrival")
 
 
@@ -41,6 +43,10 @@ class Chunk(NamedTuple):
     @property
     def length(self) -> int:
         return self.end - self.start
+
+    @property
+    def tokens_after(self) -> int:
+        return self.request.prefill_end - self.end
 
     @property
     def is_sampled(self) -> bool:
@@ -120,34 +126,40 @@ class Scheduler:
         return room
 
     def _schedule_prefills(self, room: int) -> None:
-        """Go by arrival, but leave half of a long prefill's room to those that end within it."""
+        """Go by arrival. The first that needs more than the room leaves half to short ones."""
         candidates = [request for request in self.running if not request.is_prefilled]
         candidates += self.waiting[:_CANDIDATES] if self.free_slots else []
-        long = None
+        long_chunk, promised_slots = None, 0
         for request in sorted(candidates, key=_arrival):
             if not room:
                 break
-            if request.slot:
-                if long and request.prefill_end - request.computed > room:
-                    continue
-            else:
+            hit = None
+            if not request.slot:
                 # One that was just preempted has a token on its way, which it must resume after.
-                if not self.free_slots or request.steps_in_flight or request in self._too_large:
+                is_blocked = request.steps_in_flight or request in self._too_large
+                if is_blocked or len(self.free_slots) <= promised_slots:
                     continue
-                hit = self.cache.lookup(request)
-                left = len(request.tokens) - (hit.position if hit else 0)
-                if (hit and hit.maker) or (long and left > room):
+                if self.cache.must_wait(request, hit := self.cache.lookup(request)):
+                    promised_slots += 1  # Or a newer request could keep it out for a whole reply.
                     continue
-                if not self._make_room(request, hit):
-                    self._too_large.add(request)
-                    continue
-                self._start(request, hit)
-            if (length := request.prefill_end - request.computed) > room:
-                long, length = request, room - room // 2
-            self._chunks[request] = Chunk(request, request.computed, request.computed + length)
-            room -= length
-        if long:
-            self._chunks[long] = self._chunks[long]._replace(end=self._chunks[long].end + room)
+            left = len(request.tokens) - (hit.position if hit else request.computed)
+            if long_chunk and left > max(room, long_chunk.tokens_after // _SHORTER):
+                continue
+            if request.slot or self._admit(request, hit):
+                is_long = not long_chunk and left > room
+                length = room - room // 2 if is_long else min(left, room)
+                self._chunks[request] = Chunk(request, request.computed, request.computed + length)
+                long_chunk = self._chunks[request] if is_long else long_chunk
+                room -= length
+        if long_chunk:
+            self._chunks[long_chunk.request] = long_chunk._replace(end=long_chunk.end + room)
+
+    def _admit(self, request: EngineRequest, hit: Snapshot | None) -> bool:
+        if fits := self._make_room(request, hit):
+            self._start(request, hit)
+        else:
+            self._too_large.add(request)
+        return fits
 
     def _with_snapshots(self, chunk: Chunk) -> Chunk:
         request, inside = chunk.request, []
@@ -171,7 +183,7 @@ class Scheduler:
     def _grow(self, request: EngineRequest) -> bool:
         """Give a request the pages that it needs. Return whether it is still running."""
         while request.slot and len(request.pages) < self._pages_needed(request):
-            if page := self.cache.take("page"):
+            if page := self.cache.allocate("page"):
                 request.pages.append(page)
                 self.held_pages[page] = 1
             else:
@@ -180,24 +192,23 @@ class Scheduler:
 
     def _make_room(self, request: EngineRequest, hit: Snapshot | None) -> bool:
         """Return whether a waiting request fits, once it has preempted newer ones if it must."""
-        shared, older = (
-            self._whole_pages(hit),
-            bisect.bisect(self.running, request.arrival, key=_arrival),
-        )
-        needed = self._pages_needed(request)
-        if request.has_started:  # Without a spare page for each, it would soon be preempted again.
-            needed += older
+        place = bisect.bisect(self.running, request.arrival, key=_arrival)
+        older, newer = self.running[:place], self.running[place:]
+        shared, needed = self._whole_pages(hit), self._pages_needed(request)
+        if request.has_started or self.waiting[0].has_started:
+            # Pages have just run out. Without a spare for each, it would soon be preempted too.
+            needed += len(older)
 
         def shortfall(held: Collection[int]) -> int:
             # Who holds one of a snapshot's pages also holds those before it.
-            are_held = bisect.bisect(shared, False, key=lambda page: page not in held)
-            return len(held) + needed - are_held - self._pages
+            already_held = bisect.bisect(shared, False, key=lambda page: page not in held)
+            return len(held) + needed - already_held - self._pages
 
         if (missing := shortfall(self.held_pages)) <= 0:
             return True
-        if missing > sum(len(each.pages) for each in self.running[older:]):
+        if missing > sum(len(each.pages) for each in newer):
             return False
-        if shortfall({page for each in self.running[:older] for page in each.pages}) > 0:
+        if shortfall({page for each in older for page in each.pages}) > 0:
             return False
         while shortfall(self.held_pages) > 0:
             self._preempt_newest()
@@ -226,7 +237,7 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         request = self.running[-1]
         self._chunks.pop(request, None)
-        self.cache.drop_pending(request)
+        self.cache.stop(request)
         self.release(request)
         request.computed = 0
         if request.logits:

@@ -138,6 +138,22 @@ def test_with_drafts_the_token_after_a_snapshot_is_in_its_key():
         assert [cached(llms, each) for each in (PROMPT, other)] == [0, found]
 
 
+def test_a_reply_keeps_its_snapshot_when_an_equal_one_goes_on():
+    llms = pair()
+    asked = [SamplingParams(max_tokens=count) for count in (120, 50)]
+    _, short = llms[0]._engine.complete([llms[0]._engine.request(Prompt(PROMPT), x) for x in asked])
+    assert llms[0]._engine.scheduler.cache.snapshots == 3
+    assert cached(llms, short.tokens) == 182
+
+
+@pytest.mark.parametrize(("pages", "key_dim"), [(5, 16), (10, 512)])
+def test_a_reply_does_not_evict_the_snapshot_of_its_prompt(pages, key_dim):
+    """Neither for a page, nor for a snapshot where there is room for just one."""
+    llm = with_pages(pages, config=TWO_LAYERS | {"linear_key_head_dim": key_dim}, max_num_seqs=1)
+    reply(llm, PROMPT, 50)
+    assert reply(llm, PROMPT).cached_tokens == 118
+
+
 def test_a_system_prompt_is_cached_once_it_was_seen_to_branch():
     llms = pair()
     assert [cached(llms, PROMPT + ids_of(70, seed)) for seed in range(4)] == [0, 0, 128, 128]

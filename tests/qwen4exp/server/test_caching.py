@@ -42,14 +42,16 @@ def test_a_second_turn_is_cached_under_its_salt(server):
 
 @pytest.mark.parametrize("scored", [{}, {"echo": True, "logprobs": 1}], ids=["plain", "scored"])
 def test_n_completions_compute_their_prompt_once(server, llm, scored):
-    prompt, before = ids_of(300, seed=len(scored)), server.metrics()
+    prompt = ids_of(290, seed=len(scored))
     extra = {"return_token_ids": True, "ignore_eos": True}
-    got = server.client.completions.create(
-        model="tiny", prompt=prompt, n=3, max_tokens=4, seed=5, extra_body=extra, **scored
-    )
-    assert growth(server, before) == [3 * 300, 2 * (300 - 32)]
-    assert (got.usage.prompt_tokens, cached(got)) == (300, 0)
-    logprobs = llm.logits(prompt).log_softmax(-1)[range(299), prompt[1:]].tolist()
+    for found in (0, *[0 if scored else 256] * 2):
+        before = server.metrics()
+        got = server.client.completions.create(
+            model="tiny", prompt=prompt, n=3, max_tokens=4, seed=5, extra_body=extra, **scored
+        )
+        assert growth(server, before) == [3 * 290, found + 2 * 256]
+        assert (got.usage.prompt_tokens, cached(got)) == (290, found)
+    logprobs = llm.logits(prompt).log_softmax(-1)[range(289), prompt[1:]].tolist()
     for seed, choice in enumerate(got.choices, 5):
         (wanted,) = llm.generate([prompt], 4, temperature=0.8, top_k=20, seed=seed, ignore_eos=True)
         assert choice.token_ids == wanted.token_ids
