@@ -76,7 +76,7 @@ def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, An
         before, engine = graphsplit.stats(), engines["cache"]
         compare("first token", _two_turns(engine), rounds=3)
         for traffic in CHATS:
-            compare(str(traffic), on_each(traffic), rounds=1)
+            compare(str(traffic), on_each(traffic), rounds=3)
         for traffic in UNSHARED:  # The pool is full by now, so each new snapshot evicts one.
             compare(str(traffic), on_each(traffic), rounds=5)
         limited = {

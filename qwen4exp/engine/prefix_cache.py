@@ -152,6 +152,9 @@ class PrefixCache:
                 trail.newest = position
                 if self._enter(snapshot := Snapshot(position), trail.keys) is snapshot:
                     trail.in_prompt.append(snapshot)
+        if is_new and hit and trail.newest == start:  # The hit stands in for its own.
+            hit.keepers += 1
+            trail.in_prompt.append(hit)
 
     def take_in_prompt(self, request: EngineRequest, start: int, end: int) -> list[Snapshot]:
         """Return the snapshots to take from `start` up to `end`: those planned that find memory."""

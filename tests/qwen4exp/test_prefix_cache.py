@@ -150,8 +150,11 @@ def test_a_reply_keeps_its_snapshot_when_an_equal_one_goes_on():
 def test_a_reply_does_not_evict_the_snapshot_of_its_prompt(pages, key_dim):
     """Neither for a page, nor for a snapshot where there is room for just one."""
     llm = with_pages(pages, config=TWO_LAYERS | {"linear_key_head_dim": key_dim}, max_num_seqs=1)
-    reply(llm, PROMPT, 50)
-    assert reply(llm, PROMPT).cached_tokens == 118
+    assert [reply(llm, PROMPT, 50, seed=n, temperature=1).cached_tokens for n in range(3)] == [
+        0,
+        118,
+        118,
+    ]
 
 
 def test_a_system_prompt_is_cached_once_it_was_seen_to_branch():
