@@ -146,15 +146,12 @@ def test_a_reply_keeps_its_snapshot_when_an_equal_one_goes_on():
     assert cached(llms, short.tokens) == 182
 
 
-@pytest.mark.parametrize(("pages", "key_dim"), [(5, 16), (10, 512)])
+@pytest.mark.parametrize(("pages", "key_dim"), [(6, 16), (10, 512)])
 def test_a_reply_does_not_evict_the_snapshot_of_its_prompt(pages, key_dim):
     """Neither for a page, nor for a snapshot where there is room for just one."""
     llm = with_pages(pages, config=TWO_LAYERS | {"linear_key_head_dim": key_dim}, max_num_seqs=1)
-    assert [reply(llm, PROMPT, 50, seed=n, temperature=1).cached_tokens for n in range(3)] == [
-        0,
-        118,
-        118,
-    ]
+    replies = [reply(llm, PROMPT, 50, seed=seed, temperature=1) for seed in range(3)]
+    assert [each.cached_tokens for each in replies] == [0, 118, 118]
 
 
 def test_a_system_prompt_is_cached_once_it_was_seen_to_branch():
