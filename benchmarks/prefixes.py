@@ -44,8 +44,8 @@ UNSHARED = (
     Traffic(128, 128, 16, 16),
     Traffic(512, 128, 64, 64),
     Traffic(8192, 32, 4, 4),
-    Traffic(1024, 1, 1, 8),
-    Traffic(128, 1, 1, 16),
+    Traffic(1024, 1, 1, 1),
+    Traffic(128, 1, 1, 1),
 )
 SHORT_REPLIES, LIMITS = Traffic(128, 24, 16, 16), (32, 100_000)
 _POOL_BYTES = 16 * 10**9
@@ -78,7 +78,8 @@ def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, An
         for traffic in CHATS:
             compare(str(traffic), on_each(traffic), rounds=3)
         for traffic in UNSHARED:  # The pool is full by now, so each new snapshot evicts one.
-            compare(str(traffic), on_each(traffic), rounds=5)
+            # The host's noise is a large part of a lone request's time.
+            compare(str(traffic), on_each(traffic), rounds=3 if traffic.concurrency > 1 else 151)
         limited = {
             f"max_tokens of {limit:,}": on_each(SHORT_REPLIES._replace(max_tokens=limit))["cache"]
             for limit in reversed(LIMITS)

@@ -64,13 +64,15 @@ def test_two_processes_at_once_and_then_a_third(device, tmp_path):
         assert process.returncode == 0
         return json.loads(output)
 
+    # On a GPU, the passes leave only their own ops in the middle piece, so it needs no compiler.
+    pieces = 2 if device == "cuda" else 3
     first = [*map(stats, [start("cold", PYTHONHASHSEED=seed) for seed in "12"])]
-    assert sum(each["compiles"] for each in first) >= 3
+    assert sum(each["compiles"] for each in first) >= pieces
     # On a GPU, the entries hold all that is needed. torch builds a CPU's kernels again.
     empty = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")} if device == "cuda" else {}
     third = stats(start("warm", PYTHONHASHSEED="3", **empty))
-    assert (third["compiles"], third["cache_hits"], third["replays"]) == (0, 3, 1)
-    assert len(entries(tmp_path / "cache")) == 4
+    assert (third["compiles"], third["cache_hits"], third["replays"]) == (0, pieces, 1)
+    assert len(entries(tmp_path / "cache")) == pieces + 1
 
 
 DAMAGE = {
