@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
         return self.length if self.is_decode else 1
 
 
-class Schedule(NamedTuple):
+class ScheduledStep(NamedTuple):
     chunks: list[Chunk]
     """The decodes, and then the prefills."""
     copies: list[Copy]
@@ -90,12 +90,12 @@ class Scheduler:
         self.waiting.append(request)
         self.cache.add(request)
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> ScheduledStep:
         self._schedule_prefills(self._schedule_decodes())
         # Snapshots get their memory last, so that no page of this step can take it away again.
         chunks = [*map(self._with_snapshots, self._chunks.values())]
         copies, self._chunks, self._copies = self._copies, {}, []
-        return Schedule(chunks, copies)
+        return ScheduledStep(chunks, copies)
 
     def release(self, request: EngineRequest) -> None:
         """Free a request's slot and pages, if it is running."""

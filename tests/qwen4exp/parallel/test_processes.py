@@ -87,12 +87,16 @@ def test_hits_and_preemptions_are_the_same_on_all_ranks():
     one = tiny(enable_prefix_caching=False, **options)
     several = tiny(tensor_parallel_size=2, pool_bytes=600_000, max_model_len=None, **options)
     system = (PROMPTS[1] * 3)[:130]
-    prompts = [system + each for each in PROMPTS]
-    for _ in range(2):
+
+    def checked(prompts):
         got = several.generate(prompts, 70, ignore_eos=True, **SAMPLED)
         assert [each.token_ids for each in got] == tokens(one, prompts, 70, **SAMPLED)
-        prompts = [prompts[-1] + got[-1].token_ids + [3]]
-    assert got[0].cached_tokens > len(system + PROMPTS[-1]), "the first reply was cached"
+        return got
+
+    assert checked([system + each for each in PROMPTS])[1].cached_tokens == 131 - 32
+    (first,) = checked([system])  # Alone, so that no other request evicts its snapshots.
+    (second,) = checked([system + first.token_ids + [3]])
+    assert second.cached_tokens > len(system)
     assert several._engine.scheduler.preemptions
     assert is_idle(several)
 
