@@ -85,7 +85,7 @@ def test_same_tokens(mode, ranks, by_experts, drafts):
 def test_hits_and_preemptions_are_the_same_on_all_ranks():
     options = {"config": CONFIG, "draft_tokens": 1, **ENGINE, "max_num_batched_tokens": 64}
     one = tiny(enable_prefix_caching=False, **options)
-    several = tiny(tensor_parallel_size=2, pool_bytes=600_000, max_model_len=None, **options)
+    several = tiny(tensor_parallel_size=2, pool_bytes=760_000, max_model_len=None, **options)
     system = (PROMPTS[1] * 3)[:130]
 
     def checked(prompts):
