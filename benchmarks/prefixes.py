@@ -91,12 +91,12 @@ def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, An
 
 
 def _two_turns(engine: EngineCore) -> dict[str, Callable[[], float]]:
-    """Each call of the second starts a conversation, which the next call of the first continues."""
+    """A second turn continues the conversation that the first turn before it has started."""
     history: list[int] = []
 
     def first_token(ids: list[int]) -> float:
         start = time.perf_counter()
-        history[:] = _request(engine, ids, 1, waits=True).tokens
+        history[:] = engine.complete([_request(engine, ids, 1)])[0].tokens
         return time.perf_counter() - start
 
     def first_turn() -> float:
@@ -121,7 +121,8 @@ def _seconds(engine: EngineCore, traffic: Traffic) -> float:
     while histories or turns_left:
         while histories and len(turns_left) < traffic.concurrency:
             history, turns = histories.popleft()
-            turns_left[_request(engine, history + texts.pop(), limit)] = turns - 1
+            engine.submit(request := _request(engine, history + texts.pop(), limit))
+            turns_left[request] = turns - 1
         for request in engine.step():
             if request.fault:
                 raise RuntimeError(request.fault)
@@ -133,11 +134,8 @@ def _seconds(engine: EngineCore, traffic: Traffic) -> float:
     return time.perf_counter() - start
 
 
-def _request(engine: EngineCore, ids: list[int], limit: int, waits: bool = False) -> EngineRequest:
-    request = engine.add(Prompt(ids), SamplingParams(max_tokens=limit, seed=len(ids), **SAMPLED))
-    while waits and request.finish_reason is None:
-        engine.step()
-    return request
+def _request(engine: EngineCore, ids: list[int], limit: int) -> EngineRequest:
+    return engine.request(Prompt(ids), SamplingParams(max_tokens=limit, seed=len(ids), **SAMPLED))
 
 
 def _text(engine: EngineCore, length: int) -> list[int]:

@@ -167,11 +167,8 @@ class StatePool:
         self.memory[self.bytes_of(block, target)] = self.memory[self.bytes_of(block, source)]
 
     def _view(self, spec: StateSpec, offset: int) -> Tensor:
-        item, blocks, stride = (
-            spec.dtype.itemsize,
-            self.counts[spec.block],
-            self.strides[spec.block],
-        )
+        item = spec.dtype.itemsize
+        blocks, stride = self.counts[spec.block], self.strides[spec.block]
         inner = [math.prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape))]
         return self.memory.new_empty(0, dtype=spec.dtype).set_(
             self.memory.untyped_storage(),
