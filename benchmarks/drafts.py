@@ -1,14 +1,12 @@
-"""Decoding one request with two drafts, beside plain decoding.
+"""Decoding with up to three drafts, beside plain decoding, at every acceptance rate.
 
-Random weights accept almost no draft. So for a given acceptance, the verdict on each is forced:
-the step does all its usual work, and two small launches more.
+Random weights accept almost no draft. So the verdict on each is forced, by a few small launches
+that count against the drafts. Each rate starts with a planner that knows nothing.
 """
 
 import functools
-import itertools
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -16,83 +14,70 @@ import torch
 from torch import Tensor
 
 from benchmarks.cases import Alone
-from benchmarks.engines import MODES, decoding_engine, random_model
-from qwen4exp.bench import expert_load, floor, steps
-from qwen4exp.bench.timers import bandwidth, kernel_profile, median_ms
-from qwen4exp.engine import model_runner
+from benchmarks.engines import decoding_engine, random_model
+from qwen4exp.bench import steps
+from qwen4exp.engine import step
 from qwen4exp.engine.core import EngineCore
+from qwen4exp.engine.drafting import DraftPlanner
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops.decode_state import DecodeState, advance
 
-DRAFTS, CONTEXT, STEPS = 2, 1024, 20
-ACCEPTANCES = (0, 0.6, 0.8)
+DRAFTS, CONTEXT, BATCHES, TOKENS = 3, 1024, (1, 16), 256
+ACCEPTANCES = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
+"""The chance that a draft is right, if those before it were."""
+_KINDS = 1000
 
 
 def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Any]:
     model = random_model(PRESETS[preset], with_mtp=True, **options)
-    build = functools.partial(decoding_engine, model, 1, CONTEXT, **options)
-    counts = {"plain": 0, f"{DRAFTS} drafts": DRAFTS}
-    engines = {
-        (mode, name): build(mode=mode, draft_tokens=drafts)
-        for mode in ("eager", *MODES)
-        for name, drafts in counts.items()
-    }
-    rows, profiles = {}, {}
-    with alone():
-        device = model.embed_tokens.weight.device
-        peak = bandwidth(device)
-        for name in counts:
-            experts, moved = _experts_and_bytes(engines["eager", name])
-            for mode in MODES:
-                engine, label = engines[mode, name], f"{mode}, {name}"
-                with steps.decoding(engine, 1, CONTEXT):
-                    row = {"ms": median_ms(engine.step, device, calls=32)}
-                    if device.type == "cuda":
-                        profiles[label] = kernel_profile(engine.step, 4)
-                row |= {"floor, ms": moved * 1e3 / peak, "experts": experts}
+    sizes = [2, 4, 16, 32, 64, CONTEXT]
+    build = functools.partial(
+        decoding_engine, model, max(BATCHES), CONTEXT, capture_sizes=sizes, **options
+    )
+    errors = torch.zeros(_KINDS, dtype=torch.int32, device=model.head.device)
+    rows: dict[str, dict[str, float]] = {}
+    with mock.patch.object(step, "advance", _forced(errors)):
+        plain, drafting = build(), build(draft_tokens=DRAFTS)
+        with alone():
+            for batch in BATCHES:
+                _tokens_per_second(plain, batch)  # The card's clock settles.
+                row = rows[f"batch {batch}"] = {"plain, tokens/s": _tokens_per_second(plain, batch)}
                 for share in ACCEPTANCES:
-                    row[f"tokens/s at {share:.0%}"] = _tokens_per_second(engine, share)
-                rows[label] = row
-    return {"rows": rows, "profiles": profiles}
+                    errors.copy_(torch.arange(_KINDS) >= share * _KINDS)
+                    drafting.planner = DraftPlanner(model, drafting.pool.layout)
+                    speed = _tokens_per_second(drafting, batch) / row["plain, tokens/s"]
+                    row[f"speed at {share:.0%}"] = speed
+    return {"rows": rows}
 
 
-def _experts_and_bytes(engine: EngineCore) -> tuple[float, float]:
-    with steps.decoding(engine, 1, CONTEXT), expert_load.record_routing(engine.model) as topk_ids:
-        for _ in range(16):
+def _forced(errors: Tensor) -> Callable[..., None]:
+    """Return `advance`, after setting each draft to the sampled token plus a random error."""
+
+    def forced(decode_state: DecodeState, sampled: Tensor, *others: Any) -> None:
+        batch, drafts = others[-1], decode_state.tokens[:, 1:]
+        if (count := min(batch.width, drafts.shape[1])) and batch.decodes:
+            shape, end = (batch.decodes, batch.width), batch.decodes * batch.width
+            drawn = sampled[:end].view(shape)[:, :count]
+            drafts[batch.slots[: end : batch.width], :count] = drawn ^ errors[drawn % _KINDS]
+        advance(decode_state, sampled, *others)
+
+    return forced
+
+
+def _tokens_per_second(engine: EngineCore, batch: int) -> float:
+    """Until the first of the requests has `TOKENS` more."""
+    with steps.decoding(engine, batch, CONTEXT):
+        requests = [*engine.scheduler.running]
+        before, start = [len(each.tokens) for each in requests], time.perf_counter()
+        while (
+            max(gains := [len(r.tokens) - n for r, n in zip(requests, before, strict=True)])
+            < TOKENS
+        ):
             engine.step()
-    experts = expert_load.experts_reached(topk_ids)
-    return experts, floor.decode_bytes(engine, 1, CONTEXT, experts)
-
-
-def _tokens_per_second(engine: EngineCore, acceptance: float) -> float:
-    with steps.decoding(engine, 1, CONTEXT), _accepting(engine, acceptance):
-        (request,) = engine.scheduler.running
-        engine.step()
-        before = len(request.tokens)
-        ms = median_ms(engine.step, engine.settings.device, calls=STEPS, rounds=3)
-        return (len(request.tokens) - before) / (3 * STEPS) * 1e3 / ms
-
-
-@contextmanager
-def _accepting(engine: EngineCore, share: float) -> Iterator[None]:
-    """That share of the drafts of one request, spread evenly over its steps."""
-    drafts, counter = engine.settings.draft_tokens, itertools.count()
-    # Row `n` spoils the drafts from the `n`th on.
-    errors = torch.ones(drafts + 1, drafts, dtype=torch.int32, device=engine.settings.device).triu()
-
-    def forced(decode_state: DecodeState, ids: Tensor, sampled: Tensor, *others: Any) -> Any:
-        step = next(counter)
-        length = math.floor((step + 1) * share * drafts) - math.floor(step * share * drafts)
-        return advance(
-            decode_state, torch.cat([ids[:1], sampled[:-1] + errors[length]]), sampled, *others
-        )
-
-    with mock.patch.object(model_runner, "advance", forced if drafts else advance):
-        yield
+        return sum(gains) / (time.perf_counter() - start)
 
 
 def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
-    for mode in MODES:
-        row = results["rows"][f"{mode}, {DRAFTS} drafts"]
-        ratio = row["ms"] / row["floor, ms"]
-        yield f"{mode}: a step with {DRAFTS} drafts over its floor", ratio, "at most", 1.7
+    for label, row in results["rows"].items():
+        slowest = min(value for name, value in row.items() if name.startswith("speed"))
+        yield f"{label}: speed with drafts at the worst acceptance", slowest, "at least", 0.95

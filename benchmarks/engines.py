@@ -24,10 +24,12 @@ def random_model(config: Mapping[str, Any], with_mtp: bool = False, **options: A
 def decoding_engine(
     model: Qwen4Exp, batch: int, context: int, chunk: int = 1024, **options: Any
 ) -> EngineCore:
-    """It holds so many requests, and records only their decode and a prefill of `chunk` tokens."""
+    """It holds so many requests, and records only their decodes and a prefill of `chunk` tokens."""
     settings = Settings.parse(**options)
-    options |= steps.Workloads([(batch, context)], [chunk]).options(model.config, settings)
-    sizes = sorted({padded(batch * settings.width), chunk})  # As the default sizes would pad it.
-    engine = EngineCore(model, Settings.parse(capture_sizes=sizes, progress_bar=False, **options))
+    options |= steps.Workloads([(batch, context)], []).options(model.config, settings)
+    # As the default sizes would pad them.
+    sizes = sorted({padded(batch * width) for width in range(1, settings.width + 1)} | {chunk})
+    options = {"capture_sizes": sizes, "max_num_batched_tokens": chunk} | options
+    engine = EngineCore(model, Settings.parse(progress_bar=False, **options))
     steps.release_memory(settings.device)
     return engine

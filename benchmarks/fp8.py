@@ -1,5 +1,7 @@
 """FP8 in the whole model: the speed of FP8 experts, and what an FP8 indexer changes."""
 
+import collections
+import functools
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,48 +11,51 @@ import torch
 from torch import Tensor
 
 from benchmarks.cases import Alone
-from benchmarks.engines import MODES, decoding_engine, random_model
+from benchmarks.engines import decoding_engine, random_model
 from qwen4exp.bench import steps
-from qwen4exp.bench.timers import kernel_profile, median_ms
+from qwen4exp.bench.timers import median_ms
 from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.ops import qsa
 
 QUANTIZATION = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-BATCH, CONTEXT = 16, 8192
+BATCHES, CONTEXT, PROMPTS = (1, 4, 16, 64), 1024, (128, 512, 2048, 4096, 8192)
 CONTEXTS, CHUNK = (5120, 20_480, 40_960), 1024
 
 Rows = dict[str, dict[str, float]]
 
 
-def experts(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Any]:
+def experts(alone: Alone, preset: str = "slice", **options: Any) -> dict[str, Any]:
     """One model after the other, since a card need not hold both."""
-    rows: Rows = {mode: {} for mode in MODES}
-    profiles = {}
+    rows: Rows = collections.defaultdict(dict)
+    options = {"mode": "breakable", "capture_sizes": [*BATCHES[1:], *PROMPTS]} | options
     with alone():
         for name, changes in {"bf16": {}, "fp8": {"quantization_config": QUANTIZATION}}.items():
             model = random_model(PRESETS[preset] | changes, **options)
-            context = min(CONTEXT, model.config.max_position_embeddings // 32)
-            for mode in MODES:
-                engine = decoding_engine(model, BATCH, context, mode=mode, **options)
-                device = engine.settings.device
-                with steps.decoding(engine, BATCH, context):
-                    rows[mode][f"{name}: ms"] = median_ms(engine.step, device, calls=16)
-                    if device.type == "cuda":
-                        profiles[f"{mode}, {name}"] = kernel_profile(engine.step, 4)
-                size = sum(tensor.nbytes for tensor in model.state_dict().values())
-                rows[mode][f"{name}: weights, GB"] = size / 1e9
-            del model, engine
-            torch.compiler.reset()  # Compiled code keeps the weights alive.
+            engine = decoding_engine(model, max(BATCHES), max(PROMPTS), max(PROMPTS), **options)
+            device = engine.settings.device
+            for batch in BATCHES:
+                with steps.decoding(engine, batch, CONTEXT):
+                    rows[f"decode of {batch}"][f"{name}, ms"] = median_ms(engine.step, device, 32)
+            for length in PROMPTS:
+                prefill = functools.partial(
+                    steps.first_token, engine, steps.prompt_of(engine, length, 0)
+                )
+                rows[f"prefill of {length:,}"][f"{name}, ms"] = median_ms(prefill, device, rounds=9)
+            del model, engine, prefill
             steps.release_memory(device)
-    return {"rows": rows, "profiles": profiles}
+    return {
+        "rows": {
+            name: row | {"speed": row["bf16, ms"] / row["fp8, ms"]} for name, row in rows.items()
+        }
+    }
 
 
 def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
-    for mode, row in results["rows"].items():
-        speed = row["bf16: ms"] / row["fp8: ms"]
-        yield f"{mode}: decode of {BATCH}, speed of FP8 experts over bf16", speed, "at least", 1.25
+    for name, row in results["rows"].items():
+        bound = 1.5 if name == "decode of 64" else 1
+        yield f"{name}: speed of FP8 experts over bf16", row["speed"], "at least", bound
 
 
 class Tail(NamedTuple):

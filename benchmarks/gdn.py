@@ -16,6 +16,7 @@ import graphsplit
 from benchmarks.cases import Alone
 from qwen4exp.bench.timers import median_ms
 from qwen4exp.ops.batch import Batch
+from qwen4exp.ops.delta import delta_prefills
 from qwen4exp.ops.gdn import gdn_triton
 
 LAYERS, HEADS, KEY_HEADS, DIM, TAPS = 36, 48, 16, 128, 4
@@ -37,19 +38,16 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.gated_delta_rule.fused_recurrent import fused_recurrent_gated_delta_rule_fwd
 
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, device=CUDA, dtype=torch.bfloat16)
-
     torch.manual_seed(0)
     tokens = requests * length
     qkv, z, (a, b) = (
-        random(tokens, sum(WIDTHS)),
-        random(tokens, HEADS, DIM),
-        random(2, tokens, HEADS),
+        _random(tokens, sum(WIDTHS)),
+        _random(tokens, HEADS, DIM),
+        _random(2, tokens, HEADS),
     )
-    conv, (a_log, dt_bias), norm = random(TAPS, sum(WIDTHS)).T / 2, random(2, HEADS), random(DIM)
+    conv, (a_log, dt_bias), norm = _random(TAPS, sum(WIDTHS)).T / 2, _random(2, HEADS), _random(DIM)
     states = torch.randn(LAYERS, requests, HEADS, DIM, DIM, device=CUDA)
-    rings = random(LAYERS, requests, TAPS, sum(WIDTHS)).zero_()
+    rings = _random(LAYERS, requests, TAPS, sum(WIDTHS)).zero_()
     caches, peer_conv = rings.mT.contiguous(), conv.contiguous()
 
     def ours(layer: int) -> Tensor:
@@ -103,6 +101,23 @@ def compare(alone: Alone, requests: int, length: int) -> dict[str, float]:
             name: 1e3 * min(median_ms(graph.replay, CUDA, calls=10) for graph in each) / LAYERS
             for name, each in graphs.items()
         }
+
+
+def delta_rule(alone: Alone, length: int) -> dict[str, float]:
+    """Our solve and scan alone, for one layer. This needs no peer."""
+    qkv, (a, b) = _random(length, sum(WIDTHS)) * DIM**-0.5, _random(2, length, HEADS)
+    a_log, dt_bias = _random(2, HEADS)
+    states, out = _random(LAYERS, 1, HEADS, DIM, DIM).float(), _random(length, HEADS, DIM)
+    gates, batch = (a, b, a_log, dt_bias), _batch(1, length)
+    graph = _captured(
+        lambda layer: delta_prefills(qkv, KEY_HEADS, gates, states[layer], out, batch)
+    )
+    with alone():
+        return {"µs": 1e3 * median_ms(graph.replay, CUDA, calls=10) / LAYERS}
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, device=CUDA, dtype=torch.bfloat16)
 
 
 def _batch(requests: int, length: int) -> Batch:

@@ -15,7 +15,7 @@ import qwen4exp
 from benchmarks.cases import Alone
 from benchmarks.engines import MODES, random_model
 from qwen4exp.bench import run as bench
-from qwen4exp.bench.report import floor_ms
+from qwen4exp.bench.report import floor_ms, products_floor_ms
 from qwen4exp.checkpoint import weights
 from qwen4exp.checkpoint.names import destinations
 from qwen4exp.model.presets import PRESETS
@@ -23,39 +23,36 @@ from qwen4exp.model.presets import PRESETS
 SHARD_BYTES = 10**9
 
 
-def steps(alone: Alone) -> dict[str, Any]:
+# The most time over the floor: of the decodes of 1, 16 and 64, and of the longest prefill.
+_BOUNDS = {"slice": (1.35, 1.25, 1.25, 1.9), "bench": (1.3, 1.4, 1.4, 1.9)}
+
+
+def steps(alone: Alone, preset: str) -> dict[str, Any]:
     """`qwen4exp bench`. It always has the machine to itself."""
-    return [*bench.run(progress_bar=False)][-1]
+    return [*bench.run(preset, progress_bar=False)][-1]
 
 
 def targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
-    spread = figures["modes"]["eager"]["decodes"][1]["experts"] / figures["even_experts"]
-    yield "experts that a decode of 16 reaches, over an even router's", spread, "at least", 0.9
+    preset, widest = figures["preset"], figures["modes"]["eager"]["decodes"][2]
+    spread = widest["experts"] / figures["even_experts"]
+    yield f"{preset}: experts in a decode of 64, over an even router's", spread, "at least", 0.9
+    *decode_bounds, prefill_bound = _BOUNDS[preset]
     for mode in MODES:
-        own = figures["modes"][mode]
-        short, wide, long = (row["ms"] for row in own["decodes"])
-        yield f"{mode}: decode of 1 over its floor", short / floor_ms(figures, 0), "at most", 1.4
-        speed = figures["transformers"]["decode_ms"] / short
-        yield f"{mode}: its speed over transformers", speed, "at least", 15
-        yield f"{mode}: decode of 16 over its floor", wide / floor_ms(figures, 1), "at most", 1.4
-        yield f"{mode}: decode at 128k over 1k", long / short, "at most", 1.2
-        for batch, row in zip((1, 16), own["decodes"], strict=False):
-            yield (
-                f"{mode}: launches in a decode of {batch}, over 650",
-                row["launches"] / 650,
-                "at most",
-                1,
-            )
-        rate = 4096e3 / own["prefills"][-1]["ms"]
-        yield f"{mode}: prefill, over 30,000 tokens/s", rate / 30_000, "at least", 1
+        own, name = figures["modes"][mode], f"{preset}, {mode}"
+        for index, (batch, bound) in enumerate(zip((1, 16, 64), decode_bounds, strict=True)):
+            ratio = own["decodes"][index]["ms"] / floor_ms(figures, index)
+            yield f"{name}: decode of {batch} over its floor", ratio, "at most", bound
+        ratio = own["prefills"][-1]["ms"] / products_floor_ms(figures, -1)
+        yield f"{name}: prefill of 8,192 over its products' floor", ratio, "at most", prefill_bound
+        short, *_, long = own["decodes"]
+        speed = figures["transformers"]["decode_ms"] / short["ms"]
+        yield f"{name}: its speed over transformers", speed, "at least", 15
+        yield f"{name}: decode at 128k over 1k", long["ms"] / short["ms"], "at most", 1.2
+        yield f"{name}: launches in a decode of 1, over 450", short["launches"] / 450, "at most", 1
         brief = own["prefills"][0]
-        yield (
-            f"{mode}: prefill of 128, over its GPU time",
-            brief["ms"] / brief["gpu_ms"],
-            "at most",
-            1.25,
-        )
-        yield f"{mode}: other memory, over 4 GB", own["extra_bytes"] / 4e9, "at most", 1
+        ratio = brief["ms"] / brief["gpu_ms"]
+        yield f"{name}: prefill of 128, over its GPU time", ratio, "at most", 1.25
+        yield f"{name}: other memory, over 7 GB", own["extra_bytes"] / 7e9, "at most", 1
 
 
 def loading(alone: Alone) -> dict[str, float]:

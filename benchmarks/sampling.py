@@ -1,4 +1,4 @@
-"""What penalties and grammars add to a decode step, with and without drafts."""
+"""What top-p, penalties and grammars add to a decode step."""
 
 import functools
 import random
@@ -17,9 +17,8 @@ from qwen4exp.engine.core import EngineCore
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.tokenizer import PretrainedTokenizer
 
-CONTEXT, STEPS = 1024, 24
-SHAPES = ((1, 0), (16, 0), (64, 0), (1, 2), (16, 2))
-"""Each is a batch and a count of drafts."""
+CHUNK, PROMPT, STEPS = 1024, 128, 24
+BATCHES = (1, 16, 64)
 _TAGS = ["<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 _PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": 0.1, "repetition_penalty": 1.1}
 _FIELDS = {
@@ -40,32 +39,30 @@ GRAMMARS = {
 
 
 def measure(alone: Alone, preset: str = "bench", **options: Any) -> dict[str, Any]:
-    model = random_model(PRESETS[preset], with_mtp=True, **options)
+    model = random_model(PRESETS[preset], **options)
     tokenizer = made_up_tokenizer(model.config.vocab_size)
     matchers = GrammarCompiler(tokenizer, model.config.vocab_size, tokenizer.eos_ids)
     cases: dict[str, dict[str, Any]] = {
         "plain": {},
+        "greedy": {"temperature": 0},
+        "top-p alone": {"top_k": 0},
         "penalties": _PENALTIES | {"logit_bias": {5: 1.0}, "min_tokens": 8, "min_p": 0.01},
     }
     for name, grammar in GRAMMARS.items():
         new_matcher = functools.partial(matchers.matcher, *grammar)
         cases[name] = {"has_grammar": True, "new_matcher": new_matcher}
-    rows = {}
+    rows, options = {}, {"mode": "breakable", "capture_sizes": [*BATCHES[1:], CHUNK]} | options
+    engine = decoding_engine(model, max(BATCHES), PROMPT, CHUNK, **options)
     with alone():
-        for batch, drafts in SHAPES:
-            engine = decoding_engine(
-                model, batch, CONTEXT, mode="breakable", draft_tokens=drafts, **options
-            )
+        for batch in BATCHES:
             timed = functools.partial(_step_ms, engine, batch)
             timed(cases["plain"])  # The card's clock settles.
-            label = f"batch {batch}" + f", {drafts} drafts" * bool(drafts)
-            rows[label] = {f"{name}, ms": timed(case) for name, case in cases.items()}
-            del engine, timed
+            rows[f"batch {batch}"] = {f"{name}, ms": timed(case) for name, case in cases.items()}
     return {"rows": rows}
 
 
 def _step_ms(engine: EngineCore, batch: int, settings: dict[str, Any]) -> float:
-    with steps.decoding(engine, batch, CONTEXT, **settings):
+    with steps.decoding(engine, batch, PROMPT, **settings):
         return median_ms(engine.step, engine.settings.device, calls=STEPS)
 
 
@@ -91,6 +88,9 @@ def made_up_tokenizer(size: int) -> PretrainedTokenizer:
 
 
 def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    widest = results["rows"]["batch 64"]
+    ratio = widest["top-p alone, ms"] / widest["greedy, ms"]
+    yield "batch 64: top-p with no top-k over greedy", ratio, "at most", 1.03
     for label, row in results["rows"].items():
         for name, bound in {"penalties": 1.03, **dict.fromkeys(GRAMMARS, 1.1)}.items():
             yield (

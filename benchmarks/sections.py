@@ -36,6 +36,7 @@ TOKENS = (1, 16, 256, 2048)
 SIZES = (2048, 1536, 1024, 512, 256, 128, 64, 32, 16, 8)
 ORDERS = {"largest alone": SIZES[:1], "largest first": SIZES, "smallest first": SIZES[::-1]}
 DEPTHS = (32, 100, 320)
+REAL_WIDTHS = ("slice", "bench")
 
 Job = tuple[Any, ...]
 """A function, and its arguments after `alone`."""
@@ -76,19 +77,31 @@ def _figures(title: str, style: str = ".2f") -> Tables:
     return tables
 
 
-def _on_bench_preset(
+def _on_presets(
     measure: Callable[..., Any],
     tables: Tables,
     targets: Targets = _no_targets,
-    is_solitary: bool = True,
+    presets: tuple[str, ...] = ("bench",),
 ) -> Section:
-    """`tables` and `targets` get the result of the one job."""
+    """There is a job for each preset. `tables` and `targets` get the result of one at a time."""
+
+    def all_tables(results: Results) -> Iterator[RenderableType]:
+        for preset, result in results.items():
+            yield f"The {preset} preset"
+            yield from tables(result)
+
     return Section(
-        {"bench": (measure,)},
-        lambda results: tables(results["bench"]),
-        lambda results: targets(results["bench"]),
-        is_solitary,
+        {preset: (measure, preset) for preset in presets},
+        all_tables,
+        lambda results: (target for result in results.values() for target in targets(result)),
+        is_solitary=True,
+        has_separate_jobs=True,
     )
+
+
+def _serving_tables(result: Results) -> Iterator[RenderableType]:
+    yield from _rows("serving")(result)
+    yield from _figures("over HTTP", ".3g")(result["idle"])
 
 
 def _rows(title: str) -> Tables:
@@ -168,8 +181,7 @@ def _viewer_targets(results: Results) -> Iterator[Target]:
 
 def _gdn_targets(results: Results) -> Iterator[Target]:
     for name, row in results.items():
-        ratio, bound = row["ours"] / row["peer"], 1 if name.startswith("decode") else 1.2
-        yield f"GDN {name}, over flash-linear-attention", ratio, "at most", bound
+        yield f"GDN {name}, over flash-linear-attention", row["ours"] / row["peer"], "at most", 1
 
 
 def _loading_targets(results: Results) -> Iterator[Target]:
@@ -273,22 +285,32 @@ SECTIONS = {
         _viewer_targets,
         needs_gpu=False,
     ),
-    "qwen4exp": _on_bench_preset(
-        qwen.steps, lambda result: report(result, profiles=True), qwen.targets
+    "qwen4exp": _on_presets(
+        qwen.steps, lambda result: report(result, profiles=True), qwen.targets, REAL_WIDTHS
     ),
-    "passes": _on_bench_preset(
+    "passes": _on_presets(
         ablation.measure, lambda result: [ablation.table(result)], ablation.targets
     ),
-    "drafts": _on_bench_preset(drafts.measure, _rows("drafts"), drafts.targets),
-    "indexer": _on_bench_preset(
-        indexer.measure, _rows("indexer"), indexer.targets, is_solitary=False
+    "drafts": _on_presets(drafts.measure, _rows("drafts"), drafts.targets),
+    "indexer": Section(
+        {"one layer": (indexer.measure,)},
+        lambda results: _rows("indexer")(results["one layer"]),
+        lambda results: indexer.targets(results["one layer"]),
     ),
-    "fp8-experts": _on_bench_preset(fp8.experts, _rows("fp8-experts"), fp8.targets),
-    "fp8-accuracy": _on_bench_preset(fp8.indexer_accuracy, _rows("fp8-accuracy")),
-    "sampling": _on_bench_preset(sampling.measure, _rows("sampling"), sampling.targets),
-    "serving": _on_bench_preset(serving.measure, _rows("serving"), serving.targets),
-    "serving-idle": _on_bench_preset(serving.idle, _rows("serving-idle"), serving.idle_targets),
-    "prefixes": _on_bench_preset(prefixes.measure, _rows("prefixes"), prefixes.targets),
+    "fp8-experts": _on_presets(fp8.experts, _rows("fp8-experts"), fp8.targets, ("slice",)),
+    "fp8-accuracy": _on_presets(fp8.indexer_accuracy, _rows("fp8-accuracy")),
+    "sampling": _on_presets(sampling.measure, _rows("sampling"), sampling.targets),
+    "serving": _on_presets(serving.measure, _serving_tables, serving.targets, REAL_WIDTHS),
+    "step-sizes": _on_presets(serving.step_sizes, _rows("step-sizes"), presets=("slice",)),
+    "prefixes": _on_presets(prefixes.measure, _rows("prefixes"), prefixes.targets),
+    "delta-rule": Section(
+        {"prefill of 2,048": (gdn.delta_rule, 2048)},
+        _figures("delta-rule", ".0f"),
+        lambda results: [
+            (f"delta rule, {name}, over 125 µs", row["µs"] / 125, "at most", 1)
+            for name, row in results.items()
+        ],
+    ),
     "gdn": Section(
         {name: (gdn.compare, *sizes) for name, sizes in gdn.CASES.items()},
         _figures("gdn"),

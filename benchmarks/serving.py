@@ -1,6 +1,7 @@
 """Three loads in each mode: on the engine alone, and through the server, from another process."""
 
 import gc
+import itertools
 import multiprocessing
 import statistics
 import sys
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from benchmarks import clients
 from benchmarks.cases import Alone
 from benchmarks.clients import Times
-from benchmarks.engines import MODES, random_model
+from benchmarks.engines import MODES, decoding_engine, random_model
 from benchmarks.sampling import made_up_tokenizer
 from qwen4exp.bench import steps
 from qwen4exp.bench.timers import kernel_profile
@@ -35,32 +36,54 @@ class Load(NamedTuple):
 
 
 LOADS = Load(8192, 1024, 16, 16), Load(8192, 32, 4, 12), Load(128, 512, 16, 16)
-_TIMED_STEPS = {"eager": 4, "breakable": 48, "compiled": 48}
+_TIMED_STEPS, _IDLE_BATCHES = 200, (1, 16)
+_STEP_SIZES, _RUNNING = (2048, 4096, 8192), 16
 
 
-def measure(alone: Alone, loads: Sequence[Load] = LOADS, **options: Any) -> dict[str, Any]:
-    rows = {}
+def measure(
+    alone: Alone, preset: str, loads: Sequence[Load] = LOADS, **options: Any
+) -> dict[str, Any]:
+    rows, idle = {}, {}
     with alone():
-        for mode, server in _servers(**options):
+        for mode, server in _servers(preset, **options):
+            for batch in _IDLE_BATCHES:
+                idle[f"decode of {batch}, {mode}"] = server.decode(batch)
             for load in loads:
                 for path, run in (("engine", server.bypass), ("HTTP", server.serve)):
                     rows[name := f"{load}, {mode}, {path}"] = _figures(load, run(load))
                     print(name, rows[name], file=sys.stderr, flush=True)
-    return {"rows": rows}
+    return {"rows": rows, "idle": idle}
 
 
-def idle(alone: Alone, **options: Any) -> dict[str, Any]:
+def step_sizes(alone: Alone, preset: str = "slice", **options: Any) -> dict[str, Any]:
+    """A prompt of 8,192 tokens joins requests that are decoding, with steps of each size."""
+    model, rows = random_model(PRESETS[preset], **options), {}
     with alone():
-        rows = {
-            f"decode of {batch}, {mode}": server.decode(batch)
-            for mode, server in _servers(**options)
-            for batch in (1, 4, 16)
-        }
+        for size in _STEP_SIZES:
+            sizes = {"mode": "breakable", "capture_sizes": [_RUNNING, 2 * _RUNNING, 128, size]}
+            engine = decoding_engine(model, _RUNNING + 1, 8192, size, **sizes, **options)
+            with steps.decoding(engine, _RUNNING, 128):
+                rounds = [_steps_with_a_prompt(engine) for _ in range(5)]
+            rows[f"{size:,}"] = {
+                "first token, ms": statistics.median(map(sum, rounds)),
+                "longest wait between tokens, ms": statistics.median(map(max, rounds)),
+            }
     return {"rows": rows}
+
+
+def _steps_with_a_prompt(engine: EngineCore) -> list[float]:
+    """The milliseconds of each step, from the prompt's arrival to its first token."""
+    prompt = steps.prompt_of(engine, 8192, 0)
+    engine.step()
+    times, request = [time.perf_counter()], engine.add(prompt, SamplingParams(max_tokens=1))
+    while request.finish_reason is None:
+        engine.step()
+        times.append(time.perf_counter())
+    return [1e3 * (end - start) for start, end in itertools.pairwise(times)]
 
 
 def _servers(
-    preset: str = "bench", modes: Sequence[str] = (*MODES, "eager"), **options: Any
+    preset: str, modes: Sequence[str] = MODES, **options: Any
 ) -> Iterator[tuple[str, "_Server"]]:
     """One after the other, on the same weights."""
     model = random_model(PRESETS[preset], **options)
@@ -133,14 +156,14 @@ class _Server:
     def decode(self, batch: int) -> dict[str, float]:
         """While so many clients read their streams. The profiler slows the host, so the same steps
         are taken twice: once for the clock, and once for the time of their kernels and copies."""
-        count, run_once = _TIMED_STEPS[self._engine.settings.mode], self._service.run_once
+        count, run_once = _TIMED_STEPS, self._service.run_once
         with self._decoding(batch, count):
             start = time.perf_counter()
             for _ in range(count):
                 run_once()
             ms = (time.perf_counter() - start) * 1e3 / count
         with self._decoding(batch, count):
-            profile = kernel_profile(run_once, count)
+            profile = kernel_profile(run_once, count // 4)
         busy = sum(spent for name, (_, spent) in profile.items() if name != "(idle)")
         return {"ms": ms, "GPU busy, ms": busy, "GPU idle, %": 100 * (1 - busy / ms)}
 
@@ -186,9 +209,5 @@ def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
     for name in (name.removesuffix(", HTTP") for name in rates if name.endswith("HTTP")):
         share = rates[f"{name}, HTTP"] / rates[f"{name}, engine"]
         yield f"{name}: HTTP over the engine alone", share, "at least", 0.95
-
-
-def idle_targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
-    for name, row in results["rows"].items():
-        if not name.endswith("eager"):  # Launches bound it, which is what graphs are for.
-            yield f"{name}: the GPU's idle share, over 5%", row["GPU idle, %"] / 5, "at most", 1
+    for name, row in results["idle"].items():
+        yield f"{name}: the GPU's idle share, over 5%", row["GPU idle, %"] / 5, "at most", 1

@@ -175,7 +175,7 @@ def _memory(parser: argparse.ArgumentParser) -> _Command:
 
 def _bench(parser: argparse.ArgumentParser) -> _Command:
     add = parser.add_argument
-    add("preset", nargs="?", choices=PRESETS, default="bench", help="default: bench")
+    add("preset", nargs="?", choices=PRESETS, default="slice", help="default: slice")
     add("--skip", choices=bench.SKIPPABLE, action="append", help="may be repeated")
     add("--profile", action="store_true", help="list the last mode's slowest GPU kernels")
     add("--json", action="store_true", help="print all figures as one JSON object instead")
@@ -204,7 +204,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
     """Add the flags of the model and the engine, and return the names of their `LLM` options."""
     parser.add_argument("model", help="a checkpoint's folder or hub name")
     add = parser.add_argument_group("model and engine").add_argument
-    add("--random-weights", action="store_true", help="the model is tiny, bench or a config's path")
+    add("--random-weights", action="store_true", help="the model is a preset or a config's path")
     flags = [
         add("--mode", choices=["eager", "compiled", "breakable"], help="default: compiled"),
         add("--device", help="default: cuda if there is a GPU, or else cpu"),
@@ -214,7 +214,12 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
         *_add_size_flags(add),
         add("--max-model-len", type=int, metavar="N", help="tokens of a prompt and its completion"),
         add("--max-num-seqs", type=int, metavar="N", help="requests that run at once; default: 64"),
-        add("--max-num-batched-tokens", type=int, metavar="N", help="in one step; default: 2048"),
+        add(
+            "--max-num-batched-tokens",
+            type=int,
+            metavar="N",
+            help="in one step; default: 2048 to 8192, by the GPU's memory",
+        ),
         add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of each GPU, in all"),
         add("--pool-bytes", type=int, metavar="N", help="for state; default: from free memory"),
         add(

@@ -57,7 +57,7 @@ class LLM:
 
     @classmethod
     def random(cls, config: Any, seed: int = 0, **options: Any) -> "LLM":
-        """Make a model with random weights, for "tiny", "bench", a config or a config's path.
+        """Make a model with random weights, for a preset's name, a config or a config's path.
 
         It takes the constructor's other arguments. Text is read and written as UTF-8 bytes.
         """

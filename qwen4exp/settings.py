@@ -23,6 +23,7 @@ INDEXER_DTYPES = {"bf16": None, "fp8": FP8}
 """The dtypes of the indexer's cache. None stands for the model's own."""
 MOST_DRAFTS = 4
 _SIZE_STEP = 256
+_LEAST_DEFAULT_STEP = 2048
 _log = logging.getLogger("qwen4exp")
 
 
@@ -41,7 +42,7 @@ class Settings:
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     max_num_seqs: int = 64
-    max_num_batched_tokens: int = 2048
+    max_num_batched_tokens: int = _LEAST_DEFAULT_STEP
     gpu_memory_utilization: float | None = None
     pool_bytes: int | None = None
     recurrent_dtype: torch.dtype = torch.float32
@@ -79,8 +80,14 @@ class Settings:
         one_of("ple_on_host", self.ple_on_host, (True, False))
         one_of("enable_prefix_caching", self.enable_prefix_caching, (True, False))
         self._given_kernels = self.kernels
-        sizes = _capture_sizes(self.max_num_batched_tokens)
-        self.wrap_options = {"graphs": "full", "capture_sizes": sizes}
+        self.wrap_options = {"graphs": "full"}
+        self.set_step_tokens(self.max_num_batched_tokens)
+        self.may_grow_step = False
+        """Whether the user has left the size of a step to the engine."""
+
+    def set_step_tokens(self, tokens: int) -> None:
+        self.max_num_batched_tokens = tokens
+        self.wrap_options = self.wrap_options | {"capture_sizes": _capture_sizes(tokens)}
 
     def as_rank(self, rank: int) -> "Settings":
         """Return the settings for a worker that rank 0 starts."""
@@ -97,6 +104,7 @@ class Settings:
         values = {
             each.name: getattr(self, each.name) for each in fields(self) if each.name not in own
         }
+        values["may_grow_step"] = self.may_grow_step
         values |= {"graphs": self.wrap_options["graphs"], "capture_sizes": self.capture_sizes}
         return ", ".join(f"{name}={value}" for name, value in values.items())
 
@@ -118,6 +126,8 @@ class Settings:
         settings.wrap_options |= {name: value for name, value in given.items() if value is not None}
         graphsplit.wrap(lambda **_: None, settings.mode, **settings.wrap_options)  # It validates.
         settings.kernels = _kernels(settings, settings.kernels)
+        chosen = own.get("max_num_batched_tokens"), given.get("capture_sizes")
+        settings.may_grow_step = all(each is None for each in chosen)
         return settings
 
     def fit_to(self, config: Config) -> None:
@@ -133,8 +143,13 @@ class Settings:
 
     @property
     def width(self) -> int:
-        """The number of rows in a decode."""
+        """The most rows of a decode."""
         return 1 + self.draft_tokens
+
+    def most_decode_rows(self, requests: int, width: int | None = None) -> int:
+        """Return the most rows, with padding, of a step in which so many requests decode."""
+        rows = min(requests * (width or self.width), self.max_num_batched_tokens)
+        return min((size for size in self.capture_sizes if size >= rows > 1), default=rows)
 
     @property
     def capture_sizes(self) -> Sequence[int]:
@@ -168,7 +183,8 @@ def _kernels(settings: Settings, given: bool | None, *weights: torch.dtype) -> b
 def _capture_sizes(most: int) -> list[int]:
     """Return powers of two while launches bound a step, and even steps once padding costs time."""
     sizes = {2**power for power in range(1, _SIZE_STEP.bit_length())}
-    sizes.update(range(_SIZE_STEP, most, _SIZE_STEP))
+    sizes.update(range(_SIZE_STEP, _LEAST_DEFAULT_STEP, _SIZE_STEP))
+    sizes.update(range(_LEAST_DEFAULT_STEP, most, 2 * _SIZE_STEP))
     return sorted({size for size in sizes if size < most} | {most})
 
 

@@ -7,15 +7,21 @@ from qwen4exp.bench.timers import CUBLAS
 from qwen4exp.checkpoint.names import MTP_PREFIX, destinations
 from qwen4exp.engine.core import EngineCore
 from qwen4exp.ops.delta import CHUNK
-from qwen4exp.ops.hyper import MIXED_TOKENS
+from qwen4exp.ops.hyper import FEW_TOKENS
 
-# This maps a part of a weight's name to the kernel that reads it. `_linear` reads the others.
+# For a part of a weight's name, the kernels that read it: for one token, for a few, and for many.
 _READERS = {
-    ".experts.": "_expert_products",
-    "shared_expert.down_proj": "_moe_tail",
-    "input_mix_weight_up": "_hyper_mix",
-    "hyper_connection": "_hyper_down",
+    ".experts.gate_up": ("_moe_gate_up", "_expert_products", "_expert_products"),
+    ".experts.down": ("_moe_down", "_expert_products", "_expert_products"),
+    "shared_expert.down_proj": ("_moe_down", "_moe_tail", CUBLAS),
+    "input_mix_weight_up": ("_hyper_one", "_hyper_mix", "_hyper_up"),
+    "hyper_connection": ("_hyper_one", "_hyper_down", CUBLAS),
+    "mlp.shared_expert": ("_route_one", "_linear", CUBLAS),
+    "mlp.gate.": ("_route_one", "_linear", CUBLAS),
+    "": ("_linear", "_linear", CUBLAS),
 }
+PRODUCTS = frozenset(kernel for kernels in _READERS.values() for kernel in kernels)
+"""The kernels that multiply by weights."""
 
 
 class KernelWork(NamedTuple):
@@ -29,38 +35,27 @@ def decode_work(
     """Return each kernel's work in a decode step that reaches `experts` experts in a layer.
 
     That is each weight once, the recurrent state in and out, and the keys that are attended to.
-
-    Each draft reads the draft layer, with one token's experts, and the head once more. Activations,
-    rings and the rows of the two tables are left out, being under a thousandth.
+    Activations, rings and the rows of the two tables are left out, being under a thousandth.
     """
-    config, drafts = engine.model.config, engine.pool.layout.drafts
+    config = engine.model.config
     total: dict[str, float] = defaultdict(float)
     for name, weight in destinations(engine.model).items():
-        is_drafters = name.startswith(MTP_PREFIX)
-        if name.startswith("lm_head."):
-            reads: float = 1 + drafts
-        elif "embed_tokens" in name:
-            reads = (1 + drafts) * config.tie_word_embeddings
+        if "embed_tokens" in name:
+            reads: float = config.tie_word_embeddings
         else:
-            reads = drafts if is_drafters else "ple_embedding" not in name
+            reads = "ple_embedding" not in name and not name.startswith(MTP_PREFIX)
         if ".experts." in name:
-            reads *= (config.num_experts_per_tok if is_drafters else experts) / config.num_experts
-        is_in_tail = ".experts.down_proj" in name and batch == 1 and not drafts
-        total["_moe_tail" if is_in_tail else _reader_of(name)] += reads * weight.nbytes
+            reads *= experts / config.num_experts
+        total[_reader_of(name, batch)] += reads * weight.nbytes
     blocks = context // config.indexer_compress_ratio if context > config.indexer_budget else 0
-    for layer, state in enumerate(engine.pool.layers):
-        reads = batch * (drafts if layer == config.draft_layer else 1)
+    for state in engine.pool.layers[: config.draft_layer]:
         if "recurrent" in state:
-            total["_gdn_step"] += reads * 2 * state["recurrent"][0].nbytes
+            total["_gdn_step"] += batch * 2 * state["recurrent"][0].nbytes
         else:
             attended = min(context, config.indexer_budget)
-            total["_attend_gather"] += reads * attended * state["kv_cache"][0, 0].nbytes
-            total["_index_scores"] += reads * blocks * state["index_cache"][0, 0].nbytes
+            total["_attend_gather"] += batch * attended * state["kv_cache"][0, 0].nbytes
+            total["_index_scores"] += batch * blocks * state["index_cache"][0, 0].nbytes
     return {kernel: KernelWork(size) for kernel, size in total.items()}
-
-
-def decode_bytes(engine: EngineCore, batch: int, context: int, experts: float) -> float:
-    return sum(work.bytes for work in decode_work(engine, batch, context, experts).values())
 
 
 def prefill_work(engine: EngineCore, tokens: int) -> dict[str, KernelWork]:
@@ -74,11 +69,7 @@ def prefill_work(engine: EngineCore, tokens: int) -> dict[str, KernelWork]:
         if name.startswith("lm_head."):
             weights["_linear"] += weight.numel()
         elif weight.dim() > 1 and "embed" not in name and not name.startswith(MTP_PREFIX):
-            reader = _reader_of(name)
-            is_own = reader == "_expert_products" or (
-                reader == "_hyper_mix" and tokens <= MIXED_TOKENS
-            )
-            weights[reader if is_own else CUBLAS] += weight.numel()
+            weights[_reader_of(name, max(tokens, FEW_TOKENS + 1))] += weight.numel()
     rows = {"_linear": 1, "_expert_products": tokens * c.num_experts_per_tok / c.num_experts}
     work = {
         k: KernelWork(count * item, 2 * count * rows.get(k, tokens)) for k, count in weights.items()
@@ -91,7 +82,6 @@ def prefill_work(engine: EngineCore, tokens: int) -> dict[str, KernelWork]:
     matrices = c.linear_num_value_heads * 3 * CHUNK
     elements = {
         "_hyper_norm": mixers * (3 * streams + hidden),
-        "_hyper_average": mixers * (2 * streams + hidden),
         "_moe_sum": layers * (c.num_experts_per_tok + 1) * hidden,
         "_gdn_conv": gdn_layers * 2 * c.gdn_conv_dim,
         "_delta_solve": gdn_layers * (c.gdn_conv_dim - values + matrices),
@@ -106,5 +96,6 @@ def prefill_work(engine: EngineCore, tokens: int) -> dict[str, KernelWork]:
     return work
 
 
-def _reader_of(weight: str) -> str:
-    return next((kernel for part, kernel in _READERS.items() if part in weight), "_linear")
+def _reader_of(weight: str, tokens: int) -> str:
+    kernels = next(kernels for part, kernels in _READERS.items() if part in weight)
+    return kernels[(tokens > 1) + (tokens > FEW_TOKENS)]

@@ -6,6 +6,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from qwen4exp.bench.floor import PRODUCTS
 from qwen4exp.bench.steps import Figures
 from qwen4exp.bench.timers import IDLE
 
@@ -14,6 +15,11 @@ _KERNELS_SHOWN = 16
 
 def floor_ms(figures: Figures, decode: int) -> float:
     return sum(kernel_floors(figures, figures["modes"]["eager"]["decodes"][decode]).values())
+
+
+def products_floor_ms(figures: Figures, prefill: int) -> float:
+    floors = kernel_floors(figures, figures["modes"]["eager"]["prefills"][prefill])
+    return sum(ms for kernel, ms in floors.items() if kernel in PRODUCTS)
 
 
 def kernel_floors(figures: Figures, eager_step: Figures) -> dict[str, float]:
@@ -54,7 +60,7 @@ def _decodes(figures: Figures) -> Table:
 
 def _prefills(figures: Figures) -> Table:
     table = Table(
-        "first token: prompt", "mode", "ms", "GPU busy, ms", "tokens/s", "speed over eager"
+        "first token: prompt", "mode", "ms", "GPU busy, ms", "tokens/s", "over its products' floor"
     )
     for index, length in enumerate(figures["workloads"]["prefills"]):
         rows = {mode: each["prefills"][index] for mode, each in figures["modes"].items()}
@@ -62,7 +68,7 @@ def _prefills(figures: Figures) -> Table:
             rows["transformers"] = {"ms": figures["transformers"]["prefill_ms"]}
         for mode, row in rows.items():
             ms, busy = row["ms"], f"{row['gpu_ms']:.1f}" if "gpu_ms" in row else ""
-            speeds = f"{1e3 * length / ms:,.0f}", f"{rows['eager']['ms'] / ms:.2f}x"
+            speeds = f"{1e3 * length / ms:,.0f}", f"{ms / products_floor_ms(figures, index):.2f}x"
             table.add_row(f"{length:,}", mode, f"{ms:.1f}", busy, *speeds)
         table.add_section()
     return table
@@ -84,6 +90,7 @@ def _remarks(figures: Figures) -> Iterator[str]:
         )
     eager = figures["modes"]["eager"]
     reached = max(row["experts"] for row in eager["decodes"])
+    yield f"A step takes up to {eager['step_tokens']:,} tokens."
     yield (
         f"The widest decode reaches {reached:.1f} experts a layer, and an even router would reach "
         f"{figures['even_experts']:.1f}. In the longest prefill, a layer's busiest expert has "

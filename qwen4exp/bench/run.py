@@ -23,13 +23,15 @@ SKIPPABLE = (*MODES[1:], "transformers")
 
 
 def run(
-    preset: str = "bench", skip: Collection[str] = (), **options: Any
+    preset: str = "slice", skip: Collection[str] = (), **options: Any
 ) -> Iterator[steps.Figures]:
     """Yield all figures so far after each mode, so that a failure loses none."""
     settings, config = Settings.parse(**options), parse_config(PRESETS[preset])
     device, workloads = settings.device, steps.Workloads.of(config)
-    if device.type != "cuda" and preset == "bench":
-        raise Qwen4ExpError("the bench preset needs a GPU. Without one, try `qwen4exp bench tiny`.")
+    if device.type != "cuda" and preset != "tiny":
+        raise Qwen4ExpError(
+            f"the {preset} preset needs a GPU. Without one, try `qwen4exp bench tiny`."
+        )
     if "transformers" not in skip and not peer.is_installed():
         raise Qwen4ExpError(
             "transformers 5.17 or later is not installed. Install it, or pass --skip transformers."

@@ -23,10 +23,10 @@ from qwen4exp.settings import Settings
 
 Figures = dict[str, Any]
 
-_DECODES = ((1, 1024), (16, 8192), (1, 131_072))
-_PREFILLS = (128, 1024, 2048, 4096)
+_DECODES = ((1, 1024), (16, 8192), (64, 1024), (1, 131_072))
+_PREFILLS = (128, 1024, 2048, 8192)
 _FULL_CONTEXT = 262_144
-_NEW_TOKENS = 256
+NEW_TOKENS = 320
 SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 
 
@@ -49,13 +49,10 @@ class Workloads:
         """Return the options for an engine that is just large enough for these workloads."""
         layout = settings.layout(config)
         slots = max(batch for batch, _ in self.decodes)
-        pages = max(
-            batch * layout.pages_for(length + _NEW_TOKENS) for batch, length in self.decodes
-        )
+        pages = max(batch * layout.pages_for(length + NEW_TOKENS) for batch, length in self.decodes)
         return {
             "max_num_seqs": slots,
-            "max_num_batched_tokens": max(self.prefills),
-            "max_model_len": max(length for _, length in self.decodes) + _NEW_TOKENS,
+            "max_model_len": max(length for _, length in self.decodes) + NEW_TOKENS,
             "pool_bytes": max(layout.bytes_for(slots, pages), 2 * layout.bytes_for(slots, 0)),
         }
 
@@ -67,6 +64,7 @@ def measure(model: Qwen4Exp, settings: Settings, workloads: Workloads) -> Figure
     start = time.perf_counter()
     engine = EngineCore(model, settings)
     figures: Figures = {"ready_s": time.perf_counter() - start, "decodes": [], "prefills": []}
+    figures["step_tokens"] = settings.max_num_batched_tokens
     with triton_compilations() as compiled:
         for batch, context in workloads.decodes:
             with decoding(engine, batch, context):
@@ -129,11 +127,9 @@ def decoding(
     **settings: Any,
 ) -> Iterator[None]:
     """Keep a batch decoding, with Qwen's sampling settings, since greedy tokens soon repeat."""
+    asked = SamplingParams(max_tokens=NEW_TOKENS, **SAMPLED | settings)
     requests = [
-        engine.add(
-            prompt_of(engine, context, seed),
-            SamplingParams(max_tokens=_NEW_TOKENS, seed=seed, **SAMPLED, **settings),
-        )
+        engine.add(prompt_of(engine, context, seed), replace(asked, seed=seed))
         for seed in range(batch)
     ]
     for request in requests:

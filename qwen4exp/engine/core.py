@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qwen4exp.engine.drafting import DraftPlanner
 from qwen4exp.engine.interrupts import uninterrupted
 from qwen4exp.engine.model_runner import ForwardOutput, ModelRunner
 from qwen4exp.engine.pool_size import make_pool
@@ -33,6 +34,8 @@ class _QueuedStep(NamedTuple):
     chunks: Sequence[Chunk] = ()
     scored: Sequence[PromptLogprobs] = ()
     output: StepOutput | None = None
+    drafts: int = 0
+    """How many drafts its decodes had, with a row or without."""
 
 
 class EngineCore:
@@ -41,6 +44,7 @@ class EngineCore:
         self.pool, self.max_len = make_pool(model.config, settings, self.ranks)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self.decode_state = DecodeState.empty(self.pool.slots + 1, settings.width, settings.device)
+        self.planner = DraftPlanner(model, self.pool.layout)
         self.drafted = self.accepted = 0
         """The numbers of verified and accepted drafts, without those past a request's end."""
         self._runner = ModelRunner(
@@ -107,7 +111,7 @@ class EngineCore:
         Return the requests that were given tokens, or that have ended without any. If this raises,
         the running requests' state is lost: cancel them.
         """
-        chunks, copies = self.scheduler.schedule()
+        chunks, copies = self.scheduler.schedule(1 + self.planner.plan.verified)
         last, self._queued, extended = self._queued, _QueuedStep(), []
         if chunks:
             with self._step_context():
@@ -143,11 +147,10 @@ class EngineCore:
             yield
 
     def _sample(self, forward: ForwardOutput) -> _QueuedStep:
-        chunks, output, scored = (
-            forward.chunks,
-            self._runner.sample_tokens(forward),
-            list[PromptLogprobs](),
-        )
+        chunks, drafts, scored = forward.chunks, self.planner.plan.proposed, list[PromptLogprobs]()
+        if self.settings.draft_tokens and (requests := sum(c.is_sampled for c in chunks)):
+            self.planner.replan(requests)
+        output = self._runner.sample_tokens(forward, self.planner.plan.proposed)
         for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
             request = chunk.request
             request.steps_in_flight += chunk.is_sampled
@@ -157,7 +160,7 @@ class EngineCore:
                 request.computed = chunk.end
                 if request.sampling.prompt_logprobs is not None:
                     scored += self._score(chunk, forward.hidden[end - chunk.length : end])
-        return _QueuedStep(chunks, scored, output)
+        return _QueuedStep(chunks, scored, output, drafts)
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[PromptLogprobs]:
         """Yield a chunk's prompt log-probabilities in parts: a row's logits take a megabyte."""
@@ -180,11 +183,14 @@ class EngineCore:
                     extended.append(request)
                 else:  # A sibling, or this request before a preemption, may have scored some.
                     request.scored += entries[len(request.scored) - part.start :]
-        for request, entries in (step.output.wait() if step.output else {}).items():
-            request.steps_in_flight -= 1
+        all_matches = []
+        for chunk, entries, matches in step.output.wait() if step.output else ():
+            (request := chunk.request).steps_in_flight -= 1
             if request.finish_reason is None:
-                self._extend(request, entries)
+                self._extend(request, entries, chunk.sampled_rows - 1)
                 extended.append(request)
+                all_matches += [matches] * chunk.is_decode
+        self.planner.observe(step.drafts, all_matches)
         for request, _, end, is_decode, _ in step.chunks:
             if not is_decode and end == request.limit and request.finish_reason is None:
                 self._finish(request, "length")
@@ -196,13 +202,12 @@ class EngineCore:
             hidden = hidden[: 1 + int(self.decode_state.accepted[chunk.request.slot])]
         return [self.model.logits(part).cpu() for part in hidden.split(_LOGIT_ROWS_AT_ONCE)]
 
-    def _extend(self, request: EngineRequest, entries: Sequence[TokenLogprob]) -> None:
+    def _extend(self, request: EngineRequest, entries: Sequence[TokenLogprob], drafts: int) -> None:
         before = len(request.tokens)
         self._append(request, entries)
-        if before > request.prefill_end:  # A prefill has no drafts.
-            room = (len(request.tokens) if request.finish_reason else request.limit) - before
-            self.drafted += min(self.settings.draft_tokens, room)
-            self.accepted += min(len(entries) - 1, room)
+        room = (len(request.tokens) if request.finish_reason else request.limit) - before
+        self.drafted += min(drafts, room)
+        self.accepted += min(len(entries) - 1, room)
 
     def _append(self, request: EngineRequest, entries: Sequence[TokenLogprob]) -> None:
         for entry in entries:

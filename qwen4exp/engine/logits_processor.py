@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from graphsplit_passes.kernels.launch import ceil_div
-from qwen4exp.engine.inputs import ModelInputs
 from qwen4exp.engine.requests import EngineRequest
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.transfers import Download, integers, upload
@@ -39,13 +38,13 @@ class LogitsProcessor:
         self,
         logits: Tensor,
         sampled_chunks: Sequence[Chunk],
-        inputs: ModelInputs,
+        ids: Tensor | None,
         indices: Tensor,
-        ids: Download | None,
+        drafts: Download | None,
     ) -> tuple[Tensor, Tensor]:
         """Return the scores, and the settings for `count_tokens`.
 
-        `ids` is the host's copy of `inputs.ids`, from which grammars take the drafts.
+        With drafts, `ids` are the step's, and `drafts` is the host's copy of `DecodeState.tokens`.
         """
         values, masked = array("d"), 0
         for chunk in sampled_chunks:
@@ -55,13 +54,13 @@ class LogitsProcessor:
             slot = request.slot if s.has_penalties else SCRATCH
             first_stop = len(request.prompt.token_ids) + s.min_tokens - 1
             penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
-            for drafts in range(chunk.sampled_rows):
+            for before in range(chunk.sampled_rows):
                 mask = masked if s.has_grammar else -1
-                values.extend((slot, drafts, mask, bool(s.logit_bias), first_stop, *penalties))
+                values.extend((slot, before, mask, bool(s.logit_bias), first_stop, *penalties))
                 masked += s.has_grammar
         settings = upload(values, self._device).view(len(logits), -1)
-        tables = self._counts, self._biases, self._masker.masks(sampled_chunks, ids)
-        return process_logits(logits, settings, inputs.ids, indices, *tables, self._width), settings
+        tables = self._counts, self._biases, self._masker.masks(sampled_chunks, drafts)
+        return process_logits(logits, settings, ids, indices, *tables, self._width), settings
 
     def count_tokens(self, settings: Tensor, sampled: Tensor) -> None:
         count_tokens(self._counts, settings, sampled, self._decode_state.accepted)
@@ -94,7 +93,7 @@ class GrammarMasker:
         self._device, self._ranks, self._words = device, ranks, ceil_div(vocabulary, MASK_BITS)
         self._unused = torch.zeros(1, self._words, dtype=torch.int32, device=device)
 
-    def masks(self, sampled_chunks: Sequence[Chunk], ids: Download | None) -> Tensor:
+    def masks(self, sampled_chunks: Sequence[Chunk], drafts: Download | None) -> Tensor:
         """Return a bitmask for each row with a grammar. The host must have all earlier tokens."""
         rows = sum(
             chunk.sampled_rows for chunk in sampled_chunks if chunk.request.sampling.has_grammar
@@ -104,19 +103,19 @@ class GrammarMasker:
         is_pinned = self._device.type == "cuda"
         masks = torch.empty(rows, self._words, dtype=torch.int32, pin_memory=is_pinned)
         # Fill them through numpy, because torch would wake its thread pool.
-        self._fill(masks.numpy(), sampled_chunks, ids.wait()[0] if ids else [])
+        self._fill(masks.numpy(), sampled_chunks, drafts.wait()[0] if drafts else [])
         masks = masks.to(self._device, non_blocking=True)
         self._ranks.all_reduce(masks)
         return masks
 
-    def _fill(self, masks: Any, sampled_chunks: Sequence[Chunk], ids: list[int]) -> None:
+    def _fill(self, masks: Any, sampled_chunks: Sequence[Chunk], tokens: list[list[int]]) -> None:
         masks.fill(0)
-        jobs, row, mask = [], 0, 0
+        jobs, mask = [], 0
         for chunk in sampled_chunks:
             request = chunk.request
             if request.matcher is not None and request.finish_reason is None:
-                jobs.append((request.matcher, mask, ids[row + 1 : row + chunk.sampled_rows]))
-            row += chunk.sampled_rows
+                own = tokens[request.slot][1 : chunk.sampled_rows] if tokens else []
+                jobs.append((request.matcher, mask, own))
             mask += chunk.sampled_rows * request.sampling.has_grammar
         if not jobs:
             return

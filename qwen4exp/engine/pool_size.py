@@ -1,4 +1,4 @@
-"""Choose the size of the state pool."""
+"""Divide the free memory between a step's workspace and the state pool."""
 
 import torch
 
@@ -11,6 +11,10 @@ from qwen4exp.settings import Settings
 _SHARE_OF_FREE_MEMORY = 0.9
 # A step's intermediates, in and out of graphs, as a count of float32 copies of its streams.
 _WORKSPACE_COPIES = 48
+# Most of that does not grow any further with the kernels, once a step has so many tokens.
+_SETTLED_TOKENS, _FURTHER_COPIES = 2048, 12
+# A step reads every expert, so a larger one prefills faster. It may take this share of the memory.
+_LARGER_STEPS, _SHARE_FOR_STEP = (8192, 4096), 0.25
 # What the ops gather takes as much room in a small step as in a large one.
 _WORKSPACE_MIN_TOKENS = 1024
 # A branch, the end of the prompt, and the two that follow a reply in turns.
@@ -18,12 +22,18 @@ _SNAPSHOTS_PER_REQUEST = 4
 
 
 def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePool, int]:
-    """Return the pool, and the longest request that it serves. All ranks get the same sizes."""
+    """Return the pool, and the longest request that it serves. All ranks get the same sizes.
+
+    This also settles `max_num_batched_tokens`, if the user has not.
+    """
     layout = settings.layout(config)
     wanted = settings.max_model_len or config.max_position_embeddings
-    workspace = workspace_bytes(config, settings)
     free = ranks.free_bytes(settings.device)
-    allowed = ranks.all_min(_allowance(settings, free)) - workspace
+    allowed = ranks.all_min(_allowance(settings, free))
+    if settings.may_grow_step and settings.kernels and settings.device.type == "cuda":
+        settings.set_step_tokens(step_tokens(config, settings, allowed))
+    workspace = workspace_bytes(config, settings, settings.max_num_batched_tokens)
+    allowed -= workspace
     size = settings.pool_bytes or allowed
     if size < (least := layout.bytes_for(1, 1)):
         room = (
@@ -59,9 +69,24 @@ def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePo
     return StatePool(layout, slots, pages, settings.device), max_len
 
 
-def workspace_bytes(config: Config, settings: Settings) -> int:
-    tokens = max(settings.max_num_batched_tokens, _WORKSPACE_MIN_TOKENS)
-    return _WORKSPACE_COPIES * tokens * config.hc_count * config.hidden_size * 4
+def step_tokens(config: Config, settings: Settings, allowed: int) -> int:
+    """Return the largest step that leaves most of these bytes, and all that the user asks for."""
+    layout = settings.layout(config)
+    promised = settings.pool_bytes or layout.bytes_for(
+        1, layout.pages_for(settings.max_model_len or 1)
+    )
+    room = _SHARE_FOR_STEP * (allowed - promised)
+    fitting = (size for size in _LARGER_STEPS if workspace_bytes(config, settings, size) <= room)
+    return next(fitting, settings.max_num_batched_tokens)
+
+
+def workspace_bytes(config: Config, settings: Settings, tokens: int) -> int:
+    tokens = max(tokens, _WORKSPACE_MIN_TOKENS)
+    first = min(tokens, _SETTLED_TOKENS) if settings.kernels else tokens
+    copies = _WORKSPACE_COPIES * first + _FURTHER_COPIES * (tokens - first)
+    rows = min(settings.max_num_seqs * settings.width, tokens)
+    logits = rows * config.vocab_size * settings.dtype.itemsize
+    return copies * config.hc_count * config.hidden_size * 4 + logits
 
 
 def _is_size_chosen(settings: Settings) -> bool:

@@ -152,6 +152,13 @@ class EngineRequest:
         if self.matcher is not None:
             self.matcher.consume_token(entry.token)
 
+    def settings_for(self, vocabulary: int) -> tuple[float, float, int, float, int]:
+        """Return a row of the settings that `ops.sampling.sample` takes."""
+        s = self.sampling
+        if not s.temperature:
+            return 1, 0, 1, 1, 0
+        return s.temperature, s.min_p, min(s.top_k or vocabulary, vocabulary), s.top_p, self.seed
+
     @property
     def has_started(self) -> bool:
         """Whether it has ever run. If it is waiting, it was preempted."""

@@ -1,61 +1,36 @@
-"""Sample tokens and score prompts, without waiting for the device."""
+"""Bring sampled tokens and the scores of prompts to the host, without waiting for the device."""
 
-import itertools
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from qwen4exp.engine.requests import EngineRequest, TokenLogprob
+from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.transfers import Download, integers, upload
-from qwen4exp.ops.sampling import sample
-
-
-class SamplerOutput:
-    """A sampled token for each row of the logits, and its asynchronous copy to the host."""
-
-    def __init__(
-        self,
-        logits: Tensor,
-        requests: Sequence[EngineRequest],
-        indices: Tensor,
-        scores: Tensor | None = None,
-    ) -> None:
-        """`requests` and `indices` have an entry for each row. See `sample` for `scores`."""
-        vocabulary = logits.shape[1]
-        settings = [_settings(request, vocabulary) for request in requests]
-        on_device = upload(array("d", itertools.chain(*settings)), logits.device).view(-1, 5)
-        most = max(top_k for _, _, top_k, _, _ in settings)
-        self.requests = requests
-        self.tokens, logprobs = sample(logits, scores, on_device, indices, most)
-        listed = min(max(request.sampling.logprobs for request in requests), vocabulary)
-        tops = logits.float().log_softmax(-1).topk(listed) if listed else ()
-        self._download = Download(self.tokens, logprobs, *tops)
-
-    def wait(self) -> list[TokenLogprob]:
-        tokens, logprobs, *tops = self._download.wait()
-        likeliest: list[dict[int, float]] = [{} for _ in tokens]
-        for row, (values, ids) in enumerate(zip(*tops, strict=True)):
-            likeliest[row] = dict(
-                zip(ids[: self.requests[row].sampling.logprobs], values, strict=False)
-            )
-        return list(map(TokenLogprob, tokens, logprobs, likeliest))
+from qwen4exp.ops.decode_state import LOGPROB, MATCHES, TOKEN
 
 
 class StepOutput:
     """A step's new tokens: for each request, the drafts that it accepted, and one more."""
 
-    def __init__(self, sampled: SamplerOutput, accepted: Tensor) -> None:
-        self._sampled, self._accepted = sampled, Download(accepted)
+    def __init__(self, chunks: Sequence[Chunk], results: Tensor, logits: Tensor) -> None:
+        """`results` are those of `advance`, for the chunks that were sampled from `logits`."""
+        listed = min(max(chunk.request.sampling.logprobs for chunk in chunks), logits.shape[1])
+        tops = logits.float().log_softmax(-1).topk(listed) if listed else ()
+        self._chunks, self._download = chunks, Download(results, *tops)
 
-    def wait(self) -> dict[EngineRequest, list[TokenLogprob]]:
-        by_request: dict[EngineRequest, list[TokenLogprob]] = {}
-        for request, entry in zip(self._sampled.requests, self._sampled.wait(), strict=True):
-            by_request.setdefault(request, []).append(entry)
-        for entries, count in zip(by_request.values(), *self._accepted.wait(), strict=True):
-            del entries[count + 1 :]
-        return by_request
+    def wait(self) -> Iterator[tuple[Chunk, list[TokenLogprob], int]]:
+        """Yield each chunk, its tokens, and how many of its first drafts were right."""
+        (results, *tops), first = self._download.wait(), 0
+        for chunk, own in zip(self._chunks, results, strict=False):
+            matches, listed, entries = int(own[MATCHES]), chunk.request.sampling.logprobs, []
+            for row in range(first, first + min(matches + 1, chunk.sampled_rows)):
+                likeliest = zip(tops[1][row][:listed], tops[0][row], strict=False) if listed else ()
+                token, logprob = int(results[row][TOKEN]), results[row][LOGPROB]
+                entries.append(TokenLogprob(token, logprob, dict(likeliest)))
+            first += chunk.sampled_rows
+            yield chunk, entries, matches
 
 
 class PromptLogprobs:
@@ -75,10 +50,3 @@ class PromptLogprobs:
         logprobs, ranks, values, ids = self._download.wait()
         likeliest = [dict(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
         return list(map(TokenLogprob, self._tokens, logprobs, likeliest, ranks))
-
-
-def _settings(request: EngineRequest, vocabulary: int) -> tuple[float, float, int, float, int]:
-    s = request.sampling
-    if not s.temperature:
-        return 1, 0, 1, 1, 0
-    return s.temperature, s.min_p, min(s.top_k or vocabulary, vocabulary), s.top_p, request.seed

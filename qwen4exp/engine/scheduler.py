@@ -90,8 +90,9 @@ class Scheduler:
         self.waiting.append(request)
         self.cache.add(request)
 
-    def schedule(self) -> ScheduledStep:
-        self._schedule_prefills(self._schedule_decodes())
+    def schedule(self, width: int) -> ScheduledStep:
+        """Each decode gets `width` rows."""
+        self._schedule_prefills(self._schedule_decodes(width))
         # Snapshots get their memory last, so that no page of this step can take it away again.
         chunks = [*map(self._with_snapshots, self._chunks.values())]
         copies, self._chunks, self._copies = self._copies, {}, []
@@ -116,9 +117,9 @@ class Scheduler:
         self.release(request)
         self._leave_queue(request)
 
-    def _schedule_decodes(self) -> int:
+    def _schedule_decodes(self, width: int) -> int:
         """Return how many tokens of the step are left."""
-        room, width = self._step_tokens, self._layout.width
+        room = self._step_tokens
         for request in [*self.running]:
             if request.is_prefilled and width <= room and self._grow(request):
                 self._chunks[request] = Chunk(request, 0, width, is_decode=True)

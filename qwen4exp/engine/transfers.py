@@ -29,14 +29,15 @@ def upload_together(parts: Sequence["array[int]"], device: torch.device) -> Sequ
     lengths: list[int] = []
     for part in parts:
         gap = -len(part) % _ALIGNMENT
-        whole += part + integers([0] * gap)
+        whole += part
+        whole.extend([0] * gap)
         lengths += len(part), gap
     return upload(whole, device).split_with_sizes(lengths)[::2]
 
 
 class Download:
     def __init__(self, *tensors: Tensor) -> None:
-        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         device = tensors[0].device
         self._done = (
             torch.cuda.current_stream(device).record_event() if tensors[0].is_cuda else None

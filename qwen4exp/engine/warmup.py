@@ -1,7 +1,8 @@
 """Compile and record every batch that can come, on the scratch slot."""
 
 import functools
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 from torch import Tensor
 
@@ -11,25 +12,25 @@ from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.ops.attention import SWEPT_TOKENS
-from qwen4exp.ops.batch import SCRATCH, Batch
+from qwen4exp.ops.batch import Batch
+from qwen4exp.ops.decode_state import fill_rows
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
 
 def warm_up(runner: ModelRunner, slots: int, max_len: int, ranks: Ranks) -> None:
-    settings, target, drafter = runner.settings, runner.target, runner.drafter
+    settings, target, drafters = runner.settings, runner.target, runner.drafters.values()
     records = bool(settings.capture_sizes)
-    with target.uncompiled(), drafter.uncompiled() if drafter else nullcontext():
+    with ExitStack() as uncompiled:
+        for module in target, *drafters:
+            uncompiled.enter_context(module.uncompiled())
         for chunks in warmup_steps(settings, max_len, records):
-            runner.decode_state.indices[SCRATCH] = 0
-            runner.sample_tokens(runner.forward(chunks))
+            runner.sample_tokens(runner.forward(chunks), settings.draft_tokens)
     if not records:
         return
-    target.record(functools.partial(_dummy_ids, runner), [settings.width], slots, ranks)
-    if drafter:
-        # Each draft after the first comes from a single row.
-        widths = [settings.width, 1] if settings.draft_tokens > 1 else [settings.width]
-        drafter.record(functools.partial(_dummy_streams, runner), widths, slots, ranks)
+    target.record(functools.partial(_dummy_rows, runner), slots, ranks)
+    for drafter in drafters:
+        drafter.record(functools.partial(_dummy_streams, runner), slots, ranks)
 
 
 def warmup_steps(settings: Settings, max_len: int, records: bool) -> list[list[Chunk]]:
@@ -54,25 +55,29 @@ def warmup_steps(settings: Settings, max_len: int, records: bool) -> list[list[C
     if records and settings.mode == "breakable":
         # Without a compiler, the run before each recording launches the same kernels.
         counts -= {*settings.wrap_options["capture_sizes"]}
-    decode = prefills(1)[0]._replace(end=settings.width, is_decode=True)
+    widths = range(1, settings.width + 1)
+    decodes = [prefills(1)[0]._replace(end=width, is_decode=True) for width in widths]
     # The largest step comes first, so that the smaller ones reuse its memory.
     steps = [prefills(tokens) for tokens in sorted(counts | {1}, reverse=True)]
     contexts = sorted({min(max_len, SWEPT_TOKENS), max_len})
     asked = SamplingParams(max_tokens=1, min_tokens=1, repetition_penalty=2, logit_bias={0: 1})
     penalized = Chunk(EngineRequest(Prompt([0]), asked, 2), 0, 1)
-    return [*steps, *([decode, *prefills(1, context)] for context in contexts), [penalized]]
+    steps += ([decode, *prefills(1, context)] for decode in decodes for context in contexts)
+    return [*steps, *([decode] for decode in decodes), [penalized]]
 
 
-def _dummy_ids(
+def _dummy_rows(
     runner: ModelRunner, tokens: int, width: int | None
-) -> tuple[Batch, Tensor, Tensor, Tensor]:
-    ids, positions, batch, _ = runner.input_builder.dummy(tokens, width)
-    return batch, ids, positions, runner.model.embed(ids)
+) -> tuple[Batch, Sequence[Tensor]]:
+    rows, batch, _ = runner.input_builder.dummy(tokens, width)
+    return batch, [rows]
 
 
 def _dummy_streams(
     runner: ModelRunner, tokens: int, width: int | None
-) -> tuple[Batch, Tensor, Tensor, Tensor]:
-    batch, _, positions, embeddings = _dummy_ids(runner, tokens, width)
+) -> tuple[Batch, Sequence[Tensor]]:
+    rows, batch, _ = runner.input_builder.dummy(tokens, width)
+    ids, positions = fill_rows(runner.decode_state, rows, batch.of_length(tokens))
+    embeddings = runner.model.embed(ids)
     streams = embeddings[:, None].repeat(1, runner.model.config.hc_count, 1)
-    return batch, streams, positions, embeddings
+    return batch, [streams, positions, embeddings]

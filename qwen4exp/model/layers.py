@@ -3,7 +3,7 @@
 Modules carry the checkpoint's names, or list them where projections are merged. Only the split ops
 `gdn`, `qsa` and `ple` look beyond a token's own row: they find the requests in the call's metadata,
 and keep their state in the pool. What follows an op in a `fusible` method is plain torch, which the
-passes fuse into that op.
+passes fuse into that op. The `mailbox` is scratch memory for kernels, and has no part in a result.
 
 With tensor parallelism, each rank has the config of its own shard, and the ranks' block outputs add
 up to the whole.
@@ -39,6 +39,7 @@ from qwen4exp.ops.gdn import gdn
 from qwen4exp.ops.hyper import hyper, write_back
 from qwen4exp.ops.ple import ple
 from qwen4exp.ops.qsa import qsa
+from qwen4exp.ops.rope_table import rope_table
 from qwen4exp.ops.router import route
 
 PendingResidual = tuple[Tensor, Tensor]
@@ -80,14 +81,17 @@ class DecoderLayer(nn.Module):
         ids: Tensor | None,
         cos_sin: Tensor,
         state: LayerState,
+        mailbox: Tensor,
     ) -> tuple[Tensor, PendingResidual]:
         if self.ple is not None:
             streams = write_back(streams, *residual) if residual else streams
             streams, residual = self.ple(streams, ids, state), None
-        streams, x, inject = self.attn_hyper_connection(streams, residual)
+        streams, x, inject = self.attn_hyper_connection(streams, residual, mailbox)
         y = self.self_attn(x, cos_sin, state) if self.is_qsa else self.linear_attn(x, state)
-        streams, x, inject = self.mlp_hyper_connection(streams, (self._all_reduce(y), inject))
-        return streams, (self._all_reduce(self.mlp(x)), inject)
+        streams, x, inject = self.mlp_hyper_connection(
+            streams, (self._all_reduce(y), inject), mailbox
+        )
+        return streams, (self._all_reduce(self.mlp(x, mailbox)), inject)
 
     def _all_reduce(self, result: Tensor) -> Tensor:
         if self.is_sharded:
@@ -117,7 +121,7 @@ class HyperConnection(nn.Module):
         self.input_mix_weight_up = Weight(width, rank)
 
     def forward(
-        self, streams: Tensor, residual: PendingResidual | None
+        self, streams: Tensor, residual: PendingResidual | None, mailbox: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         result, inject = residual or (None, None)
         return hyper(
@@ -127,6 +131,7 @@ class HyperConnection(nn.Module):
             norm_weight=self.hc_norm.weight,
             down=self.down.weight,
             up=self.input_mix_weight_up.weight,
+            mailbox=mailbox,
             eps=self.eps,
         )
 
@@ -269,16 +274,14 @@ class RotaryEmbedding(nn.Module):
         pairs = range(config.rotary_dim // 2)
         axes = [i % 3 if i // 3 < config.mrope_section[i % 3] else 0 for i in pairs]
         frequencies = 1 / config.rope_theta ** (constant(pairs).float() / len(pairs))
-        self.scale = config.yarn.attention_factor if config.yarn else 1
+        self.scale = config.yarn.attention_factor if config.yarn else 1.0
         if config.yarn:
             frequencies = frequencies * _yarn_factors(config, config.yarn)
         self.register_buffer("frequencies", frequencies, persistent=False)
         self.register_buffer("axes", constant(axes), persistent=False)
 
-    def forward(self, positions: Tensor) -> Tensor:
-        angles = positions.index_select(1, self.axes) * self.frequencies
-        cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-        return cos_sin if self.scale == 1 else cos_sin * self.scale
+    def forward(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        return rope_table(positions, self.axes, self.frequencies, self.scale, dtype)
 
 
 def _yarn_factors(config: Config, yarn: Yarn) -> Tensor:
@@ -388,21 +391,24 @@ class MoE(nn.Module):
         hidden, width = config.hidden_size, config.shared_expert_intermediate_size
         shared: dict[str | None, int] = {f"shared_expert.{n}_proj": width for n in ("gate", "up")}
         self.in_proj = MergedLinear(
-            hidden, {**shared, "gate": config.num_experts, "shared_expert_gate": 1}
+            hidden, {"gate": config.num_experts, **shared, "shared_expert_gate": 1}
         )
         self.experts = Experts(config)
         self.shared_expert = SharedExpert(hidden, width)
 
     @graphsplit.fusible
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up, logits, shared_gate = self.in_proj(x)
-        topk_weights, topk_ids = route(
-            logits,
+    def forward(self, x: Tensor, mailbox: Tensor) -> Tensor:
+        projected, topk_weights, topk_ids = route(
+            x,
+            weight=self.in_proj.weight,
+            mailbox=mailbox,
+            experts=self.in_proj.widths[0],
             top_k=self.top_k,
             renormalizes=self.renormalizes,
             first=self.experts.first or 0,
             held=self.experts.count,
         )
+        _, gate, up, shared_gate = self.in_proj.split(projected)
         routed = self.experts(x, topk_ids)
         shared = F.linear(F.silu(gate) * up, self.shared_expert.down_proj.weight)
         return (topk_weights[..., None] * routed).sum(1).addcmul(shared_gate.sigmoid(), shared)
@@ -422,6 +428,7 @@ class Experts(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         shard = config.shard if config.shard.splits_experts else Shard()
+        self.all_experts = config.num_experts
         self.first, self.count = shard.rows(config.num_experts)
         count, hidden, width = self.count, config.hidden_size, config.moe_intermediate_size
         is_fp8, rows, cols = config.fp8_experts, blocks(width), blocks(hidden)
@@ -438,5 +445,5 @@ class Experts(nn.Module):
             down=self.down_proj,
             gate_up_scales=self.gate_up_proj_scale,
             down_scales=self.down_proj_scale,
-            is_partial=self.first is not None,
+            all_experts=self.all_experts,
         )

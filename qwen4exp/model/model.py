@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwen4exp.config import Config
@@ -10,8 +9,8 @@ from qwen4exp.model.layers import DecoderLayer, HyperConnection, RotaryEmbedding
 from qwen4exp.model.modules import Weight
 from qwen4exp.model.mtp import Drafter
 from qwen4exp.model.state import LayerState
-from qwen4exp.ops.collectives import all_gather, all_reduce, sharded_embedding
-from qwen4exp.ops.linear import project
+from qwen4exp.ops.mailbox import new_mailbox
+from qwen4exp.ops.vocabulary import embed, write_logits
 
 
 class Qwen4Exp(nn.Module):
@@ -37,6 +36,7 @@ class Qwen4Exp(nn.Module):
         self.hyper_connection_mixer = HyperConnection(config, injects=False)
         if not config.tie_word_embeddings:
             self.lm_head = Weight(tokens, config.hidden_size)
+        self.mailbox = nn.Buffer(new_mailbox(config.num_experts), persistent=False)
         self.mtp = Drafter(config) if with_mtp else None
 
     def forward(
@@ -53,20 +53,19 @@ class Qwen4Exp(nn.Module):
         """
         x = self.embed(ids) if embeddings is None else embeddings
         streams = x[:, None].expand(-1, self.config.hc_count, -1)
-        cos_sin, residual = self.rotary(positions).to(x.dtype), None
+        cos_sin, residual = self.rotary(positions, x.dtype), None
         for layer, layer_state in zip(self.layers, state, strict=True):
-            streams, residual = layer(streams, residual, ids, cos_sin, layer_state)
-        return self.hyper_connection_mixer(streams, residual)[:2]
+            streams, residual = layer(streams, residual, ids, cos_sin, layer_state, self.mailbox)
+        return self.hyper_connection_mixer(streams, residual, self.mailbox)[:2]
+
+    @property
+    def head(self) -> Tensor:
+        return (self.embed_tokens if self.config.tie_word_embeddings else self.lm_head).weight
 
     def embed(self, ids: Tensor) -> Tensor:
-        if self.first_token is None:
-            return F.embedding(ids, self.embed_tokens.weight)
-        x = sharded_embedding(self.embed_tokens.weight, ids, self.first_token)
-        all_reduce(x)
-        return x
+        return embed(ids, self.embed_tokens.weight, self.first_token)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apply the head. This is not part of `forward`, since most prefill rows need no logits."""
-        head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
-        logits = project(hidden, head.weight)
-        return logits if self.first_token is None else all_gather(logits)
+        out = hidden.new_empty(len(hidden), self.config.vocab_size)
+        return write_logits(hidden, self.head, self.first_token, out)

@@ -47,8 +47,10 @@ class MergedLinear(Weight):
         self.names, self.widths = tuple(parts), tuple(parts.values())
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
+        return self.split(linear(x, self.weight))
+
+    def split(self, out: Tensor) -> Sequence[Tensor]:
         """Return one view of the output for each projection."""
-        out = linear(x, self.weight)
         return out.split([*self.widths, out.shape[1] - sum(self.widths)], 1)[:-1]
 
 

@@ -1,5 +1,7 @@
 """The draft layer, for multi-token prediction (MTP). The embedding and the head are the model's."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model.layers import DecoderLayer, HyperConnection, RotaryEmbedding
 from qwen4exp.model.modules import Linear, Weight
 from qwen4exp.model.state import LayerState
+from qwen4exp.ops.mailbox import new_mailbox
 from qwen4exp.ops.norm import norm
 
 
@@ -37,15 +40,29 @@ class Drafter(nn.Module):
         self.rotary = RotaryEmbedding(config)
         self.layers = nn.ModuleList([DecoderLayer(config, config.draft_layer)])
         self.hyper_connection_mixer = HyperConnection(config, injects=False)
+        self.mailbox = nn.Buffer(new_mailbox(config.num_experts), persistent=False)
 
     def forward(
-        self, streams: Tensor, positions: Tensor, state: LayerState, embeddings: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return Y, from which a further draft starts, and x, which the model's head takes."""
+        self,
+        streams: Tensor,
+        positions: Tensor,
+        embeddings: Tensor,
+        state: LayerState,
+        drafts: bool,
+    ) -> tuple[Tensor, ...]:
+        """Return Y, from which a further draft starts, and x, which the model's head takes.
+
+        Unless it `drafts`, it stops once its caches have these tokens, and returns nothing.
+        """
         token = self.fc_embedding(norm(embeddings, self.pre_fc_norm_embedding.weight, self.eps))
         # This is one norm over all streams together. A hyper-connection norms each apart.
         normed = norm(streams.flatten(1), self.pre_fc_norm_hidden.weight, self.eps)
         streams = F.linear(normed.unflatten(1, streams.shape[1:]), self.fc_hidden.weight)
-        cos_sin = self.rotary(positions).to(token.dtype)
-        streams, residual = self.layers[0](streams + token[:, None], None, None, cos_sin, state)
-        return self.hyper_connection_mixer(streams, residual)[:2]
+        streams, cos_sin = streams + token[:, None], self.rotary(positions, token.dtype)
+        layer: Any = self.layers[0]
+        if not drafts:
+            _, x, _ = layer.attn_hyper_connection(streams, None, self.mailbox)
+            layer.self_attn(x, cos_sin, state)
+            return ()
+        streams, residual = layer(streams, None, None, cos_sin, state, self.mailbox)
+        return self.hyper_connection_mixer(streams, residual, self.mailbox)[:2]

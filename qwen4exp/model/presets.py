@@ -80,7 +80,10 @@ _BENCH = {
     "max_position_embeddings": 262_144,
 }
 
-PRESETS: dict[str, dict[str, Any]] = {"tiny": _TINY, "bench": _BENCH}
+# A sixth of its layers, with all their experts.
+_SLICE = _BENCH | {"num_hidden_layers": 8, "num_experts": 512}
+
+PRESETS: dict[str, dict[str, Any]] = {"tiny": _TINY, "slice": _SLICE, "bench": _BENCH}
 
 
 def config_from(source: Any, overrides: Mapping[str, Any] | None = None) -> Config:

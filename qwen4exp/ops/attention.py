@@ -18,6 +18,7 @@ from graphsplit_passes.kernels.tiles import (
     pdl_wait,
     read,
     read_float,
+    sigmoid,
     span,
     write,
 )
@@ -75,10 +76,10 @@ def _online_softmax_step(
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add one tile of keys and values to an online softmax, which uses base-2 exponentials."""
-    scores = dot(q, tl.trans(k)) * (DIM**-0.5 * 1.4426950408889634)
-    scores = tl.where(is_visible, scores, float("-inf"))
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    SCALE: tl.constexpr = DIM**-0.5 * 1.4426950408889634
+    scores = tl.where(is_visible, dot(q, tl.trans(k)), float("-inf"))
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    weights, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
     acc = dot(weights.to(v.dtype), v, acc * rescale[:, None])
     return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
@@ -94,7 +95,7 @@ def _store_gated(
     mask: tl.tensor,
 ) -> None:
     if gate is not None:
-        result *= tl.sigmoid(read_float(at(gate, rows, heads, dims), mask))
+        result *= sigmoid(read_float(at(gate, rows, heads, dims), mask))
     write(at(out, rows, heads, dims), cast_like(result, out), mask)
 
 

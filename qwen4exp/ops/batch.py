@@ -2,9 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +15,6 @@ from graphsplit_passes.kernels.tiles import at, read
 
 SCRATCH = 0
 """The slot, and the page, that no request owns. Writes that must have no effect go there."""
-
-PER_TOKEN = ("slots", "indices")
 
 
 class _KernelBatch(NamedTuple):
@@ -53,7 +50,7 @@ class Batch:
     width: int = 1
     """The rows of a decode: its newest token, and then drafts, which may be rejected."""
     accepted: Tensor | None = None
-    """[slots]: with drafts, how many of them each slot's last step accepted."""
+    """[slots]: if the engine has drafts, how many of them each slot's last step accepted."""
     snapshot_slots: Tensor | None = None
     """[prefills]: the slot that gets a snapshot of the state after each prefill, or else 0.
 
@@ -80,7 +77,13 @@ class Batch:
         return not self.prefill_rows
 
     def as_metadata(self) -> dict[str, Any]:
-        return dict(zip(_FIELDS, _fields_of(self), strict=True))
+        return {"batch": self}
+
+    def of_length(self, tokens: int) -> "Batch":
+        """Fit a batch of decodes to a call. Its tensors have room for the largest."""
+        if not self.is_decode:
+            return self
+        return replace(self, slots=self.slots[:tokens], indices=self.indices[:tokens])
 
     def prefills_on_host(self) -> Iterator[tuple[int, range, int]]:
         """Yield each prefill's request's first row, its own rows, and its snapshot's slot.
@@ -123,12 +126,17 @@ class Batch:
         return self.prefill_rows // rows + self.prefills
 
 
-_FIELDS = [field.name for field in fields(Batch)]
-_fields_of = attrgetter(*_FIELDS)
+def current_batch(tokens: int) -> Batch:
+    return graphsplit.current_metadata().batch.of_length(tokens)
 
 
-def current_batch() -> Batch:
-    return Batch(*_fields_of(graphsplit.current_metadata()))
+def count_of_real_rows(like: Tensor) -> tuple[Tensor, int]:
+    """Return `graphsplit.token_count()` for a kernel, and 1 if it is to be read, or else 0.
+
+    Any int32 address will do for a count that is not read, and saves a second compilation.
+    """
+    count = graphsplit.token_count()
+    return (like.new_empty((), dtype=torch.int32), 0) if count is None else (count, 1)
 
 
 @device_function
@@ -179,6 +187,14 @@ def is_inside_request(
 
 
 @device_function
+def first_item(
+    batch: tl.tuple, prefill: tl.tensor, start: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Return the first `work_item` of a prefill, which begins at the row `start`."""
+    return (start - prefill_start(batch, 0)) // ROWS + prefill
+
+
+@device_function
 def work_item(
     batch: tl.tuple, prefills: tl.tensor, item: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -187,14 +203,13 @@ def work_item(
     Prefill `p` has the items from `rows before it // ROWS + p` on. That wastes at most one item for
     each prefill, and needs no prefix sum, so a program finds its own by binary search.
     """
-    base = prefill_start(batch, 0)
-    low, high, start = prefills * 0, prefills, base
+    low, high, start = prefills * 0, prefills, prefill_start(batch, 0)
     while high - low > 1:
         middle = (low + high) // 2
         its_start = prefill_start(batch, middle)
-        if (its_start - base) // ROWS + middle <= item:
+        if first_item(batch, middle, its_start, ROWS) <= item:
             low, start = middle, its_start
         else:
             high = middle
-    first = start + (item - (start - base) // ROWS - low) * ROWS
+    first = start + (item - first_item(batch, low, start, ROWS)) * ROWS
     return first, tl.minimum(first + ROWS, prefill_start(batch, low + 1))

@@ -38,29 +38,35 @@ def sharded_embedding(table: Tensor, rows: Tensor, first: int) -> Tensor:
     return found.where((own + first == rows)[..., None], found.new_zeros(()))
 
 
-def padded_all_reduce(x: Tensor) -> None:
-    """Sum a [tokens, ...] tensor over all ranks, in place.
+def _padded(x: Tensor) -> Tensor:
+    """Return a [tokens, ...] tensor, or a copy, in the form in which it travels.
 
     One rank may run a call uncaptured, and so unpadded, while the others replay it. NCCL would not
     notice that their sizes differ. So more than one token is always padded to its capture size.
     """
-    group, tokens = _group.get(), len(x)
-    size = min((size for size in group.capture_sizes if size >= tokens > 1), default=tokens)
-    sent = x
-    if size > tokens or not x.is_contiguous():
-        sent = x.new_zeros(size, *x.shape[1:])
-        sent[:tokens] = x
-    dist.all_reduce(sent, group=group.backend)
+    sizes, tokens = _group.get().capture_sizes, len(x)
+    size = min((size for size in sizes if size >= tokens > 1), default=tokens)
+    if size == tokens and x.is_contiguous():
+        return x
+    sent = x.new_zeros(size, *x.shape[1:])
+    sent[:tokens] = x
+    return sent
+
+
+def padded_all_reduce(x: Tensor) -> None:
+    """Sum a [tokens, ...] tensor over all ranks, in place."""
+    dist.all_reduce(sent := _padded(x), group=_group.get().backend)
     if sent is not x:
-        x.copy_(sent[:tokens])
+        x.copy_(sent[: len(x)])
 
 
-def all_gather(x: Tensor) -> Tensor:
-    """Gather [rows, cols] into [rows, ranks * cols]. This is for code outside graphs."""
-    group = _group.get()
-    parts = x.new_empty(group.backend.size(), *x.shape)
-    dist.all_gather([*parts], x.contiguous(), group.backend)
-    return parts.transpose(0, 1).flatten(1)
+def all_gather(x: Tensor, out: Tensor) -> Tensor:
+    """Gather [rows, cols] into `out`, [rows, ranks * cols], and return that."""
+    backend, sent = _group.get().backend, _padded(x)
+    parts = sent.new_empty(backend.size(), *sent.shape)
+    dist.all_gather([*parts], sent, backend)
+    out.unflatten(1, (len(parts), -1)).copy_(parts[:, : len(x)].transpose(0, 1))
+    return out
 
 
 all_reduce = torch.library.custom_op("qwen4exp::all_reduce", padded_all_reduce, mutates_args=("x",))

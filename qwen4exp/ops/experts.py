@@ -5,71 +5,46 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
-from graphsplit_passes.kernels.gemm import accumulate, dot, reduce_acc, zero_acc
-from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tiles_for, tl
-from graphsplit_passes.kernels.tiles import (
-    at,
-    cast_like,
-    in_bounds,
-    pdl_wait,
-    read,
-    silu,
-    span,
-    write,
+from graphsplit_passes.kernels.gemm import dot, k_offsets
+from graphsplit_passes.kernels.launch import (
+    Kernel,
+    Tiles,
+    ceil_div,
+    constexpr_function,
+    device_function,
+    tiles_for,
+    tl,
 )
+from graphsplit_passes.kernels.tiles import at, cast_like, in_bounds, pdl_wait, read, silu, write
 from qwen4exp.memory import slices
 from qwen4exp.ops.bodies import reference_or_triton
-from qwen4exp.ops.fp8 import BLOCK, dequantized
+from qwen4exp.ops.expert_items import sorted_items, tile_by_expert, unsorted_item
+from qwen4exp.ops.fp8 import BLOCK, dequantized, dequantized_pairs
 
-# The keys are the most tokens. The down projection uses the `rows` of the gate and up projection.
+# The keys are the most tokens for each expert, on average. The gate and up projection's `cols`
+# count both, and the down projection uses its `rows`.
 _GATE_UP = {
-    1: Tiles(1, 1, 256, 1, unroll=5),
-    4: Tiles(16, 32, 128, 2, 5),
-    16: Tiles(16, 32, 128, 2, 3),
-    256: Tiles(64, 64, 64, 4, 3),
-    torch.inf: Tiles(128, 128, 64, 8, 4),
+    6: Tiles(16, 128, 128, 4, 3),
+    24: Tiles(32, 128, 128, 4, 3),
+    48: Tiles(64, 128, 64, 4, 4),
+    torch.inf: Tiles(192, 256, 64, 8, 4),
 }
 _DOWN = {
-    1: Tiles(cols=16, depth=128, warps=4),
-    4: Tiles(cols=32, depth=128, warps=2, stages=6),
-    16: Tiles(cols=64, depth=128, warps=4, stages=4),
-    256: Tiles(cols=128, depth=64, warps=4, stages=3),
+    24: Tiles(cols=128, depth=128, warps=4, stages=3),
+    48: Tiles(cols=128, depth=64, warps=4, stages=3),
     torch.inf: Tiles(cols=256, depth=64, warps=8, stages=4),
 }
 _FP8_GATE_UP = {
-    1: Tiles(1, 4, 512, 1),
-    4: Tiles(16, 16, 128, 1, 4),
-    16: Tiles(16, 64, 128, 4, 4),
-    256: Tiles(64, 64, 128, 4, 3),
-    torch.inf: Tiles(128, 128, 128, 8, 3),
+    12: Tiles(16, 128, 128, 4, 4),
+    48: Tiles(64, 128, 128, 4, 3),
+    96: Tiles(128, 256, 128, 8, 3),
+    torch.inf: Tiles(192, 128, 64, 4, 3),
 }
 _FP8_DOWN = {
-    1: Tiles(cols=16, depth=128, warps=2),
-    16: Tiles(cols=64, depth=128, warps=4, stages=3),
-    256: Tiles(cols=128, depth=128, warps=8, stages=3),
+    48: Tiles(cols=128, depth=128, warps=4, stages=3),
     torch.inf: Tiles(cols=128, depth=64, warps=4, stages=3),
 }
-_SORT = {256: Tiles(cols=2048, warps=8), torch.inf: Tiles(cols=8192, warps=16)}
-_UNSORTED_TOKENS = 16
-
-
-def tile_by_expert(topk_ids: Tensor, expert_count: int, tile_rows: int) -> tuple[Tensor, Tensor]:
-    """Pack the assignments, which are (token, expert) pairs, into tiles that each have one expert.
-
-    Return each assignment's row among all tiles, and each tile's expert. There are as many tiles as
-    the worst routing would fill, so no token is ever dropped.
-    """
-    count, device = topk_ids.numel(), topk_ids.device
-    in_order, order = topk_ids.flatten().sort(stable=True)
-    bounds = torch.searchsorted(in_order, torch.arange(expert_count + 1, device=device))
-    tiles = (bounds.diff() + tile_rows - 1) // tile_rows
-    ends = tiles.cumsum(0)
-    shift = (ends - tiles) * tile_rows - bounds[:-1]
-    rows = torch.arange(count, device=device) + shift[in_order]
-
-    most_tiles = (count + min(count, expert_count) * (tile_rows - 1)) // tile_rows
-    owners = torch.searchsorted(ends[:-1], torch.arange(most_tiles, device=device), right=True)
-    return rows.scatter(0, order, rows).view(topk_ids.shape), owners
+_FEW_ROWS = 16
 
 
 def experts_reference(
@@ -79,14 +54,14 @@ def experts_reference(
     down: Tensor,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
-    is_partial: bool,
+    all_experts: int,
 ) -> Tensor:
     """Return the output of each token's experts, [tokens, top_k, hidden].
 
     `x` is [tokens, hidden], and `topk_ids` is [tokens, top_k]. `gate_up` is [experts, 2 * width,
     hidden], and `down` is [experts, hidden, width]. A token's experts are distinct. FP8 weights
-    have float32 scales, in which the gate's blocks come first. If `is_partial`, other ranks hold
-    some experts: their ids are -1, and their outputs are zero.
+    have float32 scales, in which the gate's blocks come first. Of `all_experts`, other ranks may
+    hold some: their ids are -1, and their outputs are zero.
     """
 
     def transposed(weight: Tensor, scales: Tensor | None, owners: Tensor, parts: int) -> Tensor:
@@ -105,111 +80,133 @@ def experts_reference(
     return tiles.flatten(0, 1)[rows].masked_fill(topk_ids[..., None] < 0, 0)
 
 
-@Kernel
-def _sort_by_expert(
-    topk_ids: tl.tuple,
-    order: tl.tuple,
-    items: tl.tuple,
-    assignments: tl.int32,
-    item_count: tl.int32,
-    ROWS: tl.constexpr,
+@constexpr_function
+def _larger_part(rows: int) -> int:
+    return 1 << rows.bit_length() - 1
+
+
+@device_function
+def _outputs_of(
+    first: tl.tensor,
     COLS: tl.constexpr,
-) -> None:
-    """Sort the assignments by expert with a counting sort, for the grouped GEMM.
+    GATED: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return each column's output, and its part, which is 0 for the gate and 1 for up.
 
-    A program lists one expert's assignments in `order`, and cuts that range into work `items`.
-    Expert `e` has the items from `assignments before its own // ROWS + e` on, and some are empty.
-    No token is dropped, as in Gale et al., "MegaBlocks: Efficient Sparse Training with
-    Mixture-of-Experts" (2022, arXiv:2211.15841).
+    The order puts both parts of an output in one thread. With `PAIRED`, even outputs come first.
     """
-    pdl_wait()
-    expert, lanes = tl.program_id(0), tl.arange(0, COLS)
-    before = tl.zeros_like(lanes)
-    for start in range(0, assignments, COLS):
-        flat = start + lanes
-        picks = read(at(topk_ids, flat), flat < assignments, -1)
-        before += ((picks >= 0) & (picks < expert)).to(tl.int32)
-    first = tl.sum(before)
-    end = first
-    for start in range(0, assignments, COLS):
-        flat = start + lanes
-        is_own = read(at(topk_ids, flat), flat < assignments, -1) == expert
-        write(at(order, end + tl.cumsum(is_own.to(tl.int32)) - 1), flat, is_own)
-        end += tl.sum(is_own.to(tl.int32))
-
-    own = first // ROWS + expert
-    stop = tl.where(expert == tl.num_programs(0) - 1, item_count, end // ROWS + expert + 1)
-    for item in range(own, stop):
-        tl.store(at(items, item, 0), expert)
-        tl.store(at(items, item, 1), first + (item - own) * ROWS)
-        tl.store(at(items, item, 2), end)
-
-
-@device_function
-def _sorted_item(
-    order: tl.tuple, items: tl.tuple, item: tl.tensor, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return a work item's expert, and [ROWS] of its assignments. -1 stands for none."""
-    first, end = tl.load(at(items, item, 1)), tl.load(at(items, item, 2))
-    places = first + tl.arange(0, ROWS)
-    expert = tl.where(first < end, tl.load(at(items, item, 0)), -1)
-    return expert, read(at(order, places), places < end, -1)
-
-
-@device_function
-def _unsorted_item(
-    topk_ids: tl.tuple, item: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the same for few tokens, where an expert's first assignment serves all its tokens."""
-    expert = tl.load(at(topk_ids, item // TOP_K, item % TOP_K))
-    if ROWS == 1:
-        return expert, tl.full((1,), item, tl.int32)
+    lanes = tl.arange(0, COLS)
+    if not GATED:
+        return first + lanes, lanes * 0
+    elif PAIRED:
+        return first + lanes % (COLS // 4) * 2 + lanes // (COLS // 4) % 2, lanes // (COLS // 2)
     else:
-        rows, ranks = tl.arange(0, ROWS)[:, None], span(TOP_K)[None, :]
-        picks = read(at(topk_ids, rows, ranks), (rows < tokens) & (ranks < TOP_K), -1)
-        assignments = tl.max(tl.where(picks == expert, rows * TOP_K + ranks, -1), 1)
-        is_first = tl.min(tl.where(assignments < 0, item, assignments)) == item
-        return tl.where(is_first, expert, -1), assignments
+        return first + lanes // 2, lanes % 2
 
 
 @device_function
-def add_expert_products(
+def _store_rows(
     acc: tl.tensor,
-    inputs: tl.tensor,
+    out: tl.tuple,
+    rows: tl.tensor,
+    first: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> None:
+    if PAIRED:
+        acc = tl.trans(acc)
+    ROWS: tl.constexpr = acc.shape[0]
+    COLS: tl.constexpr = acc.shape[1] // (2 if GATED else 1)
+    if GATED:
+        if PAIRED:
+            gate, up = tl.split(tl.trans(acc.reshape(ROWS, 2, COLS), 0, 2, 1))
+        else:
+            gate, up = tl.split(acc.reshape(ROWS, COLS, 2))
+        result = silu(gate) * up
+    else:
+        result = acc
+    lanes = tl.arange(0, COLS)[None, :]
+    if GATED and PAIRED:
+        cols = first // 2 + lanes % (COLS // 2)
+        place = at(out, rows, lanes // (COLS // 2), cols)
+        is_col = in_bounds(cols, OUTPUTS // 2, COLS // 2)
+    else:
+        place, is_col = at(out, rows, first + lanes), in_bounds(first + lanes, OUTPUTS, COLS)
+    write(place, cast_like(result, out), (rows >= 0) & is_col)
+
+
+@device_function
+def _multiply(
+    x: tl.tuple,
     weight: tl.tuple,
     scales: tl.tuple,
-    corner: tl.tuple,
-    mask: tl.tensor,
-    PART: tl.constexpr,
+    out: tl.tuple,
+    expert: tl.tensor,
+    first: tl.tensor,
+    assignments: tl.tuple,
+    TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    PAIRED: tl.constexpr,
     BLOCK: tl.constexpr,
-    SWAPPED: tl.constexpr,
-) -> tl.tensor:
-    """Accumulate one tile of an expert's GEMM, and dequantize FP8 weights by their block scales.
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Compute `COLS` columns for one or two [rows, 1] tiles of `assignments`."""
+    cols, part = _outputs_of(first, COLS, GATED, PAIRED)
+    is_col = in_bounds(cols, OUTPUTS, COLS // (2 if GATED else 1))[:, None]
+    UP: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
+    STEP: tl.constexpr = DEPTH // 2 if PAIRED else DEPTH
+    END: tl.constexpr = INPUTS // 2 if PAIRED else INPUTS
+    weights_at = at(weight, expert, (part * OUTPUTS + cols)[:, None], k_offsets(STEP))
+    inputs_at: tl.tuple = ()
+    accs: tl.tuple = ()
+    for tile in tl.static_range(len(assignments)):
+        rows = assignments[tile] // TOP_K if GATED else assignments[tile]
+        inputs_at += (at(x, rows) + k_offsets(STEP) * x[len(x) - 1],)
+        accs += (tl.zeros((COLS, rows.shape[0]) if PAIRED else (rows.shape[0], COLS), tl.float32),)
+    for start in range(0, END, STEP):
+        is_inner = in_bounds(start + k_offsets(STEP), END, STEP)
+        weights = read(weights_at + tl.cast(start, tl.int64) * weight[3], is_col & is_inner)
+        if PAIRED:
+            blocks = part[:, None] * UP + first // BLOCK
+            scale = tl.load(at(scales, expert, blocks, 2 * start // BLOCK))
+            even, odd = dequantized_pairs(weights, scale, x[0].dtype.element_ty)
+        elif scales is not None:
+            scale = tl.load(at(scales, expert, first // BLOCK, start // BLOCK))
+            if GATED:
+                up_scale = tl.load(at(scales, expert, UP + first // BLOCK, start // BLOCK))
+                scale = tl.where(part[None, :] == 0, scale, up_scale)
+            widened = weights.to(tl.float32).to(x[0].dtype.element_ty)
+        sums: tl.tuple = ()
+        for tile in tl.static_range(len(assignments)):
+            place = inputs_at[tile] + tl.cast(start, tl.int64) * x[len(x) - 1]
+            mask = (assignments[tile] >= 0) & is_inner
+            inputs = read(place, mask)
+            if PAIRED:
+                acc = dot(even, tl.trans(inputs), accs[tile])
+                sums += (dot(odd, tl.trans(read(place + x[2], mask)), acc),)
+            elif scales is None:
+                sums += (dot(inputs, tl.trans(weights), accs[tile]),)
+            else:  # There are fewer products to scale than weights.
+                sums += (accs[tile] + dot(inputs, tl.trans(widened)) * scale,)
+        accs = sums
+    for tile in tl.static_range(len(assignments)):
+        _store_rows(accs[tile], out, assignments[tile], first, OUTPUTS, GATED, PAIRED)
 
-    `corner` is the tile's expert, first output and first input. `PART` is 1 for the up projection,
-    whose rows follow the gate's, and otherwise 0.
-    """
-    COLS: tl.constexpr = mask.shape[0]
-    DEPTH: tl.constexpr = mask.shape[1]
-    expert, first, start = corner
-    cols, inner = first + tl.arange(0, COLS)[:, None], start + tl.arange(0, DEPTH)[None, :]
-    weights = read(at(weight, expert, PART * OUTPUTS + cols, inner), mask)
-    if scales is None:
-        return accumulate(acc, inputs, weights)
-    else:
-        tl.static_assert(COLS <= BLOCK)
-        block_row = PART * ((OUTPUTS + BLOCK - 1) // BLOCK) + first // BLOCK
-        block_col = start // BLOCK if DEPTH <= BLOCK else tl.minimum(inner, INPUTS - 1) // BLOCK
-        scale, weights = tl.load(at(scales, expert, block_row, block_col)), weights.to(tl.float32)
-        if inputs.shape[0] == 1:
-            return accumulate(acc, inputs, weights * scale)
-        elif SWAPPED:
-            return dot((weights * scale).to(inputs.dtype), tl.trans(inputs), acc)
-        else:  # There are fewer products to scale than weights.
-            tl.static_assert(DEPTH <= BLOCK)
-            return acc + dot(inputs, tl.trans(weights.to(inputs.dtype))) * scale
+
+@device_function
+def _listed(order: tl.tuple, start: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """Return an item's assignments as one tile, or as two if `ROWS` is no power of 2."""
+    places = tl.arange(0, _larger_part(ROWS))
+    tiles: tl.tuple = (read(at(order, start + places), places < size, -1)[:, None],)
+    if _larger_part(ROWS) < ROWS:
+        rest = tl.arange(_larger_part(ROWS), ROWS)
+        tiles += (read(at(order, start + rest), rest < size, -1)[:, None],)
+    return tiles
 
 
 @Kernel
@@ -226,57 +223,47 @@ def _expert_products(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    PAIRED: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> None:
     """Run one projection of all experts as a grouped GEMM, with a fused SwiGLU if `GATED`.
 
     `out` has a row for each assignment. So has `x`, except in the `GATED` projection, which gathers
-    the tokens' rows. Each tile has one expert, and no token is dropped, as in Gale et al.,
-    "MegaBlocks: Efficient Sparse Training with Mixture-of-Experts" (2022, arXiv:2211.15841).
+    the tokens' rows. A program picks the smallest tile that holds its item.
+
+    Hopper's large products take only their left operand from registers, where FP8 is widened. So
+    with `PAIRED`, the weights are on the left. They are then read as int16s, which come from shared
+    memory far faster than bytes, and `x` is [rows, 2, inputs / 2]: its even and its odd inputs.
+
+    Grouped GEMM: Gale et al., "MegaBlocks: Efficient Sparse Training with Mixture-of-Experts"
+    (2022, arXiv:2211.15841).
     """
     pdl_wait()
+    tl.static_assert(scales is None or (DEPTH <= BLOCK and BLOCK * (2 if GATED else 1) >= COLS))
     # Neighbouring programs share their rows of `x`, and then their expert.
-    BLOCKS: tl.constexpr = (OUTPUTS + COLS - 1) // COLS
-    item, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS
-    cols = first + tl.arange(0, COLS)
+    EACH: tl.constexpr = COLS // (2 if GATED else 1)
+    BLOCKS: tl.constexpr = (OUTPUTS + EACH - 1) // EACH
+    item, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * EACH
     if order is None:
-        expert, assignments = _unsorted_item(topk_ids, item, tokens, TOP_K, ROWS)
+        expert, assignments = unsorted_item(topk_ids, item, tokens, TOP_K, ROWS)
+        if expert >= 0:
+            _multiply(
+                x, weight, scales, out, expert, first, (assignments[:, None],),
+                TOP_K, OUTPUTS, INPUTS, GATED, PAIRED, BLOCK, COLS, DEPTH,
+            )  # fmt: skip
     else:
-        expert, assignments = _sorted_item(order, items, item, ROWS)
-    if expert < 0:
-        return
-    rows = (assignments // TOP_K if GATED else assignments)[:, None]
-    is_row, is_col = assignments[:, None] >= 0, in_bounds(cols, OUTPUTS, COLS)
-    acc, up = zero_acc(ROWS, COLS, DEPTH), zero_acc(ROWS, COLS, DEPTH)
-    # Hopper's large products take only their left operand from registers, where FP8 is widened.
-    SWAPPED: tl.constexpr = scales is not None and ROWS > 16
-    if SWAPPED:
-        acc, up = tl.trans(acc), tl.trans(up)
-    for start in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=UNROLL):
-        inner = start + tl.arange(0, DEPTH)[None, :]
-        is_inner, corner = in_bounds(inner, INPUTS, DEPTH), (expert, first, start)
-        inputs, mask = read(at(x, rows, inner), is_row & is_inner), is_col[:, None] & is_inner
-        acc = add_expert_products(
-            acc, inputs, weight, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, SWAPPED
-        )
-        if GATED:
-            up = add_expert_products(
-                up, inputs, weight, scales, corner, mask, 1, OUTPUTS, INPUTS, BLOCK, SWAPPED
-            )
-    if SWAPPED:
-        acc, up = tl.trans(acc), tl.trans(up)
-    result = reduce_acc(acc, ROWS)
-    if GATED:
-        result = silu(result) * reduce_acc(up, ROWS)
-    write(
-        at(out, assignments[:, None], cols[None, :]),
-        cast_like(result, out),
-        is_row & is_col[None, :],
-    )
+        expert, start = tl.load(at(items, item, 0)), tl.load(at(items, item, 1))
+        size = tl.load(at(items, item, 2))
+        STEP: tl.constexpr = min(ROWS, 32 if PAIRED else 64)
+        for most in tl.static_range(STEP, ROWS + 1, STEP):
+            if (size > most - STEP) & (size <= most):
+                _multiply(
+                    x, weight, scales, out, expert, first, _listed(order, start, size, most),
+                    TOP_K, OUTPUTS, INPUTS, GATED, PAIRED, BLOCK, COLS, DEPTH,
+                )  # fmt: skip
 
 
 def experts_triton(
@@ -286,42 +273,36 @@ def experts_triton(
     down: Tensor,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
-    is_partial: bool,
-    skips_down: bool = False,
+    all_experts: int,
 ) -> Tensor:
-    """An expert id of -1 is skipped, and its output is left unset unless `is_partial`.
-
-    With `skips_down`, return the inputs of the down projection: [tokens, top_k, width].
-    """
+    """An expert id of -1 is skipped. Unless other ranks hold experts, its output is left unset."""
     (tokens, top_k), (expert_count, hidden, width) = topk_ids.shape, down.shape
-    tables = (_GATE_UP, _DOWN) if down_scales is None else (_FP8_GATE_UP, _FP8_DOWN)
-    first, second = (tiles_for(table, tokens, x) for table in tables)
-    order = items = None
     item_count = assignments = tokens * top_k
-    if tokens > min(_UNSORTED_TOKENS, first.rows):
-        item_count = assignments // first.rows + expert_count
-        order, items = topk_ids.new_empty(assignments), topk_ids.new_empty(item_count, 3)
-        tiles = tiles_for(_SORT, tokens, x)._replace(rows=first.rows)
-        _sort_by_expert.launch(
-            (expert_count,), tiles, topk_ids.flatten(), order, items, assignments, item_count
-        )
+    is_fp8, load = down_scales is not None, assignments / all_experts
+    if tokens <= _FEW_ROWS or (is_fp8 and (hidden % 2 or width % 2)):
+        load = 0
+    tables = (_FP8_GATE_UP, _FP8_DOWN) if is_fp8 else (_GATE_UP, _DOWN)
+    first, second = (tiles_for(table, load, x) for table in tables)
+    order = items = None
+    if tokens > _FEW_ROWS:
+        order, items = sorted_items(topk_ids, expert_count, first.rows)
+        item_count = len(items)
+    inner = x.new_empty(assignments, width)
+    out = (x.new_zeros if expert_count < all_experts else x.new_empty)(assignments, hidden)
+    if is_paired := is_fp8 and first.rows > _FEW_ROWS:
+        x, inner = x.unflatten(1, (-1, 2)).mT.contiguous(), inner.unflatten(1, (2, -1))
+        gate_up, down = (weight.contiguous().view(torch.int16) for weight in (gate_up, down))
 
-    def product(
-        x: Tensor, weight: Tensor, scales: Tensor | None, tiles: Tiles, gated: bool
-    ) -> Tensor:
-        outputs = width if gated else hidden
-        allocate = x.new_zeros if is_partial and not gated else x.new_empty
-        out, grid = allocate(assignments, outputs), (item_count * ceil_div(outputs, tiles.cols),)
+    for tiles, tensors, outputs, inputs, is_gated in (
+        (first, (x, gate_up, gate_up_scales, inner), width, hidden, True),
+        (second._replace(rows=first.rows), (inner, down, down_scales, out), hidden, width, False),
+    ):
         _expert_products.launch(
-            grid, tiles, x, weight, scales, out, topk_ids, order, items, tokens,
-            TOP_K=top_k, OUTPUTS=outputs, INPUTS=x.shape[1], GATED=gated, BLOCK=BLOCK,
+            (item_count * ceil_div(outputs, tiles.cols // (1 + is_gated)),), tiles,
+            *tensors, topk_ids, order, items, tokens,
+            TOP_K=top_k, OUTPUTS=outputs, INPUTS=inputs, GATED=is_gated, PAIRED=is_paired,
+            BLOCK=BLOCK,
         )  # fmt: skip
-        return out
-
-    inner = product(x, gate_up, gate_up_scales, first, gated=True)
-    if skips_down:
-        return inner.view(tokens, top_k, width)
-    out = product(inner, down, down_scales, second._replace(rows=first.rows), gated=False)
     return out.view(tokens, top_k, hidden)
 
 

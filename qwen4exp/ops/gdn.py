@@ -13,7 +13,17 @@ from torch import Tensor
 
 import graphsplit
 from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
-from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_float, span, write
+from graphsplit_passes.kernels.tiles import (
+    at,
+    cast_like,
+    pdl_wait,
+    read,
+    read_float,
+    sigmoid,
+    silu,
+    span,
+    write,
+)
 from qwen4exp.ops.batch import (
     Batch,
     current_batch,
@@ -34,7 +44,7 @@ from qwen4exp.ops.norm import rms
 from qwen4exp.ops.ring_buffer import (
     causal_conv,
     causal_conv_tile,
-    ring_store,
+    load_lagged,
     ring_store_jobs,
     ring_store_last_rows,
 )
@@ -69,7 +79,7 @@ def gdn_reference(
     [tokens, heads, value_dim], and `recurrent` is [slots, heads, key_dim, value_dim]. With drafts,
     `updates` is float32 [slots, drafts, heads, key_dim + value_dim + 1].
     """
-    batch = current_batch().without_padding()
+    batch = current_batch(len(qkv)).without_padding()
     _, heads, key_dim, value_dim = recurrent.shape
     qk, v = causal_conv(qkv, conv_weight, conv_ring, batch).tensor_split([-heads * value_dim], 1)
     qk = qk.unflatten(1, (2, -1, key_dim))
@@ -111,8 +121,7 @@ def _decode_rows(
     """Take one step of the delta rule for each decode, and fill its rows of `y`."""
     rows = slice(0, batch.decodes * batch.width, batch.width)
     slots, state = batch.slots[rows], _initial_states(recurrent, batch, rows)
-    if batch.width > 1:
-        assert updates is not None
+    if updates is not None:
         state = _apply_accepted_drafts(state, updates, slots, batch, recurrent.dtype)
     y[rows], state, _ = delta_step(state, *(x[rows] for x in inputs))
     recurrent[slots] = state.to(recurrent.dtype)
@@ -125,7 +134,7 @@ def _apply_accepted_drafts(
 ) -> Tensor:
     """Bring the states up to date with the drafts that the previous step accepted."""
     assert batch.accepted is not None
-    for draft in range(batch.width - 1):
+    for draft in range(updates.shape[1]):
         is_accepted = (batch.accepted[slots] > draft).view(-1, 1, 1, 1)
         after = apply_update(state, updates[slots, draft]).to(stored_dtype).float()
         state = after.where(is_accepted, state)
@@ -165,7 +174,7 @@ def _gated_norm(
     SIGMOID: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
-    gate = tl.sigmoid(z) if SIGMOID else z * tl.sigmoid(z)
+    gate = sigmoid(z) if SIGMOID else silu(z)
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + EPS) * weight * gate
 
 
@@ -217,39 +226,49 @@ def _gdn_step(
         firsts + dims[None, :],
         tl.where(part < 2, is_key[None, :], (part == 2) & is_value),
     )
-    pdl_wait()
+    # The launch before this one is the projection, which writes nothing that is read early.
     slot, index = slot_and_index(batch, first)
     is_real = first < prefill_start(batch, 0)
     if not is_real:
+        pdl_wait()
         return
     place = at(recurrent, slot, head, dims[:, None], dims[None, :])
     is_state = is_key[:, None] & is_value[None, :]
     state = read_float(place, is_state & (index > 0))
     weight = read_float(at(norm_weight, dims), is_value)
-    # No load can be moved past a store, so all come first, and wait for memory together.
-    inputs: tl.tuple = ()
-    for step in tl.static_range(WIDTH):
-        row = first + step
-        gate = read_float(at(z, row, head, dims), is_value)
-        log_decay, beta = log_decay_and_beta(a, b, a_log, dt_bias, row, head, is_real)
-        x = causal_conv_tile(
-            qkv, conv_weight, ring, batch, row, cols, is_real, is_col, TAPS, 1, LENGTH, step
-        )
-        inputs += ((x, gate, tl.exp(log_decay), beta),)
-    for draft in tl.static_range(WIDTH - 1):
-        applies = draft < tl.load(at(accepted, slot))
-        k = read(at(updates, slot, draft, head, dims), applies & is_key)
-        correction = read(at(updates, slot, draft, head, KEY_DIM + dims), applies & is_value)
-        decay = read(at(updates, slot, draft, head, KEY_DIM + VALUE_DIM), applies, 1)
-        state = cast_like(_rank_one_update(state * decay, k, correction), recurrent).to(tl.float32)
-    for step in tl.static_range(WIDTH):
-        is_own = is_col & ((part == 2) | (head % GROUP == 0))
-        ring_store(qkv, ring, batch, first + step, cols, is_own, LENGTH)
-    if WIDTH > 1:
+    rate, bias = tl.load(at(a_log, head)), tl.load(at(dt_bias, head))
+    taps: tl.tuple = ()
+    window: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        taps += (read(at(conv_weight, cols, 0, tap), is_col),)
+    for lag in tl.static_range(TAPS - 1, 0, -1):
+        window += (load_lagged(qkv, ring, batch, first, cols, is_real, is_col, lag, LENGTH, 0),)
+    if updates is not None:
+        for draft in range(tl.load(at(accepted, slot))):
+            key = read(at(updates, slot, draft, head, dims), is_key)
+            change = read(at(updates, slot, draft, head, KEY_DIM + dims), is_value)
+            state *= tl.load(at(updates, slot, draft, head, KEY_DIM + VALUE_DIM))
+            state = cast_like(_rank_one_update(state, key, change), recurrent).to(tl.float32)
         tl.debug_barrier()  # The updates have been read.
+    pdl_wait()
+
+    # No load can be moved past a store, so all come first, and wait for memory together.
+    gates: tl.tuple = ()
+    for step in tl.static_range(WIDTH):
+        window += (read(at(qkv, first + step, cols), is_col),)
+        log_decay, beta = log_decay_and_beta(a, b, rate, bias, first + step, head, is_real)
+        gates += ((read_float(at(z, first + step, head, dims), is_value), tl.exp(log_decay), beta),)
+    is_own = is_col & ((part == 2) | (head % GROUP == 0))
+    for step in tl.static_range(WIDTH):
+        newest = cast_like(window[TAPS - 1 + step], ring)
+        write(at(ring, slot, (index + step) % LENGTH, cols), newest, is_own)
 
     for step in tl.static_range(WIDTH):
-        x, gate, decay, beta = inputs[step]
+        gate, decay, beta = gates[step]
+        x = tl.zeros(cols.shape, tl.float32)
+        for tap in tl.static_range(TAPS):
+            x += window[step + tap].to(tl.float32) * taps[tap]
+        x = silu(x)
         x = tl.trans(tl.where(part < 2, _l2_normalize(x), x)).reshape(dims.shape[0], 2, 2)
         q_and_v, k_and_nothing = tl.split(x)
         q, v = tl.split(q_and_v)
@@ -367,7 +386,7 @@ def gdn_triton(
     gate_type: str,
     eps: float,
 ) -> None:
-    batch = current_batch()
+    batch = current_batch(len(qkv))
     (tokens, width), (_, heads, key_dim, value_dim) = qkv.shape, recurrent.shape
     key_heads, length = (width - heads * value_dim) // (2 * key_dim), conv_ring.shape[1]
     taps, is_sigmoid = conv_weight.shape[2], gate_type == "sigmoid"

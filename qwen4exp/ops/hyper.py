@@ -1,9 +1,9 @@
 """Hyper-connections: add a block's output to the streams, and read the next block's input.
 
-A few tokens take two launches. The first does the residual add and the down projection, with one
-stream in a program, while other programs compute the norm's scales. The second applies those
-scales, projects up, gates and averages. With more tokens, the norm is a launch of its own, and
-cuBLAS runs the down projection, or both projections.
+One token takes one launch, which is in `hyper_one`. A few take two. The first does the residual add
+and the down projection, with one stream in a program, while other programs compute the norm's
+scales. The second applies those scales, projects up, gates and averages. With more tokens, the norm
+and the activation are launches of their own, and cuBLAS runs the down projection.
 """
 
 import torch
@@ -32,29 +32,24 @@ from graphsplit_passes.kernels.tiles import (
     pdl_wait,
     read,
     read_float,
+    sigmoid,
     silu,
     span,
     write,
 )
 from qwen4exp.ops.bodies import reference_or_triton
+from qwen4exp.ops.hyper_one import hyper_one, written_back
 from qwen4exp.ops.norm import norm
 
+_DOWN = Tiles(16, 16, 512, 4, 4, splits=4, prefetches=5)
+_MIX = Tiles(16, 16, 64, 4, 2, prefetches=5)
+FEW_TOKENS = _DOWN.rows
 # The keys are the most tokens.
-_DOWN = {
-    1: Tiles(1, 4, 1024, 4, early=3),
-    16: Tiles(16, 16, 512, 4, 4, splits=4, prefetches=5),
-}
-_MIX = {
-    1: Tiles(1, 4, 64, 1),
-    16: Tiles(16, 16, 64, 4, 2, prefetches=5),
-    64: Tiles(64, 16, 64, 4, 2),
-    256: Tiles(128, 32, 64, 8, 2),
-}
-MIXED_TOKENS = max(_MIX)
+_UP = {64: Tiles(64, 16, 64, 4, 6), torch.inf: Tiles(128, 32, 64, 8, 3, registers=128)}
 _SCALED_ROWS = 4
 """The most rows whose scales one program of the first launch computes."""
 _NORM = Tiles(warps=4)
-_AVERAGE = Tiles(cols=1024)
+_ACTIVATE = Tiles(warps=1)
 
 
 def write_back(streams: Tensor, result: Tensor, inject: Tensor) -> Tensor:
@@ -72,6 +67,7 @@ def hyper_reference(
     norm_weight: Tensor,
     down: Tensor,
     up: Tensor,
+    mailbox: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the streams with `result` added, the next block's input, and its `inject` weights.
@@ -92,24 +88,6 @@ def hyper_reference(
 
 
 @device_function
-def _write_back(
-    streams: tl.tuple,
-    result: tl.tuple,
-    inject: tl.tuple,
-    rows: tl.tensor,
-    stream: tl.tensor,
-    cols: tl.tensor,
-    is_row: tl.tensor,
-    is_col: tl.tensor,
-) -> tl.tensor:
-    x = read(at(streams, rows, stream, cols), is_row & is_col)
-    if result is not None:
-        share = read(at(inject, rows, stream), is_row)
-        x = fused_multiply_add(share, read(at(result, rows, cols), is_row & is_col), x)
-    return x
-
-
-@device_function
 def _store_streams(
     given: tl.tuple,
     new_streams: tl.tuple,
@@ -122,7 +100,7 @@ def _store_streams(
 ) -> tl.tensor:
     """Store these [rows, 1] rows of one stream and their RMS scales, and return their product."""
     cols = span(HIDDEN)[None, :]
-    x = _write_back(given[0], given[1], given[2], rows, stream, cols, is_row, cols < HIDDEN)
+    x = written_back(given[0], given[1], given[2], rows, stream, cols, is_row, cols < HIDDEN)
     write(at(new_streams, rows, stream, cols), x, is_row & (cols < HIDDEN))
     x = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HIDDEN + EPS)
@@ -150,51 +128,38 @@ def _hyper_down(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
     """Do the residual add and the down projection, as a split-K GEMM with one split per stream.
 
     Other programs compute the RMS scales, which `_hyper_mix` applies when it sums the splits. The
     norm's weight is folded into `down`, because an unscaled stream times that weight could
-    overflow. The weights are preloaded under PDL.
+    overflow. The weights are prefetched under PDL.
 
     Split-K: NVIDIA's CUTLASS guide, "Efficient GEMM in CUDA". The operation is a variant of Zhu et
     al., "Hyper-Connections" (2024, arXiv:2409.19606).
     """
-    stream, top = tl.program_id(0), tl.program_id(2) * ROWS
-    block = tl.program_id(1) - ROWS // SCALED_ROWS
+    stream, block = tl.program_id(0), tl.program_id(1) - ROWS // SCALED_ROWS
     if block < 0:
         pdl_wait()
-        own = top + tl.program_id(1) * SCALED_ROWS + tl.arange(0, SCALED_ROWS)[:, None]
+        own = tl.program_id(1) * SCALED_ROWS + tl.arange(0, SCALED_ROWS)[:, None]
         _store_streams(
             (streams, result, inject), new_streams, scales, own, stream, own < tokens, HIDDEN, EPS
         )
         return
-    rows, cols = top + tl.arange(0, ROWS)[:, None], block * COLS + tl.arange(0, COLS)
+    rows, cols = tl.arange(0, ROWS)[:, None], block * COLS + tl.arange(0, COLS)
     first, is_row, is_col = stream * HIDDEN, rows < tokens, in_bounds(cols, OUTPUTS, COLS)
     prefetch_tiles(down, block * COLS, first, OUTPUTS, min(PREFETCHES * DEPTH, HIDDEN), COLS)
     prefetch(at(norm_weight, first), 0, 1, HIDDEN if PREFETCHES else 0, norm_weight[1])
-    early = preload_tiles(down, cols, is_col, first, HIDDEN, DEPTH, SPLITS, EARLY)
-    early_factors: tl.tuple = ()
-    for step in tl.static_range(len(early)):
-        inner = step * DEPTH + k_offsets(DEPTH, SPLITS)
-        early_factors += (read(at(norm_weight, first + inner), in_bounds(inner, HIDDEN, DEPTH)),)
     pdl_wait()
 
     acc = zero_acc(ROWS, COLS, DEPTH, SPLITS)
-    for step in tl.static_range(len(early)):
-        inner = step * DEPTH + k_offsets(DEPTH, SPLITS)
-        is_inner = in_bounds(inner, HIDDEN, DEPTH)
-        x = _write_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
-        weights = fused_multiply_add(early[step], early_factors[step], early[step])
-        acc = accumulate(acc, x, weights)
-    for start in tl.range(len(early) * DEPTH, HIDDEN, DEPTH, num_stages=STAGES):
+    for start in tl.range(0, HIDDEN, DEPTH, num_stages=STAGES):
         inner = start + k_offsets(DEPTH, SPLITS)
         is_inner = in_bounds(inner, HIDDEN, DEPTH)
         weights = weight_tile(down, cols, is_col, first, inner, HIDDEN, DEPTH)
         factors = read(at(norm_weight, first + inner), is_inner)
-        x = _write_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
+        x = written_back(streams, result, inject, rows, stream, inner, is_row, is_inner)
         acc = accumulate(acc, x, fused_multiply_add(weights, factors, weights))
     write(at(low, rows, stream, cols[None, :]), reduce_acc(acc, ROWS), is_row & is_col[None, :])
 
@@ -232,38 +197,12 @@ def _projected(
     cols: tl.tensor,
     is_row: tl.tensor,
     is_col: tl.tensor,
-    COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """Return the down projection, divided by the number of streams.
-
-    `low` is [tokens, rank + streams], or else [tokens, streams, rank + streams] before the
-    `scales`, of which each stream has a column.
-    """
-    DIMS: tl.constexpr = len(low) - 1
-    if DIMS == 2:
-        total = read_float(at(low, rows, cols), is_row & is_col)
-    else:
-        total = 0.0
-        for stream in tl.static_range(COUNT):
-            part = read(at(low, rows, stream, cols), is_row & is_col)
-            total += part * scales[stream]
-    return total * (1 / COUNT)
-
-
-@device_function
-def _store_inject(
-    low: tl.tuple,
-    scales: tl.tuple,
-    inject: tl.tuple,
-    rows: tl.tensor,
-    is_row: tl.tensor,
-    COUNT: tl.constexpr,
-    RANK: tl.constexpr,
-) -> None:
-    each = span(COUNT)[None, :]
-    logits = _projected(low, scales, rows, RANK + each, is_row, each < COUNT, COUNT)
-    share = cast_like(2 * tl.sigmoid(logits), inject)
-    write(at(inject, rows, each), share, is_row & (each < COUNT))
+    """Return the down projection over the number of streams, from each stream's part and scale."""
+    total = 0.0
+    for stream in tl.static_range(len(scales)):
+        total += read(at(low, rows, stream, cols), is_row & is_col) * scales[stream]
+    return total * (1 / len(scales))
 
 
 @Kernel
@@ -290,7 +229,7 @@ def _hyper_mix(
     weights are preloaded under PDL. The operation is a variant of Zhu et al., "Hyper-Connections"
     (2024, arXiv:2409.19606).
     """
-    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    rows = tl.arange(0, ROWS)[:, None]
     lanes, first = tl.arange(0, padded(COUNT) * COLS), tl.program_id(0) * COLS
     stream, cols = lanes // COLS, first + lanes % COLS
     flat, is_lane = stream * HIDDEN + cols, (stream < COUNT) & (cols < HIDDEN)
@@ -303,51 +242,76 @@ def _hyper_mix(
     by_stream: tl.tuple = ()
     for index in tl.static_range(COUNT):
         by_stream += (read(at(scales, rows, index), is_row),)
+    each = span(COUNT)[None, :]
     if first >= HIDDEN:
-        _store_inject(low, by_stream, inject, rows, is_row, COUNT, RANK)
+        share = 2 * sigmoid(_projected(low, by_stream, rows, RANK + each, is_row, each < COUNT))
+        write(at(inject, rows, each), cast_like(share, inject), is_row & (each < COUNT))
         return
     x = read(at(streams, rows, stream[None, :], cols[None, :]), is_row & is_lane[None, :])
-    each = span(COUNT)[None, :]
     scale = read(at(scales, rows, each), is_row & (each < COUNT))
     inputs: tl.tuple = ()
     for start in tl.static_range(0, RANK, DEPTH):
         inner = start + k_offsets(DEPTH)
-        active = silu(
-            _projected(low, by_stream, rows, inner, is_row, in_bounds(inner, RANK, DEPTH), COUNT)
-        )
-        inputs += (active if ROWS == 1 else materialize(active),)
+        total = _projected(low, by_stream, rows, inner, is_row, in_bounds(inner, RANK, DEPTH))
+        inputs += (materialize(silu(total)),)
     acc = zero_acc(ROWS, padded(COUNT) * COLS, DEPTH)
     for step in tl.static_range(len(inputs)):
         acc = accumulate(acc, inputs[step], weights[step])
 
-    gated = tl.sigmoid(reduce_acc(acc, ROWS)) * x * (1 + factors.to(tl.float32))[None, :]
+    gated = sigmoid(acc) * x * (1 + factors.to(tl.float32))[None, :]
     mean = tl.sum(gated.reshape(ROWS, padded(COUNT), COLS) * scale[:, :, None], 1) * (1 / COUNT)
     own = first + tl.arange(0, COLS)[None, :]
     write(at(out, rows, own), cast_like(mean, out), is_row & (own < HIDDEN))
 
 
 @Kernel
-def _hyper_average(
+def _hyper_activate(
+    low: tl.tuple, active: tl.tuple, inject: tl.tuple, COUNT: tl.constexpr, RANK: tl.constexpr
+) -> None:
+    """Apply SiLU to the down projection, and write `inject`, as a plain elementwise fusion."""
+    pdl_wait()
+    row, cols = tl.program_id(0), span(RANK + COUNT)
+    x = read_float(at(low, row, cols), cols < RANK + COUNT) * (1 / COUNT)
+    write(at(active, row, cols), cast_like(silu(x), active), cols < RANK)
+    is_share = (cols >= RANK) & (cols < RANK + COUNT)
+    write(at(inject, row, cols - RANK), cast_like(2 * sigmoid(x), inject), is_share)
+
+
+@Kernel
+def _hyper_up(
+    active: tl.tuple,
+    up: tl.tuple,
     normed: tl.tuple,
-    gates: tl.tuple,
-    low: tl.tuple,
     out: tl.tuple,
-    inject: tl.tuple,
+    tokens: tl.int32,
     COUNT: tl.constexpr,
     HIDDEN: tl.constexpr,
     RANK: tl.constexpr,
+    ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    """Gate the normed streams, average them, and write `inject`, as a plain elementwise fusion."""
-    pdl_wait()
+    """Run the up projection of many tokens as a GEMM, with the gate and the mean fused into it.
+
+    A program has the same `COLS` columns of every stream, so the gates never reach memory.
+    """
     BLOCKS: tl.constexpr = (HIDDEN + COLS - 1) // COLS
-    row, first = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS
-    cols, total = first + tl.arange(0, COLS), tl.zeros((COLS,), tl.float32)
-    for stream in tl.static_range(COUNT):
-        gate = tl.sigmoid(read_float(at(gates, row, stream, cols), cols < HIDDEN))
-        total += gate * read_float(at(normed, row, stream, cols), cols < HIDDEN)
-    write(at(out, row, cols), cast_like(total * (1 / COUNT), out), cols < HIDDEN)
-    _store_inject(low, None, inject, row, first == 0, COUNT, RANK)
+    rows = tl.program_id(0) // BLOCKS * ROWS + tl.arange(0, ROWS)[:, None]
+    lanes, first = tl.arange(0, padded(COUNT) * COLS), tl.program_id(0) % BLOCKS * COLS
+    stream, cols = lanes // COLS, first + lanes % COLS
+    is_row = rows < tokens
+    is_lane = (stream < COUNT) & in_bounds(cols, HIDDEN, COLS)
+    pdl_wait()
+    x = read(at(normed, rows, stream[None, :], cols[None, :]), is_row & is_lane[None, :])
+    acc = zero_acc(ROWS, padded(COUNT) * COLS, DEPTH)
+    for start in range(0, RANK, DEPTH):
+        inner = start + k_offsets(DEPTH)
+        inputs = read(at(active, rows, inner), is_row & in_bounds(inner, RANK, DEPTH))
+        weights = weight_tile(up, stream * HIDDEN + cols, is_lane, 0, inner, RANK, DEPTH)
+        acc = accumulate(acc, inputs, weights)
+    mean = tl.sum((sigmoid(acc) * x).reshape(ROWS, padded(COUNT), COLS), 1) * (1 / COUNT)
+    own = first + tl.arange(0, COLS)[None, :]
+    write(at(out, rows, own), cast_like(mean, out), is_row & in_bounds(own, HIDDEN, COLS))
 
 
 def hyper_triton(
@@ -357,52 +321,48 @@ def hyper_triton(
     norm_weight: Tensor,
     down: Tensor,
     up: Tensor,
+    mailbox: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (tokens, count, hidden), rank = streams.shape, up.shape[1]
-    new_streams = streams.new_empty(streams.shape)
+    new_streams, out, new_inject = results = _fake(streams)
+    if tokens == 1:
+        hyper_one((streams, result, inject), (norm_weight, down, up), mailbox, results, eps)
+        return results
     scales = streams.new_empty(tokens, count, dtype=torch.float32)
-    if tokens <= max(_DOWN):
-        low, tiles = scales.new_empty(tokens, count, len(down)), tiles_for(_DOWN, tokens, streams)
-        scaled_rows = min(tiles.rows, _SCALED_ROWS)
-        blocks = tiles.rows // scaled_rows + ceil_div(rank + count, tiles.cols)
+    if tokens <= FEW_TOKENS:
+        low, tiles = scales.new_empty(tokens, count, len(down)), _DOWN.fitted(streams)
         _hyper_down.launch(
-            (count, blocks, ceil_div(tokens, tiles.rows)), tiles,
+            (count, tiles.rows // _SCALED_ROWS + ceil_div(rank + count, tiles.cols)), tiles,
             streams, result, inject, norm_weight, down, new_streams, scales, low, tokens,
-            HIDDEN=hidden, OUTPUTS=rank + count, EPS=eps, SCALED_ROWS=scaled_rows,
+            HIDDEN=hidden, OUTPUTS=rank + count, EPS=eps, SCALED_ROWS=_SCALED_ROWS,
         )  # fmt: skip
-    else:
-        normed = torch.empty_like(new_streams)
-        _hyper_norm.launch(
-            (tokens * count,), _NORM,
-            streams, result, inject, norm_weight, new_streams, scales, normed,
-            COUNT=count, HIDDEN=hidden, EPS=eps,
-        )  # fmt: skip
-        low = F.linear(normed.flatten(1), down)
-
-    out, new_inject = streams.new_empty(tokens, hidden), streams.new_empty(tokens, count)
-    if tokens <= MIXED_TOKENS:
-        tiles = tiles_for(_MIX, tokens, streams)
+        tiles = _MIX.fitted(streams)
         _hyper_mix.launch(
-            (ceil_div(hidden, tiles.cols) + 1, ceil_div(tokens, tiles.rows)), tiles,
+            (ceil_div(hidden, tiles.cols) + 1,), tiles,
             new_streams, scales, low, norm_weight, up, out, new_inject, tokens,
             COUNT=count, HIDDEN=hidden, RANK=rank,
         )  # fmt: skip
-    else:
-        gates = F.linear(F.silu(low[:, :rank] / count), up).view(normed.shape)
-        _hyper_average.launch(
-            (tokens * ceil_div(hidden, _AVERAGE.cols),), _AVERAGE,
-            normed, gates, low, out, new_inject,
-            COUNT=count, HIDDEN=hidden, RANK=rank,
-        )  # fmt: skip
-    return new_streams, out, new_inject
+        return results
+
+    normed, active = torch.empty_like(new_streams), streams.new_empty(tokens, rank)
+    _hyper_norm.launch(
+        (tokens * count,), _NORM, streams, result, inject, norm_weight, new_streams, scales, normed,
+        COUNT=count, HIDDEN=hidden, EPS=eps,
+    )  # fmt: skip
+    low, tiles = F.linear(normed.flatten(1), down), tiles_for(_UP, tokens, streams)
+    _hyper_activate.launch((tokens,), _ACTIVATE, low, active, new_inject, COUNT=count, RANK=rank)
+    _hyper_up.launch(
+        (ceil_div(tokens, tiles.rows) * ceil_div(hidden, tiles.cols),), tiles,
+        active, up, normed, out, tokens, COUNT=count, HIDDEN=hidden, RANK=rank,
+    )  # fmt: skip
+    return results
 
 
-def _fake(streams: Tensor, *_: object) -> tuple[Tensor, ...]:
+def _fake(streams: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
     tokens, count, hidden = streams.shape
-    return tuple(
-        streams.new_empty(tokens, *rest) for rest in ((count, hidden), (hidden,), (count,))
-    )
+    new = streams.new_empty
+    return new(tokens, count, hidden), new(tokens, hidden), new(tokens, count)
 
 
 hyper = torch.library.custom_op(

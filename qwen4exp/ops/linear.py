@@ -1,7 +1,6 @@
 """Projections. A few tokens get a kernel that streams the weights, and more go to cuBLAS."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import graphsplit
@@ -14,8 +13,8 @@ from qwen4exp.ops.bodies import reference_or_triton
 _TILES = {
     1: {
         2**23: Tiles(1, 2, 512, 2, early=5),
-        2**24: Tiles(1, 2, 2048, 8, unroll=3),
-        2**26: Tiles(1, 2, 512, 2, early=3),
+        2**24: Tiles(1, 2, 1024, 4, unroll=3, early=3),
+        2**26: Tiles(1, 2, 512, 2, early=3, registers=64),
         torch.inf: Tiles(1, 2, 512, 2),
     },
     16: {
@@ -27,22 +26,28 @@ _TILES = {
 }
 
 
-def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
+def linear_reference(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """Map x, [tokens, inputs], by a weight, [outputs, inputs], to [tokens, outputs]."""
-    return F.linear(x, weight)
+    return torch.mm(x, weight.T, out=out)
 
 
-def linear_triton(x: Tensor, weight: Tensor) -> Tensor:
+def linear_triton(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     tokens, (outputs, inputs) = x.shape[0], weight.shape
     table = next((table for most, table in _TILES.items() if tokens <= most), None)
     if table is None:
-        return linear_reference(x, weight)
-    tiles = tiles_for(table, outputs * inputs, x)
-    return project_triton(x, [weight], [], [("product", 0)], tiles=tiles)[0]
+        return linear_reference(x, weight, out)
+    tiles, outs = tiles_for(table, outputs * inputs, x), None if out is None else [out]
+    return project_triton(x, [weight], [], [("product", 0)], tiles=tiles, outs=outs)[0]
 
 
 project = reference_or_triton(linear_reference, linear_triton)
-"""The op's body, for calls outside graphs, which would pay for the dispatcher at every step."""
-linear = torch.library.custom_op("qwen4exp::linear", project, mutates_args=())
+"""The op's body, for callers that give it an `out`, or that would pay for the dispatcher."""
+
+
+@graphsplit.allow_padding
+@torch.library.custom_op("qwen4exp::linear", mutates_args=())
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    return project(x, weight)
+
+
 linear.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
-graphsplit.allow_padding(linear)

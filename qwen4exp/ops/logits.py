@@ -24,7 +24,7 @@ _TILES = Tiles(cols=2048)
 def process_logits_reference(
     logits: Tensor,
     settings: Tensor,
-    ids: Tensor,
+    ids: Tensor | None,
     indices: Tensor,
     counts: Tensor,
     biases: Tensor,
@@ -34,7 +34,7 @@ def process_logits_reference(
     """Return float32 [rows, vocabulary] scores. The order is bias, repetition, frequency, presence.
 
     `counts` and `biases` are [slots, vocabulary]. `masks` has a set bit for each allowed token.
-    `settings` is float64 [rows, 8]:
+    The `ids` are needed if a decode's `width` can be more than 1. `settings` is float64 [rows, 8]:
 
     0. the slot, or 0 if the request has no counts
     1. how many drafts the row follows, which are its own id and those just before it
@@ -51,6 +51,7 @@ def process_logits_reference(
         repetition, presence, frequency = settings[rows, 5:].float().split(1, dim=1)
         entries = counts[slots].where(slots[:, None] > 0, 0)
         for back in range(width - 1):
+            assert ids is not None
             drafted = ids[(places[rows] - back).clamp(min=0)].where(back < drafts, -1)
             entries = entries + ONCE * (tokens == drafted[:, None])
         times = entries // ONCE
@@ -118,7 +119,7 @@ def _process_logits(
 def process_logits_triton(
     logits: Tensor,
     settings: Tensor,
-    ids: Tensor,
+    ids: Tensor | None,
     indices: Tensor,
     counts: Tensor,
     biases: Tensor,

@@ -1,8 +1,8 @@
 """The end of an MoE block, fused as an epilogue of the routed experts.
 
 For a few tokens, the kernel of the shared expert's down projection also sums the routed experts'
-outputs. For one token, it runs their down projections too. For more tokens, one kernel sums the
-outputs and prepares the shared expert's activation, and cuBLAS adds its down projection.
+outputs. For more tokens, one kernel sums the outputs and prepares the shared expert's activation,
+and cuBLAS adds its down projection. `moe_one` has the kernels for one token.
 """
 
 from typing import Any
@@ -18,29 +18,22 @@ from graphsplit_passes.kernels.gemm import (
     materialize,
     prefetch_tiles,
     preload_tiles,
-    reduce_acc,
     zero_acc,
 )
-from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tiles_for, tl
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
 from graphsplit_passes.kernels.tiles import (
     at,
     cast_like,
     in_bounds,
     pdl_wait,
-    read,
     read_float,
-    silu,
     write,
 )
 from qwen4exp.ops.bodies import reference_or_triton, with_epilogue
-from qwen4exp.ops.experts import add_expert_products, experts, experts_reference, experts_triton
-from qwen4exp.ops.fp8 import BLOCK
+from qwen4exp.ops.experts import experts, experts_reference, experts_triton
+from qwen4exp.ops.moe_one import moe_one, shared_inputs
 
-# The keys are the most tokens.
-_TILES = {
-    1: Tiles(1, 2, 256, 1, unroll=10),
-    16: Tiles(16, 32, 128, 8, prefetches=5),
-}
+_FEW = Tiles(16, 32, 128, 8, prefetches=5)
 _SUM = Tiles(cols=256, warps=1)
 
 
@@ -81,53 +74,6 @@ def _routed_sum(
     return materialize(acc)
 
 
-@device_function
-def _routed_products(
-    weights: tl.tuple,
-    inputs: tl.tuple,
-    topk_ids: tl.tuple,
-    down: tl.tuple,
-    scales: tl.tuple,
-    first: tl.tensor,
-    is_col: tl.tensor,
-    TOP_K: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPTH: tl.constexpr,
-    UNROLL: tl.constexpr,
-) -> tl.tensor:
-    """Compute `_routed_sum` for one token, from the `inputs` of its experts' down projections."""
-    acc = zero_acc(1, is_col.shape[0], DEPTH)
-    for rank in tl.range(TOP_K, loop_unroll_factor=UNROLL):
-        expert, routing_weight = tl.load(at(topk_ids, 0, rank)), tl.load(at(weights, 0, rank))
-        for start in tl.static_range(0, INPUTS, DEPTH):
-            inner = start + k_offsets(DEPTH)
-            is_inner = in_bounds(inner, INPUTS, DEPTH) & (expert >= 0)
-            x = read_float(at(inputs, 0, rank, inner), is_inner) * routing_weight
-            corner, mask = (tl.maximum(expert, 0), first, start), is_col[:, None] & is_inner
-            acc = add_expert_products(
-                acc, x, down, scales, corner, mask, 0, OUTPUTS, INPUTS, BLOCK, False
-            )
-    return acc
-
-
-@device_function
-def _shared_inputs(
-    gate: tl.tuple,
-    up: tl.tuple,
-    shared_gate: tl.tuple,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    is_row: tl.tensor,
-    is_col: tl.tensor,
-) -> tl.tensor:
-    """Return the shared expert's SwiGLU times its gate, which commutes with the projection."""
-    x = silu(read_float(at(gate, rows, cols), is_row & is_col))
-    x *= read(at(up, rows, cols), is_row & is_col)
-    return x * tl.sigmoid(read_float(at(shared_gate, rows, 0), is_row))
-
-
 @Kernel
 def _moe_tail(
     routed: tl.tuple,
@@ -136,27 +82,20 @@ def _moe_tail(
     up: tl.tuple,
     shared_gate: tl.tuple,
     weight: tl.tuple,
-    topk_ids: tl.tuple,
-    down: tl.tuple,
-    scales: tl.tuple,
     out: tl.tuple,
     tokens: tl.int32,
     TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    ROUTED_WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
-    UNROLL: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> None:
     """Run the shared expert's down projection as a skinny GEMM, with the routed sum fused in.
 
-    For one token, `routed` has yet to go through `down`. The weights are preloaded under PDL.
-    Shared experts: Dai et al., "DeepSeekMoE: Towards Ultimate Expert Specialization in
-    Mixture-of-Experts Language Models" (2024, arXiv:2401.06066).
+    The weights are preloaded under PDL. Shared experts: Dai et al., "DeepSeekMoE: Towards Ultimate
+    Expert Specialization in Mixture-of-Experts Language Models" (2024, arXiv:2401.06066).
     """
     first = tl.program_id(0) * COLS
     rows, cols = tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLS)
@@ -164,25 +103,18 @@ def _moe_tail(
     prefetch_tiles(weight, first, 0, OUTPUTS, min(PREFETCHES * DEPTH, INPUTS), COLS)
     tiles = preload_tiles(weight, cols, is_col, 0, INPUTS, DEPTH, 1, INPUTS)
     pdl_wait()
-    if ROWS == 1:
-        added = _routed_products(
-            weights, routed, topk_ids, down, scales, first, is_col,
-            TOP_K, OUTPUTS, ROUTED_WIDTH, BLOCK, DEPTH, UNROLL,
-        )  # fmt: skip
-    else:
-        added = _routed_sum(weights, routed, rows, cols[None, :], is_row, is_col[None, :], TOP_K)
+    added = _routed_sum(weights, routed, rows, cols[None, :], is_row, is_col[None, :], TOP_K)
     inputs: tl.tuple = ()
     for step in tl.static_range(len(tiles)):
         inner = step * DEPTH + k_offsets(DEPTH)
-        x = _shared_inputs(
+        x = shared_inputs(
             gate, up, shared_gate, rows, inner, is_row, in_bounds(inner, INPUTS, DEPTH)
         )
-        inputs += (x if ROWS == 1 else materialize(x),)
+        inputs += (materialize(x),)
     acc = zero_acc(ROWS, COLS, DEPTH)
     for step in tl.static_range(len(tiles)):
         acc = accumulate(acc, inputs[step], tiles[step])
-    result = cast_like(reduce_acc(acc + added, ROWS), out)
-    write(at(out, rows, cols[None, :]), result, is_row & is_col[None, :])
+    write(at(out, rows, cols[None, :]), cast_like(acc + added, out), is_row & is_col[None, :])
 
 
 @Kernel
@@ -207,7 +139,7 @@ def _moe_sum(
     BLOCKS: tl.constexpr = (max(OUTPUTS, INPUTS) + COLS - 1) // COLS
     row, cols = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * COLS + k_offsets(COLS)
     acc = _routed_sum(weights, routed, row, cols, row >= 0, cols < OUTPUTS, TOP_K)
-    x = _shared_inputs(gate, up, shared_gate, row, cols, row >= 0, cols < INPUTS)
+    x = shared_inputs(gate, up, shared_gate, row, cols, row >= 0, cols < INPUTS)
     write(at(out, row, cols), cast_like(acc, out), cols < OUTPUTS)
     write(at(inputs, row, cols), cast_like(x, inputs), cols < INPUTS)
 
@@ -215,15 +147,16 @@ def _moe_sum(
 def moe_tail_triton(*args: Any) -> Tensor:
     """Take the arguments of `experts`, and then those of `mixture`."""
     *own, weights, gate, up, weight, shared_gate = args
-    x, topk_ids, _, down, _, scales, _ = own
+    x, topk_ids, *routed_weights, _ = own
     (tokens, top_k), (hidden, width) = topk_ids.shape, weight.shape
-    routed, out = experts_triton(*own, skips_down=tokens == 1), x.new_empty(tokens, hidden)  # type: ignore[misc]
-    if tokens <= max(_TILES):
-        tiles = tiles_for(_TILES, tokens, x)
+    if tokens == 1:
+        return moe_one(x, topk_ids, routed_weights, weights, (gate, up, shared_gate, weight))
+    routed, out = experts_triton(*own), x.new_empty(tokens, hidden)
+    if tokens <= _FEW.rows:
         _moe_tail.launch(
-            (ceil_div(hidden, tiles.cols),), tiles,
-            routed, weights, gate, up, shared_gate, weight, topk_ids, down, scales, out, tokens,
-            TOP_K=top_k, OUTPUTS=hidden, INPUTS=width, ROUTED_WIDTH=down.shape[2], BLOCK=BLOCK,
+            (ceil_div(hidden, _FEW.cols),), _FEW,
+            routed, weights, gate, up, shared_gate, weight, out, tokens,
+            TOP_K=top_k, OUTPUTS=hidden, INPUTS=width,
         )  # fmt: skip
         return out
     inputs = x.new_empty(tokens, width)

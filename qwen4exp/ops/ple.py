@@ -70,7 +70,7 @@ def ple_reference(
     The hash and the conv both need request boundaries. The projection between them is part of this
     op too, so that they make one split point.
     """
-    batch, n = current_batch().without_padding(), len(multipliers)
+    batch, n = current_batch(len(ids)).without_padding(), len(multipliers)
     ngrams = ring_window(ids[:, None].long(), id_ring, batch, n, before_start=eos)[..., 0].flip(1)
     rows = ngram_rows(ngrams, multipliers, sizes, offsets, eos)
     embedding = sharded_embedding(table, rows, first_row or 0).flatten(1)
@@ -242,7 +242,7 @@ def ple_triton(
     eps: float,
     residual: Tensor | None = None,
 ) -> Tensor:
-    batch, (tokens, count, hidden), n = current_batch(), streams.shape, len(multipliers)
+    batch, (tokens, count, hidden), n = current_batch(len(ids)), streams.shape, len(multipliers)
     ids, views, prefills = ids[:, None], batch.views, batch.prefills
     heads, (held_rows, dim) = len(sizes), table.shape
     embedding = streams.new_empty(tokens, heads, dim)

@@ -36,7 +36,7 @@ def qsa_reference(
     It takes the raw projections, which are [tokens, heads, dim], or [tokens, dim] for `index_k`.
     `kv_cache` is [pages, tokens, 2, heads, dim], and `index_cache` is [pages, blocks, dim].
     """
-    batch, out = current_batch().without_padding(), q.new_empty(q.shape)
+    batch, out = current_batch(len(q)).without_padding(), q.new_empty(q.shape)
     projections, norms = (q, k, v, index_q, index_k), (q_norm, k_norm, index_q_norm, index_k_norm)
     caches, ratio = (kv_cache, index_cache, index_ring), kv_cache.shape[1] // index_cache.shape[1]
     q, index_q = prepare_reference(projections, cos_sin, norms, caches, batch, eps)
@@ -65,7 +65,7 @@ def qsa_triton(
     eps: float,
     gate: Tensor | None = None,
 ) -> Tensor:
-    batch, out = current_batch(), q.new_empty(q.shape)
+    batch, out = current_batch(len(q)), q.new_empty(q.shape)
     projections, norms = (q, k, v, index_q, index_k), (q_norm, k_norm, index_q_norm, index_k_norm)
     caches, ratio = (kv_cache, index_cache, index_ring), kv_cache.shape[1] // index_cache.shape[1]
     q, index_q = prepare_triton(projections, cos_sin, norms, caches, batch, eps)

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tiles_for, tl
 from graphsplit_passes.kernels.tiles import at, cast_like, pdl_wait, read, read_float, span, write
 from qwen4exp.ops.batch import SCRATCH, Batch, prefill_start, slot_and_index
 from qwen4exp.ops.fp8 import cast
 from qwen4exp.ops.norm import norm
 from qwen4exp.ops.ring_buffer import load_lagged, ring_store, ring_store_prefills, ring_window
 
-_TILES = Tiles(rows=8, warps=8)
+# The keys are the most tokens.
+_TILES = {256: Tiles(rows=4, warps=4), torch.inf: Tiles(rows=8, warps=1)}
 
 
 def norm_rope(x: Tensor, weight: Tensor, cos_sin: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
@@ -248,8 +249,9 @@ def prepare_triton(
     (_, index_heads, index_dim), rotary_dim = index_q.shape, cos_sin.shape[1]
     key_ring, cos_sin_ring = ring.split_with_sizes([index_dim, rotary_dim], 2)
     new_q, new_index_q = q.new_empty(q.shape), index_cache.new_empty(index_q.shape)
+    tiles = tiles_for(_TILES, tokens, q)
     _qsa_prepare.launch(
-        (tokens, 3 + ceil_div(heads, _TILES.rows)), _TILES,
+        (tokens, 3 + ceil_div(heads, tiles.rows)), tiles,
         q, k, v, index_q, index_k, cos_sin, *norms, kv_cache, index_cache, key_ring, cos_sin_ring,
         new_q, new_index_q, batch.views, batch.prefills,
         HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, INDEX_HEADS=index_heads, INDEX_DIM=index_dim,

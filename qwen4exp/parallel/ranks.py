@@ -111,7 +111,8 @@ class DistributedRanks(Ranks):
 
     def _gathered(self, value: int) -> list[int]:
         with self.use_collectives():
-            values = all_gather(torch.tensor([[value]], device=self._device))[0].tolist()
+            own = torch.tensor([[value]], device=self._device)
+            values = all_gather(own, own.new_empty(1, self._group.size()))[0].tolist()
         if not all(shutdown.is_orderly for shutdown in self._shutdowns):
             self.check()
         return values

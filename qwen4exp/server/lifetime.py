@@ -158,7 +158,7 @@ def serve(
 
 
 def _warm_up(engine: EngineCore) -> None:
-    """Run one request, to load the sort's kernels and, without graphs, to compile the model."""
+    """Run one request, which without graphs compiles the model."""
     prompt = Prompt([0] * min(3, engine.max_len - 1))
     engine.complete([engine.request(prompt, SamplingParams(max_tokens=3, temperature=1, seed=0))])
     engine.drafted = engine.accepted = 0

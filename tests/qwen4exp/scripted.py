@@ -32,9 +32,15 @@ class Script:
             decode_state.tokens[request.slot, 1:] = self.drafts[places]
 
 
-def scripted(llm, prompts, truths, lengths=None, keeps_logits=False, **sampling):
+def draft_all(llm):
+    """Left to itself, the engine would soon stop drafting for random weights."""
+    llm._engine.planner.best_count = lambda requests: llm._engine.settings.draft_tokens
+    return llm
+
+
+def scripted(llm, prompts, truths, lengths=None, keeps_logits=False, adapts=False, **sampling):
     """Requests with their scripts. By default, each accepts every length in a random order."""
-    engine, scripts = llm._engine, {}
+    engine, scripts = (llm if adapts else draft_all(llm))._engine, {}
     for seed, (prompt, truth) in enumerate(zip(prompts, truths, strict=True)):
         asked = SamplingParams(**{"max_tokens": len(truth)} | sampling)
         request = engine.add(

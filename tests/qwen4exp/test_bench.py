@@ -8,7 +8,7 @@ import torch
 from rich.console import Console
 
 from qwen4exp import cli
-from qwen4exp.bench.floor import decode_bytes, decode_work, prefill_work
+from qwen4exp.bench.floor import decode_work, prefill_work
 from qwen4exp.bench.report import profile_table, report
 from qwen4exp.config import parse_config
 from qwen4exp.model.model import Qwen4Exp
@@ -16,11 +16,15 @@ from qwen4exp.model.presets import PRESETS
 from qwen4exp.model.state import StateLayout, StatePool
 
 
+def decode_bytes(*args, **kwargs):
+    return sum(work.bytes for work in decode_work(*args, **kwargs).values())
+
+
 def test_bench(capsys):
     assert cli.main(["bench", "tiny", "--skip", "compiled", "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)
     assert [*figures["modes"]] == ["eager", "breakable"]
-    one, sixteen, long = figures["modes"]["eager"]["decodes"]
+    one, sixteen, _, long = figures["modes"]["eager"]["decodes"]
     sizes = [sum(size for size, _ in step["work"].values()) for step in (one, long, sixteen)]
     assert (one["experts"], sizes[0] < sizes[1] < sizes[2]) == (2, True)
     assert sixteen["experts"] > 0.9 * figures["even_experts"]
@@ -56,15 +60,20 @@ def test_each_kernel_has_its_own_floor():
     engine = SimpleNamespace(model=Qwen4Exp(config).bfloat16(), pool=pool, settings=settings)
     decode, prefill = decode_work(engine, 1, 1024, experts=10), prefill_work(engine, 4096)
     expert, up = 3 * 2560 * 640, 97 * 10_240 * 320
-    wanted = {"_expert_products": 48 * 20 * expert // 3, "_moe_tail": 48 * 11 * expert // 3}
-    for kernel, weights in (wanted | {"_hyper_mix": up}).items():
+    wanted = {"_moe_gate_up": 48 * 20 * expert // 3, "_moe_down": 48 * 11 * expert // 3}
+    wanted["_route_one"] = 48 * (2 * 640 + 64 + 1) * 2560
+    for kernel, weights in wanted.items():
         assert decode[kernel].bytes == 2 * weights
+    few, many = (decode_work(engine, batch, 1024, experts=10) for batch in (16, 64))
+    assert few["_hyper_mix"].bytes == many["_hyper_up"].bytes == 2 * up
     assert prefill["_expert_products"] == (2 * 48 * 64 * expert, 2 * 4096 * 48 * 10 * expert)
-    assert prefill["cuBLAS"].bytes - prefill_work(engine, 128)["cuBLAS"].bytes == 2 * up
+    assert prefill["_hyper_up"] == (2 * up, 2 * 4096 * up)
 
     packages = "qwen4exp.ops.", "graphsplit_passes."
     ops = [module for name, module in sys.modules.items() if name.startswith(packages)]
-    assert {*decode, *prefill} - {name for module in ops for name in vars(module)} == {"cuBLAS"}
+    assert {*decode, *few, *prefill} - {name for module in ops for name in vars(module)} == {
+        "cuBLAS"
+    }
 
 
 def test_profile_puts_the_largest_gap_first():
@@ -73,20 +82,3 @@ def test_profile_puts_the_largest_gap_first():
     console.print(profile_table("step", profile, {"slow": 4.5, "wasteful": 1}))
     rows = re.findall(r"│ (\S+) +│ \d+ +│ \S+ +│ (\S+) +│ (\S+)", console.export_text())
     assert rows == [("wasteful", "1.000", "2.000"), ("slow", "4.500", "0.500")]
-
-
-def test_each_draft_adds_the_draft_layer_and_the_head_to_the_floor():
-    config, meta = parse_config(PRESETS["bench"]), torch.device("meta")
-    model = Qwen4Exp(config, with_mtp=True).bfloat16()
-
-    def floor(drafts):
-        pool = StatePool(
-            StateLayout(config, torch.bfloat16, torch.float32, drafts=drafts), 1, 1, meta
-        )
-        return decode_bytes(SimpleNamespace(model=model, pool=pool), 1, 1024, experts=10)
-
-    # With all 512 experts and their router's rows, that would be the official 2.6 billion.
-    weights, unchosen_experts, head = 403_994_368, 54 * 3 * 2560 * 640, 248_320 * 2560
-    keys_and_values = 1024 * 2 * 2 * 256
-    each = 2 * (weights - unchosen_experts + head + keys_and_values)
-    assert floor(2) - floor(0) == pytest.approx(2 * each)

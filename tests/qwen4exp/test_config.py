@@ -110,5 +110,5 @@ def test_damaged_file(tmp_path, text, message):
 
 
 def test_unknown_preset():
-    with pytest.raises(Qwen4ExpError, match=r"'tinny' is not a preset \(tiny, bench\)"):
+    with pytest.raises(Qwen4ExpError, match=r"'tinny' is not a preset \(tiny, slice, bench\)"):
         config_from("tinny")

@@ -1,6 +1,7 @@
 """Speculative decoding: it changes no token, whichever drafts are accepted."""
 
 import itertools
+import random
 import shutil
 
 import pytest
@@ -8,11 +9,18 @@ import torch
 
 from graphsplit.testing import assert_steady
 from qwen4exp import Prompt, Qwen4ExpError
+from qwen4exp.engine.drafting import DraftPlanner
 from qwen4exp.engine.requests import SamplingParams
-from tests.qwen4exp.scripted import generated, run, scripted
+from qwen4exp.model.model import Qwen4Exp
+from qwen4exp.model.presets import config_from
+from qwen4exp.model.state import StateLayout
+from tests.qwen4exp.scripted import draft_all, generated, run, scripted
 from tests.qwen4exp.support import (
     ODD_SIZES,
+    OFFICIAL_CONFIG,
+    PENALTIES,
     TINY,
+    TWO_LAYERS,
     assert_rows_close,
     given_counts,
     ids_of,
@@ -65,6 +73,47 @@ def test_modes_replay_full_graphs(device, monkeypatch, mode, drafts):
     with counting() as grown:
         llm._engine.step()
     assert (grown.replays, sum(count is None for count in counts)) == (1 + drafts, 0)
+
+
+@pytest.mark.parametrize("mode", ["eager", "breakable"])
+def test_the_number_of_drafts_may_change_at_every_step(device, mode):
+    """A narrow step must still apply all the drafts that a wide one accepted."""
+    settings = SAMPLED | PENALTIES
+    wanted, draw = tokens(tiny(device), PROMPTS, 24, **settings), random.Random(0)
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "capture_sizes": [4, 32]}
+    llm = tiny(device, mode=mode, draft_tokens=3, **sizes)
+    llm._engine.planner.best_count = lambda requests: draw.randint(0, 3)
+    with assert_steady(replays=mode != "eager"):
+        for count in (7, 1):
+            scripts = scripted(llm, PROMPTS[:count], wanted[:count], adapts=True, **settings)
+            gains = run(llm, scripts)
+            assert generated(scripts) == wanted[:count]
+            assert max(map(max, gains)) > 2
+
+
+def test_drafting_stops_when_it_fails_and_resumes_when_it_would_pay(device):
+    plain, llm = (tiny(device, TWO_LAYERS, draft_tokens=drafts) for drafts in (0, 2))
+    (wanted,), engine = tokens(plain, [[5]], 400), llm._engine
+    assert tokens(llm, [[5]], 60) == [wanted[:60]]
+    assert 0 < engine.drafted < 15
+    (gains,) = run(llm, scripts := scripted(llm, [[5]], [wanted], [2], adapts=True))
+    assert generated(scripts) == [wanted]
+    assert gains[:10] == [1] * 10
+    assert min(gains[-20:-1]) > 1
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "requests", "count"),
+    [(0, 1, 0), (0.36, 1, 0), (0.9, 1, 4), (0.6, 16, 0), (0.6, 256, 2), (0.1, 256, 0)],
+)
+def test_the_count_at_the_real_shape(acceptance, requests, count):
+    """At 16 requests each further row brings new experts to read. At 256 all are read anyway."""
+    config = config_from(OFFICIAL_CONFIG)
+    layout = StateLayout(config, torch.bfloat16, torch.float32, drafts=4)
+    planner = DraftPlanner(Qwen4Exp(config).bfloat16(), layout)
+    draws = torch.rand(4000, 4, generator=torch.Generator().manual_seed(0))
+    planner.observe(4, (draws < acceptance).cumprod(1).sum(1).tolist())
+    assert planner.best_count(requests) == count
 
 
 @pytest.mark.parametrize(
@@ -172,7 +221,7 @@ def test_sampling_keeps_the_distribution(device):
     likeliest = divmod(int(wanted.argmax()), 4)
 
     sizes = {"max_num_seqs": 500, "max_num_batched_tokens": 1500, "max_model_len": 8}
-    engine = tiny(device, config, draft_tokens=2, **sizes)._engine
+    engine = draft_all(tiny(device, config, draft_tokens=2, **sizes))._engine
     requests = [
         engine.add(Prompt(prompt), SamplingParams(max_tokens=3, temperature=1, seed=seed))
         for seed in range(count)
@@ -245,21 +294,23 @@ def mixer_input(model, ids):
     return seen[0].reshape(len(ids), -1), hidden[0]
 
 
-@pytest.mark.parametrize("chunk", [7, 256])
-def test_drafts_are_those_of_the_checkpoints_layer(oracle, folder, device, chunk):
-    """Its own state is rolled back too."""
+@pytest.mark.parametrize(("chunk", "pause"), [(7, 0), (256, 0), (256, 6)])
+def test_drafts_are_those_of_the_checkpoints_layer(oracle, folder, device, chunk, pause):
+    """Its own state is rolled back too, and is whole after some first steps without drafts."""
     drafter, prompt = DraftOracle(), ids_of(22)
     write(folder, read(folder) | drafter.tensors())
     (wanted,) = tokens(load(folder, device), [prompt], 26)
     llm = load(folder, device, draft_tokens=3, max_num_batched_tokens=chunk)
     scripts, decode_state, seen = scripted(llm, [prompt], [wanted]), llm._engine.decode_state, {}
+    steps = itertools.count()
+    llm._engine.planner.best_count = lambda requests: 3 * (next(steps) >= pause)
     run(
         llm,
         scripts,
         lambda: seen.setdefault(int(decode_state.indices[1]), decode_state.tokens[1].tolist()),
     )
-    seen = {index: made for index, made in seen.items() if 22 <= index < 44}
-    assert len(seen) > 7
+    seen = {index: made for index, made in seen.items() if 22 + pause <= index < 44}
+    assert len(seen) > 7 - pause // 2
     for index, (_, *made) in seen.items():
         assert made == drafter.drafts(oracle, (prompt + wanted)[: index + 1], 3)
     assert_rows_close(llm.logits(prompt), oracle_logits(oracle, prompt))
@@ -287,7 +338,7 @@ def test_an_fp8_checkpoint_drafts_as_its_dequantised_one(folder, device):
         plain["mtp." + name[name.index("layers.0.") :]] = plain[name].flip(0)
     for tensors in quantized(plain):
         write(folder, tensors)
-        llm = load(folder, device, draft_tokens=4)
+        llm = draft_all(load(folder, device, draft_tokens=4))
         drafts.append((tokens(llm, PROMPTS[1:3]), llm._engine.decode_state.tokens[1:3].tolist()))
     assert drafts[0] == drafts[1]
 

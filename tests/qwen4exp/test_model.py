@@ -9,6 +9,7 @@ from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import config_from
 from qwen4exp.model.state import StateLayout, StatePool
 from qwen4exp.ops.batch import Batch
+from qwen4exp.ops.mailbox import new_mailbox
 from qwen4exp.ops.router import route
 from tests.qwen4exp.support import (
     ODD_SIZES,
@@ -123,10 +124,12 @@ def test_random_weights_follow_the_seed(device):
 def test_router_ranks_in_float32():
     """In bfloat16, the probabilities of these eight logits would be equal."""
     logits = torch.tensor([[2, 0, 7, 1, 3, 6, 4, 5]]).bfloat16() / 2**14
-    assert route(logits, 2, True, 0, 8)[1].tolist() == [[2, 5]]
+    assert route(logits, torch.eye(8).bfloat16(), new_mailbox(8), 8, 2, True, 0, 8)[2].tolist() == [
+        [2, 5]
+    ]
 
 
 def test_rotary_frequencies_stay_float32():
     full, half = (tiny(dtype=dtype)._engine.model.rotary for dtype in ("float32", "bfloat16"))
     positions = torch.full((1, 3), 200_000)
-    assert torch.equal(half(positions), full(positions))
+    assert torch.equal(half(positions, torch.float32), full(positions, torch.float32))

@@ -6,6 +6,8 @@ import torch
 import graphsplit
 from graphsplit.testing import assert_modes_agree, assert_steady
 from qwen4exp import Prompt
+from qwen4exp.engine import model_runner, transfers
+from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.ops.batch import Batch
 from tests.qwen4exp.support import (
     assert_rows_close,
@@ -41,7 +43,7 @@ def test_same_tokens_and_nothing_new_after_warm_up(oracle, saved, device, mode):
 
 @pytest.mark.parametrize(
     ("graphs", "bodies_per_decode", "replays"),
-    [("full", 0, 4), ("piecewise", 5, 4), ("none", 5, 0)],
+    [("full", 0, 4), ("piecewise", 7, 4), ("none", 7, 0)],
 )
 def test_graphs_option(saved, wrapped, monkeypatch, graphs, bodies_per_decode, replays):
     options = wrapped.options | SIZES | {"mode": wrapped.mode, "capture_sizes": [4, 16]}
@@ -54,7 +56,25 @@ def test_graphs_option(saved, wrapped, monkeypatch, graphs, bodies_per_decode, r
     with counting() as grown:
         assert tokens(llm, prompts, max_tokens=4) == wanted
     assert grown.replays == replays
-    assert sum(count is None for count in counts) == 5 + 3 * bodies_per_decode
+    assert sum(count is None for count in counts) == 8 + 3 * bodies_per_decode
+
+
+def test_a_decode_is_one_upload_and_one_replay(saved, wrapped, monkeypatch):
+    """The embedding, the head and sampling are all inside its graph."""
+    options = wrapped.options | SIZES | {"mode": wrapped.mode, "capture_sizes": [4, 16]}
+    engine, uploads, ops = load(saved, wrapped.device, **options)._engine, [], []
+    for temperature, top_k in (0, 0), (1, 5), (1, 0):
+        asked = SamplingParams(max_tokens=9, temperature=temperature, top_k=top_k, top_p=0.9)
+        engine.add(Prompt([2, 3]), asked)
+    engine.step()
+    monkeypatch.setattr(
+        transfers, "upload", lambda *args, f=transfers.upload: uploads.append(args) or f(*args)
+    )
+    monkeypatch.setattr(model_runner, "draw", lambda *args: ops.append("draw"))
+    with counting() as grown:
+        engine.step()
+    assert (len(uploads), ops, grown.replays) == (1, [], 1)
+    assert [len(request.generated) for request in engine.step()] == [2] * 3
 
 
 def test_padding_touches_no_other_request(saved, wrapped):

@@ -53,7 +53,7 @@ def test_each_op_is_as_declared(device):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "qwen4exp" and type(args[0]) is torch.Tensor:
                 case = op.name().removeprefix("qwen4exp::"), len(args[0])
-                if case not in checked:
+                if case not in checked and case != ("end_step", 7):  # It leaves a prefill alone.
                     checked.add(case)
                     assert_op(op, args, kwargs=kwargs)
             return op(*args, **(kwargs or {}))
@@ -62,8 +62,9 @@ def test_each_op_is_as_declared(device):
         with Checking():
             llm.generate([ids_of(7)], max_tokens=2, ignore_eos=True)
     split_ops = {"gdn", "qsa", "qsa_gated", "ple", "ple_added"}
-    others = {"experts", "hyper", "linear", "moe_tail", "route"}
-    assert checked == {(name, tokens) for name in split_ops | others for tokens in (7, 1)}
+    others = {"experts", "hyper", "linear", "moe_tail", "rope_table", "route", "begin_step"}
+    cases = {(name, tokens) for name in split_ops | others for tokens in (7, 1)}
+    assert checked == cases | {("end_step", 1)}
 
 
 def test_no_live_place_is_written_twice_in_one_go(monkeypatch):

@@ -70,8 +70,8 @@ def test_random_traffic_on_a_small_pool(device, seed):
     engine, scheduler, requests = llm._engine, llm._engine.scheduler, []
     schedule, lengths = scheduler.schedule, []
 
-    def watched():
-        result = schedule()
+    def watched(width):
+        result = schedule(width)
         lengths.append(sum(chunk.length for chunk in result.chunks))
         return result
 

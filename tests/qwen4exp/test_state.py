@@ -3,8 +3,10 @@ import torch
 
 from qwen4exp import Qwen4ExpError
 from qwen4exp.config import parse_config, read_config
+from qwen4exp.engine.pool_size import step_tokens
 from qwen4exp.model.state import StateLayout, StatePool
 from qwen4exp.parallel import ranks
+from qwen4exp.settings import Settings
 from tests.qwen4exp.support import OFFICIAL_CONFIG, TINY, assert_rows_close, ids_of, tiny, tokens
 
 ODD = {"num_hidden_layers": 8, "ple_layer_ids": [1, 2], "hidden_size": 48, "linear_key_head_dim": 7}
@@ -107,3 +109,26 @@ def test_one_kind_of_layer(kind):
     assert_rows_close(chunked.logits(ids_of(80)), whole.logits(ids_of(80)))
     (hit,) = chunked.generate([ids_of(80)], 1)
     assert (hit.cached_tokens, hit.token_ids) == (48, [whole.logits(ids_of(80))[-1].argmax()])
+
+
+@pytest.mark.parametrize(
+    ("free_gb", "options", "tokens"),
+    [
+        (90, {}, 8192),
+        (24, {}, 4096),
+        (17, {}, 2048),
+        (30, {"pool_bytes": 20 * 10**9}, 2048),
+        (30, {"max_model_len": 262_144}, 4096),
+    ],
+)
+def test_the_default_step_grows_with_the_memory_that_is_not_asked_for(free_gb, options, tokens):
+    settings = Settings(device="cpu", kernels=True, **options)
+    assert step_tokens(read_config(OFFICIAL_CONFIG), settings, free_gb * 10**9) == tokens
+
+
+@pytest.mark.parametrize("given", [{}, {"max_num_batched_tokens": 2048}, {"capture_sizes": [8]}])
+def test_the_step_grows_only_on_a_gpu_and_if_the_user_has_not_sized_it(device, given):
+    settings = tiny(device, **{"max_num_batched_tokens": None} | given)._engine.settings
+    tokens = 8192 if device == "cuda" and not given else 2048
+    assert settings.max_num_batched_tokens == tokens
+    assert settings.wrap_options["capture_sizes"][-1] == given.get("capture_sizes", [tokens])[-1]

@@ -334,9 +334,10 @@ def project_triton(
     choices: Tensor | None = None,
     norm: Norm | None = None,
     tiles: Tiles | None = None,
+    outs: list[Tensor] | None = None,
 ) -> list[Tensor]:
     """Launch for at most `MAX_TOKENS` tokens. `tiles` replace those that follow from the shape."""
-    outs = _empty_results(x, weights, formulas, choices)
+    outs = outs or _empty_results(x, weights, formulas, choices)
     tokens, pairs = _tokens_in(x, choices), 1 if choices is None else choices.numel()
     layouts, widths = [*map(_layout_of, formulas)], [out.shape[-1] for out in outs]
     if tiles is None:

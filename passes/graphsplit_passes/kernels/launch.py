@@ -72,6 +72,8 @@ class Tiles(NamedTuple):
     """The number of weight tiles loaded into registers while the previous kernel still runs."""
     prefetches: int = 0
     """The number of weight tiles prefetched into L2 during that time."""
+    registers: int | None = None
+    """The most registers of a thread, where fewer let more programs run at once."""
 
     def fitted(self, x: Tensor) -> "Tiles":
         """Return smaller tiles for 32-bit operands, or a GPU with less shared memory than Hopper.
@@ -223,6 +225,7 @@ class Kernel:
                 *map(as_triton_argument, args),
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
+                maxnreg=tiles.registers,
                 launch_pdl=_uses_pdl(device),
             )
         except triton.OutOfResources as error:

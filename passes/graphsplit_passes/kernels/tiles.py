@@ -31,7 +31,7 @@ def span(SIZE: tl.constexpr, LEAST: tl.constexpr = 1) -> tl.tensor:
 @device_function
 def in_bounds(offsets: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """Return `offsets < SIZE`, as a constant mask if tiles of `STEP` divide `SIZE`."""
-    if SIZE % STEP == 0:
+    if SIZE // STEP * STEP == SIZE:  # In the interpreter, `%` fails on some constants.
         return tl.full(offsets.shape, 1, tl.int1)
     else:
         return offsets < SIZE
@@ -101,8 +101,20 @@ def cast_like(value: tl.tensor, like: tl.tuple) -> tl.tensor:
 
 
 @device_function
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Take a float32. This has half the instructions of `tl.sigmoid`, which keeps denormals."""
+    if is_compiled():
+        return tl.inline_asm_elementwise(
+            "{ ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0; }",
+            "=f,f", [x * -1.4426950408889634], tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        return tl.sigmoid(x)
+
+
+@device_function
 def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)
 
 
 @device_function
@@ -122,8 +134,8 @@ def pdl_wait() -> None:
     """Wait for the previous kernel, and let the next one start: programmatic dependent launch.
 
     Every program of every kernel must call this before it returns, and before it touches anything
-    but weights, which no kernel of a step writes. See NVIDIA's CUDA Programming Guide,
-    "Programmatic Dependent Launch and Synchronization".
+    that the previous kernel may write. No kernel of a step writes weights. See NVIDIA's CUDA
+    Programming Guide, "Programmatic Dependent Launch and Synchronization".
     """
     if supports_pdl():
         tl.extra.cuda.gdc_wait()

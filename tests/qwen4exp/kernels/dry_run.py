@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from graphsplit_passes.kernels.launch import Kernel
 from qwen4exp import Prompt
 from qwen4exp.config import parse_config
-from qwen4exp.engine import sampling
+from qwen4exp.engine import sampling, step
 from qwen4exp.engine.model_runner import ModelRunner
 from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.engine.scheduler import Chunk
@@ -36,6 +36,7 @@ from qwen4exp.ops.linear import linear_triton
 from qwen4exp.ops.moe_tail import moe_tail_triton
 from qwen4exp.ops.ple import ple_triton
 from qwen4exp.ops.qsa import qsa_triton
+from qwen4exp.ops.rope_table import rope_table_triton
 from qwen4exp.ops.router import route_triton
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
@@ -58,7 +59,10 @@ LAUNCHERS = {
     "ple_added": ple_triton,
     "qsa": qsa_triton,
     "qsa_gated": qsa_triton,
+    "rope_table": rope_table_triton,
     "route": route_triton,
+    "begin_step": step.begin_step._init_fn,
+    "end_step": step.end_step._init_fn,
 }
 
 
@@ -140,7 +144,7 @@ def main():
     sampling.Download = lambda *tensors: None
     meta, draw = torch.device("meta"), random.Random(0)
     for quantization, options in ENGINES:
-        config = parse_config(PRESETS["bench"] | {"num_hidden_layers": 4} | quantization)
+        config = parse_config(PRESETS["slice"] | {"num_hidden_layers": 4} | quantization)
         model = Qwen4Exp(config, with_mtp=True).to(meta)
         for parameter in model.parameters():
             parameter.data = parameter.data.to(FP8 if parameter.dtype == FP8 else torch.bfloat16)
@@ -154,7 +158,8 @@ def main():
             warm_up(runner, SLOTS, LONGEST, Ranks())
             phase = "traffic"
             for _ in range(30):
-                runner.sample_tokens(runner.forward([*mixed_chunks(draw, settings.width)]))
+                chunks = [*mixed_chunks(draw, draw.randint(1, settings.width))]
+                runner.sample_tokens(runner.forward(chunks), settings.draft_tokens)
 
 
 if __name__ == "__main__":

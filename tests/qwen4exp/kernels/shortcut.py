@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 from triton.compiler import CompiledKernel
 
 from qwen4exp.ops.batch import Batch
-from qwen4exp.ops.decode_state import DecodeState, fill_decodes_triton
+from qwen4exp.ops.decode_state import DecodeState, fill_rows_triton
 from qwen4exp.ops.linear import linear_triton
 from tests.qwen4exp.kernels.dry_run import Hopper
 
@@ -26,12 +26,12 @@ def main():
     triton.runtime.driver.set_active(Hopper())
     CompiledKernel._init_handles = load
     out, ids = torch.empty(1, 8), torch.zeros(4, dtype=torch.int32)
-    torch.Tensor.new_empty = lambda *_: out
+    torch.Tensor.new_empty = lambda x, *_, **__: out if x.is_floating_point() else positions
     x, weight, positions = torch.ones(1, 64), torch.ones(8, 64), ids.new_zeros(4, 3)
     decode_state, batch = DecodeState.empty(2, 1, ids.device), Batch(ids, ids, positions, ids[:1])
     for launch, args in (
         (linear_triton, (x, weight)),
-        (fill_decodes_triton, (decode_state, ids, positions, batch)),
+        (fill_rows_triton, (decode_state, positions, batch)),
     ):
         launch(*args)
         launch(*args)

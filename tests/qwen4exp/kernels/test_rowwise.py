@@ -1,10 +1,11 @@
 """The kernels that never look beyond a token's own row."""
 
+import functools
+
 import pytest
 import torch
 
 import graphsplit
-from qwen4exp.ops import hyper
 from qwen4exp.ops.experts import experts_reference, experts_triton
 from qwen4exp.ops.fp8 import FP8, blocks
 from qwen4exp.ops.hyper import hyper_reference, hyper_triton
@@ -15,7 +16,9 @@ from qwen4exp.ops.logits import (
     process_logits_reference,
     process_logits_triton,
 )
+from qwen4exp.ops.mailbox import new_mailbox
 from qwen4exp.ops.moe_tail import moe_tail_reference, moe_tail_triton
+from qwen4exp.ops.rope_table import rope_table_reference, rope_table_triton
 from qwen4exp.ops.router import route_reference, route_triton
 from qwen4exp.ops.sampling import sample_reference, sample_triton
 
@@ -28,39 +31,86 @@ def test_linear(case, tokens):
         case.check(linear_reference, linear_triton, x, weight)
 
 
+@pytest.mark.parametrize("scale", [1.0, 1.25])
+def test_rope_table(case, scale):
+    """Up to a million tokens, where a hardware sine has lost all its digits."""
+    pairs = case.pick(5, 32)
+    positions = torch.randint(2**20, (7, 3), dtype=torch.int32, device=case.device)
+    axes = torch.arange(pairs, device=case.device) % 3
+    frequencies = 1e7 ** -(torch.arange(pairs, device=case.device) / pairs)
+    args = positions, axes, frequencies, scale, case.dtype
+    case.check(rope_table_reference, rope_table_triton, *args)
+
+
+def with_mailbox(case, op, place):
+    """Calls the op twice with one mailbox, which each call must leave empty."""
+
+    def run(*args):
+        mailbox = new_mailbox(512).to(case.device)
+        for _ in range(2):
+            results = op(*args[:place], mailbox, *args[place:])
+            assert not mailbox.any()
+        return results
+
+    return run
+
+
 @pytest.mark.parametrize(
-    ("tokens", "writes_back"), [(1, 1), (1, 0), (5, 1), (16, 0), (17, 0), (70, 1), (71, 1)]
+    ("tokens", "writes_back"), [(1, 1), (1, 0), (5, 1), (16, 0), (17, 0), (71, 1)]
 )
-def test_hyper(case, tokens, writes_back, monkeypatch):
-    if tokens == 70:  # As if they were many.
-        monkeypatch.setattr(hyper, "MIXED_TOKENS", 64)
-    count, hidden, rank = case.config.hc_count, case.config.hidden_size, case.pick(70, 320)
+def test_hyper(case, tokens, writes_back):
+    tokens = case.pick(tokens, {17: 300}.get(tokens, tokens))
+    count, hidden, rank = (
+        case.config.hc_count,
+        case.config.hidden_size,
+        case.pick(70 if tokens > 1 else 14, 320),
+    )
     streams = case.random(tokens, count, hidden) * case.random(tokens, count, 1).exp()
     update = (
         (case.random(tokens, hidden), case.random(tokens, count)) if writes_back else [None] * 2
     )
     width = count * hidden
     weights = case.random(width, scale=0.3), case.matrix(rank + 16, width), case.matrix(width, rank)
-    case.check(hyper_reference, hyper_triton, streams, *update, *weights, 1e-2)
+    ops = (with_mailbox(case, op, 6) for op in (hyper_reference, hyper_triton))
+    case.check(*ops, streams, *update, *weights, 1e-2)
+
+
+def routed(case, route, logits, *settings):
+    """Projects a token that is all ones by each row of logits in turn, and then all together."""
+    (tokens, experts), run = logits.shape, with_mailbox(case, route, 2)
+    one = logits.new_ones(1, 1)
+    alone = [run(one, row[:, None], experts, *settings) for row in logits]
+    x = torch.eye(tokens, dtype=logits.dtype, device=logits.device)
+    together = run(x, logits.T, experts, *settings)
+    return [torch.cat(parts) for parts in zip(*alone, together, strict=True)]
 
 
 @pytest.mark.parametrize(
     ("renormalizes", "is_partial"), [(True, False), (False, False), (True, True)]
 )
 def test_route(case, renormalizes, is_partial):
-    experts, top_k = case.pick((37, 3), (512, 10))
-    logits = case.random(6, experts, scale=3)
+    experts, top_k = case.pick((13, 3), (512, 10))
+    logits = case.random(4, experts, scale=3)
     logits[1], logits[2], logits[3] = logits[1].round(), 0, -logits[3].abs() - 200
     logits[2, 0] = -0.0
     held = (2, experts // 2) if is_partial else (0, experts)
-    case.check(route_reference, route_triton, logits, top_k, renormalizes, *held)
+    ops = (functools.partial(routed, case, op) for op in (route_reference, route_triton))
+    case.check(*ops, logits.bfloat16().to(case.dtype), top_k, renormalizes, *held)
+
+
+def test_route_of_one_token_projects_too(case):
+    """Small whole numbers add up exactly, so no rounding changes the order of the experts."""
+    experts, inputs, outputs = case.pick((5, 300, 9), (512, 2560, 1808))
+    x, weight = case.random(1, inputs).sign(), case.random(outputs, inputs).sign()
+    ops = (with_mailbox(case, op, 2) for op in (route_reference, route_triton))
+    case.check(*ops, x, weight / 64, experts, 3, True, 0, experts)
 
 
 def test_route_of_nan_picks_distinct_experts_and_shows(case):
     logits = case.random(4, 5)
     logits[0], logits[1], logits[2, 1] = torch.nan, -torch.inf, torch.nan
     logits[3, 2] = -logits[0, 0]
-    weights, chosen = route_triton(logits, 3, True, 0, 5)
+    _, weights, chosen = routed(case, route_triton, logits, 3, True, 0, 5)
     assert weights.isnan().all()
     assert all(len({*row} & {*range(5)}) == 3 for row in chosen.tolist())
 
@@ -68,17 +118,18 @@ def test_route_of_nan_picks_distinct_experts_and_shows(case):
 def test_padding_rows_choose_no_expert(case, monkeypatch):
     count = torch.tensor(2, dtype=torch.int32, device=case.device)
     monkeypatch.setattr(graphsplit, "token_count", lambda: count)
-    logits = case.random(4, 5)
-    wanted = route_reference(logits, 3, True, 0, 5)[1].tolist()[:2] + [[-1] * 3] * 2
-    assert route_triton(logits, 3, True, 0, 5)[1].tolist() == wanted
+    args = case.random(4, 1).sign(), case.random(5, 1), None, 5, 3, True, 0, 5
+    wanted = route_reference(*args)[2].tolist()[:2] + [[-1] * 3] * 2
+    assert route_triton(*args)[2].tolist() == wanted
 
 
 def expert_arguments(case, tokens, routing, is_fp8):
     c = case.config
     count, hidden, width = c.num_experts, c.hidden_size, case.pick(18, c.moe_intermediate_size)
-    if is_fp8 and tokens in (1, 3, 17):  # Several blocks, the last one short.
+    if is_fp8 and tokens in (1, 3, 17, 33):  # Several blocks, the last one short.
         hidden, width = case.pick((260, 130), (hidden, width))
-    tokens = case.pick(tokens, {300: 2100}.get(tokens, tokens))
+    width += case.pick(tokens == 41, 0)  # FP8 weights that make no whole pairs.
+    tokens = case.pick(tokens, {33: 130, 120: 250, 150: 500, 300: 2100}.get(tokens, tokens))
     scores = torch.rand(tokens, count, device=case.device)
     if routing == "crowded":
         scores[:, 1], scores[:, 2] = 2, -1
@@ -95,7 +146,7 @@ def expert_arguments(case, tokens, routing, is_fp8):
         rows, cols = blocks(width), blocks(hidden)
         shapes = (count, 2 * rows, cols), (count, cols, rows)
         scales = [case.random(*shape, scale=0.5).float().exp() / 2000 for shape in shapes]
-    return (x, chosen, *weights, *scales, is_partial), slice(real)
+    return (x, chosen, *weights, *scales, count * (1 + is_partial)), slice(real)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +159,11 @@ def expert_arguments(case, tokens, routing, is_fp8):
         (5, "partial"),
         (40, "partial"),
         (17, "even"),
+        (33, "even"),
+        (41, "even"),
         (70, "padded"),
+        (120, "crowded"),
+        (150, "even"),
         (300, "crowded"),
     ],
 )
@@ -133,7 +188,7 @@ def test_moe_tail(case, tokens, routing, is_fp8):
     """A padding row's routed outputs are unset, and must stay in that row."""
     args, rows = expert_arguments(case, tokens, routing, is_fp8)
     x, chosen, width = *args[:2], case.pick(150, 640)
-    if args[-1]:
+    if routing == "partial":
         chosen[0, 0] = -1
     shared = *case.random(2, tokens, width), case.matrix(x.shape[1], width)
     args += case.random(*chosen.shape).softmax(1), *shared, case.random(tokens, 1, scale=2)
@@ -141,21 +196,23 @@ def test_moe_tail(case, tokens, routing, is_fp8):
 
 
 @pytest.mark.parametrize(
-    ("top_k", "has_scores"), [(1, False), (20, False), (20, True), (64, False)]
+    ("top_k", "has_scores"),
+    [(1, False), (20, False), (20, True), (64, False), (130, False), (130, True), (None, False)],
 )
 def test_sample(case, top_k, has_scores):
+    """With ties, with few allowed tokens, and with a top-p that rejects many winners or none."""
     logits = case.random(6, case.pick(2300, 248_320), scale=3)
     logits[1], logits[2], logits[3, 5:] = logits[1].round(), 0, -torch.inf
-    logits[4, -3:] = 20
+    logits[4, -3:], top_k = 20, top_k or logits.shape[1]
     settings = torch.rand(6, 5, dtype=torch.float64, device=case.device)
     settings[:, 0], settings[:, 2] = settings.new_tensor([1, 5, 1, 2, 1, 1e-300]), top_k
-    settings[1::3, 1], settings[::2, 3], settings[0, 2] = 0, 1, (top_k + 1) // 2
-    settings[:, 4] = (settings[:, 4] * 2**53).floor()
+    settings[1::3, 1], settings[0, 1], settings[::4, 3], settings[2, 3] = 0, 1e-3, 1, 0.013
+    settings[0, 2], settings[:, 4] = (top_k + 1) // 2, (settings[:, 4] * 2**53).floor()
 
     def drawing(sample):
         def run(logits, indices):
             scores = logits.float().flip(0).where(logits > -1, -torch.inf) if has_scores else None
-            return sample(logits, scores, settings, indices, top_k)
+            return sample(logits, scores, settings, indices)
 
         return run
 
@@ -165,14 +222,15 @@ def test_sample(case, top_k, has_scores):
     case.check(drawing(sample_reference), drawing(sample_triton), logits, indices)
 
 
+@pytest.mark.parametrize("top_k", [3, 700])
 @pytest.mark.parametrize("sample", [sample_reference, sample_triton])
-def test_sample_of_nan_or_of_no_allowed_token_gives_a_valid_token_and_shows(case, sample):
+def test_sample_of_nan_or_of_no_allowed_token_gives_a_valid_token_and_shows(case, sample, top_k):
     logits = case.random(5, 700)
-    settings = torch.tensor([[1, 0, 3, 1, 9]] * 5, dtype=torch.float64, device=case.device)
-    drawn = [sample(logits, logits.float() - torch.inf, settings, settings[:, 0].int(), 3)]
+    settings = torch.tensor([[1, 0, top_k, 0.9, 9]] * 5, dtype=torch.float64, device=case.device)
+    drawn = [sample(logits, logits.float() - torch.inf, settings, settings[:, 0].int())]
     logits[0], logits[1], logits[2, 600], logits[3, 1] = torch.nan, -torch.inf, torch.nan, torch.inf
     logits[4, 2] = -logits[0, 0]
-    for tokens, logprobs in [*drawn, sample(logits, None, settings, settings[:, 0].int(), 3)]:
+    for tokens, logprobs in [*drawn, sample(logits, None, settings, settings[:, 0].int())]:
         assert not logprobs.isfinite().any()
         assert all(0 <= token < 700 for token in tokens.tolist())
 

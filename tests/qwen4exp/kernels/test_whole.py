@@ -76,7 +76,7 @@ def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
     requests = [engine.add(Prompt(ids_of(n)), SamplingParams(max_tokens=3), True) for n in (5, 23)]
     while not requests[-1].finish_reason:
         engine.step()
-    assert {"_gdn_step", "_delta_scan", "_attend_sweep", "_ple_conv", "_sample_draw"} <= launched
+    assert {"_gdn_step", "_delta_scan", "_attend_sweep", "_ple_conv", "_sample_listed"} <= launched
     for request in requests:
         wanted = oracle_logits(oracle, request.tokens[:-1])
         assert_rows_close(torch.cat(request.logits), wanted)

@@ -65,16 +65,16 @@ def test_same_tokens(mode, ranks, by_experts, drafts):
         mode=mode, tensor_parallel_size=ranks, enable_expert_parallel=by_experts, **options
     )
     with assert_steady(replays=mode != "eager"):
+        assert tokens(several, PROMPTS[:1], 2) == tokens(one, PROMPTS[:1], 2)
+        # Wrong drafts would change no token. Both engines start out drafting.
+        newest = [each._engine.decode_state.tokens[1].tolist() for each in (several, one)]
+        assert newest[0] == newest[1]
+        assert any(newest[0][1:]) == bool(drafts)
         assert tokens(several, PROMPTS) == tokens(one, PROMPTS)
         assert tokens(several, PROMPTS[:1], 24, **SAMPLED) == tokens(
             one, PROMPTS[:1], 24, **SAMPLED
         )
         assert_rows_close(several.logits(PROMPTS[3]), one.logits(PROMPTS[3]))
-    if drafts:  # Wrong drafts would change no token.
-        assert several.acceptance_rate == one.acceptance_rate > 0
-        assert torch.equal(
-            several._engine.decode_state.tokens[1:], one._engine.decode_state.tokens[1:]
-        )
 
     workers = workers_of(several)
     del several
