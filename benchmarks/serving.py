@@ -89,7 +89,7 @@ def _servers(
     model = random_model(PRESETS[preset], **options)
     longest = max(load.inputs + load.outputs for load in LOADS)
     options["max_model_len"] = min(longest, model.config.max_position_embeddings)
-    options |= {"max_num_seqs": max(load.concurrency for load in LOADS), "progress_bar": False}
+    options["progress_bar"] = False
     tokenizer = made_up_tokenizer(model.config.vocab_size)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
         for mode in modes:

@@ -92,11 +92,12 @@ def test_the_number_of_drafts_may_change_at_every_step(device, mode):
 
 
 def test_drafting_stops_when_it_fails_and_resumes_when_it_would_pay(device):
-    plain, llm = (tiny(device, TWO_LAYERS, draft_tokens=drafts) for drafts in (0, 2))
+    config = TWO_LAYERS | {"num_experts_per_tok": 8}  # So that further rows read no more experts.
+    plain, llm = (tiny(device, config, draft_tokens=drafts) for drafts in (0, 2))
     (wanted,), engine = tokens(plain, [[5]], 400), llm._engine
     assert tokens(llm, [[5]], 60) == [wanted[:60]]
     assert 0 < engine.drafted < 15
-    (gains,) = run(llm, scripts := scripted(llm, [[5]], [wanted], [2], adapts=True))
+    (gains,) = run(llm, scripts := scripted(llm, [[5]], [wanted], [400], adapts=True))
     assert generated(scripts) == [wanted]
     assert gains[:10] == [1] * 10
     assert min(gains[-20:-1]) > 1
