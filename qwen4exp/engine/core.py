@@ -12,7 +12,7 @@ from torch import Tensor
 from qwen4exp.engine.drafting import DraftPlanner
 from qwen4exp.engine.interrupts import uninterrupted
 from qwen4exp.engine.model_runner import ForwardOutput, ModelRunner
-from qwen4exp.engine.pool_size import make_pool
+from qwen4exp.engine.pool_size import make_pool, settle_step_tokens
 from qwen4exp.engine.prefix_keys import PrefixKeys
 from qwen4exp.engine.prompts import Prompt, checked_prompt
 from qwen4exp.engine.requests import EngineRequest, SamplingParams, TokenLogprob
@@ -41,6 +41,7 @@ class _QueuedStep(NamedTuple):
 class EngineCore:
     def __init__(self, model: Qwen4Exp, settings: Settings, ranks: Ranks | None = None) -> None:
         self.model, self.settings, self.ranks = model, settings, ranks or Ranks()
+        settle_step_tokens(model.config, settings, self.ranks)
         self.pool, self.max_len = make_pool(model.config, settings, self.ranks)
         self.scheduler = Scheduler(self.pool, settings.max_num_batched_tokens)
         self.decode_state = DecodeState.empty(self.pool.slots + 1, settings.width, settings.device)

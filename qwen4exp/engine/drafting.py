@@ -72,7 +72,8 @@ class DraftPlanner:
             rates.append(rate := (hits + guesses * rate) / (trials + guesses))
         tokens = itertools.accumulate(itertools.accumulate(rates, operator.mul), initial=1.0)
         speeds = [each / self._cost(requests, count) for count, each in enumerate(tokens)]
-        speeds[0] *= _MARGIN if self._trials[0] else 0  # The first steps find out.
+        # The first steps always draft, to measure the acceptance.
+        speeds[0] = speeds[0] * _MARGIN if self._trials[0] else 0
         return speeds.index(max(speeds))
 
     def _cost_of(self, requests: int, drafts: int) -> float:

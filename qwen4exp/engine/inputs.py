@@ -26,7 +26,7 @@ class ModelInputs(NamedTuple):
     """What `ops.decode_state` describes."""
     batch: Batch
     """Its slots and indices are unset until `fill_rows` has run."""
-    sampled_rows: Tensor | None
+    logits_indices: Tensor | None
     """All rows of decodes, and the last of a prompt. Without prefills, this is None."""
 
 
@@ -81,16 +81,16 @@ class InputBuilder:
         decode_rows = width * (len(chunks) - len(prefills))
         parts = [rows, *self._new_pages(chunks)]
         if prefills:
-            parts += *_cut_at_snapshots(prefills, decode_rows), _sampled_rows(chunks)
+            parts += *_cut_at_snapshots(prefills, decode_rows), _logits_indices(chunks)
         flat, places, pages, *for_prefills = upload_together(parts, self._device)
         if len(pages):
             self.page_table.view(-1).index_put_((places,), pages)
         if not prefills:
             return ModelInputs(flat.view(-1, ROW_WIDTH), self._decode_batches[width], None)
-        tokens, (starts, snapshots, sampled_rows) = len(rows) // ROW_WIDTH, for_prefills
+        tokens, (starts, snapshots, logits_indices) = len(rows) // ROW_WIDTH, for_prefills
         sizes = tokens, tokens - decode_rows, max(chunk.end for chunk in prefills), width
         batch = self._batch(*sizes, starts, snapshots, self._pages_in_use(chunks))
-        return ModelInputs(flat.view(-1, ROW_WIDTH), batch, sampled_rows)
+        return ModelInputs(flat.view(-1, ROW_WIDTH), batch, logits_indices)
 
     def _rows(self, chunk: Chunk, lead: int) -> "array[int]":
         request, own = chunk.request, range(chunk.start, chunk.end)
@@ -152,7 +152,7 @@ def given_embeddings(chunks: Sequence[Chunk], lead: int) -> GivenEmbeddings:
     ]
 
 
-def _sampled_rows(chunks: Sequence[Chunk]) -> "array[int]":
+def _logits_indices(chunks: Sequence[Chunk]) -> "array[int]":
     rows = integers()
     for chunk, end in zip(chunks, itertools.accumulate(c.length for c in chunks), strict=True):
         if chunk.is_sampled:

@@ -40,11 +40,11 @@ class LogitsProcessor:
         sampled_chunks: Sequence[Chunk],
         ids: Tensor | None,
         indices: Tensor,
-        drafts: Download | None,
+        draft_ids: Download | None,
     ) -> tuple[Tensor, Tensor]:
         """Return the scores, and the settings for `count_tokens`.
 
-        With drafts, `ids` are the step's, and `drafts` is the host's copy of `DecodeState.tokens`.
+        With drafts, `ids` are the step's, and `draft_ids` is the host's `DecodeState.tokens`.
         """
         values, masked = array("d"), 0
         for chunk in sampled_chunks:
@@ -59,7 +59,7 @@ class LogitsProcessor:
                 values.extend((slot, before, mask, bool(s.logit_bias), first_stop, *penalties))
                 masked += s.has_grammar
         settings = upload(values, self._device).view(len(logits), -1)
-        tables = self._counts, self._biases, self._masker.masks(sampled_chunks, drafts)
+        tables = self._counts, self._biases, self._masker.masks(sampled_chunks, draft_ids)
         return process_logits(logits, settings, ids, indices, *tables, self._width), settings
 
     def count_tokens(self, settings: Tensor, sampled: Tensor) -> None:
@@ -93,7 +93,7 @@ class GrammarMasker:
         self._device, self._ranks, self._words = device, ranks, ceil_div(vocabulary, MASK_BITS)
         self._unused = torch.zeros(1, self._words, dtype=torch.int32, device=device)
 
-    def masks(self, sampled_chunks: Sequence[Chunk], drafts: Download | None) -> Tensor:
+    def masks(self, sampled_chunks: Sequence[Chunk], draft_ids: Download | None) -> Tensor:
         """Return a bitmask for each row with a grammar. The host must have all earlier tokens."""
         rows = sum(
             chunk.sampled_rows for chunk in sampled_chunks if chunk.request.sampling.has_grammar
@@ -103,7 +103,7 @@ class GrammarMasker:
         is_pinned = self._device.type == "cuda"
         masks = torch.empty(rows, self._words, dtype=torch.int32, pin_memory=is_pinned)
         # Fill them through numpy, because torch would wake its thread pool.
-        self._fill(masks.numpy(), sampled_chunks, drafts.wait()[0] if drafts else [])
+        self._fill(masks.numpy(), sampled_chunks, draft_ids.wait()[0] if draft_ids else [])
         masks = masks.to(self._device, non_blocking=True)
         self._ranks.all_reduce(masks)
         return masks

@@ -25,12 +25,14 @@ class ForwardOutput(NamedTuple):
     chunks: Sequence[Chunk]
     inputs: ModelInputs
     hidden: Tensor
-    for_drafts: Sequence[Tensor]
-    """With drafts, the streams, ids and positions."""
     has_grammars: bool
     """Whether `sample_tokens` needs the host to have read the tokens of all earlier steps."""
-    drafts: Download | None
+    draft_ids: Download | None
     """`DecodeState.tokens`, from which grammars take the drafts. It comes while the model runs."""
+    streams: Tensor | None = None
+    """This and the rest are set if the engine has drafts."""
+    ids: Tensor | None = None
+    positions: Tensor | None = None
 
 
 class ModelRunner:
@@ -51,28 +53,28 @@ class ModelRunner:
         self._step = Step(model, pool.layers[:last], decode_state, decode_rows)
         self.target = GraphedModule(self._step, ["rows"], settings)
         self.drafters: dict[bool, GraphedModule] = {}
-        """The draft layer, by whether it drafts. If not, it only fills its caches."""
-        for drafts in (True, False) if settings.draft_tokens else ():
+        """The draft layer, by whether it proposes drafts. If not, it only fills its caches."""
+        for proposes in (True, False) if settings.draft_tokens else ():
             assert model.mtp is not None
             names = "streams", "positions", "embeddings"
-            fixed = pool.layers[last], drafts
-            self.drafters[drafts] = GraphedModule(model.mtp, names, settings, *fixed)
+            fixed = pool.layers[last], proposes
+            self.drafters[proposes] = GraphedModule(model.mtp, names, settings, *fixed)
 
     def forward(self, chunks: Sequence[Chunk]) -> ForwardOutput:
-        """Queue the model's forward pass, which for decodes alone also samples. They come first."""
+        """Queue the model's forward pass, which samples too if all chunks are decodes."""
         inputs = self.input_builder.for_step(chunks)
         has_grammars = any(c.request.sampling.has_grammar and c.is_sampled for c in chunks)
-        drafts = Download(self.decode_state.tokens) if has_grammars and self.drafters else None
+        draft_ids = Download(self.decode_state.tokens) if has_grammars and self.drafters else None
         given = given_embeddings(chunks, lead=0)
         hidden, *for_drafts = self.target(inputs.batch, inputs.rows, given=given)
-        return ForwardOutput(chunks, inputs, hidden, for_drafts, has_grammars, drafts)
+        return ForwardOutput(chunks, inputs, hidden, has_grammars, draft_ids, *for_drafts)
 
     def sample_tokens(self, forward: ForwardOutput, drafts: int) -> StepOutput | None:
         """Sample the tokens, verify the drafts, and propose so many new ones."""
         sampled_chunks = [chunk for chunk in forward.chunks if chunk.is_sampled]
         if not sampled_chunks:
             if self.drafters:
-                self._extend_drafter(forward, None, drafts=False)
+                self._extend_drafter(forward, None, proposes=False)
             return None
         logits, results = self._draw(forward, sampled_chunks)
         output = StepOutput(sampled_chunks, results, logits)
@@ -87,39 +89,44 @@ class ModelRunner:
 
     def _draw(self, forward: ForwardOutput, chunks: Sequence[Chunk]) -> tuple[Tensor, Tensor]:
         """Return the logits of the rows that are sampled from, and the results of `advance`."""
-        rows, batch, places = forward.inputs
+        rows, batch, logits_indices = forward.inputs
         is_processed = forward.has_grammars or any(c.request.sampling.has_penalties for c in chunks)
-        if places is None:
+        if logits_indices is None:
             logits, results = self._step.logits[: len(rows)], self._step.results[: len(rows)]
             if not is_processed:
                 return logits, results
             # Drawing again costs microseconds, and spares a second recording of each size.
-            places = self._step.every_row[: len(rows)]
+            logits_indices = self._step.every_row[: len(rows)]
         else:
-            logits = self.model.logits(select(forward.hidden, places))
-            results = self._step.results.new_empty(len(places), RESULT_WIDTH)
+            logits = self.model.logits(select(forward.hidden, logits_indices))
+            results = self._step.results.new_empty(len(logits_indices), RESULT_WIDTH)
         batch, scores, settings = batch.of_length(len(rows)), None, None
         if is_processed:
-            ids = forward.for_drafts[1] if self.drafters else None
             scores, settings = self._logits_processor.apply(
-                logits, chunks, ids, select(batch.indices, places), forward.drafts
+                logits,
+                chunks,
+                forward.ids,
+                select(batch.indices, logits_indices),
+                forward.draft_ids,
             )
-        tokens = draw(logits, scores, rows, places, self.decode_state, results, batch)
+        tokens = draw(logits, scores, rows, logits_indices, self.decode_state, results, batch)
         if settings is not None:
             self._logits_processor.count_tokens(settings, tokens)
         return logits, results
 
     def _extend_drafter(
-        self, forward: ForwardOutput, sampled: Tensor | None, drafts: bool
+        self, forward: ForwardOutput, sampled: Tensor | None, proposes: bool
     ) -> Sequence[Tensor]:
         """Run the draft layer over the step's own rows.
 
         That also writes state for rejected rows, which is written again before it is read.
         """
-        streams, _, positions = forward.for_drafts
+        streams, positions = forward.streams, forward.positions
+        assert streams is not None
+        assert positions is not None
         embeddings = self.model.embed(_next_ids(forward, sampled))
         with_given(embeddings, given_embeddings(forward.chunks, lead=1))
-        return self.drafters[drafts](forward.inputs.batch, streams, positions, embeddings)
+        return self.drafters[proposes](forward.inputs.batch, streams, positions, embeddings)
 
     def _draft(
         self,
@@ -141,13 +148,13 @@ class ModelRunner:
 
 def _next_ids(forward: ForwardOutput, sampled: Tensor | None) -> Tensor:
     """Return the token after each row: the prompt's next one, or the one that was sampled."""
-    places = forward.inputs.sampled_rows
-    if places is None:
+    logits_indices = forward.inputs.logits_indices
+    if logits_indices is None:
         assert sampled is not None
         return sampled
     ids: list[int] = []
     for request, start, end, is_decode, _ in forward.chunks:
         known = [] if is_decode else request.tokens[start + 1 : end + 1]
         ids += known + [0] * (end - start - len(known))
-    on_device = upload(integers(ids), places.device)
-    return on_device if sampled is None else on_device.index_put_((places,), sampled)
+    on_device = upload(integers(ids), logits_indices.device)
+    return on_device if sampled is None else on_device.index_put_((logits_indices,), sampled)

@@ -21,19 +21,20 @@ _WORKSPACE_MIN_TOKENS = 1024
 _SNAPSHOTS_PER_REQUEST = 4
 
 
-def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePool, int]:
-    """Return the pool, and the longest request that it serves. All ranks get the same sizes.
+def settle_step_tokens(config: Config, settings: Settings, ranks: Ranks) -> None:
+    """Choose `max_num_batched_tokens`, if the user has not. The weights must be in place."""
+    if settings.may_grow_step and settings.kernels and settings.device.type == "cuda":
+        allowed = ranks.all_min(_allowance(settings, ranks.free_bytes(settings.device)))
+        settings.set_step_tokens(step_tokens(config, settings, allowed))
 
-    This also settles `max_num_batched_tokens`, if the user has not.
-    """
+
+def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePool, int]:
+    """Return the pool, and the longest request that it serves. All ranks get the same sizes."""
     layout = settings.layout(config)
     wanted = settings.max_model_len or config.max_position_embeddings
-    free = ranks.free_bytes(settings.device)
-    allowed = ranks.all_min(_allowance(settings, free))
-    if settings.may_grow_step and settings.kernels and settings.device.type == "cuda":
-        settings.set_step_tokens(step_tokens(config, settings, allowed))
     workspace = workspace_bytes(config, settings, settings.max_num_batched_tokens)
-    allowed -= workspace
+    free = ranks.free_bytes(settings.device)
+    allowed = ranks.all_min(_allowance(settings, free)) - workspace
     size = settings.pool_bytes or allowed
     if size < (least := layout.bytes_for(1, 1)):
         room = (

@@ -54,25 +54,25 @@ def draw(
     logits: Tensor,
     scores: Tensor | None,
     rows: Tensor,
-    places: Tensor,
+    logits_indices: Tensor,
     decode_state: DecodeState,
     results: Tensor,
     batch: Batch,
 ) -> Tensor:
-    """Sample a token after each of the `rows` at `places`, verify the drafts, and return them all.
+    """Sample a token after each row at `logits_indices`, verify the drafts, and return them all.
 
     A draft is accepted if it equals the token that is sampled in its place. So it is accepted with
     the model's own probability, and the distribution is kept.
     """
-    settings = select(rows, places)[:, SETTINGS].view(torch.float64)
-    tokens, logprobs = sample(logits, scores, settings, select(batch.indices, places))
-    advance(decode_state, tokens, logprobs, places, results, batch)
+    settings = select(rows, logits_indices)[:, SETTINGS].view(torch.float64)
+    tokens, logprobs = sample(logits, scores, settings, select(batch.indices, logits_indices))
+    advance(decode_state, tokens, logprobs, logits_indices, results, batch)
     return tokens
 
 
-def select(x: Tensor, places: Tensor) -> Tensor:
-    """Select rows. `places` is increasing, so if it is as long as `x`, it lists them all."""
-    return x if len(places) == len(x) else x.index_select(0, places)
+def select(x: Tensor, indices: Tensor) -> Tensor:
+    """Select rows. `indices` is increasing, so if it is as long as `x`, it lists them all."""
+    return x if len(indices) == len(x) else x.index_select(0, indices)
 
 
 @graphsplit.allow_padding

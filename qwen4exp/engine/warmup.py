@@ -14,6 +14,7 @@ from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.ops.attention import SWEPT_TOKENS
 from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.decode_state import fill_rows
+from qwen4exp.ops.experts import FEW_ROWS
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 
@@ -52,6 +53,7 @@ def warmup_steps(settings: Settings, max_len: int, records: bool) -> list[list[C
         return []
     most = settings.max_num_batched_tokens
     counts = {min(2**power, most) for power in range((most - 1).bit_length() + 1)}
+    counts.add(min(FEW_ROWS + 1, most))  # The experts' other bounds depend on the config.
     if records and settings.mode == "breakable":
         # Without a compiler, the run before each recording launches the same kernels.
         counts -= {*settings.wrap_options["capture_sizes"]}

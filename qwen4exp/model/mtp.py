@@ -48,11 +48,11 @@ class Drafter(nn.Module):
         positions: Tensor,
         embeddings: Tensor,
         state: LayerState,
-        drafts: bool,
+        proposes: bool,
     ) -> tuple[Tensor, ...]:
         """Return Y, from which a further draft starts, and x, which the model's head takes.
 
-        Unless it `drafts`, it stops once its caches have these tokens, and returns nothing.
+        Unless it `proposes`, it stops once its caches have these tokens, and returns nothing.
         """
         token = self.fc_embedding(norm(embeddings, self.pre_fc_norm_embedding.weight, self.eps))
         # This is one norm over all streams together. A hyper-connection norms each apart.
@@ -60,7 +60,7 @@ class Drafter(nn.Module):
         streams = F.linear(normed.unflatten(1, streams.shape[1:]), self.fc_hidden.weight)
         streams, cos_sin = streams + token[:, None], self.rotary(positions, token.dtype)
         layer: Any = self.layers[0]
-        if not drafts:
+        if not proposes:
             _, x, _ = layer.attn_hyper_connection(streams, None, self.mailbox)
             layer.self_attn(x, cos_sin, state)
             return ()

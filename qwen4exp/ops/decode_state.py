@@ -120,28 +120,28 @@ def advance_reference(
     decode_state: DecodeState,
     sampled: Tensor,
     logprobs: Tensor,
-    rows: Tensor,
+    logits_indices: Tensor,
     results: Tensor,
     batch: Batch,
 ) -> None:
     """Verify the drafts, record each request's newest token, and write what the host downloads.
 
-    `sampled` has the token drawn after each of `rows`: all rows of decodes, and the last row of
-    some prefills. A decode's drafts are accepted as long as each equals the token sampled in its
-    position. `results` is float64, with a `TOKEN` and a `LOGPROB` for each of `rows`. For each
+    `sampled` has the token drawn after each row at `logits_indices`: all rows of decodes, and the
+    last row of some prefills. A decode's drafts are accepted as long as each equals the token
+    sampled in its position. `results` is float64, with each `TOKEN` and its `LOGPROB`. For each
     request it gets the `LAST_ROW`, which its newest token follows, and its `MATCHES`. Those count
     one more than were accepted if the next draft, which has no row, is right too.
 
     A second call, with other tokens, replaces all that the first did.
     """
     batch, width, decodes = batch.without_padding(), batch.width, batch.decodes
-    end, places = decodes * width, torch.arange(len(sampled), device=rows.device)
+    end, places = decodes * width, torch.arange(len(sampled), device=logits_indices.device)
     drafts = decode_state.tokens[batch.slots[:end:width], 1 : 1 + width]
     is_right = sampled[:end].view(decodes, width)[:, : drafts.shape[1]] == drafts
     firsts = torch.cat([places[:end:width], places[batch.decode_rows :]])
     matches = torch.nn.functional.pad(is_right.cumprod(1).sum(1), (0, len(firsts) - decodes))
     accepted = matches.clamp(max=width - 1)
-    last_rows = rows[firsts + accepted]
+    last_rows = logits_indices[firsts + accepted]
     slots = batch.slots[last_rows]
     decode_state.tokens[slots, 0] = sampled[firsts + accepted]
     decode_state.indices[slots] = (batch.indices[last_rows] + 1).masked_fill(slots == SCRATCH, 0)
@@ -157,7 +157,7 @@ def _advance(
     accepted: tl.tuple,
     sampled: tl.tuple,
     logprobs: tl.tuple,
-    rows: tl.tuple,
+    logits_indices: tl.tuple,
     results: tl.tuple,
     batch: tl.tuple,
     decodes: tl.int32,
@@ -173,7 +173,7 @@ def _advance(
     pdl_wait()
     request, steps = tl.program_id(0), span(DRAFTS + 1)
     first, is_decode = request + tl.minimum(request, decodes) * (width - 1), request < decodes
-    first_row, is_own = tl.load(at(rows, first)), steps < tl.where(is_decode, width, 1)
+    first_row, is_own = tl.load(at(logits_indices, first)), steps < tl.where(is_decode, width, 1)
     drawn = read(at(sampled, first + steps), is_own)
     likelihoods = read(at(logprobs, first + steps), is_own)
     if is_decode & (first >= prefill_start(batch, 0)):
@@ -196,13 +196,14 @@ def advance_triton(
     decode_state: DecodeState,
     sampled: Tensor,
     logprobs: Tensor,
-    rows: Tensor,
+    logits_indices: Tensor,
     results: Tensor,
     batch: Batch,
 ) -> None:
     _advance.launch(
         (len(sampled) - batch.decode_rows + batch.decodes,), _TILES,
-        *decode_state, sampled, logprobs, rows, results, batch.views, batch.decodes, batch.width,
+        *decode_state, sampled, logprobs, logits_indices, results, batch.views,
+        batch.decodes, batch.width,
         DRAFTS=decode_state.tokens.shape[1] - 1,
     )  # fmt: skip
 

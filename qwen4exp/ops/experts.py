@@ -44,7 +44,8 @@ _FP8_DOWN = {
     48: Tiles(cols=128, depth=128, warps=4, stages=3),
     torch.inf: Tiles(cols=128, depth=64, warps=4, stages=3),
 }
-_FEW_ROWS = 16
+FEW_ROWS = 16
+"""The rows of the smallest tiles. Up to so many tokens need no sort."""
 
 
 def experts_reference(
@@ -279,17 +280,17 @@ def experts_triton(
     (tokens, top_k), (expert_count, hidden, width) = topk_ids.shape, down.shape
     item_count = assignments = tokens * top_k
     is_fp8, load = down_scales is not None, assignments / all_experts
-    if tokens <= _FEW_ROWS or (is_fp8 and (hidden % 2 or width % 2)):
+    if tokens <= FEW_ROWS or (is_fp8 and (hidden % 2 or width % 2)):
         load = 0
     tables = (_FP8_GATE_UP, _FP8_DOWN) if is_fp8 else (_GATE_UP, _DOWN)
     first, second = (tiles_for(table, load, x) for table in tables)
     order = items = None
-    if tokens > _FEW_ROWS:
+    if tokens > FEW_ROWS:
         order, items = sorted_items(topk_ids, expert_count, first.rows)
         item_count = len(items)
     inner = x.new_empty(assignments, width)
     out = (x.new_zeros if expert_count < all_experts else x.new_empty)(assignments, hidden)
-    if is_paired := is_fp8 and first.rows > _FEW_ROWS:
+    if is_paired := is_fp8 and first.rows > FEW_ROWS:
         x, inner = x.unflatten(1, (-1, 2)).mT.contiguous(), inner.unflatten(1, (2, -1))
         gate_up, down = (weight.contiguous().view(torch.int16) for weight in (gate_up, down))
 

@@ -136,6 +136,8 @@ def pdl_wait() -> None:
     Every program of every kernel must call this before it returns, and before it touches anything
     that the previous kernel may write. No kernel of a step writes weights. See NVIDIA's CUDA
     Programming Guide, "Programmatic Dependent Launch and Synchronization".
+
+    The wait must come first. That is why a kernel may read early what the one before last wrote.
     """
     if supports_pdl():
         tl.extra.cuda.gdc_wait()

@@ -224,3 +224,10 @@ def test_warmup_steps_reach_the_longest_context_and_no_further(monkeypatch):
 @pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
 def test_a_second_launch_passes_what_tritons_own_did():
     assert python("-m", "tests.qwen4exp.kernels.shortcut", CUDA_VISIBLE_DEVICES="") == "same\n"
+
+
+def test_warmup_steps_reach_the_smallest_sorted_tiles(monkeypatch):
+    """With a quarter of the experts for each token, only 17 to 24 tokens use those."""
+    monkeypatch.setattr(warmup, "IS_INTERPRETED", False)
+    steps = warmup.warmup_steps(Settings(kernels=True), 100, records=False)
+    assert any(17 <= sum(chunk.length for chunk in step) <= 24 for step in steps)
