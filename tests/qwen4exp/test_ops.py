@@ -55,6 +55,8 @@ def test_each_op_is_as_declared(device):
                 case = op.name().removeprefix("qwen4exp::"), len(args[0])
                 if case not in checked and case != ("end_step", 7):  # It leaves a prefill alone.
                     checked.add(case)
+                    if case[0] == "end_step":  # Or its count of accepted drafts would stay 0.
+                        args[-1].fill_(1)
                     assert_op(op, args, kwargs=kwargs)
             return op(*args, **(kwargs or {}))
 
