@@ -15,9 +15,11 @@ import qwen4exp
 from benchmarks.cases import Alone
 from benchmarks.engines import MODES, random_model
 from qwen4exp.bench import run as bench
+from qwen4exp.bench.expert_load import experts_reached_evenly
 from qwen4exp.bench.report import floor_ms, products_floor_ms
 from qwen4exp.checkpoint import weights
 from qwen4exp.checkpoint.names import destinations
+from qwen4exp.config import parse_config
 from qwen4exp.model.presets import PRESETS
 
 SHARD_BYTES = 10**9
@@ -53,6 +55,21 @@ def targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
         ratio = brief["ms"] / brief["gpu_ms"]
         yield f"{name}: prefill of 128, over its GPU time", ratio, "at most", 1.25
         yield f"{name}: other memory, over 7 GB", own["extra_bytes"] / 7e9, "at most", 1
+    if preset == "bench":
+        yield from _bench_targets(figures)
+
+
+def _bench_targets(figures: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
+    config = parse_config(PRESETS["bench"])
+    even = experts_reached_evenly(config.num_experts, config.num_experts_per_tok, 16)
+    spread = figures["modes"]["eager"]["decodes"][1]["experts"] / even
+    yield "bench: experts in a decode of 16, over an even router's", spread, "at least", 0.9
+    for mode in MODES:
+        own, name = figures["modes"][mode], f"bench, {mode}"
+        launches, rate = own["decodes"][1]["launches"], 8192e3 / own["prefills"][-1]["ms"]
+        yield f"{name}: launches in a decode of 16, over 650", launches / 650, "at most", 1
+        yield f"{name}: prefill, over 30,000 tokens/s", rate / 30_000, "at least", 1
+        yield f"{name}: other memory, over 4 GB", own["extra_bytes"] / 4e9, "at most", 1
 
 
 def loading(alone: Alone) -> dict[str, float]:
