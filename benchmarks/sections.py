@@ -19,6 +19,7 @@ from benchmarks import (
     generation,
     guards,
     indexer,
+    long_context,
     modes,
     prefixes,
     qwen,
@@ -27,9 +28,11 @@ from benchmarks import (
     starting,
     trials,
     viewer,
+    vision,
     zoo,
 )
 from benchmarks.cases import Target
+from benchmarks.engines import MODES
 from qwen4exp.bench.report import report
 
 TOKENS = (1, 16, 256, 2048)
@@ -303,6 +306,18 @@ SECTIONS = {
     "serving": _on_presets(serving.measure, _serving_tables, serving.targets, REAL_WIDTHS),
     "step-sizes": _on_presets(serving.step_sizes, _rows("step-sizes"), presets=("slice",)),
     "prefixes": _on_presets(prefixes.measure, _rows("prefixes"), prefixes.targets),
+    "tower": Section(
+        {mode: (vision.tower, mode) for mode in MODES}, _figures("tower"), vision.tower_targets
+    ),
+    "text-beside-tower": Section(
+        {mode: (vision.text, mode) for mode in MODES},
+        _figures("text, with and without the tower, ms", ".3f"),
+        vision.text_targets,
+        is_solitary=True,
+    ),
+    "long-context": _on_presets(
+        long_context.measure, _rows("context"), long_context.targets, ("slice",)
+    ),
     "delta-rule": Section(
         {"prefill of 2,048": (gdn.delta_rule, 2048)},
         _figures("delta-rule", ".0f"),

@@ -20,6 +20,7 @@ from qwen4exp.bench import steps
 from qwen4exp.bench.timers import kernel_profile
 from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.requests import EngineRequest, SamplingParams
+from qwen4exp.media.processor import MediaProcessor
 from qwen4exp.model.presets import PRESETS
 from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import PretrainedTokenizer
@@ -122,7 +123,8 @@ class _Server:
         self._http.start(api.app)
         self._service = EngineService(engine, self._http.loop)
         tokenizer_info = TokenizerInfo(tokenizer, frozenset())
-        api.open(self._service, InputProcessor(engine, tokenizer_info, Defaults(steps.SAMPLED)))
+        inputs = InputProcessor(engine, tokenizer_info, Defaults(steps.SAMPLED))
+        api.open(self._service, inputs, MediaProcessor(engine.model.config, None, engine.settings))
         gc.freeze()
 
     def close(self) -> None:

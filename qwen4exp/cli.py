@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -25,7 +26,9 @@ from qwen4exp.checkpoint.sources import Checkpoint, ModelSource, RandomWeights
 from qwen4exp.config import Config, Shard, read_json
 from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.errors import Qwen4ExpError, integer
-from qwen4exp.llm import LLM, MAX_TOKENS
+from qwen4exp.llm import LLM, MAX_TOKENS, Completion
+from qwen4exp.media.items import MediaItem
+from qwen4exp.media.local import MediaPrompt, resolved
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.presets import PRESETS, config_from
 from qwen4exp.parallel.shards import shard_config
@@ -72,18 +75,32 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
     prompts: dict[str, Any] = {"dest": "prompts", "action": "append"}
     parser.add_argument("--prompt", metavar="TEXT", help="may be repeated", **prompts)
     parser.add_argument("--ids", metavar="1,2,3", type=_ids, help="a prompt as ids", **prompts)
+    for kind in ("image", "video"):
+        parser.add_argument(
+            f"--{kind}",
+            dest="media",
+            action="append",
+            type=functools.partial(MediaItem, kind),
+            metavar="FILE",
+            help="is given with each --prompt; may be repeated",
+        )
+    parser.add_argument("--chat", action="store_true", help="make each --prompt a user's message")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each prompt")
 
     def run(given: dict[str, Any]) -> None:
         if "prompts" not in given:
             parser.error("give at least one --prompt or --ids")
+        texts, is_chat = given["prompts"], "chat" in given
+        if (is_chat or "media" in given) and not all(isinstance(text, str) for text in texts):
+            parser.error("--image, --video and --chat go with --prompt, and not with --ids")
         options, asked = _picked(given, engine), _picked(given, sampling)
         _check_early(asked)
+        media = [*map(resolved, given.get("media", ()))]
         llm = (LLM.random if "random_weights" in given else LLM)(given["model"], **options)
-        completions = llm.generate(given["prompts"], **asked)
+        completions = _complete(llm, texts, media, is_chat, asked)
         if llm.rank:  # Under torchrun, every rank has the same results.
             return
-        for prompt, completion in zip(given["prompts"], completions, strict=True):
+        for prompt, completion in zip(texts, completions, strict=True):
             if "json" in given:
                 print(json.dumps(dataclasses.asdict(completion)))
             elif isinstance(prompt, str):
@@ -94,6 +111,17 @@ def _generate(parser: argparse.ArgumentParser) -> _Command:
             print(f"Drafts accepted: {llm.acceptance_rate:.1%}", file=sys.stderr)
 
     return run
+
+
+def _complete(
+    llm: LLM, prompts: list[Any], media: list[MediaItem], is_chat: bool, asked: dict[str, Any]
+) -> list[Completion]:
+    if is_chat:
+        parts = [{"type": kind, kind: source} for kind, source in media]
+        contents = ([*parts, {"type": "text", "text": text}] for text in prompts)
+        return llm.chat([[{"role": "user", "content": each}] for each in contents], **asked)
+    images, videos = ([x.source for x in media if x.kind == kind] for kind in ("image", "video"))
+    return llm.generate([MediaPrompt(x, images, videos) if media else x for x in prompts], **asked)
 
 
 def _serve(parser: argparse.ArgumentParser) -> _Command:
@@ -109,6 +137,14 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
         help="default: the model, as given",
     )
     add("--max-queued-requests", type=int, default=1024, metavar="N", help="default: 1024")
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        action="extend",
+        metavar="HOST",
+        help="that images and videos may be fetched from; default: none",
+    )
+    add("--allowed-local-media-path", metavar="FOLDER", help="for file:// URLs; default: none")
     add("--seed", type=int, metavar="N", help="for the calls that have none; default: random")
     add("--generation-config", default="auto", metavar="FOLDER", help="or auto, or vllm for none")
     for flag, meaning in (
@@ -125,6 +161,7 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
             from qwen4exp.server.app import ServerOptions
             from qwen4exp.server.defaults import Defaults
             from qwen4exp.server.lifetime import serve
+            from qwen4exp.server.media_sources import MediaSources
         except ModuleNotFoundError as error:
             raise Qwen4ExpError(
                 f"serving needs {error.name}. Run `pip install 'graphsplit[serve]'`."
@@ -136,7 +173,11 @@ def _serve(parser: argparse.ArgumentParser) -> _Command:
                 "the API key must be printable ASCII, with no spaces, and not empty."
             )
         queued = integer("--max-queued-requests", given["max_queued_requests"], least=0)
-        options = ServerOptions(given.get("served_model_name", [given["model"]]), key, queued)
+        sources = MediaSources(
+            given.get("allowed_media_domains", ()), given.get("allowed_local_media_path")
+        )
+        names = given.get("served_model_name", [given["model"]])
+        options = ServerOptions(names, key, queued, sources)
         settings, port = Settings.parse(**_picked(given, engine)), given["port"]
 
         def find() -> ModelSource:
@@ -166,8 +207,8 @@ def _memory(parser: argparse.ArgumentParser) -> _Command:
     flags = [flag.dest for flag in _add_size_flags(parser.add_argument)]
 
     def run(given: dict[str, Any]) -> None:
-        config = config_from(given["model"])
         settings = Settings.parse(device="cpu", **_picked(given, flags))
+        config = settings.chosen_parts(config_from(given["model"]))
         Console(highlight=False).print(*_memory_table(config, settings), sep="\n")
 
     return run
@@ -232,6 +273,8 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--graphs", choices=["full", "piecewise", "none"], help="default: full"),
         add("--capture-sizes", type=_ids, metavar="1,2,4", help="the token counts that get graphs"),
         add("--hf-overrides", type=_object, metavar="JSON", help="changes to config.json"),
+        add("--limit-mm-per-prompt", type=_object, metavar="JSON", help='such as {"image": 4}'),
+        add("--mm-processor-kwargs", type=_object, metavar="JSON", help="max_pixels, fps and more"),
         add("--simulate", action="store_true", help="record and replay graphs without a GPU"),
     ]
     return [flag.dest for flag in flags]
@@ -240,6 +283,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> list[str]:
 def _add_size_flags(add: Callable[..., argparse.Action]) -> list[argparse.Action]:
     return [
         add("--enable-expert-parallel", action="store_true", help="give each rank whole experts"),
+        add("--language-model-only", action="store_true", help="leave out the vision tower"),
         add("--dtype", choices=DTYPES, help="default: bfloat16"),
         add("--draft-tokens", type=int, metavar="K", help="draft 1 to 4 tokens a step, with MTP"),
         add("--indexer-dtype", choices=INDEXER_DTYPES, help="of its cache; default: bf16"),

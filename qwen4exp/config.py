@@ -1,14 +1,15 @@
-"""The text model's dimensions, under the names that config.json gives them."""
+"""The model's dimensions, under the names that config.json gives them."""
 
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
+from qwen4exp.errors import Qwen4ExpError, blaming, integer, number, one_of
 from qwen4exp.ops.fp8 import BLOCK
+from qwen4exp.vision_config import VisionConfig, parse_vision_config
 
 _GDN = "linear_attention"
 _QSA = ("full_attention", "qwen_sparse_attention", "indexed_attention")
@@ -111,9 +112,16 @@ class Config:
     unsupported_mtp: str | None
     """The config's setting for the draft layer that `mtp.Drafter` does not implement, if any."""
 
+    vision: VisionConfig | None
+    why_no_vision: str
+    """If there is no vision tower, this is the cause, as a clause."""
+
     shard: Shard = Shard()
     whole: "Config | None" = None
     """The unsharded config, if the sizes above are one rank's. See `parallel.shards`."""
+
+    def without_vision(self, why: str) -> "Config":
+        return replace(self, vision=None, why_no_vision=why) if self.vision else self
 
     @property
     def draft_layer(self) -> int:
@@ -135,10 +143,8 @@ class Config:
 
 def read_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Config:
     given = read_json(path)
-    try:
+    with blaming(str(path)):
         return parse_config(given, overrides)
-    except Qwen4ExpError as error:
-        raise Qwen4ExpError(f"{path}: {error}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -184,6 +190,7 @@ def parse_config(whole: Mapping[str, Any], overrides: Mapping[str, Any] | None =
     config = Config(
         **values,
         **rotary,
+        **_vision(whole.get("vision_config"), values["hidden_size"]),
         unsupported_mtp=_unsupported_mtp(given, rotary["rope_theta"]),
         rms_norm_eps=number("rms_norm_eps", given["rms_norm_eps"]),
         output_gate_type=one_of("output_gate_type", given["output_gate_type"], ("sigmoid", "silu")),
@@ -220,6 +227,17 @@ def _overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
             is_merged = isinstance(old, Mapping) and isinstance(value, Mapping)
             merged[each] = {**old, **value} if is_merged else value  # type: ignore[dict-item]
     return merged
+
+
+def _vision(given: Any, hidden_size: int) -> dict[str, Any]:
+    """A tower that cannot run does not keep the text model from running."""
+    if given is None:
+        return {"vision": None, "why_no_vision": "the config has no vision_config"}
+    try:
+        vision = parse_vision_config(_mapping("it", given), hidden_size)
+    except Qwen4ExpError as error:
+        return {"vision": None, "why_no_vision": f"in vision_config, {str(error).rstrip('.')}"}
+    return {"vision": vision, "why_no_vision": ""}
 
 
 def _unsupported_mtp(given: Mapping[str, Any], rope_theta: float) -> str | None:

@@ -3,7 +3,8 @@
 import math
 import numbers
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from graphsplit import GraphsplitError
@@ -15,6 +16,15 @@ class Qwen4ExpError(GraphsplitError, ValueError):
 
 class RankError(Qwen4ExpError):
     """One of the model's processes has ended, which stops all the others."""
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Start the block's errors with the name of what they are about."""
+    try:
+        yield
+    except Qwen4ExpError as error:
+        raise Qwen4ExpError(f"{name}: {error}") from None
 
 
 def is_integer(value: Any) -> bool:

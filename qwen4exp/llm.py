@@ -9,15 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwen4exp.chat.content import content_of, media_in
+from qwen4exp.chat.template import chat_prompt, merged_variables
 from qwen4exp.checkpoint.sources import Checkpoint, ModelSource, RandomWeights
 from qwen4exp.engine.prompts import Prompt, checked_salt, plain
 from qwen4exp.engine.requests import EngineRequest, SamplingParams, checked_biases
 from qwen4exp.engine.startup import TokenizerInfo, start
-from qwen4exp.errors import Qwen4ExpError, integer
+from qwen4exp.errors import Qwen4ExpError, blaming, integer
+from qwen4exp.media.items import DecodedMedia, MediaItem
+from qwen4exp.media.local import MediaPrompt, decode_all, items_of, marked_text
+from qwen4exp.media.placeholders import prompt_with, with_timestamps
+from qwen4exp.media.processor import MediaProcessor
 from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import ids_of
 
-PromptLike = str | Sequence[int] | Tensor | Prompt
+PromptLike = str | Sequence[int] | Tensor | Prompt | MediaPrompt
+Messages = Sequence[Mapping[str, Any]]
 MAX_TOKENS = 32
 
 
@@ -36,11 +43,18 @@ class Completion:
     """How many of the prompt's tokens came from the prefix cache, and so were not computed."""
 
 
+@dataclass(frozen=True)
+class _Chat:
+    messages: Messages
+    variables: Mapping[str, Any]
+
+
 class LLM:
     """Qwen4Exp from a checkpoint's folder or hub name, in a mode of `graphsplit.wrap`.
 
     The options are `device`, `tensor_parallel_size`, `enable_expert_parallel`, `draft_tokens`,
-    `enable_prefix_caching`, `indexer_dtype`, `hf_overrides`, `max_model_len`, `max_num_seqs`,
+    `enable_prefix_caching`, `indexer_dtype`, `hf_overrides`, `language_model_only`,
+    `limit_mm_per_prompt`, `mm_processor_kwargs`, `max_model_len`, `max_num_seqs`,
     `max_num_batched_tokens`, `gpu_memory_utilization`, `pool_bytes`, `recurrent_dtype`,
     `ple_on_host`, `kernels` and `progress_bar`, and those of graphsplit.
     """
@@ -68,6 +82,7 @@ class LLM:
     def _start(self, source: ModelSource, settings: Settings) -> None:
         self._tokenizer_info = TokenizerInfo.of(source)
         self._engine = start(source, settings)
+        self._media = MediaProcessor(source.config, source.folder, settings)
         self._lock = threading.Lock()
 
     @property
@@ -88,7 +103,7 @@ class LLM:
 
     def generate(
         self,
-        prompts: Iterable[PromptLike] | str | Prompt,
+        prompts: Iterable[PromptLike] | str | Prompt | MediaPrompt,
         max_tokens: int = MAX_TOKENS,
         *,
         temperature: float = 0,
@@ -128,6 +143,27 @@ class LLM:
         requests = self._run(_listed(prompts), sampling, checked_salt(cache_salt))
         return [self._completion(index, request) for index, request in enumerate(requests)]
 
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        max_tokens: int = MAX_TOKENS,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> list[Completion]:
+        """Return a completion for a conversation, or for each of a list of them.
+
+        The messages are like OpenAI's, and go through the chat template. A part of their content
+        may also be `{"type": "image", "image": ...}`, or the same with "video", for anything that
+        a `MediaPrompt` takes. `sampling` holds the other arguments of `generate`.
+        """
+        is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
+        variables, chats = merged_variables({}, chat_template_kwargs or {}), list[Any]()
+        for index, given in enumerate(messages if is_batch else [messages]):
+            with blaming(f"prompt {index}"):
+                chats.append(_Chat(_checked_messages(given), variables))
+        return self.generate(chats, max_tokens, **sampling)
+
     def logits(self, prompt: PromptLike) -> Tensor:
         """Return the logits after each prompt token: float32 [tokens, vocabulary], on the CPU."""
         (request,) = self._run([prompt], SamplingParams(), keeps_logits=True)
@@ -140,23 +176,32 @@ class LLM:
         cache_salt: str | None = None,
         keeps_logits: bool = False,
     ) -> Sequence[EngineRequest]:
-        requests: list[EngineRequest] = []
+        requests, items = list[EngineRequest](), list[list[MediaItem]]()
+        for index, given in enumerate(prompts):
+            with blaming(f"prompt {index}"):
+                items.append(_media_in(given))
+        media = decode_all(items, self._media, self.max_model_len)
         with self._lock:
             for index, given in enumerate(prompts):
-                try:
-                    if (prompt := self._prompt(given)).cache_salt is None:
+                with blaming(f"prompt {index}"):
+                    if (prompt := self._prompt(given, media[index])).cache_salt is None:
                         prompt = replace(prompt, cache_salt=cache_salt)
                     requests.append(self._engine.request(prompt, sampling, keeps_logits))
-                except Qwen4ExpError as error:
-                    raise Qwen4ExpError(f"prompt {index}: {error}") from None
             return self._engine.complete(requests)
 
-    def _prompt(self, given: Any) -> Prompt:
+    def _prompt(self, given: Any, media: Sequence[DecodedMedia]) -> Prompt:
+        tokenizer = self._tokenizer_info.tokenizer
+        if isinstance(given, _Chat):
+            ids, _ = chat_prompt(given.messages, tokenizer, given.variables, media=media)
+            return prompt_with(ids, media, tokenizer)
+        if isinstance(given, MediaPrompt):
+            ids = ids_of(with_timestamps(marked_text(given), media, "the text"), tokenizer.encode)
+            return replace(prompt_with(ids, media, tokenizer), cache_salt=given.cache_salt)
         if isinstance(given := plain(given), int):
             raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")
         if not isinstance(given, str):
             return given if isinstance(given, Prompt) else Prompt(given)
-        return Prompt(ids_of(given, self._tokenizer_info.tokenizer.encode))
+        return Prompt(ids_of(given, tokenizer.encode))
 
     def _completion(self, index: int, request: EngineRequest) -> Completion:
         ids, reason = request.generated, str(request.finish_reason)
@@ -165,6 +210,20 @@ class LLM:
         text = self._tokenizer_info.tokenizer.decode(ids[:-1] if reason == "stop" else ids)
         cached = request.cached_tokens or 0
         return Completion(ids, text, reason, request.logprobs, request.top_logprobs, cached)
+
+
+def _media_in(prompt: Any) -> list[MediaItem]:
+    if isinstance(prompt, _Chat):
+        return media_in(message["content"] for message in prompt.messages)
+    return items_of(prompt) if isinstance(prompt, MediaPrompt) else []
+
+
+def _checked_messages(given: Any) -> Messages:
+    is_list = isinstance(given, list | tuple) and given
+    if not is_list or not all(isinstance(x, Mapping) and x.get("role") for x in given):
+        example = [{"role": "user", "content": "Hi"}]
+        raise Qwen4ExpError(f"messages must be a list like {example}, not {given!r:.80}.")
+    return [{**message, "content": content_of(message.get("content"))} for message in given]
 
 
 def _listed(prompts: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from graphsplit.declarations.options import Options
 from graphsplit.errors import suggest
 from qwen4exp.config import Config, Shard
 from qwen4exp.errors import Qwen4ExpError, integer, number, one_of
+from qwen4exp.media_options import checked_item_limits, checked_processor_kwargs
 from qwen4exp.model.state import StateLayout
 from qwen4exp.ops.bodies import why_no_kernels
 from qwen4exp.ops.fp8 import FP8
@@ -40,6 +41,9 @@ class Settings:
     draft_tokens: int = 0
     indexer_dtype: str = "bf16"
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = _LEAST_DEFAULT_STEP
@@ -71,6 +75,9 @@ class Settings:
         one_of("indexer_dtype", self.indexer_dtype, INDEXER_DTYPES)
         if not isinstance(self.hf_overrides, Mapping):
             raise Qwen4ExpError(f"hf_overrides must be a dict, not {self.hf_overrides!r:.80}.")
+        one_of("language_model_only", self.language_model_only, (True, False))
+        self.limit_mm_per_prompt = checked_item_limits(self.limit_mm_per_prompt)
+        self.mm_processor_kwargs = checked_processor_kwargs(self.mm_processor_kwargs)
         if self.max_model_len is not None:
             self.max_model_len = integer("max_model_len", self.max_model_len, least=2)
         if self.pool_bytes is not None:
@@ -129,6 +136,14 @@ class Settings:
         chosen = own.get("max_num_batched_tokens"), given.get("capture_sizes")
         settings.may_grow_step = all(each is None for each in chosen)
         return settings
+
+    def chosen_parts(self, config: Config) -> Config:
+        """Return the config of what is to be loaded."""
+        if self.language_model_only:
+            return config.without_vision("language_model_only (--language-model-only) is set")
+        if not any(self.limit_mm_per_prompt.values()):
+            return config.without_vision("limit_mm_per_prompt (--limit-mm-per-prompt) allows none")
+        return config
 
     def fit_to(self, config: Config) -> None:
         """Check and resolve the settings that depend on the model."""

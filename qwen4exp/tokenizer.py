@@ -14,6 +14,9 @@ from qwen4exp.errors import Qwen4ExpError
 REPLACEMENT = "\ufffd"
 """The character that invalid or incomplete UTF-8 decodes to."""
 Messages = list[dict[str, Any]]
+VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
+PAD_TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+"""The tokens that the embeddings of images and of videos replace."""
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -55,6 +58,11 @@ class Tokenizer(Protocol):
 
     def for_grammars(self, vocabulary: int, eos_ids: list[int], slices: list[str]) -> Any:
         """Return the vocabulary as llguidance's `LLTokenizer`."""
+
+
+def marker_of(kind: str) -> str:
+    """Return what a chat template writes for an image or a video."""
+    return VISION_START + PAD_TOKENS[kind] + VISION_END
 
 
 def ids_of(text: str, encode: Callable[[str], list[int]], enough: int | None = None) -> list[int]:
@@ -162,15 +170,31 @@ class PretrainedTokenizer(Tokenizer):
 class ByteTokenizer(Tokenizer):
     """A tokenizer for random weights, with a token for each UTF-8 byte. Larger ids wrap around."""
 
+    # These take ids that UTF-8 never uses.
+    added = MappingProxyType(
+        {name: 252 + n for n, name in enumerate([VISION_START, VISION_END, *PAD_TOKENS.values()])}
+    )
+    special = frozenset(added)
+
     def encode(self, text: str, adds_special: bool = True) -> list[int]:
-        return list(text.encode())
+        return self.encode_chat(text, "")
+
+    def encode_chat(self, text: str, nonce: str) -> list[int]:
+        data = text.encode()
+        for name, token in self.added.items():
+            data = data.replace(name.encode(), bytes([token]))
+        return list(data.replace(nonce.encode(), b""))
 
     def decode(self, ids: Sequence[int], skips_special: bool = True) -> str:
         return b"".join(map(self.bytes_of, ids)).decode(errors="replace")
 
     def chat_text(self, messages: Messages, variables: Mapping[str, Any], **options: Any) -> str:
+        def written(content: Any) -> str:
+            parts = [{"text": content}] if isinstance(content, str) else content
+            return "".join(x["text"] if "text" in x else marker_of(x["type"]) for x in parts)
+
         tools = [json.dumps(tool, ensure_ascii=False) for tool in options.get("tools") or ()]
-        text = "\n".join([*tools, *(f"{each['role']}: {each['content']}" for each in messages)])
+        text = "\n".join([*tools, *(f"{x['role']}: {written(x['content'])}" for x in messages)])
         if options.get("continue_final_message"):
             return text
         return f"{text}\n" + "assistant: " * options.get("add_generation_prompt", False)

@@ -7,11 +7,15 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from qwen4exp.chat.content import for_template
 from qwen4exp.chat.reasoning import THINK, ends_in_thought
 from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.media.items import DecodedMedia
+from qwen4exp.media.placeholders import with_timestamps
 from qwen4exp.tokenizer import Tokenizer, ids_of
 
 Message = Mapping[str, Any]
+"""Its content, if it has any, comes from `content_of`."""
 
 
 def chat_prompt(
@@ -20,11 +24,14 @@ def chat_prompt(
     variables: Mapping[str, Any],
     *,
     tools: Sequence[Mapping[str, Any]] = (),
+    media: Sequence[DecodedMedia] = (),
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     enough: int | None = None,
 ) -> tuple[list[int], bool]:
     """Return the ids, and whether they end inside a think block. See `ids_of` for `enough`.
+
+    `media` are the messages' own. The ids have one pad token for each image or pair of frames.
 
     A control token that a message spells out must stay text, or it could forge a turn. So a random
     word is put inside it while the template runs, and taken out once the real ones have been found.
@@ -50,6 +57,8 @@ def chat_prompt(
     )
     if any(tool["function"]["name"] not in text for tool in tools):
         raise Qwen4ExpError("the chat template does not list tools. Leave them out.")
+    if media:
+        text = with_timestamps(text, media, "the chat template's text")
     encode = functools.partial(tokenizer.encode_chat, nonce=nonce)
     return ids_of(text, encode, enough), ends_in_thought(text, tokenizer)
 
@@ -68,9 +77,14 @@ def merged_variables(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> d
 
 def _turn(index: int, message: Message) -> dict[str, Any]:
     turn = {name: value for name, value in message.items() if value is not None}
-    turn["content"] = turn.get("content", "")
+    turn["content"] = for_template(turn.get("content", ""))
     if turn["role"] == "developer":
         turn["role"] = "system"
+    if turn["role"] == "system" and not isinstance(turn["content"], str):
+        raise Qwen4ExpError(
+            f"message {index} is a system message, which cannot have images or videos. Put them in "
+            "a user's message."
+        )
     if thought := turn.pop("reasoning", None):
         turn["reasoning_content"] = turn.get("reasoning_content") or thought
     if calls := turn.pop("tool_calls", None):

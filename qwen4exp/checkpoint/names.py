@@ -12,7 +12,8 @@ from qwen4exp.model.modules import MergedLinear
 from qwen4exp.parallel.shards import Box, box_in
 
 _OFFICIAL_PREFIX, _TEXT_ONLY_PREFIX = "model.language_model.", "model."
-MTP_PREFIX = "mtp."
+MTP_PREFIX, VISION_PREFIX = "mtp.", "model.visual."
+_OTHER_PREFIXES = {"lm_head": "", "mtp": "", "visual": "model."}
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -43,7 +44,7 @@ def locations(model: Qwen4Exp, stored: Shapes | None = None) -> dict[str, Tensor
 
     found: dict[str, TensorLocation] = {}
     for own, tensor in model.state_dict().items():
-        name = own if own.startswith(("lm_head.", MTP_PREFIX)) else prefix + own
+        name = _OTHER_PREFIXES.get(own.partition(".")[0], prefix) + own
         if isinstance(module := model.get_submodule(own.rpartition(".")[0]), MergedLinear):
             parts = zip(module.names, _end_to_end(module.widths), strict=True)
             owner = name.rsplit(".", 2)[0]

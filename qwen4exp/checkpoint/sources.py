@@ -20,6 +20,9 @@ class ModelSource(Protocol):
     @property
     def eos_ids(self) -> frozenset[int]: ...
 
+    @property
+    def folder(self) -> Path | None: ...
+
     def tokenizer(self) -> Tokenizer: ...
 
     def generation_config(self) -> dict[str, Any]: ...
@@ -37,9 +40,7 @@ class Checkpoint:
     @classmethod
     def find(cls, name: Any, settings: Settings) -> "Checkpoint":
         folder = files.folder_of(name)
-        config, stored = validation.inspect(
-            folder, settings.draft_tokens > 0, settings.hf_overrides
-        )
+        config, stored = validation.inspect(folder, settings)
         eos_ids = frozenset([*config.eos_token_ids, *_stop_ids_in(folder)])
         return cls(config, eos_ids, folder, stored)
 
@@ -57,10 +58,12 @@ class Checkpoint:
 class RandomWeights:
     config: Config
     seed: int
+    folder: None = None
 
     @classmethod
     def find(cls, config: Any, settings: Settings, seed: int = 0) -> "RandomWeights":
-        return cls(config_from(config, settings.hf_overrides), integer("seed", seed, least=0))
+        chosen = settings.chosen_parts(config_from(config, settings.hf_overrides))
+        return cls(chosen, integer("seed", seed, least=0))
 
     @property
     def eos_ids(self) -> frozenset[int]:

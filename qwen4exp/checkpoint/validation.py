@@ -1,20 +1,20 @@
 """Check a checkpoint against its model from the headers alone, before any memory is taken."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from qwen4exp.checkpoint.files import StoredTensor, list_tensors, shapes_of
-from qwen4exp.checkpoint.names import MTP_PREFIX, destinations
+from qwen4exp.checkpoint.names import MTP_PREFIX, VISION_PREFIX, destinations
 from qwen4exp.config import Config, read_config
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.ops.fp8 import FP8
+from qwen4exp.settings import Settings
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _E4M3 = "F8_E4M3"
@@ -24,18 +24,20 @@ _PROBLEMS_SHOWN = 5
 _log = logging.getLogger("qwen4exp")
 
 
-def inspect(
-    folder: Path, with_mtp: bool = False, overrides: Mapping[str, Any] | None = None
-) -> tuple[Config, list[StoredTensor]]:
+def inspect(folder: Path, settings: Settings) -> tuple[Config, list[StoredTensor]]:
     """Return the config as stored, and the tensors to load. Raise if they do not match."""
-    config, stored = read_config(folder / "config.json", overrides), list_tensors(folder)
+    config = settings.chosen_parts(read_config(folder / "config.json", settings.hf_overrides))
+    stored, with_mtp = list_tensors(folder), settings.draft_tokens > 0
     if with_mtp and not any(tensor.name.startswith(MTP_PREFIX) for tensor in stored):
         raise Qwen4ExpError(
             f"draft_tokens needs the MTP draft layer, but {folder} has no {MTP_PREFIX}* tensors. "
             "transformers' `save_pretrained` leaves them out. Use the official checkpoint, or set "
             "draft_tokens to 0."
         )
-    stored = _without(stored, "model.visual.", "vision", "the text model runs alone")
+    if not any(tensor.name.startswith(VISION_PREFIX) for tensor in stored):
+        config = config.without_vision(f"the checkpoint has no {VISION_PREFIX}* tensors")
+    if not config.vision:
+        stored = _without(stored, VISION_PREFIX, "vision", config.why_no_vision)
     if not with_mtp:
         stored = _without(stored, MTP_PREFIX, "MTP draft", "draft_tokens is 0")
     config = _as_stored(config, stored)

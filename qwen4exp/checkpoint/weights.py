@@ -91,5 +91,8 @@ def _distribution(name: str, parameter: Tensor) -> tuple[float, float]:
     if name.endswith("A_log"):
         return -2, 2  # Heads that forget within a token, up to ones that remember hundreds.
     if parameter.dim() == 1:
-        return int(name.endswith("linear_attn.norm.weight")), 0.3
+        is_layer_norm = name.startswith("visual.") and name.endswith("weight")
+        return int(is_layer_norm or name.endswith("linear_attn.norm.weight")), 0.3
+    if ".patch_embed." in name:
+        return 0, parameter[0].numel() ** -0.5
     return 0, parameter.shape[-1] ** -0.5

@@ -51,6 +51,7 @@ class EngineCore:
         self._runner = ModelRunner(
             model, self.pool, self.decode_state, settings, self.max_len, self.ranks
         )
+        self.encoder = self._runner.encoder
         self._queued = _QueuedStep()
         with self._step_context():
             warm_up(self._runner, self.pool.slots, self.max_len, self.ranks)

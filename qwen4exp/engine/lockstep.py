@@ -127,7 +127,8 @@ class Follower(_RankEngine):
 def _inputs_of(request: EngineRequest) -> tuple[Any, ...]:
     tensors = request.prompt.embeddings, request.prompt.positions
     values = [None if tensor is None else tensor.tolist() for tensor in tensors]
-    return request.prompt.token_ids, values, request.prompt.cache_salt, request.sampling
+    images = [each.patches.digest for each in request.prompt.placeholders]
+    return request.prompt.token_ids, values, images, request.prompt.cache_salt, request.sampling
 
 
 def _portable(request: EngineRequest) -> EngineRequest:

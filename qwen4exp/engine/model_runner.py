@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from qwen4exp.engine.encoder import VisionEncoder
 from qwen4exp.engine.graphs import GraphedModule
 from qwen4exp.engine.inputs import InputBuilder, ModelInputs, given_embeddings
 from qwen4exp.engine.logits_processor import LogitsProcessor
 from qwen4exp.engine.sampling import StepOutput
 from qwen4exp.engine.scheduler import Chunk
-from qwen4exp.engine.step import Step, draw, select, with_given
+from qwen4exp.engine.step import GivenEmbeddings, Step, draw, select, with_given
 from qwen4exp.engine.transfers import Download, integers, upload
 from qwen4exp.model.model import Qwen4Exp
 from qwen4exp.model.state import StatePool
@@ -50,8 +51,9 @@ class ModelRunner:
         self.input_builder = InputBuilder(pool, decode_state, max_len, decode_rows)
         self._logits_processor = LogitsProcessor(pool, decode_state, ranks)
         last = model.config.draft_layer
-        self._step = Step(model, pool.layers[:last], decode_state, decode_rows)
+        self._step = Step(model.without_tower(), pool.layers[:last], decode_state, decode_rows)
         self.target = GraphedModule(self._step, ["rows"], settings)
+        self.encoder = model.visual and VisionEncoder(model.visual, settings, max_len, ranks)
         self.drafters: dict[bool, GraphedModule] = {}
         """The draft layer, by whether it proposes drafts. If not, it only fills its caches."""
         for proposes in (True, False) if settings.draft_tokens else ():
@@ -65,7 +67,7 @@ class ModelRunner:
         inputs = self.input_builder.for_step(chunks)
         has_grammars = any(c.request.sampling.has_grammar and c.is_sampled for c in chunks)
         draft_ids = Download(self.decode_state.tokens) if has_grammars and self.drafters else None
-        given = given_embeddings(chunks, lead=0)
+        given = self._given(chunks, lead=0)
         hidden, *for_drafts = self.target(inputs.batch, inputs.rows, given=given)
         return ForwardOutput(chunks, inputs, hidden, has_grammars, draft_ids, *for_drafts)
 
@@ -86,6 +88,13 @@ class ModelRunner:
                 newest = (select(x, last_rows) for x in (*extended, slots))
                 self._draft(sampled_chunks, drafts, *newest)
         return output
+
+    def _given(self, chunks: Sequence[Chunk], lead: int) -> GivenEmbeddings:
+        """Return the embeddings that do not come from ids: the prompts' own, and their images'."""
+        if chunks[-1].is_decode:
+            return ()
+        images = self.encoder.embeddings(chunks, lead) if self.encoder else ()
+        return [*given_embeddings(chunks, lead), *images]
 
     def _draw(self, forward: ForwardOutput, chunks: Sequence[Chunk]) -> tuple[Tensor, Tensor]:
         """Return the logits of the rows that are sampled from, and the results of `advance`."""
@@ -125,7 +134,7 @@ class ModelRunner:
         assert streams is not None
         assert positions is not None
         embeddings = self.model.embed(_next_ids(forward, sampled))
-        with_given(embeddings, given_embeddings(forward.chunks, lead=1))
+        with_given(embeddings, self._given(forward.chunks, lead=1))
         return self.drafters[proposes](forward.inputs.batch, streams, positions, embeddings)
 
     def _draft(

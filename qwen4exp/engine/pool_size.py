@@ -3,6 +3,7 @@
 import torch
 
 from qwen4exp.config import Config
+from qwen4exp.engine.encoder import encoder_bytes
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.model.state import StatePool
 from qwen4exp.parallel.ranks import Ranks
@@ -33,6 +34,7 @@ def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePo
     layout = settings.layout(config)
     wanted = settings.max_model_len or config.max_position_embeddings
     workspace = workspace_bytes(config, settings, settings.max_num_batched_tokens)
+    workspace += encoder_bytes(config.vision, settings, wanted) if config.vision else 0
     free = ranks.free_bytes(settings.device)
     allowed = ranks.all_min(_allowance(settings, free)) - workspace
     size = settings.pool_bytes or allowed
@@ -46,6 +48,7 @@ def make_pool(config: Config, settings: Settings, ranks: Ranks) -> tuple[StatePo
             "Set a larger pool_bytes."
             if settings.pool_bytes
             else f"{free:,} are free, and a step's workspace takes {workspace:,}. {room}, "
+            f"{'set language_model_only, ' * bool(config.vision)}"
             "lower max_num_batched_tokens, or set pool_bytes."
         )
         raise Qwen4ExpError(

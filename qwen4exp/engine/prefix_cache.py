@@ -147,6 +147,8 @@ class PrefixCache:
         if request.lacks_scores:
             self._scorers[id(request.scored)] = request
         trail.newest, end = start, length - _SPACING
+        if images := request.prompt.placeholders:  # To resume inside one would need the tower.
+            end = max(end, min(images[-1].end, length - 1))
         for position in [*self._branches(trail.keys.of_pages(length), start, end), end]:
             if position >= trail.newest + _SPACING:
                 trail.newest = position

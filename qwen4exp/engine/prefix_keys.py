@@ -1,14 +1,14 @@
 """The keys under which the prefix cache knows a request's first tokens.
 
 A key is a SHA-256 digest of all that the state after those tokens depends on: their ids, their own
-positions and embeddings, and the salt. Each page's key goes into the next one's.
+positions and embeddings, their images' pixels, and the salt. Each page's key goes into the next
+one's.
 """
 
 import hashlib
 from array import array
 
 import torch
-from torch import Tensor
 
 from qwen4exp.engine.prompts import Prompt
 
@@ -19,7 +19,7 @@ class PrefixKeys:
     ) -> None:
         """`tokens` and `positions` are the request's own lists, which grow with its reply."""
         self._tokens, self._positions, self._page_tokens = tokens, positions, page_tokens
-        self._embeddings = [] if prompt.embeddings is None else _row_digests(prompt.embeddings)
+        self._embeddings = _embedding_digests(prompt)
         self._pages = [_digest((prompt.cache_salt or "").encode(errors="surrogatepass"))]
         self._known: dict[int, bytes] = {}
         self.of_pages(len(tokens))  # A server does this outside the engine's thread.
@@ -40,10 +40,13 @@ class PrefixKeys:
 
     def _after(self, pages: int, end: int) -> bytes:
         start = pages * self._page_tokens
+        positions = self._positions[3 * start : 3 * end]
+        if positions and positions == [index // 3 for index in range(3 * start, 3 * end)]:
+            positions = []  # So the text before a first image has the keys that it has alone.
         return _digest(
             self._pages[pages],
             array("i", self._tokens[start:end]).tobytes(),
-            array("i", self._positions[3 * start : 3 * end]).tobytes(),
+            array("i", positions).tobytes(),
             b"".join(self._embeddings[start:end]),
         )
 
@@ -53,6 +56,12 @@ def _digest(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
 
 
-def _row_digests(embeddings: Tensor) -> list[bytes]:
-    rows = embeddings.detach().cpu().contiguous().view(torch.uint8).numpy()
-    return [_digest(str(embeddings.dtype).encode(), row.tobytes()) for row in rows]
+def _embedding_digests(prompt: Prompt) -> list[bytes]:
+    """Return a digest for each token, which is empty where the id gives the embedding."""
+    if (embeddings := prompt.embeddings) is not None:
+        rows = embeddings.detach().cpu().contiguous().view(torch.uint8).numpy()
+        return [_digest(str(embeddings.dtype).encode(), row.tobytes()) for row in rows]
+    digests: list[bytes] = []
+    for start, patches in prompt.placeholders:
+        digests += [b""] * (start - len(digests)) + [patches.digest] * len(patches.pixels)
+    return digests

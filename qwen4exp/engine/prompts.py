@@ -1,18 +1,42 @@
 """A prompt, and the checks that it passes on its way into the engine."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qwen4exp.config import Config
 from qwen4exp.errors import Qwen4ExpError, is_integer
 
 
+class Patches:
+    """An image, or a pair of a video's frames, as the vision tower takes it."""
+
+    def __init__(self, pixels: Tensor, grid: tuple[int, int]) -> None:
+        """`pixels` is [tokens, patches, values], on the CPU. `grid` is its size in tokens."""
+        self.pixels, self.grid = pixels, grid
+        hashed = hashlib.sha256(repr(grid).encode())
+        hashed.update(pixels.view(torch.uint8).numpy().data)
+        self.digest = hashed.digest()
+
+
+class Placeholder(NamedTuple):
+    """A run of a prompt's tokens, whose embeddings come from the vision tower."""
+
+    start: int
+    patches: Patches
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.patches.pixels)
+
+
 @dataclass(frozen=True)
 class Prompt:
-    """Token ids with a salt, or their own embeddings or positions, as a vision encoder gives."""
+    """Token ids with a salt, or with their own embeddings or positions."""
 
     token_ids: Sequence[int]
     embeddings: Tensor | None = None
@@ -21,6 +45,8 @@ class Prompt:
     """[3, tokens]: time, height and width. New tokens follow the largest, on all three axes."""
     cache_salt: str | None = None
     """Only requests with the same salt, or with none, share what the prefix cache holds."""
+    placeholders: Sequence[Placeholder] = ()
+    """The images, in order. This is not public: see `MediaPrompt`."""
 
 
 def plain(given: Any) -> Any:
@@ -64,7 +90,7 @@ def checked_prompt(prompt: Prompt, config: Config, longest: int) -> Prompt:
         if int(positions.min()) < 0 or int(positions.max()) >= config.max_position_embeddings:
             last = config.max_position_embeddings - 1
             raise Qwen4ExpError(f"positions must be from 0 to {last:,}.")
-    return Prompt(ids, embeddings, positions, checked_salt(prompt.cache_salt))
+    return replace(prompt, token_ids=ids, cache_salt=checked_salt(prompt.cache_salt))
 
 
 def checked_salt(given: Any) -> str | None:

@@ -17,7 +17,7 @@ from qwen4exp.ops.sampling import sample
 from qwen4exp.ops.vocabulary import embed, write_logits
 
 GivenEmbeddings = Sequence[tuple[int, Tensor]]
-"""The first row and the embeddings of each chunk whose prompt has its own."""
+"""The first row and the embeddings of each run of rows that has its own, such as an image."""
 
 
 class Step(nn.Module):

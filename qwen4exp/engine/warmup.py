@@ -27,11 +27,12 @@ def warm_up(runner: ModelRunner, slots: int, max_len: int, ranks: Ranks) -> None
             uncompiled.enter_context(module.uncompiled())
         for chunks in warmup_steps(settings, max_len, records):
             runner.sample_tokens(runner.forward(chunks), settings.draft_tokens)
-    if not records:
-        return
-    target.record(functools.partial(_dummy_rows, runner), slots, ranks)
-    for drafter in drafters:
-        drafter.record(functools.partial(_dummy_streams, runner), slots, ranks)
+    if records:
+        target.record(functools.partial(_dummy_rows, runner), slots, ranks)
+        for drafter in drafters:
+            drafter.record(functools.partial(_dummy_streams, runner), slots, ranks)
+    if runner.encoder:
+        runner.encoder.warm_up()
 
 
 def warmup_steps(settings: Settings, max_len: int, records: bool) -> list[list[Chunk]]:

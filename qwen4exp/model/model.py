@@ -1,5 +1,6 @@
-"""Qwen4Exp's text model."""
+"""Qwen4Exp's text model, which also holds the draft layer and the vision tower."""
 
+import copy
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from qwen4exp.model.layers import DecoderLayer, HyperConnection, RotaryEmbedding
 from qwen4exp.model.modules import Weight
 from qwen4exp.model.mtp import Drafter
 from qwen4exp.model.state import LayerState
+from qwen4exp.model.vision import VisionTower
 from qwen4exp.ops.mailbox import new_mailbox
 from qwen4exp.ops.vocabulary import embed, write_logits
 
@@ -38,6 +40,7 @@ class Qwen4Exp(nn.Module):
             self.lm_head = Weight(tokens, config.hidden_size)
         self.mailbox = nn.Buffer(new_mailbox(config.num_experts), persistent=False)
         self.mtp = Drafter(config) if with_mtp else None
+        self.visual = VisionTower(config.vision) if config.vision else None
 
     def forward(
         self,
@@ -57,6 +60,12 @@ class Qwen4Exp(nn.Module):
         for layer, layer_state in zip(self.layers, state, strict=True):
             streams, residual = layer(streams, residual, ids, cos_sin, layer_state, self.mailbox)
         return self.hyper_connection_mixer(streams, residual, self.mailbox)[:2]
+
+    def without_tower(self) -> "Qwen4Exp":
+        """Return a model that shares the rest, since breakable mode checks each weight it holds."""
+        other = copy.copy(self)
+        other._modules = self._modules | {"visual": None}
+        return other
 
     @property
     def head(self) -> Tensor:

@@ -84,12 +84,24 @@ _BENCH = {
 _SLICE = _BENCH | {"num_hidden_layers": 8, "num_experts": 512}
 
 PRESETS: dict[str, dict[str, Any]] = {"tiny": _TINY, "slice": _SLICE, "bench": _BENCH}
+"""The text configs."""
+
+_TINY_TOWER = {
+    "depth": 2,
+    "hidden_size": 48,
+    "intermediate_size": 40,
+    "num_heads": 2,
+    "num_position_embeddings": 25,
+    "out_hidden_size": 64,
+}
+_REAL_TOWER = {"out_hidden_size": 2560}  # Its other sizes are the defaults.
+TOWERS = {"tiny": _TINY_TOWER, "slice": _REAL_TOWER, "bench": _REAL_TOWER}
 
 
 def config_from(source: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     """Parse a preset's name, a dict, a transformers config, or a config.json or its folder."""
     if isinstance(source, str) and source in PRESETS:
-        return parse_config(PRESETS[source], overrides)
+        return parse_config(PRESETS[source] | {"vision_config": TOWERS[source]}, overrides)
     if isinstance(source, Mapping):
         return parse_config(source, overrides)
     if hasattr(source, "to_dict"):

@@ -1,30 +1,34 @@
 """The routes, and the checks that a call passes on its way to the engine."""
 
 import asyncio
-import functools
 import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from graphsplit.errors import suggest
-from qwen4exp.server import protocol
+from qwen4exp.media.items import DecodedMedia
+from qwen4exp.media.processor import MediaProcessor
+from qwen4exp.server import bodies, protocol
 from qwen4exp.server.errors import ApiError
 from qwen4exp.server.formats import ChatFormatter, CompletionFormatter, Json
 from qwen4exp.server.input_processor import CompletionJob, InputProcessor
+from qwen4exp.server.media_loader import MediaLoader
+from qwen4exp.server.media_memory import Lease
+from qwen4exp.server.media_sources import MediaSources
 from qwen4exp.server.metrics import Metrics
 from qwen4exp.server.output_processor import OutputProcessor
 from qwen4exp.server.protocol import (
+    ChatBody,
     ChatCompletionRequest,
     CompletionRequest,
     GenerationRequest,
@@ -33,7 +37,6 @@ from qwen4exp.server.protocol import (
 from qwen4exp.server.responses import WhileConnected, json_response, send_events, send_whole
 from qwen4exp.server.service import EngineService
 
-MOST_BODY_BYTES = 8 * 2**20
 _STUCK_SECONDS = 120
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _MOST_LOGGED_FIELDS = 200
@@ -46,6 +49,7 @@ class ServerOptions:
     names: list[str]
     api_key: str | None
     max_queued_requests: int
+    media_sources: MediaSources = field(default_factory=MediaSources)
 
 
 class Api:
@@ -73,9 +77,15 @@ class Api:
         for kind in (ApiError, HTTPException, Exception):
             self.app.add_exception_handler(kind, self._error_response)
 
-    def open(self, service: EngineService, input_processor: InputProcessor) -> None:
+    def open(
+        self,
+        service: EngineService,
+        input_processor: InputProcessor,
+        media_processor: MediaProcessor,
+    ) -> None:
         """Start serving, once the engine is warm. Any thread may call this."""
         self._input_processor = input_processor
+        self._media = MediaLoader(media_processor, self._options.media_sources, service.engine)
         self._service = service
 
     async def _health(self) -> Response:
@@ -102,55 +112,68 @@ class Api:
 
     async def _tokenize(self, request: Request) -> Response:
         self._ready()
-        given = protocol.read_object(await _body_of(request))
-        kind = (
-            protocol.TokenizeChatRequest
-            if given.get("messages") is not None
-            else protocol.TokenizeTextRequest
-        )
-        return await self._in_a_thread(
-            self._input_processor.prompts.tokenize, self._parse(given, kind)
-        )
+        with self._media.memory.lease() as lease:
+            given = await self._read(request, lease, is_chat=True)
+            is_chat = given.get("messages") is not None
+            body: Any = self._parse(
+                given, protocol.TokenizeChatRequest if is_chat else protocol.TokenizeTextRequest
+            )
+
+            async def tokenize() -> Json:
+                media = await self._media_of(body, lease)
+                return await asyncio.to_thread(self._input_processor.prompts.tokenize, body, media)
+
+            return await self._respond(tokenize)
 
     async def _detokenize(self, request: Request) -> Response:
         self._ready()
-        body = self._parse(
-            protocol.read_object(await _body_of(request)), protocol.DetokenizeRequest
-        )
-        return await self._in_a_thread(self._input_processor.prompts.detokenize, body)
+        with self._media.memory.lease() as lease:
+            given = await self._read(request, lease, is_chat=False)
+            body, prompts = (
+                self._parse(given, protocol.DetokenizeRequest),
+                self._input_processor.prompts,
+            )
+            return await self._respond(lambda: asyncio.to_thread(prompts.detokenize, body))
 
-    async def _in_a_thread(self, answer: Callable[[Any], Json], body: RequestBody) -> Response:
-        async with self._admitted_work(1, lambda: asyncio.to_thread(answer, body)) as result:
+    async def _respond(self, answer: Callable[[], Awaitable[Json]]) -> Response:
+        async with self._admitted_work(1, answer) as result:
             return json_response(result)
 
     async def _accept(
         self, request: Request, kind: type[GenerationRequest], formatter: type[CompletionFormatter]
     ) -> Response:
         arrival, service = time.monotonic(), self._ready()
-        body = self._parse(protocol.read_object(await _body_of(request)), kind)
-        return WhileConnected(functools.partial(self._answer, service, body, formatter, arrival))
+        with ExitStack() as reading:
+            lease = reading.enter_context(self._media.memory.lease())
+            body = self._parse(await self._read(request, lease, issubclass(kind, ChatBody)), kind)
+            held = reading.pop_all()
 
-    async def _answer(
-        self,
-        service: EngineService,
-        body: GenerationRequest,
-        formatter: type[CompletionFormatter],
-        arrival: float,
-        send: Send,
-    ) -> None:
-        count, tokenizer = len(body.prompts) * body.n, self._input_processor.tokenizer
-        async with self._admitted_work(count, lambda: self._jobs(body)) as jobs:
-            with service.running([job.request for job in jobs]) as inbox:
-                answer = OutputProcessor(body, jobs, tokenizer)
-                deltas = answer.deltas(inbox, service, self._metrics, arrival)
-                reply = send_events if body.stream else send_whole
-                await reply(deltas, formatter(answer, self._served(body.model), tokenizer), send)
+        async def answer(send: Send) -> None:
+            count, tokenizer = len(body.prompts) * body.n, self._input_processor.tokenizer
+            with held:
+                async with self._admitted_work(count, lambda: self._jobs(body, lease)) as jobs:
+                    with service.running([job.request for job in jobs]) as inbox:
+                        output = OutputProcessor(body, jobs, tokenizer)
+                        deltas = output.deltas(inbox, service, self._metrics, arrival)
+                        reply = send_events if body.stream else send_whole
+                        await reply(
+                            deltas, formatter(output, self._served(body.model), tokenizer), send
+                        )
 
-    async def _jobs(self, body: GenerationRequest) -> list[CompletionJob]:
-        jobs, loop = (
-            await asyncio.to_thread(self._input_processor.jobs, body),
-            asyncio.get_running_loop(),
+        return WhileConnected(answer)
+
+    async def _read(self, request: Request, lease: Lease, is_chat: bool) -> Json:
+        most_text = bodies.most_text_bytes(self._ready().engine.max_len)
+        return await bodies.read_object(request, most_text, is_chat, lease)
+
+    async def _media_of(self, body: RequestBody, lease: Lease) -> list[DecodedMedia]:
+        return (
+            await self._media.load(body, lease) if isinstance(body, ChatBody) and body.media else []
         )
+
+    async def _jobs(self, body: GenerationRequest, lease: Lease) -> list[CompletionJob]:
+        media, loop = await self._media_of(body, lease), asyncio.get_running_loop()
+        jobs = await asyncio.to_thread(self._input_processor.jobs, body, media)
         if jobs[0].constraint is not None:
             await loop.run_in_executor(self._compilers, self._input_processor.constrain, jobs)
         return jobs
@@ -227,18 +250,3 @@ class Api:
             # With %r, no client can write control characters or lines of its own to the log.
             _log.warning("Refused %r with %d: %r", path[:200], error.status, str(error)[:500])
         return json_response(error.body, error.status, headers or _HEADERS.get(error.status))
-
-
-async def _body_of(request: Request) -> bytes:
-    fault = f"the body is too large: the limit is {MOST_BODY_BYTES:,} bytes. Send less at a time."
-    too_large, body = ApiError(413, fault, code="request_too_large"), bytearray()
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > MOST_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "the body was cut short.") from None
-    return bytes(body)

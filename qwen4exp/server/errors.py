@@ -19,11 +19,11 @@ class ApiError(Exception):
 
 
 @contextmanager
-def as_bad_request(param: str, prefix: str = "") -> Iterator[None]:
+def as_bad_request(param: str, prefix: str = "", code: str = "invalid_value") -> Iterator[None]:
     """Turn bad input inside the block into a 400 that names `param`."""
     try:
         yield
     except Qwen4ExpError as error:
-        raise ApiError(400, f"{prefix}{error}", param, "invalid_value") from None
+        raise ApiError(400, f"{prefix}{error}", param, code) from None
     except RecursionError:
         raise ApiError(400, f"{param} is nested too deeply.", param, "invalid_value") from None

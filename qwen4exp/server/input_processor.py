@@ -4,16 +4,17 @@ A long text or a new schema takes a while, so none of this may run in the event 
 """
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from qwen4exp.chat.content import text_of
 from qwen4exp.chat.grammar import Constraint, constraint_for
 from qwen4exp.chat.matchers import GrammarCompiler
 from qwen4exp.chat.reply import ReplyOptions
 from qwen4exp.chat.text import Detokenizer
 from qwen4exp.chat.tools import CALL, Tool
 from qwen4exp.engine.core import EngineCore
-from qwen4exp.engine.prompts import Prompt
 from qwen4exp.engine.requests import (
     MOST_BIAS,
     RANGES,
@@ -23,6 +24,7 @@ from qwen4exp.engine.requests import (
     checked_biases,
 )
 from qwen4exp.engine.startup import TokenizerInfo
+from qwen4exp.media.items import DecodedMedia
 from qwen4exp.server.defaults import Defaults
 from qwen4exp.server.errors import ApiError, as_bad_request
 from qwen4exp.server.protocol import (
@@ -65,7 +67,9 @@ class InputProcessor:
         # The rest of a text can change only the last few tokens of its start.
         self._far_too_many = engine.max_len + 1024
 
-    def jobs(self, body: GenerationRequest) -> list[CompletionJob]:
+    def jobs(
+        self, body: GenerationRequest, media: Sequence[DecodedMedia] = ()
+    ) -> list[CompletionJob]:
         """Return `n` jobs for each prompt. If they have a constraint, call `constrain` next."""
         constraint, reply_options = self._answer_for(body)
         settings, jobs = self._settings(body, constraint is not None), []
@@ -74,7 +78,8 @@ class InputProcessor:
         for index, prompt in enumerate(prompts := body.prompts):
             which = f"prompt {index}: " * (len(prompts) > 1)
             with as_bad_request(param, which):
-                ids, thinks = self.prompts.ids(body, prompt, self._far_too_many)
+                tokenized, thinks = self.prompts.prompt(body, prompt, media, self._far_too_many)
+            ids = tokenized.token_ids
             if fault := self._too_long(len(ids), limit):
                 raise ApiError(400, which + fault, param, "context_length_exceeded")
             with as_bad_request("min_tokens"):
@@ -86,7 +91,7 @@ class InputProcessor:
                 min_tokens=sampling.min_tokens,
             )
             echo, scored = self._echo(body, prompt, ids), list[TokenLogprob]()
-            salted = Prompt(ids, cache_salt=body.cache_salt)
+            salted = replace(tokenized, cache_salt=body.cache_salt)
             for copy in range(body.n):
                 seed = None if body.seed is None else (body.seed + copy) % 2**64
                 with as_bad_request(param, which):
@@ -109,7 +114,7 @@ class InputProcessor:
         tools, choice, is_parallel, start = dict[str, Tool](), "none", True, ""
         if isinstance(body, ChatCompletionRequest):
             tools, is_parallel = checked_tools(body), body.parallel_tool_calls
-            start = body.messages[-1].content if body.continue_final_message else ""
+            start = text_of(body.messages[-1].content) if body.continue_final_message else ""
             if isinstance(body.tool_choice, str):
                 choice = body.tool_choice
             elif (name := body.tool_choice.function.name) in tools:
@@ -166,7 +171,7 @@ class InputProcessor:
             max_tokens=defaults.capped(most), min_tokens=defaults.capped(least), **settings
         )
 
-    def _echo(self, body: GenerationRequest, prompt: Any, ids: list[int]) -> Echo | None:
+    def _echo(self, body: GenerationRequest, prompt: Any, ids: Sequence[int]) -> Echo | None:
         if not isinstance(body, CompletionRequest) or not body.echo:
             return None
         text = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids, False) or ""

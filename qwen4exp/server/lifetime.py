@@ -20,10 +20,11 @@ from qwen4exp.chat.template import chat_prompt, merged_variables
 from qwen4exp.checkpoint.sources import ModelSource
 from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.lockstep import Follower
-from qwen4exp.engine.prompts import Prompt
+from qwen4exp.engine.prompts import Placeholder, Prompt
 from qwen4exp.engine.requests import SamplingParams
 from qwen4exp.engine.startup import TokenizerInfo, start
 from qwen4exp.errors import Qwen4ExpError
+from qwen4exp.media.processor import MediaProcessor
 from qwen4exp.server.app import Api, ServerOptions
 from qwen4exp.server.defaults import Defaults
 from qwen4exp.server.errors import ApiError
@@ -137,11 +138,13 @@ def serve(
     engine = start(source, settings)
     _warm_up(engine)
     input_processor = InputProcessor(engine, tokenizer_info, defaults)
+    media_processor = MediaProcessor(source.config, source.folder, settings)
+    media_processor.load_early()
     gc.freeze()  # Or each full collection would stall every stream, to walk torch and the tapes.
     # Frozen objects would outlive the interpreter, and Triton's bindings report those as leaks.
     atexit.register(gc.unfreeze)
     signals = StopSignals(http.stop_accepting, 2 * _GRACE_SECONDS)
-    api.open(service := EngineService(engine, http.loop), input_processor)
+    api.open(service := EngineService(engine, http.loop), input_processor, media_processor)
     reply = min(defaults.max_tokens(0, True, engine.max_len), engine.max_len)
     print(
         f"Ready on {http.url}: {engine.pool.slots:,} requests at once, of up to "
@@ -159,9 +162,13 @@ def serve(
 
 def _warm_up(engine: EngineCore) -> None:
     """Run one request, which without graphs compiles the model."""
-    prompt = Prompt([0] * min(3, engine.max_len - 1))
+    ids = [0] * min(3, engine.max_len - 1)
+    images = [Placeholder(0, engine.encoder.blank(len(ids)))] if engine.encoder else []
+    prompt = Prompt(ids, placeholders=images)
     engine.complete([engine.request(prompt, SamplingParams(max_tokens=3, temperature=1, seed=0))])
     engine.drafted = engine.accepted = 0
+    if engine.encoder:
+        engine.encoder.encoded_tokens = 0
 
 
 def _work(service: EngineService, http: HttpServer, signals: StopSignals) -> None:

@@ -37,6 +37,7 @@ class Metrics:
         if (engine := self._engine()) is None:
             return
         pool, scheduler, cache = engine.pool, engine.scheduler, engine.scheduler.cache
+        encoded = engine.encoder.encoded_tokens if engine.encoder else 0
         for name, meaning, value in (
             ("num_requests_running", "Requests with state.", len(scheduler.running)),
             ("num_requests_waiting", "Requests that wait for state.", len(scheduler.waiting)),
@@ -57,6 +58,7 @@ class Metrics:
             ("accepted_tokens", "Drafts accepted.", engine.accepted),
             ("prefix_cache_queries", "Prompt tokens looked up.", cache.queried_tokens),
             ("prefix_cache_hits", "Prompt tokens found.", cache.hit_tokens),
+            ("vision_tokens", "Tokens that the vision tower has encoded.", encoded),
             ("num_preemptions", "Times that a request gave up its state.", scheduler.preemptions),
         ):
             yield CounterMetricFamily(_PREFIX + name, meaning, value)

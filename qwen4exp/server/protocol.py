@@ -1,6 +1,5 @@
 """The bodies of calls: which fields are read, which are ignored, and which are refused."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -15,7 +14,10 @@ from pydantic import (
     model_validator,
 )
 
+from qwen4exp.chat.content import content_of, media_in
 from qwen4exp.engine.requests import MOST_BIAS, RANGES
+from qwen4exp.media.items import MediaItem
+from qwen4exp.media_options import checked_processor_kwargs
 from qwen4exp.server.errors import ApiError
 
 _MOST_LOGPROBS = 20
@@ -37,6 +39,7 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "echo": ([False], "Only /v1/completions has it. Use prompt_logprobs."),
     "function_call": (["none", "auto"], _USE_TOOLS),
     "functions": ([[]], _USE_TOOLS),
+    "media_io_kwargs": ([{}], "Use mm_processor_kwargs."),
     "modalities": ([["text"]], ""),
     "suffix": ([""], ""),
     "truncate_prompt_tokens": ([], "Shorten the prompt with /tokenize."),
@@ -53,16 +56,6 @@ def _whole(value: Any) -> Any:
 def _stops(value: Any) -> Any:
     stops = [value] if isinstance(value, str) else value
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
-
-
-def _text_of(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        is_text = isinstance(part, dict) and part.get("type") == "text"
-        if not is_text or not isinstance(part.get("text"), str):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "".join(part["text"] for part in content)
 
 
 def _within(name: str) -> Any:
@@ -92,6 +85,7 @@ class _Object(BaseModel):
 
 class RequestBody(_Object):
     model: str | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
     def ignored(self) -> Iterator[str]:
         """Yield the names of the fields that are not read."""
@@ -148,7 +142,6 @@ class GenerationRequest(RequestBody):
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     prompt_logprobs: _Listed | None = None
-    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -207,7 +200,7 @@ class Message(_Object):
     """A chat message. The template may read more fields than these."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text_of)] = ""
+    content: Annotated[Any, BeforeValidator(content_of)] = ""
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_NamedFunction] = []
@@ -222,6 +215,7 @@ class ChatBody(RequestBody):
     preserve_thinking: bool | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    mm_processor_kwargs: Annotated[dict[str, Any], BeforeValidator(checked_processor_kwargs)] = {}
 
     @field_validator("add_generation_prompt")
     @classmethod
@@ -229,6 +223,10 @@ class ChatBody(RequestBody):
         if adds and so_far.data.get("continue_final_message"):
             raise ValueError("this must be false with continue_final_message")
         return adds
+
+    @property
+    def media(self) -> list[MediaItem]:
+        return media_in(message.content for message in self.messages)
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -288,16 +286,6 @@ class TokenizeChatRequest(ChatBody):
 _Body = TypeVar("_Body", bound=RequestBody)
 
 
-def read_object(body: bytes) -> dict[str, Any]:
-    try:
-        given = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}.", code="invalid_json") from None
-    if not isinstance(given, dict):
-        raise ApiError(400, f"the body must be a JSON object, not a {type(given).__name__}.")
-    return given
-
-
 def parse(given: dict[str, Any], kind: type[_Body]) -> _Body:
     """Validate a body. A null is the same as no value."""
     for name, (neutral, fix) in _UNSUPPORTED.items():
@@ -309,7 +297,7 @@ def parse(given: dict[str, Any], kind: type[_Body]) -> _Body:
     except ValidationError as errors:
         first = errors.errors()[0]
         param = ".".join(map(str, first["loc"]))[:80]
-        fault = first["msg"].removeprefix("Value error, ")
+        fault = first["msg"].removeprefix("Value error, ").removesuffix(".")
         if first["type"] != "missing":
             fault += f", but it is {first['input']!r:.80}"
         elif param in _ROUTES and (other := [*given.keys() & _ROUTES.keys() - {param}]):

@@ -89,6 +89,13 @@ def _speculative(name: str, config: dict[str, Any]) -> list[str]:
     return _by_key(keys, _LACKING)(name, {"num_speculative_tokens": 1} | config)
 
 
+def _media_io(name: str, config: dict[str, Any]) -> list[str]:
+    """Qwen's commands hand all frames to the processor, which here always samples from them all."""
+    if config in ({}, {"video": {"num_frames": -1}}):
+        return []
+    return _refused("set fps or max_frames in --mm-processor-kwargs")(name, config)
+
+
 _NOTHING = _means()
 _BACKEND = _noted("ignored, since it picks among vLLM's own kernels or processes")
 _LACKING = _noted("ignored, since there is no such feature here. Results are the same")
@@ -142,12 +149,14 @@ _TABLE: dict[str, _Flag] = {
         name: _Flag("object", _renamed(name, json.dumps))
         for name in (
             "--hf-overrides",
+            "--limit-mm-per-prompt",
+            "--mm-processor-kwargs",
             "--default-chat-template-kwargs",
             "--override-generation-config",
         )
     },
     # These ask for what is always so.
-    "--enable-auto-tool-choice --language-model-only --enable-chunked-prefill --async-scheduling "
+    "--enable-auto-tool-choice --enable-chunked-prefill --async-scheduling "
     "--enable-prompt-tokens-details --no-enable-expert-parallel --no-enforce-eager "
     "--no-trust-remote-code --disable-log-requests --no-enable-log-requests --disable-log-stats "
     "--disable-uvicorn-access-log": _Flag("nothing", _NOTHING),
@@ -165,8 +174,8 @@ _TABLE: dict[str, _Flag] = {
         "value", _by_value({"sha256": _NOTHING}, _noted("ignored, since keys are always SHA-256"))
     ),
     "--block-size --swap-space --cpu-offload-gb --mamba-cache-mode --max-cudagraph-capture-size "
-    "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb "
-    "--mm-processor-kwargs --media-io-kwargs --api-server-count --uvicorn-log-level "
+    "--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb "
+    "--api-server-count --uvicorn-log-level "
     "--safetensors-load-strategy --performance-mode --optimization-level -O": _Flag(
         "value", _LACKING
     ),
@@ -190,6 +199,7 @@ _TABLE: dict[str, _Flag] = {
     "--tokenizer --revision --tokenizer-revision": _Flag(
         "value", _refused("put the files that you want in one folder, and serve that")
     ),
+    "--media-io-kwargs": _Flag("object", _media_io),
     "--tokenizer-mode": _Flag("value", _only("auto hf", "leave it out")),
     "--enable-lora": _Flag("nothing", _refused("merge the adapter into the checkpoint")),
     "--lora-modules": _Flag("values", _refused("merge the adapter into the checkpoint")),

@@ -132,6 +132,7 @@ def small(device="cpu", **options):
         "max_num_seqs": 8,
         "max_num_batched_tokens": 256,
         "progress_bar": False,
+        "language_model_only": True,
     } | options
 
 

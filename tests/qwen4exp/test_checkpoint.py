@@ -83,6 +83,16 @@ def official_shapes():
     draft |= weights("", pre_fc_norm_embedding=(2560,), pre_fc_norm_hidden=(10240,))
     draft |= weights("hyper_connection_mixer.", **mixer)
     named |= {f"mtp.{name}": shape for name, shape in draft.items()}
+    tower = weights("", patch_embed__proj=(1152, 3, 2, 16, 16))
+    tower |= weights("merger.", norm=(1152,), linear_fc1=(4608, 4608), linear_fc2=(2560, 4608))
+    for index in range(27):
+        block = f"blocks.{index}."
+        tower |= weights(block, norm1=(1152,), norm2=(1152,))
+        tower |= weights(block, attn__qkv=(3456, 1152), attn__proj=(1152, 1152))
+        tower |= weights(block, mlp__linear_fc1=(4304, 1152), mlp__linear_fc2=(1152, 4304))
+    tower |= {name.replace(".weight", ".bias"): shape[:1] for name, shape in tower.items()}
+    tower |= weights("", pos_embed=(2304, 1152))
+    named |= {f"model.visual.{name}": shape for name, shape in tower.items()}
     return named | {"lm_head.weight": (248320, 2560)}
 
 
@@ -92,21 +102,21 @@ def test_official_names_and_shapes():
     assert all(parameter.is_meta for parameter in model.parameters())
     shapes = {name: view.shape for name, view in destinations(model).items()}
     assert shapes == official_shapes()
-    assert len(shapes) == 1658 - 333, "all published tensors but the vision ones"
+    assert len(shapes) == 1658, "all published tensors"
 
 
 def test_official_fp8_names_and_shapes():
     config = json.loads(OFFICIAL_CONFIG.read_text()) | FP8_CONFIG
     model = Qwen4Exp(parse_config(config), with_mtp=True)
     views = destinations(model)
-    assert len(views) == 152_089 - 333
+    assert len(views) == 152_089
     for owner in ("model.language_model.layers.47", "mtp.layers.0"):
         for kind, shape in {"gate": (5, 20), "up": (5, 20), "down": (20, 5)}.items():
             name = f"{owner}.mlp.experts.511.{kind}_proj.weight"
             assert views[name].dtype == torch.float8_e4m3fn
             assert views[f"{name}_scale_inv"].shape == shape
     size = sum(p.numel() * min(p.itemsize, 2) for p in model.parameters())
-    assert size / 1e9 == pytest.approx(185.5 - 0.9, abs=0.1), "less the vision tensors"
+    assert size / 1e9 == pytest.approx(185.5, abs=0.1)
 
 
 @pytest.mark.parametrize("cut", [torch.chunk, torch.tensor_split])

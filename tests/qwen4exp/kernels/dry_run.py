@@ -24,7 +24,7 @@ from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.warmup import warm_up
 from qwen4exp.model.model import Qwen4Exp
-from qwen4exp.model.presets import PRESETS
+from qwen4exp.model.presets import PRESETS, TOWERS
 from qwen4exp.model.state import StatePool
 from qwen4exp.ops.bodies import use_kernels
 from qwen4exp.ops.decode_state import DecodeState
@@ -38,6 +38,7 @@ from qwen4exp.ops.ple import ple_triton
 from qwen4exp.ops.qsa import qsa_triton
 from qwen4exp.ops.rope_table import rope_table_triton
 from qwen4exp.ops.router import route_triton
+from qwen4exp.ops.vision_attention import vision_attention_triton
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 from tests.qwen4exp.support import FP8_CONFIG
@@ -61,6 +62,7 @@ LAUNCHERS = {
     "qsa_gated": qsa_triton,
     "rope_table": rope_table_triton,
     "route": route_triton,
+    "vision_attention": vision_attention_triton,
     "begin_step": step.begin_step._init_fn,
     "end_step": step.end_step._init_fn,
 }
@@ -144,7 +146,8 @@ def main():
     sampling.Download = lambda *tensors: None
     meta, draw = torch.device("meta"), random.Random(0)
     for quantization, options in ENGINES:
-        config = parse_config(PRESETS["slice"] | {"num_hidden_layers": 4} | quantization)
+        shallow = {"num_hidden_layers": 4, "vision_config": TOWERS["slice"] | {"depth": 1}}
+        config = parse_config(PRESETS["slice"] | shallow | quantization)
         model = Qwen4Exp(config, with_mtp=True).to(meta)
         for parameter in model.parameters():
             parameter.data = parameter.data.to(FP8 if parameter.dtype == FP8 else torch.bfloat16)
@@ -160,6 +163,8 @@ def main():
             for _ in range(30):
                 chunks = [*mixed_chunks(draw, draw.randint(1, settings.width))]
                 runner.sample_tokens(runner.forward(chunks), settings.draft_tokens)
+            for lengths in [1], [64, 3], [2040]:
+                runner.encoder.encode([*map(runner.encoder.blank, lengths)])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import socket
 import openai
 import pytest
 
-from qwen4exp.server.app import MOST_BODY_BYTES
+from qwen4exp.server.bodies import most_text_bytes
 from tests.qwen4exp.server.support import LONGEST, eventually
 from tests.qwen4exp.support import PENALTIES
 
@@ -311,7 +311,7 @@ def test_other_routes(server):
 
 @pytest.mark.parametrize("states_its_length", [True, False])
 def test_an_oversized_body(server, states_its_length):
-    parts = [b" " * 2**20] * (MOST_BODY_BYTES // 2**20) + [b"{}"]
+    parts = [b" " * 2**20] * (most_text_bytes(LONGEST) // 2**20) + [b"{}"]
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
     body = b"".join(parts) if states_its_length else iter(parts)
     connection.request("POST", "/v1/completions", body, {"Authorization": "Bearer sesame"})

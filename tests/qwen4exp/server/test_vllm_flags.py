@@ -25,7 +25,13 @@ COMMANDS = [
         {"tensor_parallel_size": 8, "mode": "breakable", "graphs": "full", "capture_sizes": [1]},
         ["--trust-remote-code", "--attention-backend", "--compilation-config.cudagraph_mode"],
     ),
-    (f"--language-model-only {MTP}", {"draft_tokens": 2}, []),
+    (f"--language-model-only {MTP}", {"draft_tokens": 2, "language_model_only": True}, []),
+    (
+        """--limit-mm-per-prompt '{"image": 4, "audio": 0}' --mm-processor-kwargs.fps 1 """
+        """--media-io-kwargs '{"video": {"num_frames": -1}}'""",
+        {"limit_mm_per_prompt": {"image": 4, "video": 64}, "mm_processor_kwargs": {"fps": 1}},
+        [],
+    ),
     ("""--attention-config '{"indexer_kv_dtype":"fp8"}'""", {"indexer_dtype": "fp8"}, []),
     ("--attention-config.indexer_kv_dtype fp8", {"indexer_dtype": "fp8"}, []),
     (
