@@ -56,7 +56,7 @@ def operands(steps: Sequence[Batch], dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 
 def launch(
-    stage: Callable[..., Tensor], queries: Tensor, cache: Tensor, steps: Sequence[Batch]
+    stage: Callable[..., Any], queries: Tensor, cache: Tensor, steps: Sequence[Batch]
 ) -> None:
     for batch in steps:
         for rows in row_groups(cache, batch, RATIO):

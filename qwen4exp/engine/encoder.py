@@ -17,6 +17,7 @@ from qwen4exp.engine.prompts import Patches, Placeholder
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.step import GivenEmbeddings
 from qwen4exp.model.vision import VisionTower, places_of
+from qwen4exp.ops.vision_attention import FEW_PATCHES
 from qwen4exp.parallel.ranks import Ranks
 from qwen4exp.settings import Settings
 from qwen4exp.vision_config import MOST_IMAGE_TOKENS, VisionConfig
@@ -80,7 +81,8 @@ class VisionEncoder:
         if self._settings.capture_sizes:
             graphsplit.warm_up(self._tower, step, progress_bar=self._settings.progress_bar)
         elif self._settings.kernels and not IS_INTERPRETED:
-            step(2)
+            for tokens in 2, FEW_PATCHES // self._config.token_shape[0] + 1:
+                step(tokens)
 
     def blank(self, tokens: int) -> Patches:
         shape = tokens, *self._config.token_shape

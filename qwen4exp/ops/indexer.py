@@ -87,6 +87,7 @@ def _index_scores(
     queries: tl.tuple,
     cache: tl.tuple,
     scores: tl.tuple,
+    maxima: tl.tuple,
     batch: tl.tuple,
     prefills: tl.int32,
     start: tl.int32,
@@ -104,6 +105,7 @@ def _index_scores(
 
     It covers the rows from `start` up to `stop`: decodes of `WIDTH` rows, or prefills if that is 0.
     A program reads each key once for all its rows. A row that keeps all its blocks needs no scores.
+    Decodes also get the maximum of each vector of scores.
 
     The score is like that of the lightning indexer in DeepSeek-AI, "DeepSeek-V3.2: Pushing the
     Frontier of Open Large Language Models" (2025, arXiv:2512.02556), but for blocks and without
@@ -137,6 +139,11 @@ def _index_scores(
         bits = (total.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 32 - _bits_at(scores[0].dtype)
         mask = _in_vectors(blocks, complete) & (rows < end)
         write(at(scores, rows - start, blocks), cast_like(bits, scores), mask)
+        if maxima is not None:
+            vectors = block // _VECTOR + tl.arange(0, COLS // _VECTOR)[:, None]
+            highest = tl.max(bits.reshape(COLS // _VECTOR, _VECTOR, TOKENS), 1)
+            is_whole = (vectors < complete // _VECTOR) & (rows < end)
+            write(at(maxima, rows - start, vectors), cast_like(highest, maxima), is_whole)
 
 
 @device_function
@@ -189,9 +196,81 @@ def _radix_select(
     return cutoff
 
 
+@device_function
+def _lower_bound(
+    scores: tl.tuple,
+    candidates: tl.tuple,
+    row: tl.tensor,
+    length: tl.tensor,
+    TOP_K: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    """Return a key that at least `TOP_K` scores reach, and few more, from the maxima of lanes."""
+    lanes, highest = tl.arange(0, COLS), tl.full((COLS,), -1, tl.int32)
+    for start in tl.range(0, length, COLS, loop_unroll_factor=4):
+        highest = tl.maximum(highest, _contiguous_keys(scores, row, start + lanes, length))
+    return _radix_select(highest, scores, candidates, row, length * 0, TOP_K)
+
+
+@device_function
+def _append(
+    out: tl.tuple, row: tl.tensor, count: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Add the masked values to a list that has `count`, and return its new length."""
+    write(at(out, row, count + tl.cumsum(mask.to(tl.int32)) - 1), values, mask)
+    return count + tl.sum(mask.to(tl.int32))
+
+
+@device_function
+def _list_candidates(
+    scores: tl.tuple,
+    candidates: tl.tuple,
+    row: tl.tensor,
+    complete: tl.tensor,
+    TOP_K: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    """List the blocks that reach a lower bound, in rising order, and return their count."""
+    floor, count = _lower_bound(scores, candidates, row, complete, TOP_K, COLS), complete * 0
+    for start in range(0, complete, COLS):
+        blocks = start + tl.arange(0, COLS)
+        passes = _contiguous_keys(scores, row, blocks, complete) >= floor
+        count = _append(candidates, row, count, blocks, passes)
+    return count
+
+
+@device_function
+def _list_by_maxima(
+    scores: tl.tuple,
+    maxima: tl.tuple,
+    vectors: tl.tuple,
+    candidates: tl.tuple,
+    row: tl.tensor,
+    complete: tl.tensor,
+    TOP_K: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    """Do the same, but read only the vectors whose maxima reach the bound, and the partial last."""
+    lanes, whole, listed, count = tl.arange(0, COLS), complete // _VECTOR, row * 0, row * 0
+    floor = _lower_bound(maxima, candidates, row, whole, TOP_K, COLS)
+    for start in range(0, whole + 1, COLS):
+        passes = _contiguous_keys(maxima, row, start + lanes, whole) >= floor
+        listed = _append(vectors, row, listed, start + lanes, passes | (start + lanes == whole))
+    tl.debug_barrier()
+    for start in range(0, listed * _VECTOR, COLS):
+        places = (start + lanes) // _VECTOR
+        vector = read(at(vectors, row, places), places < listed, whole + 1)
+        blocks = vector * _VECTOR + (start + lanes) % _VECTOR
+        passes = _keys(scores, row, blocks, blocks < complete) >= floor
+        count = _append(candidates, row, count, blocks, passes)
+    return count
+
+
 @Kernel
 def _index_select(
     scores: tl.tuple,
+    maxima: tl.tuple,
+    vectors: tl.tuple,
     candidates: tl.tuple,
     out: tl.tuple,
     batch: tl.tuple,
@@ -204,8 +283,9 @@ def _index_select(
     """Select a row's exact top-k by radix select with one bit per pass, which is a bisection.
 
     The maxima of `COLS` lanes first give a lower bound that few scores reach. Only those candidates
-    are compacted and searched. Radix select: Alabi et al., "Fast k-selection algorithms for
-    graphics processing units" (2012, doi:10.1145/2133803.2345676).
+    are compacted and searched. A decode has only this one program, so in a long context it goes by
+    the maxima of vectors, which are a sixteenth as many. Radix select: Alabi et al., "Fast
+    k-selection algorithms for graphics processing units" (2012, doi:10.1145/2133803.2345676).
     """
     pdl_wait()
     row, lanes = tl.program_id(0), tl.arange(0, COLS)
@@ -216,15 +296,10 @@ def _index_select(
         write(at(out, row, span(TOP_K)), span(TOP_K), span(TOP_K) < TOP_K)
         return
 
-    maxima = tl.full((COLS,), -1, tl.int32)
-    for block in tl.range(0, complete, COLS, loop_unroll_factor=4):
-        maxima = tl.maximum(maxima, _contiguous_keys(scores, row, block + lanes, complete))
-    count = complete * 0
-    floor = _radix_select(maxima, scores, candidates, row, count, TOP_K)
-    for block in range(0, complete, COLS):
-        passes = (_contiguous_keys(scores, row, block + lanes, complete) >= floor).to(tl.int32)
-        write(at(candidates, row, count + tl.cumsum(passes) - 1), block + lanes, passes > 0)
-        count += tl.sum(passes)
+    if maxima is not None and complete >= _VECTOR * COLS // 2:
+        count = _list_by_maxima(scores, maxima, vectors, candidates, row, complete, TOP_K, COLS)
+    else:
+        count = _list_candidates(scores, candidates, row, complete, TOP_K, COLS)
     tl.debug_barrier()
 
     first = _keys(scores, row, read(at(candidates, row, lanes), lanes < count), lanes < count)
@@ -251,14 +326,18 @@ def row_groups(cache: Tensor, batch: Batch, ratio: int) -> Iterator[slice]:
 
 def scores_triton(
     queries: Tensor, cache: Tensor, batch: Batch, rows: slice, ratio: int, top_k: int
-) -> Tensor:
-    """Return [rows, blocks] scores, of which only those that `select_triton` needs are set."""
+) -> tuple[Tensor, Tensor | None]:
+    """Return [rows, blocks] scores, and for decodes their vectors' maxima.
+
+    Only those that `select_triton` needs are set.
+    """
     (_, heads, dim), page_blocks, count = queries.shape, cache.shape[1], rows.stop - rows.start
     blocks = batch.pages_in_reach(rows, page_blocks * ratio) * page_blocks
     assert page_blocks % _VECTOR.value == 0
     scores = queries.new_empty(count, blocks, dtype=_score_dtype(cache))
-    width = batch.width if rows.start < batch.decode_rows else 0
+    width, maxima = batch.width if rows.start < batch.decode_rows else 0, None
     if width:
+        maxima = scores.new_empty(count, (blocks // _VECTOR.value**2 + 1) * _VECTOR.value)
         tiles = tiles_for(_SCORE_DECODES, cache.itemsize, cache)
         tokens, items = 1 << (width - 1).bit_length(), ceil_div(rows.stop, width)
         items -= rows.start // width
@@ -269,11 +348,11 @@ def scores_triton(
     splits = min(ceil_div(_PROGRAMS * (width or tokens), count), ceil_div(blocks, tiles.cols))
     _index_scores.launch(
         (items, splits), tiles,
-        queries, cache, scores, batch.views, batch.prefills, rows.start, rows.stop,
+        queries, cache, scores, maxima, batch.views, batch.prefills, rows.start, rows.stop,
         HEADS=heads, DIM=dim, PAGE_BLOCKS=page_blocks, RATIO=ratio, TOP_K=top_k, TOKENS=tokens,
         WIDTH=width,
     )  # fmt: skip
-    return scores
+    return scores, maxima
 
 
 def select_triton(
@@ -281,11 +360,13 @@ def select_triton(
 ) -> Tensor:
     """`rows` must be one of the `row_groups`."""
     _check_dtypes(queries, cache)
-    scores = scores_triton(queries, cache, batch, rows, ratio, top_k)
+    scores, maxima = scores_triton(queries, cache, batch, rows, ratio, top_k)
+    vectors = None if maxima is None else batch.slots.new_empty(maxima.shape)
     candidates, out = batch.slots.new_empty(scores.shape), batch.slots.new_empty(len(scores), top_k)
     tiles = _SELECT_DECODES if rows.start < batch.decode_rows else _SELECT_PREFILLS
     _index_select.launch(
-        (len(scores),), tiles, scores, candidates, out, batch.views, batch.prefills, rows.start,
+        (len(scores),), tiles,
+        scores, maxima, vectors, candidates, out, batch.views, batch.prefills, rows.start,
         RATIO=ratio, TOP_K=top_k,
     )  # fmt: skip
     return out

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import graphsplit
 from graphsplit_passes.kernels.gemm import dot
-from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tl
+from graphsplit_passes.kernels.launch import Kernel, Tiles, ceil_div, device_function, tiles_for, tl
 from graphsplit_passes.kernels.tiles import (
     at,
     cast_like,
@@ -23,7 +23,12 @@ from qwen4exp.ops.batch import count_of_real_rows
 from qwen4exp.ops.bodies import reference_or_triton
 
 _ROTATE = Tiles(warps=4)
-_ATTEND = Tiles(128, 64, warps=4, stages=3)
+FEW_PATCHES = 1024
+"""Up to so many patches, no multiprocessor has a second program, so each takes more warps."""
+_ATTEND = {
+    FEW_PATCHES: Tiles(128, 64, warps=8, stages=3),
+    torch.inf: Tiles(128, 64, warps=4, stages=3),
+}
 
 
 def vision_attention_reference(qkv: Tensor, cos_sin: Tensor, bounds: Tensor) -> Tensor:
@@ -171,7 +176,7 @@ def _vision_attend(
 
 def vision_attention_triton(qkv: Tensor, cos_sin: Tensor, bounds: Tensor) -> Tensor:
     (tokens, patches, _, heads, dim), out = qkv.shape, _fake(qkv)
-    qkv, tiles = qkv.flatten(0, 1), _ATTEND.fitted(qkv)
+    qkv, tiles = qkv.flatten(0, 1), tiles_for(_ATTEND, tokens * patches, qkv)
     qk = qkv.new_empty(len(qkv), 2, heads, dim)
     _vision_rotate.launch(
         (len(qkv),), _ROTATE, qkv, cos_sin.flatten(0, 1), qk, HEADS=heads, PAIRS=dim // 2

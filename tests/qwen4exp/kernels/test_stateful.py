@@ -1,6 +1,7 @@
 """The kernels of the split ops, on several requests whose lengths miss every block boundary."""
 
 import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -11,6 +12,7 @@ from qwen4exp import memory
 from qwen4exp.model import ngrams
 from qwen4exp.ops import attention, indexer
 from qwen4exp.ops.attention import attend_reference, attend_triton
+from qwen4exp.ops.batch import Batch
 from qwen4exp.ops.fp8 import FP8, cast
 from qwen4exp.ops.gdn import gdn_reference, gdn_triton
 from qwen4exp.ops.indexer import select_reference, select_triton
@@ -213,6 +215,37 @@ def test_select(case, kind, scores, dtype, monkeypatch):
         complete = (batch.without_padding().indices[part, None] + 1) // ratio
         is_listed = torch.arange(kept, device=case.device) < complete
         assert torch.equal(got[is_listed], wanted[is_listed])
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize(("scale", "dtype"), [(8, None), (0.3, None), (0, None), (2, FP8)])
+def test_select_in_a_long_context(case, width, scale, dtype, monkeypatch):
+    """Contexts end on a vector's edge, inside one, and between a decode's rows.
+
+    Each one's last blocks score highest, since they have no maximum.
+    """
+    c, dtype = case.config, dtype or case.dtype
+    ratio, kept = c.indexer_compress_ratio, c.indexer_budget // c.indexer_compress_ratio
+    if case.sizes == "odd":
+        monkeypatch.setattr(indexer, "_SELECT_DECODES", Tiles(cols=16))
+    pages = case.pick(19, 2**14)
+    ends = [pages * 16 * ratio - short for short in (0, 5 * ratio, 16 * ratio - 1)]
+    ints = functools.partial(torch.tensor, dtype=torch.int32, device=case.device)
+    table = torch.randperm(3 * pages, device=case.device).int().view(3, pages)
+    indices = ints([index for end in ends for index in range(end - width, end)])
+    batch = Batch(
+        ints(range(3)).repeat_interleave(width), indices, table, ints([3 * width]), width=width
+    )
+    cache = case.random(3 * pages, 16, c.indexer_head_dim).round()
+    cache[table[:, -1]] *= 2
+    queries = case.random(3 * width, c.indexer_n_heads, c.indexer_head_dim, scale=scale).round()
+    args, rest = (
+        (cast(queries, dtype), cast(cache, dtype)),
+        (batch, slice(0, 3 * width), ratio, kept),
+    )
+    with poisoned_allocations():
+        got = select_triton(*case.laid_out(args), *rest)
+    assert torch.equal(got, select_reference(*args, *rest))
 
 
 @pytest.mark.parametrize("kind", ["decode", "swept", "gathered"])
