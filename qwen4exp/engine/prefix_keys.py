@@ -41,7 +41,7 @@ class PrefixKeys:
     def _after(self, pages: int, end: int) -> bytes:
         start = pages * self._page_tokens
         positions = self._positions[3 * start : 3 * end]
-        if positions and positions == [index // 3 for index in range(3 * start, 3 * end)]:
+        if positions and all(x == start + place // 3 for place, x in enumerate(positions)):
             positions = []  # So the text before a first image has the keys that it has alone.
         return _digest(
             self._pages[pages],

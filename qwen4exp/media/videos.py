@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import av
 import numpy
 
+from graphsplit_passes.kernels.launch import version_of
 from qwen4exp.errors import Qwen4ExpError, number
 from qwen4exp.media import images
 from qwen4exp.media.items import check_pixels
@@ -22,6 +23,8 @@ _FORMATS = {"format_whitelist": "mov,matroska,avi,gif"}
 # FFmpeg decodes a few frames while it opens a file, so it must know the limit itself. It counts
 # a frame with its padding.
 _DECODER = {"max_pixels": str(MOST_PIXELS * 9 // 8)}
+# Before version 19, PyAV refuses a file whose title or other tags are not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if version_of("av") < (19,) else {}
 _JITTER_SECONDS = 0.02
 _MISSING_SECONDS = 1
 """A file is cut short if it ends so much before its header says."""
@@ -107,9 +110,7 @@ class VideoFile:
         # As a name, a path could be taken for a URL.
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
             try:
-                container = av.open(
-                    file, "r", options=_FORMATS | _DECODER, metadata_errors="ignore"
-                )
+                container = av.open(file, "r", options=_FORMATS | _DECODER, **_ANY_TAGS)
             except (av.FFmpegError, OSError, ValueError):
                 raise Qwen4ExpError(
                     "it is damaged, or in none of the formats MP4, MOV, WebM, MKV, AVI and GIF. "

@@ -255,7 +255,7 @@ def test_bfloat16_at_real_widths(mode, monkeypatch):
     images = [Patches(torch.rand(h * w, 4, 1536).bfloat16() * 2 - 1, (h, w)) for h, w in grids]
     with use_kernels(True):
         ours.warm_up()
-        with assert_steady():
+        with assert_steady(replays=mode != "eager"):
             got = ours.encode(images)
 
     def theirs(dtype):

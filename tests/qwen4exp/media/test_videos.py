@@ -71,6 +71,12 @@ def test_a_rate_that_varies(kind):
     assert shown(data, range(7)) == [0, 4, 4, 4, 4, 5, 6]
 
 
+def test_tags_that_are_not_utf8():
+    data = video_file(FILM)
+    assert b"VideoHandler" in data
+    assert shown(data.replace(b"VideoHandler", b"Vid\xe9oHandler"), [3]) == [3]
+
+
 def test_a_recording_without_an_index():
     """Browsers write WebM as a live stream."""
     assert shown(video_file(FILM, "webm", live="1"), [0, 15, 29]) == [0, 15, 29]
