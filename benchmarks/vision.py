@@ -17,7 +17,7 @@ from benchmarks.engines import decoding_engine, random_model
 from qwen4exp.bench import steps
 from qwen4exp.bench.timers import median_ms
 from qwen4exp.engine.encoder import VisionEncoder
-from qwen4exp.engine.prompts import Patches
+from qwen4exp.engine.prompts import ImagePatches
 from qwen4exp.model.presets import PRESETS, TOWERS
 from qwen4exp.ops.bodies import use_kernels
 from qwen4exp.parallel.ranks import Ranks
@@ -44,7 +44,7 @@ def tower(alone: Alone, mode: str) -> dict[str, float]:
         peer = modeling.Qwen4ExpVisionModel._from_config(config, dtype=torch.bfloat16).eval()
     peer.load_state_dict(model.visual.state_dict())
 
-    def theirs(image: Patches, backend: SDPBackend) -> Tensor:
+    def theirs(image: ImagePatches, backend: SDPBackend) -> Tensor:
         grid = torch.tensor([[1, 2 * image.grid[0], 2 * image.grid[1]]], device=CUDA)
         with sdpa_kernel(backend):
             return peer(image.pixels.flatten(0, 1).to(CUDA), grid).pooler_output
@@ -60,7 +60,7 @@ def tower(alone: Alone, mode: str) -> dict[str, float]:
         with alone():
             for name, (height, width, _) in IMAGES.items():
                 pixels = torch.rand(height * width, *model.visual.config.token_shape) * 2 - 1
-                image = Patches(pixels.bfloat16(), (height, width))
+                image = ImagePatches(pixels.bfloat16(), (height, width))
                 calls: list[Callable[[], Tensor]] = [functools.partial(encoder.encode, [image])]
                 calls += [functools.partial(theirs, image, backend) for backend in BACKENDS]
                 got, wanted, _ = (call().float() for call in calls)

@@ -18,8 +18,9 @@ from qwen4exp.engine.startup import TokenizerInfo, start
 from qwen4exp.errors import Qwen4ExpError, blaming, integer
 from qwen4exp.media.items import DecodedMedia, MediaItem
 from qwen4exp.media.local import MediaPrompt, decode_all, items_of, marked_text
-from qwen4exp.media.placeholders import prompt_with, with_timestamps
+from qwen4exp.media.placeholders import expand_markers, prompt_with
 from qwen4exp.media.processor import MediaProcessor
+from qwen4exp.media_options import checked_processor_kwargs
 from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import ids_of
 
@@ -120,6 +121,7 @@ class LLM:
         ignore_eos: bool = False,
         logprobs: int = 0,
         cache_salt: str | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Return a completion for each prompt, in order. A bad prompt raises before any is run."""
         if stop_token_ids is None or isinstance(stop_token_ids, Set):
@@ -140,7 +142,8 @@ class LLM:
             stop_ids=self._tokenizer_info.stop_ids(stop_token_ids, ignore_eos, config),
             logprobs=logprobs,
         )
-        requests = self._run(_listed(prompts), sampling, checked_salt(cache_salt))
+        sizing = checked_processor_kwargs(mm_processor_kwargs or {})
+        requests = self._run(_listed(prompts), sampling, checked_salt(cache_salt), sizing)
         return [self._completion(index, request) for index, request in enumerate(requests)]
 
     def chat(
@@ -174,13 +177,14 @@ class LLM:
         prompts: Sequence[Any],
         sampling: SamplingParams,
         cache_salt: str | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
         keeps_logits: bool = False,
     ) -> Sequence[EngineRequest]:
         requests, items = list[EngineRequest](), list[list[MediaItem]]()
         for index, given in enumerate(prompts):
             with blaming(f"prompt {index}"):
                 items.append(_media_in(given))
-        media = decode_all(items, self._media, self.max_model_len)
+        media = decode_all(items, self._media, processor_kwargs or {}, self.max_model_len)
         with self._lock:
             for index, given in enumerate(prompts):
                 with blaming(f"prompt {index}"):
@@ -195,7 +199,7 @@ class LLM:
             ids, _ = chat_prompt(given.messages, tokenizer, given.variables, media=media)
             return prompt_with(ids, media, tokenizer)
         if isinstance(given, MediaPrompt):
-            ids = ids_of(with_timestamps(marked_text(given), media, "the text"), tokenizer.encode)
+            ids = ids_of(expand_markers(marked_text(given), media, "the text"), tokenizer.encode)
             return replace(prompt_with(ids, media, tokenizer), cache_salt=given.cache_salt)
         if isinstance(given := plain(given), int):
             raise Qwen4ExpError("it is a number. Put each prompt's ids in a list: [[1, 2, 3]].")

@@ -25,6 +25,8 @@ def checked_processor_kwargs(given: Any) -> dict[str, Any]:
     one_of("do_sample_frames", kwargs.pop("do_sample_frames", True), [True])
     for name in kwargs.keys() & _LEAST_INTEGERS:
         integer(name, kwargs[name], _LEAST_INTEGERS[name], 2**31)
+    if kwargs.get("min_pixels", 0) > kwargs.get("max_pixels", 2**31):
+        raise Qwen4ExpError("min_pixels must be at most max_pixels.")
     if "fps" in kwargs:
         number("fps", kwargs["fps"], 1e-3, 1000)
     return kwargs

@@ -12,6 +12,11 @@ Content = str | list[str | MediaItem]
 
 # OpenAI's types, and transformers'.
 _KINDS = {"image_url": "image", "video_url": "video", "image": "image", "video": "video"}
+# Qwen's own utilities read these from a part, and they would change the output.
+_SIZING = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+    *("fps", "sample_fps", "nframes", "min_frames", "max_frames", "video_start", "video_end"),
+)
 
 
 def content_of(given: Any) -> Content:
@@ -51,8 +56,15 @@ def _part(part: Any) -> Any:
         return part["text"]
     if isinstance(name, str) and name in _KINDS:
         source = part.get(name)
-        if (source := source.get("url") if isinstance(source, Mapping) else source) is not None:
-            return MediaItem(_KINDS[name], source)
+        fields = {**part, **source} if isinstance(source, Mapping) else {**part, "source": source}
+        if unread := [key for key in _SIZING if fields.get(key) is not None]:
+            raise Qwen4ExpError(
+                f"a part cannot have {unread[0]!r}. Set min_pixels, max_pixels, fps or max_frames "
+                "in mm_processor_kwargs"
+            )
+        for key in "source", "url", "path":
+            if fields.get(key) is not None:
+                return MediaItem(_KINDS[name], fields[key])
     raise Qwen4ExpError(
         'each part must be like {"type": "text", "text": "..."} or {"type": "image_url", '
         '"image_url": {"url": "..."}}, or the same with video_url'

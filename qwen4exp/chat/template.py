@@ -11,7 +11,7 @@ from qwen4exp.chat.content import for_template
 from qwen4exp.chat.reasoning import THINK, ends_in_thought
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.media.items import DecodedMedia
-from qwen4exp.media.placeholders import with_timestamps
+from qwen4exp.media.placeholders import expand_markers
 from qwen4exp.tokenizer import Tokenizer, ids_of
 
 Message = Mapping[str, Any]
@@ -58,7 +58,7 @@ def chat_prompt(
     if any(tool["function"]["name"] not in text for tool in tools):
         raise Qwen4ExpError("the chat template does not list tools. Leave them out.")
     if media:
-        text = with_timestamps(text, media, "the chat template's text")
+        text = expand_markers(text, media, "the chat template's text")
     encode = functools.partial(tokenizer.encode_chat, nonce=nonce)
     return ids_of(text, encode, enough), ends_in_thought(text, tokenizer)
 
@@ -80,6 +80,10 @@ def _turn(index: int, message: Message) -> dict[str, Any]:
     turn["content"] = for_template(turn.get("content", ""))
     if turn["role"] == "developer":
         turn["role"] = "system"
+    if turn["role"] == "user" and turn.get("images"):  # Ollama's form.
+        raise Qwen4ExpError(
+            f"message {index} has a field `images`. Make them parts of its content."
+        )
     if turn["role"] == "system" and not isinstance(turn["content"], str):
         raise Qwen4ExpError(
             f"message {index} is a system message, which cannot have images or videos. Put them in "

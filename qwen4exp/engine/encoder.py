@@ -6,16 +6,17 @@ few pairs of frames at a time, between other requests' tokens.
 
 import bisect
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 import graphsplit
 from graphsplit_passes.kernels.launch import IS_INTERPRETED
-from qwen4exp.engine.prompts import Patches, Placeholder
+from qwen4exp.engine.prompts import ImagePatches, Placeholder
 from qwen4exp.engine.scheduler import Chunk
 from qwen4exp.engine.step import GivenEmbeddings
+from qwen4exp.lru_cache import LruCache
 from qwen4exp.model.vision import VisionTower, places_of
 from qwen4exp.ops.vision_attention import FEW_PATCHES
 from qwen4exp.parallel.ranks import Ranks
@@ -44,26 +45,21 @@ class VisionEncoder:
             options["graphs"] = "none"
         dims = {"pixels": 0, "places": 0}
         self._tower = graphsplit.wrap(tower, settings.mode, passes=[], token_dims=dims, **options)
-        self._cache: dict[Hashable, Tensor] = {}
-        """The embeddings of images. The least recently used is first."""
-        self._cached_tokens = 0
+        self._cache = LruCache[Tensor](_CACHED_IMAGES * self._most_tokens, len)
         self.encoded_tokens = 0
 
     def embeddings(self, chunks: Sequence[Chunk], lead: int) -> GivenEmbeddings:
         """Return those of the chunks' images. With a `lead` of 1, rows get the next token's."""
         found = [*self._images_in(chunks, lead)]
-        if not found:
-            return []
-        images = {key: placeholder.patches for key, placeholder, _, _ in found}
-        self._add({key: each for key, each in images.items() if key not in self._cache})
-        for key in images:
-            self._cache[key] = self._cache.pop(key)
-        room = _CACHED_IMAGES * self._most_tokens
-        while self._cached_tokens > room and len(self._cache) > len(images):
-            self._cached_tokens -= len(self._cache.pop(next(iter(self._cache))))
-        return [(row, self._cache[key][tokens]) for key, _, row, tokens in found]
+        cached = {key: x for key, *_ in found if (x := self._cache.get(key)) is not None}
+        if new := {key: each.patches for key, each, _, _ in found if key not in cached}:
+            for key, embeddings in zip(new, self._encode_together([*new.values()]), strict=True):
+                # A view would keep all the step's images alive.
+                cached[key] = embeddings.clone()
+                self._cache.add(key, cached[key])
+        return [(row, cached[key][tokens]) for key, _, row, tokens in found]
 
-    def encode(self, images: Sequence[Patches]) -> Tensor:
+    def encode(self, images: Sequence[ImagePatches]) -> Tensor:
         """Return the embeddings of these images, end to end, from one call of the tower."""
         device = self._settings.device
         pixels = torch.cat([each.pixels.to(device, non_blocking=True) for each in images])
@@ -84,9 +80,11 @@ class VisionEncoder:
             for tokens in 2, FEW_PATCHES // self._config.token_shape[0] + 1:
                 step(tokens)
 
-    def blank(self, tokens: int) -> Patches:
+    def blank(self, tokens: int) -> ImagePatches:
         shape = tokens, *self._config.token_shape
-        return Patches(torch.zeros(shape, dtype=self._settings.dtype, device="cpu"), (1, tokens))
+        return ImagePatches(
+            torch.zeros(shape, dtype=self._settings.dtype, device="cpu"), (1, tokens)
+        )
 
     def _images_in(
         self, chunks: Sequence[Chunk], lead: int
@@ -106,27 +104,21 @@ class VisionEncoder:
                 tokens = slice(first - each.start, end - each.start)
                 yield (scope, each.patches.digest), each, row + first - start, tokens
 
-    def _add(self, images: Mapping[Hashable, Patches]) -> None:
-        """Encode and cache these images. Each rank has the whole tower, and takes a share."""
-        if not images:
-            return
-        listed, settings = [*images.values()], self._settings
-        lengths, shard = [len(each.pixels) for each in listed], settings.shard
+    def _encode_together(self, images: Sequence[ImagePatches]) -> Sequence[Tensor]:
+        """Return each image's embeddings. Every rank has the whole tower, and takes a share."""
+        settings, lengths = self._settings, [len(each.pixels) for each in images]
+        own = range(settings.shard.rank, len(images), settings.shard.size)
         shape = sum(lengths), self._config.out_hidden_size
         out = torch.zeros(shape, dtype=settings.dtype, device=settings.device)
         targets = out.split(lengths)
-        for batch in _batches(
-            range(shard.rank, len(listed), shard.size), lengths, self._most_tokens
-        ):
-            results = self.encode([listed[index] for index in batch])
+        for batch in _batches(own, lengths, self._most_tokens):
+            results = self.encode([images[index] for index in batch])
             parts = results.split([lengths[index] for index in batch])
             for index, part in zip(batch, parts, strict=True):
                 targets[index].copy_(part)
         self._ranks.all_reduce(out)
-        # A view would keep all the step's images alive.
-        self._cache |= {key: part.clone() for key, part in zip(images, targets, strict=True)}
-        self._cached_tokens += len(out)
         self.encoded_tokens += len(out)
+        return targets
 
 
 def encoder_bytes(config: VisionConfig, settings: Settings, max_len: int) -> int:

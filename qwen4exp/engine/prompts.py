@@ -12,7 +12,7 @@ from qwen4exp.config import Config
 from qwen4exp.errors import Qwen4ExpError, is_integer
 
 
-class Patches:
+class ImagePatches:
     """An image, or a pair of a video's frames, as the vision tower takes it."""
 
     def __init__(self, pixels: Tensor, grid: tuple[int, int]) -> None:
@@ -27,7 +27,7 @@ class Placeholder(NamedTuple):
     """A run of a prompt's tokens, whose embeddings come from the vision tower."""
 
     start: int
-    patches: Patches
+    patches: ImagePatches
 
     @property
     def end(self) -> int:

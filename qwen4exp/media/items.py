@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from qwen4exp.engine.prompts import Patches
+from qwen4exp.engine.prompts import ImagePatches
 from qwen4exp.errors import Qwen4ExpError
 
 
@@ -15,7 +15,7 @@ class MediaItem(NamedTuple):
 
 class DecodedMedia(NamedTuple):
     kind: str
-    patches: Sequence[Patches]
+    patches: Sequence[ImagePatches]
     """One for an image, and one for each pair of a video's frames."""
     seconds: Sequence[float] = ()
     """The time of each pair."""
@@ -43,7 +43,7 @@ def check_length(items: Sequence[OpenedMedia], max_len: int) -> None:
         raise Qwen4ExpError(
             f"the prompt is too long: its images and videos take {tokens:,} tokens, but the "
             f"maximum context length is {max_len:,}. Give fewer or smaller ones, or lower "
-            "max_pixels or max_frames in mm_processor_kwargs."
+            "max_pixels in mm_processor_kwargs."
         )
 
 

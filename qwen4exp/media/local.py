@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,47 +51,62 @@ def marked_text(prompt: MediaPrompt) -> str:
 
 
 def decode_all(
-    prompts: Sequence[Sequence[MediaItem]], processor: MediaProcessor, max_len: int
+    prompts: Sequence[Sequence[MediaItem]],
+    processor: MediaProcessor,
+    kwargs: Mapping[str, Any],
+    max_len: int,
 ) -> list[list[DecodedMedia]]:
-    """Decode the items of each prompt, in threads, once all have been opened and checked."""
-    named: list[tuple[str, MediaItem]] = []
+    """Decode the items of each prompt, in threads, once all have been opened and checked.
+
+    An item that several prompts have is decoded once.
+    """
+    names: dict[Hashable, str] = {}
+    distinct: dict[Hashable, MediaItem] = {}
     for index, items in enumerate(prompts):
         with blaming(f"prompt {index}"):
             processor.check_counts(items)
-        named += zip([f"prompt {index}: {name}" for name in names_of(items)], items, strict=True)
+        for name, item in zip(names_of(items), items, strict=True):
+            names.setdefault(_identity(item), f"prompt {index}: {name}")
+            distinct[_identity(item)] = item
+    if not distinct:
+        return [[] for _ in prompts]
 
-    def for_each(work: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
-        def run(name: str, value: Any) -> Any:
-            with blaming(name):
-                return work(value)
+    def for_each(work: Callable[[Any], Any], values: dict[Hashable, Any]) -> dict[Hashable, Any]:
+        def run(key: Hashable) -> tuple[Hashable, Any]:
+            with blaming(names[key]):
+                return key, work(values[key])
 
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1), "media") as threads:
-            return [*threads.map(run, [name for name, _ in named], values)]
+            return dict(threads.map(run, values))
 
-    def by_prompt(values: list[Any]) -> list[list[Any]]:
-        remaining = iter(values)
-        return [[next(remaining) for _ in items] for items in prompts]
-
-    if not named:
-        return by_prompt([])
-    opened = for_each(lambda item: processor.open(resolved(item), {}), [x for _, x in named])
-    for index, own in enumerate(by_prompt(opened)):
+    opened = for_each(lambda item: processor.open(resolved(item), kwargs), distinct)
+    for index, items in enumerate(prompts):
         with blaming(f"prompt {index}"):
-            check_length(own, max_len)
-    needed = processor.bytes_for(sum(each.tokens for each in opened))
+            check_length([opened[_identity(item)] for item in items], max_len)
+    needed = processor.bytes_for(sum(each.tokens for each in opened.values()))
     if needed > (free := free_bytes(torch.device("cpu"))):
         raise Qwen4ExpError(
             f"the media would take {needed / 1e9:.1f} GB of host memory, but {free / 1e9:.1f} GB "
             "are free. Give fewer prompts at a time."
         )
-    return by_prompt(for_each(lambda each: each.decode(), opened))
+    decoded = for_each(lambda each: each.decode(), opened)
+    return [[decoded[_identity(item)] for item in items] for items in prompts]
+
+
+def _identity(item: MediaItem) -> Hashable:
+    return item.kind, item.source if isinstance(item.source, str | Path) else id(item.source)
 
 
 def resolved(item: MediaItem) -> MediaItem:
-    """Turn a path into a `Path` that can be read, and a `data:` URL into bytes."""
-    source = item.source
+    """Turn its paths into `Path`s that can be read, and `data:` URLs into bytes."""
+    return item._replace(source=_resolved(item.source))
+
+
+def _resolved(source: Any) -> Any:
+    if type(source) in (list, tuple):  # A video's frames.
+        return type(source)(map(_resolved, source))
     if data_urls.is_data_url(source):
-        return item._replace(source=data_urls.bytes_of(source))
+        return data_urls.bytes_of(source)
     if isinstance(source, str) and re.match(r"\w+://", source):
         raise Qwen4ExpError(f"{source!r:.80} is a URL, which only the server fetches. Give a path.")
     if isinstance(source, str | os.PathLike):
@@ -100,4 +115,4 @@ def resolved(item: MediaItem) -> MediaItem:
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise Qwen4ExpError(f"cannot read {str(source)!r:.200}: {cause}.") from None
-    return item._replace(source=source)
+    return source

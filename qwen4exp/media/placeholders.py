@@ -12,15 +12,15 @@ from qwen4exp.media.items import DecodedMedia
 from qwen4exp.tokenizer import PAD_TOKENS, Tokenizer, marker_of
 
 
-def with_timestamps(text: str, media: Sequence[DecodedMedia], who: str) -> str:
-    """Replace each video's marker with the time and a marker for each pair of its frames.
+def expand_markers(text: str, media: Sequence[DecodedMedia], who: str) -> str:
+    """Check that each item has a marker, and give a video a time and a marker for each pair.
 
     The tokenizer must see this text, since it may merge a time with what precedes it.
     """
     for kind, pad in PAD_TOKENS.items():
         if (found := text.count(pad)) != (given := sum(each.kind == kind for each in media)):
             raise Qwen4ExpError(
-                f"there are {given:,} {kind}s, but {who} has {found:,} places for them. It must "
+                f"the number of {kind}s is {given:,}, but {who} has a place for {found:,}. It must "
                 f"have {marker_of(kind)} once for each."
             )
     marker, videos = marker_of("video"), [each for each in media if each.kind == "video"]
@@ -30,7 +30,7 @@ def with_timestamps(text: str, media: Sequence[DecodedMedia], who: str) -> str:
 
 
 def prompt_with(ids: list[int], media: Sequence[DecodedMedia], tokenizer: Tokenizer) -> Prompt:
-    """Repeat each pad token in the ids of `with_timestamps`, once for each token of its image.
+    """Repeat each pad token in the ids of `expand_markers`, once for each token of its image.
 
     Text counts up on all three axes. An image's tokens add their row and their column to the
     position at which it starts, and the text after it goes on from its longer side.

@@ -9,6 +9,7 @@ import functools
 import itertools
 import logging
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor
 
 from qwen4exp.config import Config
-from qwen4exp.engine.prompts import Patches
+from qwen4exp.engine.prompts import ImagePatches
 from qwen4exp.errors import Qwen4ExpError
 from qwen4exp.media.items import DecodedMedia, MediaItem, OpenedMedia
 from qwen4exp.settings import Settings
@@ -35,6 +36,7 @@ class MediaProcessor:
     def __init__(self, config: Config, folder: Path | None, settings: Settings) -> None:
         """With no `folder` for the processors' files, it has settings like those of Qwen's."""
         self._config, self._folder, self._settings = config, folder, settings
+        self._loading = threading.Lock()
 
     def check_counts(self, items: Sequence[MediaItem]) -> None:
         for kind, count in Counter(item.kind for item in items).items():
@@ -44,8 +46,8 @@ class MediaProcessor:
                 )
             if count > (most := self._settings.limit_mm_per_prompt[kind]):
                 raise Qwen4ExpError(
-                    f"a prompt may have {most:,} {kind}s, but this has {count:,}. Give fewer, or "
-                    "raise limit_mm_per_prompt (--limit-mm-per-prompt)."
+                    f"the limit on a prompt's {kind}s is {most:,}, but this has {count:,}. Give "
+                    "fewer, or raise limit_mm_per_prompt (--limit-mm-per-prompt)."
                 )
 
     def bytes_for(self, tokens: int) -> int:
@@ -71,10 +73,7 @@ class MediaProcessor:
     def _open_image(self, source: Any, processor: Any, kwargs: Mapping[str, Any]) -> OpenedMedia:
         from qwen4exp.media import images
 
-        least, most = processor.size["shortest_edge"], processor.size["longest_edge"]
-        most = kwargs.get("max_pixels", most)
-        least = min(kwargs.get("min_pixels", least), most)
-        processor.size = type(processor.size)(shortest_edge=least, longest_edge=most)
+        _bound_pixels(processor, kwargs, None)
         width, height = images.size_of(source)
         tokens = self._checked_tokens(processor.get_number_of_image_patches(height, width, {}))
 
@@ -94,6 +93,8 @@ class MediaProcessor:
         processor.max_frames = kwargs.get("max_frames", processor.max_frames)
         metadata = VideoMetadata(total_num_frames=video.count, fps=video.fps)
         indices = processor.sample_frames(metadata).tolist()
+        pairs = math.ceil(len(indices) / step)
+        _bound_pixels(processor, kwargs, pairs * step)
 
         def resized(height: int, width: int) -> list[int]:
             """Return the size of a frame, which depends on their count. This computes no pixels."""
@@ -122,23 +123,24 @@ class MediaProcessor:
 
         area = math.prod(resized(*reversed(video.size)))
         tokens = self._checked_tokens(area // self._vision.patch_size**2)
-        return OpenedMedia(tokens * math.ceil(len(indices) / step), decode)
+        return OpenedMedia(tokens * pairs, decode)
 
     def _checked_tokens(self, patches: int) -> int:
         if (tokens := patches // self._vision.token_shape[0]) > MOST_IMAGE_TOKENS:
             raise Qwen4ExpError(
                 f"an image or a frame would take {tokens:,} tokens, but the limit is "
-                f"{MOST_IMAGE_TOKENS:,}. Resize it, or lower the processor's pixels."
+                f"{MOST_IMAGE_TOKENS:,}. Lower max_pixels in mm_processor_kwargs."
             )
         return tokens
 
-    def _patches(self, pixels: Tensor, grids: Tensor) -> Patches:
+    def _patches(self, pixels: Tensor, grids: Tensor) -> ImagePatches:
         _, height, width = (grids[0] // self._vision.spatial_merge_size).tolist()
         pixels = pixels.to("cpu", self._settings.dtype).reshape(-1, *self._vision.token_shape)
-        return Patches(pixels, (height, width))
+        return ImagePatches(pixels, (height, width))
 
     def _processor(self, kind: str) -> Any:
-        return self._images if kind == "image" else self._videos
+        with self._loading:  # transformers' lazy imports fail if two threads make them at once.
+            return self._images if kind == "image" else self._videos
 
     @property
     def _vision(self) -> VisionConfig:
@@ -186,6 +188,16 @@ class MediaProcessor:
             if (found := getattr(processor, name)) != wanted:
                 raise Qwen4ExpError(f"the processor's {name} is {found!r:.80}, not {wanted}. {fix}")
         return processor
+
+
+def _bound_pixels(processor: Any, kwargs: Mapping[str, Any], frames: int | None) -> None:
+    """Apply `min_pixels` and `max_pixels`. A video processor's bounds are for all its `frames`."""
+    least, most = processor.size["shortest_edge"], processor.size["longest_edge"]
+    if "max_pixels" in kwargs:
+        most = min(most, kwargs["max_pixels"] * frames) if frames else kwargs["max_pixels"]
+    if "min_pixels" in kwargs:
+        least = kwargs["min_pixels"] * (frames or 1)
+    processor.size = type(processor.size)(shortest_edge=min(least, most), longest_edge=most)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Read chosen frames of a video as a player would show them: upright, and at their own times."""
+"""Read chosen frames of a video in 8-bit RGB: upright, on white, and at their own times."""
 
 import bisect
 import io
@@ -18,8 +18,9 @@ from qwen4exp.media.items import check_pixels
 
 MOST_PIXELS, MOST_FRAMES, MOST_SECONDS = 8192 * 4320, 2**20, 300
 """The limits on a frame, on a file's frames, and on the time to decode those that are chosen."""
-# Other formats, such as playlists, can make FFmpeg open the files and URLs that they name.
-_FORMATS = {"format_whitelist": "mov,matroska,avi,gif"}
+# Other formats, such as playlists, can make FFmpeg open the files and URLs that they name. AVI
+# has no times by which to tell the order of B-frames.
+_FORMATS = {"format_whitelist": "mov,matroska,gif"}
 # FFmpeg decodes a few frames while it opens a file, so it must know the limit itself. It counts
 # a frame with its padding.
 _DECODER = {"max_pixels": str(MOST_PIXELS * 9 // 8)}
@@ -47,7 +48,8 @@ def open_video(source: Any) -> Video:
     if isinstance(source, tuple) and len(source) == 2 and hasattr(source[0], "__len__"):
         return VideoFrames(*source)
     raise Qwen4ExpError(
-        f"it is a {type(source).__name__}. Give a path, a file's bytes, or the tuple (frames, fps)."
+        f"its type is {type(source).__name__}. Give a path, a file's bytes, or the tuple "
+        "(frames, fps)."
     )
 
 
@@ -83,12 +85,12 @@ class VideoFile:
         deadline = time.monotonic() + MOST_SECONDS
         with self._opened() as (container, stream):
             stream.codec_context.options = dict(_DECODER)
-            decoded, frame, reached = container.decode(stream), None, self._times[0]
+            decoded, frame, reached = _timed_frames(container, stream), None, self._times[0]
             for wanted in map(self._shown_at, indices):
                 keyframes = bisect.bisect(self._keyframes, wanted)
                 if keyframes and (keyframe := self._keyframes[keyframes - 1]) > reached:
                     container.seek(keyframe, stream=stream)
-                    decoded = container.decode(stream)
+                    decoded = _timed_frames(container, stream)
                 while frame is None or reached < wanted:
                     if (frame := next(decoded, None)) is None or frame.is_corrupt:
                         raise _damaged("a frame cannot be decoded")
@@ -97,7 +99,7 @@ class VideoFile:
                             f"it takes over {MOST_SECONDS} s to decode. Shorten or resize it."
                         )
                     reached = frame.pts
-                yield numpy.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                yield _as_shown(frame)
 
     def _shown_at(self, index: int) -> int:
         """Return the time of the frame that shows at `index / fps`, since the rate may vary."""
@@ -113,8 +115,8 @@ class VideoFile:
                 container = av.open(file, "r", options=_FORMATS | _DECODER, **_ANY_TAGS)
             except (av.FFmpegError, OSError, ValueError):
                 raise Qwen4ExpError(
-                    "it is damaged, or in none of the formats MP4, MOV, WebM, MKV, AVI and GIF. "
-                    "Convert it to one."
+                    "it is damaged, or in none of the formats MP4, MOV, WebM, MKV and GIF. Convert "
+                    "it to one, or if it is an image, give it as one."
                 ) from None
             try:
                 with container:
@@ -126,6 +128,24 @@ class VideoFile:
                     yield container, stream
             except av.FFmpegError as error:
                 raise _damaged(str(error.strerror)) from None
+
+
+def _timed_frames(container: Any, stream: Any) -> Iterator[Any]:
+    return (frame for frame in container.decode(stream) if frame.pts is not None)
+
+
+def _as_shown(frame: Any) -> numpy.ndarray:
+    if any(component.is_alpha for component in frame.format.components):
+        array = numpy.asarray(images.decode(frame.to_ndarray(format="rgba")))
+    else:
+        array = frame.to_ndarray(format="rgb24")
+    # `frame.rotation` would lose a mirroring. The matrix maps (x, y) to (a x + c y, b x + d y).
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return array
+    a, b, _, c, d = numpy.frombuffer(matrix, numpy.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        array, a, d = array.transpose(1, 0, 2), c, b
+    return array[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 def _frame_times(container: Any, stream: Any) -> tuple[list[int], list[int]]:

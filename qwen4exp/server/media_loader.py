@@ -14,6 +14,7 @@ import torch
 
 from qwen4exp.engine.core import EngineCore
 from qwen4exp.errors import Qwen4ExpError, blaming
+from qwen4exp.lru_cache import LruCache
 from qwen4exp.media import data_urls
 from qwen4exp.media.items import DecodedMedia, MediaItem, OpenedMedia, check_length, names_of
 from qwen4exp.media.processor import MediaProcessor
@@ -37,12 +38,10 @@ class MediaLoader:
         # Videos have threads of their own, so that long ones hold up no image.
         count = min(8, max(2, (os.cpu_count() or 1) // 2))
         self._threads = {kind: ThreadPoolExecutor(count, kind) for kind in ("image", "video")}
-        self._cache: dict[Hashable, DecodedMedia] = {}
-        """Each turn of a chat sends its files again. The least recently used is first."""
         self.memory = MediaMemory(free_bytes(torch.device("cpu")) // 2)
-        self._room = (
-            min(_CACHE_BYTES, self.memory.size // 4) * engine.settings.enable_prefix_caching
-        )
+        room = min(_CACHE_BYTES, self.memory.size // 4) * engine.settings.enable_prefix_caching
+        self._cache = LruCache[DecodedMedia](room, lambda each: processor.bytes_for(each.tokens))
+        """Each turn of a chat sends its files again."""
 
     async def load(self, body: ChatBody, lease: Lease) -> list[DecodedMedia]:
         """Every item is opened and checked before any is decoded."""
@@ -88,15 +87,8 @@ class MediaLoader:
             decoding = (run(x, each.decode) for x, each in zip(items, headers, strict=True))
             decoded = await _all_of(items, decoding)
         for key, each in zip(keys, decoded, strict=True):
-            self._remember(key, each)
+            self._cache.add(key, each)
         return decoded
-
-    def _remember(self, key: Hashable, media: DecodedMedia) -> None:
-        if not self._cache.pop(key, None):
-            self._room -= self._processor.bytes_for(media.tokens)
-        self._cache[key] = media
-        while self._room < 0:
-            self._room += self._processor.bytes_for(self._cache.pop(next(iter(self._cache))).tokens)
 
 
 async def _all_of(items: list[MediaItem], jobs: Iterable[Awaitable[_T]]) -> list[_T]:

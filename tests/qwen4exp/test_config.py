@@ -66,7 +66,7 @@ def test_ordinary_files(tmp_path, encoding):
     extra = {"note": "déjà", "type": "mine", "pad_token_id": None, "rope_scaling": None}
     text = json.dumps(TINY | extra, indent=2, ensure_ascii=False).replace("\n", "\r\n")
     (tmp_path / "config.json").write_bytes(text.encode(encoding))
-    assert config_from(tmp_path) == config_from("tiny") == config_from(oracle_config())
+    assert config_from(tmp_path) == config_from(TINY) == config_from(oracle_config())
 
 
 @pytest.mark.parametrize(

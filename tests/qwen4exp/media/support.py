@@ -87,10 +87,10 @@ def film(count, width=96, height=64):
     return [numpy.array(picture(width, height, seed)) for seed in range(count)]
 
 
-def video_file(frames, kind="mp4", fps=10, times=None, rotation=0, keyframes=7, **options):
-    """`times` are in milliseconds."""
+def video_file(frames, kind="mp4", fps=10, times=None, rotation=(), keyframes=7, **options):
+    """`times` are in milliseconds. `rotation` is degrees, and whether to mirror after that."""
     av = pytest.importorskip("av")
-    codec = {"webm": "libvpx-vp9", "avi": "mpeg4"}.get(kind, "libx264")
+    codec = {"webm": "libvpx-vp9"}.get(kind, "libx264")
     file = options.pop("file", None) or io.BytesIO()
     with av.open(file, "w", kind, options=options) as container:
         stream = container.add_stream(codec, fps, {"g": str(keyframes), "sc_threshold": "0"})
@@ -99,7 +99,7 @@ def video_file(frames, kind="mp4", fps=10, times=None, rotation=0, keyframes=7, 
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:
-            stream.set_display_rotation(rotation)
+            stream.set_display_rotation(*rotation)
         for index, array in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(array, "rgb24")
             frame.pts = times[index] if times else index

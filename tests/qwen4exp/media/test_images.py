@@ -1,9 +1,11 @@
 """Images as people save and send them give what a clean one gives."""
 
 import base64
+import io
 import json
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import numpy
@@ -59,10 +61,13 @@ def test_greyscale(array):
     [
         (2, PIXELS[:, ::-1]),
         (3, PIXELS[::-1, ::-1]),
+        (4, PIXELS[::-1]),
+        (5, PIXELS.transpose(1, 0, 2)),
         (6, numpy.rot90(PIXELS)),
+        (7, PIXELS[::-1, ::-1].transpose(1, 0, 2)),
         (8, numpy.rot90(PIXELS, -1)),
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_exif_rotation(tmp_path, kind, orientation, stored):
     (exif := Image.Exif())[0x0112] = orientation
@@ -81,6 +86,32 @@ def test_what_is_transparent_is_white(mode, kind):
     text[10:20, 5:50, 3] = 255
     data = saved_as(Image.fromarray(text).convert(mode), kind, lossless=True)
     assert error_of(data, 255 - text[..., 3:]) == 0
+
+
+def test_transparency_in_16_bits():
+    data = saved_as(Image.fromarray(numpy.array([[0, 257 * 9]], numpy.uint16)), transparency=0)
+    assert error_of(data, numpy.array([[[255], [9]]])) == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_malformed_exif(kind):
+    """The second has an orientation, and a resolution that is stored as text."""
+    tags = struct.pack(">HHHIHH", 2, 0x0112, 3, 1, 3, 0) + struct.pack(
+        ">HHI4sI", 282, 2, 3, b"72", 0
+    )
+    for exif, wanted in (
+        (b"no TIFF header", PIXELS),
+        (b"MM\0*\0\0\0\x08" + tags, PIXELS[::-1, ::-1]),
+    ):
+        assert error_of(saved_as(CLEAN, kind, exif=b"Exif\0\0" + exif, quality=95), wanted) <= 3
+
+
+def test_threads_share_an_image_that_is_not_loaded():
+    data = saved_as(picture(900, 900), "JPEG")
+    with Image.open(io.BytesIO(data)) as lazy, ThreadPoolExecutor(4) as threads:
+        got = {each.tobytes() for each in threads.map(images.decode, [lazy] * 4)}
+    assert got == {images.decode(data).tobytes()}
 
 
 def test_arrays():
@@ -108,7 +139,7 @@ def png_header(width, height):
         (PIXELS / 255, "float64. Give uint8"),
         (PIXELS[None], r"shape is \[1, 40, 60, 3\]"),
         (CLEAN.convert("F"), "no known range"),
-        (7, "it is a int"),
+        (7, "its type is int"),
     ],
     ids=range(9),
 )

@@ -163,6 +163,9 @@ def test_refused_urls(server, hosts, files, url, cause):
         ([user(*[data_url(DOG)] * 3), user(*[data_url(DOG)] * 2)], {}, "--limit-mm-per-prompt"),
         ([user(data_url(DOG), role="developer")], {}, "system message"),
         ([user(7)], {}, "not a URL"),
+        ([user() | {"content": [{"type": "image", "path": "a.png"}]}], {}, "not a URL"),
+        ([user() | {"content": [{"type": "video", "video": "a", "fps": 1}]}], {}, "have 'fps'"),
+        ([user() | {"images": ["abcd"]}], {}, "parts of its content"),
         ([user(*[data_url(saved_as(picture(400, 400)))] * 4)], {}, "context_length_exceeded"),
         ([user(data_url(CAT), text="猫 too" * 400)], {}, "context_length_exceeded"),
         ([user(data_url(DOG))], {"mm_processor_kwargs": {"size": 1}}, "each key of"),
@@ -172,7 +175,7 @@ def test_refused_urls(server, hosts, files, url, cause):
             "limit is 16,384",
         ),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_refused_calls(server, messages, more, cause):
     status, text = server.call(CHAT, {"messages": messages, **more})
@@ -254,7 +257,7 @@ def test_limits_come_before_decoding(loading, hosts, monkeypatch):
 
 
 def test_a_file_is_decoded_once_for_each_salt(loading):
-    loading.loader._room = loading.loader._processor.bytes_for(118)
+    loading.loader._cache.capacity = loading.loader._processor.bytes_for(118)
     for data, salt in (CAT, None), (DOG, None), (CAT, None), (DOG, "a"), (CAT, None), (DOG, None):
         asyncio.run(loading.load(data_url(data), cache_salt=salt))
     assert loading.decoded == [CAT, DOG, DOG, DOG]

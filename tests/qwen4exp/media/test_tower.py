@@ -13,8 +13,9 @@ from qwen4exp import LLM, MediaPrompt, Qwen4ExpError
 from qwen4exp.checkpoint import weights
 from qwen4exp.cli import main
 from qwen4exp.engine import encoder
-from qwen4exp.engine.prompts import Patches
+from qwen4exp.engine.prompts import ImagePatches
 from qwen4exp.engine.requests import SamplingParams
+from qwen4exp.lru_cache import LruCache
 from qwen4exp.model.presets import TOWERS
 from qwen4exp.model.vision import VisionTower, places_of
 from qwen4exp.ops.bodies import use_kernels
@@ -73,9 +74,10 @@ def test_images_and_yarn_as_in_transformers(vision_checkpoint, device, mode):
         # One token is a case of its own.
         for width, height in (32, 32), (64, 32), (31, 2000), (640, 250):
             prompt = MediaPrompt("", [picture(width, height)])
-            llm._engine.settings.mm_processor_kwargs = {"min_pixels": 1024}
             with counting() as grown:
-                (request,) = llm._run([prompt], SamplingParams(max_tokens=1))
+                (request,) = llm._run(
+                    [prompt], SamplingParams(max_tokens=1), None, {"min_pixels": 1}
+                )
             steps = -(-len(request.prompt.token_ids) // 37)
             assert grown.replays == (steps + 1) * (mode != "eager")
 
@@ -143,7 +145,8 @@ def test_the_prefix_cache_goes_by_the_pixels(vision_checkpoint, device):
     start = len(llm._tokenizer_info.tokenizer.encode("猫" * 30 + "🐈" * 40))
     assert run("🐈" * 40, []) == (0, 0)
     assert run("🐈" * 40 + IMAGE + "a", [image]) == (start - 32, 100)
-    llm._engine.encoder._cache.clear()  # A later turn needs neither the tower nor its results.
+    # A later turn needs neither the tower nor its results.
+    llm._engine.encoder._cache = LruCache(1000, len)
     assert run("🐈" * 40 + IMAGE + "a cat sat", [saved_as(image)]) == (start + 101, 0)
     cached, count = run("🐈" * 40 + IMAGE + "a", [changed])
     assert (cached <= start, count) == (True, 100)
@@ -155,7 +158,7 @@ def test_the_prefix_cache_goes_by_the_pixels(vision_checkpoint, device):
 def test_the_towers_cache_is_bounded(vision_checkpoint):
     llm = seeing(vision_checkpoint[0], max_model_len=110)
     llm.generate([MediaPrompt("", [picture(320, 320, seed)]) for seed in range(7)], 1)
-    assert sum(map(len, llm._engine.encoder._cache.values())) == 400
+    assert sum(map(len, llm._engine.encoder._cache._values.values())) == 400
 
 
 def test_two_ranks_share_the_images(vision_checkpoint):
@@ -190,7 +193,7 @@ def with_deepstack(folder):
     [
         (None, {"language_model_only": True}, "--language-model-only"),
         (None, {"limit_mm_per_prompt": {"image": 0, "video": 0}}, "allows none"),
-        (None, {"limit_mm_per_prompt": {"image": 2}}, "2 images, but this has 3.*--limit-mm"),
+        (None, {"limit_mm_per_prompt": {"image": 2}}, "is 2, but this has 3.*--limit-mm"),
         (None, {"max_model_len": 64}, "too long.*max_pixels"),
         (without_tensors, {}, r"no model\.visual\.\* tensors"),
         (with_deepstack, {}, "in vision_config, deepstack_visual_indexes"),
@@ -211,8 +214,8 @@ def test_text_runs_where_images_are_refused(vision_checkpoint, tmp_path, spoil, 
 @pytest.mark.parametrize(
     ("prompt", "cause"),
     [
-        (MediaPrompt(IMAGE * 2, [WIDE]), "1 images, but the text has 2 places"),
-        (MediaPrompt(IMAGE), "0 images, but the text has 1 places"),
+        (MediaPrompt(IMAGE * 2, [WIDE]), "images is 1, but the text has a place for 2"),
+        (MediaPrompt(IMAGE), "images is 0, but the text has a place for 1"),
         (MediaPrompt("a", "cat.png"), "images must be a list"),
         (MediaPrompt([1, 2], [WIDE]), "text must be a str"),
         (MediaPrompt("a", [WIDE, "absent.png"]), "image 1: cannot read 'absent.png'"),
@@ -252,7 +255,7 @@ def test_bfloat16_at_real_widths(mode, monkeypatch):
     monkeypatch.setattr(encoder, "_capture_sizes", lambda most: [256, 2304])
     ours = encoder.VisionEncoder(model.visual, Settings.parse(mode=mode), 2304, Ranks())
     grids = [(14, 14), (34, 60)]
-    images = [Patches(torch.rand(h * w, 4, 1536).bfloat16() * 2 - 1, (h, w)) for h, w in grids]
+    images = [ImagePatches(torch.rand(h * w, 4, 1536).bfloat16() * 2 - 1, (h, w)) for h, w in grids]
     with use_kernels(True):
         ours.warm_up()
         with assert_steady(replays=mode != "eager"):

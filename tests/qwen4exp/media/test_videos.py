@@ -1,6 +1,8 @@
 """Videos: which frames are read from a file, and what the model makes of them."""
 
 import io
+import subprocess
+import sys
 from fractions import Fraction
 
 import numpy
@@ -21,7 +23,7 @@ from tests.qwen4exp.media.support import (
     seeing,
     video_file,
 )
-from tests.qwen4exp.server.support import serving
+from tests.qwen4exp.server.support import ROOT, serving
 
 av = pytest.importorskip("av")
 from qwen4exp.media import videos  # noqa: E402
@@ -39,7 +41,7 @@ def shown(data, indices, among=FILM):
     return [int(each.argmin()) for each in errors]
 
 
-@pytest.mark.parametrize("kind", ["mp4", "mov", "webm", "matroska", "avi"])
+@pytest.mark.parametrize("kind", ["mp4", "mov", "webm", "matroska"])
 @pytest.mark.parametrize("fps", [10, Fraction(30_000, 1001)])
 def test_formats(kind, fps):
     """The indices are next to each other, on keyframes, and several keyframes apart."""
@@ -57,10 +59,21 @@ def test_an_animated_gif():
     assert shown(data, [0, 3, 8]) == [0, 3, 8]
 
 
-@pytest.mark.parametrize("degrees", [90, -90, 180])
-def test_a_phones_rotation(degrees):
-    stored = [numpy.rot90(frame, -degrees // 90).copy() for frame in FILM]
-    assert shown(video_file(stored, rotation=degrees), [0, 29]) == [0, 29]
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, -90, 180])
+def test_a_phones_rotation(degrees, is_mirrored):
+    mirrored = (frame[:, ::-1] if is_mirrored else frame for frame in FILM)
+    stored = [numpy.rot90(frame, -degrees // 90).copy() for frame in mirrored]
+    assert shown(video_file(stored, rotation=(degrees, is_mirrored)), [0, 29]) == [0, 29]
+
+
+def test_what_is_transparent_is_white():
+    frames = [Image.new("RGBA", (8, 8)) for _ in range(2)]
+    for index, frame in enumerate(frames):
+        frame.putpixel((index, 0), (0, 0, 0, 255))
+    data = saved_as(frames[0], "GIF", save_all=True, append_images=frames[1:], duration=100)
+    (first,) = videos.open_video(data).frames([0])
+    assert (first[0, 0].tolist(), first[1:].min()) == ([0, 0, 0], 255)
 
 
 @pytest.mark.parametrize("kind", ["mp4", "webm"])
@@ -145,6 +158,25 @@ def test_as_in_transformers(vision_checkpoint, device, mode):
     inputs = oracle_inputs(folder, prompt.text, [image], [(all_frames(data), 10), small])
     assert inputs["video_grid_thw"][:, 0].tolist() == [4, 2]
     assert_as_in_transformers(llm, oracle, prompt, inputs)
+
+
+@needs_torchvision
+def test_max_pixels_bounds_each_frame(vision_checkpoint, tmp_path):
+    llm, paths = seeing(vision_checkpoint[0]), [str(tmp_path / f"{n}.png") for n in range(3)]
+    for seed, path in enumerate(paths):
+        picture(256, 128, seed).save(path)
+    llm.generate(MediaPrompt("", videos=[(paths, 1)]), 1, mm_processor_kwargs={"max_pixels": 8192})
+    assert llm._engine.encoder.encoded_tokens == 2 * 8
+
+
+@needs_torchvision
+def test_an_image_and_a_video_in_a_first_call(tmp_path):
+    """Both threads would import transformers."""
+    picture(64, 64).save(image := tmp_path / "a.png")
+    video_file(FILM, file=str(video := tmp_path / "a.mp4"))
+    words = [sys.executable, "-m", "qwen4exp", "generate", "tiny", "--random-weights"]
+    words += ["--mode", "eager", "--device", "cpu", "--prompt", "Hi", "--max-tokens", "1"]
+    subprocess.run([*words, "--image", image, "--video", video], cwd=ROOT, check=True)
 
 
 @needs_torchvision

@@ -126,7 +126,7 @@ for _ in range(2):
 
 def test_health_tells_of_a_stuck_step():
     api, service = Api(ServerOptions(["tiny"], None, 0)), EngineService(tiny()._engine, None)
-    api.open(service, None)
+    api.open(service, None, None)
     assert asyncio.run(api._health()).status_code == 200
     service.heartbeat -= 121
     with pytest.raises(ApiError, match="a step has taken 121 s"):
