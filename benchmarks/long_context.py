@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.cases import Alone, Target
 from benchmarks.engines import decoding_engine, random_model
 from qwen4exp.bench import steps
-from qwen4exp.bench.timers import kernel_profile, median_ms
+from qwen4exp.bench.timers import IDLE, kernel_profile, median_ms
 from qwen4exp.model.presets import PRESETS
 
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 262_144}
@@ -24,11 +24,19 @@ def measure(alone: Alone, preset: str) -> dict[str, Any]:
                 row = {"first token, s": time.perf_counter() - start}
                 row["decode, ms"] = median_ms(engine.step, engine.settings.device, calls=32)
                 profile = kernel_profile(engine.step, calls=4)
+            row["in kernels, ms"] = sum(ms for name, (_, ms) in profile.items() if name != IDLE)
             kernels = "_index_scores", "_index_select"
             rows[f"{context:,}"] = row | {f"{name}, ms": profile[name][1] for name in kernels}
     return {"rows": rows}
 
 
 def targets(result: dict[str, Any]) -> Iterator[Target]:
-    short, long = (result["rows"][f"{context:,}"]["decode, ms"] for context in (SHORT, LONG))
-    yield f"a decode at a context of {LONG:,}, over one at {SHORT:,}", long / short, "at most", 1.5
+    # A slow host would hide the GPU's share of a step, so that has a target too.
+    for figure in "decode", "in kernels":
+        short, long = (result["rows"][f"{context:,}"][f"{figure}, ms"] for context in (SHORT, LONG))
+        yield (
+            f"{figure}: a context of {LONG:,}, over one of {SHORT:,}",
+            long / short,
+            "at most",
+            1.5,
+        )

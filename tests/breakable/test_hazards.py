@@ -177,6 +177,8 @@ def test_error_of_the_model_in_the_capture_passes_as_it_is(breakable):
 
 
 def test_nested_compile_that_first_fires_in_the_capture(breakable):
+    # A process's first compilation patches `nn.Module.__init__`, for which models record again.
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
     inner = torch.compile(lambda x: x.tan() + 1, backend="eager")
 
     def hazard(x):

@@ -244,7 +244,7 @@ def test_the_command(tmp_path, capsys, is_chat):
 
 @needs_gpu
 @pytest.mark.parametrize("mode", ["eager", "compiled", "breakable"])
-def test_bfloat16_at_real_widths(mode, monkeypatch):
+def test_bfloat16_at_real_widths_on_cuda(mode, monkeypatch):
     """All 27 blocks, on two images in one call. `pytest -s` shows the errors."""
     from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpVisionModel
 
