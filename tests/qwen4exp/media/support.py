@@ -93,7 +93,7 @@ def video_file(frames, kind="mp4", fps=10, times=None, rotation=(), keyframes=7,
     codec = {"webm": "libvpx-vp9"}.get(kind, "libx264")
     file = options.pop("file", None) or io.BytesIO()
     with av.open(file, "w", kind, options=options) as container:
-        stream = container.add_stream(codec, fps, {"g": str(keyframes), "sc_threshold": "0"})
+        stream = container.add_stream(codec, fps, {"g": str(keyframes)})
         stream.height, stream.width = frames[0].shape[:2]
         stream.bit_rate = 10**6
         if times:

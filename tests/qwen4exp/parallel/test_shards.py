@@ -38,7 +38,10 @@ def test_the_official_model_on_eight_ranks():
 
 
 def test_memory_of_each_rank(capsys):
-    """By hand: 120.8B of experts and 51.2B of table divide, and 0.75B of the other 4.9B do not."""
+    """By hand: 120.8B of experts and 51.2B of table divide, and 0.75B of the other 4.9B do not.
+
+    Nor does the tower's 0.45B.
+    """
     assert cli.main(["memory", str(OFFICIAL_CONFIG), "--enable-expert-parallel"]) == 0
     printed = capsys.readouterr().out
     rows = [line.split("│")[1:-1] for line in printed.splitlines() if " of 512" in line]
@@ -46,7 +49,7 @@ def test_memory_of_each_rank(capsys):
     for ranks, experts, held, table, _, token in rows:
         count = int(ranks)
         assert experts.strip() == f"{512 // count} of 512"
-        assert float(held) == pytest.approx(2 * ((120.8 + 4.15) / count + 0.75), abs=0.3)
+        assert float(held) == pytest.approx(2 * ((120.8 + 4.15) / count + 0.75 + 0.45), abs=0.3)
         assert float(table) == pytest.approx(102.4 / count, abs=0.1)
         assert float(token) == pytest.approx(25.3 if count == 1 else 13.1, abs=0.1)
     print(printed)
@@ -75,7 +78,7 @@ def test_each_rank_reads_its_part_alone(tmp_path, monkeypatch, splits_experts, c
     weights.randomize(whole, 0)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes))
     write(tmp_path, {name: view.contiguous() for name, view in destinations(whole).items()})
-    _, stored = validation.inspect(tmp_path, with_mtp=True)
+    _, stored = validation.inspect(tmp_path, Settings(draft_tokens=1))
     for rank in (0, 2, 3):
         loaded, drawn = (allocated(config, Shard(rank, 4, splits_experts)) for _ in range(2))
         loader.load(loaded, stored, progress_bar=False)
