@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qwen4exp.chat.content import content_of, media_in
-from qwen4exp.chat.template import chat_prompt, merged_variables
+from qwen4exp.chat.template import Message, chat_prompt, merged_variables
 from qwen4exp.checkpoint.sources import Checkpoint, ModelSource, RandomWeights
 from qwen4exp.engine.prompts import Prompt, checked_salt, plain
 from qwen4exp.engine.requests import EngineRequest, SamplingParams, checked_biases
@@ -25,7 +25,7 @@ from qwen4exp.settings import Settings
 from qwen4exp.tokenizer import ids_of
 
 PromptLike = str | Sequence[int] | Tensor | Prompt | MediaPrompt
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Message]
 MAX_TOKENS = 32
 
 

@@ -53,7 +53,8 @@ class ModelRunner:
         last = model.config.draft_layer
         self._step = Step(model.without_tower(), pool.layers[:last], decode_state, decode_rows)
         self.target = GraphedModule(self._step, ["rows"], settings)
-        self.encoder = model.visual and VisionEncoder(model.visual, settings, max_len, ranks)
+        tower = model.visual
+        self.encoder = VisionEncoder(tower, settings, max_len, ranks) if tower else None
         self.drafters: dict[bool, GraphedModule] = {}
         """The draft layer, by whether it proposes drafts. If not, it only fills its caches."""
         for proposes in (True, False) if settings.draft_tokens else ():

@@ -2,6 +2,7 @@
 
 import binascii
 import io
+import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ def bytes_of(url: str | UnparsedUrl) -> bytes:
         header, comma, first = next(pieces).partition(",")
         if not comma or not header.lower().endswith(";base64"):
             raise ValueError("it must start like data:image/png;base64,")
-        for piece in (each for group in ([first], pieces) for each in group):
+        for piece in itertools.chain([first], pieces):
             data = rest + unquote(piece).encode("ascii").translate(*_STANDARD)
             whole = len(data) - len(data) % 4
             out.write(binascii.a2b_base64(data[:whole], strict_mode=True))

@@ -1,5 +1,6 @@
 """An image or a video at each stage: as it is given, opened, and decoded."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class OpenedMedia(NamedTuple):
 
 def names_of(items: Sequence[MediaItem]) -> list[str]:
     """Return a name for each item, such as "image 0", for error messages."""
-    counts = {"image": iter(range(len(items))), "video": iter(range(len(items)))}
+    counts = {"image": itertools.count(), "video": itertools.count()}
     return [f"{item.kind} {next(counts[item.kind])}" for item in items]
 
 

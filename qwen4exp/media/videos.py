@@ -62,7 +62,7 @@ class VideoFrames:
         self.size = images.size_of(frames[0])
 
     def frames(self, indices: Sequence[int]) -> Iterator[numpy.ndarray]:
-        return (numpy.array(images.decode(self._frames[index])) for index in indices)
+        return (numpy.asarray(images.decode(self._frames[index])) for index in indices)
 
 
 class VideoFile:

@@ -1,12 +1,13 @@
 """The routes, and the checks that a call passes on its way to the engine."""
 
 import asyncio
+import functools
 import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -113,7 +114,7 @@ class Api:
     async def _tokenize(self, request: Request) -> Response:
         self._ready()
         with self._media.memory.lease() as lease:
-            given = await self._read(request, lease, is_chat=True)
+            given = await self._read(request, lease)
             is_chat = given.get("messages") is not None
             body: Any = self._parse(
                 given, protocol.TokenizeChatRequest if is_chat else protocol.TokenizeTextRequest
@@ -126,14 +127,9 @@ class Api:
             return await self._respond(tokenize)
 
     async def _detokenize(self, request: Request) -> Response:
-        self._ready()
-        with self._media.memory.lease() as lease:
-            given = await self._read(request, lease, is_chat=False)
-            body, prompts = (
-                self._parse(given, protocol.DetokenizeRequest),
-                self._input_processor.prompts,
-            )
-            return await self._respond(lambda: asyncio.to_thread(prompts.detokenize, body))
+        body = self._parse(await self._read(request, None), protocol.DetokenizeRequest)
+        prompts = self._input_processor.prompts
+        return await self._respond(lambda: asyncio.to_thread(prompts.detokenize, body))
 
     async def _respond(self, answer: Callable[[], Awaitable[Json]]) -> Response:
         async with self._admitted_work(1, answer) as result:
@@ -143,28 +139,38 @@ class Api:
         self, request: Request, kind: type[GenerationRequest], formatter: type[CompletionFormatter]
     ) -> Response:
         arrival, service = time.monotonic(), self._ready()
-        with ExitStack() as reading:
-            lease = reading.enter_context(self._media.memory.lease())
-            body = self._parse(await self._read(request, lease, issubclass(kind, ChatBody)), kind)
-            held = reading.pop_all()
-
-        async def answer(send: Send) -> None:
-            count, tokenizer = len(body.prompts) * body.n, self._input_processor.tokenizer
-            with held:
-                async with self._admitted_work(count, lambda: self._jobs(body, lease)) as jobs:
-                    with service.running([job.request for job in jobs]) as inbox:
-                        output = OutputProcessor(body, jobs, tokenizer)
-                        deltas = output.deltas(inbox, service, self._metrics, arrival)
-                        reply = send_events if body.stream else send_whole
-                        await reply(
-                            deltas, formatter(output, self._served(body.model), tokenizer), send
-                        )
-
+        lease = self._media.memory.lease()
+        try:
+            given = await self._read(request, lease if issubclass(kind, ChatBody) else None)
+            body = self._parse(given, kind)
+        except BaseException:
+            lease.close()
+            raise
+        answer = functools.partial(self._answer, service, body, formatter, arrival, lease)
         return WhileConnected(answer)
 
-    async def _read(self, request: Request, lease: Lease, is_chat: bool) -> Json:
+    async def _answer(
+        self,
+        service: EngineService,
+        body: GenerationRequest,
+        formatter: type[CompletionFormatter],
+        arrival: float,
+        lease: Lease,
+        send: Send,
+    ) -> None:
+        count, tokenizer = len(body.prompts) * body.n, self._input_processor.tokenizer
+        with lease:
+            model = self._served(body.model)
+            async with self._admitted_work(count, lambda: self._jobs(body, lease)) as jobs:
+                with service.running([job.request for job in jobs]) as inbox:
+                    answer = OutputProcessor(body, jobs, tokenizer)
+                    deltas = answer.deltas(inbox, service, self._metrics, arrival)
+                    reply = send_events if body.stream else send_whole
+                    await reply(deltas, formatter(answer, model, tokenizer), send)
+
+    async def _read(self, request: Request, lease: Lease | None) -> Json:
         most_text = bodies.most_text_bytes(self._ready().engine.max_len)
-        return await bodies.read_object(request, most_text, is_chat, lease)
+        return await bodies.read_object(request, most_text, lease)
 
     async def _media_of(self, body: RequestBody, lease: Lease) -> list[DecodedMedia]:
         return (

@@ -21,6 +21,7 @@ _TEXT_BYTES, _BYTES_PER_TOKEN = 8 * 2**20, 32
 # A quote inside a JSON string has a backslash before it, so this matches only a key and its value.
 _DATA_URL = re.compile(rb'"(?:url|image_url|video_url|image|video)"\s{0,80}:\s{0,80}"(?=data:)')
 _MOST_URLS = 2**16
+_WITHOUT_MEDIA = "without its messages' images and videos "
 
 
 def most_text_bytes(max_len: int) -> int:
@@ -28,10 +29,9 @@ def most_text_bytes(max_len: int) -> int:
     return max(_TEXT_BYTES, _BYTES_PER_TOKEN * max_len)
 
 
-async def read_object(
-    request: Request, most_text: int, has_media: bool, lease: Lease
-) -> dict[str, Any]:
-    body = await _received(request, MOST_MEDIA_BYTES if has_media else most_text, most_text, lease)
+async def read_object(request: Request, most_text: int, lease: Lease | None) -> dict[str, Any]:
+    """Only a call that may have media has a `lease`."""
+    body = await _received(request, most_text, lease)
     text, urls = (body, {}) if len(body) <= most_text else _without_urls(body, most_text)
     try:
         given = json.loads(text)
@@ -40,19 +40,19 @@ async def read_object(
     if not isinstance(given, dict):
         raise ApiError(400, f"the body must be a JSON object, not a {type(given).__name__}.")
     if urls and _put_back(given, urls) < len(urls):
-        raise _too_large(most_text, "without its messages' images and videos ")
+        raise _too_large(most_text, _WITHOUT_MEDIA)
     return given
 
 
-async def _received(request: Request, most: int, most_text: int, lease: Lease) -> bytearray:
-    body = bytearray()
+async def _received(request: Request, most_text: int, lease: Lease | None) -> bytearray:
+    body, most = bytearray(), MOST_MEDIA_BYTES if lease else most_text
     if int(request.headers.get("content-length", 0)) > most:
         raise _too_large(most)
     try:
         async for part in request.stream():
             if len(body) + len(part) > most:
                 raise _too_large(most)
-            if len(body) > most_text:  # So media never keep a call out that has none.
+            if lease and len(body) > most_text:  # So media never keep a call out that has none.
                 lease.add(len(part))
             body += part
     except ClientDisconnect:
@@ -72,7 +72,7 @@ def _without_urls(body: bytearray, most: int) -> tuple[bytearray, dict[str, Unpa
         text += word.encode()
         done = end
     if len(text) + len(body) - done > most:
-        raise _too_large(most, "without its messages' images and videos ")
+        raise _too_large(most, _WITHOUT_MEDIA)
     return text + view[done:], urls
 
 

@@ -1,8 +1,5 @@
 """Bound the host memory of all calls' files and patches, since a small file can decode to much."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from qwen4exp.server.errors import ApiError
 
 
@@ -12,14 +9,8 @@ class MediaMemory:
     def __init__(self, size: int) -> None:
         self.size, self.used = size, 0
 
-    @contextmanager
-    def lease(self) -> Iterator["Lease"]:
-        lease = Lease(self)
-        try:
-            yield lease
-        finally:
-            self.used -= lease.size
-            lease.has_ended = True
+    def lease(self) -> "Lease":
+        return Lease(self)
 
 
 class Lease:
@@ -27,6 +18,16 @@ class Lease:
 
     def __init__(self, memory: MediaMemory) -> None:
         self._memory, self.size, self.has_ended = memory, 0, False
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._memory.used -= self.size
+        self.has_ended = True
 
     def check(self) -> None:
         """Stop the work for a call that is over. Any thread may call this."""
