@@ -46,12 +46,12 @@ from graphsplit.events import (
     warn,
 )
 from graphsplit.fusion.discovery import Passes, selected_passes
-from graphsplit.padding.plan import MOVE_TO_SPLIT_OP
+from graphsplit.guards.guard_set import modules_in, state_of
 from graphsplit.runtime.cache import RecordingCache
 from graphsplit.runtime.devices import has_graphs
 from graphsplit.runtime.interrupts import restoring_after_interrupts
 from graphsplit.utils.nodes import copy_graph
-from graphsplit.utils.source import name_and_line, source_of_error, source_of_stack
+from graphsplit.utils.source import name_and_line, source_of_stack
 
 _NOT_COMPILING = "not compiling or capturing"
 
@@ -69,8 +69,10 @@ class _Compilation:
 
     def __init__(self, frame: Frame | None, subject: Any, options: Options) -> None:
         self.frame = frame
-        self.dump = Dump(subject, "compiled", options) if options.dump_dir else None
-        self.short_dump = self.dump and Dump(subject, "compiled", options, ", short steps")
+        self.state = _state_of(frame, subject)
+        new_dump = functools.partial(Dump, subject, "compiled", options, self.state)
+        self.dump = new_dump() if options.dump_dir else None
+        self.short_dump = self.dump and new_dump(", short steps")
         self.events, self.short_events = EventStream(self.dump), EventStream(self.short_dump)
         """The program for short steps is a graph of its own in a dump."""
         self.result: BackendResult | str = "Dynamo made no graph of it"
@@ -89,6 +91,16 @@ class _Compilation:
             return
         if program.suspects and has_graphs(program.device, options.simulate):
             self.watch = GrowthWatch(self.frame.code, program.suspects, program.sizes)
+
+
+def _state_of(frame: Frame | None, subject: Any) -> dict[str, Any]:
+    """Return the model that a frame calls, or else the modules that it names, by name."""
+    if frame is None:
+        return {}
+    if subject is not frame.code:
+        return state_of(subject) | {"model": subject}
+    named = {name: frame.globals.get(name) for name in frame.code.co_names} | frame.locals
+    return {name: value for name, value in named.items() if modules_in(value)}
 
 
 _current: ContextVar[_Compilation | None] = ContextVar("compilation", default=None)
@@ -137,6 +149,7 @@ def compile_graph(
         graph.forward,
         parsed,
         code,
+        compilation.state,
         *streams,
         is_whole_frame=is_whole_frame,
         watch=compilation.watch,
@@ -259,6 +272,7 @@ def _load_or_compile(
             unsplit,
             options,
             frame.code,
+            compilation.state,
             events,
             compilation.short_events,
             is_whole_frame=True,
@@ -292,8 +306,7 @@ def _trace(frame: Frame, leaves: leaf_calls.FrameLeaves) -> Any:
             return _trace(frame, leaves)
         if not is_failure_on_fakes(error):
             raise
-        cause = "an op here cannot be traced with a symbolic token count."
-        reason = Reason(cause, MOVE_TO_SPLIT_OP, source_of_error(error))
+        reason = token_marks.refusal_for(error)
     if (marks := token_marks.current.get()) is not None:
         marks.remove()
         marks.refusal = reason

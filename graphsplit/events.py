@@ -38,14 +38,18 @@ class CallStarted(Event):
     token_count: int | None = None
 
 
+@dataclass
 class CallSkipped(Event):
     """A wrapper's call has ended without reaching such code, because Dynamo skipped the model."""
+
+    reason: Reason
 
 
 @dataclass(slots=True)
 class Replayed(Event):
     """A call has replayed a tape."""
 
+    tape: Any
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     again: Callable[[Sequence[Any]], Any]
@@ -158,6 +162,22 @@ class StepsFound(Event):
     device: torch.device
     obstacles: Sequence[Reason] = ()
     """Why none of the steps is captured."""
+    listing: str = ""
+    """Every call of an uncompiled model as text. It takes the place of Dynamo's graph."""
+
+
+@dataclass(frozen=True)
+class PaddingDecided(Event):
+    """Whether a call is padded. `explain` reports this for each graph."""
+
+    tokens: tuple[int, ...] | None
+    """The token count along each padded dim, if it is known."""
+    bucket: tuple[int, ...] | None = None
+    """The capture size that the call is padded to, or None if it is not padded."""
+    reason: Reason | None = None
+    """Why it is not padded."""
+    needs_second_size: bool = False
+    """Whether padding begins only once Dynamo has seen another size, and made that dim symbolic."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from graphsplit._torch import releases
-from graphsplit.declarations import registry
+from graphsplit.declarations import registry, unmatched
 from tests.support import Machine
 
 # Workers that each spin on every core make small ops several times slower.
@@ -83,7 +83,7 @@ def _isolated(monkeypatch, tmp_path_factory):
     registry.unmatched.clear()
     registry.declined.clear()
     registry.fakes.clear()
-    registry._matched_so_far.clear()
+    unmatched.matched_so_far.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -1,22 +1,26 @@
 """Describe what an uncompiled model runs: its split points, and the launches between them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
-
 from graphsplit import _torch
-from graphsplit.debug import render
-from graphsplit.debug.dump_file import StoredText, never_raising
+from graphsplit.breakable.lazy.region import LazyFuser
+from graphsplit.breakable.listing import Listing
+from graphsplit.debug.attributes import named_modules
+from graphsplit.debug.dump_file import never_raising
+from graphsplit.declarations import registry
 from graphsplit.errors import Reason
 from graphsplit.events import StepInfo, StepsFound
-from graphsplit.fusion.rewrite import FusionNotes
+from graphsplit.fusion.rewrite import FusionNotes, NearMiss
+from graphsplit.guards.tracer import untraced
 from graphsplit.runtime.executor import CheckedRun
-from graphsplit.utils.nesting import map_leaves, tensors_in
+from graphsplit.utils.nesting import tensors_in
 from graphsplit.utils.source import calling_line
-from graphsplit.utils.targets import sole_overload
-from graphsplit.utils.tensors import is_ordinary
+from graphsplit.utils.targets import aten_name, sole_overload
+
+_UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
 
 
 @dataclass
@@ -25,7 +29,7 @@ class _Segment:
 
     names: list[str] = field(default_factory=list)
     sources: list[str | None] = field(default_factory=list)
-    code: "_Listing" = field(default_factory=lambda: _Listing())
+    code: Listing = field(default_factory=Listing)
 
 
 class StepLog:
@@ -37,6 +41,23 @@ class StepLog:
         self._segment: _Segment | None = None
         self._next_name: str | None = None
         self._in_split_point = False
+        self._whole = Listing(shows_views=True)
+        """Every launch and every call between graphs, for comparing two runs."""
+
+    @never_raising
+    def name_inputs(self, state: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+        """Name the modules in `state` and their weights by their paths, and the arguments."""
+        with untraced(), _torch.without_function_modes():
+            for path, module in named_modules(state).items():
+                self._whole.module_names[id(module)] = path
+                for named in (module.named_parameters, module.named_buffers):
+                    for name, tensor in named(path, recurse=False):
+                        self._whole.declare(name, tensor)
+            for name, value in arguments.items():
+                for index, tensor in enumerate(tensors_in(value)):
+                    self._whole.declare(
+                        re.sub(r"\W", "_", name) + f"_{index}" * bool(index), tensor
+                    )
 
     @property
     def is_empty(self) -> bool:
@@ -54,6 +75,17 @@ class StepLog:
         self._steps.append(StepInfo("uncaptured", reason.source, name, reason))
         self._run.reached(len(self._steps) - 1, name)
 
+    def returned(self, name: str, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Add a call that has ended to the listing of the whole run."""
+        is_python = sole_overload(function) is None and not aten_name(function)
+        with _torch.without_function_modes():
+            name = name.removesuffix(".default")
+            self._whole.add(name, args, kwargs, result, calling_line(), is_python=is_python)
+
+    def finished(self, output: Any) -> None:
+        with _torch.without_function_modes():
+            self._whole.add("return ", tensors_in(output), {}, None, None)
+
     def calling(self, function: Callable[..., Any]) -> None:
         """Note that the next launch is a call of this function as a whole."""
         self._next_name = call_name(function)
@@ -61,6 +93,7 @@ class StepLog:
     def launched(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         """Add a launch to the current segment, unless it is a captured split point's own."""
         name, self._next_name = self._next_name or call_name(function), None
+        self.returned(name, function, args, kwargs, result)
         if self._in_split_point:
             self._in_split_point = False
             return
@@ -73,7 +106,7 @@ class StepLog:
         with _torch.without_function_modes():
             self._segment.code.add(name, args, kwargs, result, source)
 
-    def steps_found(self, notes: FusionNotes) -> StepsFound:
+    def steps_found(self, fuser: LazyFuser) -> StepsFound:
         """Return the event that lists the steps. Segments with the same ops share a code id."""
         code_ids: dict[tuple[str, ...], int] = {}
         steps = [
@@ -91,52 +124,30 @@ class StepLog:
         ]
         device = self._run.device.device
         graph_key = device, *[s.op if isinstance(s, StepInfo) else (*s.names,) for s in self._steps]
-        return StepsFound(graph_key, steps, notes, device, [*self._run.scope.found])
+        notes = with_misses_outside_passes(fuser.notes, fuser, self._run)
+        return StepsFound(
+            graph_key, steps, notes, device, [*self._run.scope.found], self._whole.text()
+        )
+
+
+def with_misses_outside_passes(
+    notes: FusionNotes, fuser: LazyFuser, run: CheckedRun
+) -> FusionNotes:
+    """Add a near miss for each op with an epilogue that only ran where no pass could see it."""
+    custom_ops, misses = run.accesses.custom_ops, []
+    noted = {x.op for x in fuser.notes.fusions} | {x.op for x in fuser.notes.near_misses}
+    for name, epilogue in registry.epilogues.items():
+        op = epilogue.op.name()
+        if name not in fuser.passes or op not in custom_ops or op in noted:
+            continue
+        if op not in fuser.ops:
+            misses.append(NearMiss(name, op, _UNMARKED, custom_ops[op]))
+        elif reason := fuser.ops[op]:
+            misses.append(NearMiss(name, op, f"{reason.cause} {reason.fix}", reason.source))
+    return replace(notes, near_misses=notes.near_misses + misses)
 
 
 def call_name(function: Any) -> str:
     """Return the name of an op or a function, as a report shows it."""
     op = sole_overload(function)
     return str(op) if op else getattr(function, "__qualname__", type(function).__name__)
-
-
-class _Listing:
-    """The launches of a segment as text. It keeps no tensor alive.
-
-    Views launch nothing, so a tensor is named after its storage.
-    """
-
-    def __init__(self) -> None:
-        self._names: dict[int, str] = {}
-        self._inputs: list[str] = []
-        self._lines: list[str] = []
-
-    @never_raising
-    def add(self, function: str, args: Any, kwargs: Any, result: Any, source: str | None) -> None:
-        expression = render.call(function, *map_leaves(self._name_of, (args, kwargs)))
-        given = set(map(_storage_key, tensors_in((args, kwargs))))
-        results = [x for x in map(_storage_key, tensors_in(result)) if x not in given]
-        name = f"{function.rpartition('::')[2].split('.')[:2][-1]}_{len(self._lines)}"
-        for index, storage in enumerate(results):
-            self._names[storage] = f"{name}[{index}]" if results[1:] else name
-        self._lines.append(
-            render.statement(name, result, expression, source)
-            if results
-            else render.statement("", None, expression, source)
-        )
-
-    def text(self) -> StoredText:
-        return StoredText("".join(f"{line}\n" for line in [*self._inputs, *self._lines]))
-
-    def _name_of(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if (storage := _storage_key(leaf)) not in self._names:
-            self._names[storage] = f"input_{len(self._inputs)}"
-            self._inputs.append(f"{self._names[storage]}: {render.type_of(leaf)}")
-        return render.ValueName(self._names[storage])
-
-
-def _storage_key(tensor: Tensor) -> int:
-    """Return an id that the views of one storage share."""
-    return _torch.storage_id(tensor) if is_ordinary(tensor) else id(tensor)

@@ -5,19 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from graphsplit.breakable.cuts import LearnedCuts
+from graphsplit.breakable.describe import with_misses_outside_passes
 from graphsplit.breakable.model import BreakableModel, ModelCall
 from graphsplit.breakable.plans import ModelPaddingPlan
 from graphsplit.debug.report import Report, Uncaptured, report_of
-from graphsplit.declarations import registry
 from graphsplit.declarations.options import Options
-from graphsplit.declarations.registry import warn_unmatched
-from graphsplit.events import Event, EventStream, StepInfo, StepsFound
-from graphsplit.fusion.rewrite import NearMiss
+from graphsplit.declarations.unmatched import warn_unmatched
+from graphsplit.errors import Reason
+from graphsplit.events import Event, EventStream, PaddingDecided, StepInfo, StepsFound
+from graphsplit.padding.plan import WRITES_TOKENS, Counts
 from graphsplit.runtime.devices import graph_device
+from graphsplit.runtime.driver import decide_padding
 from graphsplit.runtime.executor import WarmupRun
 from graphsplit.runtime.full_graph import UNUSUAL_TENSOR
-
-_UNMARKED = "the op is in no function marked with `@graphsplit.fusible`."
 
 
 def explain_breakable(
@@ -37,43 +37,33 @@ def explain_breakable(
     device = graph_device(call.device, call.device.type != "cuda")
     with WarmupRun(device, explained.events, call.hidden, claims_capturing=True) as run:
         call.run(run, run.inputs(call.inputs), None)
-    if not explained.learned.cuts:  # A cut may hold a split point.
-        warn_unmatched(options, run.split_points)
+    # A cut may hold a split point.
+    uncalled = [] if explained.learned.cuts else warn_unmatched(options, run.split_points, [model])
     (steps,) = (event for event in events if isinstance(event, StepsFound))
-    plan = _padding_plan(call, run)
-    # The fusions of the later, padded calls must hold at every size.
-    notes = plan.notes if plan else call.fuser.notes
-    near_misses = notes.near_misses + _misses_outside_passes(call, run.accesses.custom_ops)
-    notes = replace(notes, near_misses=near_misses)
-    cuts = [StepInfo("uncaptured", x.source, reason=x) for x in plan.cuts.values()] if plan else []
-    steps = replace(
-        steps, steps=[*steps.steps, *cuts], notes=notes, obstacles=[*dict.fromkeys(run.scope.found)]
-    )
-    return report_of([steps])
+    padding, plan = _padding_of(call, run)
+    steps = replace(steps, obstacles=[*dict.fromkeys(run.scope.found)])
+    if plan is not None:
+        # The fusions of the later, padded calls must hold at every size.
+        notes = with_misses_outside_passes(plan.notes, call.fuser, run)
+        cuts = [StepInfo("uncaptured", x.source, reason=x) for x in plan.cuts.values()]
+        steps = replace(steps, steps=[*steps.steps, *cuts], notes=notes)
+    return report_of([steps, padding], uncalled)
 
 
-def _padding_plan(call: ModelCall, run: WarmupRun) -> ModelPaddingPlan | None:
-    """Return the plan of the later calls, if they are padded."""
-    options = call.model.options
-    if not options.capture_sizes or run.scope.found:
-        return None
-    tokens = call.find_tokens(call.mutated_in(run))
-    if tokens is None or not tokens.axes or not options.bucket_for(tokens.counts):
-        return None
-    plan = call.plan_padding(tokens, run)
-    return None if plan.refusal else plan
+def _padding_of(call: ModelCall, run: WarmupRun) -> tuple[PaddingDecided, ModelPaddingPlan | None]:
+    """Return whether the later calls are padded, and their plan if they are."""
+    options, plans = call.model.options, list[ModelPaddingPlan]()
+    obstacle = call.obstacle or next(iter(run.scope.found), None)
+    has_buckets = options.capture_sizes and obstacle is None
+    tokens = call.find_tokens(call.mutated_in(run)) if has_buckets else None
 
+    def pad(counts: Counts, bucket: Counts) -> object:
+        if tokens is None or not tokens.axes:
+            return None
+        if call.writes_to(tokens):
+            return Reason(*WRITES_TOKENS)
+        plans.append(plan := call.plan_padding(tokens, run))
+        return plan.refusal or plan.other_path_than(run) or plan.failed_guard(bucket) or plan
 
-def _misses_outside_passes(call: ModelCall, custom_ops: dict[str, str | None]) -> list[NearMiss]:
-    """Return a near miss for each op with an epilogue that only ran where no pass could see it."""
-    fuser, misses = call.fuser, []
-    noted = {x.op for x in fuser.notes.fusions} | {x.op for x in fuser.notes.near_misses}
-    for name, epilogue in registry.epilogues.items():
-        op = epilogue.op.name()
-        if name not in fuser.passes or op not in custom_ops or op in noted:
-            continue
-        if op not in fuser.ops:
-            misses.append(NearMiss(name, op, _UNMARKED, custom_ops[op]))
-        elif reason := fuser.ops[op]:
-            misses.append(NearMiss(name, op, f"{reason.cause} {reason.fix}", reason.source))
-    return misses
+    padding = decide_padding(options, obstacle, tokens.counts if tokens else None, pad)
+    return padding, plans[0] if padding.bucket else None

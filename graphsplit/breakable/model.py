@@ -27,7 +27,7 @@ from graphsplit.breakable.splitter import NO_PADDING, Splitter
 from graphsplit.declarations import registry
 from graphsplit.declarations.context import graphs_for_call, warm_up_memo
 from graphsplit.declarations.options import Options
-from graphsplit.declarations.registry import warn_unmatched
+from graphsplit.declarations.unmatched import warn_unmatched
 from graphsplit.errors import CaptureError, Reason, mostly_uncaptured
 from graphsplit.events import CutsMoved, EventStream, warn
 from graphsplit.fusion.discovery import passes_on, selected_passes
@@ -257,10 +257,14 @@ class ModelCall(FlatCall):
                 axes[index], layouts[index] = padded, (*sizes, *layouts[index][2:])
         return CallTokens(counts, axes, mutated, (self._structure, *layouts))
 
+    def writes_to(self, tokens: CallTokens) -> bool:
+        """Whether an input that would be padded is mutated or static, so that it cannot be."""
+        return not tokens.axes.keys().isdisjoint((*tokens.mutated, *self.flat.static))
+
     def pad(self, counts: Counts, bucket: Counts) -> Padding | Reason | None:
         if (tokens := self._tokens) is None or not tokens.axes:
             return None
-        if tokens.axes.keys() & {*tokens.mutated, *self.flat.static}:
+        if self.writes_to(tokens):
             return Reason(*WRITES_TOKENS)
         plans = self.model.plans.get(tokens.key)
         found = None if plans is None else plans.find(counts, bucket)
@@ -273,7 +277,7 @@ class ModelCall(FlatCall):
         model = self.model
         if not model.has_run:
             model.has_run = True
-            warn_unmatched(model.options, run.split_points)
+            warn_unmatched(model.options, run.split_points, [model.function])
         if self.breaks.survey and not self.breaks.survey.sightings:  # No cut is about to move.
             self._warn_if_mostly_uncaptured(self.breaks.ops_in_cuts, self.breaks.ops_in_graphs)
         if entry is None:
@@ -412,6 +416,9 @@ class ModelCall(FlatCall):
             shortcuts.repeats,
             fuser.stop if shortcuts.may_fast_forward and self.hidden is None else None,
         )
+        if splitter.log:
+            named = self.model.arguments.named(args, kwargs)
+            splitter.log.name_inputs(state_of(self.model.function), named)
         noting_path: AbstractContextManager[Any] = nullcontext()
         if isinstance(executor, WarmupRun) and options.capture_sizes and padding is None:
             noting_path = executor.path.recording(inspect.currentframe())
@@ -421,7 +428,7 @@ class ModelCall(FlatCall):
                 output = splitter.run(fuser.around(self.model.function), args, kwargs)
         except Exception:
             if splitter.log and not splitter.log.is_empty:  # A dump shows how far it got.
-                executor.events.emit(splitter.log.steps_found(fuser.notes))
+                executor.events.emit(splitter.log.steps_found(fuser))
             raise
         finally:
             fuser.on_read = ignore_reads
@@ -430,7 +437,8 @@ class ModelCall(FlatCall):
             breaks.survey.finish(self.model.learned.owned)
         shortcuts.finish()
         if splitter.log:
-            executor.events.emit(splitter.log.steps_found(fuser.notes))
+            splitter.log.finished(output)
+            executor.events.emit(splitter.log.steps_found(fuser))
         return output
 
     def _arguments_with(self, replacements: Mapping[int, Any]) -> tuple[Any, Any]:

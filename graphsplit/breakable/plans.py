@@ -49,6 +49,13 @@ class ModelPaddingPlan(PaddingPlan):
     def changed_functions(self) -> set[Any]:
         return {call.function for call in (*self.cuts, *self.attention)}
 
+    def other_path_than(self, run: WarmupRun) -> Reason | None:
+        """Return where the run on fake tensors has left the path of a real one, if it has."""
+        if not (difference := run.path.first_difference(self.path)):
+            return None
+        source = difference.code and f"{difference.code.co_filename}:{difference.line}"
+        return Reason(DIFFERENT_PATH, f"leave that test out, or {MOVE_TO_SPLIT_OP}", source)
+
 
 @dataclass
 class CachedPlan:
@@ -99,14 +106,11 @@ class PlanCache:
         If the paths differ, ask for one more warm-up run. If they differ again, the plan refuses to
         pad.
         """
-        if not plan.refusal and (difference := run.path.first_difference(plan.path)):
+        if not plan.refusal and (difference := plan.other_path_than(run)):
             # A first call may set something up, and a library may act otherwise in a capture.
             if entry.retry_warmup():
                 return
-            source = difference.code and f"{difference.code.co_filename}:{difference.line}"
-            plan.refusal = Reason(
-                DIFFERENT_PATH, f"leave that test out, or {MOVE_TO_SPLIT_OP}", source
-            )
+            plan.refusal = difference
         if plan.refusal and plan.has_guesses and self._doubted_at in (None, counts):
             self._doubted_at = counts  # A size may have equalled the count by chance.
             return

@@ -284,7 +284,11 @@ class Splitter(OpTracker):
                 if self._executor.records and self._constants.storages:
                     args, kwargs = map_distinct_leaves(self._as_it_is_now, (args, kwargs))
                 with self._checking_constants(tensors_in((args, kwargs))):
-                    return self._breaks.call(name, source, target, function, args, kwargs, planned)
+                    call = name, source, target, function, args, kwargs, planned
+                    result = self._breaks.call(*call)
+                if self.log:
+                    self.log.returned(name, function, args, kwargs, result)
+                return result
             finally:
                 self._in_body = False
                 self._executor.begin()

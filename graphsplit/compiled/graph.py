@@ -5,7 +5,7 @@ Dynamo has already flattened the arguments and checked its guards, so a call's k
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -23,7 +23,7 @@ from graphsplit.compiled.program import Program, Schedule
 from graphsplit.compiled.short_steps import short_step_test
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
-from graphsplit.declarations.registry import warn_unmatched, warn_unmatched_later
+from graphsplit.declarations.unmatched import warn_unmatched, warn_unmatched_later
 from graphsplit.errors import NOT_CAPTURING, Reason, mostly_uncaptured
 from graphsplit.events import CallStarted, EventStream, FellBack, Noticed, warn
 from graphsplit.fusion.rewrite import INPUTS_OVERLAP
@@ -224,6 +224,7 @@ def function_for_dynamo(
     forward: Any,
     options: Options,
     code: CodeType,
+    state: Mapping[str, Any],
     events: EventStream,
     short_events: EventStream,
     *,
@@ -233,6 +234,7 @@ def function_for_dynamo(
     """Return what Dynamo calls for the graph. Call this while Dynamo awaits the frame.
 
     `forward` runs the graph as Dynamo traced it, for the calls that the program cannot serve.
+    `state` has the model, or the modules that the frame names.
     """
     call, is_outermost = _torch.enclosing_call()
     is_whole_call = is_outermost and is_whole_frame
@@ -250,10 +252,12 @@ def function_for_dynamo(
         assert partition.obstacle is not None
         function = functools.partial(unsplit, partition.obstacle, _NOT_SPLITTING)
     else:
+        model = [*state.values(), *([_torch.function_compiled_by(call)] if call else [])]
         if is_whole_call:
-            pending_warnings.append(functools.partial(warn_unmatched, options, program.matched))
+            warning = functools.partial(warn_unmatched, options, program.matched, model)
+            pending_warnings.append(warning)
         elif call is not None:
-            warn_unmatched_later(options, program.matched, call)
+            warn_unmatched_later(options, program.matched, model, call)
         # One graph of several may run again, or feed the next, before the caller's call ends.
         borrower = id(code) if options.borrow_outputs and is_whole_call else None
         unfused = functools.partial(unsplit, INPUTS_OVERLAP, NOT_CAPTURING)
@@ -298,7 +302,7 @@ def _with_overlap_check(graph: CompiledGraph, unsplit: Callable[..., Any]) -> Ca
     return checked
 
 
-def _pending_warnings(partition: Partition, options: Options) -> list[Callable[[], None]]:
+def _pending_warnings(partition: Partition, options: Options) -> list[Callable[[], Any]]:
     """Return a function for each warning that the graph's first call must give."""
     program, obstacle = partition.program, partition.obstacle
     if program is None:

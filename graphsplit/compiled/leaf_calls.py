@@ -49,6 +49,8 @@ class LeafCall:
 
     target: Target
     """The split point, with the function that this call runs."""
+    arguments: ArgumentTemplate
+    """Its slots stand for the node's arguments, and then for the `modules`."""
     written_storages: frozenset[int]
     modules: WeakModules
     callers: frozenset[int]
@@ -186,9 +188,10 @@ class _TraceLeaves:
         if outputs.varying:
             self._frame.varying.setdefault(target, source)
         args, kwargs = map_leaves(lambda leaf: inputs.get(id(leaf), leaf), (args, kwargs))
-        step, proxies, modules = _with_flat_arguments(target, args, kwargs)
+        step, arguments, proxies, modules = _with_flat_arguments(target, args, kwargs)
         info = LeafCall(
             target,
+            arguments,
             frozenset(outputs.written),
             modules,
             frozenset(map(id, call.callers() if modules else ())),
@@ -222,8 +225,8 @@ def _is_mutable(argument: Any) -> bool:
 
 def _with_flat_arguments(
     target: Target, args: list[Any], kwargs: dict[str, Any]
-) -> tuple[Callable[..., Any], list[fx.Proxy], WeakModules]:
-    """Return a function of the traced values alone, those values, and the module arguments.
+) -> tuple[Callable[..., Any], ArgumentTemplate, list[fx.Proxy], WeakModules]:
+    """Return a function of the traced values alone, its arguments, those values, and the modules.
 
     Modules are held weakly: Dynamo's cache would otherwise keep the model alive. Its guards see
     to it that the graph runs only while they live.
@@ -251,4 +254,4 @@ def _with_flat_arguments(
             )
         return result
 
-    return plain_function, proxies, weak_modules
+    return plain_function, arguments, proxies, weak_modules

@@ -1,7 +1,6 @@
 """How `wrap` and `explain` tell a trace which dims of its inputs count the tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 from torch import Tensor
@@ -9,6 +8,8 @@ from torch import Tensor
 from graphsplit import _torch
 from graphsplit.declarations.options import AxisDims
 from graphsplit.errors import Reason
+from graphsplit.padding.plan import MOVE_TO_SPLIT_OP
+from graphsplit.utils.source import source_of_error
 
 # `wrap` sets this attribute on its token arguments: the rank of each among them, and its dims.
 TOKEN_DIM = "graphsplit_token_dim"
@@ -58,9 +59,7 @@ class TokenMarks:
 current: ContextVar[TokenMarks | None] = ContextVar("marks", default=None)
 
 
-@contextmanager
-def symbolic(token_dims: Sequence[tuple[Tensor, AxisDims]]) -> Iterator[None]:
-    """Mark these dims of these tensors at once, for a backend that does not call `add`."""
-    with TokenMarks(lambda: token_dims) as marks:
-        marks.add()
-        yield
+def refusal_for(error: BaseException) -> Reason:
+    """Return why a model is not padded, given the error of its trace with symbolic sizes."""
+    cause = "an op here cannot be traced with a symbolic token count."
+    return Reason(cause, MOVE_TO_SPLIT_OP, source_of_error(error))

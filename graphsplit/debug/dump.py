@@ -1,20 +1,24 @@
 """The listener that writes events to a dump, for both modes."""
 
-import atexit
 import functools
-import traceback
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from graphsplit.debug.dump_file import DumpFile, StoredText, file_in, never_raising
+import torch
+
+from graphsplit.debug.attributes import attributes_text, bodies, module_names
+from graphsplit.debug.dump_file import StoredText, never_raising
+from graphsplit.debug.dump_section import DumpSection, write_new_counts
 from graphsplit.debug.render import bytecode_texts, graph_text
-from graphsplit.debug.timing import TapeTimer
+from graphsplit.declarations import registry
+from graphsplit.declarations.context import warm_up_memo
 from graphsplit.declarations.options import Options
-from graphsplit.errors import Reason
+from graphsplit.errors import NOT_CAPTURING
 from graphsplit.events import (
     BytecodeRewritten,
+    CallSkipped,
     CallStarted,
     CompilationEnded,
     Event,
@@ -25,19 +29,22 @@ from graphsplit.events import (
     Noticed,
     PassRan,
     PieceCompiled,
+    RanWithoutGraphs,
     Recompiling,
     Recorded,
     Replayed,
     StepInfo,
     StepsFound,
     Traced,
+    WarmupStarted,
 )
 from graphsplit.fusion.discovery import Passes
 from graphsplit.fusion.rewrite import Rewriting
-from graphsplit.utils.source import name_and_line, source_of_error
 
-_MAX_ERRORS = 16
-_sections_with_fallbacks: "weakref.WeakSet[_Section]" = weakref.WeakSet()
+# A line for each call would grow without end, so later counts are written as they grow by a share.
+_EXACT_COUNTS, _COUNT_GROWTH = 16, 1.125
+_OUTCOMES = Replayed, Recorded, WarmupStarted, FellBack, RanWithoutGraphs, CallSkipped
+_WITHOUT_GRAPHS = "without graphs"
 
 
 class Dump:
@@ -47,11 +54,17 @@ class Dump:
     for each sequence of ops that it runs.
     """
 
-    def __init__(self, subject: Any, mode: str, options: Options, suffix: str = "") -> None:
-        """The graphs are named after `subject`, and then `suffix`."""
-        self._new_section = functools.partial(_Section, subject, mode, options, suffix)
-        self._options = options
-        self._sections: dict[Hashable, _Section] = {}
+    def __init__(
+        self, subject: Any, mode: str, options: Options, state: Mapping[str, Any], suffix: str = ""
+    ) -> None:
+        """The graphs are named after `subject`, and then `suffix`. `state` has their modules."""
+        self._new_section = functools.partial(DumpSection, subject, mode, options, suffix)
+        self._options, self._state = options, state
+        self._calls = self._calls_when_written = 0
+        self._tapes: weakref.WeakKeyDictionary[Any, tuple[DumpSection, int]]
+        self._tapes = weakref.WeakKeyDictionary()
+        """The section and the id of each tape."""
+        self._sections: dict[Hashable, DumpSection] = {}
         self._latest = self._new_section()
         """The section for an event that names no graph."""
         self._scoped_passes: dict[Hashable, dict[str, Any]] = {}
@@ -65,17 +78,27 @@ class Dump:
     @never_raising
     def __call__(self, event: Event) -> None:
         section = self._latest
+        # The calls of `warm_up` are not meant to replay, so they are counted apart.
+        calls = int(warm_up_memo() is None)
         match event:
-            case CallStarted() | Replayed():
-                return
+            case CallStarted():
+                self._count_call(is_traffic=bool(calls))
+            case Replayed(tape) if calls and tape in self._tapes:
+                owner, number = self._tapes[tape]
+                owner.count_replay(number)
+            case CallSkipped(reason):
+                self._count_call(is_traffic=bool(calls))
+                section.add_fallback(reason, NOT_CAPTURING, calls)
+            case RanWithoutGraphs(reason) if calls:
+                section.add_fallback(reason, _WITHOUT_GRAPHS, 1)
             case FellBack(reason, headline):
-                section.add_fallback(reason, headline, 1)
+                section.add_fallback(reason, headline, calls)
             case Noticed(reason, headline):
                 section.add_fallback(reason, headline, 0)
             case Failed(error):
                 section.add_error(error)
             case Recorded():
-                section.add_tape(event)
+                self._tapes[event.tape] = section, section.add_tape(event)
             case StepsFound():
                 self._add_steps(event)
             case PassRan():
@@ -83,7 +106,7 @@ class Dump:
             case Recompiling(reasons) if reasons:
                 section.preface = {"kind": "recompile", "reasons": reasons}
             case Traced(graph):
-                self._write("traced", fx=graph_text(graph))
+                self._write("traced", fx=graph_text(graph, module_names=module_names(self._state)))
             case GraphBroke(reason, source):
                 self._write("graph_break", reason=reason, source=source)
             case PieceCompiled(code, source, seconds, was_cached):
@@ -93,10 +116,13 @@ class Dump:
                 python, disassembly = bytecode_texts(bytecode)
                 self._write("bytecode", python=python, disassembly=disassembly)
             case CompilationEnded(seconds, warm, missed, not_stored):
-                self.lines_to_store = None
+                # Dynamo keeps this object, which must not keep the frame's modules alive.
+                self.lines_to_store, self._state = None, {}
                 if section.is_started:
                     fields = {"warm": warm, "missed": missed, "not_stored": not_stored}
                     section.write("compiled", seconds=seconds, **fields)
+        if isinstance(event, _OUTCOMES):
+            self._write_counts_if_due()
 
     @never_raising
     def restore(self, lines: list[dict[str, Any]]) -> None:
@@ -105,6 +131,25 @@ class Dump:
             if line["kind"] == "code":
                 line.update(seconds=0.0, cached=True)
             self._latest.write(**line)
+            if line["kind"] == "steps":
+                self._write_model(line["steps"], torch.device(line["device"]))
+
+    def _count_call(self, *, is_traffic: bool) -> None:
+        self._calls += is_traffic
+        self._latest.count_call(is_traffic=is_traffic)
+
+    def _write_counts_if_due(self) -> None:
+        if self._calls <= _EXACT_COUNTS or self._calls >= _COUNT_GROWTH * self._calls_when_written:
+            self._calls_when_written = self._calls
+            write_new_counts()
+
+    @never_raising
+    def _write_model(self, steps: list[dict[str, Any]], device: torch.device) -> None:
+        """Write what can change without a new trace, and so is never stored with one."""
+        called = {step.get("op") for step in steps}
+        points = registry.split_points(self._options).values()
+        found = bodies([point for point in points if point.name in called], device)
+        self._latest.write("model", attributes=attributes_text(self._state), bodies=found)
 
     def _write(self, kind: str, **fields: Any) -> None:
         if self.lines_to_store is not None:
@@ -133,7 +178,11 @@ class Dump:
         self._write(
             "fusions", fusions=[*map(asdict, fusions)], near_misses=[*map(asdict, near_misses)]
         )
-        self._write("steps", device=str(event.device), steps=[*map(_step_fields, event.steps)])
+        if event.listing:
+            self._write("traced", fx=StoredText(event.listing))
+        steps = [*map(_step_fields, event.steps)]
+        self._write("steps", device=str(event.device), steps=steps)
+        self._write_model(steps, event.device)
 
 
 def _step_fields(step: StepInfo) -> dict[str, Any]:
@@ -147,84 +196,6 @@ def _step_fields(step: StepInfo) -> dict[str, Any]:
         return fields | {"lines": [*step.lines], "fx": StoredText(step.text)}
     why = {"cause": step.reason.cause, "fix": step.reason.fix} if step.reason else {}
     return {"kind": step.kind, "op": step.op, "source": step.source, **why}
-
-
-class _Section:
-    """The lines of one graph. The graph appears in the dump once it has a line."""
-
-    def __init__(self, subject: Any, mode: str, options: Options, suffix: str) -> None:
-        self._options, self._mode = options, mode
-        name, self._source = name_and_line(subject)
-        self._name = name + suffix
-        self._file: DumpFile | None = None
-        self._id = 0
-        self.preface: dict[str, Any] | None = None
-        """A line that is written before the first other line, and not at all without one."""
-        self._fallbacks: dict[tuple[Reason, str], list[int]] = {}
-        """The number of calls for each fallback, and the number that was last written."""
-        self._errors: set[str] = set()
-
-    @property
-    def is_started(self) -> bool:
-        return self._file is not None
-
-    @never_raising
-    def write(self, kind: str, **fields: Any) -> None:
-        if self._file is None:
-            self._file = file_in(str(self._options.dump_dir))
-            self._id = next(self._file.ids)
-            heading = {"mode": self._mode, "name": self._name, "source": self._source}
-            options = _as_json(self._options)
-            self._file.write({"kind": "graph", "id": self._id, **heading, "options": options})
-            if self.preface is not None:
-                self._file.write(self.preface | {"graph": self._id})
-        self._file.write({"kind": kind, "graph": self._id, **fields})
-
-    def add_error(self, error: BaseException) -> None:
-        message = f"{type(error).__name__}: {str(error).strip()}"
-        # A caller that retries would grow the dump without end.
-        if message not in self._errors and len(self._errors) < _MAX_ERRORS:
-            self._errors.add(message)
-            stack = StoredText("".join(traceback.format_exception(error)))
-            self.write("error", message=message, source=source_of_error(error), traceback=stack)
-
-    def add_fallback(self, reason: Reason, headline: str, calls: int) -> None:
-        counts = self._fallbacks.setdefault((reason, headline), [0, -1])
-        counts[0] += calls
-        _sections_with_fallbacks.add(self)
-        # A line for each call would grow without end.
-        if counts[0] > counts[1] and (counts[0] <= 16 or counts[0] >= 2 * counts[1]):
-            self.write_fallbacks()
-
-    def write_fallbacks(self) -> None:
-        """Write each fallback whose count has changed."""
-        for (reason, headline), counts in list(self._fallbacks.items()):
-            if counts[0] != counts[1]:
-                counts[1] = counts[0]
-                self.write("fallback", headline=headline, **asdict(reason), calls=counts[0])
-
-    def add_tape(self, event: Recorded) -> None:
-        """Write a new tape, and start to time it if the options ask for that."""
-        if self._file is None:
-            return
-        number = next(self._file.ids)
-        self.write(
-            "tape",
-            id=number,
-            graphs="full" if event.is_full_graph else "piecewise",
-            tokens=event.bucket,
-            inputs=event.inputs,
-            seconds=event.seconds,
-            pool_bytes=event.pool.size(),
-            entries=[*map(asdict, event.entries)],
-        )
-
-        def report(replays: int, host: list[float], gpu: list[float] | None) -> None:
-            self.write("timing", tape=number, replays=replays, host_us=host, gpu_us=gpu)
-
-        if self._options.dump_timings:
-            is_on_gpu = event.device.type == "cuda" and not self._options.simulate
-            TapeTimer(event.tape, event.device if is_on_gpu else None, report)
 
 
 def reporting_passes(passes: Passes, scope: str | None, events: EventStream) -> Passes:
@@ -242,18 +213,3 @@ def reporting_passes(passes: Passes, scope: str | None, events: EventStream) -> 
                 events.emit(PassRan(name, scope, before, after))
 
     return {name: functools.partial(run, name) for name in passes} if events.is_detailed else passes
-
-
-def _as_json(options: Options) -> dict[str, Any]:
-    return options.affecting_code | {
-        "split_ops": [target.name for target in options.split_ops],
-        "token_dims": {
-            str(name): [*dims] if dims[1:] else dims[0] for name, dims in options.token_dims
-        },
-    }
-
-
-@atexit.register
-def _write_last_counts() -> None:
-    for section in list(_sections_with_fallbacks):
-        section.write_fallbacks()

@@ -5,6 +5,7 @@ import io
 import operator
 import os
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from types import CodeType
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from graphsplit.debug.dump_file import StoredText
-from graphsplit.utils.nesting import map_leaves
+from graphsplit.utils.nesting import leaves, map_leaves
 from graphsplit.utils.nodes import value_of
 from graphsplit.utils.source import source_of_node
 from graphsplit.utils.targets import aten_name, sole_overload
@@ -57,10 +58,35 @@ def call(function: str, args: Any, kwargs: Mapping[str, Any]) -> str:
     return f"{function}({', '.join(parts)})"
 
 
-def graph_text(graph: fx.Graph, *, renumbered: bool = False) -> StoredText:
+def checksum(label: str, text: str) -> ValueName:
+    """Stand in for what could be a key or a prompt. 16 bits show a change, and reveal nothing."""
+    return ValueName(f"<{label} {zlib.crc32(text.encode(errors='surrogatepass')) & 0xFFFF:04x}>")
+
+
+def python_call(function: str, args: Any, kwargs: Any, module_names: Mapping[int, str]) -> str:
+    """Return the text of a call of the user's Python, which may be given a prompt or its ids."""
+
+    def shown(value: Any) -> Any:
+        if type(value) in (str, bytes):
+            return checksum("text", repr(value))
+        if isinstance(value, torch.nn.Module) and id(value) in module_names:
+            return ValueName(module_names[id(value)])
+        if type(value) in (list, dict) and ValueName not in map(type, leaves(value)):
+            return checksum(f"{len(value)} items", _argument(value))
+        if type(value) is dict:
+            return {key: shown(item) for key, item in value.items()}
+        return type(value)(map(shown, value)) if type(value) in (tuple, list) else value
+
+    return call(function, [*map(shown, args)], {name: shown(x) for name, x in kwargs.items()})
+
+
+def graph_text(
+    graph: fx.Graph, *, renumbered: bool = False, module_names: Mapping[int, str] | None = None
+) -> StoredText:
     """Return the graph as text.
 
     With `renumbered`, each name counts from 0, so that the pieces of equal layers read alike.
+    `module_names` has the paths of the modules that split points are given, by their ids.
     """
     names: dict[fx.Node, ValueName] = {}
     counts: Counter[str] = Counter()
@@ -76,7 +102,7 @@ def graph_text(graph: fx.Graph, *, renumbered: bool = False) -> StoredText:
             lines.append(f"{names[node]}: {type_of(value_of(node)) or 'object'}")
         else:
             name = names[node] if node.users or value_of(node) is not None else ""
-            expression = _expression(node, args, kwargs)
+            expression = _expression(node, args, kwargs, module_names or {})
             lines.append(statement(name, value_of(node), expression, source_of_node(node)))
     return StoredText("\n".join(lines) + "\n")
 
@@ -93,7 +119,7 @@ def bytecode_texts(code: CodeType) -> tuple[StoredText | None, StoredText]:
         return None, StoredText(listing.getvalue())
 
 
-def _expression(node: fx.Node, args: Any, kwargs: Any) -> str:
+def _expression(node: fx.Node, args: Any, kwargs: Any, module_names: Mapping[int, str]) -> str:
     target: Any = node.meta.get("function", node.target)
     if method := target if isinstance(target, str) else getattr(target, "calls_method", None):
         return call(f"{_argument(args[0])}.{method}", args[1:], kwargs)
@@ -101,8 +127,10 @@ def _expression(node: fx.Node, args: Any, kwargs: Any) -> str:
         return f"{_argument(args[0])}[{_index(args[1])}]"
     if sign := next((sign for known, sign in _OPERATORS.items() if target is known), None):
         return f" {sign} ".join(map(_argument, args))
-    leaf_call = node.meta.get("leaf_call")
-    return call(leaf_call.target.name if leaf_call else _function_name(target), args, kwargs)
+    if leaf_call := node.meta.get("leaf_call"):  # Its node has only the traced values.
+        args, kwargs = leaf_call.arguments.filled([*args, *map(operator.call, leaf_call.modules)])
+        return python_call(leaf_call.target.name, args, kwargs, module_names)
+    return call(_function_name(target), args, kwargs)
 
 
 def _function_name(function: Callable[..., Any]) -> str:

@@ -1,19 +1,13 @@
-"""The split points and epilogues that hold for every model in this process.
+"""The split points and epilogues that hold for every model in this process."""
 
-This also warns of a requested split point that a whole call of a model never meets.
-"""
-
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from types import CodeType, FrameType
+from collections.abc import Callable, Hashable
+from types import CodeType
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphsplit import _torch
 from graphsplit.declarations.options import Options
-from graphsplit.events import warn
 from graphsplit.fusion.epilogue import Epilogue
 from graphsplit.utils.targets import Target, resolve
 
@@ -92,35 +86,3 @@ def forget_compiled() -> None:
     for code in list(_compiled_code):
         _torch.forget_compiled(code)
     _compiled_code.clear()
-
-
-# With graph breaks, any one graph may rightly lack a split point, and the others may be cached.
-_matched_so_far: defaultdict[Options, set[Target]] = defaultdict(set)
-
-
-def warn_unmatched(options: Options, matched: Iterable[Target]) -> None:
-    """Warn of each requested split point that is not among those `matched` in a whole call."""
-    found = {*matched, *declined}
-    fused = {name for x in found if x.name in epilogues for name in included_in(x.name)}
-    missing = {x for x in {*options.split_ops, *unmatched} - found if x.name not in fused}
-    unmatched.clear()
-    for name in sorted(target.name for target in missing):
-        warn(
-            f"the split point {name} matches nothing in this model, so nothing is cut there. "
-            "Check that the model calls this very op, function or module; `graphsplit.explain` "
-            "shows where it is cut."
-        )
-
-
-def warn_unmatched_later(options: Options, matched: Iterable[Target], call: FrameType) -> None:
-    """Call `warn_unmatched` once the user's `call` has returned, as it has several graphs."""
-    seen = _matched_so_far[options]
-    seen.update(matched)
-    # Dynamo has no hook for the end of a call, but the frame's locals die with it.
-    if "graphsplit_end_of_call" not in call.f_locals:
-        marker = call.f_locals["graphsplit_end_of_call"] = _EndOfCallMarker()
-        weakref.finalize(marker, warn_unmatched, options, seen).atexit = False
-
-
-class _EndOfCallMarker:
-    """An object that lives among a frame's locals, and so dies when the call ends."""

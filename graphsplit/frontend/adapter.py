@@ -11,7 +11,7 @@ from graphsplit.declarations import registry
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.errors import NOT_CAPTURING, Reason
-from graphsplit.events import CallStarted, FellBack, RanWithoutGraphs, emit, warn
+from graphsplit.events import CallStarted, FellBack, RanWithoutGraphs, warn
 from graphsplit.frontend.monitor import CallMonitor
 from graphsplit.guards.flatten import FlatInputs
 from graphsplit.padding.plan import Counts
@@ -54,7 +54,7 @@ class AdapterHost:
         """Whether the user has named split points or token dims, and so has placed the cuts."""
         self.count = monitor.call
         """A function that makes one call, and counts it as a call of the wrapper."""
-        self._parsed = parsed
+        self._parsed, self._events = parsed, monitor.events
         self._chosen = Options(graphs=given.get("graphs", ""))
         self._warned: set[Reason] = set()
 
@@ -67,8 +67,9 @@ class AdapterHost:
 
     def fall_back(self, reason: Reason, *, quietly: bool = False) -> None:
         """Note that this call runs uncaptured. Warn once of each reason, unless `quietly`."""
-        emit(CallStarted())
-        emit(RanWithoutGraphs(reason) if self.chosen_graphs() == "none" else FellBack(reason))
+        is_as_asked = self.chosen_graphs() == "none"
+        self._events.emit(CallStarted())
+        self._events.emit(RanWithoutGraphs(reason) if is_as_asked else FellBack(reason))
         if not quietly and reason not in self._warned:
             self._warned.add(reason)
             warn(reason.message(NOT_CAPTURING))

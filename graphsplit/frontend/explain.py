@@ -1,6 +1,7 @@
 """`explain`: fuse and split a model as its mode would, without compiling or capturing."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from graphsplit import _torch
@@ -39,6 +40,9 @@ def explain(
         learned = wrapped.learned_cuts if parsed == wrapped.options else None
         return explain_breakable(model, args, kwargs, parsed, learned)
     # Trace as `wrap` does, so that a pattern that holds only at some token counts is not fused.
-    is_padded = wrapped and parsed.capture_sizes
+    is_padded = bool(parsed.capture_sizes)
     token_dims = TokenArguments(model, parsed).candidates(args, kwargs) if is_padded else []
-    return explain_compiled(model, args, kwargs, options, token_dims)
+    report = explain_compiled(model, args, kwargs, options, token_dims)
+    if leaf_calls.is_our_backend(backend) and report.padding.bucket:  # It marks no dims.
+        report.padding = replace(report.padding, needs_second_size=True)
+    return report

@@ -11,6 +11,7 @@ from graphsplit.events import (
     CallSkipped,
     CallStarted,
     Event,
+    EventStream,
     FellBack,
     Noticed,
     RanWithoutGraphs,
@@ -18,7 +19,6 @@ from graphsplit.events import (
     Replayed,
     Warned,
     call_and_collect,
-    emit,
     warn,
 )
 from graphsplit.runtime.cache import RecordingCache
@@ -43,8 +43,8 @@ _CALL_EVENTS = frozenset({CallStarted, CallSkipped})
 class CallMonitor:
     """A listener to the calls of one wrapper."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, events: EventStream) -> None:
+        self._options, self.events = options, events
         self._caches: set[weakref.ref[RecordingCache]] = set()  # A WeakSet is slower to add to.
         self._calls_without_replay = 0
         self._is_settled = False
@@ -61,7 +61,7 @@ class CallMonitor:
         try:
             result = call_and_collect(events, function, args, kwargs)
             if _CALL_EVENTS.isdisjoint(map(type, events)):
-                emit(skipped := CallSkipped())
+                self.events.emit(skipped := CallSkipped(_SKIPPED))
                 events.append(skipped)
             if not self._is_settled and graphs_for_call(self._options) != "none":
                 self._warn_if_never_replayed(events)
@@ -81,8 +81,6 @@ class CallMonitor:
             return
         self._is_settled, reason = True, _NO_SECOND_CALL
         for event in events:
-            if isinstance(event, FellBack | RanWithoutGraphs):
+            if isinstance(event, FellBack | RanWithoutGraphs | CallSkipped):
                 reason = event.reason
-            elif isinstance(event, CallSkipped):
-                reason = _SKIPPED
         warn(reason.message(f"no replay in {_MANY_CALLS} calls, nor in"))

@@ -24,6 +24,7 @@ from graphsplit.events import EventStream
 from graphsplit.frontend.adapter import Adapter, AdapterHost
 from graphsplit.frontend.compile import CompiledModel
 from graphsplit.frontend.monitor import CallMonitor
+from graphsplit.guards.guard_set import state_of
 from graphsplit.padding.arguments import TokenArguments
 from graphsplit.padding.plan import Counts
 from graphsplit.runtime.cache import RecordingCache
@@ -83,13 +84,16 @@ class WrappedModel:
         self.patch: Callable[..., Any] | None = None
         """What has been assigned to the wrapper's `forward`. It runs around the graphs."""
         self._forward_only: WrappedModel | None = None
-        self.monitor = CallMonitor(self.options)
+        is_dumped = self.options.dump_dir and mode != "eager"
+        events = EventStream(
+            Dump(model, mode, self.options, state_of(model)) if is_dumped else None
+        )
+        self.monitor = CallMonitor(self.options, events)
         arguments = TokenArguments(model, self.options)
         self._run = model
         self.learned_cuts = LearnedCuts()
         if mode == "breakable":
-            dump = Dump(model, mode, self.options) if self.options.dump_dir else None
-            self._run = BreakableModel(model, self.options, EventStream(dump), self.learned_cuts)
+            self._run = BreakableModel(model, self.options, events, self.learned_cuts)
         elif mode == "compiled":
             tokens = arguments if self.options.capture_sizes else None
             self._run = CompiledModel(model, given_options, tokens)

@@ -34,7 +34,7 @@ _NEGATIVE_INDEX = "an index may count from the end of the tokens."
 _TAINTED_OPERAND = (
     "padding rows could give it an index that is out of range, or a zero to divide by."
 )
-_LEAVE_OUT_SIZES = 'leave out "capture_sizes", if few token counts occur.'
+_LEAVE_OUT_SIZES = "if few token counts occur, turn padding off with `capture_sizes=[]`."
 WRITTEN_VIEW = "it takes a view across the tokens, and then the view or its base is written to."
 # The padding rows of these ops' results do not repeat the last real row.
 _TAINTING_OPS = {"arange", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}

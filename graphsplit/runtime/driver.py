@@ -4,7 +4,7 @@ The fallbacks run in one order: a full graph, then piecewise graphs, then no gra
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,15 @@ import torch
 from graphsplit.declarations.context import graphs_for_call
 from graphsplit.declarations.options import Options
 from graphsplit.errors import NOT_CAPTURING, Reason
-from graphsplit.events import CallStarted, EventStream, FellBack, Noticed, RanWithoutGraphs, warn
+from graphsplit.events import (
+    CallStarted,
+    EventStream,
+    FellBack,
+    Noticed,
+    PaddingDecided,
+    RanWithoutGraphs,
+    warn,
+)
 from graphsplit.padding.plan import NOT_PADDING, Counts, Padding
 from graphsplit.runtime.cache import RecordingCache
 from graphsplit.runtime.call import CallSpec, FlatCall
@@ -24,6 +32,40 @@ _NO_BUCKET_FITS = Reason(
     "the call has more tokens than the largest capture size.",
     'add a larger size to "capture_sizes", if such calls are bound by launches.',
 )
+_NONE_ASKED_FOR = Reason(
+    'the call asks for no graphs, by `graphs="none"` or by `use_graphs("none")`.',
+    "leave that out.",
+)
+_NO_SIZES = Reason(
+    'the "capture_sizes" option is not set, so each exact shape is recorded on its second call.',
+    'if the token count varies, set "capture_sizes", for instance to [1, 2, 4, 8, 16, 32].',
+)
+_NO_TOKEN_DIM = Reason(
+    "no argument has a token dim that can be padded.",
+    'pass the tokens as a tensor that the model only reads, and name its dim in "token_dims".',
+)
+_ONE_TOKEN = Reason("a call of one token is recorded at its own size.", "none is needed.")
+
+
+def decide_padding(
+    options: Options,
+    obstacle: Reason | None,
+    counts: Counts | None,
+    pad: Callable[[Counts, Counts], object],
+) -> PaddingDecided:
+    """Return what `Driver.run` will decide for such a call. `pad` acts as `FlatCall.pad` does."""
+    if obstacle is not None or not options.capture_sizes:
+        return PaddingDecided(counts, reason=obstacle or _NO_SIZES)
+    if counts is None:
+        return PaddingDecided(None, reason=_NO_TOKEN_DIM)
+    if (bucket := options.bucket_for(counts)) is None:
+        return PaddingDecided(counts, reason=_NO_BUCKET_FITS)
+    if max(counts) <= 1:
+        return PaddingDecided(counts, reason=_ONE_TOKEN)
+    padding = pad(counts, bucket) or _NO_TOKEN_DIM
+    if isinstance(padding, Reason):
+        return PaddingDecided(counts, reason=padding)
+    return PaddingDecided(counts, padding.bucket if isinstance(padding, Padding) else bucket)
 
 
 class Driver:
@@ -50,7 +92,7 @@ class Driver:
         graphs, runner = graphs_for_call(self._options), self._runner
         if runner is None or graphs == "none":
             self._events.emit(CallStarted())
-            self._events.emit(RanWithoutGraphs(NO_GRAPHS))
+            self._events.emit(RanWithoutGraphs(_NONE_ASKED_FOR if graphs == "none" else NO_GRAPHS))
             return call.run_eagerly()
 
         has_buckets = self._options.capture_sizes and call.obstacle is None

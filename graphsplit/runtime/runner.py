@@ -158,7 +158,7 @@ class Runner:
 
     def _note_replay(self, spec: CallSpec, recording: Recording, outputs: list[Any]) -> list[Any]:
         again = functools.partial(self._replay_again, spec, recording)
-        self._events.emit(Replayed(spec.inputs, outputs, again))
+        self._events.emit(Replayed(recording.tape, spec.inputs, outputs, again))
         return outputs
 
     def _replay_again(self, spec: CallSpec, recording: Recording, inputs: Sequence[Any]) -> Outcome:

@@ -11,13 +11,16 @@ from pathlib import Path
 from rich.console import Console
 
 from graphsplit.viewer.diff import compare
+from graphsplit.viewer.diff_report import report_on
+from graphsplit.viewer.folder import last_two_runs, open_dump
 from graphsplit.viewer.page import export
-from graphsplit.viewer.reader import DumpFolder, ViewError, open_dump
-from graphsplit.viewer.schema import GraphRecord, RunRecord
+from graphsplit.viewer.reader import ViewError
+from graphsplit.viewer.schema import DumpFolder, GraphRecord, RunRecord
 from graphsplit.viewer.summary import summarize
 from graphsplit.viewer.terminal.diff import print_difference
-from graphsplit.viewer.terminal.text import printable, some
+from graphsplit.viewer.terminal.text import printable
 from graphsplit.viewer.terminal.views import print_graph, print_overview, print_piece
+from graphsplit.viewer.words import some
 
 _WIDTH_IN_A_PIPE = 100
 
@@ -25,7 +28,6 @@ _WIDTH_IN_A_PIPE = 100
 _CONFLICTS = {
     "graph": ("diff", "json", "html"),
     "piece": ("diff", "json", "html"),
-    "diff": ("html",),
 }
 
 
@@ -59,13 +61,24 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = view.add_argument
-    add("dump", metavar="DIR", type=Path, help="a dump folder, or one run's file in it")
+    add("dump", metavar="DIR", nargs="?", type=Path, help="a dump folder, or one run's file in it")
     add("--graph", metavar="N", help="one graph in full: tapes, pass diffs, bytecode")
     add("--piece", metavar="N", type=int, help="one piece, of --graph or of the first that has it")
-    add("--diff", metavar="OTHER", type=Path, help="what changed from DIR to OTHER")
+    add(
+        "--diff",
+        metavar="OTHER",
+        nargs="?",
+        const=True,
+        type=Path,
+        help="what changed from DIR to OTHER, or between the last two runs in DIR",
+    )
     add("--json", action="store_true", default=None, help="print the summary or the diff as JSON")
     add("--html", metavar="FILE", type=Path, help="write one offline page")
     given = parser.parse_args(argv)
+    if given.dump is None and isinstance(given.diff, Path):  # As in `--diff DIR`.
+        given.dump, given.diff = given.diff, True
+    if given.dump is None:
+        view.error("the following arguments are required: DIR")
     for flag, others in _CONFLICTS.items():
         for other in others:
             if getattr(given, flag) is not None and getattr(given, other) is not None:
@@ -74,19 +87,23 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _view(given: argparse.Namespace) -> None:
-    dump = _open(given.dump)
+    *earlier, dump = dumps = _open(given.dump, given.diff)
+    for warning in (warning for each in dumps for warning in each.warnings):
+        _print_message(f"warning: {warning}")
+    difference = compare(earlier[0], dump) if earlier else None
     if given.html is not None:
-        export(dump, given.html)
+        export(dump, given.html, report_on(difference) if difference else None)
         _print_message(f"wrote {given.html}")
-    difference = None if given.diff is None else compare(dump, _open(given.diff))
     if given.json:
         print(json.dumps(difference or summarize(dump), indent=2))
+        return
+    if given.html is not None:
         return
     console = _console()
     # rich would answer a closed pipe with exit status 1.
     with console.capture() as captured:
         if difference:
-            print_difference(console, difference)
+            print_difference(console, report_on(difference))
         elif given.piece is not None:
             print_piece(
                 console,
@@ -95,11 +112,10 @@ def _view(given: argparse.Namespace) -> None:
                 given.piece,
             )
         elif given.graph is not None:
-            print_graph(console, _graph(dump.run, given.graph))
-        elif given.html is None:
+            print_graph(console, dump.run, _graph(dump.run, given.graph))
+        else:
             print_overview(console, dump)
-    # Tables pad each line to their width.
-    sys.stdout.write("\n".join(line.rstrip(" ") for line in captured.get().split("\n")))
+    sys.stdout.write(captured.get())
 
 
 def _console() -> Console:
@@ -107,11 +123,15 @@ def _console() -> Console:
     return Console(width=None if measured else _WIDTH_IN_A_PIPE, force_jupyter=False)
 
 
-def _open(path: Path) -> DumpFolder:
-    dump = open_dump(path)
-    for warning in dump.warnings:
-        _print_message(f"warning: {warning}")
-    return dump
+def _open(path: Path, other: Path | bool | None) -> Sequence[DumpFolder]:
+    """Return the dump to show, after the one that `--diff` compares it with."""
+    if isinstance(other, Path) and not (os.path.isdir(path) and _is_same_place(path, other)):
+        return open_dump(path), open_dump(other)
+    return last_two_runs(path) if other else [open_dump(path)]
+
+
+def _is_same_place(path: Path, other: Path) -> bool:
+    return os.path.realpath(path) == os.path.realpath(other)
 
 
 def _print_message(message: str) -> None:

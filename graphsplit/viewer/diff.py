@@ -6,19 +6,18 @@ Paths and line numbers are left out, so that an edit or another checkout is no c
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict
 from typing import TypeVar
 
-from graphsplit.viewer.reader import DumpFolder
-from graphsplit.viewer.repeats import hunks
-from graphsplit.viewer.schema import GraphRecord, PieceRecord, TapeRecord
-from graphsplit.viewer.summary import JSON_VERSION, Json, describe_run, gpu_us, host_us
+from graphsplit.viewer.call_diff import CallChanges, compare_calls, without_comments
+from graphsplit.viewer.repeats import Hunk, hunks
+from graphsplit.viewer.schema import DumpFolder, GraphRecord, PieceRecord, RunRecord, TapeRecord
+from graphsplit.viewer.summary import JSON_VERSION, Json, describe_run
+from graphsplit.viewer.times import gpu_us, host_us
+from graphsplit.viewer.words import short_source
 
 T = TypeVar("T")
-
-# The space tells a comment from a directive in Inductor's C++.
-_COMMENT = re.compile(r"(^|\s)# .*")
 
 # What is counted in a graph, by its key in the result.
 _COUNTED: dict[str, Callable[[GraphRecord], list[str]]] = {
@@ -33,21 +32,56 @@ _COUNTED: dict[str, Callable[[GraphRecord], list[str]]] = {
 COUNTED = tuple(_COUNTED)
 
 _NO_GRAPH = GraphRecord(id="", mode="", name="", source=None, options={})
+_NO_CHANGES = CallChanges([], [])
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def compare(before: DumpFolder, after: DumpFolder) -> Json:
-    pairs = _paired(before.run.graphs, after.run.graphs, lambda graph: graph.name, _anything)
-    graphs = [_compare_graphs(old, new) for old, new in pairs]
+    old, new = before.run, after.run
+    graphs = list(_graph_changes(old, new))
+    has_all = all(g.attributes is not None for g in (*old.graphs, *new.graphs) if g.steps)
     return {
         "format": "graphsplit-diff",
         "version": JSON_VERSION,
-        "before": describe_run(before.run),
-        "after": describe_run(after.run),
+        "before": describe_run(old),
+        "after": describe_run(new),
         "warnings": before.warnings + after.warnings,
         "same": all(graph["same"] for graph in graphs),
-        "pool_bytes": _both(before.run.pool_bytes, after.run.pool_bytes),
+        "not_compared": [
+            "the values of tensors and of other libraries' objects",
+            "the code that split points call"
+            if has_all
+            else "module attributes, split points' code and breakable mode's constants, which a "
+            "dump of an earlier release lacks",
+        ],
+        "changed_files": _changed_files(old, new),
+        "pool_bytes": _both(old.pool_bytes, new.pool_bytes),
         "graphs": graphs,
     }
+
+
+def are_same(old: RunRecord, new: RunRecord) -> bool:
+    return len(old.graphs) == len(new.graphs) and all(x["same"] for x in _graph_changes(old, new))
+
+
+def _graph_changes(old: RunRecord, new: RunRecord) -> Iterator[Json]:
+    pairs = _paired(
+        old.graphs,
+        new.graphs,
+        lambda graph: (graph.name, graph.mode),
+        lambda graph: graph.name,
+        _anything,
+    )
+    return itertools.starmap(_compare_graphs, pairs)
+
+
+def _changed_files(old: RunRecord, new: RunRecord) -> list[str]:
+    """Return the names of the source files that both runs have, but with other code."""
+    before, after = (
+        {(short_source(path), without_comments(text)) for path, text in run.files.items()}
+        for run in (old, new)
+    )
+    return sorted({name for name, _ in before - after} & {name for name, _ in after - before})
 
 
 def _both(before: object, after: object) -> Json:
@@ -79,6 +113,17 @@ def _compare_graphs(before: GraphRecord | None, after: GraphRecord | None) -> Js
     old, new = before or _NO_GRAPH, after or _NO_GRAPH
     changes = {name: _count_changes(names(old), names(new)) for name, names in _COUNTED.items()}
     changes["pieces"] = _piece_changes(old, new)
+    # The two modes spell the same ops differently, so that every line would differ.
+    is_comparable = old.mode == new.mode and old.traced and new.traced
+    calls = compare_calls(old.traced or "", new.traced or "") if is_comparable else _NO_CHANGES
+    changes["calls"] = _as_json(calls.calls)
+    changes["types"] = [_both(*pair) for pair in calls.types]
+    changes["attributes"] = _attribute_changes(old.attributes, new.attributes)
+    changes["bodies"] = [
+        {"op": op, "hunks": _as_json(found)}
+        for op, body in old.bodies.items()
+        if (found := hunks(without_comments(body), without_comments(new.bodies.get(op, body))))
+    ]
     old_order, new_order = ([split.op for split in graph.splits] for graph in (old, new))
     reordered = old_order != new_order and not changes["split_points"]
     return {
@@ -128,10 +173,22 @@ def _count_changes(before: list[str], after: list[str]) -> list[Json]:
     ]
 
 
-def _without_comments(code: str) -> str:
-    """Strip comments, which hold paths and line numbers, and blank lines."""
-    lines = (_COMMENT.sub("", line).rstrip() for line in code.split("\n"))
-    return "\n".join(filter(None, lines))
+def _as_json(found: list[Hunk]) -> list[Json]:
+    return [asdict(hunk) for hunk in found]
+
+
+def _attribute_changes(old: dict[str, str] | None, new: dict[str, str] | None) -> list[Json]:
+    """Return the changed attributes. One change to the same attribute of each layer is one item."""
+    if old is None or new is None or old == new:
+        return []
+    groups: dict[tuple[str, str | None, str | None], list[str]] = {}
+    for path in old | new:
+        if old.get(path) != new.get(path):
+            groups.setdefault((_INDEX.sub("", path), old.get(path), new.get(path)), []).append(path)
+    return [
+        {"what": paths[0], **_both(before, after), "times": len(paths)}
+        for (_, before, after), paths in groups.items()
+    ]
 
 
 def _piece_changes(old: GraphRecord, new: GraphRecord) -> list[Json]:
@@ -139,26 +196,27 @@ def _piece_changes(old: GraphRecord, new: GraphRecord) -> list[Json]:
     for before, after in _paired(
         list(old.twins.values()),
         list(new.twins.values()),
-        lambda twins: _without_comments(twins[0].fx),
+        lambda twins: without_comments(twins[0].fx),
         lambda twins: (twins[0].code, len(twins)),
         _anything,
     ):
         fx, inductor = [], []
         if before and after:
-            # The two modes spell the same ops differently, so that every line would differ.
-            if old.mode == new.mode:
-                fx = hunks(_without_comments(before[0].fx), _without_comments(after[0].fx))
+            calls = (
+                compare_calls(before[0].fx, after[0].fx) if old.mode == new.mode else _NO_CHANGES
+            )
+            fx = calls.calls
             old_code, new_code = _inductor(old, before[0]), _inductor(new, after[0])
             if old_code and new_code:
                 inductor = hunks(old_code, new_code)
             as_large = (len(before), before[0].ops) == (len(after), after[0].ops)
-            if as_large and not fx and not inductor:
+            if as_large and not (fx or calls.types or inductor):
                 continue
         changes.append(
             {
                 **_both(before and _describe_twins(before), after and _describe_twins(after)),
-                "fx": [asdict(hunk) for hunk in fx],
-                "inductor": [asdict(hunk) for hunk in inductor],
+                "fx": _as_json(fx),
+                "inductor": _as_json(inductor),
             }
         )
     return changes
@@ -166,7 +224,7 @@ def _piece_changes(old: GraphRecord, new: GraphRecord) -> list[Json]:
 
 def _inductor(graph: GraphRecord, piece: PieceRecord) -> str | None:
     code = graph.codes.get(piece.code)
-    return _without_comments(code.inductor) if code and code.inductor else None
+    return without_comments(code.inductor) if code and code.inductor else None
 
 
 def _describe_twins(twins: list[PieceRecord]) -> Json:

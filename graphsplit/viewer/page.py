@@ -9,31 +9,36 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from graphsplit.viewer.reader import DumpFolder, ViewError
+from graphsplit.viewer.diff_report import DiffReport
+from graphsplit.viewer.notices import notices, verdict
+from graphsplit.viewer.reader import ViewError
 from graphsplit.viewer.repeats import Outline, RepeatedBlock, hunks, outline
 from graphsplit.viewer.schema import (
     FILE_PATTERN,
     FORMAT,
+    DumpFolder,
     GraphRecord,
     PieceRecord,
+    RunRecord,
     SplitRecord,
     StepRecord,
     TapeRecord,
 )
-from graphsplit.viewer.summary import (
-    Json,
+from graphsplit.viewer.summary import Json, describe_run
+from graphsplit.viewer.times import (
     costs,
-    describe_run,
     entry_name,
     gpu_us,
     host_us,
-    notices,
+    missing_times,
+    run_costs,
     typical_tape,
 )
+from graphsplit.viewer.words import graph_names
 
 _ASSETS = Path(__file__).parent / "assets"
 # The scripts share one scope, and `main` starts the page.
-_SCRIPTS = ("basics", "listing", "strip", "step", "tabs", "search", "main")
+_SCRIPTS = ("basics", "listing", "strip", "step", "overview", "tabs", "search", "address", "main")
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -53,7 +58,8 @@ _PAGE = """<!doctype html>
 """
 
 
-def export(dump: DumpFolder, path: Path) -> None:
+def export(dump: DumpFolder, path: Path, diff: DiffReport | None = None) -> None:
+    """Write the page of a run. With `diff`, it opens on what has changed since another."""
     try:
         if _belongs_to_a_dump(path):
             raise ViewError(
@@ -61,7 +67,7 @@ def export(dump: DumpFolder, path: Path) -> None:
                 "give --html another name, such as dump.html.",
             )
         # Write bytes, since translated line endings would not match the hashes.
-        path.write_bytes(_page(dump).encode())
+        path.write_bytes(_page(dump, diff).encode())
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -81,7 +87,7 @@ def _belongs_to_a_dump(path: Path) -> bool:
         return FORMAT.encode() in file.readline(1 << 20)
 
 
-def _page(dump: DumpFolder) -> str:
+def _page(dump: DumpFolder, diff: DiffReport | None) -> str:
     style = (_ASSETS / "page.css").read_text("utf-8")
     scripts = ((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     script = "\n".join(['"use strict";', *scripts])
@@ -90,7 +96,8 @@ def _page(dump: DumpFolder) -> str:
         "base-uri 'none'; form-action 'none'"
     )
     # ASCII with no "<" cannot end its element, open a comment, or fail to encode.
-    content = json.dumps(_page_content(dump), separators=(",", ":")).replace("<", "\\u003c")
+    data = _page_content(dump) | {"diff": diff and asdict(diff)}
+    content = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return _PAGE.format(policy=policy, style=style, content=content, script=script)
 
 
@@ -111,22 +118,25 @@ class _StringTable:
 def _page_content(dump: DumpFolder) -> Json:
     """Return the data that the page's scripts read. Unlike the summary, it may change freely."""
     run, strings = dump.run, _StringTable()
-    typical = typical_tape(run.graphs)
+    typical, found = typical_tape(run.graphs), verdict(run, run.graphs)
     first = typical[0] if typical else max(run.graphs, key=lambda graph: len(graph.steps))
     return {
         "run": describe_run(run),
         "equalRuns": [other.path.name for other in dump.equal],
-        "differentRuns": [other.path.name for runs in dump.different for other in runs],
+        "differentRuns": [other.path.name for other in dump.different],
         "warnings": dump.warnings,
         "poolBytes": run.pool_bytes,
+        "notices": [*map(asdict, found.first_among(notices(run, run.graphs)))],
+        "costs": [vars(x) | {"graph": run.graphs.index(x.graph)} for x in run_costs(run)],
+        "missingTimes": missing_times(run),
         "files": [[path, strings.add(text)] for path, text in run.files.items()],
-        "graphs": [_graph(graph, strings) for graph in run.graphs],
+        "graphs": [_graph(run, graph, strings) for graph in run.graphs],
         "firstGraph": run.graphs.index(first),
         "strings": list(strings.positions),
     }
 
 
-def _graph(graph: GraphRecord, strings: _StringTable) -> Json:
+def _graph(run: RunRecord, graph: GraphRecord, strings: _StringTable) -> Json:
     typical, bytecode = typical_tape([graph]), graph.bytecode
     return {
         "id": str(graph.id),
@@ -136,7 +146,8 @@ def _graph(graph: GraphRecord, strings: _StringTable) -> Json:
         "device": graph.device,
         "options": [[name, repr(value)] for name, value in graph.options.items()],
         "compiled": graph.compilation and asdict(graph.compilation),
-        "notices": [asdict(notice) for notice in notices(graph)],
+        "worst": next((asdict(x) for x in notices(run, [graph]) if x.level != "note"), None),
+        "whyNoTape": None if graph.tapes else _why_no_tape(run, graph),
         "steps": [_step(step, strings) for step in graph.steps],
         "outline": _outline(outline(graph.steps)),
         "codes": {
@@ -162,6 +173,24 @@ def _graph(graph: GraphRecord, strings: _StringTable) -> Json:
         "tapes": [_tape(graph, tape, strings) for tape in graph.tapes],
         "firstTape": typical and graph.tapes.index(typical[1]),
     }
+
+
+def _why_no_tape(run: RunRecord, graph: GraphRecord) -> str:
+    if not graph.steps and graph.graph_breaks and graph.bytecode:
+        return "There is nothing to record before this function's graph break."
+    # In breakable mode, one function has a graph for each sequence of ops that it ran.
+    same = [
+        other for other in run.graphs if (other.name, other.source) == (graph.name, graph.source)
+    ]
+    recorded = [other.id for other in same if other.tapes]
+    if recorded and not (graph.fallbacks or graph.errors):
+        return (
+            f"This graph did not run twice at one shape. See {graph_names(recorded)} for its tapes."
+        )
+    why = verdict(run, [graph] if recorded else same).obstacle
+    return (
+        f"No tape was recorded: {why.cause} {f'Fix: {why.fix}' if why.fix else ''}" if why else ""
+    )
 
 
 def _step(step: StepRecord, strings: _StringTable) -> Json:
@@ -204,6 +233,7 @@ def _tape(graph: GraphRecord, tape: TapeRecord, strings: _StringTable) -> Json:
             ]
             for entry in tape.entries
         ],
+        "allReplays": None if graph.calls is None else tape.replays,
         "replays": tape.timing and tape.timing.replays,
         "host": tape.timing and tape.timing.host_us,
         "gpu": tape.timing and tape.timing.gpu_us,

@@ -1,17 +1,14 @@
-"""Read a dump folder into records, or say what is wrong with it."""
+"""Read the file of one run into records, or say what is wrong with it."""
 
 import codecs
-import fnmatch
 import json
-import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from graphsplit.viewer import schema
-from graphsplit.viewer.schema import FILE_PATTERN, FORMAT, VERSION, GraphRecord, RecordId, RunRecord
+from graphsplit.viewer.schema import FORMAT, VERSION, GraphRecord, RecordId, RunRecord
 
 T = TypeVar("T")
 
@@ -130,82 +127,6 @@ class JsonFields:
         )
 
 
-@dataclass(frozen=True)
-class DumpFolder:
-    """The runs in a dump folder, grouped by their structure."""
-
-    run: RunRecord
-    """The run that is shown."""
-    equal: list[RunRecord]
-    """The other runs with the same cuts, fusions and problems."""
-    different: list[list[RunRecord]]
-    """The remaining runs, in groups of equal ones, newest first."""
-    warnings: list[str]
-
-
-def open_dump(path: Path) -> DumpFolder:
-    """Read a folder of runs, or the file of one run, and choose the run to show."""
-    runs, failures = [], []
-    for file in _run_files(path):
-        try:
-            runs.append(read_run(file))
-        except ViewError as failure:
-            failures.append(failure)
-    if not any(run.graphs for run in runs):
-        if failures:
-            raise failures[-1]
-        raise ViewError(
-            f"{path} holds no graphs: the process ended before it compiled or ran a model",
-            f"make sure that the model is called, {DUMP_AGAIN}",
-        )
-    warnings = [f"{failure.cause}; it is left out" for failure in failures]
-    warnings += [
-        f"the last line of {run.path} is half written; the rest is read"
-        for run in runs
-        if run.is_truncated
-    ]
-    groups: dict[str, list[RunRecord]] = {}
-    for run in sorted(runs, key=lambda run: (bool(run.graphs), run.started), reverse=True):
-        groups.setdefault(_structure(run), []).append(run)
-    (shown, *equal), *different = groups.values()
-    return DumpFolder(shown, equal, different, warnings)
-
-
-def _run_files(path: Path) -> list[Path]:
-    try:
-        if path.is_file():
-            return [path]
-        names = fnmatch.filter(sorted(os.listdir(path)), FILE_PATTERN)
-        files = [path / name for name in names if (path / name).is_file()]
-    except FileNotFoundError:
-        raise ViewError(f"{path} does not exist", f"check the path, or {DUMP_AGAIN}") from None
-    except OSError as error:
-        cause = f"cannot read {path}: {error.strerror}"
-        raise ViewError(cause, "check the path and its permissions.") from None
-    if not files:
-        raise ViewError(f"{path} holds no dump: it has no {FILE_PATTERN} file", DUMP_AGAIN)
-    return files
-
-
-def _structure(run: RunRecord) -> str:
-    """Return a key without times, tapes and texts, which differ between ranks that do the same."""
-    return repr(
-        [
-            (
-                graph.mode,
-                graph.name,
-                graph.cuts,
-                graph.fusions,
-                graph.near_misses,
-                [each.source for each in graph.graph_breaks],
-                [(each.headline, each.cause) for each in graph.fallbacks],
-                [each.message for each in graph.errors],
-            )
-            for graph in run.graphs
-        ]
-    )
-
-
 def read_run(path: Path) -> RunRecord:
     try:
         with path.open("rb") as file:
@@ -319,6 +240,8 @@ class _RunBuilder:
             "fallback": self._fallback,
             "tape": self._tape,
             "timing": self._timing,
+            "calls": self._calls,
+            "model": self._model,
         }
 
     def add(self, line: JsonFields) -> None:
@@ -452,3 +375,15 @@ class _RunBuilder:
         if any(times is not None and len(times) != len(tape.entries) for times in (host, gpu)):
             raise FormatError(f"there should be one time for each entry of tape {tape.id}")
         tape.timing = schema.TimingRecord(line.count("replays"), host, gpu)
+
+    def _calls(self, graph: GraphRecord, line: JsonFields) -> None:
+        graph.calls, tapes = line.count("calls"), {tape.id: tape for tape in graph.tapes}
+        graph.warm_up_calls = line.maybe(line.count, "warm_up") or 0
+        for item in line.objects("replays"):
+            if (tape := tapes.get(item.id("tape"))) is not None:
+                tape.replays = item.count("count")
+
+    def _model(self, graph: GraphRecord, line: JsonFields) -> None:
+        lines = (each.partition(" = ") for each in self._text(line, "attributes").splitlines())
+        graph.attributes = {path: value for path, _, value in lines}
+        graph.bodies = {x.string("op"): self._text(x, "text") for x in line.objects("bodies")}

@@ -5,7 +5,7 @@ import difflib
 import functools
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from graphsplit.viewer.schema import PieceRecord, StepRecord
@@ -21,10 +21,10 @@ _CONTEXT = 2
 # difflib is quadratic or worse, so it only gets the gaps between anchors, and only small ones.
 _LARGEST_GAP = 250_000
 # What tells one layer's names from the next: `linear_12`, `layers_3_`, `linear` for the first.
-_NUMBERING = re.compile(r"_?\d+")
+_NUMBERING = re.compile(r"_\d+|(?<=[A-Za-z])\d+|(?<=[A-Za-z]\.)\d+")
 
 # A range of old lines, and the range of new lines that replaces it.
-_Change = tuple[range, range]
+Change = tuple[range, range]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Hunk:
     """A group of nearby changes, with the lines around them."""
 
     line: int
-    """The first line in the old text, counted from 1."""
+    """The first line in the old text, counted from 1. It is 0 where lines have no order."""
     lines: list[str]
     """The lines, each starting with "-", "+" or a space."""
     times: int = 1
@@ -126,27 +126,43 @@ def hunks(before: str, after: str) -> list[Hunk]:
     if before == after:
         return []
     old, new = before.split("\n"), after.split("\n")
+    return folded_hunks(changes_between(old, new), old, new, context=_CONTEXT)
+
+
+def folded_hunks(
+    changes: Iterable[Change], old: list[str], new: list[str], *, context: int
+) -> list[Hunk]:
+    """Return the hunks of these changes. Those that differ only in their names' numbers fold."""
     folded: dict[str, Hunk] = {}
-    for group in _nearby(_changes(old, new)):
-        hunk = _hunk(group, old, new)
+    for group in _nearby(changes, context):
+        hunk = _hunk(group, old, new, context)
         changed = "\n".join(line for line in hunk.lines if not line.startswith(" "))
         if (first := folded.setdefault(_NUMBERING.sub("", changed), hunk)) is not hunk:
             first.times += 1
     return list(folded.values())
 
 
-def _changes(old: list[str], new: list[str]) -> Iterator[_Change]:
+def changes_between(old: list[str], new: list[str]) -> Iterator[Change]:
     old_start = new_start = 0
     for old_end, new_end in [*_anchors(old, new), (len(old), len(new))]:
         removed, added = old[old_start:old_end], new[new_start:new_end]
         if removed != added and len(removed) * len(added) > _LARGEST_GAP:
-            yield range(old_start, old_end), range(new_start, new_end)
+            yield from _coarse_changes(removed, added, old_start, new_start)
         elif removed != added:
             matcher = difflib.SequenceMatcher(None, removed, added, autojunk=False)
             for tag, a, b, c, d in matcher.get_opcodes():
                 if tag != "equal":
                     yield range(old_start + a, old_start + b), range(new_start + c, new_start + d)
         old_start, new_start = old_end + 1, new_end + 1
+
+
+def _coarse_changes(old: list[str], new: list[str], first: int, second: int) -> Iterator[Change]:
+    """Pair the lines of a large gap in order, if they are as many. Else all of it has changed."""
+    if len(old) != len(new):
+        yield range(first, first + len(old)), range(second, second + len(new))
+        return
+    for place in (place for place, line in enumerate(old) if line != new[place]):
+        yield range(first + place, first + place + 1), range(second + place, second + place + 1)
 
 
 def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
@@ -168,23 +184,23 @@ def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     return chain[::-1]
 
 
-def _nearby(changes: Iterator[_Change]) -> list[list[_Change]]:
-    groups: list[list[_Change]] = []
+def _nearby(changes: Iterable[Change], context: int) -> list[list[Change]]:
+    groups: list[list[Change]] = []
     for change in changes:
-        if groups and change[0].start - groups[-1][-1][0].stop <= 2 * _CONTEXT:
+        if groups and change[0].start - groups[-1][-1][0].stop <= 2 * context:
             groups[-1].append(change)
         else:
             groups.append([change])
     return groups
 
 
-def _hunk(changes: list[_Change], old: list[str], new: list[str]) -> Hunk:
-    start = position = max(changes[0][0].start - _CONTEXT, 0)
+def _hunk(changes: list[Change], old: list[str], new: list[str], context: int) -> Hunk:
+    start = position = max(changes[0][0].start - context, 0)
     lines = []
     for removed, added in changes:
         lines += [f" {line}" for line in old[position : removed.start]]
         lines += [f"-{old[place]}" for place in removed]
         lines += [f"+{new[place]}" for place in added]
         position = removed.stop
-    lines += [f" {line}" for line in old[position : position + _CONTEXT]]
+    lines += [f" {line}" for line in old[position : position + context]]
     return Hunk(start + 1, lines)

@@ -1,6 +1,6 @@
 """The record types of the dump format, with every id resolved.
 
-docs/debugging.md explains the fields. This module imports only the standard library.
+docs/dump-format.md explains the fields. This module imports only the standard library.
 """
 
 from dataclasses import dataclass, field
@@ -161,6 +161,7 @@ class TapeRecord:
     pool_bytes: int | None
     entries: list[EntryRecord]
     timing: TimingRecord | None = None
+    replays: int = 0
 
 
 @dataclass
@@ -186,6 +187,13 @@ class GraphRecord:
     errors: list[ErrorRecord] = field(default_factory=list)
     fallbacks: list[FallbackRecord] = field(default_factory=list)
     tapes: list[TapeRecord] = field(default_factory=list)
+    calls: int | None = None
+    warm_up_calls: int = 0
+    """The calls that `graphsplit.warm_up` has made. They are not among `calls`."""
+    attributes: dict[str, str] | None = None
+    """The class of each module and the values of its attributes, by their paths."""
+    bodies: dict[str, str] = field(default_factory=dict)
+    """The source of each split point that is the user's Python."""
 
     @property
     def pieces(self) -> list[PieceRecord]:
@@ -235,3 +243,14 @@ class RunRecord:
         """The peak size of the shared pool."""
         sizes = [tape.pool_bytes for graph in self.graphs for tape in graph.tapes]
         return max((size for size in sizes if size is not None), default=None)
+
+
+@dataclass(frozen=True)
+class DumpFolder:
+    """The run that is shown, and the others in its folder, newest first."""
+
+    run: RunRecord
+    equal: list[RunRecord]
+    """The runs that `--diff` would find no change from."""
+    different: list[RunRecord]
+    warnings: list[str]

@@ -13,7 +13,7 @@ from graphsplit_passes.decode.shared_input import merge_projections
 from graphsplit_passes.epilogue import fuse
 from graphsplit_passes.kernels.launch import has_kernels
 
-__all__ = ["passes"]
+__all__ = ["DECODE_PASSES", "passes"]
 
 # An epilogue would take the first calls of a norm or of RoPE, so those go before it.
 DECODE_PASSES: dict[str, Callable[[Rewriting], None]] = {

@@ -4,7 +4,7 @@ import functools
 import gc
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -119,21 +119,13 @@ def _step_figures(engine: EngineCore, work: Any, calls: int) -> Figures:
 
 
 @contextmanager
-def decoding(
-    engine: EngineCore,
-    batch: int,
-    context: int,
-    new_matcher: Callable[[], Any] = lambda: None,
-    **settings: Any,
-) -> Iterator[None]:
+def decoding(engine: EngineCore, batch: int, context: int) -> Iterator[None]:
     """Keep a batch decoding, with Qwen's sampling settings, since greedy tokens soon repeat."""
-    asked = SamplingParams(max_tokens=NEW_TOKENS, **SAMPLED | settings)
+    asked = SamplingParams(max_tokens=NEW_TOKENS, **SAMPLED)
     requests = [
         engine.add(prompt_of(engine, context, seed), replace(asked, seed=seed))
         for seed in range(batch)
     ]
-    for request in requests:
-        request.matcher = new_matcher()
     while not (requests[-1].generated or requests[-1].finish_reason):
         engine.step()
     yield

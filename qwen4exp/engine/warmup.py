@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from torch import Tensor
 
+from graphsplit.declarations.context import warming_up
 from graphsplit_passes.kernels.launch import IS_INTERPRETED
 from qwen4exp.engine.model_runner import ModelRunner
 from qwen4exp.engine.prompts import Prompt
@@ -22,7 +23,7 @@ from qwen4exp.settings import Settings
 def warm_up(runner: ModelRunner, slots: int, max_len: int, ranks: Ranks) -> None:
     settings, target, drafters = runner.settings, runner.target, runner.drafters.values()
     records = bool(settings.capture_sizes)
-    with ExitStack() as uncompiled:
+    with warming_up(), ExitStack() as uncompiled:  # A dump does not count these calls as traffic.
         for module in target, *drafters:
             uncompiled.enter_context(module.uncompiled())
         for chunks in warmup_steps(settings, max_len, records):

@@ -13,12 +13,12 @@ from torch import Tensor
 
 import graphsplit
 from graphsplit.debug import timing
-from graphsplit.debug.dump import _write_last_counts
+from graphsplit.debug.dump_section import write_new_counts
 from graphsplit.errors import SPLIT_AROUND_IT, log_once
 from graphsplit.fusion import discovery
 from graphsplit.viewer import cli, schema
+from graphsplit.viewer.notices import notices
 from graphsplit.viewer.reader import read_run
-from graphsplit.viewer.summary import notices
 from tests.compiled.support import restarted
 from tests.support import Machine, Unguarded, accumulate, like_input, line_of, ramp, warned, wave
 
@@ -212,9 +212,8 @@ def test_graph_breaks_and_recompiles(machine, tmp_path):
     assert "dtype mismatch" in dump.all("recompile")[0]["reasons"][0]
     assert dump.all("compiled")[0]["not_stored"] == "it has a graph break"
     assert not dump.all("error")
-    skipped = [
-        "no graph" in str(notices(graph)) for graph in read_run(*tmp_path.glob("*.jsonl")).graphs
-    ]
+    run = read_run(*tmp_path.glob("*.jsonl"))
+    skipped = ["no graph" in str(notices(run, [graph])) for graph in run.graphs]
     assert skipped == [False] * 4 + [True]
 
 
@@ -227,7 +226,7 @@ def test_fallbacks_are_counted(wrapped, tmp_path):
         for rows in [3, 3] + [9] * 21:
             fast(wrapped.randn(rows, 2))
     assert len(Dump(tmp_path).all("fallback")) < 21
-    _write_last_counts()
+    write_new_counts()
     last = {line["headline"]: line for line in Dump(tmp_path).all("fallback")}
     assert last["not padding"]["source"] == line_of(mixing, "len(x)")
     assert "largest capture size" in last["not capturing"]["cause"]
@@ -338,6 +337,6 @@ def test_two_ranks_share_a_folder(tmp_path):
     assert [rank.wait() for rank in ranks] == [0, 0]
     found = [[*map(json.loads, path.read_text().splitlines())] for path in tmp_path.iterdir()]
     assert sorted((lines[0]["rank"], lines[-1]["kind"]) for lines in found) == [
-        (0, "tape"),
-        (1, "tape"),
+        (0, "calls"),
+        (1, "calls"),
     ]

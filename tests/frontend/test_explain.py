@@ -1,6 +1,7 @@
 """`explain`, `stats`, metadata and options: what a user sees."""
 
 import io
+import os
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from benchmarks.decoder import Decoder, Layer, attention
 from graphsplit.debug.report import Report, SplitPoint
 from graphsplit.fusion.rewrite import FusionNotes, NearMiss
 from graphsplit.testing import assert_splits
-from tests.support import counting, line_of, pair, scaled, wave
+from tests.support import counting, line_of, pair, ramp, scaled, warned, wave
 
 
 def model(x, *, gain=2):
@@ -29,7 +30,7 @@ def test_report_of_a_decoder():
     assert not any(vars(grown).values())
 
     (row,) = [line for line in str(report).splitlines() if "bench::attention" in line]
-    assert [cell.strip() for cell in row.split("│")[1:-1]] == [
+    assert row.split() == [
         "split",
         "bench::attention",
         "6",
@@ -212,3 +213,103 @@ def test_explain_says_when_dynamo_gave_up():
 def test_metadata_is_read_only():
     with pytest.raises(graphsplit.GraphsplitError, match="read-only"):
         graphsplit.current_metadata().layer = 1
+
+
+def test_a_narrow_terminal_breaks_no_name(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    op, source = "aten::scaled_dot_product_attention", "a_file_with_a_long_name.py:1234"
+    assert {op, source} <= {*str(Report([SplitPoint(op, source)], [], 0)).split()}
+
+
+def branching(x):
+    return ramp(x + 1 if len(x) == 3 else x - 1)
+
+
+def writing(x):
+    return ramp(x.add_(1))
+
+
+def plain(x):
+    return ramp(x + 1) * 2
+
+
+@pytest.mark.filterwarnings("ignore::graphsplit.GraphsplitWarning")
+@pytest.mark.parametrize(
+    ("function", "sizes", "count", "said"),
+    [
+        (plain, [4, 8], 3, "Padded: 3 tokens run at the capture size 4."),
+        (plain, None, 3, 'Not padded: the "capture_sizes" option is not set'),
+        (plain, [4], 5, "more tokens than the largest capture size"),
+        (plain, [4], 1, "a call of one token"),
+        (branching, [4], 3, os.path.basename(line_of(branching, "len(x)"))),
+        (writing, [4], 3, "Not padded"),
+    ],
+)
+def test_explain_says_whether_the_call_is_padded(wrapped, function, sizes, count, said):
+    fast = wrapped.compile(function, capture_sizes=sizes)
+    report = graphsplit.explain(fast, wrapped.randn(count, 6))
+    assert said in " ".join(str(report).split())
+    # It is padded exactly if its recording serves the next larger count.
+    for _ in range(4):
+        fast(wrapped.randn(count, 6))
+    with counting() as grown:
+        fast(wrapped.randn(count + 1, 6))
+    assert grown.replays == (report.padding.bucket is not None) == (report.padding.reason is None)
+
+
+class Decode(torch.nn.Module):
+    def forward(self, x):
+        return x.cos()
+
+
+class TwoPhases(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decode, self.op = Decode(), torch.ops.test.pair
+
+    def forward(self, x):
+        if len(x) > 1:
+            return x + 1
+        return self.step(self.op(self.decode(helper(x.erf())))[0])
+
+    def step(self, x):
+        return ramp(x)
+
+
+def helper(x):
+    return x.sin()
+
+
+@pytest.mark.parametrize(
+    "point", [Decode, TwoPhases.step, helper, ramp, "test::pair", "aten::erf", torch.Tensor.erf]
+)
+def test_a_split_point_that_only_decode_calls_gets_no_warning(wrapped, point):
+    fast = wrapped.compile(TwoPhases(), split_ops=[point])
+    assert len(graphsplit.explain(fast, wrapped.randn(4, 6)).not_called) == 1
+    fast(wrapped.randn(4, 6))
+    assert graphsplit.explain(fast, wrapped.randn(1, 6)).not_called == []
+
+
+@pytest.mark.parametrize("point", [torch.nn.Linear, plain, wave, "aten::tanh"])
+def test_a_split_point_that_no_branch_calls_gets_one(wrapped, point):
+    with warned("the model's code does not name it"):
+        wrapped.compile(TwoPhases(), split_ops=[point])(wrapped.randn(4, 6))
+
+
+def test_a_split_point_inside_a_function_of_torchs_gets_one(machine):
+    attention, x = torch.nn.MultiheadAttention(6, 2, device=machine.device), machine.randn(4, 6)
+    options = machine.options | {"split_ops": [torch.nn.functional.scaled_dot_product_attention]}
+    with warned("matches nothing"):
+        graphsplit.wrap(lambda x: attention(x, x, x, need_weights=False)[0], **options)(x)
+
+
+def test_explain_says_when_padding_needs_a_second_size(machine):
+    def broken(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    options = machine.options | {"capture_sizes": [8]}
+    for fast in (machine.compile(plain, **options), graphsplit.wrap(broken, **options)):
+        padding = graphsplit.explain(fast, machine.randn(5, 6)).padding
+        assert (padding.bucket, padding.needs_second_size) == ((8,), True)

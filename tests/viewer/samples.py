@@ -5,6 +5,8 @@ from pathlib import Path
 
 FROZEN = Path(__file__).parent / "version1"
 GOLDEN = Path(__file__).parent / "golden"
+ON_GPU = Path(__file__).parent / "gpu"
+"""Fifty calls of the model in that dump, compiled and timed on an H200 with torch 2.11."""
 
 SOURCE = "\n".join(f"x = step_{line}(x)" for line in range(1, 61))
 
@@ -68,6 +70,11 @@ def model(layers=48, sizes=11, *, fused=True, activation="silu", slowdown=1, fol
         for kind in ("piecewise",) if graph else ("piecewise", "full"):
             for count in tokens:
                 _add_tape(lines, graph, kind, count, steps, slowdown)
+        attributes = lines.text("self = Model\nself.scale = 0.5\n")
+        lines.add("model", graph=graph, attributes=attributes, bodies=[])
+        tapes = [line["id"] for line in lines if line["kind"] == "tape" and line["graph"] == graph]
+        replays = [{"tape": tape, "count": 8} for tape in tapes]
+        lines.add("calls", graph=graph, calls=10 * len(tapes), replays=replays)
     return lines
 
 
@@ -153,7 +160,7 @@ def troubled(layers=4):
 def awkward():
     """`troubled`, with `AWKWARD` in every string that is the user's."""
     fixed = {"kind", "format", "started", "id", "mode", "fx", "before", "after", "inductor"}
-    fixed |= {"python", "disassembly", "traceback"}
+    fixed |= {"python", "disassembly", "traceback", "attributes"}
 
     def marked(value):
         if isinstance(value, dict):

@@ -17,7 +17,7 @@ def diff(view, tmp_path):
 def test_paths_and_times_are_no_change_of_structure(diff):
     rows, found = diff(samples.model(8, 1), samples.model(8, 1, folder="/other", slowdown=2))
     assert (found["format"], found["version"], found["same"]) == ("graphsplit-diff", 1, True)
-    assert "The same split points, fusions, code and fallbacks." in rows
+    assert rows[0].startswith("No call, split point, fusion or fallback differs. Not compared: ")
     assert "host time piecewise, 2 tokens 820 us 1.64 ms +100%" in rows
     assert "GPU time full, 2 tokens 62 us 124 us +100%" in rows
 
@@ -37,7 +37,9 @@ def test_changed_code(diff):
     rows, found = diff(samples.model(8, 1), samples.model(8, 1, activation="gelu"))
     (change,) = found["graphs"][0]["pieces"]
     assert change["before"] == change["after"] == {"code": 3, "ops": 23, "count": 3}
-    assert {"-out_3 = aten.silu(input_0)", "+out_3 = aten.gelu(input_0)"} <= set(rows)
+    assert rows[0] == "Changed: pieces."
+    for call in ("-out_3 = aten.silu(input_0)", "+out_3 = aten.gelu(input_0)"):
+        assert f"{call} # /app/model.py:13" in rows
 
 
 def test_changed_inductor_code(diff):
@@ -62,3 +64,32 @@ def test_a_new_graph_with_a_fallback(diff):
     assert [graph["same"] for graph in found["graphs"]] == [True, True, False]
     assert "no graph -> graph 2 (sample, breakable)" in rows
     assert "fallbacks not padding: rows are mixed. 0 1 +1" in rows
+
+
+def test_an_earlier_release_has_less_to_compare(view):
+    (file,) = samples.FROZEN.iterdir()
+    assert "module attributes" in " ".join(view(file, "--diff", file).rows)
+
+
+def test_an_edited_file_is_named_even_if_no_call_changed(diff):
+    after = samples.model(4, 1)
+    after.first("text")["text"] += "\nscale = 2"
+    assert "edited: model.py" in diff(samples.model(4, 1), after)[0]
+
+
+@pytest.mark.parametrize("form", ["DIR --diff", "--diff DIR", "DIR --diff DIR"])
+def test_one_folder_compares_the_last_two_runs_of_a_rank(view, tmp_path, form):
+    def run(day, rank, **settings):
+        started = f"2026-01-0{day}T00:00:0{rank}"
+        samples.model(4, 1, started=started, rank=rank, **settings).write(tmp_path, f"{day}{rank}")
+
+    arguments = [tmp_path if word == "DIR" else word for word in form.split()]
+    run(1, 0)
+    run(1, 1)
+    assert "only one run of each rank\nFix: " in view(*arguments, status=1).err
+    for rank in (0, 1):
+        run(2, rank)
+        run(3, rank, activation="gelu")
+    found = view(*arguments, "--json").json
+    assert (found["before"]["file"], found["after"]["file"]) == ("run-21.jsonl", "run-31.jsonl")
+    assert not found["same"]

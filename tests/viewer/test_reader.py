@@ -14,7 +14,12 @@ from tests.viewer import samples
 def test_version_1_opens_whole(view):
     (file,) = samples.FROZEN.iterdir()
     run = read_run(file)
-    for part in vars(run.graphs[0]):
+    for part in vars(run.graphs[0]).keys() - {
+        "calls",
+        "warm_up_calls",
+        "attributes",
+        "bodies",
+    }:  # Added since.
         assert any(getattr(graph, part) for graph in run.graphs), part
     assert "def layer(x):" in run.files["/app/model.py"]
     result = view(samples.FROZEN, "--json")
@@ -38,9 +43,10 @@ def test_equal_runs_fold_and_the_newest_is_shown(view, tmp_path):
     samples.Lines(started="2026-01-03T00:00:00Z").write(tmp_path, "idle")
     (tmp_path / "notes.txt").write_text("not a run")
     rows = view(tmp_path).rows
+    rows = rows[next(n for n, row in enumerate(rows) if row.startswith("run-")) :]
     assert rows[0].startswith("run-0.jsonl (rank 0)")
     assert rows[1] == "The same in 2 other runs: run-1.jsonl (rank 1) and 1 more"
-    assert rows[2].startswith("Different: run-old.jsonl;")
+    assert rows[2].startswith("Different: run-old.jsonl and 1 more.")
     assert view(old, "--json").json["graphs"][0]["fusions"] == []
 
 
@@ -98,13 +104,12 @@ def _slots(value):
             yield from _slots(value[key])
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_damage_gives_a_view_or_a_message(view, tmp_path, seed):
-    chance, whole = random.Random(seed), samples.troubled(layers=2)
+def test_random_damage_gives_a_view_or_a_message(view, tmp_path):
+    chance, whole = random.Random(0), samples.troubled(layers=2)
     intact = whole.write(tmp_path / "intact")
     strange = [None, True, -1, 0, 3, 0.5, 1e999, 10**30, "", "x:0", [], [[]], {}]
     statuses = set()
-    for _ in range(25):
+    for _ in range(100):
         lines = copy.deepcopy(whole)
         holder, key = chance.choice(list(_slots(lines)))
         if chance.random() < 0.3:
@@ -133,7 +138,7 @@ def test_half_written_last_line(view, tmp_path):
     dump.write_bytes(dump.read_bytes()[:-20])
     result = view(tmp_path, "--json")
     assert "half written" in result.err
-    assert result.json["graphs"][1]["tapes"][0]["host_us"] is None
+    assert result.json["graphs"][1]["tapes"][0]["replays"] is None
 
 
 def test_damaged_file_among_others(view, tmp_path):
@@ -142,7 +147,7 @@ def test_damaged_file_among_others(view, tmp_path):
     assert "damaged at line 6" in view(tmp_path, status=1).err
     samples.model(4).write(tmp_path, "whole")
     result = view(tmp_path)
-    assert result.out.startswith("run-whole.jsonl")
+    assert "\nrun-whole.jsonl" in result.out
     assert "warning" in result.err
     assert "run-damaged.jsonl" in result.err
 

@@ -24,32 +24,60 @@ def test_overview_fits_one_screen(view, tmp_path, layers, repeats):
 
 def test_overview_answers_the_questions(view, tmp_path):
     rows = view(samples.model().write(tmp_path)).rows
-    assert rows[0].endswith("torch 2.11.0, pool 64.0 MiB")
+    assert rows[0].startswith(
+        "80% of calls replayed (184 of 230). The rest were warm-up. Most time"
+    )
+    assert any(row.endswith("torch 2.11.0, pool 64.0 MiB") for row in rows)
     for row in (
         "0 compiled Model.forward model.py:1 49 50 7 12.5 s cold",
         "1 compiled Model.forward model.py:1 49 50 7 12.5 s warm",
-        "recompiled (graph 1): 2 <= ids.size()[0]",
+        "recompiled (graph 1): a guard failed: 2 <= ids.size()[0]",
         "piece 1 21 model.py:11 demo::lookup model.py:42",
         "gate 12 demo::attention model.py:30",
         "idle 1 near miss at demo::linear: another eps",
         "11 piecewise 0 2 to 2048 149 1.1 s 4.42 ms 4.08 ms",
-        "demo::linear 36 2.88 ms ==================== 720 us =====",
+        "demo::linear 3,456 276 ms 69.1 ms 40% ========",
     ):
         assert row in rows
 
 
 def test_overview_shows_what_went_wrong(view, tmp_path):
     rows = view(samples.troubled().write(tmp_path)).rows
+    assert "Largest obstacle (error): out of memory" in " ".join(rows[:2])
     first = rows.index("error (graph 2): out of memory")
-    assert rows[first + 1 : first + 8] == [
-        "not padding (graph 2, model.py:6, x5): rows are mixed.",
+    assert rows[first + 1 : first + 13] == [
+        "not padding (graph 2, x5): rows are mixed.",
+        "/app/model.py:6",
+        "x = step_6(x)",
         "Fix: mark the op.",
-        "uncaptured (graph 2, model.py:5): it waits for the device.",
+        "automatic cut (graph 2): it waits for the device.",
+        "/app/model.py:5",
+        "x = step_5(x)",
         "Fix: keep a tensor.",
-        "graph break (graph 2): print is a builtin ...",
-        "recompiled (graph 1): 2 <= ids.size()[0]",
-        "no warm start (graph 2): it has a graph break",
+        "graph break (graph 2): it prints or logs, which Dynamo cannot trace.",
+        "Fix: remove the line, or move this line and the code that depends on it into a "
+        "function that",
+        'returns new tensors, and name that in the "split_ops" option.',
+        "recompiled (graph 1): a guard failed: 2 <= ids.size()[0]",
     ]
+
+
+@pytest.mark.parametrize("columns", [50, 80])
+@pytest.mark.parametrize("flags", ["", "--graph 0", "--diff"])
+def test_a_narrow_terminal_breaks_no_name(view, tmp_path, monkeypatch, flags, columns):
+    samples.model(8, 1, fused=False, started="2026-01-01").write(tmp_path, "before")
+    file = samples.model(8, 1).write(tmp_path)
+    op = "aten::scaled_dot_product_attention"
+    file.write_text(
+        file.read_text().replace("demo::gated", op).replace("model.py", "modeling_llama.py")
+    )
+    monkeypatch.setenv("COLUMNS", "1000")
+    whole = set(view(tmp_path, *flags.split()).out.split())
+    monkeypatch.setenv("COLUMNS", str(columns))
+    out = view(tmp_path, *flags.split()).out
+    assert op in out.split()
+    assert set(out.split()) <= whole
+    assert max(map(len, out.splitlines())) <= columns
 
 
 def test_steps_that_never_repeat_are_cut_off_in_the_overview_only(view, tmp_path):
@@ -69,7 +97,7 @@ def test_graph(view, tmp_path):
         "-out_3 = attention(q_3) * gate_3.sigmoid()",
         "+out_3 = gated(q_3, gate_3)",
         "Pass idle: no change",
-        "1 full 2 tokens 1 0 1 100 ms 64.0 MiB 10 us 62 us",
+        "1 full 2 tokens 1 0 1 8 100 ms 64.0 MiB 10 us 62 us",
         "return __compiled_fn(ids)",
     ):
         assert row in rows
@@ -105,7 +133,7 @@ def test_unknown_numbers(view, tmp_path, flags, message):
     assert message in view(samples.troubled().write(tmp_path), *flags.split(), status=1).err
 
 
-@pytest.mark.parametrize("flags", ["--js", "--piece 0 --json", "--diff a --html b", "--piece x"])
+@pytest.mark.parametrize("flags", ["--js", "--piece 0 --json", "--diff a --graph 0", "--piece x"])
 def test_wrong_flags(view, flags):
     with pytest.raises(SystemExit, match="2"):
         view("dump", *flags.split())
@@ -158,7 +186,7 @@ def test_torch_is_not_imported(tmp_path):
         "    assert main(['view', dump, *flags]) == 0\n"
         "assert not {'torch', 'numpy'} & set(sys.modules)"
     )
-    result = python("-c", program, samples.FROZEN, tmp_path / "page.html")
+    result = python("-c", program, *samples.FROZEN.iterdir(), tmp_path / "page.html")
     assert result.returncode == 0, result.stderr
 
 
@@ -188,7 +216,7 @@ def test_ascii_terminal(tmp_path):
         ("piece", ["--piece", 1]),
     ],
 )
-def test_an_old_dump_prints_as_it_did_then(view, name, flags):
-    """Commit ee94f2f wrote the dump, and its viewer printed the texts beside it."""
+def test_an_old_dump_prints_whole(view, name, flags):
+    """Commit ee94f2f wrote the dump."""
     result = view(samples.GOLDEN, *flags)
     assert (result.out, result.err) == ((samples.GOLDEN / f"{name}.txt").read_text("utf-8"), "")

@@ -24,7 +24,7 @@ from graphsplit.padding.attention import (
     empty_length,
     set_length,
 )
-from graphsplit.padding.plan import MOVE_TO_SPLIT_OP, WRITES_TOKENS, PaddingPlan, depends_on_count
+from graphsplit.padding.plan import WRITES_TOKENS, PaddingPlan, depends_on_count
 from graphsplit.padding.symbols import TokenSymbols, UnpaddableError, specializing_line
 from graphsplit.runtime.output_specs import TensorOutput, spec_of_traced
 from graphsplit.utils.nesting import flat_arguments, leaves, tensors_in
@@ -255,7 +255,7 @@ def _mask_keys(
     placements[length], effects[length] = NodePlacement(Role.SETUP), Effects()
     fill = add_before(start, first, set_length, (length, size), None)
     fill.meta["padding"] = analysis.plan_call([value, count], set(), [None])
-    reason = Reason(_COUNTS_KEYS, MOVE_TO_SPLIT_OP, source_of_node(first))
+    reason = Reason(_COUNTS_KEYS, "", source_of_node(first))  # Nothing needs fixing.
     placements[fill] = NodePlacement(Role.EAGER, reason=reason)
     effects[fill] = Effects(launches=True, writes=storage_ids(value), pure=False)
     for node in attention:

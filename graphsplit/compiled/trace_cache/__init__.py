@@ -1,4 +1,4 @@
-"""DiskStore Dynamo's trace of a frame and its split program, so that the next process skips both.
+"""Store Dynamo's trace of a frame and its split program, so that the next process skips both.
 
 This part is optional. Only `backend` calls it, it turns itself off on an untested release of torch,
 and without it a process still reuses Inductor's code from the piece cache.

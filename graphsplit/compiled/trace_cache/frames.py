@@ -37,7 +37,7 @@ from graphsplit.errors import log_once, summary_of
 from graphsplit.fusion.discovery import Passes
 
 _OWN_GLOBALS = "Dynamo's bytecode for it holds objects of this process"
-_NO_ENTRY = "no intact entry for this code, options and versions"
+_NO_ENTRY = "nothing usable is stored for this code, options and versions"
 
 
 @dataclass

@@ -3,8 +3,9 @@
 const content = JSON.parse(document.getElementById("content").textContent);
 const files = new Map(content.files);
 
-// `step` and `entry` are positions, or null. `target` is a search result to scroll to.
-const state = { graph: null, tab: "Pieces", tape: null, step: null, entry: null, target: null };
+// `step` and `entry` are positions, or null. `code` is the language of a piece's listing.
+// `target` is a place to scroll to. It holds only numbers and words, so that an address can too.
+const state = { graph: null, tab: null, tape: null, step: null, entry: null, code: "fx", target: null };
 
 const string = (position) => (position === null ? null : content.strings[position]);
 

@@ -1,6 +1,6 @@
 // Code with line numbers. Lines are made in chunks as they come into view, so length costs nothing.
 
-const LINE_HEIGHT = 18; // As in the style sheet.
+const LINE_HEIGHT = 18; // As in the style sheet. A line that wraps is higher.
 const CHUNK_LINES = 100;
 const LINES_ABOVE_A_RESULT = 3;
 // A traced graph's signature is one line with every parameter on it.
@@ -37,26 +37,27 @@ function listing(label, rows, shown = 0) {
     const own = rows.slice(start, start + CHUNK_LINES);
     const chunk = element("div");
     const fill = () => chunk.append(...own.map(listingLine));
-    chunk.style.height = `${own.length * LINE_HEIGHT}px`;
+    chunk.style.minHeight = `${own.length * LINE_HEIGHT}px`;
     if (Math.abs(start - shown) <= CHUNK_LINES) fill();
     else whenVisible(chunk, fill);
     body.append(chunk);
   }
   const made = element("div.listing", { tabindex: 0, role: "region", "aria-label": label }, body);
   // It has no size until the caller has placed it.
-  if (shown) queueMicrotask(() => (made.scrollTop = shown * LINE_HEIGHT));
+  const top = body.children[Math.floor(shown / CHUNK_LINES)]?.children[shown % CHUNK_LINES];
+  if (shown && top) queueMicrotask(() => (made.scrollTop = top.offsetTop));
   return made;
 }
 
 function listingLine({ text, number, style }) {
   const parts = style === "heading" ? text : highlighted(text);
-  return element(style ? `div.line.${style}` : "div.line", { "data-number": number ?? "" }, parts);
+  return element(style ? `div.line.${style}` : "div.line", { "data-number": number ?? "" }, element("span", {}, parts));
 }
 
 // Lists the string at `position`. If it holds a search result, that line is marked and shown.
 // Otherwise the first line that matches `start` is shown, to skip what is alike in every piece.
 function codeListing(label, position, start) {
-  const found = state.target?.string === position ? state.target.line : null;
+  const found = state.target?.string === position ? state.target.line ?? null : null;
   const rows = splitLines(string(position)).map((text, index) => (
     { text, number: index + 1, style: index === found ? "found" : null }
   ));
@@ -106,9 +107,12 @@ function fileRows(path, numbers) {
 
 const DIFF_STYLES = { "+": "added", "-": "removed", " ": "around" };
 
+const hunkHeading = ({ line, times }) =>
+  `${line ? `line ${line}` : "this one"}${times > 1 ? `, and ${times - 1} more like it` : ""}`;
+
 function diffListing(label, hunks, found) {
   const rows = hunks.flatMap((hunk) => [
-    { text: `line ${hunk.line}${hunk.times > 1 ? `, and ${hunk.times - 1} more like it` : ""}`, style: "heading" },
+    ...(hunk.line || hunk.times > 1 ? [{ text: hunkHeading(hunk), style: "heading" }] : []),
     ...hunk.lines.map((line) => ({ text: line.slice(1), number: line[0], style: DIFF_STYLES[line[0]] })),
   ]);
   const shown = found ? rows.findIndex((row) => row.text.toLowerCase().includes(found)) : 0;

@@ -2,17 +2,19 @@
 
 const main = element("main");
 
-function show(changes) {
-  if (changes.graph && changes.graph !== state.graph) {
-    const { tapes, firstTape } = changes.graph;
-    Object.assign(state, { tape: tapes[firstTape] ?? null, step: mostCommonPiece(changes.graph), entry: null });
-  }
-  Object.assign(state, { target: null }, changes);
+function stateWith(changes) {
+  const { graph } = changes;
+  const isOther = graph && graph !== state.graph;
+  const opening = isOther && { tape: graph.tapes[graph.firstTape] ?? null, step: mostCommonPiece(graph), entry: null };
+  return { ...state, ...opening, target: null, ...changes };
+}
+
+function show(changes, replace = false) {
+  Object.assign(state, stateWith(changes));
   // Everything is drawn anew, so the focus goes to the successor of the control that had it.
   const focused = main.contains(document.activeElement) && document.activeElement;
   main.replaceChildren(
     graphList(),
-    noticeList(),
     tabList(),
     element("div.panel", { role: "tabpanel", "aria-labelledby": `tab-${state.tab}` }, TABS[state.tab]()),
   );
@@ -21,6 +23,7 @@ function show(changes) {
   const chosen = graphs.querySelector('[aria-pressed="true"]');
   graphs.scrollTop = chosen.getBoundingClientRect().bottom - graphs.getBoundingClientRect().bottom;
   if (focused) (document.getElementById(focused.id) ?? document.getElementById(`tab-${state.tab}`)).focus();
+  remember(replace);
 }
 
 function mostCommonPiece({ steps }) {
@@ -44,28 +47,16 @@ function graphFacts(graph) {
 
 function graphList() {
   const buttons = content.graphs.map((graph, position) => {
-    const worst = graph.notices[0];
-    return element("button.card", { id: `graph-${position}`, "aria-pressed": graph === state.graph, onclick: () => show({ graph }) },
+    const { worst } = graph;
+    const onclick = () => show({ graph, tab: state.tab in RUN_TABS ? "Pieces" : state.tab });
+    return element("button.card", { id: `graph-${position}`, "aria-pressed": graph === state.graph, onclick },
       element("span", {},
         element("b", {}, `graph ${graph.id}: ${graph.name}`),
         element("span.muted", {}, ` ${graph.mode}  ${short(graph.source)} `),
-        worst && worst.level !== "note" && element(`b.${worst.level}`, {}, worst.title)),
+        worst && element(`b.${worst.level}`, {}, worst.title)),
       element("span.muted", {}, graphFacts(graph)));
   });
   return element("nav.graphs", { "aria-label": "Graphs" }, buttons);
-}
-
-function noticeList() {
-  const warnings = content.warnings.map((warning) => element("div.notice.warning", {}, warning));
-  const notices = state.graph.notices.map((notice) => {
-    const place = [short(notice.source), notice.times > 1 && `\u00d7${notice.times}`].filter(Boolean).join(" ");
-    return element(`details.notice.${notice.level}`, { open: state.target?.notice === notice ? "" : null },
-      element("summary", {}, element("b", {}, notice.title), element("span.muted", {}, ` ${place} `), element("span.gist", {}, notice.cause.trim().split("\n")[0])),
-      element("pre", {}, notice.cause),
-      notice.fix && element("p", {}, element("b", {}, "Fix: "), notice.fix),
-      notice.traceback && element("pre.muted", {}, notice.traceback));
-  });
-  return element("div.notices", {}, warnings, notices);
 }
 
 function tabList() {
@@ -106,4 +97,5 @@ document.addEventListener("keydown", (event) => {
 
 document.title = `graphsplit: ${content.run.file}`;
 document.body.append(header(), main);
-show({ graph: content.graphs[content.firstGraph] });
+show(stateInAddress(), true);
+addEventListener("popstate", () => show(stateInAddress(), true));

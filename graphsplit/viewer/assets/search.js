@@ -1,17 +1,21 @@
-// Search in names first, then in code. Each result holds the state that shows it.
+// Search in names first, then in code, then in source files. Each result holds the state that shows it.
 
-const MOST_RESULTS = 60;
-// This limit keeps a long text from crowding out the others.
-const MOST_IN_ONE_TEXT = 4;
+// These limits keep a long text from crowding out the others. What they hide is counted.
+const MOST_RESULTS = 200;
+const MOST_IN_ONE_TEXT = 8;
 const EXCERPT = 110;
 
 function* searchResults(words) {
   const graphs = [state.graph, ...content.graphs.filter((graph) => graph !== state.graph)];
-  for (const graph of graphs) yield* nameResults(graph, words);
-  for (const [path, position] of files) {
-    yield* lineResults(position, words, short(path), { tab: "Files" }, { path });
+  for (const [notice, { title, cause, source }] of content.notices.entries()) {
+    const text = `${cause} ${short(source)}`;
+    if (`${title} ${text}`.toLowerCase().includes(words)) yield { place: title, text, shows: { tab: "Overview", target: { notice } } };
   }
+  for (const graph of graphs) yield* nameResults(graph, words);
   for (const graph of graphs) yield* codeResults(graph, words);
+  for (const [file, [path, position]] of [...files].entries()) {
+    yield* lineResults(position, words, short(path), { tab: "Files" }, { file });
+  }
 }
 
 const inGraph = (graph, what) => (content.graphs.length > 1 ? `graph ${graph.id}, ${what}` : what);
@@ -25,20 +29,21 @@ function distinctSteps(graph) {
   return firsts;
 }
 
+const twinCount = ({ steps }, position) => steps.filter((step) => areTwins(step, steps[position])).length;
+
 function* nameResults(graph, words) {
   const candidates = [
-    ["function", `${graph.name} ${short(graph.source)}`, {}],
+    ["function", `${graph.name} ${short(graph.source)}`, { tab: "Pieces" }, 1],
     ...distinctSteps(graph).map((step) => {
       const { kind, source } = graph.steps[step];
-      return [kind, `${stepName(graph.steps[step])} ${short(source)}`, { tab: "Pieces", step, entry: null }];
+      return [kind, `${stepName(graph.steps[step])} ${short(source)}`, { tab: "Pieces", step, entry: null }, twinCount(graph, step)];
     }),
-    ...graph.notices.map((notice) => [notice.title, `${notice.cause} ${short(notice.source)}`, { target: { notice } }]),
     ...graph.fusions.map((note) => [
-      "reason" in note ? "near miss" : "fusion", `${note.name} at ${note.op} ${note.reason ?? ""}`, { tab: "Passes" },
+      "reason" in note ? "near miss" : "fusion", `${note.name} at ${note.op} ${note.reason ?? ""}`, { tab: "Passes" }, note.times,
     ]),
   ];
-  for (const [what, text, shows] of candidates) {
-    if (`${what} ${text}`.toLowerCase().includes(words)) yield { place: inGraph(graph, what), text, shows: { graph, ...shows } };
+  for (const [what, text, shows, times] of candidates) {
+    if (`${what} ${text}`.toLowerCase().includes(words)) yield { place: inGraph(graph, what), text, times, shows: { graph, ...shows } };
   }
 }
 
@@ -46,12 +51,19 @@ function* codeResults(graph, words) {
   for (const step of distinctSteps(graph).filter((position) => graph.steps[position].kind === "piece")) {
     const piece = graph.steps[step];
     const shows = { graph, tab: "Pieces", step, entry: null };
-    yield* lineResults(piece.fx, words, inGraph(graph, `${stepName(piece)}, FX`), shows);
-    yield* lineResults(graph.codes[piece.code]?.inductor ?? null, words, inGraph(graph, `${stepName(piece)}, Inductor`), shows);
+    const texts = [["fx", "FX", piece.fx], ["inductor", "Inductor", graph.codes[piece.code]?.inductor ?? null]];
+    for (const [code, language, position] of texts) {
+      const found = lineResults(position, words, inGraph(graph, `${stepName(piece)}, ${language}`), { ...shows, code });
+      for (const result of found) yield { ...result, times: twinCount(graph, step) };
+    }
   }
-  for (const pass of graph.passes) {
-    const text = pass.hunks.flatMap((hunk) => hunk.lines).find((line) => line.toLowerCase().includes(words));
-    if (text) yield { place: inGraph(graph, `pass ${pass.name}`), text, shows: { graph, tab: "Passes", target: { pass, words } } };
+  for (const [pass, { name, hunks }] of graph.passes.entries()) {
+    const group = inGraph(graph, `pass ${name}`);
+    for (const { lines, times } of hunks) {
+      for (const text of lines.filter((line) => line.toLowerCase().includes(words))) {
+        yield { group, place: group, text, times, shows: { graph, tab: "Passes", target: { pass, words } } };
+      }
+    }
   }
   yield* lineResults(graph.traced, words, inGraph(graph, "traced"), { graph, tab: "Traced" });
   yield* lineResults(graph.python, words, inGraph(graph, "bytecode"), { graph, tab: "Bytecode" });
@@ -60,11 +72,9 @@ function* codeResults(graph, words) {
 
 function* lineResults(position, words, place, shows, target = {}) {
   if (position === null || !string(position).toLowerCase().includes(words)) return;
-  let found = 0;
   for (const [line, text] of splitLines(string(position)).entries()) {
     if (!text.toLowerCase().includes(words)) continue;
-    yield { place: `${place}:${line + 1}`, text, shows: { ...shows, target: { ...target, string: position, line } } };
-    if (++found === MOST_IN_ONE_TEXT) return;
+    yield { group: place, place: `${place}:${line + 1}`, text, shows: { ...shows, target: { ...target, string: position, line } } };
   }
 }
 
@@ -80,20 +90,47 @@ function searchBox() {
   const results = element("div.results", { hidden: "" });
   const input = element("input", {
     id: "search", type: "search", placeholder: "Search ops and code  ( / )", "aria-label": "Search",
-    autocomplete: "off", oninput: update, onclick: update,
+    autocomplete: "off", oninput: () => update(), onclick: () => update(),
   });
 
-  function update() {
+  // `only` is the name of one text, to list its results alone.
+  function update(only = null) {
     const words = input.value.trim().toLowerCase();
     results.hidden = !words;
     if (!words) return;
-    const buttons = [];
-    for (const { place, text, shows } of searchResults(words)) {
-      const button = element("button", { onclick: () => choose(shows) },
-        element("span.muted", {}, place), element("code", {}, excerpt(text, words)));
-      if (buttons.push(button) === MOST_RESULTS) break;
+    const groups = new Map();
+    for (const result of searchResults(words)) {
+      if (only !== null && result.group !== only) continue;
+      const key = result.group ?? result;
+      if (!groups.has(key)) groups.set(key, []);
+      groups.get(key).push(result);
     }
-    results.replaceChildren(...(buttons.length ? buttons : [nothing("Nothing found.")]));
+    const most = only === null ? MOST_IN_ONE_TEXT : MOST_RESULTS;
+    const buttons = [];
+    let [total, listed] = [0, 0];
+    for (const [group, found] of groups) {
+      total += found.length;
+      if (listed >= MOST_RESULTS) continue;
+      listed += Math.min(found.length, most);
+      buttons.push(...found.slice(0, most).map((result) => resultButton(result, words)));
+      if (only === null && found.length > most) buttons.push(moreButton(group, found.length - most));
+    }
+    const summary = `${count(total, "result")}${listed < total ? `, of which ${listed} are listed` : ""}`;
+    results.replaceChildren(element("p.nothing", { role: "status" }, total ? summary : "Nothing found."), ...buttons);
+  }
+
+  function resultButton({ place, text, times = 1, shows }, words) {
+    return element("button", { onclick: () => choose(shows) },
+      element("span.muted", {}, place, times > 1 && ` \u00d7${times}`), element("code", {}, excerpt(text, words)));
+  }
+
+  function moreButton(group, hidden) {
+    const onclick = (event) => {
+      event.stopPropagation(); // The button is about to leave the box, as if the click were outside it.
+      input.focus();
+      update(group);
+    };
+    return element("button", { onclick }, element("span.muted", {}, group), element("span.link", {}, `${hidden.toLocaleString("en")} more`));
   }
 
   function choose(shows) {

@@ -5,7 +5,7 @@ const FIRST_KERNEL = /^@triton\.jit|= async_compile\.cpp|def call\(/;
 
 function piecesTab() {
   const { graph, tape } = state;
-  if (!graph.steps.length && !tape) return nothing("This graph was not cut into pieces.");
+  if (!graph.steps.length && !tape) return nothing(graph.whyNoTape);
   const detail = element("div.detail");
   const chips = new Map();
   const strip = tape && new Strip(graph, tape, selectEntry);
@@ -19,9 +19,10 @@ function piecesTab() {
     detail.replaceChildren(...(step ? stepDetail(state.step, selectStep) : entryDetail()));
   }
 
-  function selectEntry(position) {
+  function selectEntry(position, isByKey = false) {
     Object.assign(state, { entry: position, step: entryAt(tape, position).steps[0] ?? null, target: null });
     refresh();
+    remember(isByKey);
   }
 
   function selectStep(position) {
@@ -29,6 +30,7 @@ function piecesTab() {
     // The button that was pressed may be replaced with the rest of the detail.
     const pressed = document.activeElement.id;
     refresh();
+    remember();
     if (pressed) document.getElementById(pressed)?.focus();
   }
 
@@ -45,7 +47,7 @@ function piecesTab() {
   const outline = element("div.outline", { role: "group", "aria-label": "Steps" }, graph.outline.map(outlinePart));
   if (state.entry === null) state.entry = entryOfStep(tape, state.step);
   refresh();
-  const recording = strip ? [tapeBar(strip), strip.element] : nothing("No tape was recorded for this graph.");
+  const recording = strip ? [tapeBar(strip), strip.element] : nothing(graph.whyNoTape);
   return element("div.pieces", {}, element("div.card", {}, recording, outline), detail);
 }
 
@@ -113,17 +115,20 @@ function stepFacts(step) {
 function piecePanes(piece) {
   const { graph } = state;
   const sources = piece.lines.length ? piece.lines.map(string) : [piece.source].filter(Boolean);
-  const fx = codePane(graph.mode === "compiled" ? "FX" : "Ops", piece.fx, null, FIRST_OP);
-  const panes = [pane("Source", sourceListing(sources)), fx];
-  if (graph.mode !== "compiled") return panes;
   const inductor = graph.codes[piece.code]?.inductor ?? null;
-  return [...panes, codePane("Inductor code", inductor, "The dump has no generated code for this piece.", FIRST_KERNEL)];
+  const languages = { fx: [graph.mode === "compiled" ? "FX" : "Ops", piece.fx, FIRST_OP] };
+  if (inductor !== null) languages.inductor = ["Inductor code", inductor, FIRST_KERNEL];
+  // The languages share one pane, since three panes would leave no room for a line of any.
+  const shown = languages[state.code] ?? languages.fx;
+  const choices = Object.entries(languages).map(([code, each]) =>
+    element("button", { id: `code-${code}`, "aria-pressed": each === shown, onclick: () => show({ code }) }, each[0]));
+  return [pane("Source", sourceListing(sources)), pane(choices, codeListing(...shown))];
 }
 
 function eagerPanes(step) {
   const why = step.kind === "split"
     ? [element("p", {}, "The model is cut here. A piecewise tape calls this op between two graphs, and a full graph captures it with the rest.")]
-    : [element("p", {}, element("b", {}, "Cause: "), step.cause), element("p", {}, element("b", {}, "Fix: "), step.fix)];
+    : [element("p", {}, element("b", {}, "Cause: "), step.cause), element("p", {}, element("b", {}, "Fix: "), step.fix || "none is needed.")];
   return [
     pane("Source", sourceListing([step.source].filter(Boolean))),
     pane(step.kind === "split" ? "Split point" : "Not captured", element("div.prose", {}, why)),

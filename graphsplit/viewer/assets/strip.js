@@ -112,7 +112,7 @@ class Strip {
     const now = this.selected ?? -1;
     const position = { ArrowLeft: now - 1, ArrowRight: now + 1, Home: 0, End: last }[event.key];
     const factor = { "+": 2, "=": 2, "-": 0.5 }[event.key];
-    if (position !== undefined && last >= 0) this.onSelect(Math.min(Math.max(position, 0), last));
+    if (position !== undefined && last >= 0) this.onSelect(Math.min(Math.max(position, 0), last), true);
     else if (factor) this.zoomBy(factor);
     else return;
     event.preventDefault();

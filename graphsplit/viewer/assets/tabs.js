@@ -1,9 +1,9 @@
-// The tabs of a graph, other than "Pieces".
+// The tabs of a graph, other than "Pieces", and the list of all tabs.
 
 function tapesTab() {
   const { graph } = state;
-  if (!graph.tapes.length) return nothing("No tape was recorded for this graph.");
-  const headings = ["tape", "for", ">entries", ">recorded in", ">pool", ">host", ">GPU", "strip"];
+  if (!graph.tapes.length) return nothing(graph.whyNoTape);
+  const headings = ["tape", "for", ">entries", ">replays", ">recorded in", ">pool", ">host", ">GPU", "strip"];
   const rows = graph.tapes.map((tape) => {
     const small = element("div.small-strip");
     whenVisible(small, () => small.append(...drawLanes(graph, tape, 0)));
@@ -11,6 +11,7 @@ function tapesTab() {
       element("button.link", { onclick: () => show({ tab: "Pieces", tape, entry: null }) }, `${tape.id}: ${tape.graphs}`),
       element("span", { title: tape.inputs }, tapeSize(tape)),
       String(tape.entries.length),
+      tape.allReplays?.toLocaleString("en"),
       seconds(tape.seconds),
       mebibytes(tape.poolBytes),
       micros(tape.hostTotal),
@@ -39,17 +40,22 @@ function costCard(tape) {
 
 const passName = (pass) => pass.name + (pass.scope ? ` in ${pass.scope}` : "");
 
+const NO_PASS = {
+  compiled: "No pass ran on this graph.",
+  breakable: "No pass ran. In breakable mode, passes see only the functions that are marked with `@graphsplit.fusible`.",
+};
+
 function passesTab() {
   const { graph, target } = state;
-  if (!graph.passes.length && !graph.fusions.length) return nothing("No pass ran on this graph.");
+  if (!graph.passes.length && !graph.fusions.length) return nothing(NO_PASS[graph.mode] ?? NO_PASS.compiled);
   const rows = graph.fusions.map((note) => [
     note.name,
     note.op,
     String(note.times),
-    short(note.source),
+    sourceLink(note.source),
     "reason" in note ? element("span.warning", {}, `near miss: ${note.reason}`) : element("span.good", {}, "fused"),
   ]);
-  const opened = target?.pass ?? graph.passes.find((pass) => pass.hunks.length);
+  const opened = graph.passes[target?.pass] ?? graph.passes.find((pass) => pass.hunks.length);
   const diffs = graph.passes.map((pass) => {
     const changes = pass.hunks.reduce((sum, hunk) => sum + hunk.times, 0);
     const made = element("details.card.pass", {},
@@ -62,7 +68,7 @@ function passesTab() {
     if (pass === opened) {
       made.open = true;
       fill();
-      if (target?.pass) queueMicrotask(() => made.scrollIntoView({ block: "nearest" }));
+      if (graph.passes[target?.pass]) queueMicrotask(() => made.scrollIntoView({ block: "nearest" }));
     }
     return made;
   });
@@ -71,23 +77,24 @@ function passesTab() {
 }
 
 function tracedTab() {
-  return element("div.panes", {}, codePane("Dynamo's graph", state.graph.traced, "The dump has no traced graph here."));
+  const title = state.graph.mode === "compiled" ? "Dynamo's graph" : "The calls of a warm-up run";
+  return element("div.panes", {}, codePane(title, state.graph.traced, "The dump has no traced graph here."));
 }
 
 function bytecodeTab() {
   const { python, disassembly } = state.graph;
   if (disassembly === null) return nothing("The dump has no bytecode here.");
   return element("div.panes", {},
-    codePane("Decompiled", python, "depyf could not decompile this function."),
+    python !== null && codePane("Decompiled", python),
     codePane("Disassembly", disassembly));
 }
 
 function filesTab() {
   if (!files.size) return nothing("The dump has no source files.");
   const paths = [...files.keys()];
-  const shown = state.target?.path ?? paths[0];
+  const shown = paths[state.target?.file] ?? paths[0];
   const options = paths.map((path) => element("option", { selected: path === shown ? "" : null }, path));
-  const choose = (event) => show({ target: { path: paths[event.target.selectedIndex] } });
+  const choose = (event) => show({ target: { file: event.target.selectedIndex } });
   return element("div.detail", {},
     element("div.bar", {}, element("select", { id: "file", "aria-label": "File", onchange: choose }, options)),
     element("div.panes", {}, codePane(short(shown), files.get(shown))));
@@ -110,7 +117,10 @@ function runTab() {
     element("div.card", {}, table(["option", ""], state.graph.options)));
 }
 
+// The page opens on the first tab.
+const RUN_TABS = { ...(content.diff && { Diff: diffTab }), Overview: overviewTab };
 const TABS = {
+  ...RUN_TABS,
   Pieces: piecesTab,
   Tapes: tapesTab,
   Passes: passesTab,

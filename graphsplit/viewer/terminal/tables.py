@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rich.table import Table
 from rich.text import Text
 
 from graphsplit.viewer.repeats import Outline, OutlineRow, RepeatedBlock, outline
@@ -16,36 +15,30 @@ from graphsplit.viewer.schema import (
     StepRecord,
     TapeRecord,
 )
-from graphsplit.viewer.summary import EntryCost, Notice, costs, gpu_us, host_us, piece_name
-from graphsplit.viewer.terminal.text import (
-    add_row,
+from graphsplit.viewer.terminal.grid import Grid
+from graphsplit.viewer.terminal.text import plain
+from graphsplit.viewer.times import RunCost, costs, gpu_us, host_us, piece_name
+from graphsplit.viewer.words import (
     count,
     mebibytes,
     micros,
-    plain,
-    printable_lines,
     seconds,
     short_source,
     some,
-    table,
+    tape_size,
     times,
 )
 
-_LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 _KIND_STYLES = {"graph": "green", "call": "cyan"}
 _BAR_WIDTH = 20
 
 
-def graph_names(graphs: Sequence[GraphRecord]) -> str:
-    return f"graph{'s' if len(graphs) > 1 else ''} {some((graph.id for graph in graphs), 4)}"
-
-
-def graph_table(graphs: Sequence[GraphRecord]) -> Table:
-    grid = table("graph", "mode", "function", ">splits", ">pieces", ">distinct", "compile")
+def graph_table(graphs: Sequence[GraphRecord]) -> Grid:
+    grid = Grid("graph", "mode", "~function", "?at", ">splits", ">pieces", ">distinct", "compile")
     for graph in graphs:
-        function = plain(graph.name).append(plain(f" {short_source(graph.source)}", "dim"))
+        function = plain(graph.name), plain(short_source(graph.source), "dim")
         numbers = (len(graph.splits), len(graph.pieces), len(graph.twins))
-        add_row(grid, str(graph.id), graph.mode, function, *map(str, numbers), _compile_time(graph))
+        grid.add_row(str(graph.id), graph.mode, *function, *map(str, numbers), _compile_time(graph))
     return grid
 
 
@@ -57,29 +50,14 @@ def _compile_time(graph: GraphRecord) -> str:
     return words + (f", {cached}/{len(graph.codes)} cached" if cached else "")
 
 
-def notice_text(notice: Notice, where: str = "", *, brief: bool = False) -> Text:
-    """Format a notice. Dynamo's reasons run for paragraphs, of which `brief` keeps the start."""
-    title = plain(notice.title, _LEVEL_STYLES[notice.level])
-    place = ", ".join(filter(None, (where, short_source(notice.source), times(notice.times))))
-    lines = [line for line in printable_lines(notice.cause) if line.strip()]
-    kept = lines[: 2 if notice.level == "error" else 1] if brief else lines
-    cause = "\n  ".join(kept) + (" ..." if kept != lines else "")
-    text = Text.assemble(title, plain(f" ({place})" if place else "", "dim"), f": {cause}")
-    if notice.fix:
-        text.append("\n  Fix: " + "\n  ".join(printable_lines(notice.fix)))
-    return text
-
-
-def cut_table(
-    graph: GraphRecord, title: str, *, ascii_only: bool, most: int | None = None
-) -> Table:
+def cut_table(graph: GraphRecord, title: str, *, ascii_only: bool, most: int | None = None) -> Grid:
     """Tabulate each piece with the eager step after it. Brackets mark what repeats."""
-    grid = table("", title, ">ops", "starts at", "then", "at")
+    grid = Grid("", title, ">ops", "?starts at", "|then", "at")
     rows = list(_bracketed(outline(graph.steps), "/|\\-" if ascii_only else "┌│└─"))
     for margin, row in rows[:most]:
-        add_row(grid, plain(margin, "magenta"), *_cut_cells([graph.steps[place] for place in row]))
+        grid.add_row(plain(margin, "magenta"), *_cut_cells([graph.steps[place] for place in row]))
     if most is not None and len(rows) > most:
-        add_row(grid, "", plain(f"{len(rows) - most} more rows", "dim"))
+        grid.add_row("", plain(f"{len(rows) - most} more rows", "dim"))
     return grid
 
 
@@ -109,9 +87,9 @@ def _cut_cells(steps: list[StepRecord]) -> list[Text]:
     return cells
 
 
-def fusion_table(graph: GraphRecord, title: str, *, by_source: bool) -> Table:
+def fusion_table(graph: GraphRecord, title: str, *, by_source: bool) -> Grid:
     """Tabulate fusions and near misses. Without `by_source`, a pass has one row per outcome."""
-    grid = table(title, ">times", "op", "at")
+    grid = Grid(title, ">times", "~op", "at")
     groups: dict[tuple[str, str | None, object], list[FusionRecord | NearMissRecord]] = {}
     notes: list[FusionRecord | NearMissRecord] = [*graph.fusions, *graph.near_misses]
     for note in notes:
@@ -123,22 +101,19 @@ def fusion_table(graph: GraphRecord, title: str, *, by_source: bool) -> Table:
             ops = Text.assemble(("near miss", "yellow"), " at ", ops, plain(f": {reason}"))
         places = some(dict.fromkeys(short_source(note.source) for note in group), 1)
         style = "green" if reason is None else "yellow"
-        add_row(grid, plain(name, style), str(len(group)), ops, plain(places, "dim"))
+        grid.add_row(plain(name, style), str(len(group)), ops, plain(places, "dim"))
     return grid
 
 
-def tape_size(tokens: int | None, inputs: str) -> str:
-    return inputs if tokens is None else count(tokens, "token")
-
-
-def tape_table(graph: GraphRecord) -> Table:
-    grid = table(
+def tape_table(graph: GraphRecord) -> Grid:
+    grid = Grid(
         "tape",
         "kind",
-        "for",
+        "~for",
         ">graphs",
         ">calls",
         ">copies",
+        ">replays",
         ">record",
         ">pool",
         ">host",
@@ -146,12 +121,12 @@ def tape_table(graph: GraphRecord) -> Table:
     )
     for tape in graph.tapes:
         kinds = Counter(entry.kind for entry in tape.entries)
-        add_row(
-            grid,
+        grid.add_row(
             str(tape.id),
             tape.graphs,
             tape_size(tape.tokens, tape.inputs),
             *(str(kinds[kind]) for kind in ("graph", "call", "copy")),
+            "" if graph.calls is None else f"{tape.replays:,}",
             seconds(tape.seconds),
             mebibytes(tape.pool_bytes),
             micros(host_us(tape)),
@@ -160,14 +135,12 @@ def tape_table(graph: GraphRecord) -> Table:
     return grid
 
 
-def cost_table(graph: GraphRecord, tape: TapeRecord, most: int | None = None) -> Table:
+def cost_table(graph: GraphRecord, tape: TapeRecord) -> Grid:
     size = "" if tape.tokens is None else f", {count(tape.tokens, 'token')}"
     title = f"time in tape {tape.id} (graph {graph.id}{size})"
     every = costs(graph, tape)
     on_gpu = gpu_us(tape) is not None
-    grid = table(title, ">times", ">host", "", *([">GPU", ""] if on_gpu else []))
-    if most is not None and len(every) > most:
-        every[most - 1 :] = [_rest(every[most - 1 :], on_gpu)]
+    grid = Grid(title, ">times", ">host", "?", *([">GPU", "?"] if on_gpu else []))
     longest = max((max(cost.host_us, cost.gpu_us or 0) for cost in every), default=0)
     for cost in every:
         style = _KIND_STYLES.get(cost.kind, "")
@@ -176,10 +149,24 @@ def cost_table(graph: GraphRecord, tape: TapeRecord, most: int | None = None) ->
             if us is not None:
                 width = round(_BAR_WIDTH * us / longest) if longest else 0
                 cells += [micros(us), Text("=" * width, style)]
-        add_row(grid, *cells)
+        grid.add_row(*cells)
     return grid
 
 
-def _rest(rest: list[EntryCost], on_gpu: bool) -> EntryCost:
-    host, gpu = sum(cost.host_us for cost in rest), sum(cost.gpu_us or 0 for cost in rest)
-    return EntryCost("other", "the rest", sum(c.count for c in rest), host, gpu if on_gpu else None)
+def run_cost_table(every: Sequence[RunCost], most: int) -> Grid:
+    """Tabulate the largest costs of a run, and then the sum of the others."""
+    on_gpu = any(cost.gpu_us is not None for cost in every)
+    grid = Grid("time in all replays", ">runs", ">host", ">GPU" * on_gpu, ">share", "?")
+    shown = most - 1 if len(every) > most else most
+    rows = [(cost.label, cost.kind, [cost]) for cost in every[:shown]]
+    for label, kind, parts in rows + [("the rest", "", [*every[shown:]])] * (len(every) > shown):
+        style, share = _KIND_STYLES.get(kind, ""), sum(cost.share for cost in parts)
+        grid.add_row(
+            plain(label, style),
+            f"{sum(cost.count for cost in parts):,}",
+            micros(sum(cost.host_us for cost in parts)),
+            micros(sum(cost.gpu_us or 0 for cost in parts)) * on_gpu,
+            f"{share:.0%}",
+            Text("=" * round(_BAR_WIDTH * share), style),
+        )
+    return grid

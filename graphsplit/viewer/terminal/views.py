@@ -3,53 +3,88 @@
 import statistics
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
+from rich.console import Console
 from rich.text import Text
 
-from graphsplit.viewer.reader import DumpFolder
+from graphsplit.viewer.notices import Notice, notices, verdict
 from graphsplit.viewer.repeats import hunks
-from graphsplit.viewer.schema import GraphRecord, PieceRecord, RunRecord, TapeRecord
-from graphsplit.viewer.summary import (
-    LEVELS,
-    Notice,
-    gpu_us,
-    host_us,
-    notices,
-    piece_name,
-    typical_tape,
-)
+from graphsplit.viewer.schema import DumpFolder, GraphRecord, PieceRecord, RunRecord, TapeRecord
 from graphsplit.viewer.terminal import tables
-from graphsplit.viewer.terminal.tables import graph_names
+from graphsplit.viewer.terminal.grid import Grid
 from graphsplit.viewer.terminal.text import (
-    add_row,
-    count,
-    mebibytes,
-    micros,
-    path_and_line,
     plain,
     print_code,
     print_heading,
     print_hunks,
+    print_prose,
     printable_lines,
+)
+from graphsplit.viewer.times import (
+    gpu_us,
+    host_us,
+    missing_times,
+    piece_name,
+    run_costs,
+    typical_tape,
+)
+from graphsplit.viewer.words import (
+    count,
+    graph_names,
+    mebibytes,
+    micros,
+    path_and_line,
     seconds,
     some,
-    table,
+    tape_size,
+    times,
 )
 
+_LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 _MOST_CUT_ROWS = 24
 _MOST_COST_ROWS = 5
-_MOST_OTHER_RUNS = 3
 
 
 def print_overview(console: Console, dump: DumpFolder) -> None:
     """Print a run on one screen. Whatever repeats, in layers, graphs or tapes, is given once."""
+    run = dump.run
+    found = verdict(run, run.graphs)
+    print_prose(console, plain(found.sentence, "bold"))
     for line in _heading(dump):
-        console.print(line)
-    for block in _blocks(dump.run, console.options.ascii_only):
+        print_prose(console, line)
+    if listed := found.first_among(notices(run, run.graphs)):
         console.print()
-        console.print(block)
-    console.print(Text("More: --graph N, --piece N, --html FILE", "dim"))
+    for notice in listed:
+        _print_notice(console, notice, brief=True)
+    if costs := run_costs(run):
+        console.print()
+        console.print(tables.run_cost_table(costs, _MOST_COST_ROWS))
+    if missing := missing_times(run):
+        print_prose(console, plain(missing, "dim"))
+    for grid in _overview_tables(run, console.options.ascii_only):
+        console.print()
+        console.print(grid)
+    print_prose(console, Text("More: --graph N, --piece N, --diff, --html FILE", "dim"))
+
+
+def _print_notice(console: Console, notice: Notice, *, brief: bool) -> None:
+    """Print a notice with its line and its fix. `brief` keeps only the start of a long cause."""
+    title = plain(notice.title, _LEVEL_STYLES[notice.level])
+    place = ", ".join(filter(None, (notice.graphs, times(notice.times))))
+    lines = [line for line in printable_lines(notice.cause) if line.strip()] or [""]
+    if brief and len(lines) > (most := 2 if notice.level == "error" else 1):
+        lines = [*lines[: most - 1], f"{lines[most - 1]} ..."]
+    where = plain(f" ({place})" if place else "", "dim")
+    print_prose(console, Text.assemble(title, where, f": {lines[0]}"))
+    for line in lines[1:]:
+        print_prose(console, Text(line), indent=2)
+    # Terminals and editors make a link of a whole path with its line.
+    for line, style in ((notice.source or "", "cyan"), (notice.code and f"    {notice.code}", "")):
+        if line:
+            console.print(plain(f"  {line}", style), soft_wrap=True)
+    if notice.fix:
+        print_prose(console, plain(f"Fix: {notice.fix}"), indent=2)
+    if notice.detail and not brief:
+        print_code(console, notice.detail, python=False)
 
 
 def run_name(run: RunRecord) -> str:
@@ -61,66 +96,44 @@ def _heading(dump: DumpFolder) -> Iterator[Text]:
     torch = f", torch {run.versions['torch']}" if "torch" in run.versions else ""
     pool = "" if run.pool_bytes is None else f", pool {mebibytes(run.pool_bytes)}"
     started = run.started.isoformat(" ", "minutes")[:16]
-    yield Text.assemble(plain(run_name(run), "bold"), plain(f"  {started}{torch}{pool}"))
+    yield Text.assemble(plain(run_name(run)), plain(f"  {started}{torch}{pool}"))
     if dump.equal:
         names = some(map(run_name, dump.equal), 1)
         yield plain(f"The same in {count(len(dump.equal), 'other run')}: {names}", "dim")
-    for runs in dump.different[:_MOST_OTHER_RUNS]:
-        yield plain(f"Different: {some(map(run_name, runs), 1)}; give its path to see it", "yellow")
-    if rest := sum(map(len, dump.different[_MOST_OTHER_RUNS:])):
-        yield Text(f"Different: {count(rest, 'older run')}; --json lists them", "yellow")
+    if dump.different:
+        names = some(map(run_name, dump.different), 1)
+        yield plain(f"Different: {names}. --diff compares the last two runs.", "yellow")
 
 
-def _blocks(run: RunRecord, ascii_only: bool) -> Iterator[RenderableType]:
+def _overview_tables(run: RunRecord, ascii_only: bool) -> Iterator[Grid]:
     yield tables.graph_table(run.graphs)
-    if found := _notices(run.graphs, ascii_only):
-        yield Group(*found)
-    for alike in _alike(run.graphs, lambda graph: graph.cuts):
-        title = f"cuts in {graph_names(alike)}"
-        yield tables.cut_table(alike[0], title, ascii_only=ascii_only, most=_MOST_CUT_ROWS)
-    for alike in _alike(run.graphs, lambda graph: (*graph.fusions, *graph.near_misses)):
-        yield tables.fusion_table(alike[0], f"fused in {graph_names(alike)}", by_source=False)
-    if (typical := typical_tape(run.graphs)) is None:
-        yield Text("No tapes: nothing was recorded.")
-        return
-    yield _tape_ranges(run.graphs)
-    if typical[1].timing:
-        yield tables.cost_table(*typical, most=_MOST_COST_ROWS)
+    for ids, graph in _alike(run.graphs, lambda graph: graph.cuts):
+        title = f"cuts in {graph_names(ids)}"
+        yield tables.cut_table(graph, title, ascii_only=ascii_only, most=_MOST_CUT_ROWS)
+    for ids, graph in _alike(run.graphs, lambda graph: (*graph.fusions, *graph.near_misses)):
+        yield tables.fusion_table(graph, f"fused in {graph_names(ids)}", by_source=False)
+    if any(graph.tapes for graph in run.graphs):
+        yield _tape_ranges(run.graphs)
 
 
 def _alike(
     graphs: Sequence[GraphRecord], key: Callable[[GraphRecord], Hashable]
-) -> list[list[GraphRecord]]:
-    """Group graphs by their keys. A graph with an empty key has nothing to show."""
+) -> list[tuple[list[object], GraphRecord]]:
+    """Return the ids and the first of each group with one key. An empty key has nothing to show."""
     groups: dict[Hashable, list[GraphRecord]] = {}
     for graph in graphs:
         groups.setdefault(key(graph), []).append(graph)
-    return [group for shared, group in groups.items() if shared]
+    return [([graph.id for graph in group], group[0]) for shared, group in groups.items() if shared]
 
 
-def _notices(graphs: Sequence[GraphRecord], ascii_only: bool) -> list[Text]:
-    owners: dict[Notice, list[GraphRecord]] = {}
-    for graph in graphs:
-        for notice in notices(graph):
-            owners.setdefault(notice, []).append(graph)
-    texts = []
-    for notice in sorted(owners, key=lambda notice: LEVELS.index(notice.level)):
-        text = tables.notice_text(notice, graph_names(owners[notice]), brief=True)
-        if notice.level == "note":
-            text.no_wrap, text.overflow = True, "crop" if ascii_only else "ellipsis"
-        texts.append(text)
-    return texts
-
-
-def _tape_ranges(graphs: Sequence[GraphRecord]) -> Table:
-    grid = table("tapes", "graph", ">tokens", ">entries", ">recorded in", ">host", ">GPU")
+def _tape_ranges(graphs: Sequence[GraphRecord]) -> Grid:
+    grid = Grid("tapes", "graph", ">tokens", ">entries", ">recorded in", "|host", "GPU")
     for graph in graphs:
         groups: dict[str, list[TapeRecord]] = {}
         for tape in graph.tapes:
             groups.setdefault(tape.graphs, []).append(tape)
         for kind, tapes in groups.items():
-            add_row(
-                grid,
+            grid.add_row(
                 f"{len(tapes)} {kind}",
                 str(graph.id),
                 _span([tape.tokens for tape in tapes], str) or "exact",
@@ -137,16 +150,14 @@ def _span(values: Sequence[float | None], words: Callable[[float], str]) -> str:
     return " to ".join(dict.fromkeys((words(min(known)), words(max(known))))) if known else ""
 
 
-def print_graph(console: Console, graph: GraphRecord) -> None:
+def print_graph(console: Console, run: RunRecord, graph: GraphRecord) -> None:
     """Print one graph in full."""
     console.print(tables.graph_table([graph]))
     options = ", ".join(f"{name}={value!r}" for name, value in graph.options.items())
-    console.print(plain(f"device: {graph.device or 'unknown'}; options: {options}", "dim"))
-    for notice in notices(graph):
+    print_prose(console, plain(f"device: {graph.device or 'unknown'}; options: {options}", "dim"))
+    for notice in notices(run, [graph]):
         console.print()
-        console.print(tables.notice_text(notice))
-        if notice.traceback:
-            print_code(console, notice.traceback, python=False)
+        _print_notice(console, notice, brief=False)
     for grid in _graph_tables(graph, console.options.ascii_only):
         console.print()
         console.print(grid)
@@ -163,7 +174,7 @@ def print_graph(console: Console, graph: GraphRecord) -> None:
         print_code(console, graph.bytecode.disassembly, python=False)
 
 
-def _graph_tables(graph: GraphRecord, ascii_only: bool) -> Iterator[Table]:
+def _graph_tables(graph: GraphRecord, ascii_only: bool) -> Iterator[Grid]:
     if graph.steps:
         yield tables.cut_table(graph, "cuts", ascii_only=ascii_only)
     if graph.fusions or graph.near_misses:
@@ -206,9 +217,9 @@ def print_piece(console: Console, run: RunRecord, graph: GraphRecord, number: in
         console.print(Text("None in the dump.", "dim"))
 
 
-def _piece_times(graph: GraphRecord, places: set[int]) -> Table:
+def _piece_times(graph: GraphRecord, places: set[int]) -> Grid:
     """Tabulate a piece's times in the tapes where it is a graph by itself."""
-    grid = table("tape", "for", ">host, median", ">all twins", ">GPU, median", ">all twins")
+    grid = Grid("tape", "~for", ">host, median", ">all twins", ">GPU, median", ">all twins")
     for tape in graph.tapes:
         own = [
             index
@@ -221,7 +232,7 @@ def _piece_times(graph: GraphRecord, places: set[int]) -> Table:
         for lane in filter(None, (tape.timing.host_us, tape.timing.gpu_us)):
             each = [lane[index] for index in own]
             cells += [micros(statistics.median(each)), micros(sum(each))]
-        add_row(grid, str(tape.id), tables.tape_size(tape.tokens, tape.inputs), *cells)
+        grid.add_row(str(tape.id), tape_size(tape.tokens, tape.inputs), *cells)
     return grid
 
 
