@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.decode import comparisons
+from benchmarks.generation import comparisons
 
 _TEXT, _FAINT_TEXT = "#1f2328", "#59636e"
 _BARS = {
@@ -25,7 +25,7 @@ _WIDTH_INCHES, _GROUP_INCHES, _BAR_SHARE = 7.5, 0.6, 0.27
 
 
 def draw(results: dict[str, Any], setup: str, path: Path) -> None:
-    """`results` are those of the section `decode`. The suffix of `path` gives the format."""
+    """`results` are those of the section `generate`. The suffix of `path` gives the format."""
     # The benchmarks themselves run without it.
     from matplotlib import style
     from matplotlib.figure import Figure

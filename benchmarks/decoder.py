@@ -31,13 +31,6 @@ for op in (attention, untagged_attention):
     op.register_fake(lambda q, k, v, cache, layer: q.new_empty(q.shape))
 
 
-class Attention(nn.Module):
-    """The op's body as a plain module, which `split_ops=[Attention]` makes a split point."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, layer: int) -> Tensor:
-        return attend(q, k, v, cache, layer)
-
-
 class Norm(nn.Module):
     def __init__(self, hidden: int) -> None:
         super().__init__()

@@ -1,9 +1,8 @@
 """An embedding service: a BERT at the sizes of all-MiniLM-L6-v2, on requests of mixed shapes.
 
-Stock is `reduce-overhead` behind the buckets that a user would write. "stock" compiles with
-`dynamic=True`, which takes two compilations, and "stock-static" compiles once for each bucket.
-Both record every bucket ahead of the traffic, and neither copies its output. `graphsplit.wrap`
-gets default options, and sees only the traffic.
+Stock is `reduce-overhead` with `dynamic=True`, behind the buckets that a user would write. It
+records every bucket ahead of the traffic, and does not copy its output. `graphsplit.wrap` gets
+default options, and sees only the traffic.
 """
 
 import functools
@@ -18,12 +17,10 @@ import transformers
 from torch import Tensor
 
 import graphsplit
-from benchmarks import cases, trials
-from benchmarks.cases import Alone, Target
-from benchmarks.trials import Rows, Trial
+from benchmarks.timing import DRY_OPTIONS, Alone, Target, seconds
 
-OURS, STOCK = ("compiled", "breakable"), ("stock", "stock-static")
-CASES, DEFAULT_CASES = ("eager", *OURS, *STOCK), ("eager", *OURS, "stock")
+OURS = ("compiled", "breakable")
+CONTENDERS = ("eager", *OURS, "stock")
 
 MINILM = {"vocab_size": 30522, "hidden_size": 384, "intermediate_size": 1536}
 MINILM |= {"num_hidden_layers": 6, "num_attention_heads": 12}
@@ -59,15 +56,15 @@ def _every_bucket(model: Any) -> list[Request]:
     return [_request(model, torch.full((rows,), n)) for rows, n in buckets for _ in range(3)]
 
 
-def _stock(model: Any, dynamic: bool, dry_run: bool) -> Encode:
+def _stock(model: Any, dry_run: bool) -> Encode:
     """Return the model behind buckets, with each of them compiled and recorded."""
 
     # The inputs travel as one tensor, so that they are padded and copied in once.
     def forward(packed: Tensor) -> Any:
         return model(input_ids=packed[0], attention_mask=packed[1], token_type_ids=packed[2])
 
-    dry = functools.partial(torch.compile, backend="eager")
-    compiled = (dry if dry_run else cases.COMPILERS["stock"])(forward, dynamic=dynamic)
+    settings: dict[str, Any] = {"backend": "eager"} if dry_run else {"mode": "reduce-overhead"}
+    compiled = torch.compile(forward, dynamic=True, **settings)
 
     def encode(request: Request) -> Tensor:
         batch, length = request["input_ids"].shape
@@ -86,18 +83,17 @@ def _stock(model: Any, dynamic: bool, dry_run: bool) -> Encode:
 
 
 def _encoder(model: Any, name: str, dry_run: bool) -> Encode:
-    if name in STOCK:
-        return _stock(model, name == "stock", dry_run)
+    if name == "stock":
+        return _stock(model, dry_run)
     if name in OURS:
-        model = graphsplit.wrap(model, name, **trials.DRY_OPTIONS if dry_run else {})
+        model = graphsplit.wrap(model, name, **DRY_OPTIONS if dry_run else {})
     return lambda request: model(**request).last_hidden_state
 
 
-class _Service(Trial):
+class _Service:
     """One contender, which keeps the time of each request that it serves."""
 
     def __init__(self, model: Any, name: str, first: Sequence[Request], dry_run: bool) -> None:
-        super().__init__()
         self._model, self.times = model, list[float]()
         self.replays = self.calls = 0
 
@@ -106,12 +102,11 @@ class _Service(Trial):
             for request in first:
                 self._encode(request)
 
-        with self.noting_trouble():
-            self.row["warm-up s"] = cases.seconds(warm_up)
+        self.row = {"warm-up s": seconds(warm_up)}
 
     def serve(self, requests: Sequence[Request]) -> None:
         before = graphsplit.stats()
-        self.times += [cases.seconds(functools.partial(self._encode, each)) for each in requests]
+        self.times += [seconds(functools.partial(self._encode, each)) for each in requests]
         self.replays += graphsplit.stats().replays - before.replays
         self.calls += graphsplit.stats().calls - before.calls
 
@@ -131,12 +126,10 @@ def _serve_in_turns(services: dict[str, _Service], rounds: list[list[Request]]) 
     for service in services.values():
         service.times.clear()
     for requests, service in itertools.product(rounds, services.values()):
-        if not service.has_failed:
-            with service.noting_trouble():
-                service.serve(requests)
+        service.serve(requests)
 
 
-def measure(alone: Alone, names: Sequence[str] = DEFAULT_CASES, dry_run: bool = False) -> Rows:
+def measure(alone: Alone, dry_run: bool = False) -> dict[str, dict[str, float]]:
     """Serve the same requests with each contender. No request is timed twice.
 
     "early ms" and "replayed" cover the requests right after the first 60, with the recordings that
@@ -155,10 +148,7 @@ def measure(alone: Alone, names: Sequence[str] = DEFAULT_CASES, dry_run: bool = 
         )
         rare = _every_bucket(model)
         model(**first[0])  # Loading cuBLAS is nobody's warm-up.
-        services = {}
-        for name in names:
-            services[name] = _Service(model, name, first, dry_run)
-            trials.show_progress(name, services[name].row)
+        services = {name: _Service(model, name, first, dry_run) for name in CONTENDERS}
 
     with alone():
         for column, rounds in (("early ms", early), ("ms", late)):
@@ -166,27 +156,24 @@ def measure(alone: Alone, names: Sequence[str] = DEFAULT_CASES, dry_run: bool = 
                 _serve_in_turns(services, [rare])
             _serve_in_turns(services, rounds)
             for name, service in services.items():
-                if not service.has_failed:
-                    service.row[column] = 1000 * statistics.mean(service.times)
-                    if name in OURS and rounds is early:
-                        # A request that never reaches graphsplit has not replayed either.
-                        calls = max(service.calls, len(service.times))
-                        service.row["replayed"] = service.replays / calls
-                    trials.show_progress(name, service.row)
-        for service in services.values():
-            if not service.has_failed:
-                service.row["median ms"] = 1000 * statistics.median(service.times)
-                with service.noting_trouble(), torch.inference_mode():
-                    service.check(unseen)
+                service.row[column] = 1000 * statistics.mean(service.times)
+                if name in OURS and rounds is early:
+                    # A request that never reaches graphsplit has not replayed either.
+                    calls = max(service.calls, len(service.times))
+                    service.row["replayed"] = service.replays / calls
+        with torch.inference_mode():
+            for service in services.values():
+                service.check(unseen)
     return {name: service.row for name, service in services.items()}
 
 
-def targets(results: dict[str, Rows]) -> Iterator[Target]:
-    for job, rows in results.items():
-        yield trials.finished(job, rows)
-        for mode in OURS:
-            if "replayed" in rows.get(mode, {}):
-                yield f"{job}, {mode}: replays over calls", rows[mode]["replayed"], "at least", 0.8
-            yield from trials.speed_over(job, rows, mode, "eager", 4)
-        for peer in STOCK:
-            yield from trials.speed_over(job, rows, "compiled", peer, 1)
+def targets(rows: dict[str, Any]) -> Iterator[Target]:
+    for mode in OURS:
+        yield f"encoder, {mode}: replays over calls", rows[mode]["replayed"], "at least", 0.8
+    for ours, peer, bound in (
+        ("compiled", "eager", 4),
+        ("breakable", "eager", 4),
+        ("compiled", "stock", 1),
+    ):
+        speed = rows[peer]["ms"] / rows[ours]["ms"]
+        yield f"encoder, {ours}: speed over {peer}", speed, "at least", bound

@@ -1,23 +1,20 @@
-"""Three loads in each mode: on the engine alone, and through the server, from another process."""
+"""Three loads on the engine alone, and through the server, from another process."""
 
 import gc
-import itertools
 import multiprocessing
+import random
 import statistics
-import sys
+import string
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from benchmarks import clients
-from benchmarks.cases import Alone
 from benchmarks.clients import Times
-from benchmarks.engines import MODES, decoding_engine, random_model
-from benchmarks.sampling import made_up_tokenizer
+from benchmarks.engines import random_model
+from benchmarks.timing import Alone, Target
 from qwen4exp.bench import steps
-from qwen4exp.bench.timers import kernel_profile
 from qwen4exp.engine.core import EngineCore
 from qwen4exp.engine.requests import EngineRequest, SamplingParams
 from qwen4exp.media.processor import MediaProcessor
@@ -37,70 +34,48 @@ class Load(NamedTuple):
 
 
 LOADS = Load(8192, 1024, 16, 16), Load(8192, 32, 4, 12), Load(128, 512, 16, 16)
-_TIMED_STEPS, _IDLE_BATCHES = 200, (1, 16)
-_STEP_SIZES, _RUNNING = (2048, 4096, 8192), 16
+_END = "<|im_end|>"
+# The loads need far less. The default would take the memory of the jobs beside this one.
+_POOL_BYTES = 8 * 10**9
 
 
 def measure(
-    alone: Alone, preset: str, loads: Sequence[Load] = LOADS, **options: Any
-) -> dict[str, Any]:
-    rows, idle = {}, {}
-    with alone():
-        for mode, server in _servers(preset, **options):
-            for batch in _IDLE_BATCHES:
-                idle[f"decode of {batch}, {mode}"] = server.decode(batch)
+    alone: Alone, preset: str = "slice", loads: Sequence[Load] = LOADS, **options: Any
+) -> dict[str, dict[str, float]]:
+    model, rows = random_model(PRESETS[preset], **options), {}
+    longest = max(load.inputs + load.outputs for load in loads)
+    options = {"max_model_len": longest, "pool_bytes": _POOL_BYTES, "progress_bar": False} | options
+    engine = EngineCore(model, Settings.parse(**options))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
+        server = _Server(engine, _made_up_tokenizer(model.config.vocab_size), outside)
+        server.serve(Load(128, 4, 2, 2))  # Also starts the clients' process.
+        with alone():
             for load in loads:
                 for path, run in (("engine", server.bypass), ("HTTP", server.serve)):
-                    rows[name := f"{load}, {mode}, {path}"] = _figures(load, run(load))
-                    print(name, rows[name], file=sys.stderr, flush=True)
-    return {"rows": rows, "idle": idle}
+                    rows[f"{load}, {path}"] = _figures(load, run(load))
+        server.close()
+    return rows
 
 
-def step_sizes(alone: Alone, preset: str = "slice", **options: Any) -> dict[str, Any]:
-    """A prompt of 8,192 tokens joins requests that are decoding, with steps of each size."""
-    model, rows = random_model(PRESETS[preset], **options), {}
-    with alone():
-        for size in _STEP_SIZES:
-            sizes = {"mode": "breakable", "capture_sizes": [_RUNNING, 2 * _RUNNING, 128, size]}
-            engine = decoding_engine(model, _RUNNING + 1, 8192, size, **sizes, **options)
-            with steps.decoding(engine, _RUNNING, 128):
-                rounds = [_steps_with_a_prompt(engine) for _ in range(5)]
-            rows[f"{size:,}"] = {
-                "first token, ms": statistics.median(map(sum, rounds)),
-                "longest wait between tokens, ms": statistics.median(map(max, rounds)),
-            }
-    return {"rows": rows}
+def _made_up_tokenizer(size: int) -> PretrainedTokenizer:
+    """It is byte-level BPE, as Qwen's is. A third of its words are Chinese, and some are signs."""
+    import tokenizers
+    import transformers
 
-
-def _steps_with_a_prompt(engine: EngineCore) -> list[float]:
-    """The milliseconds of each step, from the prompt's arrival to its first token."""
-    prompt = steps.prompt_of(engine, 8192, 0)
-    engine.step()
-    times, request = [time.perf_counter()], engine.add(prompt, SamplingParams(max_tokens=1))
-    while request.finish_reason is None:
-        engine.step()
-        times.append(time.perf_counter())
-    return [1e3 * (end - start) for start, end in itertools.pairwise(times)]
-
-
-def _servers(
-    preset: str, modes: Sequence[str] = MODES, **options: Any
-) -> Iterator[tuple[str, "_Server"]]:
-    """One after the other, on the same weights."""
-    model = random_model(PRESETS[preset], **options)
-    longest = max(load.inputs + load.outputs for load in LOADS)
-    options["max_model_len"] = min(longest, model.config.max_position_embeddings)
-    options["progress_bar"] = False
-    tokenizer = made_up_tokenizer(model.config.vocab_size)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
-        for mode in modes:
-            server = _Server(
-                EngineCore(model, Settings.parse(mode=mode, **options)), tokenizer, outside
-            )
-            server.serve(Load(128, 4, 2, 2))  # Also starts the clients' process.
-            yield mode, server
-            server.close()
-            steps.release_memory(model.embed_tokens.weight.device)
+    splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    words, draw = dict.fromkeys(sorted(splitter.alphabet())), random.Random(0)
+    chinese = [*map(chr, range(0x4E00, 0x6000))]
+    kinds = [(string.ascii_lowercase, 12), (chinese, 4), (string.punctuation + "\n ", 4)]
+    while len(words) < size - 1:
+        ((letters, longest),) = draw.choices(kinds, [64, 33, 3])
+        word = " " * draw.randint(0, 1) + "".join(draw.choices(letters, k=draw.randint(1, longest)))
+        words[splitter.pre_tokenize_str(word)[0][0]] = None
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({w: n for n, w in enumerate(words)}, []))
+    made.pre_tokenizer, made.decoder = splitter, tokenizers.decoders.ByteLevel()
+    made.add_tokens([_END])
+    return PretrainedTokenizer(
+        transformers.PreTrainedTokenizerFast(tokenizer_object=made, eos_token=_END)
+    )
 
 
 class _Server:
@@ -153,34 +128,6 @@ class _Server:
         return done
 
     def serve(self, load: Load) -> list[Times]:
-        return self._finish(self._start(load))
-
-    def decode(self, batch: int) -> dict[str, float]:
-        """While so many clients read their streams. The profiler slows the host, so the same steps
-        are taken twice: once for the clock, and once for the time of their kernels and copies."""
-        count, run_once = _TIMED_STEPS, self._service.run_once
-        with self._decoding(batch, count):
-            start = time.perf_counter()
-            for _ in range(count):
-                run_once()
-            ms = (time.perf_counter() - start) * 1e3 / count
-        with self._decoding(batch, count):
-            profile = kernel_profile(run_once, count // 4)
-        busy = sum(spent for name, (_, spent) in profile.items() if name != "(idle)")
-        return {"ms": ms, "GPU busy, ms": busy, "GPU idle, %": 100 * (1 - busy / ms)}
-
-    @contextmanager
-    def _decoding(self, batch: int, count: int) -> Iterator[None]:
-        future, running = (
-            self._start(Load(128, count + 16, batch, batch)),
-            self._engine.scheduler.running,
-        )
-        while not future.done() and sum(len(each.generated) > 2 for each in running) < batch:
-            self._service.run_once()
-        yield
-        self._finish(future)
-
-    def _start(self, load: Load) -> Future[list[Times]]:
         prompts = (steps.prompt_of(self._engine, load.inputs, n) for n in range(load.requests))
         calls = [
             {"prompt": prompt.token_ids, "cache_salt": prompt.cache_salt, "seed": seed}
@@ -188,9 +135,7 @@ class _Server:
             for seed, prompt in enumerate(prompts)
         ]
         port = int(self._http.url.rpartition(":")[2])
-        return self._outside.submit(clients.run, port, calls, load.concurrency)
-
-    def _finish(self, future: Future[list[Times]]) -> list[Times]:
+        future = self._outside.submit(clients.run, port, calls, load.concurrency)
         while not future.done():
             self._service.run_once()
         return future.result()
@@ -206,10 +151,8 @@ def _figures(load: Load, times: Sequence[Times]) -> dict[str, float]:
     }
 
 
-def targets(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
-    rates = {name: row["output tokens/s"] for name, row in results["rows"].items()}
+def targets(rows: dict[str, Any]) -> Iterator[Target]:
+    rates = {name: row["output tokens/s"] for name, row in rows.items()}
     for name in (name.removesuffix(", HTTP") for name in rates if name.endswith("HTTP")):
         share = rates[f"{name}, HTTP"] / rates[f"{name}, engine"]
         yield f"{name}: HTTP over the engine alone", share, "at least", 0.95
-    for name, row in results["idle"].items():
-        yield f"{name}: the GPU's idle share, over 5%", row["GPU idle, %"] / 5, "at most", 1

@@ -1,20 +1,15 @@
-"""The vision tower beside transformers', and what having it loaded costs text."""
+"""The vision tower beside transformers'."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.cases import Alone, Target
-from benchmarks.engines import decoding_engine, random_model
-from qwen4exp.bench import steps
+from benchmarks.engines import random_model
+from benchmarks.timing import Alone, Target
 from qwen4exp.bench.timers import median_ms
 from qwen4exp.engine.encoder import VisionEncoder
 from qwen4exp.engine.prompts import ImagePatches
@@ -29,11 +24,9 @@ CUDA = torch.device("cuda")
 IMAGES = {"448 x 448": (14, 14, 3), "1,920 x 1,080": (34, 60, 1), "4,032 x 3,024": (94, 126, 1)}
 BACKENDS = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
 TOWER = {"vision_config": TOWERS["slice"]}
-_NOISE = 1.02
-"""How far two engines that are the same may differ."""
 
 
-def tower(alone: Alone, mode: str) -> dict[str, float]:
+def measure(alone: Alone) -> dict[str, dict[str, float]]:
     """Time a call from patches on the host. transformers gets its faster attention kernel."""
     from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
@@ -50,13 +43,9 @@ def tower(alone: Alone, mode: str) -> dict[str, float]:
             return peer(image.pixels.flatten(0, 1).to(CUDA), grid).pooler_output
 
     with torch.inference_mode(), use_kernels(True):
-        steps.release_memory(CUDA)
-        start, held = time.perf_counter(), torch.cuda.memory_reserved()
-        settings = Settings.parse(mode=mode, progress_bar=False)
+        settings, rows = Settings.parse(progress_bar=False), {}
         encoder = VisionEncoder(model.visual, settings, MOST_IMAGE_TOKENS, Ranks())
         encoder.warm_up()
-        row = {"ready, s": time.perf_counter() - start}
-        row["peak memory, GB"] = (torch.cuda.max_memory_reserved() - held) / 1e9
         with alone():
             for name, (height, width, _) in IMAGES.items():
                 pixels = torch.rand(height * width, *model.visual.config.token_shape) * 2 - 1
@@ -68,47 +57,14 @@ def tower(alone: Alone, mode: str) -> dict[str, float]:
                     raise AssertionError(f"at {name}, the tower differs from transformers'.")
                 count = max(1, 4000 // len(pixels))
                 ours, *peers = (median_ms(call, CUDA, count) for call in calls)
-                row |= {f"{name}, ms": ours, f"{name}, transformers": min(peers)}
-    return row
+                rows[name] = {
+                    "ms": ours,
+                    "transformers, ms": min(peers),
+                    "speed": min(peers) / ours,
+                }
+    return rows
 
 
-def tower_targets(results: dict[str, Any]) -> Iterator[Target]:
-    for mode, row in results.items():
-        for name, (*_, bound) in IMAGES.items():
-            speed = row[f"{name}, transformers"] / row[f"{name}, ms"]
-            yield f"tower, {mode}, {name}: speed over transformers", speed, "at least", bound
-
-
-def text(alone: Alone, mode: str) -> dict[str, float]:
-    """Two engines share the weights of `slice`, and take turns. One has the tower."""
-    model = random_model(PRESETS["slice"] | TOWER)
-    plain = model.without_tower()
-    plain.config = replace(model.config, vision=None)
-    engines = {
-        name: decoding_engine(each, 16, 1024, mode=mode)
-        for name, each in {"with": model, "without": plain}.items()
-    }
-    row: dict[str, float] = {}
-
-    def compare(load: str, works: dict[str, Callable[[], Any]], calls: int) -> None:
-        rounds = [{n: median_ms(x, CUDA, calls, 1) for n, x in works.items()} for _ in range(9)]
-        for name in works:
-            row[f"{load}, {name}"] = statistics.median(each[name] for each in rounds)
-
-    with alone():
-        for batch in (1, 16):
-            with ExitStack() as stack:
-                for engine in engines.values():
-                    stack.enter_context(steps.decoding(engine, batch, 1024))
-                compare(f"decode of {batch}", {n: x.step for n, x in engines.items()}, 32)
-        prompt = steps.prompt_of(engines["with"], 1024, 0)
-        works = {n: functools.partial(steps.first_token, x, prompt) for n, x in engines.items()}
-        compare("prefill of 1,024", {**works}, 4)
-    return row
-
-
-def text_targets(results: dict[str, Any]) -> Iterator[Target]:
-    for mode, row in results.items():
-        for load in dict.fromkeys(name.rpartition(", ")[0] for name in row):
-            ratio = row[f"{load}, with"] / row[f"{load}, without"]
-            yield f"{mode}, {load}: with the tower over without", ratio, "at most", _NOISE
+def targets(rows: dict[str, Any]) -> Iterator[Target]:
+    for name, (*_, bound) in IMAGES.items():
+        yield f"tower, {name}: speed over transformers", rows[name]["speed"], "at least", bound

@@ -1,4 +1,4 @@
-"""The benchmark's architectures at their smallest, split at their attention, in both modes."""
+"""Fifteen architectures of transformers at their smallest, split at attention, in both modes."""
 
 import inspect
 import os
@@ -8,8 +8,8 @@ import torch
 from transformers.cache_utils import StaticSlidingWindowLayer
 
 import graphsplit
-from benchmarks.zoo import ARCHITECTURES, TINY, Specimen, tensors_of
 from tests.support import Machine, counting, warned
+from tests.zoo import ARCHITECTURES, TINY, Specimen, tensors_of
 
 IS_THOROUGH = int(os.environ.get("GRAPHSPLIT_TEST_EFFORT", "1")) > 1
 # A position of a sliding window may be traced, tried and recorded before it is replayed.

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+# Its split ops must be among the marks that each test starts with.
+import qwen4exp.model.model  # noqa: F401
 from graphsplit.testing.pins import Pins
 from graphsplit.testing.steadiness import tracking_activity
 

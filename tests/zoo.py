@@ -24,17 +24,15 @@ class Size:
     """Of a prompt or a text. A cache has room for as many again."""
 
 
-SMALL, TINY = Size(layers=4, width=256, tokens=64), Size(layers=2, width=32, tokens=16)
+TINY = Size(layers=2, width=32, tokens=16)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    kind: str
     model_class: str
     settings: Callable[[Size], dict[str, Any]]
     inputs: Callable[[Size], Inputs]
     """Random, and on the CPU."""
-    dtype: torch.dtype = torch.bfloat16
     also_split_at: list[str] = field(default_factory=list)
     """Functions of the model's own module."""
 
@@ -164,35 +162,27 @@ def _wav2vec2(size: Size) -> dict[str, Any]:
     return _stack(size, conv_dim=[size.width // 2] * 7, num_conv_pos_embeddings=16)
 
 
-# Models with experts are in float32. In bfloat16, any compiler's rounding now and then picks
-# another expert, and that cannot be told from a fault.
 ARCHITECTURES = {
-    "Llama": Architecture("dense", "LlamaForCausalLM", _decoder, _next_token),
-    "Qwen3": Architecture("dense", "Qwen3ForCausalLM", _decoder, _next_token),
-    "Gemma3": Architecture("sliding window", "Gemma3ForCausalLM", _gemma, _next_token),
-    "GPT-2": Architecture("dense", "GPT2LMHeadModel", _text, _next_token),
-    "Mixtral": Architecture("MoE", "MixtralForCausalLM", _experts, _next_token, torch.float32),
-    "Qwen3-MoE": Architecture(
-        "MoE", "Qwen3MoeForCausalLM", _qwen_experts, _next_token, torch.float32
-    ),
+    "Llama": Architecture("LlamaForCausalLM", _decoder, _next_token),
+    "Qwen3": Architecture("Qwen3ForCausalLM", _decoder, _next_token),
+    "Gemma3": Architecture("Gemma3ForCausalLM", _gemma, _next_token),
+    "GPT-2": Architecture("GPT2LMHeadModel", _text, _next_token),
+    "Mixtral": Architecture("MixtralForCausalLM", _experts, _next_token),
+    "Qwen3-MoE": Architecture("Qwen3MoeForCausalLM", _qwen_experts, _next_token),
     "Qwen3-Next": Architecture(
-        "hybrid",
         "Qwen3NextForCausalLM",
         _qwen_next,
         _next_token,
-        torch.float32,
         also_split_at=["torch_recurrent_gated_delta_rule"],
     ),
-    "BERT": Architecture("encoder", "BertModel", _text, _padded_text),
-    "ModernBERT": Architecture("encoder", "ModernBertModel", _modern_bert, _padded_text),
-    "T5": Architecture("encoder-decoder", "T5ForConditionalGeneration", _t5, _text_pair),
-    "BART": Architecture(
-        "encoder-decoder", "BartForConditionalGeneration", _two_stacks, _text_pair
-    ),
-    "ViT": Architecture("vision", "ViTModel", _vit, _image),
-    "Swin": Architecture("vision", "SwinModel", _swin, _image),
-    "Whisper": Architecture("audio", "WhisperForConditionalGeneration", _whisper, _spectrogram),
-    "Wav2Vec2": Architecture("audio", "Wav2Vec2Model", _wav2vec2, _waveform),
+    "BERT": Architecture("BertModel", _text, _padded_text),
+    "ModernBERT": Architecture("ModernBertModel", _modern_bert, _padded_text),
+    "T5": Architecture("T5ForConditionalGeneration", _t5, _text_pair),
+    "BART": Architecture("BartForConditionalGeneration", _two_stacks, _text_pair),
+    "ViT": Architecture("ViTModel", _vit, _image),
+    "Swin": Architecture("SwinModel", _swin, _image),
+    "Whisper": Architecture("WhisperForConditionalGeneration", _whisper, _spectrogram),
+    "Wav2Vec2": Architecture("Wav2Vec2Model", _wav2vec2, _waveform),
 }
 
 
