@@ -66,6 +66,7 @@ def test_breakable_names_the_line_that_counts_a_sliding_window_in_python(breakab
 # On a GPU, only Inductor folds away the index that a sliding window makes from a list.
 @pytest.mark.filterwarnings("ignore:(?s)not capturing.*cache_utils.*copies Python data")
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.slow
 def test_compiled(device, name):
     specimen, fast = wrap(Machine(device, "eager", "compiled"), name)
     if IS_THOROUGH or name in ("Qwen3-Next", "T5", "Swin"):  # `explain` traces once more.

@@ -82,6 +82,7 @@ class Installation:
 
 @pytest.mark.hub
 @pytest.mark.index
+@pytest.mark.slow
 def test_from_a_wheel(tmp_path):
     """The example as a user runs it: trained weights, and Inductor."""
     installed = Installation(tmp_path)
@@ -92,6 +93,7 @@ def test_from_a_wheel(tmp_path):
 
 
 @pytest.mark.index
+@pytest.mark.slow
 def test_from_a_git_url(tmp_path):
     """Both routes install the same files, so this one spares the download and the compiler."""
     installed = Installation(tmp_path)

@@ -402,6 +402,7 @@ def test_random_programs(device, mode, compiler, examples):
     [("compiled", "eager", 30), ("compiled", "inductor", 6), ("breakable", "eager", 80)],
 )
 @pytest.mark.parametrize("mixes", [False, True], ids=["apart", "mixing"])
+@pytest.mark.slow
 def test_random_programs_with_padding(device, mode, compiler, examples, mixes):
     replays = []
 

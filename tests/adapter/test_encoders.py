@@ -203,6 +203,7 @@ def test_predict_and_rank(wrapped, checkpoint):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_minilm(wrapped):
     from sentence_transformers import SentenceTransformer
 

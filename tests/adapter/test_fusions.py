@@ -35,6 +35,7 @@ def fusions_of(fast, inputs):
 
 
 @pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.slow
 def test_what_is_fused_and_eagers_results(machine, name):
     settings = {} if name in MODELS else STACK if "NeoX" in name else DECODER
     model = make(name, machine.device, **settings)
@@ -77,6 +78,7 @@ def test_the_error_in_16_bits_is_near_eagers(gpu, name, dtype):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_gives_eagers_tokens(machine):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -278,6 +278,7 @@ def test_a_new_encoder_output_records_nothing(wrapped, name):
 
 
 @pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.slow
 def test_two_threads_from_cold(shipped, do_sample):
     model = make("Mixtral", shipped.device)
     fast, barrier = shipped.compile(model), threading.Barrier(2, timeout=300)

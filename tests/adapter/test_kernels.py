@@ -122,6 +122,7 @@ def test_experts_at_real_sizes(on_gpu, tokens):
     check_experts(torch.randn(tokens, 8, 2048, device="cuda").to(like), weight, 128)
 
 
+@pytest.mark.slow
 def test_they_compile_for_sm_90_and_fit_smaller_gpus():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.adapter.compile_kernels"]

@@ -9,6 +9,7 @@ from tests.adapter.models import MODELS, check_generate, make, prompts
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_generate_replays_and_gives_eagers_results(wrapped, name):
     model = make(name, wrapped.device)
     fast = wrapped.compile(model)

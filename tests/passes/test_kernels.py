@@ -176,6 +176,7 @@ def test_norm_and_rope_in_attention_with_a_padding_row(like, name):
     assert_close_each([x[:, :, :140] for x in (keys, values)], [x[:, :, :140] for x in stored])
 
 
+@pytest.mark.slow
 def test_they_compile_for_sm_90_and_fit_smaller_gpus():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.passes.compile_kernels"]

@@ -55,6 +55,7 @@ def test_same_tokens_at_every_accepted_length(device, drafts, sampling):
 
 
 @pytest.mark.parametrize(("mode", "drafts"), [("compiled", 2), ("breakable", 1), ("breakable", 4)])
+@pytest.mark.slow
 def test_modes_replay_full_graphs(device, monkeypatch, mode, drafts):
     wanted = tokens(tiny(device), PROMPTS, 20)
     sizes = {"max_num_seqs": 5, "max_num_batched_tokens": 32, "capture_sizes": [4, 8, 32]}

@@ -67,6 +67,7 @@ def converse(llms, **sampling):
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
+@pytest.mark.slow
 def test_a_conversation_in_each_mode(wrapped, drafts):
     sizes = {"max_num_batched_tokens": 64, "capture_sizes": [4, 64], "max_num_seqs": 1}
     llms = pair(wrapped.device, mode=wrapped.mode, draft_tokens=drafts, **sizes, **wrapped.options)

@@ -62,6 +62,7 @@ def next_request(draw, earlier):
 
 
 @pytest.mark.parametrize("seed", range(4 * EFFORT))
+@pytest.mark.slow
 def test_random_traffic_on_a_small_pool(device, seed):
     # With so few ids, many drafts are right. At odd sizes, a snapshot covers several pages.
     config = TWO_LAYERS | {"vocab_size": 8} | [{}, ODD_SIZES | {"head_dim": 64}][seed // 2 % 2]

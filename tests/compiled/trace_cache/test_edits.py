@@ -206,6 +206,7 @@ def test_new_weights_need_no_trace(cpu, tmp_path):
     assert [traces_for(cpu, module.Model()) for _ in range(2)] == [1, 0]
 
 
+@pytest.mark.slow
 def test_every_edit_misses(tmp_path, monkeypatch):
     load, machine, x = module_in(tmp_path), Machine("cpu", "eager", "compiled"), torch.randn(4, 6)
     original = load(SOURCE).build()

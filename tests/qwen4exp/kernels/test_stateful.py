@@ -219,6 +219,7 @@ def test_select(case, kind, scores, dtype, monkeypatch):
 
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize(("scale", "dtype"), [(8, None), (0.3, None), (0, None), (2, FP8)])
+@pytest.mark.slow
 def test_select_in_a_long_context(case, width, scale, dtype, monkeypatch):
     """Contexts end on a vector's edge, inside one, and between a decode's rows.
 

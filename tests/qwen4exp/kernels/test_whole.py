@@ -65,6 +65,7 @@ def wide_tiles(monkeypatch):
 @runs_kernels("cpu")
 @pytest.mark.usefixtures("wide_tiles")
 @pytest.mark.parametrize("changes", [{}, ODD_SIZES], ids=["tiny", "odd sizes"])
+@pytest.mark.slow
 def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
     """Two chunks of a prefill, one of them beside another request's decode, and then decodes."""
     oracle, launched, launch = make_oracle(**changes), set(), kernel.Kernel.launch
@@ -84,6 +85,7 @@ def test_parity_in_the_interpreter(tmp_path, monkeypatch, changes):
 
 
 @pytest.mark.skipif(not kernel.HAS_TRITON, reason="needs Triton")
+@pytest.mark.slow
 def test_warm_up_compiles_all_that_traffic_needs_for_sm_90():
     lines = python("-m", "tests.qwen4exp.kernels.dry_run", CUDA_VISIBLE_DEVICES="").splitlines()
     compiled = [*map(json.loads, lines)]
@@ -205,6 +207,7 @@ def test_default(device):
 
 @runs_kernels("cpu")
 @pytest.mark.usefixtures("wide_tiles")
+@pytest.mark.slow
 def test_drafts_in_the_interpreter():
     config, prompts = TINY | {"num_hidden_layers": 2, "full_attention_interval": 2}, [ids_of(18)]
     wanted = tokens(tiny(config=config), prompts, 7)

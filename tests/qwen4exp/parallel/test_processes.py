@@ -58,6 +58,7 @@ def workers_of(llm):
 
 
 @pytest.mark.parametrize(("mode", "ranks", "by_experts", "drafts"), CASES)
+@pytest.mark.slow
 def test_same_tokens(mode, ranks, by_experts, drafts):
     options = {"config": CONFIG, "draft_tokens": drafts, **ENGINE}
     one = tiny(**options)

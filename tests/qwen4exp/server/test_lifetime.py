@@ -42,6 +42,7 @@ def children(process):
     return [*map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())]
 
 
+@pytest.mark.slow
 def test_ready_only_after_the_warm_up_and_sigterm_finishes_requests(tmp_path, device):
     """With graphs and drafts. The third completion still waits for a slot when the signal comes."""
     flags = ["--mode", "breakable", "--draft-tokens", 2, "--device", device, *SMALL]
